@@ -1,0 +1,90 @@
+"""Asking npu-smi about this node's chips."""
+
+import subprocess
+from collections.abc import Iterable
+from dataclasses import replace
+
+from raynpu.accelerators.npu import command
+from raynpu.accelerators.npu.smi_tables import Chip, SmiError, parse_info, parse_mapping
+
+__all__ = ["Chip", "SmiError", "parse_info", "parse_mapping", "physical_ids", "query_chips", "telemetry"]
+
+TIMEOUT_S = 20.0
+
+
+def query_chips(timeout_s: float = TIMEOUT_S) -> list[Chip]:
+    """Every chip, whatever the visible-device mask, each with a logical id. Raises SmiError.
+
+    Where npu-smi gives no logical id, it is the chip's place in the list.
+    """
+    chips = parse_info(_run(["info"], timeout_s))
+    try:
+        mapped = {chip.label: chip for chip in parse_mapping(_run(["info", "-m"], timeout_s))}
+    except SmiError:
+        mapped = {}
+    merged = []
+    for place, chip in enumerate(chips):
+        ids = mapped.get(chip.label, chip)
+        logical, physical = _known(ids.logical_id, chip.logical_id, place), _known(ids.physical_id, chip.physical_id)
+        merged.append(replace(chip, logical_id=logical, physical_id=physical))
+    return merged
+
+
+def physical_ids(timeout_s: float = TIMEOUT_S) -> dict[int, int]:
+    """Logical id to physical id. They differ in a container that is given some of the chips. Raises SmiError."""
+    chips = parse_mapping(_run(["info", "-m"], timeout_s))
+    if any(None in (chip.logical_id, chip.physical_id) for chip in chips):
+        chips = query_chips(timeout_s)
+    mapping = {}
+    for chip in chips:
+        if chip.logical_id is None or chip.physical_id is None:
+            raise SmiError(f"npu-smi gives no physical id for {chip.label} ({chip.name}).")
+        mapping[chip.logical_id] = chip.physical_id
+    return mapping
+
+
+def telemetry(logical_ids: Iterable[int], timeout_s: float = TIMEOUT_S) -> dict[str, float]:
+    """Readings of those chips, named as MLflow names a GPU's. Empty when npu-smi fails: training must go on."""
+    try:
+        chips = query_chips(timeout_s)
+    except SmiError:
+        return {}
+    wanted = set(logical_ids)
+    return {
+        f"npu_{chip.logical_id}_{name}": float(value)
+        for chip in chips
+        if chip.logical_id in wanted
+        for name, value in _readings(chip).items()
+        if value is not None
+    }
+
+
+def _readings(chip: Chip) -> dict[str, float | None]:
+    used, total = chip.memory_used_mb, chip.memory_total_mb
+    return {
+        "utilization_percentage": None if chip.utilization is None else round(100 * chip.utilization, 1),
+        "memory_usage_megabytes": used,
+        "memory_usage_percentage": round(100 * used / total, 1) if used is not None and total else None,
+        "power_usage_watts": chip.power_w,
+        "temperature_celsius": chip.temperature_c,
+    }
+
+
+def _known(*values: int | None) -> int | None:
+    return next((value for value in values if value is not None), None)
+
+
+def _run(arguments: list[str], timeout_s: float) -> str:
+    call = " ".join(["npu-smi", *arguments])
+    try:
+        result = command.run(["npu-smi", *arguments], timeout_s)
+    except FileNotFoundError:
+        raise SmiError("npu-smi is not on PATH.") from None
+    except OSError as error:
+        raise SmiError(f"cannot start npu-smi: {error.strerror}.") from None
+    except subprocess.TimeoutExpired:
+        raise SmiError(f"{call} gave no answer in {timeout_s:g} s.") from None
+    if result.returncode:
+        said = " ".join(f"{result.stdout} {result.stderr}".split())[:200]
+        raise SmiError(f"{call} exited with status {result.returncode}: {said}")
+    return result.stdout
