@@ -1,0 +1,138 @@
+"""The environment that HCCL and torch_npu get in a worker. The user's own variables always win."""
+
+import math
+import re
+from collections.abc import Mapping
+from itertools import pairwise
+
+import psutil
+
+from raynpu.errors import InputError
+
+_CONNECT = "HCCL_CONNECT_TIMEOUT"
+_EXECUTE = "HCCL_EXEC_TIMEOUT"
+_BASE_PORT = "HCCL_IF_BASE_PORT"
+_HOST_PORTS = "HCCL_HOST_SOCKET_PORT_RANGE"
+_NPU_PORTS = "HCCL_NPU_SOCKET_PORT_RANGE"
+
+_CONNECT_S = 600  # HCCL's 120 s is less than ranks can drift apart while they load a model
+_EXECUTE_S = 1836  # HCCL's own default
+_TICK_S = 68  # first-generation chips round the execution timeout down to a multiple of this
+_NEVER_S = 14 * 24 * 3600  # stands for an execution timeout of 0, which means none
+
+# Above 60999, where Linux stops handing out ports of its own accord, so that none needs reserving.
+_FIRST_HOST_PORT = 61000
+_FIRST_NPU_PORT = 63100
+_PORTS_PER_BLOCK = 64
+_BLOCKS = 32
+
+# A default is also left out when the user has set a variable that it would override or contradict.
+_RIVALS = {
+    _EXECUTE: "HCCL_EVENT_TIMEOUT",
+    _BASE_PORT: _HOST_PORTS,
+    _HOST_PORTS: _BASE_PORT,
+    "HCCL_SOCKET_IFNAME": "HCCL_IF_IP",
+    "PYTORCH_NPU_ALLOC_CONF": "PYTORCH_ALLOC_CONF",  # torch_npu refuses the two together
+    "TASK_QUEUE_ENABLE": "ASCEND_LAUNCH_BLOCKING",
+}
+
+
+def hccl_defaults(
+    env: Mapping[str, str],
+    *,
+    rank_table: bool,
+    interface: str | None,
+    first_device: int,
+    chip_name: str | None = None,
+    eager: bool = False,
+) -> dict[str, str]:
+    """The variables to add to the user's `env`. Raises InputError for a value of theirs that HCCL would refuse.
+
+    Give every rank the same `first_device` and `chip_name`: the physical id and name of rank 0's chip. The id picks
+    a block of ports. Blocks are explicit, not `auto`, so that a firewall can allow them and first-generation chips,
+    which know only a base port, get one too. Two jobs that start at the same id on different nodes get the same
+    block, and must share it on any node that they have in common. An unnamed chip is taken as 910B1 or later.
+
+    `eager` promises that no graph is captured, which allows the faster task queue.
+    """
+    first_generation = _is_first_generation(chip_name or "")
+    _validate(env, first_generation)
+    connect, execute = _timeouts(env, rank_table)
+    offset = first_device % _BLOCKS * _PORTS_PER_BLOCK
+    defaults = {
+        _CONNECT: f"{connect:.0f}",
+        _EXECUTE: f"{execute:.0f}",
+        _BASE_PORT: str(_FIRST_HOST_PORT + offset),
+        "PYTORCH_NPU_ALLOC_CONF": "expandable_segments:True",  # less fragmentation
+        "TASK_QUEUE_ENABLE": "2" if eager and not first_generation else "1",
+    }
+    if not first_generation:
+        for name, first in ((_HOST_PORTS, _FIRST_HOST_PORT + offset), (_NPU_PORTS, _FIRST_NPU_PORT + offset)):
+            defaults[name] = f"{first}-{first + _PORTS_PER_BLOCK - 1}"
+    if interface:
+        defaults["HCCL_SOCKET_IFNAME"] = f"={interface}"  # without "=" it is a prefix: eth1 would match eth10
+    return {name: value for name, value in defaults.items() if name not in env and _RIVALS.get(name, name) not in env}
+
+
+def group_timeout_s(env: Mapping[str, str]) -> float:
+    """A process-group timeout beyond both of HCCL's, so that HCCL's more telling error comes first.
+
+    `env` may be with or without the defaults.
+    """
+    _validate(env, first_generation=False)
+    connect, execute = _timeouts(env, rank_table=True)
+    return float(max(connect, execute or _NEVER_S) + 120)
+
+
+def interface_of(address: str) -> str | None:
+    """The network interface that has this address. HCCL would take the first by name, whatever it leads to."""
+    for name, entries in psutil.net_if_addrs().items():
+        if any(entry.address.partition("%")[0] == address for entry in entries):
+            return name
+    return None
+
+
+def _is_first_generation(chip_name: str) -> bool:
+    """The 310 series, 910A and plain 910B. 910B1 to 910B4 are the second generation."""
+    return re.search(r"310|910(Pro|Premium)?[AB]$", chip_name) is not None
+
+
+def _timeouts(env: Mapping[str, str], rank_table: bool) -> tuple[float, float]:
+    """Connect before execute, as far as the user's values and the least connect timeout allow."""
+    connect = float(env.get(_CONNECT, _CONNECT_S))
+    if _EXECUTE not in env:
+        return connect, max(_EXECUTE_S, (connect // _TICK_S + 2) * _TICK_S)
+    execute = float(env[_EXECUTE])
+    if execute and _CONNECT not in env:
+        connect = max(300 if rank_table else 120, min(connect, math.floor(execute) - _TICK_S))
+    return connect, execute
+
+
+def _validate(env: Mapping[str, str], first_generation: bool) -> None:
+    whole, decimal = r"[0-9]+", r"[0-9]+(\.[0-9]{1,2})?"
+    limits = {
+        _CONNECT: (whole, 120, 7200),
+        _EXECUTE: (whole, 1, 17340) if first_generation else (decimal, 0, 2**31 - 1),
+        _BASE_PORT: (whole, 1024, 65520),
+        "TASK_QUEUE_ENABLE": (whole, 0, 2),
+    }
+    for name, (form, low, high) in limits.items():
+        if name in env and not (re.fullmatch(form, env[name]) and low <= float(env[name]) <= high):
+            kind = "whole number" if form == whole else "number"
+            raise InputError(f"{name}={env[name]!r} must be a {kind} from {low} to {high}. Change or unset it.")
+    for name in (_HOST_PORTS, _NPU_PORTS):
+        if name in env and not _is_port_list(env[name]):
+            raise InputError(
+                f"{name}={env[name]!r} must be 'auto', or ports from 1 to 65535 that do not overlap, "
+                "such as 61000-61063 or 61000,61010-61020. Change or unset it."
+            )
+
+
+def _is_port_list(text: str) -> bool:
+    matches = [re.fullmatch(r"([0-9]{1,5})(?:-([0-9]{1,5}))?", part.strip()) for part in text.split(",")]
+    spans = sorted((int(match[1]), int(match[2] or match[1])) for match in matches if match)
+    return text == "auto" or (
+        all(matches)
+        and all(1 <= low <= high <= 65535 for low, high in spans)
+        and all(end < start for (_, end), (start, _) in pairwise(spans))
+    )
