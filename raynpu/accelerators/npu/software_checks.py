@@ -1,0 +1,102 @@
+"""Doctor's checks of CANN, torch and torch_npu."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from importlib.metadata import Distribution
+from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
+
+from raynpu.accelerators.check import Check
+from raynpu.accelerators.npu import command, error_codes, installation
+
+_CPU_INDEX = "https://download.pytorch.org/whl/cpu"
+_COUNT_MARK = "visible NPUs:"
+_COUNT_DEVICES = f"import torch, torch_npu; print({_COUNT_MARK!r}, torch.npu.device_count())"
+
+
+def check_cann(root: Path) -> Check:
+    home = installation.cann_home(root)
+    if home is None:
+        detail = "not found in ASCEND_HOME_PATH, /usr/local/Ascend or ~/Ascend"
+        return Check("CANN", "fail", detail, "Install the CANN toolkit and this chip's operators; source set_env.sh.")
+    version = installation.cann_version(home)
+    found = f"{version or 'unknown version'} in {home}"
+    source = f"Run `source {installation.set_env_script(home)}` before starting Ray or raynpu."
+    for name in ("ASCEND_HOME_PATH", "ASCEND_OPP_PATH"):
+        if not os.environ.get(name):
+            return Check("CANN", "fail", f"{found}, but set_env.sh was not sourced: {name} is unset", source)
+        if not os.path.isdir(os.environ[name]):
+            return Check("CANN", "fail", f"{found}, but {name}={os.environ[name]} does not exist", source)
+    folders = filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep))
+    if not any(os.path.exists(Path(folder, "libhccl.so")) for folder in folders):
+        # Only a warning: the loader's cache may have it.
+        return Check("CANN", "warn", f"{found}, but libhccl.so is not on LD_LIBRARY_PATH", source)
+    if version is None:
+        return Check("CANN", "warn", found, "Reinstall the CANN toolkit: its ascend_toolkit_install.info is missing.")
+    return Check("CANN", "ok", found)
+
+
+def check_packages(root: Path) -> Iterator[Check]:
+    torch, torch_npu = installation.package("torch"), installation.package("torch_npu")
+    if torch_npu is None:
+        fix = "Run `pip install torch_npu`, choosing the release with the same version as torch's CPU build."
+        yield Check("torch_npu", "fail", "not installed", fix)
+        return
+    if installation.cann_home(root) is None:
+        detail = f"{torch_npu.version} is installed without CANN, which makes even `import torch` fail"
+        fix = "Install CANN and source its set_env.sh; on a machine without NPUs, `pip uninstall torch_npu`."
+        yield Check("torch_npu", "fail", detail, fix)
+    else:
+        yield Check("torch_npu", "ok", torch_npu.version)
+
+    wanted = _wanted_torch(torch_npu)
+    fix = f"Run `pip install --force-reinstall 'torch{wanted}' --index-url {_CPU_INDEX}`."
+    if torch is None or not wanted.contains(torch.version, prereleases=True):
+        found = f"torch is {torch.version}" if torch else "torch is not installed"
+        yield Check("torch pairing", "fail", f"torch_npu {torch_npu.version} needs torch{wanted}, but {found}", fix)
+    else:
+        yield Check("torch pairing", "ok", f"torch {torch.version} with torch_npu {torch_npu.version}")
+    if torch and (build := installation.gpu_build(torch)):
+        yield Check("torch build", "fail", f"torch is a {build} build; torch_npu needs the CPU build", fix)
+    elif torch:
+        yield Check("torch build", "ok", "CPU build")
+
+
+def check_import(timeout_s: float) -> Check:
+    """Import torch_npu and count devices in another process, since a bad installation aborts or hangs."""
+    name = "torch_npu import"
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    try:
+        result = command.run([sys.executable, "-P", "-c", _COUNT_DEVICES], timeout_s, env)
+    except subprocess.TimeoutExpired:
+        return Check(name, "fail", f"no answer in {timeout_s:g} s", "Look for a stuck chip or job with `npu-smi info`.")
+    fix = 'Fix the other failed checks; `python -c "import torch_npu"` shows the whole error.'
+    if result.returncode or _COUNT_MARK not in result.stdout:
+        explained = error_codes.explain(result.stderr)
+        return Check(name, "fail", _cause(result), explained[0] if explained else fix)
+    count = int(result.stdout.partition(_COUNT_MARK)[2].split()[0])
+    if count == 0:
+        return Check(name, "fail", "it imports, but sees no NPU", "Check the driver and ASCEND_RT_VISIBLE_DEVICES.")
+    return Check(name, "ok", f"visible NPUs: {count}")
+
+
+def _wanted_torch(torch_npu: Distribution) -> SpecifierSet:
+    for requirement in map(Requirement, torch_npu.requires or []):
+        applies = requirement.marker is None or requirement.marker.evaluate()
+        if requirement.name == "torch" and requirement.specifier and applies:
+            return requirement.specifier
+    version = Version(torch_npu.version)
+    return SpecifierSet(f"=={version.major}.{version.minor}.*")
+
+
+def _cause(result: subprocess.CompletedProcess[str]) -> str:
+    """The first error of a chain: torch ends it with a general "Failed to load the backend extension"."""
+    lines = [line for line in result.stderr.splitlines() if line.strip()]
+    errors = [line for line in lines if line.partition(":")[0].endswith(("Error", "Exception")) and line[0] != " "]
+    said = errors[0] if errors else "".join(lines[-1:]).strip()
+    return f"exit status {result.returncode}: {said[:300]}".rstrip(": ")
