@@ -1,0 +1,28 @@
+"""Training on Huawei Ascend NPUs, GPUs and CPUs, with Ray Train, DDP or DeepSpeed, and MLflow.
+
+The names in `__all__` are the public interface. The submodules are not.
+"""
+
+import importlib
+import os
+from typing import TYPE_CHECKING, Any
+
+from raynpu.errors import InputError, Interrupted, RunFailed
+
+if TYPE_CHECKING:
+    from raynpu.api import train
+    from raynpu.driver.result import Result
+    from raynpu.tasks.base import Task
+
+__all__ = ["InputError", "Interrupted", "Result", "RunFailed", "Task", "train"]
+_HOMES = {"train": "raynpu.api", "Result": "raynpu.driver.result", "Task": "raynpu.tasks.base"}
+
+os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+
+
+def __getattr__(name: str) -> Any:
+    """Imports on first use, so that the command line starts without torch."""
+    if name not in _HOMES:
+        raise AttributeError(f"module 'raynpu' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)

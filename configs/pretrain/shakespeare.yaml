@@ -1,0 +1,16 @@
+# Tiny Shakespeare at the size of nanoGPT's CPU recipe. Give the text with data.train=input.txt.
+task: lm
+model:
+  family: llama
+  config:
+    hidden_size: 128
+    num_hidden_layers: 4
+    num_attention_heads: 4
+    intermediate_size: 336
+    tie_word_embeddings: true
+data: {tokenizer: bytes, seq_len: 64, split: "9,1,0"}
+train: {steps: 2000, batch_size: 12}
+optimizer: {name: adamw, lr: 2e-3, betas: [0.9, 0.99]}
+schedule: {name: cosine, warmup_steps: 100, min_lr_ratio: 0.05}
+eval: {every: 500}
+checkpoint: {every: 500}

@@ -1,0 +1,3 @@
+from raynpu.cli import main
+
+main()

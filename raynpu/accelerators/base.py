@@ -1,0 +1,129 @@
+"""What training needs from a device."""
+
+from __future__ import annotations
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, ClassVar
+
+import torch
+
+from raynpu.accelerators.kernels import Kernels
+from raynpu.accelerators.kinds import KINDS
+from raynpu.config.schema import EngineConfig, NpuConfig, ProfileConfig
+from raynpu.errors import InputError
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class Accelerator(ABC):
+    """Constructing one binds its device to the calling thread."""
+
+    kind: ClassVar[str]
+    compile_backend: ClassVar[str] = "inductor"
+    # Dense half-precision TFLOPS by a part of the chip's name. The first match counts.
+    peak_tflops: ClassVar[dict[str, float]] = {}
+
+    def __init__(self, index: int, options: NpuConfig) -> None:
+        count = self.count()
+        if index >= count:
+            variable = KINDS[self.kind].visible_devices or ""
+            mask = f" with {variable}={os.environ[variable]}" if variable in os.environ else ""
+            raise InputError(f"cluster.device={self.kind} needs device {index}, and torch sees {count}{mask}.")
+        self.device = torch.device(self.kind, index)
+        self.module.set_device(self.device)
+
+    @classmethod
+    @abstractmethod
+    def count(cls) -> int:
+        """How many devices this process can use."""
+
+    @property
+    def module(self) -> Any:
+        return getattr(torch, self.kind)
+
+    @property
+    def backend(self) -> str:
+        return KINDS[self.kind].backend
+
+    @property
+    def chip(self) -> str:
+        return str(self.module.get_device_name(self.device.index))
+
+    def has_bf16(self) -> bool:
+        return bool(self.module.is_bf16_supported())
+
+    def default_precision(self) -> str:
+        return "bf16" if self.has_bf16() else "fp16"
+
+    def precision(self, engine: EngineConfig) -> str:
+        if engine.precision == "bf16" and not self.has_bf16():
+            raise InputError(f"engine.precision=bf16: {self.chip} has no bf16. Use fp16 or fp32.")
+        return self.default_precision() if engine.precision == "auto" else engine.precision
+
+    def known_peak_tflops(self, precision: str) -> float | None:
+        matches = (peak for name, peak in self.peak_tflops.items() if name in self.chip)
+        return None if precision == "fp32" else next(matches, None)
+
+    def autocast(self, precision: str) -> AbstractContextManager[Any]:
+        enabled = precision != "fp32"
+        return torch.autocast(self.kind, DTYPES[precision] if enabled else torch.bfloat16, enabled=enabled)
+
+    def kernels(self, precision: str, warn: Callable[[str], None]) -> Kernels:
+        return Kernels()
+
+    def seed(self, seed: int) -> None:
+        # torch.manual_seed also queues work for every other kind of device, which costs a millisecond.
+        torch.default_generator.manual_seed(seed)
+        self.module.manual_seed(seed)
+
+    def to_device(self, tensor: torch.Tensor) -> torch.Tensor:
+        return self.pinned(tensor).to(self.device, non_blocking=True)
+
+    def pinned(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.pin_memory()
+
+    def host_buffer(self, size: int, dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty(size, dtype=dtype, pin_memory=True)
+
+    def mark(self) -> Any:
+        """A point in the device's queue, with `synchronize` and `elapsed_time` as on an event."""
+        event = self.module.Event(enable_timing=True)
+        event.record()
+        return event
+
+    def synchronize(self) -> None:
+        self.module.synchronize()
+
+    def peak_memory_mb(self) -> float:
+        return float(self.module.max_memory_allocated() / 2**20)
+
+    def telemetry(self) -> dict[str, float]:
+        """Readings of the node's chips that MLflow cannot take itself."""
+        return {}
+
+    @contextmanager
+    def profile(self, options: ProfileConfig, folder: str, name: str) -> Iterator[None]:
+        with torch.profiler.profile(
+            record_shapes=options.shapes,
+            profile_memory=options.memory,
+            with_stack=options.stacks,
+            with_flops=options.flops,
+            with_modules=options.modules,
+            acc_events=True,
+        ) as profiler:
+            yield
+        profiler.export_chrome_trace(os.path.join(folder, f"{name}.trace.json"))
+
+
+def accelerator_class(kind: str) -> type[Accelerator]:
+    if kind == "npu":
+        from raynpu.accelerators.npu.device import Npu
+
+        return Npu
+    from raynpu.accelerators.cpu import Cpu
+    from raynpu.accelerators.cuda import Cuda
+
+    return Cuda if kind == "cuda" else Cpu

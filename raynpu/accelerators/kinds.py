@@ -1,0 +1,39 @@
+"""What the driver knows of each kind of device, without touching one."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Kind:
+    resource: str
+    backend: str
+    visible_devices: str | None
+
+
+# In the order in which `device: auto` prefers them.
+KINDS = {
+    "npu": Kind("NPU", "hccl", "ASCEND_RT_VISIBLE_DEVICES"),
+    "cuda": Kind("GPU", "nccl", "CUDA_VISIBLE_DEVICES"),
+    "cpu": Kind("CPU", "gloo", None),
+}
+
+
+@contextmanager
+def without_torch_npu() -> Iterator[None]:
+    """Keep torch and transformers from loading torch_npu, which fails on a head node that has no CANN."""
+    if "torch_npu" in sys.modules:
+        yield
+        return
+    autoload = os.environ.get("TORCH_DEVICE_BACKEND_AUTOLOAD")
+    os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
+    sys.modules["torch_npu"] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        del sys.modules["torch_npu"], os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"]
+        if autoload is not None:
+            os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = autoload

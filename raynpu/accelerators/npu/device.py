@@ -1,0 +1,67 @@
+"""An Ascend NPU, through torch_npu."""
+
+import os
+import re
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import ClassVar
+
+from raynpu.accelerators.base import DTYPES, Accelerator
+from raynpu.accelerators.kernels import Kernels
+from raynpu.accelerators.npu import smi
+from raynpu.config.schema import EngineConfig, NpuConfig, ProfileConfig
+from raynpu.errors import InputError
+
+try:
+    import torch_npu
+except ImportError as error:
+    raise InputError(f"cluster.device=npu needs torch_npu, which does not import here: {error}") from None
+
+from raynpu.accelerators.npu import fused, profiler
+
+_FIRST_GENERATION = re.compile(r"Ascend910(A|B|ProA|ProB|PremiumA)")
+
+
+class Npu(Accelerator):
+    kind = "npu"
+    compile_backend = "npu"
+    # Huawei states no peak. This is the figure in common use for Atlas A2 and A3; cluster.peak_tflops overrides it.
+    peak_tflops: ClassVar[dict[str, float]] = dict.fromkeys(["910B1", "910B2", "910B3", "910B4", "910_93"], 354)
+
+    def __init__(self, index: int, options: NpuConfig) -> None:
+        super().__init__(index, options)
+        self._options = options
+        torch_npu.npu.set_compile_mode(jit_compile=options.jit_compile)
+
+    @classmethod
+    def count(cls) -> int:
+        return int(torch_npu.npu.device_count())
+
+    @property
+    def _saturates(self) -> bool:
+        """First-generation chips clamp an overflow to the largest number instead of giving Inf."""
+        return bool(_FIRST_GENERATION.fullmatch(self.chip))
+
+    def default_precision(self) -> str:
+        return "fp32" if self._saturates else super().default_precision()
+
+    def precision(self, engine: EngineConfig) -> str:
+        precision = super().precision(engine)
+        if precision == "fp16" and engine.loss_scale == "dynamic" and self._saturates:
+            raise InputError(
+                f"{self.chip} saturates instead of overflowing, so a dynamic loss scale would grow without end.\n"
+                "Set a static one, such as engine.loss_scale=1024."
+            )
+        return precision
+
+    def kernels(self, precision: str, warn: Callable[[str], None]) -> Kernels:
+        if not self._options.fused_ops or self._saturates:
+            return Kernels()
+        return fused.verified(self.device, DTYPES[precision], warn)
+
+    def telemetry(self) -> dict[str, float]:
+        mask = os.environ.get("ASCEND_RT_VISIBLE_DEVICES")
+        return smi.telemetry([int(part) for part in mask.split(",")] if mask else list(range(self.count())))
+
+    def profile(self, options: ProfileConfig, folder: str, name: str) -> AbstractContextManager[None]:  # type: ignore[override]
+        return profiler.record(options, folder, name)

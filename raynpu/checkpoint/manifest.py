@@ -1,0 +1,103 @@
+"""`manifest.json`, which is written last and makes a folder a checkpoint."""
+
+import math
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, NonNegativeInt, StringConstraints, ValidationError, model_validator
+
+from raynpu.errors import InputError, RaynpuError
+from raynpu.storage import Location
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+DType = Literal["F32", "F64", "I64", "I32", "I16", "I8", "U8", "BOOL"]
+
+
+class DamagedCheckpoint(RaynpuError):
+    exit_status = 2
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(ser_json_inf_nan="strings")
+
+
+class ShardFile(Record):
+    name: Annotated[str, StringConstraints(pattern=r"^[\w-]+\.safetensors$")]
+    size: NonNegativeInt
+    xxh3_64: str
+
+
+class StoredTensor(Record):
+    shape: tuple[NonNegativeInt, ...]
+    dtype: DType
+    # Each is (index into `files`, start, stop), in the tensor's row-major elements.
+    pieces: list[tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt]]
+
+
+class Progress(Record):
+    """All of a run's state that is not a tensor."""
+
+    step: NonNegativeInt = 0
+    # The optimizer's counter. It falls behind `step` when updates are skipped.
+    updates: NonNegativeInt = 0
+    # The dynamic fp16 scale: its value, steps since an overflow, and overflows that it has let pass.
+    loss_scale: tuple[float, int, int] | None = None
+    nonfinite_streak: NonNegativeInt = 0
+    recent_losses: list[float] = []
+    skipped_steps: list[int] = []
+    smoothed_loss: float | None = None
+    step_seconds: float = 0.0
+
+
+class Manifest(Record):
+    format_version: int = FORMAT_VERSION
+    step: NonNegativeInt
+    progress: Progress
+    # Of the evaluation at this step; None if there was none.
+    metrics: dict[str, float] | None
+    # The task's deciding metric, signed so that lower is better.
+    score: float | None
+    # What must be equal for a run to resume from this checkpoint.
+    identity: dict[str, Any]
+    # What must be equal, besides, for it to resume bit for bit.
+    layout: dict[str, Any]
+    config: dict[str, Any]
+    versions: dict[str, str]
+    files: list[ShardFile]
+    tensors: dict[str, StoredTensor]
+
+    @model_validator(mode="after")
+    def _pieces_tile_each_tensor(self) -> Self:
+        for name, tensor in self.tensors.items():
+            reached = 0
+            for file, start, stop in sorted(tensor.pieces, key=lambda piece: piece[1]):
+                if start != reached or stop <= start or file >= len(self.files):
+                    raise ValueError(f"the pieces of {name} do not fit together")
+                reached = stop
+            if reached != math.prod(tensor.shape):
+                raise ValueError(f"a piece of {name} is missing")
+        return self
+
+    def weights(self) -> dict[str, StoredTensor]:
+        return {name.removeprefix("model/"): t for name, t in self.tensors.items() if name.startswith("model/")}
+
+
+def read_manifest(folder: Location) -> Manifest:
+    """Also checks that every shard is there with its size. Checksums take longer, and are the reader's to check."""
+    sizes = folder.sizes()
+    if MANIFEST not in sizes:
+        raise DamagedCheckpoint(f"{folder} is half-written: it has no {MANIFEST}")
+    try:
+        content = (folder / MANIFEST).read_json()
+        version = content["format_version"]
+        if version > FORMAT_VERSION:
+            raise InputError(f"{folder} has format version {version}, from a newer raynpu. Upgrade raynpu to open it.")
+        manifest = Manifest.model_validate(content)
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        reason = error.errors()[0]["msg"] if isinstance(error, ValidationError) else repr(error)
+        raise DamagedCheckpoint(f"{folder} is damaged: its {MANIFEST} is unreadable ({reason})") from None
+    for file in manifest.files:
+        if sizes.get(file.name) != file.size:
+            state = f"has {sizes[file.name]} bytes instead of {file.size}" if file.name in sizes else "is missing"
+            raise DamagedCheckpoint(f"{folder} is damaged: {file.name} {state}")
+    return manifest

@@ -1,0 +1,19 @@
+"""Finds the checkpoint that a user names: a checkpoint folder, a run folder, or `RUN@best`."""
+
+from raynpu.checkpoint.manifest import MANIFEST
+from raynpu.checkpoint.store import CheckpointStore
+from raynpu.errors import InputError
+from raynpu.storage import Location
+
+
+def find_checkpoint(source: str) -> Location:
+    folder = Location.parse(source.removesuffix("@best"))
+    if (folder / MANIFEST).exists():
+        return folder
+    store = CheckpointStore(folder)
+    if not folder.is_folder() or not store.scan():
+        raise InputError(f"{folder} is neither a checkpoint nor a run that has one.")
+    step = store.best if source.endswith("@best") else store.latest
+    if step is None:
+        raise InputError(f"{folder} has no best checkpoint, since none was saved at an evaluation.")
+    return store.folder(step)

@@ -1,0 +1,55 @@
+"""The command line. Each command imports what it needs when it runs, so that `--help` is quick."""
+
+import os
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import typer
+
+from raynpu.cli import plan, sync, train
+from raynpu.errors import RaynpuError
+from raynpu.redaction import redact
+
+COMMANDS: list[Callable[..., Any]] = [train.train, plan.plan, sync.sync]
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    app = _application("Train on Ascend NPUs, GPUs or CPUs, with Ray Train, DDP or DeepSpeed, and MLflow.")
+    for command in COMMANDS:
+        app.command()(command)
+    _run(app, arguments, "raynpu")
+
+
+def run_script(command: Callable[..., Any]) -> NoReturn:
+    """Run one command as a script of its own, as those in `jobs/` do."""
+    app = _application(None)
+    app.command()(command)
+    _run(app, None, None)
+
+
+def _application(description: str | None) -> typer.Typer:
+    return typer.Typer(
+        help=description,
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+    )
+
+
+def _run(app: typer.Typer, arguments: Sequence[str] | None, name: str | None) -> NoReturn:
+    status: Any = 0
+    try:
+        app(arguments, prog_name=name)
+    except RaynpuError as error:
+        print(redact(str(error) if error.exit_status == 130 else f"Error: {error}"), file=sys.stderr)
+        status = error.exit_status
+    except SystemExit as leaving:
+        status = leaving.code
+    if any(thread.name == "raynpu-rank" for thread in threading.enumerate()):
+        # A rank that is stuck in a collective would hold up the interpreter's exit.
+        sys.stdout.flush()
+        os._exit(status or 0)
+    sys.exit(status)

@@ -1,0 +1,42 @@
+"""`raynpu plan`."""
+
+from typing import Any
+
+from raynpu.cli.common import AsJson, Layers, libraries_to_stderr, print_json, print_rows
+
+
+def plan(layers: Layers = None, as_json: AsJson = False) -> None:
+    """Check the config and the data, and print what the run would take. Starts no Ray."""
+    from raynpu.accelerators.kinds import without_torch_npu
+    from raynpu.config.loading import load_config
+    from raynpu.config.text import dump_yaml
+    from raynpu.tasks import section_types
+
+    with libraries_to_stderr(), without_torch_npu():
+        config = load_config(layers or [], section_types)
+        from raynpu.driver.plan import make_plan
+
+        planned = make_plan(config)
+        planned.initial_weights()
+    summary = planned.summary()
+    if as_json:
+        print_json(summary)
+        return
+    print(dump_yaml(summary["config"]))
+    print_rows(_rows(summary))
+
+
+def _rows(summary: dict[str, Any]) -> dict[str, str | None]:
+    batch, memory = summary["batch"], summary["memory_mb"]
+    tokens = f", {summary['tokens']:,} tokens" if summary["tokens"] else ""
+    assumed = " (assumed; set cluster.workers)" if summary["config"]["cluster"]["workers"] == "auto" else ""
+    parts = ", ".join(f"{name} {size:,.0f}" for name, size in memory.items() if name != "total")
+    return {
+        "Parameters": f"{summary['parameters']:,}",
+        "Length": f"{summary['steps']:,} steps, "
+        f"{summary['epochs']:.2f} epochs of {summary['train_samples']:,} samples{tokens}",
+        "FLOPs": summary["flops"] and f"{summary['flops_per_step']:.3g} a step, {summary['flops']:.3g} in all",
+        "Batch": f"{batch['size']} samples: {batch['workers']} workers{assumed} x {batch['micro_batches']} "
+        f"micro-batches x at most {batch['micro_batch_size']}",
+        "Memory": f"about {memory['total']:,.0f} MB a device ({parts})",
+    }

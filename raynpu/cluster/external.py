@@ -1,0 +1,130 @@
+"""Joins the ranks that torchrun or Slurm started. Rank 0 is the driver too, and the others follow it."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import os
+import queue
+import secrets
+import signal
+import socket
+import subprocess
+import threading
+from dataclasses import asdict, dataclass, replace
+from datetime import timedelta
+from multiprocessing.connection import Client, Listener
+from typing import Any
+from unittest import mock
+
+from raynpu.cluster.local import InProcessFleet, local_devices, local_seat, serve_attempts
+from raynpu.config.schema import Config
+from raynpu.distributed.seat import Seat
+from raynpu.errors import InputError
+from raynpu.training.link import Link, receive, send
+
+_jobs_in_this_process = itertools.count()
+
+
+@dataclass(frozen=True)
+class Launch:
+    rank: int
+    size: int
+    local_rank: int
+
+
+def launch() -> Launch | None:
+    """This process's place, if a launcher started it as one of several."""
+    for names in (("RANK", "WORLD_SIZE", "LOCAL_RANK"), ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID")):
+        values = [os.environ.get(name, "") for name in names]
+        if all(value.isdigit() for value in values) and (int(values[1]) > 1 or "TORCHELASTIC_RUN_ID" in os.environ):
+            return Launch(*map(int, values))
+    # Older Slurm releases name the step's size only as the job's.
+    if "SLURM_STEP_NUM_TASKS" not in os.environ and "SLURM_LOCALID" in os.environ:
+        size = int(os.environ.get("SLURM_NTASKS", 1))
+        if size > 1 and ("SLURM_STEP_ID" in os.environ or "MASTER_ADDR" in os.environ):
+            return Launch(int(os.environ["SLURM_PROCID"]), size, int(os.environ["SLURM_LOCALID"]))
+    return None
+
+
+class ExternalFleet(InProcessFleet):
+    def __init__(self, config: Config[Any, Any]) -> None:
+        seat, self._store = _join(config)
+        secret = secrets.token_bytes(32)
+        with Listener((seat.address, 0), authkey=secret, backlog=seat.size) as listener:
+            self._store.set("driver", json.dumps([listener.address, secret.hex()]))
+            followers = [listener.accept() for _ in range(seat.size - 1)]
+        others = {connection: Seat(**receive(connection)) for connection in followers}
+        seats = sorted([seat, *others.values()], key=lambda seat: seat.rank)
+        nodes = [seat.node for seat in seats]
+        order = list(dict.fromkeys(nodes))
+        super().__init__(
+            config, [replace(s, local_size=nodes.count(s.node), node_rank=order.index(s.node)) for s in seats]
+        )
+        self._ranks |= {connection: other.rank for connection, other in others.items()}
+
+
+def follow_unless_first(config: Config[Any, Any]) -> None:
+    """In a rank other than 0, work until the job ends and then exit with its status."""
+    place = launch()
+    if place is None or (place.rank == 0 and config.cluster.launcher == "local"):
+        return
+    if config.cluster.launcher == "ray":
+        if place.size == 1:
+            return
+        raise InputError(f"This process is one of {place.size} ranks of torchrun or Slurm. Set cluster.launcher=local.")
+    seat, store = _join(config)
+    address, secret = json.loads(store.get("driver"))
+    connection = Client(tuple(address), authkey=bytes.fromhex(secret))
+    send(connection, asdict(seat))
+    ended: queue.SimpleQueue[int] = queue.SimpleQueue()
+    link = Link(connection, on_exit=ended.put)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: setattr(link, "stop_requested", True))
+    rank = threading.Thread(target=serve_attempts, args=[link], name="raynpu-rank", daemon=True)
+    rank.start()
+    status = ended.get()
+    rank.join(5)
+    if rank.is_alive():
+        # It is stuck in a collective, and would hold up the interpreter's exit.
+        os._exit(status or 1)
+    raise SystemExit(status)
+
+
+def _join(config: Config[Any, Any]) -> tuple[Seat, Any]:
+    import torch.distributed as dist
+
+    place = launch()
+    assert place is not None
+    if config.cluster.worker_range not in (None, (place.size, place.size)):
+        raise InputError(f"cluster.workers={config.cluster.workers}, and the launcher started {place.size} ranks.")
+    master = {"MASTER_ADDR": os.environ.get("MASTER_ADDR") or _first_slurm_node()}
+    master["MASTER_PORT"] = os.environ.get("MASTER_PORT") or str(20000 + int(os.environ.get("SLURM_JOB_ID", 0)) % 10000)
+    with mock.patch.dict(os.environ, master):
+        timeout = timedelta(seconds=config.recovery.slow_phase_timeout_s)
+        store, _, _ = next(dist.rendezvous("env://", place.rank, place.size, timeout=timeout))
+    # torchrun's store outlives its restarts.
+    prefix = f"raynpu/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{next(_jobs_in_this_process)}"
+    device, count = local_devices(config)
+    # Slurm can show each task only its own device.
+    index = 0 if device != "cpu" and count == 1 and "SLURM_LOCALID" in os.environ else place.local_rank
+    address = _address_towards(master["MASTER_ADDR"])
+    return local_seat(device, index, 1, rank=place.rank, size=place.size, address=address), dist.PrefixStore(
+        prefix, store
+    )
+
+
+def _first_slurm_node() -> str:
+    nodes = os.environ.get("SLURM_STEP_NODELIST") or os.environ.get("SLURM_JOB_NODELIST")
+    if not nodes:
+        raise InputError("RANK and WORLD_SIZE are set, and MASTER_ADDR is not.")
+    if "[" not in nodes:
+        return nodes.split(",")[0]
+    return subprocess.check_output(["scontrol", "show", "hostnames", nodes], text=True).split()[0]
+
+
+def _address_towards(host: str) -> str:
+    # Connecting a datagram socket picks a route and sends nothing.
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        probe.connect((host, 9))
+        return str(probe.getsockname()[0])

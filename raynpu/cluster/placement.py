@@ -1,0 +1,52 @@
+"""From where Ray put the workers to ranks and device indices."""
+
+from dataclasses import dataclass
+
+from raynpu.accelerators.kinds import KINDS
+from raynpu.distributed.seat import Seat
+
+
+@dataclass(frozen=True)
+class Placed:
+    node_id: str
+    host_name: str
+    address: str
+    cores: int
+    device_id: str | None
+
+
+def seats_for(workers: list[Placed], device: str) -> list[Seat]:
+    """One seat for each worker, in the workers' order.
+
+    Ray shows each NPU worker only its own device, so all would be `npu:0` while DeepSpeed binds LOCAL_RANK. Here the
+    workers of a node see the same devices, in the ascending order that torch_npu requires, and ranks follow that order.
+    """
+    nodes: dict[str, list[int]] = {}
+    for index, worker in enumerate(workers):
+        nodes.setdefault(worker.node_id, []).append(index)
+    seats: dict[int, Seat] = {}
+    for node_rank, indices in enumerate(nodes.values()):
+        indices.sort(key=lambda index: _numerically(workers[index].device_id or ""))
+        variable = KINDS[device].visible_devices
+        mask = {variable: ",".join(str(workers[index].device_id) for index in indices)} if variable else {}
+        for local_rank, index in enumerate(indices):
+            worker = workers[index]
+            seats[index] = Seat(
+                rank=len(seats),
+                size=len(workers),
+                local_rank=local_rank,
+                local_size=len(indices),
+                node=f"{worker.host_name}/{worker.node_id[:8]}",
+                node_rank=node_rank,
+                address=worker.address,
+                device=device,
+                cores=worker.cores,
+                device_id=worker.device_id,
+                environment=mask,
+            )
+    return [seats[index] for index in range(len(workers))]
+
+
+def _numerically(device_id: str) -> tuple[int, str]:
+    """GPUs may be named by UUID."""
+    return int(device_id) if device_id.isdigit() else -1, device_id

@@ -1,0 +1,148 @@
+"""Connects to a Ray cluster or starts an embedded one, and says what it can supply."""
+
+import json
+import logging
+import os
+import re
+import socket
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray._private import ray_constants, state
+from ray.autoscaler.v2.sdk import get_cluster_status
+from ray.autoscaler.v2.utils import is_autoscaler_v2
+from ray.experimental.internal_kv import _internal_kv_get
+
+from raynpu.accelerators.kinds import KINDS
+from raynpu.cluster.fleet import usable_cores
+from raynpu.config.schema import ClusterConfig
+from raynpu.errors import InputError
+from raynpu.redaction import redact
+from raynpu.tracking.console import Console
+
+
+@contextmanager
+def connection(cluster: ClusterConfig) -> Iterator[bool]:
+    """Yields whether the cluster is an embedded one. A connection that the caller has made already is used, and left open."""
+    if ray.is_initialized():
+        yield False
+        return
+    address = cluster.address or os.environ.get("RAY_ADDRESS") or "auto"
+    if address.startswith(("http://", "https://", "ray://")):
+        raise InputError(
+            f"{redact(address)} is an address for submitting jobs. Run `ray job submit -- python ...` against it,\n"
+            "or set cluster.address to the head's HOST:6379 on one of the cluster's nodes, or to `local`."
+        )
+    if address == "auto":
+        address = _running_cluster() or ("auto" if cluster.address else "local")
+    elif address != "local" and not _answers(address):
+        raise InputError(f"No Ray cluster answers at {redact(address)}. Check cluster.address and RAY_ADDRESS.")
+    options: dict[str, Any] = {"logging_level": logging.ERROR}
+    spans_nodes = ray_constants.ENABLE_RAY_CLUSTER
+    if address == "local":
+        most_workers = (cluster.worker_range or (1, 1))[1]
+        options |= {"num_cpus": max(usable_cores(), most_workers), "include_dashboard": False}
+        # Ray then listens on loopback only.
+        ray_constants.ENABLE_RAY_CLUSTER = False
+        os.environ[ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR] = "0"
+    try:
+        try:
+            ray.init(address, **options)
+        except (ConnectionError, ray.exceptions.AuthenticationError) as error:
+            raise InputError(f"Cannot join the Ray cluster at {redact(address)}: {error}") from None
+        yield address == "local"
+    finally:
+        ray.shutdown()
+        if address == "local" and spans_nodes:
+            ray_constants.ENABLE_RAY_CLUSTER = True
+            del os.environ[ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR]
+
+
+def _running_cluster() -> str | None:
+    """`ray start` leaves its address in a file, which stays behind when the head is killed."""
+    record = Path(os.environ.get("RAY_TMPDIR") or tempfile.gettempdir(), "ray", "ray_current_cluster")
+    address = record.read_text().strip() if record.is_file() else ""
+    return address if address and _answers(address) else None
+
+
+def _answers(address: str) -> bool:
+    host, _, port = address.rpartition(":")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
+    except (OSError, ValueError, OverflowError):
+        return False
+    return True
+
+
+def live_nodes() -> list[dict[str, Any]]:
+    return [node for node in ray.nodes() if node["Alive"]]
+
+
+def draining_nodes() -> set[str]:
+    return set(state.state.get_draining_nodes())
+
+
+@dataclass(frozen=True)
+class Demand:
+    device: str
+    least: int
+    most: int
+
+    @property
+    def resource(self) -> str:
+        return KINDS[self.device].resource
+
+    def shortage(self) -> str | None:
+        free, total = (int(of().get(self.resource, 0)) for of in (ray.available_resources, ray.cluster_resources))
+        need = f"The job needs {self.least} {self.resource}; the cluster has {total}, of which {free} are free."
+        return need if free < self.least else None
+
+
+def demand_of(cluster: ClusterConfig, most_useful: int, may_autoscale: bool) -> Demand:
+    """Read from the cluster's resources, since the driver's node may have no device."""
+    present = ray.cluster_resources()
+    device: str = cluster.device
+    if device == "auto":
+        device = next((name for name, kind in KINDS.items() if present.get(kind.resource)), "cpu")
+        if device == "cpu" and may_autoscale and _has_autoscaler(patience_s=0):
+            Console().warn("No NPU or GPU is up, so CPUs are used. Name cluster.device to have the autoscaler add one.")
+    resource = KINDS[device].resource
+    workers = min(_auto_workers(device), most_useful)
+    least, most = cluster.worker_range or (workers, workers)
+    supply = present.get(resource, 0)
+    if least > supply and not (may_autoscale and _has_autoscaler(patience_s=12)):
+        hint = "Lower cluster.workers, or add nodes." if supply else "`raynpu doctor` checks the nodes."
+        raise InputError(f"The job needs {least} {resource}, and the cluster has {supply:g} and no autoscaler. {hint}")
+    return Demand(device, least, most)
+
+
+def _auto_workers(device: str) -> int:
+    if device == "cpu":
+        return max(sum(min(int(node["Resources"].get("CPU", 0)), 2) for node in live_nodes()), 1)
+    resource = KINDS[device].resource
+    return int(ray.available_resources().get(resource, 0)) or int(ray.cluster_resources().get(resource, 1))
+
+
+def _has_autoscaler(patience_s: float) -> bool:
+    """Ray has no call for this. An autoscaler names its node types, where a fixed cluster's are `node_<id>`."""
+    if is_autoscaler_v2():
+        status = get_cluster_status(ray.get_runtime_context().gcs_address)
+        types = [node.ray_node_type_name for node in (*status.active_nodes, *status.idle_nodes)]
+    else:
+        # The first report comes some seconds after the head has started.
+        deadline = time.monotonic() + patience_s
+        while not (report := _autoscaler_report()) and time.monotonic() < deadline:
+            time.sleep(0.25)
+        types = list(report.get("active_nodes", ()))
+    return any(not re.fullmatch(r"node_[0-9a-f]{56}", name) for name in types)
+
+
+def _autoscaler_report() -> dict[str, Any]:
+    status = json.loads(_internal_kv_get(ray_constants.DEBUG_AUTOSCALING_STATUS) or "{}")
+    return status.get("autoscaler_report") or {}

@@ -1,0 +1,1 @@
+"""The typed config, and how it is merged from files and overrides."""

@@ -1,0 +1,137 @@
+"""Merges files, mappings and `key=value` overrides into one unchecked tree."""
+
+import copy
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, get_args
+
+from pydantic import BaseModel
+
+from raynpu.config.schema import Config
+from raynpu.config.text import check_size, parse_yaml, read_mapping
+from raynpu.errors import InputError
+from raynpu.redaction import redact
+
+Tree = dict[str, Any]
+Layer = str | os.PathLike[str] | Mapping[str, Any] | BaseModel
+
+_OVERRIDE = re.compile(r"([\w-]+(?:\.[\w-]+)*)=(.*)", re.DOTALL)
+# Keys that are alternatives: setting one drops the others of earlier layers.
+_ALTERNATIVES = [("train", {"steps", "epochs"}), ("data", {"val", "split"})]
+
+
+@dataclass
+class Draft:
+    tree: Tree = field(default_factory=dict)
+    # What was typed for each override, so that `run.name=007` can stay text.
+    typed: dict[str, str] = field(default_factory=dict)
+
+
+def is_override(layer: Layer) -> bool:
+    return isinstance(layer, str) and bool(_OVERRIDE.fullmatch(layer)) and not os.path.isfile(layer)
+
+
+def collect(layers: Iterable[Layer]) -> Draft:
+    """Files and mappings merge from left to right, then the overrides apply."""
+    draft = Draft()
+    for layer in sorted(layers, key=is_override):
+        if is_override(layer):
+            name, text = str(layer).split("=", 1)
+            draft.typed[name] = text
+            draft.tree = merge(draft.tree, nest({name: _override_value(name, text)}))
+        else:
+            draft.tree = merge(draft.tree, _read(layer))
+    return draft
+
+
+def merge(earlier: Tree, later: Tree) -> Tree:
+    return _overlay(_without_old_choices(earlier, later), later)
+
+
+def nest(flat: Mapping[str, Any]) -> Tree:
+    """`{"a.b": 1}` as `{"a": {"b": 1}}`."""
+    tree: Tree = {}
+    for name, value in flat.items():
+        for part in reversed(str(name).split(".")):
+            value = {part: value}
+        check_size(value, str(name)[:80])
+        tree = _overlay(tree, value)
+    return tree
+
+
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in tree.items():
+        if isinstance(value, Mapping) and value:
+            yield from flatten(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value
+
+
+def _read(layer: Layer) -> Tree:
+    if isinstance(layer, BaseModel):
+        return layer.model_dump(mode="json")
+    if isinstance(layer, Mapping):
+        tree = nest(layer)
+    elif not os.path.exists(layer) and not re.search(r"/|\.(ya?ml|json)$", str(layer)):
+        raise InputError(f"{redact(str(layer))} is neither a config file nor a key=value override.")
+    else:
+        tree = nest(read_mapping(layer))
+    # A section whose lines are all commented out reads as null.
+    return {name: value for name, value in tree.items() if value is not None or name not in Config.model_fields}
+
+
+def _override_value(name: str, text: str) -> Any:
+    if text.startswith(("[", "{", "'", '"')) and text.endswith(("]", "}", "'", '"')):
+        return parse_yaml(text, f"The value of {name}")
+    if re.fullmatch(r"[-+.\d][-+\w.]*|null|true|false|~|", text, re.IGNORECASE):
+        try:
+            value = parse_yaml(text, name)
+        except InputError:
+            return text
+        if value is None or isinstance(value, int | float):
+            return value
+    return text
+
+
+def _overlay(earlier: Tree, later: Tree) -> Tree:
+    merged = dict(earlier)
+    for name, value in later.items():
+        both_trees = isinstance(value, dict) and isinstance(merged.get(name), dict)
+        merged[name] = _overlay(merged[name], value) if both_trees else value
+    return merged
+
+
+def _without_old_choices(earlier: Tree, later: Tree) -> Tree:
+    kept = copy.deepcopy(earlier)
+
+    def section(tree: Tree, name: str) -> Tree:
+        return tree[name] if isinstance(tree.get(name), dict) else {}
+
+    def changes(old: Tree, new: Tree, name: str) -> bool:
+        return name in old and name in new and old[name] != new[name]
+
+    if changes(kept, later, "task"):
+        kept.pop("model", None)
+        kept.pop("data", None)
+    if changes(section(kept, "model"), section(later, "model"), "family"):
+        kept["model"].pop("config", None)
+    for name in ("optimizer", "schedule"):
+        default = {"name": Config.model_fields[name].default.name}
+        old, new = section(kept, name), section(later, name)
+        if changes(default | old, new, "name"):
+            for stale in _fields_of(name, (default | old)["name"]) - _fields_of(name, new["name"]):
+                old.pop(stale, None)
+    for name, alternatives in _ALTERNATIVES:
+        if any(section(later, name).get(alternative) is not None for alternative in alternatives):
+            for alternative in alternatives - section(later, name).keys():
+                section(kept, name).pop(alternative, None)
+    return kept
+
+
+def _fields_of(section: str, choice: Any) -> set[str]:
+    for option in get_args(Config.model_fields[section].annotation):
+        if choice in get_args(option.model_fields["name"].annotation):
+            return set(option.model_fields)
+    return set()

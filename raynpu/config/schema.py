@@ -1,0 +1,300 @@
+"""Every config key. The descriptions become docs/config.md."""
+
+from __future__ import annotations
+
+import os
+from typing import Annotated, Any, Generic, Literal, Self, TypeVar
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+from raynpu.config.paths import AnchoredPath
+
+HOME_STORAGE = "~/raynpu_runs"
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Decay = Annotated[float, Field(ge=0, lt=1)]
+
+
+def key(default: Any, description: str, **constraints: Any) -> Any:
+    return Field(default, description=description, **constraints)
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class RunConfig(Section):
+    name: str | None = key(None, "Generated when absent. The same name and storage resume.")
+    storage: AnchoredPath = Field(
+        default_factory=lambda: os.environ.get("RAYNPU_STORAGE") or HOME_STORAGE,
+        validate_default=True,
+        description=f"A path or URI that every node reaches. The default is `RAYNPU_STORAGE`, else `{HOME_STORAGE}`.",
+    )
+    seed: int = key(0, "Fixes the initial weights, the sample order and dropout.", ge=0, lt=2**63)
+
+    @field_validator("name")
+    @classmethod
+    def _is_one_folder(cls, name: str | None) -> str | None:
+        if name is not None and (
+            not 0 < len(name.encode()) <= 200 or name.startswith(".") or "/" in name or not name.isprintable()
+        ):
+            raise ValueError("must be a folder name of at most 200 bytes, with no slash and no leading dot")
+        return name
+
+
+class ClusterConfig(Section):
+    launcher: Literal["ray", "local"] = key("ray", "`local` needs no Ray, and joins torchrun's or Slurm's ranks.")
+    address: str | None = key(
+        None, "The Ray cluster. The default is `RAY_ADDRESS` or a running cluster, else an embedded one (`local`)."
+    )
+    device: Literal["auto", "npu", "cuda", "cpu"] = key("auto", "A named device never falls back to another.")
+    workers: Literal["auto"] | PositiveInt | tuple[PositiveInt, PositiveInt] = key(
+        "auto", "A number, or `[min, max]` for an elastic run. `auto` takes every free device."
+    )
+    wait_timeout_s: PositiveFloat = key(1800, "How long to wait for devices that are busy or still to come.")
+    resize_every_s: PositiveFloat = key(60, "How often an elastic run looks for more devices.")
+    rank_table: AnchoredPath | None = key(None, "An HCCL rank table. It is renumbered to match the placement.")
+    peak_tflops: PositiveFloat | None = key(None, "One device's peak rate, for `perf/mfu`.")
+
+    @property
+    def worker_range(self) -> tuple[int, int] | None:
+        if self.workers == "auto":
+            return None
+        return (self.workers, self.workers) if isinstance(self.workers, int) else self.workers
+
+    @model_validator(mode="after")
+    def _is_a_range(self) -> Self:
+        least, most = self.worker_range or (1, 1)
+        if least > most:
+            raise ValueError(f"cluster.workers must be [min, max], not [{least}, {most}]")
+        if least < most and self.launcher == "local":
+            raise ValueError("an elastic cluster.workers=[min, max] needs cluster.launcher=ray")
+        return self
+
+
+class NpuConfig(Section):
+    jit_compile: bool = Field(
+        default_factory=lambda: os.environ.get("JIT_COMPILE") or False,  # type: ignore[arg-type]
+        validate_default=True,
+        description="Let CANN compile each operator for its shapes. The default is `JIT_COMPILE`, else false.",
+    )
+    fused_ops: bool = key(True, "Use the fused operators that pass their check at start-up.")
+
+
+class EngineConfig(Section):
+    name: Literal["ddp", "deepspeed"] = key("ddp", "How gradients are reduced and applied.")
+    zero_stage: int = key(2, "The ZeRO stage under `deepspeed`. Stage 0 runs as DDP.", ge=0, le=3)
+    tensor_parallel: int = key(1, "Only 1 is supported.", ge=1, le=1)
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = key("auto", "`auto` is bf16 on devices that have it.")
+    deepspeed_config: AnchoredPath | None = key(None, "A DeepSpeed JSON file, which fills the keys left unset.")
+    activation_checkpointing: bool = key(False, "Recompute each block's activations in the backward pass.")
+    compile: bool = key(False, "Run the model as a graph, through `torch.compile`. DDP only.")
+    deterministic: bool = key(False, "Use deterministic kernels, for bitwise resume on a GPU or NPU.")
+    loss_scale: Literal["dynamic"] | PositiveFloat = key("dynamic", "fp16 only. A number is a static scale.")
+    initial_loss_scale: PositiveFloat = key(65536, "Where a dynamic scale starts.")
+    min_loss_scale: PositiveFloat = key(1, "The least that a dynamic scale falls to.")
+    loss_scale_window: PositiveInt = key(1000, "Steps without overflow after which a dynamic scale doubles.")
+    loss_scale_hysteresis: PositiveInt = key(1, "Overflows after which a dynamic scale starts to halve.")
+
+    @property
+    def stage(self) -> int:
+        """The ZeRO stage in effect."""
+        return self.zero_stage if self.name == "deepspeed" else 0
+
+    @property
+    def label(self) -> str:
+        return f"ZeRO-{self.stage}" if self.stage else "DDP"
+
+    @model_validator(mode="after")
+    def _compiles_under_ddp(self) -> Self:
+        if self.compile and self.stage:
+            raise ValueError("engine.compile works with engine.name=ddp only")
+        return self
+
+
+class TrainConfig(Section):
+    steps: PositiveInt | None = key(None, "The run's length; 1000 unless `epochs` is set.", le=10**9)
+    epochs: PositiveFloat | None = key(None, "The run's length in passes over the data.")
+    batch_size: PositiveInt = key(32, "Samples in a step, over all workers.", le=2**24)
+    micro_batch_size: PositiveInt | None = key(None, "The most that one device takes at once.")
+    grad_clip: NonNegativeFloat | None = key(1.0, "The largest gradient norm; null or 0 for no clipping.")
+    init_from: str | None = key(None, "A run or checkpoint whose weights start this run, with a new optimizer.")
+    loader_workers: NonNegativeInt = key(0, "Loading processes for each worker. With 0, one thread loads.", le=256)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_one_length(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        if values.get("epochs") is None:
+            return values if values.get("steps") is not None else {**values, "steps": 1000}
+        if values.get("steps") is not None:
+            raise ValueError("set train.steps or train.epochs, not both")
+        return values
+
+
+class _Optimizer(Section):
+    lr: NonNegativeFloat = key(1e-3, "The peak learning rate.")
+    weight_decay: NonNegativeFloat = key(0.0, "Norms and biases never decay.")
+
+
+class AdamConfig(_Optimizer):
+    name: Literal["adam"]
+    betas: tuple[Decay, Decay] = key((0.9, 0.999), "Decay of the two moments.")
+    eps: PositiveFloat = key(1e-8, "Added to the denominator.")
+    bias_correction: bool = key(True, "Correct the moments for their start at zero.")
+
+
+class AdamWConfig(AdamConfig):
+    name: Literal["adamw"] = "adamw"  # type: ignore[assignment]
+    weight_decay: NonNegativeFloat = key(0.1, "Decoupled. Norms and biases never decay.")
+    betas: tuple[Decay, Decay] = key((0.9, 0.95), "Decay of the two moments.")
+
+
+class SgdConfig(_Optimizer):
+    name: Literal["sgd"]
+    momentum: Decay = key(0.0, "0 keeps no state.")
+    nesterov: bool = key(False, "Needs momentum.")
+
+    @model_validator(mode="after")
+    def _nesterov_has_momentum(self) -> Self:
+        if self.nesterov and not self.momentum:
+            raise ValueError("optimizer.nesterov needs optimizer.momentum above 0")
+        return self
+
+
+class _Schedule(Section):
+    warmup_steps: NonNegativeInt = key(0, "Steps over which the rate rises to its peak.")
+    warmup_shape: Literal["linear", "log"] = key("linear", "`log` is DeepSpeed's default.")
+
+
+class ConstantSchedule(_Schedule):
+    name: Literal["constant"]
+
+
+class DecaySchedule(_Schedule):
+    name: Literal["cosine", "linear"] = "cosine"
+    decay_steps: PositiveInt | None = key(None, "The step at which decay ends. The default is the run's last.")
+    min_lr_ratio: Fraction = key(0.0, "The final rate as a share of the peak.")
+
+
+class WsdSchedule(_Schedule):
+    name: Literal["wsd"]
+    decay_steps: PositiveInt | None = key(None, "The length of the closing linear decay. The default is a fifth.")
+    min_lr_ratio: Fraction = key(0.0, "The final rate as a share of the peak.")
+
+
+OptimizerConfig = AdamWConfig | AdamConfig | SgdConfig
+ScheduleConfig = DecaySchedule | WsdSchedule | ConstantSchedule
+
+
+class EvalConfig(Section):
+    enabled: bool = key(True, "False switches evaluation off, the closing one too.")
+    every: NonNegativeInt | None = key(500, "Steps between evaluations; null or 0 for the closing one only.")
+    split: Literal["val", "test"] = key("val", "The part of the data to score.")
+    max_samples: PositiveInt | None = key(None, "Score only this many samples, from the start.")
+
+
+class CheckpointConfig(Section):
+    every: NonNegativeInt | None = key(500, "Steps between checkpoints; null or 0 for the closing one only.")
+    every_minutes: PositiveFloat | None = key(None, "Also save when this long has passed since the last save.")
+    at: tuple[PositiveInt, ...] = key((), "Also save at these steps, and keep those for good.")
+    keep: PositiveInt | None = key(3, "How many of the newest to keep, beside the best; null for all.")
+    background: bool = key(True, "Train on while the checkpoint is written.")
+
+
+class LogConfig(Section):
+    every: PositiveInt = key(10, "Steps between metric records.")
+
+
+class MlflowConfig(Section):
+    enabled: bool = key(True, "False leaves the records in the run folder, for `raynpu sync`.")
+    uri: str | None = key(None, "The default is `MLFLOW_TRACKING_URI`, else SQLite at `<storage>/mlflow.db`.")
+    experiment: str = key("raynpu", "Created when it does not exist.", min_length=1, max_length=256)
+    flush_timeout_s: NonNegativeFloat = key(30, "How long an ended job waits for a server that does not answer.")
+
+
+class SpikeGuardConfig(Section):
+    enabled: bool = key(False, "Roll back when the loss spikes, and skip the batches that led to it.")
+    factor: float = key(1.5, "A spike is a loss above this many times the recent median.", gt=1)
+    window: int = key(50, "Steps in that median. The guard waits until it has as many.", ge=3, le=10_000)
+    skip: PositiveInt = key(5, "Steps to skip, ending with the spike's.")
+    max_rollbacks: NonNegativeInt = key(10, "More spikes than this in one job stop the run.")
+
+
+class RecoveryConfig(Section):
+    max_failures: NonNegativeInt | None = key(3, "Restarts after failures in one job; null for no limit.")
+    hang_timeout_s: Literal["auto"] | PositiveFloat = key(
+        "auto", "A step without progress for this long is a hang. `auto` is 10 recent steps, and at least 60 s."
+    )
+    slow_phase_timeout_s: PositiveFloat = key(1800, "The same for start-up, the first step, evaluation and saving.")
+    stop_timeout_s: PositiveFloat = key(300, "How long workers get to save when they are asked to stop.")
+    max_nonfinite_steps: PositiveInt = key(10, "This many non-finite gradients in a row stop the run.")
+    spike_guard: SpikeGuardConfig = SpikeGuardConfig()
+
+
+class ProfileConfig(Section):
+    steps: tuple[PositiveInt, PositiveInt] | None = key(None, "The first and last step to record.")
+    ranks: tuple[NonNegativeInt, ...] = key((0,), "The ranks that record.")
+    level: int = key(1, "NPU only: torch_npu's profiler level.", ge=0, le=2)
+    aic_metrics: Literal[
+        "PipeUtilization", "ArithmeticUtilization", "Memory", "MemoryL0", "MemoryUB", "ResourceConflictRatio", "L2Cache"
+    ] = key("PipeUtilization", "NPU only: the AI Core counters, from level 1.")
+    l2_cache: bool = key(False, "NPU only: record L2 cache use.")
+    shapes: bool = key(False, "Record operators' input shapes.")
+    memory: bool = key(False, "Record allocations.")
+    stacks: bool = key(False, "Record Python stacks.")
+    flops: bool = key(False, "Estimate operators' FLOPs.")
+    modules: bool = key(False, "Record the module hierarchy.")
+
+    @field_validator("steps")
+    @classmethod
+    def _is_ordered(cls, steps: tuple[int, int] | None) -> tuple[int, int] | None:
+        if steps and steps[0] > steps[1]:
+            raise ValueError("must be [first, last]")
+        return steps
+
+
+ModelSection = TypeVar("ModelSection")
+DataSection = TypeVar("DataSection")
+
+
+class Config(Section, Generic[ModelSection, DataSection]):
+    """A whole run. The task supplies the types of `model` and `data`."""
+
+    version: int = key(1, "The config format.", ge=1, le=1)
+    task: str = key("lm", "`lm`, or `package.module:Class` for a subclass of `raynpu.Task`.")
+    run: RunConfig = Field(default_factory=RunConfig)
+    cluster: ClusterConfig = ClusterConfig()
+    npu: NpuConfig = Field(default={}, validate_default=True)  # type: ignore[assignment]
+    engine: EngineConfig = EngineConfig()
+    train: TrainConfig = TrainConfig()
+    optimizer: OptimizerConfig = Field(AdamWConfig(), discriminator="name")
+    schedule: ScheduleConfig = Field(DecaySchedule(), discriminator="name")
+    eval: EvalConfig = EvalConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    log: LogConfig = LogConfig()
+    mlflow: MlflowConfig = MlflowConfig()
+    recovery: RecoveryConfig = RecoveryConfig()
+    profile: ProfileConfig = ProfileConfig()
+    model: ModelSection = Field(default={}, validate_default=True)  # type: ignore[assignment]
+    data: DataSection = Field(default={}, validate_default=True)  # type: ignore[assignment]
+
+    @field_validator("optimizer", "schedule", mode="before")
+    @classmethod
+    def _names_the_default(cls, section: Any, info: Any) -> Any:
+        if isinstance(section, dict) and "name" not in section:
+            return {"name": cls.model_fields[info.field_name].default.name, **section}
+        return section
+
+    def plain(self) -> dict[str, Any]:
+        return self.model_dump(mode="json")

@@ -1,0 +1,103 @@
+"""Checks a merged tree against the schema, and says what is wrong in the user's own keys."""
+
+import difflib
+from collections.abc import Iterable, Iterator
+from typing import Any, get_args
+
+from pydantic import BaseModel, ValidationError
+
+from raynpu.config.layers import Draft, merge, nest
+from raynpu.config.schema import Config
+from raynpu.errors import InputError
+from raynpu.redaction import redact
+
+_MOST_PROBLEMS = 8
+
+
+def validate(draft: Draft, model: Any = dict[str, Any], data: Any = dict[str, Any]) -> Config[Any, Any]:
+    schema = Config[model, data]
+    try:
+        return schema.model_validate(draft.tree)
+    except ValidationError as error:
+        problems = [(_key_of(problem, draft.tree), problem) for problem in error.errors()]
+    # An override that reads as a number may be meant as text.
+    texts = {key: draft.typed[key] for key, problem in problems if _wants_text(problem) and key in draft.typed}
+    if texts:
+        return validate(Draft(merge(draft.tree, nest(texts))), model, data)
+    keys = set(_keys(schema))
+    lines = [_describe(key, [p for k, p in problems if k == key], keys) for key in dict(problems)]
+    raise InputError(redact("\n".join(lines[:_MOST_PROBLEMS])))
+
+
+def nearest(name: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the closest choice, or nothing."""
+    matches = difflib.get_close_matches(name, sorted(choices), n=1, cutoff=0.6)
+    return f" Did you mean {matches[0]}?" if matches else ""
+
+
+def _wants_text(problem: Any) -> bool:
+    return bool(problem["type"] == "string_type")
+
+
+def _key_of(problem: Any, tree: Any) -> str:
+    """The problem's place without the names that pydantic adds for the members of a union."""
+    parts = []
+    for part in problem["loc"]:
+        if (isinstance(tree, dict) and part in tree) or (isinstance(tree, list) and part in range(len(tree))):
+            tree = tree[part]
+            parts.append(str(part))
+        elif isinstance(tree, dict) and (not parts or (part == problem["loc"][-1] and _is_left_out(problem))):
+            parts.append(str(part))
+    return ".".join(parts)
+
+
+def _is_left_out(problem: Any) -> bool:
+    return bool(problem["type"] == "missing" or not isinstance(problem["input"], dict))
+
+
+def _describe(key: str, problems: list[Any], keys: set[str]) -> str:
+    first = problems[0]
+    if first["type"] == "extra_forbidden":
+        return _unknown(key, first["input"], keys)
+    if first["type"] == "missing":
+        return f"{key} is missing."
+    if first["type"] == "union_tag_invalid":
+        return f"{key}.name: {first['ctx']['tag']!r} is not one of {first['ctx']['expected_tags']}."
+    reasons = dict.fromkeys(
+        "should hold `key: value` lines"
+        if problem["type"] in ("model_type", "model_attributes_type", "dict_type")
+        else problem["msg"].removeprefix("Value error, ").removeprefix("Input ").split(", unable to")[0]
+        for problem in problems
+    )
+    reason = ", or ".join(reasons)
+    if isinstance(first["input"], dict) and first["type"] == "value_error":
+        return f"{reason}."
+    hint = " Put it in quotes." if _wants_text(first) and not isinstance(first["input"], list | dict | None) else ""
+    return f"{key} {reason}; it is {repr(first['input'])[:80]}.{hint}"
+
+
+def _unknown(key: str, value: Any, keys: set[str]) -> str:
+    if key in keys:
+        return f"{key} does not apply to this {key.rpartition('.')[0]}.name."
+    section, _, name = key.rpartition(".")
+    siblings = {known.rpartition(".")[2]: known for known in keys if known.rpartition(".")[0] == section}
+    close = difflib.get_close_matches(name, siblings, n=1, cutoff=0.6)
+    initials = "".join(word[:1] for word in name.split("_"))
+    moved = sorted(known for known in keys if known.rpartition(".")[2] in (name, initials))
+    if close:
+        below = f".{next(iter(value))}" if isinstance(value, dict) and len(value) == 1 else ""
+        below = below if siblings[close[0]] + below in keys else ""
+        return f"Unknown key {key}{below}. Did you mean {siblings[close[0]]}{below}?"
+    if moved:
+        return f"Unknown key {key}. Did you mean {' or '.join(moved)}?"
+    return f"Unknown key {key}. The keys here are: {', '.join(sorted(siblings))}."
+
+
+def _keys(annotation: Any, prefix: str = "") -> Iterator[str]:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        for name, field in annotation.model_fields.items():
+            yield prefix + name
+            yield from _keys(field.annotation, f"{prefix}{name}.")
+    else:
+        for member in get_args(annotation):
+            yield from _keys(member, prefix)

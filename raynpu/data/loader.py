@@ -1,0 +1,71 @@
+"""Builds a rank's micro-batches ahead of the step that needs them."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from torch.utils.data import DataLoader, Dataset
+
+from raynpu.data.layout import BatchLayout
+from raynpu.data.order import sample_at
+
+_BATCHES_AHEAD = 2
+
+
+class Samples(Protocol):
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> Any: ...
+
+
+class MicroBatch(NamedTuple):
+    data: Any
+    first_slot: int
+    # 0 marks a filler, which keeps this rank in step with the others and has no weight.
+    samples: int
+
+
+@dataclass
+class Batches(Dataset[list[MicroBatch]]):
+    """Item i is one rank's part of global batch i. Without a seed, each sample comes once and in order."""
+
+    samples: Samples
+    collate: Callable[[list[Any]], Any]
+    layout: BatchLayout
+    rank: int
+    seed: int | None = None
+    limit: int | None = None
+
+    def __getitem__(self, index: int) -> list[MicroBatch]:
+        first = index * self.layout.batch_size
+        micro_batches = []
+        for slots in self.layout.slots(self.rank):
+            positions = [first + slot for slot in slots if self.limit is None or first + slot < self.limit]
+            data = self.collate([self._sample(position) for position in positions or [first]])
+            micro_batches.append(MicroBatch(data, slots.start, len(positions)))
+        return micro_batches
+
+    def _sample(self, position: int) -> Any:
+        return self.samples[position if self.seed is None else sample_at(position, len(self.samples), self.seed)]
+
+
+def prefetch(batches: Batches, indices: Iterable[int], processes: int) -> Generator[list[MicroBatch], None, None]:
+    if processes:
+        yield from DataLoader(batches, batch_size=None, sampler=indices, num_workers=processes, collate_fn=_as_it_is)
+        return
+    with ThreadPoolExecutor(1, thread_name_prefix="raynpu-loader") as thread:
+        ahead: deque[Future[list[MicroBatch]]] = deque()
+        for index in indices:
+            ahead.append(thread.submit(batches.__getitem__, index))
+            if len(ahead) > _BATCHES_AHEAD:
+                yield ahead.popleft().result()
+        while ahead:
+            yield ahead.popleft().result()
+
+
+def _as_it_is(batch: Any) -> Any:
+    return batch

@@ -1,0 +1,1 @@
+"""Ranks, their process groups, and how a tensor is spread over them."""

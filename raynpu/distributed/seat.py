@@ -1,0 +1,25 @@
+"""A rank's place in the cluster."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Seat:
+    rank: int
+    size: int
+    # Also the index of the rank's device among the visible ones.
+    local_rank: int
+    local_size: int
+    node: str
+    node_rank: int
+    # The node's address, as the other ranks reach it.
+    address: str
+    device: str
+    cores: int
+    # The node's id for the rank's device, such as 9 for the second device of the mask "8,9".
+    device_id: str | None = None
+    environment: dict[str, str] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        device = self.device if self.device_id is None else f"{self.device} {self.device_id}"
+        return f"rank {self.rank} (node {self.node}, {device})"

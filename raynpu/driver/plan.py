@@ -1,0 +1,169 @@
+"""Everything that can be checked and worked out before a device is taken."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from raynpu.accelerators.npu import rank_table
+from raynpu.checkpoint.manifest import Manifest, read_manifest
+from raynpu.checkpoint.source import find_checkpoint
+from raynpu.config.deepspeed_json import DeepSpeedFile
+from raynpu.config.schema import Config
+from raynpu.data.layout import BatchLayout
+from raynpu.engines.base import stored_buffers
+from raynpu.errors import InputError
+from raynpu.optim.optimizers import state_names
+from raynpu.redaction import redact_all
+from raynpu.tasks import task_class
+
+if TYPE_CHECKING:
+    from raynpu.tasks.base import SampleCost, Task
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: Config[Any, Any]
+    task: Task
+    steps: int
+    samples: int
+    fingerprint: str
+    shapes: dict[str, tuple[int, ...]]
+    trainable: list[str]
+    parameters: int
+    cost: SampleCost
+    deepspeed: DeepSpeedFile | None
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """What a resumed run must have in common with its checkpoint, besides the shapes."""
+        config = self.config
+        return {
+            "run.seed": config.run.seed,
+            "train.batch_size": config.train.batch_size,
+            "optimizer.name": config.optimizer.name,
+            "the training data": self.fingerprint,
+            **self.task._architecture(),
+        }
+
+    def check_resume(self, manifest: Manifest) -> None:
+        stored = manifest.identity
+        changes = [
+            f"{key} was {stored[key]} and is now {now}"
+            for key, now in self.identity.items()
+            if stored.get(key, now) != now
+        ]
+        changes += self._shape_changes(manifest)
+        needed = {f"optimizer/{key}/{name}" for key in state_names(self.config.optimizer) for name in self.trainable}
+        if not changes and (missing := sorted(needed - manifest.tensors.keys())):
+            changes.append(f"the checkpoint has no {missing[0]}")
+        if changes:
+            raise InputError(
+                f"The run {self.config.run.name} cannot resume from step {manifest.step}: {'; '.join(changes)}.\n"
+                "Undo the change, or choose a new run.name and set train.init_from to start from these weights."
+            )
+
+    def initial_weights(self) -> str | None:
+        """The address of the checkpoint that `train.init_from` names, once it is known to fit."""
+        source = self.config.train.init_from
+        if source is None:
+            return None
+        folder = find_checkpoint(source)
+        if changes := self._shape_changes(read_manifest(folder)):
+            raise InputError(f"train.init_from={folder} does not fit this model: {changes[0]}.")
+        return folder.address
+
+    def check_workers(self, workers: int) -> None:
+        accumulation = self.deepspeed and self.deepspeed.accumulation()
+        layout = self.layout(workers)
+        if accumulation and accumulation != layout.micro_batches:
+            raise InputError(
+                f"gradient_accumulation_steps={accumulation} in {self.config.engine.deepspeed_config} contradicts "
+                f"train.batch_size={layout.batch_size}, which takes {layout.micro_batches} on {workers} workers."
+            )
+
+    def layout(self, workers: int) -> BatchLayout:
+        return BatchLayout(self.config.train.batch_size, workers, self.config.train.micro_batch_size)
+
+    def summary(self) -> dict[str, Any]:
+        config, cost = self.config, self.cost
+        layout = self.layout((config.cluster.worker_range or (1, 1))[0])
+        seen = self.steps * layout.batch_size
+        return {
+            "config": redact_all(config.plain()),
+            "parameters": self.parameters,
+            "steps": self.steps,
+            "train_samples": self.samples,
+            "epochs": seen / self.samples,
+            "tokens": cost.tokens and cost.tokens * seen,
+            "flops_per_step": cost.flops and cost.flops * layout.batch_size,
+            "flops": cost.flops and cost.flops * seen,
+            "batch": {
+                "size": layout.batch_size,
+                "workers": layout.workers,
+                "micro_batches": layout.micro_batches,
+                "micro_batch_size": layout.micro_batch_size,
+            },
+            "memory_mb": self._memory_mb(layout),
+        }
+
+    def _memory_mb(self, layout: BatchLayout) -> dict[str, float]:
+        """For one device. `precision: auto` counts as half precision unless the device is the CPU."""
+        engine, on_cpu = self.config.engine, self.config.cluster.device == "cpu"
+        working = 4 if engine.precision == "fp32" or (engine.precision == "auto" and on_cpu) else 2
+        trainable = sum(math.prod(self.shapes[name]) for name in self.trainable)
+        # DDP keeps fp32 weights and casts them as it goes. ZeRO keeps working weights beside an fp32 master.
+        stored = working if engine.stage else 4
+        optimizer = 4 * (len(state_names(self.config.optimizer)) + bool(engine.stage))
+
+        def share(from_stage: int) -> float:
+            return 1 / layout.workers if engine.stage >= from_stage else 1
+
+        sizes = {
+            "weights": self.parameters * stored * share(3),
+            "gradients": trainable * stored * share(2),
+            "optimizer": trainable * optimizer * share(1),
+            "activations": (self.cost.activations or 0) * layout.micro_batch_size * working,
+        }
+        return {name: size / 2**20 for name, size in (sizes | {"total": sum(sizes.values())}).items()}
+
+    def _shape_changes(self, manifest: Manifest) -> list[str]:
+        stored = {name: tensor.shape for name, tensor in manifest.weights().items()}
+        for name in sorted(stored.keys() | self.shapes.keys()):
+            if stored.get(name) != self.shapes.get(name):
+                then, now = (list(shapes[name]) if name in shapes else "absent" for shapes in (stored, self.shapes))
+                return [f"the model's shape has changed ({name} was {then} and is now {now})"]
+        return []
+
+
+def make_plan(config: Config[Any, Any]) -> Plan:
+    if config.cluster.rank_table:
+        rank_table.load(config.cluster.rank_table)
+    task = task_class(config.task)(config)
+    task._check_data()
+    samples = task.dataset("train")
+    if samples is None or not len(samples):
+        raise InputError("There is nothing to train on. Set data.train, such as data.train=corpus.txt.")
+    if config.eval.enabled and config.eval.split == "test" and task.dataset("test") is None:
+        raise InputError("eval.split=test, and the data has no test part. Set data.split, such as data.split=98,1,1.")
+    outline = task._outline()
+    parameters = dict(outline.named_parameters())
+    tensors = parameters | {name: outline.get_buffer(name) for name in stored_buffers(outline)}
+    plan = Plan(
+        config,
+        task,
+        steps=config.train.steps or math.ceil((config.train.epochs or 0) * len(samples) / config.train.batch_size),
+        samples=len(samples),
+        fingerprint=task.fingerprint(),
+        shapes={name: tuple(tensor.shape) for name, tensor in tensors.items()},
+        trainable=[name for name, parameter in parameters.items() if parameter.requires_grad],
+        parameters=sum(parameter.numel() for parameter in parameters.values()),
+        cost=task._sample_cost(outline),
+        deepspeed=DeepSpeedFile(config.engine.deepspeed_config) if config.engine.deepspeed_config else None,
+    )
+    if config.profile.steps and config.profile.steps[0] > plan.steps:
+        raise InputError(f"profile.steps starts at {config.profile.steps[0]}, and the run has {plan.steps} steps.")
+    if config.cluster.worker_range:
+        plan.check_workers(config.cluster.worker_range[0])
+    return plan

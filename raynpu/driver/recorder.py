@@ -1,0 +1,159 @@
+"""Turns what happens in a job into lines in the run folder and on the console. MLflow follows the run folder."""
+
+from __future__ import annotations
+
+import subprocess
+import time
+from contextlib import suppress
+from typing import Any
+
+from raynpu.accelerators.npu.node_checks import versions
+from raynpu.distributed.seat import Seat
+from raynpu.driver.plan import Plan
+from raynpu.storage import Location
+from raynpu.tracking.console import Console
+from raynpu.tracking.courier import Courier, tracking_uri
+from raynpu.tracking.goodput import Goodput
+from raynpu.tracking.run_folder import RunFolder, finite
+from raynpu.training.link import Message
+
+_RESULT_EVERY_S = 5
+
+
+class Recorder:
+    def __init__(self, plan: Plan, run: RunFolder, console: Console, started: float) -> None:
+        self.run, self.console, self._plan = run, console, plan
+        self.versions = _installed(versions())
+        self.result: dict[str, Any] = {"status": "running", "step": 0, "metrics": {}, "mlflow_run_id": None}
+        self.result |= run.read("result.json")
+        self.goodput = Goodput(self.result.get("seconds", {}), started)
+        self.mlflow_uri = tracking_uri(plan.config.mlflow, run) if plan.config.mlflow.enabled else None
+        self.is_open = False
+        self._courier: Courier | None = None
+        self._warned: set[str] = set()
+        self._written_at = 0.0
+        self._readings = sum(1 for _ in run.system.read())
+
+    def open(self) -> None:
+        """Until the ranks have accepted the config, an earlier job's config and result stay as they are."""
+        if self.is_open:
+            return
+        self.is_open = True
+        self.run.write_config(self._plan.config.plain())
+        self.run.event(
+            "job_started", versions=self.versions, git_commit=_git_commit(), parameters=self._plan.parameters
+        )
+        self.result.pop("error", None)
+        self.set_status("running")
+        self.start_delivery()
+
+    def start_delivery(self) -> None:
+        if self.mlflow_uri:
+            self._courier = Courier(self.run, self.mlflow_uri, self._plan.config.mlflow.experiment, self.console.say)
+
+    def set_status(self, status: str) -> None:
+        self.result["status"] = status
+        self._write_result()
+        if self._courier:
+            self._courier.hurry()
+
+    def note(self, event: str, text: str, **fields: Any) -> None:
+        self.run.event(event, text=text, **fields)
+        self.console.say(text)
+
+    def warn(self, event: str, text: str, **fields: Any) -> None:
+        """Every rank may give the same warning, and it is kept once."""
+        if event != "warning" or text not in self._warned:
+            self._warned.add(text)
+            self.run.event(event, text=text, **fields)
+            self.console.warn(text)
+
+    def worker_started(self, seat: Seat, message: Message) -> None:
+        facts = {name: message[name] for name in message.keys() - {"kind", "attempt", "versions"}}
+        facts |= {"versions": _installed(message["versions"])} if seat.rank == 0 else {}
+        self.run.event("worker_started", node=seat.node, device_id=seat.device_id, workers=seat.size, **facts)
+        if seat.rank == 0:
+            self.versions = facts["versions"]
+            peak = f", MFU against {facts['peak_tflops']:g} TFLOPS" if facts["peak_tflops"] else ""
+            fused = f", fused {', '.join(facts['fused_ops'])}" if facts["fused_ops"] else ""
+            self.console.say(
+                f"Training {self._plan.parameters:,} parameters on {seat.size} x {facts['chip']} ({facts['backend']}), "
+                f"{self._plan.config.engine.label}, {facts['precision']}{fused}{peak}."
+            )
+
+    def resumed(self, step: int, then: dict[str, Any], now: dict[str, Any]) -> None:
+        changes = ", ".join(
+            f"{name} {then.get(name)} -> {value}" for name, value in now.items() if then.get(name) != value
+        )
+        caveat = (
+            f" The layout has changed ({changes}). Samples and state are the same, and results agree to rounding;"
+            " with dropout or per-rank BatchNorm statistics the trajectory differs."
+        )
+        self.note(
+            "resumed", f"Resumed from step {step}.{caveat if changes else ''}", step=step, same_layout=not changes
+        )
+
+    def progress(self, message: Message) -> None:
+        step, metrics = message["step"], finite(message["metrics"])
+        self.goodput.report(message["spent"], message["kept_s"])
+        if metrics:
+            self.run.metrics.append({"step": step, "time": message["time"], **metrics})
+        self.result |= {"step": step, "metrics": self.result["metrics"] | metrics}
+        self.console.progress(step, self._plan.steps, message["smoothed_loss"], metrics)
+        if time.monotonic() - self._written_at > _RESULT_EVERY_S:
+            self._write_result()
+
+    def telemetry(self, seat: Seat, readings: dict[str, float]) -> None:
+        prefix = "system/" if seat.local_size == seat.size else f"system/node_{seat.node_rank}/"
+        self.run.system.append(
+            {"step": self._readings, "time": time.time()} | {prefix + k: v for k, v in readings.items()}
+        )
+        self._readings += 1
+
+    def checkpoint_saved(self, step: int, folder: Location) -> None:
+        self.run.event("checkpoint_saved", step=step, path=str(folder))
+
+    def close(self, status: str, error: str | None) -> None:
+        if self.is_open:
+            share = self.goodput.share()
+            if self.result["step"]:
+                self.run.metrics.append({"step": self.result["step"], "time": time.time(), "perf/goodput": share})
+                self.result["metrics"]["perf/goodput"] = share
+            self.result |= {"error": error} if error else {}
+            self.run.event("job_ended", status=status, step=self.result["step"], seconds=self.goodput.seconds())
+            self.set_status(status)
+            self._upload()
+        if self._courier:
+            patience_s = self._plan.config.mlflow.flush_timeout_s
+            if not self._courier.close(min(patience_s, 5) if status == "interrupted" else patience_s):
+                self.console.warn(f"MLflow lacks some records. Deliver them with: raynpu sync {self.run.location}")
+            if self._courier.run_id not in (None, self.result["mlflow_run_id"]):
+                self._write_result(timed=False)
+            self._upload()
+
+    def _upload(self) -> None:
+        try:
+            self.run.flush()
+        except OSError as error:
+            self.console.warn(f"The run's records could not be stored in {self.run.location}: {error}")
+
+    def _write_result(self, timed: bool = True) -> None:
+        self.result["mlflow_run_id"] = (self._courier and self._courier.run_id) or self.result["mlflow_run_id"]
+        if timed:
+            self.result["seconds"] = self.goodput.seconds()
+        self._written_at = time.monotonic()
+        # On a full disk the next write may succeed, and a failed checkpoint says what is wrong.
+        with suppress(OSError):
+            self.run.write("result.json", self.result)
+
+
+def _installed(found: dict[str, str]) -> dict[str, str]:
+    return {name: version for name, version in found.items() if version != "absent"}
+
+
+def _git_commit() -> str | None:
+    with suppress(OSError, subprocess.SubprocessError):
+        return subprocess.run(
+            ["git", "rev-parse", "HEAD"], capture_output=True, text=True, check=True, timeout=10
+        ).stdout.strip()
+    return None

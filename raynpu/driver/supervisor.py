@@ -1,0 +1,197 @@
+"""Starts attempts until the run has finished, and decides what each bad ending calls for."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+from raynpu.checkpoint.store import CheckpointStore
+from raynpu.cluster.attempt import Attempt, Failure
+from raynpu.cluster.fleet import Fleet
+from raynpu.distributed.seat import Seat
+from raynpu.driver.committer import Committer
+from raynpu.driver.plan import Plan
+from raynpu.driver.recorder import Recorder
+from raynpu.errors import Interrupted, RunFailed
+from raynpu.tracking.lease import Lease
+from raynpu.training.job import Job, TrainArguments
+from raynpu.training.link import Message
+
+
+class Supervisor:
+    def __init__(
+        self,
+        plan: Plan,
+        fleet: Fleet,
+        store: CheckpointStore,
+        recorder: Recorder,
+        lease: Lease,
+        initial_weights: str | None,
+    ) -> None:
+        self._plan, self._fleet, self._store, self._recorder, self._lease = plan, fleet, store, recorder, lease
+        self._initial_weights, self._recovery = initial_weights, plan.config.recovery
+        self._committer = Committer(store, plan, recorder, may_write=lambda: not lease.lost)
+        self._skips = recorder.run.location / "skipped_steps.json"
+        self._failures: list[Failure] = []
+        self._rollbacks, self._has_trained, self._sound = 0, False, True
+        self._seats: list[Seat] = []
+        self._resumed: Message | None = None
+
+    def run(self, interrupted: Callable[[], bool]) -> None:
+        """Returns when the run's last checkpoint is committed."""
+        try:
+            while not self._attempt(interrupted):
+                pass
+        finally:
+            self._committer.close()
+
+    def _attempt(self, interrupted: Callable[[], bool]) -> bool:
+        recorder = self._recorder
+        self._seats = self._fleet.await_seats(lambda text: recorder.note("waiting", text), interrupted)
+        if not self._has_trained:
+            self._plan.check_workers(len(self._seats))
+        attempt, self._resumed = Attempt(self._fleet, self._seats, self._job()), None
+
+        def should_stop() -> bool:
+            if interrupted() and recorder.is_open and recorder.result["status"] == "running":
+                recorder.console.say(
+                    "Stopping at the end of this step, with a checkpoint. Interrupt again to quit now."
+                )
+                # The job may be killed before the save ends.
+                recorder.set_status("interrupted")
+            return interrupted() or self._lease.lost
+
+        attempt.run(self._on_message, should_stop)
+        self._committer.settle()
+        if self._lease.lost:
+            raise RunFailed("Another job has taken this run over, since this one did not renew its lease in time.")
+        if attempt.failure:
+            self._on_failure(attempt.failure, interrupted())
+            return False
+        ending = attempt.outcomes.get(0, {"outcome": "not started"})
+        if ending["outcome"] == "spike":
+            self._roll_back(ending["step"])
+            return False
+        return self._on_orderly_end(ending, interrupted())
+
+    def _on_orderly_end(self, ending: Message, interrupted: bool) -> bool:
+        step = ending.get("step")
+        saved = self._store.latest == step
+        if saved and self._sound:
+            self._committer.prune()
+            self._committer.settle()
+        if step is not None and not saved and (interrupted or ending["outcome"] == "finished"):
+            raise RunFailed(f"The checkpoint of step {step} could not be saved. {self._way_back()}")
+        if ending["outcome"] == "finished":
+            return True
+        if interrupted or not self._fleet.restarts:
+            raise Interrupted(f"Interrupted. {self._way_back()}")
+        reason = self._fleet.departure.reason if self._fleet.departure else "a worker was asked to stop"
+        self._recorder.note("restarting", f"Restarting the workers: {reason}.", step=step)
+        return False
+
+    def _on_failure(self, failure: Failure, interrupted: bool) -> None:
+        recorder, limit = self._recorder, self._recovery.max_failures
+        if failure.cause == "input" and not self._has_trained:
+            raise failure.as_error()
+        recorder.open()
+        place = {"rank": failure.seat.rank, "node": failure.seat.node} if failure.seat else {}
+        recorder.run.event("failure", cause=failure.cause, step=failure.step, text=str(failure), **place)
+        previous = self._failures[-1] if self._failures else None
+        self._failures.append(failure)
+        if interrupted:
+            raise Interrupted(f"Interrupted, and the workers could not save: {failure}\n{self._way_back()}")
+        if failure.repeats or not self._fleet.restarts:
+            raise failure.as_error()
+        if (
+            previous
+            and failure.cause in ("error", "memory")
+            and (previous.text, previous.step) == (failure.text, failure.step)
+        ):
+            raise RunFailed(f"{failure}\nIt failed in the same way after a restart, so it is not tried again.")
+        if limit is not None and len(self._failures) > limit:
+            raise RunFailed(f"{failure}\nThat is more failures than recovery.max_failures={limit}. {self._way_back()}")
+        recorder.console.warn(str(failure))
+        count = f"{len(self._failures)}" + (f" of {limit}" if limit is not None else "")
+        recorder.note("restarting", f"Restarting the workers (restart {count}).", step=failure.step)
+
+    def _roll_back(self, spike: int) -> None:
+        guard = self._recovery.spike_guard
+        self._rollbacks += 1
+        if self._rollbacks > guard.max_rollbacks:
+            raise RunFailed(
+                f"The loss spiked at step {spike}, after recovery.spike_guard.max_rollbacks={guard.max_rollbacks}."
+            )
+        # Steps before the oldest checkpoint can be undone only by starting again, which is not worth it.
+        first = max(spike - guard.skip, min(self._store.scan(), default=0)) + 1
+        self._skips.write_json(sorted({*self._skipped_steps(), *range(first, spike + 1)}), indent=None)
+        text = f"The loss spiked at step {spike}. Rolling back, and skipping steps {first} to {spike}."
+        self._recorder.warn("rolled_back", text, step=spike, skipped=[first, spike])
+
+    def _skipped_steps(self) -> list[int]:
+        return list(self._skips.read_json()) if self._skips.exists() else []
+
+    def _job(self) -> Job:
+        plan, skipped, usable = self._plan, self._skipped_steps(), self._store.scan()
+        for step, saved in list(usable.items()):
+            # It took a step that the spike guard has since struck out.
+            if any(skip <= step and skip not in saved.skipped_steps for skip in skipped):
+                self._store.delete(step)
+                self._recorder.run.event("checkpoint_deleted", step=step)
+                del usable[step]
+        arguments = TrainArguments(
+            steps=plan.steps,
+            fingerprint=plan.fingerprint,
+            lease=self._lease.token,
+            tag=uuid.uuid4().hex[:8],
+            checkpoints=sorted(usable, reverse=True),
+            skipped_steps=skipped,
+            init_from=self._initial_weights,
+            deepspeed_tuning=plan.deepspeed.tuning() if plan.deepspeed else {},
+            sample_tokens=plan.cost.tokens,
+            sample_flops=plan.cost.flops,
+        )
+        return Job("raynpu.training.session:train", plan.config.plain(), asdict(arguments))
+
+    def _on_message(self, message: dict[str, Any]) -> None:
+        recorder, seat = self._recorder, self._seats[message["rank"]]
+        match message["kind"]:
+            case "started":
+                recorder.open()
+                recorder.worker_started(seat, message)
+            case "damaged":
+                self._store.mark_damaged(message["step"], message["reason"])
+            case "resumed":
+                self._resumed = message
+            case "training":
+                recorder.goodput.begin_training(is_restart=self._has_trained)
+                self._has_trained = True
+                self._committer.begin(message["layout"])
+                if self._resumed:
+                    recorder.resumed(message["step"], self._resumed["layout"], message["layout"])
+            case "progress":
+                recorder.progress(message)
+                self._sound = message["sound"]
+                if self._sound:
+                    self._committer.note_sound_step(message["step"])
+            case "shard":
+                self._committer.add(message, len(self._seats))
+            case "straggler":
+                text = f"Worker {seat} is a straggler: its own work takes {message['ratio']:.1f} times the others'."
+                recorder.warn("straggler", text, rank=seat.rank, node=seat.node, ratio=message["ratio"])
+            case "telemetry":
+                recorder.telemetry(seat, message["readings"])
+            case "artifact":
+                recorder.run.event("artifact", path=message["path"])
+            case "warning":
+                recorder.warn("warning", message["text"])
+
+    def _way_back(self) -> str:
+        step, name = self._store.latest, self._plan.config.run.name
+        return (
+            "There is no checkpoint yet."
+            if step is None
+            else f"Run it with run.name={name} to resume from step {step}."
+        )

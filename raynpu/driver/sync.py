@@ -1,0 +1,33 @@
+"""Delivers the backlog of a run whose job has ended."""
+
+from raynpu.config.layers import collect
+from raynpu.config.text import read_mapping
+from raynpu.config.validation import validate
+from raynpu.errors import InputError, RunFailed
+from raynpu.storage import Location
+from raynpu.tracking.console import Console
+from raynpu.tracking.courier import Courier, tracking_uri
+from raynpu.tracking.lease import Lease
+from raynpu.tracking.run_folder import RunFolder
+
+
+def sync_run(address: str, overrides: list[str]) -> str:
+    run, console = RunFolder(Location.parse(address)), Console()
+    if not run.identity:
+        raise InputError(f"{run.location} is not a run folder.")
+    with Lease(run.location, console.say):
+        run.open()
+        draft = collect([{"mlflow": read_mapping(run.live / "config.yaml").get("mlflow")}, *overrides])
+        options = validate(draft).mlflow
+        result = run.read("result.json")
+        if result.get("status") == "running":
+            # The lease was free, so the job is dead.
+            run.write("result.json", result := result | {"status": "interrupted"})
+        courier = Courier(run, tracking_uri(options, run), options.experiment, console.say)
+        if not courier.close(options.flush_timeout_s) or courier.run_id is None:
+            raise RunFailed(
+                f"MLflow at {courier.uri} did not take the records: {courier.error or 'it does not answer'}"
+            )
+        run.write("result.json", result | {"mlflow_run_id": courier.run_id})
+        run.flush()
+        return courier.run_id

@@ -1,0 +1,1 @@
+"""How gradients are reduced and applied."""

@@ -1,0 +1,102 @@
+"""What the training loop needs from an engine."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from raynpu.config.schema import Config
+from raynpu.data.layout import BatchLayout
+from raynpu.distributed.pieces import Piece
+from raynpu.distributed.world import World
+from raynpu.optim.optimizers import Optimizer
+
+Forward = Callable[[nn.Module], Any]
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    config: Config[Any, Any]
+    world: World
+    precision: str
+    layout: BatchLayout
+    deepspeed_tuning: dict[str, Any]
+
+
+class Host(nn.Module):
+    """Runs any function of the model as a forward pass, so that the engine's hooks enclose it."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, function: Forward) -> Any:
+        return function(self.model)
+
+
+class Engine(ABC):
+    optimizer: Optimizer
+
+    def __init__(self, model: nn.Module, options: EngineOptions) -> None:
+        self.model, self.options, self.world = model, options, options.world
+        self._buffer_names = stored_buffers(model)
+        self._shapes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
+
+    @abstractmethod
+    def accumulate(self, loss_of: Forward, loss_scale: float, last: bool) -> None:
+        """Add the gradient of `loss_of(model)`. Gradients are averaged over ranks."""
+
+    @abstractmethod
+    def step(self, loss_scale: float) -> float:
+        """Clip and update. Returns the unscaled gradient norm; if that is not finite, nothing has changed."""
+
+    @abstractmethod
+    def infer(self, function: Forward) -> Any:
+        """`function(model)` without gradients. Every rank must call this equally often."""
+
+    @abstractmethod
+    def _parameter_pieces(self) -> Iterator[Piece]: ...
+
+    def refresh(self) -> None:  # noqa: B027
+        """Bring the working weights in line after `pieces` were written to."""
+
+    def pieces(self) -> list[Piece]:
+        """This rank's state: fp32 weights as `model/NAME`, and the optimizer's as `optimizer/KEY/NAME`."""
+        buffers = [
+            Piece(f"model/{name}", tuple(buffer.shape), buffer, spread="own") for name, buffer in self._buffers()
+        ]
+        return [*self._parameter_pieces(), *buffers]
+
+    def share_buffers(self) -> None:
+        """Give every rank rank 0's running statistics, which are the ones that a checkpoint holds."""
+        if self.world.size > 1:
+            for _, buffer in self._buffers():
+                dist.broadcast(buffer, src=0)
+
+    def _buffers(self) -> list[tuple[str, Tensor]]:
+        return [(name, self.model.get_buffer(name)) for name in self._buffer_names]
+
+    def _autocast(self) -> Any:
+        return self.world.accelerator.autocast(self.options.precision)
+
+
+def stored_buffers(model: nn.Module) -> list[str]:
+    stored = model.state_dict(keep_vars=True)
+    return [name for name, _ in model.named_buffers() if name in stored]
+
+
+def create_engine(model: nn.Module, options: EngineOptions) -> Engine:
+    model.to(torch.float32)
+    if options.config.engine.stage:
+        from raynpu.engines.zero import ZeroEngine
+
+        return ZeroEngine(model, options)
+    from raynpu.engines.ddp import DdpEngine
+
+    return DdpEngine(model, options)

@@ -1,0 +1,130 @@
+"""DeepSpeed ZeRO 1 to 3. Every use of DeepSpeed, its internals included, is in this file."""
+
+import logging
+import math
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from raynpu.config.layers import merge
+from raynpu.distributed.pieces import Piece
+from raynpu.engines.base import Engine, EngineOptions, Forward, Host
+from raynpu.errors import InputError
+from raynpu.optim.optimizers import Optimizer
+
+_BUCKET_ELEMENTS = 50_000_000
+
+
+def import_deepspeed(device: str) -> Any:
+    # Left alone, DeepSpeed takes the NPU wherever torch_npu imports.
+    os.environ["DS_ACCELERATOR"] = device
+    import deepspeed
+
+    # Otherwise the first start on a CPU compiles for over a minute.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    deepspeed.utils.logger.setLevel(logging.ERROR)
+    # It would go on using the process groups of an earlier run in this process.
+    deepspeed.comm.comm.cdb = deepspeed.utils.groups._WORLD_GROUP = None
+    return deepspeed
+
+
+class ZeroEngine(Engine):
+    def __init__(self, model: nn.Module, options: EngineOptions) -> None:
+        super().__init__(model, options)
+        accelerator = options.world.accelerator
+        deepspeed = import_deepspeed(accelerator.kind)
+        if options.precision == "fp16" and not deepspeed.get_accelerator().is_fp16_supported():
+            raise InputError(f"engine.precision=fp16: DeepSpeed has no fp16 on this {accelerator.chip}.")
+        self._stage = options.config.engine.stage
+        self.optimizer = Optimizer(options.config.optimizer, model.parameters())
+        try:
+            settings = deepspeed.DeepSpeedConfig(self._settings())._param_dict
+        except (ValueError, AssertionError) as error:
+            raise InputError(f"DeepSpeed refuses {options.config.engine.deepspeed_config}: {error}") from None
+        self._engine, self._zero, _, _ = deepspeed.initialize(
+            model=Host(model), optimizer=self.optimizer.torch, config=settings
+        )
+
+    def _settings(self) -> dict[str, Any]:
+        options = self.options
+        # DeepSpeed's default bucket is 2 GB whatever the model's size.
+        bucket = min(sum(math.prod(shape) for shape in self._shapes.values()), _BUCKET_ELEMENTS)
+        overlap = options.world.accelerator.kind != "cpu" and self._stage > 1
+        defaults = {"zero_optimization": {"reduce_bucket_size": bucket, "overlap_comm": overlap}}
+        ours = {
+            "train_micro_batch_size_per_gpu": options.layout.micro_batch_size,
+            "gradient_accumulation_steps": options.layout.micro_batches,
+            "gradient_clipping": options.config.train.grad_clip or 0.0,
+            "zero_optimization": {"stage": self._stage},
+            "zero_allow_untested_optimizer": True,
+            # The scale is static to DeepSpeed, and raynpu sets it before each pass.
+            "fp16": {"enabled": options.precision == "fp16", "loss_scale": 1.0},
+            "bf16": {"enabled": options.precision == "bf16", "check_grad_overflow": True},
+        }
+        return merge(merge(defaults, options.deepspeed_tuning), ours)
+
+    def accumulate(self, loss_of: Forward, loss_scale: float, last: bool) -> None:
+        self._zero.loss_scaler.cur_scale = loss_scale
+        with self._autocast():
+            loss = self._engine(loss_of)
+        self._engine.backward(loss, scale_wrt_gas=False)
+        if not last:
+            # This only counts the micro-batch.
+            self._engine.step()
+
+    def step(self, loss_scale: float) -> float:
+        self._engine.step()
+        return math.inf if self._zero.overflow else float(self._engine.get_global_grad_norm())
+
+    def infer(self, function: Forward) -> Any:
+        with torch.no_grad(), self._autocast():
+            return self._engine(function)
+
+    def refresh(self) -> None:
+        if self._stage < 3:
+            self._zero.update_lp_params()
+            return
+        self._zero._partition_all_parameters()
+        for index in range(len(self._zero.fp16_groups)):
+            self._zero._reassign_or_swap_out_partitioned_parameters(index)
+
+    def _parameter_pieces(self) -> Iterator[Piece]:
+        for name, parameter in self.model.named_parameters():
+            shape = self._shapes[name]
+            if not parameter.requires_grad:
+                yield self._frozen(f"model/{name}", shape, parameter)
+                continue
+            flat, offset, start, count = self._master(parameter)
+            if count > 0:
+                tensors = {f"optimizer/{key}": state for key, state in self.optimizer.state_of(flat).items()}
+                for prefix, tensor in {"model": flat, **tensors}.items():
+                    yield Piece(f"{prefix}/{name}", shape, tensor.detach().narrow(0, offset, count), start, "sharded")
+
+    def _master(self, parameter: Any) -> tuple[Any, int, int, int]:
+        """The flat fp32 partition that holds a part of `parameter`, where in it, and which elements."""
+        if self._stage == 3:
+            group, offset, _ = self._zero.grad_position[self._zero.get_param_id(parameter)]
+            return self._zero.fp32_partitioned_groups_flat[group], offset, *self._partition(parameter)
+        mapping = parameter._hp_mapping
+        if mapping is None:
+            return None, 0, 0, 0
+        flat = self._zero.single_partition_of_fp32_groups[mapping.param_group_index]
+        part = mapping.lp_fragment_address
+        return flat, mapping.hp_fragment_address.start, part.start, part.numel
+
+    def _frozen(self, name: str, shape: tuple[int, ...], parameter: Any) -> Piece:
+        """A frozen parameter has no master copy."""
+        if self._stage < 3:
+            return Piece(name, shape, parameter.detach())
+        start, count = self._partition(parameter)
+        local: Tensor = parameter.ds_tensor.detach()
+        return Piece(name, shape, local[:count], start, "sharded")
+
+    def _partition(self, parameter: Any) -> tuple[int, int]:
+        """ZeRO-3 pads each parameter to a multiple of the ranks. This leaves the padding out."""
+        size = parameter.partition_numel()
+        start = min(self.world.dp_rank * size, parameter.ds_numel)
+        return start, min(size, parameter.ds_numel - start)

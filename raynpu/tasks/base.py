@@ -1,0 +1,125 @@
+"""The contract between a task and the training loop."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+import xxhash
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+from torch.utils.data import default_collate
+
+from raynpu.accelerators.kernels import Kernels
+from raynpu.config.schema import Config
+from raynpu.data.loader import Samples
+from raynpu.errors import InputError
+
+
+@dataclass(frozen=True)
+class SampleCost:
+    """What training on one sample takes, as far as the task knows."""
+
+    tokens: int | None = None
+    flops: float | None = None
+    # Values kept for the backward pass.
+    activations: int | None = None
+
+
+class Task(ABC):
+    """Define `build_model`, `dataset`, `count_targets` and `loss`. Everything else has a default."""
+
+    # The types of the config's `model` and `data` sections, usually pydantic models.
+    ModelConfig: ClassVar[Any] = dict[str, Any]
+    DataConfig: ClassVar[Any] = dict[str, Any]
+    # The metric of `summarize` that picks the best checkpoint.
+    best_metric: ClassVar[str] = "loss"
+    higher_is_better: ClassVar[bool] = False
+
+    def __init__(self, config: Config[Any, Any]) -> None:
+        self.config = config
+
+    @abstractmethod
+    def build_model(self) -> nn.Module:
+        """A new model. torch is seeded before this is called."""
+
+    @abstractmethod
+    def dataset(self, split: str) -> Samples | None:
+        """The samples of "train", "val" or "test", or None for a part that the task lacks."""
+
+    @abstractmethod
+    def count_targets(self, batch: Any) -> dict[str, int]:
+        """For each term of the loss, how many targets this batch adds to its sum."""
+
+    @abstractmethod
+    def loss(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
+        """For each term, the sum over the batch's targets. raynpu divides by the count over all ranks."""
+
+    def collate(self, samples: list[Any]) -> Any:
+        return default_collate(samples)
+
+    def evaluate(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
+        """Sums over the batch. They are added up over all batches and handed to `summarize`."""
+        counts = {f"count/{term}": torch.tensor(count) for term, count in self.count_targets(batch).items()}
+        return {f"sum/{term}": total for term, total in self.loss(model, batch).items()} | counts
+
+    def summarize(self, sums: dict[str, Tensor]) -> dict[str, float]:
+        terms = [name.removeprefix("sum/") for name in sums if name.startswith("sum/")]
+        return {"loss": sum(float(sums[f"sum/{term}"]) / max(int(sums[f"count/{term}"]), 1) for term in terms)}
+
+    def fingerprint(self) -> str:
+        """Tells this training data from other data, by its size and some of its samples."""
+        samples = self.dataset("train") or ()
+        digest = xxhash.xxh3_64()
+        for index in range(0, len(samples), max(len(samples) // 8, 1)):
+            for leaf in tree_leaves(self.collate([samples[index]])):
+                if isinstance(leaf, Tensor):
+                    digest.update(leaf.float().contiguous().numpy().tobytes())
+        return f"{len(samples)} samples, {digest.hexdigest()}"
+
+    # The rest serves raynpu's own tasks, and is no part of the public interface.
+
+    def _check_data(self) -> None:  # noqa: B027
+        """Find bad data before a device is taken. The driver alone calls this."""
+
+    def _outline(self) -> nn.Module:
+        """The model without its values, to count and compare shapes."""
+        with torch.device("meta"):
+            return self.build_model()
+
+    def _architecture(self) -> dict[str, Any]:
+        """Settings that change what the weights mean without changing their shapes."""
+        return {}
+
+    def _sample_cost(self, outline: nn.Module) -> SampleCost:
+        return SampleCost()
+
+    def _checkpoint_activations(self, model: nn.Module) -> None:
+        raise InputError(f"engine.activation_checkpointing is not supported by task={self.config.task}.")
+
+    @contextmanager
+    def _tuned(self, model: nn.Module, kernels: Kernels) -> Iterator[None]:
+        """Swap in faster code that gives the same results, for as long as the model trains."""
+        yield
+
+    def _compile(self, model: nn.Module, backend: str) -> None:
+        model.compile(backend=backend)
+
+    def _export(self, weights: dict[str, Tensor], folder: Path) -> Export:
+        """Write the trained model in the form that its own library loads."""
+        from safetensors.torch import save_file
+
+        save_file(weights, folder / "model.safetensors")
+        return Export()
+
+
+@dataclass(frozen=True)
+class Export:
+    # The module whose `_load_pyfunc` serves the folder through `mlflow.pyfunc`.
+    loader_module: str | None = None
+    sample: str | None = None

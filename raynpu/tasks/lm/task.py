@@ -1,0 +1,169 @@
+"""Next-token prediction with a transformers model."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor, nn
+
+from raynpu.accelerators.kernels import Kernels
+from raynpu.config.schema import Config
+from raynpu.errors import InputError
+from raynpu.tasks.base import Export, SampleCost, Task
+from raynpu.tasks.lm import schema
+from raynpu.tasks.lm.chunked_loss import LossHead, fusable_row_loss, plain_row_loss, score
+from raynpu.tasks.lm.corpus import IGNORED, Windows, load_parts
+from raynpu.tasks.lm.families import transformers_config
+from raynpu.tasks.lm.generation import continue_tokens
+from raynpu.tasks.lm.tokenizer import load_tokenizer
+from raynpu.tasks.lm.tuning import tune
+
+_ARCHITECTURE = ("num_attention_heads", "num_key_value_heads", "use_parallel_residual", "tie_word_embeddings")
+_MOST_PARAMETERS_TO_SAMPLE = 200_000_000
+
+
+class LanguageModelTask(Task):
+    ModelConfig = schema.ModelConfig
+    DataConfig = schema.DataConfig
+
+    def __init__(self, config: Config[schema.ModelConfig, schema.DataConfig]) -> None:
+        super().__init__(config)
+        self.tokenizer = load_tokenizer(config.data.tokenizer)
+        self.model_config = transformers_config(config.model, self.tokenizer, config.data.seq_len)
+
+    @cached_property
+    def _parts(self) -> dict[str, Windows]:
+        # An id among the rows that only pad the vocabulary means that another tokenizer made the file.
+        vocabulary = self.config.model.config.get("vocab_size", self.tokenizer.size)
+        return load_parts(self.config.data, self.tokenizer, vocabulary)
+
+    def build_model(self) -> nn.Module:
+        config = copy.deepcopy(self.model_config)
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
+
+    def dataset(self, split: str) -> Windows | None:
+        return self._parts.get(split)
+
+    def collate(self, samples: list[np.ndarray]) -> dict[str, Tensor]:
+        windows = torch.from_numpy(np.stack(samples))
+        return {"inputs": windows[:, :-1].clamp(min=0), "targets": windows[:, 1:].contiguous()}
+
+    def count_targets(self, batch: dict[str, Tensor]) -> dict[str, int]:
+        return {"tokens": int((batch["targets"] != IGNORED).sum())}
+
+    def loss(self, model: Any, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+        result = self._forward(model, batch)
+        return {"tokens": result if isinstance(result, Tensor) else result[0]}
+
+    def evaluate(self, model: Any, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+        loss, hits = self._forward(model, batch)
+        return {"loss": loss, "hits": hits, "tokens": (batch["targets"] != IGNORED).sum()}
+
+    def _forward(self, model: Any, batch: dict[str, Tensor]) -> Any:
+        head = model.get_output_embeddings()
+        if isinstance(head, LossHead):
+            return head(model.base_model(input_ids=batch["inputs"], use_cache=False)[0], batch["targets"])
+        logits = model(input_ids=batch["inputs"], use_cache=False).logits
+        return score(logits.flatten(0, 1), batch["targets"].flatten())
+
+    def summarize(self, sums: dict[str, Tensor]) -> dict[str, float]:
+        tokens = int(sums["tokens"])
+        loss = float(sums["loss"]) / tokens
+        perplexity = math.exp(min(loss, 700))
+        return {"loss": loss, "perplexity": perplexity, "accuracy": int(sums["hits"]) / tokens, "tokens": tokens}
+
+    def fingerprint(self) -> str:
+        return f"{self._parts['train'].fingerprint()}, seq_len {self.config.data.seq_len}"
+
+    def _check_data(self) -> None:
+        data = self.config.data
+        for name, part in self._parts.items():
+            part.check_ids()
+            if name == "train" and not len(part):
+                raise InputError(
+                    f"{part.path} has {len(part.tokens):,} tokens to train on, fewer than one sample of "
+                    f"data.seq_len + 1 = {data.seq_len + 1:,}. Use more text or a smaller data.seq_len."
+                )
+            if name == self.config.eval.split and self.config.eval.enabled and not len(part):
+                raise InputError(f"The {name} part of {part.path} has {len(part.tokens)} tokens; evaluation needs 2.")
+
+    def _outline(self) -> nn.Module:
+        try:
+            outline = super()._outline()
+            self._check_rotary_width(outline)
+        except (ValueError, TypeError, KeyError, RuntimeError, AssertionError) as error:
+            raise InputError(f"model.config does not build a {self.config.model.family}: {error!r}") from None
+        return outline
+
+    def _check_rotary_width(self, outline: nn.Module) -> None:
+        config = self.model_config
+        frequencies = getattr(getattr(outline.base_model, "rotary_emb", None), "inv_freq", None)
+        if frequencies is not None:
+            width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+            if 2 * len(frequencies) > width:
+                raise InputError(f"model.config gives heads of width {width}; rotary embedding needs an even width.")
+
+    def _architecture(self) -> dict[str, Any]:
+        fields = {f"model.config.{name}": getattr(self.model_config, name, None) for name in _ARCHITECTURE}
+        return {"model.family": self.config.model.family} | fields
+
+    def _sample_cost(self, outline: Any) -> SampleCost:
+        config, tokens = self.model_config, self.config.data.seq_len
+        layers, width = config.num_hidden_layers, config.hidden_size
+        # Every weight of a matrix product costs 6 operations a token, and attention 12 x layers x width x tokens.
+        weights = sum(
+            parameter.numel()
+            for module in outline.modules()
+            for parameter in module.parameters(recurse=False)
+            if parameter.ndim > 1 and not isinstance(module, nn.Embedding)
+        )
+        block = 10 * width + 3 * (getattr(config, "intermediate_size", None) or 4 * width)
+        kept = layers * width + block if self.config.engine.activation_checkpointing else layers * block
+        has_experts = any(parameter.ndim > 2 for parameter in outline.parameters())
+        flops = None if has_experts else tokens * (6 * weights + 12 * layers * width * tokens)
+        return SampleCost(tokens, flops, tokens * kept)
+
+    def _checkpoint_activations(self, model: Any) -> None:
+        if not model.supports_gradient_checkpointing:
+            raise InputError(f"engine.activation_checkpointing is not supported by {self.config.model.family}.")
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+
+    @contextmanager
+    def _tuned(self, model: nn.Module, kernels: Kernels) -> Iterator[None]:
+        with ExitStack() as undo:
+            tune(model, kernels, undo)
+            yield
+
+    def _compile(self, model: Any, backend: str) -> None:
+        model.base_model.compile(backend=backend)
+        head = model.get_output_embeddings()
+        if isinstance(head, LossHead) and head.row_loss is plain_row_loss:
+            head.row_loss = torch.compile(fusable_row_loss, backend=backend, dynamic=False)
+
+    def _export(self, weights: dict[str, Tensor], folder: Path) -> Export:
+        transformers.utils.logging.disable_progress_bar()
+        with transformers.initialization.no_init_weights():
+            model: Any = self.build_model()
+        model.load_state_dict(weights, strict=False, assign=True)
+        model.tie_weights()
+        model.save_pretrained(folder)
+        self.tokenizer.save(str(folder))
+        return Export("raynpu.tasks.lm.generation", self._sample(model))
+
+    def _sample(self, model: Any) -> str | None:
+        source = self._parts.get("val") or self._parts["train"]
+        prompt = [int(token) for token in source.tokens[:16]]
+        unknown_tokenizer = self.tokenizer.is_bytes and source.tokens.itemsize > 1
+        if unknown_tokenizer or model.num_parameters() > _MOST_PARAMETERS_TO_SAMPLE:
+            return None
+        count = 200 if self.tokenizer.is_bytes else 50
+        return self.tokenizer.decode(prompt + continue_tokens(model, self.tokenizer, prompt, count))

@@ -1,0 +1,68 @@
+"""Progress on standard error: a live bar on a terminal, and plain lines anywhere else."""
+
+import sys
+from datetime import timedelta
+
+from rich.console import Console as RichConsole
+from rich.progress import BarColumn, Progress, TaskID, TextColumn
+from rich.table import Column
+
+from raynpu.redaction import redact
+
+
+class Console:
+    def __init__(self) -> None:
+        self._rich = RichConsole(stderr=True, markup=False, highlight=False, emoji=False)
+        self._bar: tuple[Progress, TaskID] | None = None
+        self._metrics: dict[str, float] = {}
+
+    def say(self, text: str) -> None:
+        if self._bar:
+            self._rich.print(redact(text), soft_wrap=True)
+        else:
+            print(redact(text), file=sys.stderr, flush=True)
+
+    def warn(self, text: str) -> None:
+        self.say(f"Warning: {text}")
+
+    def progress(self, step: int, last_step: int, loss: float | None, metrics: dict[str, float]) -> None:
+        self._metrics |= metrics
+        text = self._describe(step, last_step, loss)
+        if self._rich.is_interactive:
+            if self._bar is None:
+                details = TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=False))
+                bar = Progress(BarColumn(16), details, console=self._rich, refresh_per_second=4, redirect_stdout=False)
+                self._bar = bar, bar.add_task("", total=last_step)
+                bar.start()
+            self._bar[0].update(self._bar[1], completed=step, description=text)
+        elif "train/lr" in metrics:
+            self.say(text)
+        if scores := {name: value for name, value in metrics.items() if name.startswith(("val/", "test/"))}:
+            self.say(f"step {step}: {format_metrics(scores)}")
+
+    def close(self) -> None:
+        if self._bar:
+            self._bar[0].stop()
+            self._bar = None
+
+    def _describe(self, step: int, last_step: int, loss: float | None) -> str:
+        known = self._metrics
+        parts = [f"step {step}/{last_step}", "loss -" if loss is None else f"loss {loss:.4f}"]
+        if "perf/step_s" in known:
+            unit = "tokens" if "perf/tokens_per_s" in known else "samples"
+            rate = known[f"perf/{unit}_per_s"]
+            parts += [
+                f"{rate:,.{0 if rate > 100 else 1}f} {unit}/s",
+                f"{timedelta(seconds=round((last_step - step) * known['perf/step_s']))} left",
+                f"{known['perf/step_s'] * 1000:,.0f} ms/step (data {known['perf/data_wait_s'] * 1000:,.1f})",
+                f"{known['perf/peak_memory_mb']:,.0f} MB",
+            ]
+        return "  ".join(parts + ([f"MFU {known['perf/mfu']:.1%}"] if "perf/mfu" in known else []))
+
+
+def format_metrics(metrics: dict[str, float]) -> str:
+    """Leaves out the per-class and per-corpus ones, which have a second slash."""
+    shown = {name: value for name, value in metrics.items() if name.count("/") == 1}
+    return "  ".join(
+        f"{name} {value:,}" if isinstance(value, int) else f"{name} {value:.4f}" for name, value in shown.items()
+    )

@@ -1,0 +1,39 @@
+"""Where a run's wall time went, over all the jobs that have worked on it."""
+
+import time
+
+ACTIVITIES = ("steps", "lost_steps", "evaluation", "checkpoints", "startup", "recovery", "other")
+
+
+class Goodput:
+    def __init__(self, earlier: dict[str, float], started: float) -> None:
+        """`earlier` is the `seconds` of the run's earlier jobs, and `started` is this job's `time.monotonic()`."""
+        self._seconds = {activity: earlier.get(activity, 0.0) for activity in ACTIVITIES}
+        self._earlier_total = sum(self._seconds.values())
+        self._started = self._booked_until = started
+        self._stepping_s = self._seconds["steps"] + self._seconds["lost_steps"]
+        self._attempt: dict[str, float] = {}
+
+    def begin_training(self, is_restart: bool) -> None:
+        """Books all the time since the last report, so the wait for a hang counts as recovery."""
+        self._seconds["recovery" if is_restart else "startup"] += time.monotonic() - self._booked_until
+        self._booked_until, self._attempt = time.monotonic(), {}
+
+    def report(self, spent: dict[str, float], kept_s: float) -> None:
+        """`spent` covers this attempt. `kept_s` is checkpointed, so it forgets the steps that a restart discards."""
+        added = {activity: seconds - self._attempt.get(activity, 0.0) for activity, seconds in spent.items()}
+        self._attempt, self._booked_until = spent, time.monotonic()
+        self._stepping_s += added.pop("steps")
+        for activity, seconds in added.items():
+            self._seconds[activity] += seconds
+        self._seconds["steps"] = min(kept_s, self._stepping_s)
+        self._seconds["lost_steps"] = self._stepping_s - self._seconds["steps"]
+
+    def seconds(self) -> dict[str, float]:
+        wall = self._earlier_total + time.monotonic() - self._started
+        named = sum(seconds for activity, seconds in self._seconds.items() if activity != "other")
+        return self._seconds | {"other": max(wall - named, 0.0)}
+
+    def share(self) -> float:
+        seconds = self.seconds()
+        return seconds["steps"] / sum(seconds.values())

@@ -1,0 +1,1 @@
+"""What runs in each rank's process. Nothing here knows of Ray."""

@@ -1,0 +1,59 @@
+"""What a step's loss and gradient norm mean for the run. Every rank sees the same values and decides alike."""
+
+import math
+import statistics
+from dataclasses import astuple
+from typing import Any
+
+from raynpu.checkpoint.manifest import Progress
+from raynpu.config.schema import Config
+from raynpu.errors import RunFailed
+from raynpu.optim.loss_scale import LossScale
+
+
+class Guards:
+    def __init__(self, config: Config[Any, Any], precision: str, progress: Progress, last_step: int) -> None:
+        self._config, self._progress, self._last_step = config, progress, last_step
+        scale = config.engine.loss_scale if precision == "fp16" else 1.0
+        self._static_scale = None if scale == "dynamic" else scale
+        if self._static_scale is None and progress.loss_scale is None:
+            progress.loss_scale = (config.engine.initial_loss_scale, 0, 0)
+
+    @property
+    def loss_scale(self) -> float:
+        return self._static_scale or self._dynamic_scale.value
+
+    @property
+    def _dynamic_scale(self) -> LossScale:
+        assert self._progress.loss_scale is not None
+        return LossScale(*self._progress.loss_scale)
+
+    def count_update(self, loss: float, grad_norm: float) -> None:
+        progress, engine = self._progress, self._config.engine
+        applied = math.isfinite(grad_norm)
+        scale_can_fall = self._static_scale is None and self.loss_scale > engine.min_loss_scale
+        if self._static_scale is None:
+            progress.loss_scale = astuple(self._dynamic_scale.after(not applied, engine))
+        if applied:
+            progress.updates += 1
+            progress.nonfinite_streak = 0
+        elif not (scale_can_fall and math.isfinite(loss)):
+            progress.nonfinite_streak += 1
+        streak = progress.nonfinite_streak
+        if streak >= self._config.recovery.max_nonfinite_steps or (streak > 1 and progress.step == self._last_step):
+            raise RunFailed(
+                f"The gradient was not finite for {streak} steps in a row, from step {progress.step - streak + 1} to "
+                f"step {progress.step}.\nThose updates were skipped and no checkpoint was replaced. "
+                "Check the data, lower optimizer.lr, or use a wider engine.precision."
+            )
+
+    def is_spike(self, loss: float) -> bool:
+        guard, recent = self._config.recovery.spike_guard, self._progress.recent_losses
+        if not guard.enabled or not math.isfinite(loss):
+            return False
+        if len(recent) >= guard.window:
+            median = statistics.median(recent)
+            if loss - median > (guard.factor - 1) * abs(median):
+                return True
+        recent[:] = [*recent, loss][-guard.window :]
+        return False

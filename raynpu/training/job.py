@@ -1,0 +1,33 @@
+"""What the driver hands to the ranks."""
+
+import os
+import sys
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Job:
+    # "module:function", called with a `Worker` in each rank.
+    entry: str
+    config: dict[str, Any]
+    arguments: dict[str, Any]
+    folder: str = field(default_factory=os.getcwd)
+    python_path: list[str] = field(default_factory=lambda: [os.path.abspath(entry) for entry in sys.path])
+
+
+@dataclass(frozen=True)
+class TrainArguments:
+    steps: int
+    fingerprint: str
+    # The lease's token, which each node must see in the run folder.
+    lease: str
+    # Makes this attempt's shard names differ from those of any other.
+    tag: str
+    # Checkpoints to resume from, best candidate first.
+    checkpoints: list[int]
+    skipped_steps: list[int]
+    init_from: str | None
+    deepspeed_tuning: dict[str, Any]
+    sample_tokens: int | None
+    sample_flops: float | None

@@ -1,0 +1,87 @@
+"""Measures the steps, and reports them to the driver."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from raynpu.checkpoint.manifest import Progress
+from raynpu.engines.base import Engine
+from raynpu.training.job import TrainArguments
+from raynpu.training.link import Link
+from raynpu.training.step import StepResult
+
+_PROGRESS_EVERY_S = 0.25
+_SMOOTHING = 0.9
+
+
+class Meter:
+    def __init__(self, link: Link, engine: Engine, arguments: TrainArguments, progress: Progress) -> None:
+        self._link, self._world, self._arguments, self._progress = link, engine.world, arguments, progress
+        self._config, self._precision = engine.options.config, engine.options.precision
+        self._own_samples = max(sum(map(len, engine.options.layout.slots(self._world.dp_rank))), 1)
+        # Seconds by activity in this attempt, and the same since the last record.
+        self._spent: dict[str, float] = dict.fromkeys(("steps", "evaluation", "checkpoints"), 0.0)
+        self._window: Counter[str] = Counter()
+        self._busy_s, self._reported_at, self._last_span_s = 0.0, 0.0, 0.0
+
+    @contextmanager
+    def timing(self, activity: str) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self._last_span_s = time.perf_counter() - started
+        self._spent[activity] += self._last_span_s
+
+    def record(self, result: StepResult, rate: float, loss_scale: float) -> None:
+        """Call this right after timing a step."""
+        progress, step_s = self._progress, self._last_span_s
+        progress.step_seconds += step_s
+        if result.loss is not None and math.isfinite(result.loss):
+            earlier = result.loss if progress.smoothed_loss is None else progress.smoothed_loss
+            progress.smoothed_loss = _SMOOTHING * earlier + (1 - _SMOOTHING) * result.loss
+        self._busy_s += result.busy_s
+        pace = {"step_s": step_s, "busy_s": self._busy_s, "stepping_s": self._spent["steps"], "paced": progress.step}
+        self._link.status = {**self._link.status, **pace, "samples": self._own_samples}
+        self._window.update({"steps": 1, "seconds": step_s, "data_wait": result.data_wait_s})  # type: ignore[dict-item]
+        applied = result.grad_norm is not None and math.isfinite(result.grad_norm)
+        if self._world.rank != 0:
+            return
+        if progress.step in (1, self._arguments.steps) or progress.step % self._config.log.every == 0 or not applied:
+            metrics = {"train/loss": result.loss, "train/lr": rate, "train/grad_norm": result.grad_norm}
+            metrics |= {"train/skipped": None if applied else 1, **self._performance()}
+            metrics["train/loss_scale"] = loss_scale if self._precision == "fp16" else None
+            self.report(metrics={name: value for name, value in metrics.items() if value is not None})
+            self._window.clear()
+        elif time.monotonic() - self._reported_at > _PROGRESS_EVERY_S:
+            self.report()
+
+    def report(self, metrics: dict[str, float] | None = None) -> None:
+        if self._world.rank == 0:
+            progress = self._progress
+            self._link.send(
+                "progress",
+                step=progress.step,
+                time=time.time(),
+                metrics=metrics or {},
+                smoothed_loss=progress.smoothed_loss,
+                sound=not progress.nonfinite_streak,
+                kept_s=progress.step_seconds,
+                spent=self._spent,
+            )
+            self._reported_at = time.monotonic()
+
+    def _performance(self) -> dict[str, float | None]:
+        """Means over the steps since the last record."""
+        window, arguments, accelerator = self._window, self._arguments, self._world.accelerator
+        samples_per_s = self._config.train.batch_size * window["steps"] / window["seconds"]
+        peak = self._config.cluster.peak_tflops or accelerator.known_peak_tflops(self._precision)
+        flops = arguments.sample_flops and arguments.sample_flops * samples_per_s
+        return {
+            "perf/samples_per_s": samples_per_s,
+            "perf/tokens_per_s": arguments.sample_tokens and arguments.sample_tokens * samples_per_s,
+            "perf/step_s": window["seconds"] / window["steps"],
+            "perf/data_wait_s": window["data_wait"] / window["steps"],
+            "perf/peak_memory_mb": accelerator.peak_memory_mb(),
+            "perf/mfu": flops / (peak * 1e12 * self._world.size) if flops and peak else None,
+        }

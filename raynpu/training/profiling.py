@@ -1,0 +1,42 @@
+"""Records the steps that `profile.steps` names, and puts the trace in the run folder."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from raynpu.storage import Location
+from raynpu.training.worker import Worker
+
+
+class Profiler:
+    def __init__(self, worker: Worker, run: Location) -> None:
+        self._worker, self._run, self._options = worker, run, worker.config.profile
+        self._recording: ExitStack | None = None
+
+    def covers(self, step: int) -> bool:
+        return self._options.steps is not None and self._options.steps[0] <= step <= self._options.steps[1]
+
+    def before(self, step: int) -> None:
+        if self.covers(step) and self._recording is None:
+            self._worker.link.mark("profiling", slow=True)
+            self._recording = ExitStack()
+            if self._worker.seat.rank in self._options.ranks:
+                self._recording.enter_context(self._record(f"rank{self._worker.seat.rank}-step{step}"))
+
+    def after(self, step: int, last: bool) -> None:
+        if self._recording is not None and (last or not self.covers(step + 1)):
+            self._worker.link.mark("profiling", slow=True)
+            self._recording.close()
+            self._recording = None
+
+    @contextmanager
+    def _record(self, name: str) -> Iterator[None]:
+        with tempfile.TemporaryDirectory(prefix="raynpu-") as folder:
+            with self._worker.accelerator.profile(self._options, folder, name):
+                yield
+            try:
+                Location.parse(folder).copy_to(self._run / "artifacts" / "profile" / name)
+            except OSError as error:
+                self._worker.link.warn(f"The profile could not be stored: {error}")
+            else:
+                self._worker.link.send("artifact", path=f"profile/{name}")
