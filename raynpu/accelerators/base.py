@@ -71,7 +71,12 @@ class Accelerator(ABC):
         enabled = precision != "fp32"
         return torch.autocast(self.kind, DTYPES[precision] if enabled else torch.bfloat16, enabled=enabled)
 
+    def kernel_faults(self, precision: str) -> dict[str, str | None]:
+        """For each fused operator that the chip has, how it differs from the plain form, or None."""
+        return {}
+
     def kernels(self, precision: str, warn: Callable[[str], None]) -> Kernels:
+        """The fused operators that give the right results here."""
         return Kernels()
 
     def seed(self, seed: int) -> None:

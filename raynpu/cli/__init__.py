@@ -8,11 +8,19 @@ from typing import Any, NoReturn
 
 import typer
 
-from raynpu.cli import plan, sync, train
+from raynpu.cli import doctor, inspect, plan, rank_table, selftest, sync, train
 from raynpu.errors import RaynpuError
 from raynpu.redaction import redact
 
-COMMANDS: list[Callable[..., Any]] = [train.train, plan.plan, sync.sync]
+COMMANDS: list[Callable[..., Any]] = [
+    train.train,
+    plan.plan,
+    sync.sync,
+    doctor.doctor,
+    selftest.selftest,
+    inspect.inspect,
+    rank_table.rank_table,
+]
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
@@ -46,6 +54,9 @@ def _run(app: typer.Typer, arguments: Sequence[str] | None, name: str | None) ->
     except RaynpuError as error:
         print(redact(str(error) if error.exit_status == 130 else f"Error: {error}"), file=sys.stderr)
         status = error.exit_status
+    except OSError as error:
+        print(redact(f"Error: {error}"), file=sys.stderr)
+        status = 1
     except SystemExit as leaving:
         status = leaving.code
     if any(thread.name == "raynpu-rank" for thread in threading.enumerate()):

@@ -29,3 +29,19 @@ def print_rows(rows: dict[str, str | None]) -> None:
     for label, text in rows.items():
         if text:
             print(f"{label:<{width}}" + text.replace("\n", "\n" + " " * width))
+
+
+def print_table(rows: list[dict[str, Any]]) -> None:
+    """Leaves out the columns that are empty throughout."""
+    columns = [
+        name for name in dict.fromkeys(n for row in rows for n in row) if any(r.get(name) is not None for r in rows)
+    ]
+    cells = [columns, *([_cell(row.get(name)) for name in columns] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for line in cells if rows else []:
+        print("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
+    print(end="\n" if rows else "")
+
+
+def _cell(value: Any) -> str:
+    return "-" if value is None else f"{value:.4g}" if isinstance(value, float) and abs(value) < 1e4 else str(value)

@@ -31,10 +31,11 @@ class Failure:
     repeats: bool = False
 
     def __str__(self) -> str:
-        if self.seat is None or self.cause in ("input", "hang") or (self.repeats and not self.detail):
+        if self.seat is None or self.cause == "input" or (self.repeats and not self.detail):
             return f"{self.text}\n{self.detail}".strip()
         when = f"at step {self.step}" if self.step else "while starting"
-        return f"Worker {self.seat} failed {when}: {self.text}\n{self.detail}".strip()
+        what = "is stuck" if self.cause == "hang" else "failed"
+        return f"Worker {self.seat} {what} {when}: {self.text}\n{self.detail}".strip()
 
     def as_error(self) -> RaynpuError:
         return (InputError if self.cause == "input" and self.step <= 1 else RunFailed)(str(self))
@@ -127,18 +128,21 @@ class Attempt:
         self._exited.add(rank)
         self._watchdog.set_ended(rank)
         seat, code = self.seats[rank], message["code"]
+        step = message.get("step", self._watchdog.beats[rank]["step"])
         if message["stack"]:
-            self._failures = [replace(f, detail=message["stack"]) if f.seat == seat else f for f in self._failures]
+            latest = {"step": step, "detail": message["stack"]}
+            self._failures = [replace(f, **latest) if f.seat == seat else f for f in self._failures]
         if not message["on_order"] and rank not in self.outcomes and all(f.seat != seat for f in self._failures):
             how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"ended with status {code}"
             hint = " The kernel does that when the node runs out of memory." if code == -signal.SIGKILL else ""
-            self._fail(Failure("killed", f"its process {how}.{hint}", seat, self._watchdog.beats[rank]["step"]))
+            self._fail(Failure("killed", f"its process {how}.{hint}", seat, step))
 
     def _on_hang(self, hang: Hang, on_message: Callable[[Message], None]) -> None:
         seat, beat, others = self.seats[hang.ranks[0]], hang.beat, hang.ranks[1:]
-        text = f"Worker {seat} is stuck at step {beat['step']} ({beat['phase']}): no progress for {hang.seconds:.0f} s."
+        sign = "heartbeat" if hang.silent else f"progress in {beat['phase']}"
+        text = f"no {sign} for {hang.seconds:.0f} s."
         if others:
-            text += f" So are ranks {', '.join(map(str, others[:16]))}{', ...' if len(others) > 16 else ''}."
+            text += f" The same goes for ranks {', '.join(map(str, others[:16]))}{', ...' if len(others) > 16 else ''}."
         failure = Failure("hang", text, seat, beat["step"], beat["stack"] or "")
         if self._fleet.restarts or len(self.seats) > 1:
             self._fail(failure, dump=hang.ranks[:1] if hang.silent else [])

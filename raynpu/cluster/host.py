@@ -10,6 +10,7 @@ import ctypes
 import faulthandler
 import gc
 import importlib
+import mmap
 import os
 import signal
 import subprocess
@@ -63,6 +64,7 @@ class _Rank:
     pid: int
     connection: Connection
     stacks: IO[str]
+    step: ctypes.c_int64
     killed: bool = False
 
 
@@ -118,20 +120,21 @@ def _relay(connection: Connection, owner: Connection) -> None:
 def _fork(order: Message, inherited: list[Connection]) -> _Rank:
     ours, theirs = Pipe()
     stacks = tempfile.TemporaryFile("w+")  # noqa: SIM115
+    step = ctypes.c_int64.from_buffer(mmap.mmap(-1, 8))
     if pid := os.fork():
         theirs.close()
-        return _Rank({"attempt": order["attempt"], "rank": order["seat"]["rank"]}, pid, ours, stacks)
+        return _Rank({"attempt": order["attempt"], "rank": order["seat"]["rank"]}, pid, ours, stacks, step)
     try:
         for connection in (ours, *inherited):
             connection.close()
-        _run_rank(theirs, stacks)
+        _run_rank(theirs, stacks, step)
     finally:
         sys.stdout.flush()
         sys.stderr.flush()
         os._exit(0)
 
 
-def _run_rank(connection: Connection, stacks: IO[str]) -> None:
+def _run_rank(connection: Connection, stacks: IO[str], step: ctypes.c_int64) -> None:
     from raynpu.training.worker import run_attempt
 
     # Its own group, so that its loading processes can be ended with it.
@@ -140,7 +143,7 @@ def _run_rank(connection: Connection, stacks: IO[str]) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1, stacks)
-    link = Link(connection, on_exit=os._exit)
+    link = Link(connection, os._exit, step)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: setattr(link, "stop_requested", True))
     run_attempt(link, link.next_order())
@@ -176,5 +179,5 @@ def _reap(ranks: list[_Rank], owner: Connection) -> Iterator[Message]:
                 rank.stacks.seek(0)
                 # The main thread comes last.
                 stack = "".join(rank.stacks.read().split("\n\n")[-1].splitlines(keepends=True)[:21])
-            code = os.waitstatus_to_exitcode(status)
-            yield {"kind": "exited", **rank.sender, "code": code, "on_order": rank.killed, "stack": stack}
+            ending = {"code": os.waitstatus_to_exitcode(status), "step": rank.step.value, "stack": stack}
+            yield {"kind": "exited", **rank.sender, "on_order": rank.killed, **ending}

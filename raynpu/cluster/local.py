@@ -29,9 +29,13 @@ def local_fleet(config: Config[Any, Any]) -> Fleet:
     workers = wanted[0] if wanted else min(count, config.train.batch_size)
     if device != "cpu" and workers > count:
         raise InputError(f"The job needs {workers} {KINDS[device].resource}s, and this machine has {count}.")
-    seats = [local_seat(device, rank, workers) for rank in range(workers)]
     if workers == 1:
-        return InProcessFleet(config, seats)
+        return InProcessFleet(config, [local_seat(device, 0, 1)])
+    return spawned_fleet(config, device, workers)
+
+
+def spawned_fleet(config: Config[Any, Any], device: str, workers: int) -> Fleet:
+    seats = [local_seat(device, rank, workers) for rank in range(workers)]
     return SpawnedFleet(config, seats, Host(device, preload_for(config, device), dict(os.environ)))
 
 

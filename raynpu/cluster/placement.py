@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from raynpu.accelerators.kinds import KINDS
+from raynpu.cluster.nodes import node_name
 from raynpu.distributed.seat import Seat
 
 
@@ -36,7 +37,7 @@ def seats_for(workers: list[Placed], device: str) -> list[Seat]:
                 size=len(workers),
                 local_rank=local_rank,
                 local_size=len(indices),
-                node=f"{worker.host_name}/{worker.node_id[:8]}",
+                node=node_name(worker.host_name, worker.node_id),
                 node_rank=node_rank,
                 address=worker.address,
                 device=device,

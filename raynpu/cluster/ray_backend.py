@@ -7,7 +7,9 @@ from typing import Any
 
 import ray
 from ray.train.backend import Backend, BackendConfig
+from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
 from ray.train.v2._internal.execution.callback import ControllerCallback
+from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from raynpu.accelerators.kinds import KINDS
 from raynpu.cluster.host import Host
@@ -72,6 +74,13 @@ class ReportController(ControllerCallback):
 
     def after_controller_start(self, train_run_context: Any) -> None:
         self._mailbox.post.remote({DRIVER: [{"kind": "controller", "actor": ray.get_runtime_context().current_actor}]})
+
+
+class Trainer(DataParallelTrainer):
+    def _create_default_callbacks(self) -> list[Any]:
+        """The cleaner is one more process, and warns every second where there is no dashboard. `RayFleet` cleans up."""
+        callbacks = super()._create_default_callbacks()
+        return [callback for callback in callbacks if not isinstance(callback, PlacementGroupCleanerCallback)]
 
 
 def host_ranks(options: dict[str, Any]) -> None:

@@ -7,7 +7,7 @@ import re
 import socket
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +21,7 @@ from ray.experimental.internal_kv import _internal_kv_get
 
 from raynpu.accelerators.kinds import KINDS
 from raynpu.cluster.fleet import usable_cores
+from raynpu.cluster.nodes import Answer, Node, T, node_name
 from raynpu.config.schema import ClusterConfig
 from raynpu.errors import InputError
 from raynpu.redaction import redact
@@ -29,20 +30,11 @@ from raynpu.tracking.console import Console
 
 @contextmanager
 def connection(cluster: ClusterConfig) -> Iterator[bool]:
-    """Yields whether the cluster is an embedded one. A connection that the caller has made already is used, and left open."""
+    """Yields whether the cluster is an embedded one. A connection that the caller made is used, and left open."""
     if ray.is_initialized():
         yield False
         return
-    address = cluster.address or os.environ.get("RAY_ADDRESS") or "auto"
-    if address.startswith(("http://", "https://", "ray://")):
-        raise InputError(
-            f"{redact(address)} is an address for submitting jobs. Run `ray job submit -- python ...` against it,\n"
-            "or set cluster.address to the head's HOST:6379 on one of the cluster's nodes, or to `local`."
-        )
-    if address == "auto":
-        address = _running_cluster() or ("auto" if cluster.address else "local")
-    elif address != "local" and not _answers(address):
-        raise InputError(f"No Ray cluster answers at {redact(address)}. Check cluster.address and RAY_ADDRESS.")
+    address = address_of(cluster)
     options: dict[str, Any] = {"logging_level": logging.ERROR}
     spans_nodes = ray_constants.ENABLE_RAY_CLUSTER
     if address == "local":
@@ -64,6 +56,23 @@ def connection(cluster: ClusterConfig) -> Iterator[bool]:
             del os.environ[ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR]
 
 
+def address_of(cluster: ClusterConfig) -> str:
+    """Where the cluster is, or "local" if an embedded one must be started."""
+    address = cluster.address or os.environ.get("RAY_ADDRESS") or "auto"
+    if ray.is_initialized():
+        return str(ray.get_runtime_context().gcs_address)
+    if address.startswith(("http://", "https://", "ray://")):
+        raise InputError(
+            f"{redact(address)} is an address for submitting jobs. Run `ray job submit -- python ...` against it,\n"
+            "or set cluster.address to the head's HOST:6379 on one of the cluster's nodes, or to `local`."
+        )
+    if address == "auto":
+        return _running_cluster() or ("auto" if cluster.address else "local")
+    if address != "local" and not _answers(address):
+        raise InputError(f"No Ray cluster answers at {redact(address)}. Check cluster.address and RAY_ADDRESS.")
+    return address
+
+
 def _running_cluster() -> str | None:
     """`ray start` leaves its address in a file, which stays behind when the head is killed."""
     record = Path(os.environ.get("RAY_TMPDIR") or tempfile.gettempdir(), "ray", "ray_current_cluster")
@@ -82,6 +91,28 @@ def _answers(address: str) -> bool:
 
 def live_nodes() -> list[dict[str, Any]]:
     return [node for node in ray.nodes() if node["Alive"]]
+
+
+def ask_each_node(cluster: ClusterConfig, question: Callable[[Node], T], timeout_s: float) -> list[Answer[T]]:
+    with connection(cluster):
+        # Ray hides a node's devices from a task that asks for none, unless told not to.
+        unmasked = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_ASCEND_RT_VISIBLE_DEVICES": "1"}}
+        ask = ray.remote(num_cpus=0, max_retries=0, runtime_env=unmasked)(lambda node: question(node))
+        pending = {}
+        for facts in sorted(live_nodes(), key=lambda facts: (facts["NodeManagerAddress"], facts["NodeID"])):
+            name = node_name(facts["NodeManagerHostname"], facts["NodeID"])
+            node = Node(name, facts["NodeManagerAddress"], int(facts["Resources"].get("NPU", 0)))
+            pending[node] = ask.options(label_selector={"ray.io/node-id": facts["NodeID"]}).remote(node)
+        ray.wait(list(pending.values()), num_returns=len(pending), timeout=timeout_s)
+        answers: list[Answer[T]] = []
+        for node, answer in pending.items():
+            try:
+                answers.append(Answer(node, ray.get(answer, timeout=1)))
+            except ray.exceptions.GetTimeoutError:
+                answers.append(Answer(node, error=f"no answer within {timeout_s:g} s"))
+            except ray.exceptions.RayError as error:
+                answers.append(Answer(node, error=str(getattr(error, "cause", error)).strip().splitlines()[-1]))
+        return answers
 
 
 def draining_nodes() -> set[str]:

@@ -53,6 +53,7 @@ class RayFleet(Fleet):
         self._fit_error: BaseException | None = None
         self._controller_waits = False
         self._nodes_checked_at = 0.0
+        self._earlier_groups: set[str] = set()
 
     def request(self) -> None:
         import ray
@@ -63,6 +64,7 @@ class RayFleet(Fleet):
         environment = forwarded_environment()
         embedded = self._cleanup.enter_context(ray_cluster.connection(self.config.cluster))
         self._demand = ray_cluster.demand_of(self.config.cluster, self.config.train.batch_size, not embedded)
+        self._earlier_groups = set(self._placement_groups())
         here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
         self._mailbox: Any = (
             ray.remote(Mailbox).options(num_cpus=0, max_concurrency=65536, label_selector=here).remote()
@@ -76,13 +78,12 @@ class RayFleet(Fleet):
 
     def _trainer(self, environment: dict[str, str]) -> Any:
         from ray import train
-        from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
-        from raynpu.cluster.ray_backend import ReportController, SeatingConfig, host_ranks
+        from raynpu.cluster.ray_backend import ReportController, SeatingConfig, Trainer, host_ranks
 
         demand, config = self._demand, self.config
         options = {"mailbox": self._mailbox, "device": demand.device, "environment": environment}
-        return DataParallelTrainer(
+        return Trainer(
             _bound(host_ranks, options | {"preload": preload_for(config, demand.device)}),
             backend_config=SeatingConfig(self._mailbox, demand.device, config.recovery.stop_timeout_s + 30),
             scaling_config=train.ScalingConfig(
@@ -177,13 +178,15 @@ class RayFleet(Fleet):
 
     def shortage(self) -> str | None:
         """Ray shows the job's own devices as taken from the moment it places them, seconds before they are seated."""
+        return None if "CREATED" in self._placement_groups().values() else self._demand.shortage()
+
+    def _placement_groups(self) -> dict[str, str]:
+        """The states of those that this job has made since `request`, by id."""
         import ray
 
-        groups = ray.util.placement_group_table().values()
-        ours = (group for group in groups if group["state"] == "CREATED")
         job = ray.get_runtime_context().get_job_id()
-        placed = any(group["placement_group_id"].endswith(job) for group in ours)
-        return None if placed else self._demand.shortage()
+        groups = ray.util.placement_group_table().items()
+        return {id: group["state"] for id, group in groups if id.endswith(job) and id not in self._earlier_groups}
 
     def start(self, orders: list[Message]) -> None:
         pairs = zip(self._seated["queues"], self._seated["seats"], strict=True)
@@ -194,6 +197,7 @@ class RayFleet(Fleet):
 
     def _end_fit(self) -> None:
         import ray
+        from ray.util.placement_group import PlacementGroup
 
         from raynpu.cluster.ray_backend import CONTROLLER
 
@@ -206,6 +210,9 @@ class RayFleet(Fleet):
                 # While it waits for devices, the controller answers nothing.
                 ray.wait([self._controller.abort.remote()], timeout=5)
                 ray.kill(self._controller)
+            for id, state in self._placement_groups().items():
+                if state != "REMOVED":
+                    ray.util.remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(id)))
         self._fitting.join(5)
 
     def close(self, status: int) -> None:

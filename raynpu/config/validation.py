@@ -6,7 +6,7 @@ from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 
-from raynpu.config.layers import Draft, merge, nest
+from raynpu.config.layers import Draft, flatten, merge, nest
 from raynpu.config.schema import Config
 from raynpu.errors import InputError
 from raynpu.redaction import redact
@@ -17,7 +17,7 @@ _MOST_PROBLEMS = 8
 def validate(draft: Draft, model: Any = dict[str, Any], data: Any = dict[str, Any]) -> Config[Any, Any]:
     schema = Config[model, data]
     try:
-        return schema.model_validate(draft.tree)
+        return _without_switches_as_numbers(schema.model_validate(draft.tree), draft)
     except ValidationError as error:
         problems = [(_key_of(problem, draft.tree), problem) for problem in error.errors()]
     # An override that reads as a number may be meant as text.
@@ -33,6 +33,15 @@ def nearest(name: str, choices: Iterable[str]) -> str:
     """A sentence that offers the closest choice, or nothing."""
     matches = difflib.get_close_matches(name, sorted(choices), n=1, cutoff=0.6)
     return f" Did you mean {matches[0]}?" if matches else ""
+
+
+def _without_switches_as_numbers(config: Config[Any, Any], draft: Draft) -> Config[Any, Any]:
+    """pydantic would read `steps: true` as 1."""
+    checked = dict(flatten(config.plain()))
+    for key, value in flatten(draft.tree):
+        if isinstance(value, bool) and type(checked.get(key)) in (int, float):
+            raise InputError(f"{key} should be a number; it is {str(value).lower()}.")
+    return config
 
 
 def _wants_text(problem: Any) -> bool:

@@ -29,8 +29,11 @@ from raynpu.tracking.run_folder import RunFolder
 MOST_PARAMETERS_TO_EXPORT = 2_000_000_000
 
 
-def run_job(config: Config[Any, Any], fleet: Fleet, started: float) -> Result:
-    """`config` has a name, and `started` is the command's `time.monotonic()`."""
+def run_job(config: Config[Any, Any], fleet: Fleet, started: float, keep_fleet: bool = False) -> Result:
+    """`config` has a name, and `started` is the command's `time.monotonic()`.
+
+    The fleet's devices are given up as soon as training ends, unless `keep_fleet` says that it has more to do.
+    """
     console, plan, run = Console(), make_plan(config), open_run(config)
     store = CheckpointStore(run.location)
     store.scan()
@@ -43,7 +46,7 @@ def run_job(config: Config[Any, Any], fleet: Fleet, started: float) -> Result:
         with Lease(run.location, console.say) as lease:
             run.open()
             recorder = Recorder(plan, run, console, started)
-            return _conduct(plan, fleet, recorder, lease, initial_weights)
+            return _conduct(plan, fleet, recorder, lease, initial_weights, keep_fleet)
     except InputError:
         if is_new and recorder and not recorder.is_open:
             run.location.delete()
@@ -64,7 +67,9 @@ def open_run(config: Config[Any, Any]) -> RunFolder:
     return run
 
 
-def _conduct(plan: Plan, fleet: Fleet, recorder: Recorder, lease: Lease, initial_weights: str | None) -> Result:
+def _conduct(
+    plan: Plan, fleet: Fleet, recorder: Recorder, lease: Lease, initial_weights: str | None, keep_fleet: bool
+) -> Result:
     def on_damage(step: int, reason: str) -> None:
         recorder.warn("checkpoint_skipped", f"Skipping a checkpoint: {reason}.", step=step)
 
@@ -76,11 +81,13 @@ def _conduct(plan: Plan, fleet: Fleet, recorder: Recorder, lease: Lease, initial
             recorder.start_delivery()
         else:
             recorder.console.say(f"Run {recorder.run.name}, in {recorder.run.location}")
-            fleet.request()
+            if fleet.seats is None:
+                fleet.request()
             with stop_requests() as interrupted:
                 Supervisor(plan, fleet, store, recorder, lease, initial_weights).run(interrupted)
             recorder.console.close()
-            fleet.close(0)
+            if not keep_fleet:
+                fleet.close(0)
             sample = _export(plan, store, recorder)
         status = "finished"
     except BaseException as problem:

@@ -93,10 +93,15 @@ def stored_buffers(model: nn.Module) -> list[str]:
 
 def create_engine(model: nn.Module, options: EngineOptions) -> Engine:
     model.to(torch.float32)
+    engine: Engine
     if options.config.engine.stage:
         from raynpu.engines.zero import ZeroEngine
 
-        return ZeroEngine(model, options)
-    from raynpu.engines.ddp import DdpEngine
+        engine = ZeroEngine(model, options)
+    else:
+        from raynpu.engines.ddp import DdpEngine
 
-    return DdpEngine(model, options)
+        engine = DdpEngine(model, options)
+    # This creates the optimizer's state, before torch would create it in its own way.
+    engine.pieces()
+    return engine

@@ -33,6 +33,14 @@ def how_to_open(uri: str) -> str:
     return uri if uri.startswith("http") else f"mlflow ui --backend-store-uri {shlex.quote(uri)}"
 
 
+def configure_mlflow() -> None:
+    # MLflow's defaults let one call block for up to 20 minutes.
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "20")
+    os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
+    os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
+
+
 class Courier:
     def __init__(self, run: RunFolder, uri: str, experiment: str, say: Callable[[str], None]) -> None:
         self._run, self.uri, self._experiment, self._say = run, uri, experiment, say
@@ -41,6 +49,7 @@ class Courier:
         self._wake, self._closing, self._delivered, self._abandoned = (threading.Event() for _ in range(4))
         # When a call last got through, or None during work that may rightly take any time.
         self._progress_at: float | None = None
+        configure_mlflow()
         self._thread = threading.Thread(target=self._work, name="raynpu-mlflow", daemon=True)
         self._thread.start()
 
@@ -64,11 +73,6 @@ class Courier:
         return self._delivered.is_set()
 
     def _work(self) -> None:
-        # MLflow's defaults let one call block for up to 20 minutes.
-        os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
-        os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "20")
-        os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
-        os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
         while not self._abandoned.is_set():
             last_round = self._closing.is_set()
             if self._deliver() and last_round:

@@ -1,5 +1,6 @@
 """A rank's line to the driver: orders come in, and messages and heartbeats go out. All are JSON objects."""
 
+import ctypes
 import json
 import queue
 import sys
@@ -24,8 +25,10 @@ def receive(connection: Connection) -> Message:
 
 
 class Link:
-    def __init__(self, connection: Connection, on_exit: Callable[[int], None]) -> None:
+    def __init__(self, connection: Connection, on_exit: Callable[[int], None], step_cell: Any = None) -> None:
+        """`step_cell` is memory shared with the host, which can read it when this process no longer can."""
         self._connection, self._on_exit = connection, on_exit
+        self._step_cell = step_cell or ctypes.c_int64()
         self._sending = threading.Lock()
         self._orders: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._sender: Message = {}
@@ -47,6 +50,7 @@ class Link:
     def mark(self, phase: str, slow: bool = False, **facts: Any) -> None:
         """Record progress. Every rank marks the same places, so that their counts can be compared."""
         self.status = {**self.status, "mark": self.status["mark"] + 1, "phase": phase, "slow": slow, **facts}
+        self._step_cell.value = self.status["step"]
 
     def send(self, kind: str, **fields: Any) -> None:
         with self._sending, suppress(OSError):

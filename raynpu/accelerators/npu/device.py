@@ -54,10 +54,15 @@ class Npu(Accelerator):
             )
         return precision
 
+    def kernel_faults(self, precision: str) -> dict[str, str | None]:
+        return {} if self._saturates else fused.check(self.device, DTYPES[precision])
+
     def kernels(self, precision: str, warn: Callable[[str], None]) -> Kernels:
-        if not self._options.fused_ops or self._saturates:
-            return Kernels()
-        return fused.verified(self.device, DTYPES[precision], warn)
+        faults = self.kernel_faults(precision) if self._options.fused_ops else {}
+        for name, fault in faults.items():
+            if fault:
+                warn(f"The fused {name} is switched off: {fault}.")
+        return Kernels(**{name: fused.FUSED[name] for name, fault in faults.items() if not fault})
 
     def telemetry(self) -> dict[str, float]:
         mask = os.environ.get("ASCEND_RT_VISIBLE_DEVICES")

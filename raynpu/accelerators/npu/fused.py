@@ -8,7 +8,6 @@ import torch_npu
 from torch import Tensor
 
 from raynpu.accelerators import kernels
-from raynpu.accelerators.kernels import Kernels
 
 # The largest error, relative to the result's norm. Rounding stays several times below it.
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}
@@ -37,14 +36,6 @@ def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
 
 
 FUSED: dict[str, Any] = {"rms_norm": rms_norm, "rotary": rotary, "swiglu": swiglu, "cross_entropy": cross_entropy}
-
-
-def verified(device: torch.device, dtype: torch.dtype, warn: Callable[[str], None]) -> Kernels:
-    faults = check(device, dtype)
-    for name, fault in faults.items():
-        if fault:
-            warn(f"The fused {name} is switched off: {fault}.")
-    return Kernels(**{name: FUSED[name] for name, fault in faults.items() if not fault})
 
 
 def check(device: torch.device, dtype: torch.dtype) -> dict[str, str | None]:

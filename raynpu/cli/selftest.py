@@ -1,0 +1,50 @@
+"""`raynpu selftest`."""
+
+from typing import Annotated, Any
+
+import typer
+
+from raynpu.cli.common import AsJson, Layers, libraries_to_stderr, print_json, print_table
+
+
+def selftest(
+    layers: Layers = None,
+    acceptance: Annotated[bool, typer.Option("--acceptance", help="Also check training and fused operators.")] = False,
+    report: Annotated[
+        str | None, typer.Option(help="Write a report without host names here. --acceptance writes one anyway.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Prove that the cluster's collectives work, and measure them."""
+    from raynpu.config.loading import load_config
+    from raynpu.diagnostics.selftest import selftest, without_names
+    from raynpu.storage import Location
+
+    with libraries_to_stderr():
+        result = selftest(list(layers or []), acceptance)
+    target = Location.parse(report) if report else None
+    if acceptance and not target:
+        target = Location.parse(load_config(layers or []).run.storage) / "acceptance-report.json"
+    if as_json:
+        print_json(result | {"report": target and str(target)})
+    else:
+        _print(result, f" The report is {target}." if target else "")
+    if target:
+        target.write_json(without_names(result))
+    raise typer.Exit(0 if result["passed"] else 1)
+
+
+def _print(result: dict[str, Any], closing: str) -> None:
+    print_table([{name: value for name, value in d.items() if name != "node_rank"} for d in result["devices"]])
+    print_table(result["timings"])
+    print_table(
+        [
+            {name: stage[name] for name in ("engine", "loss_difference", "tolerance")}
+            for stage in result.get("training", [])
+        ]
+    )
+    for problem in result["problems"]:
+        print(problem["text"])
+    right = sum(check["passed"] for check in result["checks"])
+    verdict = "Passed" if result["passed"] else "FAILED"
+    print(f"{verdict}: {right} of {len(result['checks'])} checks are right on {result['workers']} ranks.{closing}")

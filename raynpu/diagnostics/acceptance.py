@@ -1,0 +1,83 @@
+"""Trains one small run on the cluster, a few steps under each engine, beside the same run on one CPU."""
+
+import secrets
+import time
+from typing import Any
+
+from raynpu.cluster.fleet import Fleet
+from raynpu.cluster.local import spawned_fleet
+from raynpu.config.layers import Layer
+from raynpu.config.loading import load_config
+from raynpu.config.schema import Config
+from raynpu.driver.job import open_run, run_job
+from raynpu.errors import InputError, RunFailed
+from raynpu.storage import Location
+from raynpu.tasks import section_types
+
+_STEPS = 3
+# Each stage resumes from the checkpoint of the one before, so that saving and resuming are tested too.
+_STAGES = [
+    ({"name": "ddp", "precision": "fp32"}, 1e-3),
+    *(({"name": "deepspeed", "zero_stage": stage, "precision": "fp32"}, 1e-3) for stage in (1, 2, 3)),
+    ({"name": "deepspeed", "zero_stage": 2, "precision": "auto"}, 3e-2),
+]
+_RUN = {
+    "task": "lm",
+    "model": {"family": "llama", "config": {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}},
+    "data": {"train": "builtin://python-docs", "seq_len": 16},
+    "schedule.name": "constant",
+    "eval.enabled": False,
+    "log.every": 1,
+    "mlflow.enabled": False,
+    "recovery.max_failures": 0,
+}
+
+
+def train_beside_cpu(layers: list[Layer], fleet: Fleet, workers: int) -> list[dict[str, Any]]:
+    name = f"acceptance-{secrets.token_hex(4)}"
+
+    def config_for(suffix: str, steps: int, *changes: Layer) -> Config[Any, Any]:
+        base = load_config(layers).plain()
+        kept = {section: base[section] for section in ("run", "cluster", "npu")}
+        length = {"run.name": name + suffix, "train": {"steps": steps, "batch_size": 2 * workers}}
+        return load_config([kept, _RUN, length, *changes], section_types)
+
+    on_cpu = config_for(
+        "-cpu", _STEPS * len(_STAGES), {"cluster": {"launcher": "local", "device": "cpu", "workers": 1}}
+    )
+    stages = []
+    try:
+        with spawned_fleet(on_cpu, "cpu", 1) as cpu:
+            reference = _losses(on_cpu, cpu)
+        for index, (engine, tolerance) in enumerate(_STAGES):
+            config = config_for("", _STEPS * (index + 1), {"engine": engine})
+            stages.append(_stage(config, fleet, reference, tolerance))
+    finally:
+        for suffix in ("", "-cpu"):
+            run = open_run(config_for(suffix, 1))
+            run.location.delete()
+            Location.parse(run.live).delete()
+    return stages
+
+
+def _stage(config: Config[Any, Any], fleet: Fleet, reference: dict[int, float], tolerance: float) -> dict[str, Any]:
+    label = f"{config.engine.label} {config.engine.precision}"
+    stage: dict[str, Any] = {"engine": label, "tolerance": tolerance, "loss_difference": None, "fault": None}
+    try:
+        losses = _losses(config, fleet)
+    except (InputError, RunFailed) as error:
+        return stage | {"fault": f"Training under {label} failed: {error}"}
+    steps = range(max(losses, default=0) - _STEPS + 1, (config.train.steps or 0) + 1)
+    events = [event for event, _ in open_run(config).events.read()]
+    stage["resumed_from"] = next((event["step"] for event in reversed(events) if event["event"] == "resumed"), None)
+    if not all(step in losses for step in steps):
+        return stage | {"fault": f"Training under {label} gave a loss that is not finite."}
+    stage["loss_difference"] = difference = max(abs(losses[step] - reference[step]) for step in steps)
+    if difference > tolerance:
+        stage["fault"] = f"Under {label} the loss differs from the CPU's by {difference:.2g}, beyond {tolerance:g}."
+    return stage
+
+
+def _losses(config: Config[Any, Any], fleet: Fleet) -> dict[int, float]:
+    run_job(config, fleet, time.monotonic(), keep_fleet=True)
+    return {row["step"]: row["train/loss"] for row, _ in open_run(config).metrics.read() if "train/loss" in row}

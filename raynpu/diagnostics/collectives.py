@@ -1,0 +1,187 @@
+"""The self-test's work in each rank: check every collective's result, then time them and the device."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from raynpu.accelerators.base import DTYPES
+from raynpu.training.worker import Worker
+
+LARGE_SHAPE = (32, 255, 255, 3)
+# The share of a tensor's bytes that crosses the busiest link, which makes rates comparable between group sizes.
+BUS_FACTORS: dict[str, Callable[[int], float]] = {
+    "all_reduce": lambda ranks: 2 * (ranks - 1) / ranks,
+    "all_gather": lambda ranks: (ranks - 1) / ranks,
+    "reduce_scatter": lambda ranks: (ranks - 1) / ranks,
+    "all_to_all": lambda ranks: (ranks - 1) / ranks,
+    "broadcast": lambda ranks: 1.0,
+    "send_receive": lambda ranks: 1.0,
+}
+_SIZES = (1 << 12, 1 << 18, 1 << 22, 1 << 25, 1 << 28)
+# A collective that takes longer than this is not timed at a larger size.
+_LONG_ENOUGH_S = 0.02
+_PERIOD, _PART = 4099, 1031
+
+
+def run(worker: Worker) -> dict[str, Any]:
+    test, accelerator = _RankTest(worker), worker.accelerator
+    worker.announce()
+    dtypes = {name: dtype for name, dtype in DTYPES.items() if name != "bf16" or accelerator.has_bf16()}
+    checks = [
+        test.check(name, label, dtype)
+        for label, dtype in (dtypes | {"int64": torch.int64}).items()
+        for name in BUS_FACTORS
+    ]
+    checks.append(test.check_large())
+    precision = accelerator.default_precision()
+    fused: dict[str, str | None] = {}
+    if worker.job.arguments["acceptance"]:
+        worker.link.mark("checking fused operators", slow=True)
+        fused = {
+            f"{name} {label}": fault for label in dtypes for name, fault in accelerator.kernel_faults(label).items()
+        }
+    return {
+        "checks": checks,
+        "timings": [timing for name in BUS_FACTORS for timing in test.time(name)] if worker.seat.size > 1 else [],
+        "link_s": test.time_link(),
+        "tflops": test.time_products(DTYPES[precision]),
+        "precision": precision,
+        "fused": fused,
+    }
+
+
+class _RankTest:
+    def __init__(self, worker: Worker) -> None:
+        self._link, self._world, self._accelerator = worker.link, worker.world, worker.accelerator
+        self._rank, self._size, self._device = self._world.rank, self._world.size, worker.accelerator.device
+        # Small whole numbers that differ by rank and position. Their sums are exact even in bf16, in any order.
+        self._patterns = torch.randint(-2, 3, (self._size, _PERIOD), generator=torch.Generator().manual_seed(0))
+        self._seen: set[str] = set()
+
+    def check(self, name: str, label: str, dtype: torch.dtype) -> dict[str, Any]:
+        """`wrong` lists the sources whose data arrived wrong here; None stands for a sum of all."""
+        self._mark(name, f"{name} in {label}")
+        rank, size = self._rank, self._size
+        mine, total = self._patterns[rank], self._patterns.sum(0)
+        # An int64 that was narrowed on the way loses this.
+        values = partial(self._values, dtype=dtype, factor=2**33 + 1 if dtype == torch.int64 else 1)
+        tensor = values(mine, 0, size * _PART).to(self._device)
+        parts = self._operation(name, tensor)().cpu().split(_PART)
+        expected: list[tuple[int | None, Tensor]] = {
+            "all_reduce": lambda: [(None, values(total, r * _PART, _PART)) for r in range(size)],
+            "all_gather": lambda: [(r, values(self._patterns[r], 0, _PART)) for r in range(size)],
+            "reduce_scatter": lambda: [(None, values(total, rank * _PART, _PART))],
+            "all_to_all": lambda: [(r, values(self._patterns[r], rank * _PART, _PART)) for r in range(size)],
+            "broadcast": lambda: [(0, values(self._patterns[0], r * _PART, _PART)) for r in range(size)],
+            "send_receive": lambda: [
+                ((rank - 1) % size, values(self._patterns[rank - 1], r * _PART, _PART)) for r in range(size)
+            ],
+        }[name]()
+        wrong = {
+            source for part, (source, wanted) in zip(parts, expected, strict=True) if not torch.equal(part, wanted)
+        }
+        return {"collective": name, "dtype": label, "wrong": list(wrong)}
+
+    def check_large(self) -> dict[str, Any]:
+        label, count = f"fp32 {'x'.join(map(str, LARGE_SHAPE))}", math.prod(LARGE_SHAPE)
+        self._mark("all_reduce", f"all_reduce in {label}")
+        tensor = self._values(self._patterns[self._rank], 0, count).view(LARGE_SHAPE).to(self._device)
+        dist.all_reduce(tensor)
+        is_right = torch.equal(tensor.cpu().flatten(), self._values(self._patterns.sum(0), 0, count))
+        return {"collective": "all_reduce", "dtype": label, "wrong": [] if is_right else [None]}
+
+    def time(self, name: str) -> list[dict[str, Any]]:
+        timings = []
+        for size in _SIZES:
+            self._mark(name, f"timing {name}")
+            tensor = torch.zeros(max(size // 4 // self._size, 1) * self._size, device=self._device)
+            seconds = max(self._world.gather(self._best_of(3, self._operation(name, tensor))))
+            rate = tensor.nbytes * BUS_FACTORS[name](self._size) / seconds / 1e9
+            timings.append({"collective": name, "bytes": size, "latency_ms": seconds * 1000, "bus_gb_per_s": rate})
+            if seconds > _LONG_ENOUGH_S and size >= _SIZES[1]:
+                break
+        return timings
+
+    def time_link(self) -> float | None:
+        """A round trip to the next rank. No rank is in two pairs at once, so a slow one delays only its own."""
+        tensor, seconds = torch.zeros(1 << 16, device=self._device), None
+        for turn in range(3 if self._size > 1 else 0):
+            self._mark("send_receive", "timing links")
+            self._world.gather(None)
+            if self._turn_of(self._rank) == turn:
+                after = (self._rank + 1) % self._size
+                seconds = self._best_of(5, lambda to=after: (dist.send(tensor, to), dist.recv(tensor, to)))  # type: ignore[misc]
+            elif self._turn_of(before := (self._rank - 1) % self._size) == turn:
+                self._best_of(5, lambda to=before: (dist.recv(tensor, to), dist.send(tensor, to)))  # type: ignore[misc]
+        return seconds
+
+    def time_products(self, dtype: torch.dtype) -> float:
+        """A node's ranks take turns, since they may share cores or a power budget."""
+        seat, tflops = self._world.seat, 0.0
+        for turn in range(max(self._world.gather(seat.local_size))):
+            self._link.mark("timing matrix products", slow=True)
+            width = 128
+            while turn == seat.local_rank and width < 8192:
+                width *= 2
+                matrix = torch.randn(width, width).to(self._device, dtype)
+                seconds = self._best_of(5, partial(torch.mm, matrix, matrix))
+                tflops = max(tflops, 2 * width**3 / seconds / 1e12)
+                if seconds > _LONG_ENOUGH_S / 4:
+                    break
+            self._world.gather(None)
+        return tflops
+
+    def _operation(self, name: str, tensor: Tensor) -> Callable[[], Tensor]:
+        output, part = torch.empty_like(tensor), len(tensor) // self._size
+        calls: dict[str, tuple[Callable[[], Any], Tensor]] = {
+            "all_reduce": (lambda: dist.all_reduce(tensor), tensor),
+            "all_gather": (lambda: dist.all_gather_into_tensor(output, tensor[:part]), output),
+            "reduce_scatter": (lambda: dist.reduce_scatter_tensor(output[:part], tensor), output[:part]),
+            "all_to_all": (lambda: dist.all_to_all_single(output, tensor), output),
+            "broadcast": (lambda: dist.broadcast(tensor, 0), tensor),
+            "send_receive": (lambda: self._pass_on(tensor, output), output),
+        }
+        call, result = calls[name]
+        return lambda: (call(), result)[1]
+
+    def _pass_on(self, tensor: Tensor, output: Tensor) -> None:
+        if self._size == 1:
+            output.copy_(tensor)
+            return
+        before = (self._rank - 1) % self._size
+        for turn in range(3):
+            if self._turn_of(self._rank) == turn:
+                dist.send(tensor, (self._rank + 1) % self._size)
+            elif self._turn_of(before) == turn:
+                dist.recv(output, before)
+
+    def _turn_of(self, sender: int) -> int:
+        """Neighbours on the ring never send in the same turn."""
+        return 2 if sender == self._size - 1 else sender % 2
+
+    def _best_of(self, repeats: int, call: Callable[[], Any]) -> float:
+        best = math.inf
+        for _ in range(repeats):
+            self._accelerator.synchronize()
+            started = time.perf_counter()
+            call()
+            self._accelerator.synchronize()
+            best = min(best, time.perf_counter() - started)
+        return best
+
+    def _mark(self, name: str, phase: str) -> None:
+        """A collective's first use sets up its connections, which takes long."""
+        self._link.mark(phase, slow=name not in self._seen)
+        self._seen.add(name)
+
+    @staticmethod
+    def _values(pattern: Tensor, start: int, count: int, dtype: torch.dtype = torch.float32, factor: int = 1) -> Tensor:
+        return (pattern * factor).to(dtype).roll(-start).repeat(-(-count // _PERIOD))[:count].clone()

@@ -1,0 +1,111 @@
+"""Checks each node's software and devices, the storage and MLflow. It must work where `import torch` fails."""
+
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from raynpu.accelerators.check import Check
+from raynpu.accelerators.npu import installation, node_checks
+from raynpu.cluster.nodes import Answer, Node, ask_each_node
+from raynpu.config.paths import in_job_upload
+from raynpu.config.schema import Config
+from raynpu.errors import InputError
+from raynpu.redaction import redact
+from raynpu.storage import Location
+from raynpu.tracking.courier import configure_mlflow, tracking_uri
+from raynpu.tracking.run_folder import RunFolder
+
+_SHARE_STORAGE = "Set run.storage to a path that every node mounts and may write to, or to a URI."
+
+
+@dataclass(frozen=True)
+class _Findings:
+    ascend: list[Check]
+    has_chips: bool
+    versions: dict[str, str]
+    sees_storage: bool
+
+
+def examine(config: Config[Any, Any]) -> list[tuple[str, Check]]:
+    """Each check with the node that it is about, or with "cluster"."""
+    with _probe(config.run.storage) as (probe, storage):
+        answers = ask_each_node(config.cluster, partial(_examine_node, probe, config.cluster.device == "npu"))
+    found = {answer.node.name: answer.value for answer in answers if answer.value}
+    some_have_chips = any(findings.has_chips for findings in found.values())
+    checks = [(answer.node.name, check) for answer in answers for check in _checks_of(answer, some_have_chips)]
+    if len(found) > 1:
+        checks.append(("cluster", node_checks.compare_versions({name: f.versions for name, f in found.items()})))
+    if storage.status == "ok" and (blind := [name for name, findings in found.items() if not findings.sees_storage]):
+        storage = Check("storage", "fail", f"{storage.detail}, but not seen on {', '.join(blind)}", _SHARE_STORAGE)
+    checks.append(("cluster", storage))
+    if config.mlflow.enabled:
+        checks.append(("cluster", _check_mlflow(config)))
+    return [(where, replace(check, detail=redact(check.detail))) for where, check in checks]
+
+
+def _examine_node(probe: str | None, wants_npu: bool, node: Node) -> _Findings:
+    is_ascend = wants_npu or bool(node.npus) or node_checks.is_ascend_node()
+    try:
+        sees_storage = probe is not None and Location.parse(probe).exists()
+    except (OSError, InputError):
+        sees_storage = False
+    return _Findings(
+        node_checks.check_node(ray_npu_count=node.npus) if is_ascend else [],
+        bool(node.npus or installation.device_files(installation.ROOT)),
+        node_checks.versions(),
+        sees_storage,
+    )
+
+
+def _checks_of(answer: Answer[_Findings], some_have_chips: bool) -> list[Check]:
+    findings = answer.value
+    if findings is None:
+        return [Check("node", "fail", str(answer.error), "Install raynpu in the Python that runs Ray on this node.")]
+    versions = findings.versions
+    installed = ", ".join(f"{name} {version}" for name, version in versions.items() if version != installation.ABSENT)
+    missing = [name for name in ("torch", "transformers") if versions[name] == installation.ABSENT]
+    software = Check("software", "ok", installed)
+    if missing:
+        software = Check("software", "fail", f"{' and '.join(missing)} missing", "Run `make install` on this node.")
+    # A head often runs the workers' image without having their chips.
+    if not findings.ascend or (some_have_chips and not findings.has_chips):
+        return [software, Check("ascend", "ok", "no NPU on this node, so its Ascend checks are left out")]
+    return [software, *findings.ascend]
+
+
+@contextmanager
+def _probe(storage: str) -> Iterator[tuple[str | None, Check]]:
+    """A file in the storage, for the nodes to look for."""
+    try:
+        probe = Location.parse(storage) / f".doctor-{uuid.uuid4().hex}"
+        probe.write([b"probe"])
+    except (OSError, InputError) as error:
+        yield None, Check("storage", "fail", f"cannot write to {storage}: {error}", _SHARE_STORAGE)
+        return
+    try:
+        if probe.is_local and in_job_upload(probe.path):
+            yield None, Check("storage", "fail", f"{probe.parent} vanishes with the job's upload", _SHARE_STORAGE)
+        else:
+            yield probe.address, Check("storage", "ok", f"{probe.parent} is writable")
+    finally:
+        with suppress(OSError):
+            probe.delete()
+
+
+def _check_mlflow(config: Config[Any, Any]) -> Check:
+    fix = "Start the server or correct mlflow.uri. Jobs train without it, and `raynpu sync` delivers their records."
+    try:
+        uri = tracking_uri(config.mlflow, RunFolder(Location.parse(config.run.storage) / "doctor"))
+        if uri.startswith("sqlite:///") and not os.path.exists(uri.removeprefix("sqlite:///")):
+            return Check("mlflow", "ok", f"the first job will create {uri}")
+        configure_mlflow()
+        from mlflow import MlflowClient
+
+        MlflowClient(uri).search_experiments(max_results=1)
+    except Exception as error:  # MLflow passes on the errors of every store and transport.
+        return Check("mlflow", "fail", " ".join(str(error).split())[:300], fix)
+    return Check("mlflow", "ok", f"{uri} answers")

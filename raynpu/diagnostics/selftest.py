@@ -1,0 +1,171 @@
+"""Proves that the cluster's collectives work, through the backend that training uses, and names the rank at fault."""
+
+from __future__ import annotations
+
+import json
+import re
+import socket
+import statistics
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from raynpu.api import driver_imports
+from raynpu.cluster import external
+from raynpu.cluster.attempt import Attempt
+from raynpu.cluster.fleet import open_fleet
+from raynpu.config.layers import Layer
+from raynpu.config.loading import load_config
+from raynpu.distributed.seat import Seat
+from raynpu.driver.signals import stop_requests
+from raynpu.errors import Interrupted
+from raynpu.redaction import redact_all
+from raynpu.tracking.console import Console
+from raynpu.training.job import Job
+from raynpu.training.link import Message
+
+# The batch bounds `workers: auto`, which should take every device here.
+_DEFAULTS = {"recovery": {"hang_timeout_s": 60, "slow_phase_timeout_s": 300}, "train.batch_size": 2**20}
+_SLOW_DEVICE, _SLOW_LINK, _NOTICEABLE_S = 0.5, 5.0, 0.01
+
+
+def selftest(layers: list[Layer], acceptance: bool) -> dict[str, Any]:
+    config, console = load_config(layers, defaults=[_DEFAULTS]), Console()
+    external.follow_unless_first(config)
+    started: dict[int, Message] = {}
+
+    def on_message(message: Message) -> None:
+        if message["kind"] == "started":
+            started[message["rank"]] = message
+        elif message["kind"] == "warning":
+            console.warn(message["text"])
+
+    with open_fleet(config) as fleet:
+        fleet.request()
+        with stop_requests() as interrupted:
+            seats = fleet.await_seats(console.say, interrupted)
+            console.say(f"Testing {len(seats)} x {seats[0].device}.")
+            attempt = Attempt(
+                fleet, seats, Job("raynpu.diagnostics.collectives:run", config.plain(), {"acceptance": acceptance})
+            )
+            attempt.run(on_message, interrupted)
+            if interrupted():
+                raise Interrupted("The self-test was interrupted.")
+        if attempt.failure and attempt.failure.cause == "input":
+            raise attempt.failure.as_error()
+        report = _report(attempt, started)
+        if acceptance and not report["problems"]:
+            with driver_imports(config):
+                from raynpu.diagnostics.acceptance import train_beside_cpu
+
+                report["training"] = train_beside_cpu(layers, fleet, len(seats))
+            report["problems"] += [
+                _problem(None, "training", run["fault"]) for run in report["training"] if run["fault"]
+            ]
+    return {"format_version": 1, "passed": not report["problems"], **redact_all(report)}
+
+
+def without_names(report: dict[str, Any]) -> dict[str, Any]:
+    """The report as one that can be sent to others: no host names, addresses or home folder."""
+    text = json.dumps(report).replace(json.dumps(str(Path.home()) + "/")[1:-1], "~/")
+    names = {device["node"]: f"node-{device['node_rank']}" for device in report["devices"]}
+    names |= {
+        name.partition("/")[0]: "host" for name in [*names, socket.gethostname()] if name.partition("/")[0] not in names
+    }
+    for name in sorted(names, key=len, reverse=True):
+        text = re.sub(rf"(?<![\w-]){re.escape(name)}(?![\w-])(?!\":)", names[name], text)
+    addresses = r"(?<![\w.])(\d{1,3}\.){3}\d{1,3}(?![\w.]\d)|(?<![\w:])[0-9a-f]{0,4}(:[0-9a-f]{0,4}){2,7}(?![\w:])"
+    # A version such as the driver's 24.1.0.1 looks like an address.
+    return dict(json.loads(re.sub(addresses, "ADDRESS", text))) | {"versions": report["versions"]}
+
+
+def _report(attempt: Attempt, started: dict[int, Message]) -> dict[str, Any]:
+    seats, failure = attempt.seats, attempt.failure
+    results = [] if failure else [attempt.outcomes[seat.rank] for seat in seats]
+    devices = [
+        {name: getattr(seat, name) for name in ("rank", "node", "node_rank", "device_id")}
+        | {name: started.get(seat.rank, {}).get(name) for name in ("device", "chip")}
+        | {name: results[seat.rank][name] for name in ("tflops", "precision", "link_s") if results}
+        for seat in seats
+    ]
+    first = started.get(0, {})
+    report = {
+        "workers": len(seats),
+        "backend": first.get("backend"),
+        "versions": first.get("versions"),
+        "devices": devices,
+    }
+    if failure:
+        kind = "stuck" if failure.cause == "hang" else "failed"
+        return report | {
+            "checks": [],
+            "timings": [],
+            "fused": {},
+            "problems": [_problem(failure.seat, kind, str(failure))],
+        }
+    checks = [
+        {
+            "collective": check["collective"],
+            "dtype": check["dtype"],
+            "passed": not any(r["checks"][i]["wrong"] for r in results),
+        }
+        for i, check in enumerate(results[0]["checks"])
+    ]
+    fused = [
+        _problem(seat, "fused", f"On {seat}, the fused {name} would be switched off: {fault}.")
+        for seat, result in zip(seats, results, strict=True)
+        for name, fault in result["fused"].items()
+        if fault
+    ]
+    problems = _wrong_ranks(seats, results) + _slow_ranks(seats, results) + fused
+    return report | {
+        "checks": checks,
+        "timings": results[0]["timings"],
+        "fused": results[0]["fused"],
+        "problems": problems,
+    }
+
+
+def _wrong_ranks(seats: list[Seat], results: list[Message]) -> list[dict[str, Any]]:
+    """A rank whose data reaches everyone wrong is at fault. Failing that, those that received something wrong are."""
+    receivers_of: defaultdict[int, set[int]] = defaultdict(set)
+    failed: defaultdict[int, list[str]] = defaultdict(list)
+    for rank, result in enumerate(results):
+        for check in result["checks"]:
+            failed[rank] += [f"{check['collective']} in {check['dtype']}"] * bool(check["wrong"])
+            for source in check["wrong"] if check["collective"] in ("all_gather", "all_to_all") else ():
+                receivers_of[source].add(rank)
+    everyone = set(range(len(seats)))
+    # With two ranks, one wrong arrival could be either end's fault, so the sender's own copy must be wrong too.
+    senders = [s for s, receivers in receivers_of.items() if len(receivers) > 1 and receivers | {s} == everyone]
+    if senders:
+        return [
+            _problem(seats[rank], "wrong", f"Worker {seats[rank]} sends wrong data to every rank.") for rank in senders
+        ]
+    return [
+        _problem(seats[rank], "wrong", f"Worker {seats[rank]} got wrong data in {len(names)} checks, first {names[0]}.")
+        for rank, names in failed.items()
+        if names
+    ]
+
+
+def _slow_ranks(seats: list[Seat], results: list[Message]) -> list[dict[str, Any]]:
+    usual_tflops = statistics.median_high(result["tflops"] for result in results)
+    links = [result["link_s"] or 0.0 for result in results]
+    slow_link = max(_SLOW_LINK * statistics.median_low(links), _NOTICEABLE_S)
+    problems = []
+    for seat, result in zip(seats, results, strict=True):
+        share = result["tflops"] / usual_tflops
+        if share < _SLOW_DEVICE:
+            problems.append(
+                _problem(seat, "slow", f"Worker {seat} multiplies matrices at {share:.0%} of the usual rate.")
+            )
+        # One slow link is what a node's edge looks like. Both slow is the rank.
+        elif min(links[seat.rank], links[seat.rank - 1]) > slow_link:
+            problems.append(_problem(seat, "slow", f"Worker {seat} has slow links to both of its neighbours."))
+    return problems
+
+
+def _problem(seat: Seat | None, kind: str, text: str) -> dict[str, Any]:
+    place = {"rank": seat.rank, "node": seat.node, "device_id": seat.device_id} if seat else {}
+    return {"kind": kind, "text": text, **place}

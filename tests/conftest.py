@@ -1,0 +1,48 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from tests import runs
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def isolated_environment(tmp_path_factory):
+    """No test reads or writes the developer's own runs, caches, clusters or servers."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RAYNPU_STORAGE", str(tmp_path_factory.mktemp("storage")))
+        patch.setenv("RAYNPU_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("PYTHONPATH", str(runs.ROOT), prepend=os.pathsep)
+        patch.setenv("CUDA_VISIBLE_DEVICES", "")
+        for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI", "OMP_NUM_THREADS", "JIT_COMPILE"):
+            patch.delenv(name, raising=False)
+        yield
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    if not os.environ.get("RAYNPU_TEST_DATA"):
+        pytest.skip("RAYNPU_TEST_DATA does not name the folder of real data files")
+    return Path(os.environ["RAYNPU_TEST_DATA"]).resolve()
+
+
+@pytest.fixture(scope="session")
+def warm_host(isolated_environment):
+    host = runs.SharedHost()
+    yield host
+    host.end()
+
+
+@pytest.fixture
+def train(warm_host, tmp_path):
+    """`train(*layers)` runs a job on local ranks, forked from one host that all tests share."""
+    return runs.Trainer(warm_host, tmp_path / "runs")
+
+
+@pytest.fixture(scope="module")
+def module_train(warm_host, tmp_path_factory):
+    return runs.Trainer(warm_host, tmp_path_factory.mktemp("runs"))

@@ -1,0 +1,189 @@
+"""Starting jobs, and reading what they leave."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+from raynpu.cluster.fleet import preload_for
+from raynpu.cluster.host import Host
+from raynpu.cluster.local import SpawnedFleet, local_seat
+from raynpu.config.loading import load_config
+from raynpu.tasks import section_types
+
+ROOT = Path(__file__).resolve().parents[1]
+ENGINES = {
+    "ddp": {"engine": {"name": "ddp"}},
+    **{f"zero{stage}": {"engine": {"name": "deepspeed", "zero_stage": stage}} for stage in (1, 2, 3)},
+}
+QUIET = {"mlflow.enabled": False, "log.every": 1}
+TOY = {"task": "tests.toy:ToyTask", "train": {"steps": 10, "batch_size": 7}, "optimizer.lr": 0.01}
+TINY_LM = {
+    "model.config": {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2},
+    "data": {"train": "builtin://python-docs", "seq_len": 16},
+    "train": {"steps": 4, "batch_size": 4},
+    "eval.max_samples": 8,
+}
+
+
+class SharedHost(Host):
+    def __init__(self):
+        models = [f"transformers.models.{name}.modeling_{name}" for name in ("gpt_neox", "llama", "gpt2")]
+        preload = preload_for(load_config(["engine.name=deepspeed"]), "cpu") + models
+        super().__init__("cpu", preload, dict(os.environ))
+
+    def close(self):
+        """It serves the next test too."""
+
+    def end(self):
+        super().close()
+
+
+class Trainer:
+    def __init__(self, host, storage):
+        self.host, self.storage = host, storage
+
+    def config(self, *layers, name="run", workers=1):
+        cluster = {"launcher": "local", "device": "cpu", "workers": workers}
+        base = {"run": {"name": name, "storage": str(self.storage)}, "cluster": cluster}
+        return load_config([base, QUIET, *layers], section_types)
+
+    def fleet(self, config):
+        workers = config.cluster.workers
+        return SpawnedFleet(config, [local_seat("cpu", rank, workers) for rank in range(workers)], self.host)
+
+    def __call__(self, *layers, name="run", workers=1):
+        from raynpu.driver.job import run_job
+
+        config = self.config(*layers, name=name, workers=workers)
+        with self.fleet(config) as fleet:
+            result = run_job(config, fleet, time.monotonic())
+        run = self.run(name)
+        run.returned = result
+        return run
+
+    def run(self, name="run"):
+        return Run(self.storage / name)
+
+
+class Run:
+    def __init__(self, folder):
+        self.folder = Path(folder)
+
+    def lines(self, name):
+        path = self.folder / name
+        return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+    def events(self, name):
+        return [event for event in self.lines("events.jsonl") if event["event"] == name]
+
+    def curve(self, metric="train/loss"):
+        return {row["step"]: row[metric] for row in self.lines("metrics.jsonl") if metric in row}
+
+    @property
+    def result(self):
+        return json.loads((self.folder / "result.json").read_text())
+
+    @property
+    def last_step(self):
+        return next((row["step"] for row in reversed(self.lines("metrics.jsonl"))), 0)
+
+    def checkpoints(self):
+        return sorted(int(path.parent.name[5:]) for path in self.folder.glob("checkpoints/*/manifest.json"))
+
+    def checkpoint(self, step=None):
+        return self.folder / "checkpoints" / f"step-{step or self.checkpoints()[-1]:08d}"
+
+    def tensors(self, step=None, prefix=""):
+        """Reads a checkpoint by its documented format, with the safetensors library and none of raynpu's code."""
+        import torch
+        from safetensors.torch import load_file
+
+        folder = self.checkpoint(step)
+        manifest = json.loads((folder / "manifest.json").read_text())
+        shards = [load_file(folder / file["name"]) for file in manifest["files"]]
+        return {
+            name.removeprefix(prefix): torch.cat(
+                [shards[file][name] for file, _, _ in sorted(tensor["pieces"], key=lambda piece: piece[1])]
+            ).view(tensor["shape"])
+            for name, tensor in manifest["tensors"].items()
+            if name.startswith(prefix)
+        }
+
+    def weights(self, step=None):
+        return self.tensors(step, "model/")
+
+    def worker_pid(self, rank):
+        return [event["pid"] for event in self.events("worker_started") if event["rank"] == rank][-1]
+
+
+def largest_difference(one, other):
+    assert one.keys() == other.keys() and one
+    return max(
+        float(abs(one[key] - other[key]).max() if hasattr(one[key], "max") else abs(one[key] - other[key]))
+        for key in one
+    )
+
+
+def overrides(*layers):
+    """Mappings as `key=value` arguments."""
+    from raynpu.config.layers import collect, flatten
+
+    return [f"{key}={json.dumps(value)}" for key, value in flatten(collect(layers).tree)]
+
+
+def raynpu_command(*arguments):
+    return [sys.executable, "-m", "raynpu", *map(str, arguments)]
+
+
+def run_raynpu(*arguments, env=None, **options):
+    command = raynpu_command(*arguments)
+    return subprocess.run(command, capture_output=True, text=True, env=os.environ | (env or {}), timeout=600, **options)
+
+
+@contextmanager
+def background(command, log, env=None, **options):
+    """A process whose output goes to `log`. It and its descendants are ended on leaving."""
+    with open(log, "a") as output:
+        process = subprocess.Popen(command, stdout=output, stderr=output, env=os.environ | (env or {}), **options)
+    try:
+        yield process
+    finally:
+        kill_tree(process.pid)
+        process.wait()
+
+
+def descendants(pid):
+    with suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).children(recursive=True)
+    return []
+
+
+def kill_tree(pid):
+    with suppress(psutil.NoSuchProcess):
+        for process in [psutil.Process(pid), *descendants(pid)]:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+
+
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def wait_until(condition, what, process=None, timeout_s=300):
+    """The limit only keeps a broken test from hanging."""
+    deadline = time.monotonic() + timeout_s
+    while True:
+        ended = process is not None and process.poll() is not None
+        if value := condition():
+            return value
+        assert not ended, f"the job ended with status {process.returncode} before {what}"
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.05)

@@ -1,0 +1,130 @@
+"""Real Ray clusters, MLflow servers and S3 servers on loopback. Each is ended by its process ids."""
+
+import json
+import os
+import secrets
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import urllib.request
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+from tests.runs import background, descendants, kill_tree, wait_until
+
+BIN = Path(sys.executable).parent
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def answers(url):
+    with suppress(OSError), urllib.request.urlopen(url, timeout=2):
+        return True
+    return False
+
+
+@contextmanager
+def mlflow_server(folder, port):
+    store = ["--backend-store-uri", f"sqlite:///{folder}/server.db", "--artifacts-destination", f"{folder}/artifacts"]
+    command = [BIN / "mlflow", "server", "--host=127.0.0.1", f"--port={port}", "--workers=1", *store]
+    quiet = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "MLFLOW_DISABLE_TELEMETRY": "true"}
+    with background(command, Path(folder, "server.log"), quiet) as server:
+        wait_until(lambda: answers(f"http://127.0.0.1:{port}/health"), "MLflow to start", server)
+        yield server
+
+
+@contextmanager
+def suspended(pid):
+    """The server's port stays open, and nothing answers."""
+    family = [psutil.Process(pid), *descendants(pid)]
+    for process in family:
+        process.suspend()
+    try:
+        yield
+    finally:
+        for process in family:
+            process.resume()
+
+
+@contextmanager
+def s3_server(folder, bucket):
+    port = free_port()
+    with background([BIN / "moto_server", "-H", "127.0.0.1", "-p", str(port)], Path(folder, "s3.log")) as server:
+        wait_until(lambda: answers(f"http://127.0.0.1:{port}/moto-api/"), "S3 to start", server)
+        urllib.request.urlopen(urllib.request.Request(f"http://127.0.0.1:{port}/{bucket}", method="PUT")).close()
+        yield f"127.0.0.1:{port}"
+
+
+class RayCluster(ExitStack):
+    """A head from `ray start`, with Ray's default token authentication. `env` lets a command reach it."""
+
+    def __init__(self, *head_arguments, env=None, dashboard=False, cwd=None, port=None):
+        super().__init__()
+        # Ray's socket paths must be short.
+        self.folder = Path(tempfile.mkdtemp(prefix="ray", dir="/tmp"))
+        self.callback(shutil.rmtree, self.folder, ignore_errors=True)
+        port = port or free_port()
+        self.address, self.dashboard = f"127.0.0.1:{port}", f"http://127.0.0.1:{free_port()}"
+        self.env = {
+            "RAY_TMPDIR": str(self.folder),
+            "RAY_AUTH_TOKEN": secrets.token_hex(32),
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
+        }
+        options = [f"--include-dashboard={dashboard}", f"--dashboard-port={self.dashboard.rpartition(':')[2]}"]
+        # A lost node is noticed in seconds, yet a busy one is not taken for lost.
+        health = {"health_check_period_ms": 1000, "health_check_failure_threshold": 3, "health_check_timeout_ms": 30000}
+        try:
+            self.head = self._start(
+                ["--head", f"--port={port}", f"--system-config={json.dumps(health)}", *options, *head_arguments],
+                env,
+                cwd,
+            )
+        except BaseException:
+            self.close()
+            raise
+        self.env["RAY_ADDRESS"] = self.address
+
+    def add_node(self, *arguments, env=None, prefix=()):
+        return self._start([f"--address={self.address}", *arguments], env, None, prefix)
+
+    def python(self, script, *arguments):
+        command = [sys.executable, "-c", script, *arguments]
+        return subprocess.run(command, env=os.environ | self.env, check=True, capture_output=True, text=True).stdout
+
+    def drain(self, node_prefix):
+        script = """
+import sys, time, ray
+from ray.core.generated.autoscaler_pb2 import DrainNodeReason
+ray.init()
+(node,) = [node["NodeID"] for node in ray.nodes() if node["NodeID"].startswith(sys.argv[1])]
+client, deadline_ms = ray._private.worker.global_worker.gcs_client, int(time.time() + 300) * 1000
+assert client.drain_node(node, DrainNodeReason.DRAIN_NODE_REASON_PREEMPTION, "test", deadline_ms)[0]
+"""
+        self.python(script, node_prefix)
+
+    def _start(self, arguments, env, cwd, prefix=()):
+        log = self.folder / f"node-{secrets.token_hex(4)}.log"
+        ports = ["--dashboard-agent-listen-port=0", "--min-worker-port=0", "--max-worker-port=0"]
+        command = [*prefix, BIN / "ray", "start", "--block", "--object-store-memory=100000000", *ports, *arguments]
+        variables = self.env | {"PYTHONUNBUFFERED": "1"} | (env or {})
+        node = self.enter_context(background(command, log, variables, cwd=cwd, start_new_session=True))
+        wait_until(lambda: "Ray runtime started" in log.read_text(), f"Ray to start; see {log}", node)
+        return node
+
+
+def lose_node_of(pid):
+    """Kill the raylet above a rank, and all below it."""
+    kill_tree(next(parent for parent in psutil.Process(pid).parents() if parent.name() == "raylet").pid)
+
+
+def npus(count):
+    return ["--num-cpus=1", f"--resources={json.dumps({'NPU': count})}"]

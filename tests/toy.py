@@ -1,0 +1,136 @@
+"""A quick task with everything that makes sharding awkward, and with faults on request."""
+
+import os
+import resource
+import signal
+import time
+from pathlib import Path
+
+import torch
+from pydantic import BaseModel
+from torch import nn
+
+import raynpu
+
+SYMBOLS, LENGTH = 11, 9
+
+
+class ToyModel(nn.Module):
+    """Odd sizes, a tied weight, a frozen layer and a buffer."""
+
+    def __init__(self, width, dropout):
+        super().__init__()
+        self.embed = nn.Embedding(SYMBOLS, width)
+        self.frozen = nn.Linear(width, 5).requires_grad_(False)
+        self.hidden = nn.Linear(5, width)
+        self.norm = nn.LayerNorm(width)
+        self.dropout = nn.Dropout(dropout)
+        self.out = nn.Linear(width, SYMBOLS)
+        self.out.weight = self.embed.weight
+        self.register_buffer("gain", torch.rand(width) / 4)
+
+    def forward(self, symbols):
+        values = self.embed(symbols)
+        return self.out(self.dropout(self.norm(values + self.hidden(self.frozen(values).tanh()))) * self.gain)
+
+
+class Fault(BaseModel):
+    # raise, mistake, memory, kill, hang, freeze, stop, slow, nan or full_disk.
+    kind: str
+    # Counted in this process's training passes, from 1.
+    at: int = 1
+    until: int | None = None
+    rank: int = 0
+    # With a path, it strikes once, and leaves that file.
+    once: str | None = None
+    seconds: float = 0.05
+
+
+class ToyTask(raynpu.Task):
+    class ModelConfig(BaseModel):
+        width: int = 7
+        dropout: float = 0.0
+
+    class DataConfig(BaseModel):
+        samples: int = 50
+        val_samples: int = 21
+        salt: int = 0
+        faults: list[Fault] = []
+        # A sample whose loss is a thousand times the usual.
+        poison: int | None = None
+        step_s: float = 0.0
+        eval_s: float = 0.0
+
+    passes = 0
+
+    def build_model(self):
+        return ToyModel(self.config.model.width, self.config.model.dropout)
+
+    def dataset(self, split):
+        data = self.config.data
+        count = {"train": data.samples, "val": data.val_samples}.get(split)
+        return make_samples(count, data.salt + len(split), data.poison if split == "train" else None) if count else None
+
+    def count_targets(self, batch):
+        return {"symbols": int((batch["targets"] >= 0).sum())}
+
+    def loss(self, model, batch):
+        total = summed_loss(model, batch)
+        time.sleep(self.config.data.step_s if model.training else self.config.data.eval_s)
+        self.passes += model.training
+        for fault in self.config.data.faults if model.training else ():
+            if fault.rank == int(os.environ["RANK"]) and fault.at <= self.passes <= (fault.until or fault.at):
+                total = strike(fault, total)
+        return {"symbols": total}
+
+
+def make_samples(count, seed, poison=None):
+    """Samples have from 1 to 9 targets, so that averaging averages would show."""
+    generator = torch.Generator().manual_seed(seed)
+    symbols = torch.randint(SYMBOLS, (count, LENGTH), generator=generator)
+    targets = (symbols * 3 + 1) % SYMBOLS
+    targets[torch.arange(LENGTH) > torch.randint(LENGTH, (count, 1), generator=generator)] = -100
+    return [
+        {
+            "symbols": symbols[index],
+            "targets": targets[index],
+            "weight": torch.tensor(1000.0 if index == poison else 1.0),
+        }
+        for index in range(count)
+    ]
+
+
+def summed_loss(model, batch):
+    logits = model(batch["symbols"]).float()
+    losses = nn.functional.cross_entropy(logits.flatten(0, 1), batch["targets"].flatten(), reduction="none")
+    return (losses.view(-1, LENGTH) * batch["weight"][:, None]).sum()
+
+
+def strike(fault, total):
+    if fault.once:
+        if Path(fault.once).exists():
+            return total
+        Path(fault.once).touch()
+    match fault.kind:
+        case "raise":
+            raise RuntimeError("the toy broke")
+        case "mistake":
+            raise TypeError("the toy is wrongly written")
+        case "memory":
+            torch.empty(2**60, dtype=torch.uint8)
+        case "kill" | "freeze" | "stop":
+            os.kill(os.getpid(), {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP, "stop": signal.SIGTERM}[fault.kind])
+        case "hang":
+            sleep_for_good()
+        case "slow":
+            time.sleep(fault.seconds)
+        case "nan":
+            return total * float("nan")
+        case "full_disk":
+            signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+            resource.setrlimit(resource.RLIMIT_FSIZE, (100, resource.RLIM_INFINITY))
+    return total
+
+
+def sleep_for_good():
+    time.sleep(3600)
