@@ -10,12 +10,17 @@ from typing import TYPE_CHECKING, Any
 from raynpu.errors import InputError, Interrupted, RunFailed
 
 if TYPE_CHECKING:
-    from raynpu.api import train
+    from raynpu.api import evaluate, train
     from raynpu.driver.result import Result
     from raynpu.tasks.base import Task
 
-__all__ = ["InputError", "Interrupted", "Result", "RunFailed", "Task", "train"]
-_HOMES = {"train": "raynpu.api", "Result": "raynpu.driver.result", "Task": "raynpu.tasks.base"}
+__all__ = ["InputError", "Interrupted", "Result", "RunFailed", "Task", "evaluate", "train"]
+_HOMES = {
+    "train": "raynpu.api",
+    "evaluate": "raynpu.api",
+    "Result": "raynpu.driver.result",
+    "Task": "raynpu.tasks.base",
+}
 
 os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
 os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")

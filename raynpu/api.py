@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import secrets
 import time
 from collections.abc import Iterable
@@ -11,7 +12,7 @@ from typing import Any
 from raynpu.accelerators.kinds import without_torch_npu
 from raynpu.cluster import external
 from raynpu.cluster.fleet import open_fleet
-from raynpu.config.layers import Layer
+from raynpu.config.layers import Layer, collect
 from raynpu.config.loading import load_config
 from raynpu.config.schema import Config
 from raynpu.driver.result import Result
@@ -27,22 +28,53 @@ def train(config: Layer, *overrides: Layer) -> Result:
     return run_training([config, *overrides])
 
 
+def evaluate(source: str | os.PathLike[str] | Result, *overrides: Layer) -> Result:
+    """Score a model on `data.val`, or on the part that `eval.split` names. Its own config is the base."""
+    layers, common = _named(list(overrides), [], "eval")
+    external.follow_unless_first(common)
+    with driver_imports(common):
+        from raynpu.driver.scoring import run_evaluation
+        from raynpu.driver.source import open_source
+
+        opened = open_source(str(source.checkpoint if isinstance(source, Result) else source), common)
+        config = load_config(layers, section_types, [opened.base_for(layers)])
+        with open_fleet(config) as fleet:
+            return run_evaluation(opened, config, fleet)
+
+
 def run_training(layers: list[Layer], defaults: Iterable[Layer] = ()) -> Result:
     started, defaults = time.monotonic(), list(defaults)
-    common = load_config(layers, defaults=defaults)
-    if common.run.name is None:
-        name = f"{common.task.rpartition(':')[2].lower()}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
-        layers = [*layers, f"run.name={name}"]
-        common = load_config(layers, defaults=defaults)
+    layers, common = _named(layers, defaults)
     external.follow_unless_first(common)
     # A local fleet starts its own imports now, beside the driver's.
     with open_fleet(common) as fleet, driver_imports(common):
         from raynpu.driver.job import run_job
 
-        return run_job(load_config(layers, section_types, defaults), fleet, started)
+        return run_job(training_config(layers, defaults), fleet, started)
+
+
+def training_config(layers: list[Layer], defaults: Iterable[Layer] = ()) -> Config[Any, Any]:
+    """With `train.init_from`, that SOURCE's model is the base. Once the run has begun, its own is."""
+    defaults = list(defaults)
+    common = load_config(layers, defaults=defaults)
+    if common.train.init_from:
+        from raynpu.driver.source import starting_point
+
+        model = starting_point(common).model_only(layers)
+        defaults = [{k: v for k, v in collect(defaults).tree.items() if k != "model"}, model]
+    return load_config(layers, section_types, defaults)
 
 
 def driver_imports(config: Config[Any, Any]) -> AbstractContextManager[None]:
     """A local run's driver is on the devices' node, and may share its process with a rank."""
     is_beside_devices = config.cluster.launcher == "local" and config.cluster.device != "cpu"
     return nullcontext() if is_beside_devices else without_torch_npu()
+
+
+def _named(layers: list[Layer], defaults: list[Layer], prefix: str = "") -> tuple[list[Layer], Config[Any, Any]]:
+    """The layers with a generated `run.name` if they have none, and the sections that every task has."""
+    common = load_config(layers, defaults=defaults)
+    if common.run.name:
+        return layers, common
+    prefix = prefix or common.task.rpartition(":")[2].lower()
+    return _named([*layers, f"run.name={prefix}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"], defaults)

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import psutil
 
+from raynpu.api import training_config
 from raynpu.cluster.fleet import preload_for
 from raynpu.cluster.host import Host
 from raynpu.cluster.local import SpawnedFleet, local_seat
 from raynpu.config.loading import load_config
-from raynpu.tasks import section_types
 
 ROOT = Path(__file__).resolve().parents[1]
 ENGINES = {
@@ -51,7 +51,7 @@ class Trainer:
     def config(self, *layers, name="run", workers=1):
         cluster = {"launcher": "local", "device": "cpu", "workers": workers}
         base = {"run": {"name": name, "storage": str(self.storage)}, "cluster": cluster}
-        return load_config([base, QUIET, *layers], section_types)
+        return training_config([base, QUIET, *layers])
 
     def fleet(self, config):
         workers = config.cluster.workers
@@ -66,6 +66,15 @@ class Trainer:
         run = self.run(name)
         run.returned = result
         return run
+
+    def evaluate(self, source, *layers, workers=1):
+        from raynpu.driver.scoring import run_evaluation
+        from raynpu.driver.source import open_task
+
+        cluster = {"launcher": "local", "device": "cpu", "workers": workers}
+        base = {"run": {"name": f"eval-{time.time_ns()}", "storage": str(self.storage)}, "cluster": cluster}
+        opened, task = open_task(str(source), [base, QUIET, *layers])
+        return run_evaluation(opened, task.config, self.fleet(task.config))
 
     def run(self, name="run"):
         return Run(self.storage / name)

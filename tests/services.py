@@ -117,7 +117,8 @@ assert client.drain_node(node, DrainNodeReason.DRAIN_NODE_REASON_PREEMPTION, "te
         command = [*prefix, BIN / "ray", "start", "--block", "--object-store-memory=100000000", *ports, *arguments]
         variables = self.env | {"PYTHONUNBUFFERED": "1"} | (env or {})
         node = self.enter_context(background(command, log, variables, cwd=cwd, start_new_session=True))
-        wait_until(lambda: "Ray runtime started" in log.read_text(), f"Ray to start; see {log}", node)
+        wait_until(lambda: "Ray runtime started" in log.read_text() or node.poll() is not None, "Ray to start")
+        assert node.poll() is None, log.read_text()
         return node
 
 

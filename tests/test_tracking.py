@@ -27,7 +27,8 @@ def runs_named(client, name, experiment="raynpu"):
 
 class TestSqlite:
     @pytest.fixture(scope="class")
-    def storage(self, tmp_path_factory):
+    @classmethod
+    def storage(cls, tmp_path_factory):
         return tmp_path_factory.mktemp("odd") / "my runs? 50% #1"
 
     @pytest.fixture
@@ -80,7 +81,8 @@ class TestSqlite:
 @pytest.mark.slow
 class TestServer:
     @pytest.fixture(scope="class")
-    def server(self, tmp_path_factory):
+    @classmethod
+    def server(cls, tmp_path_factory):
         port = services.free_port()
         with services.mlflow_server(tmp_path_factory.mktemp("mlflow"), port) as process:
             process.uri = f"http://127.0.0.1:{port}"

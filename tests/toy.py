@@ -1,5 +1,6 @@
 """A quick task with everything that makes sharding awkward, and with faults on request."""
 
+import json
 import os
 import resource
 import signal
@@ -58,10 +59,12 @@ class ToyTask(raynpu.Task):
         faults: list[Fault] = []
         # A sample whose loss is a thousand times the usual.
         poison: int | None = None
+        # Each rank writes its environment to this path plus its number.
+        environment_to: str | None = None
         step_s: float = 0.0
         eval_s: float = 0.0
 
-    passes = 0
+    passes, seed = 0, None
 
     def build_model(self):
         return ToyModel(self.config.model.width, self.config.model.dropout)
@@ -77,7 +80,11 @@ class ToyTask(raynpu.Task):
     def loss(self, model, batch):
         total = summed_loss(model, batch)
         time.sleep(self.config.data.step_s if model.training else self.config.data.eval_s)
-        self.passes += model.training
+        # An engine may run a micro-batch more than once, with the same seed.
+        self.passes += model.training and self.seed != torch.initial_seed()
+        self.seed = torch.initial_seed()
+        if self.passes == 1 and self.config.data.environment_to:
+            write_environment(self.config.data.environment_to + os.environ["RANK"])
         for fault in self.config.data.faults if model.training else ():
             if fault.rank == int(os.environ["RANK"]) and fault.at <= self.passes <= (fault.until or fault.at):
                 total = strike(fault, total)
@@ -104,6 +111,12 @@ def summed_loss(model, batch):
     logits = model(batch["symbols"]).float()
     losses = nn.functional.cross_entropy(logits.flatten(0, 1), batch["targets"].flatten(), reduction="none")
     return (losses.view(-1, LENGTH) * batch["weight"][:, None]).sum()
+
+
+def write_environment(path):
+    table = os.environ.get("RANK_TABLE_FILE")
+    extra = {"rank table": table and Path(table).read_text(), "jit compile": not torch.npu.is_jit_compile_false()}
+    Path(path).write_text(json.dumps(dict(os.environ) | extra))
 
 
 def strike(fault, total):

@@ -6,7 +6,7 @@ model:
     hidden_size: 128
     num_hidden_layers: 4
     num_attention_heads: 4
-    intermediate_size: 336
+    intermediate_size: 328
     tie_word_embeddings: true
 data: {tokenizer: bytes, seq_len: 64, split: "9,1,0"}
 train: {steps: 2000, batch_size: 12}

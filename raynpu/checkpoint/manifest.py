@@ -46,6 +46,7 @@ class Progress(Record):
     recent_losses: list[float] = []
     skipped_steps: list[int] = []
     smoothed_loss: float | None = None
+    best_score: float | None = None
     step_seconds: float = 0.0
 
 

@@ -8,6 +8,7 @@ import json
 import struct
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -41,7 +42,7 @@ def write_shard(target: Location, tensors: dict[str, torch.Tensor]) -> ShardFile
     checksum = xxhash.xxh3_64()
 
     def blocks() -> Iterator[Any]:
-        for part in (struct.pack("<Q", len(text)), text, *map(_bytes_of, tensors.values())):
+        for part in (memoryview(struct.pack("<Q", len(text)) + text), *map(_bytes_of, tensors.values())):
             for start in range(0, len(part), _BLOCK_BYTES):
                 checksum.update(block := part[start : start + _BLOCK_BYTES])
                 yield block
@@ -83,11 +84,20 @@ def fill(pieces: Iterable[Piece], folder: Location, manifest: Manifest) -> None:
             piece.data.copy_(values.view(piece.data.shape))
 
 
+def fill_with_weights(pieces: list[Piece], folder: Location, manifest: Manifest) -> None:
+    """As `fill`, with the weights that the run is judged by: the moving average, where it kept one."""
+    averaged = [replace(piece, name=piece.name.replace("model/", "ema/", 1)) for piece in pieces]
+    chosen = [piece if piece.name in manifest.tensors else live for piece, live in zip(averaged, pieces, strict=True)]
+    fill(chosen, folder, manifest)
+
+
 def read_weights(folder: Location, manifest: Manifest) -> dict[str, torch.Tensor]:
     """The model's whole tensors, by the names that its `state_dict` uses."""
     verify_shards(folder, manifest.files)
     weights = {name: torch.empty(t.shape, dtype=DTYPES[t.dtype]) for name, t in manifest.weights().items()}
-    fill([Piece(f"model/{name}", tuple(value.shape), value) for name, value in weights.items()], folder, manifest)
+    fill_with_weights(
+        [Piece(f"model/{name}", tuple(value.shape), value) for name, value in weights.items()], folder, manifest
+    )
     return weights
 
 

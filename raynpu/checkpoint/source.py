@@ -8,7 +8,7 @@ from raynpu.storage import Location
 
 def find_checkpoint(source: str) -> Location:
     folder = Location.parse(source.removesuffix("@best"))
-    if (folder / MANIFEST).exists():
+    if (folder / MANIFEST).exists() or folder.parent.name == "checkpoints":
         return folder
     store = CheckpointStore(folder)
     if not folder.is_folder() or not store.scan():

@@ -8,13 +8,16 @@ from typing import Any, NoReturn
 
 import typer
 
-from raynpu.cli import doctor, inspect, plan, rank_table, selftest, sync, train
+from raynpu.cli import doctor, evaluate, export, generate, inspect, plan, rank_table, selftest, sync, train
 from raynpu.errors import RaynpuError
 from raynpu.redaction import redact
 
 COMMANDS: list[Callable[..., Any]] = [
     train.train,
     plan.plan,
+    evaluate.evaluate,
+    export.export,
+    generate.generate,
     sync.sync,
     doctor.doctor,
     selftest.selftest,

@@ -13,6 +13,10 @@ Layers = Annotated[
     list[str] | None,
     typer.Argument(metavar="[CONFIG...] [key=value...]", help="YAML files, merged from left to right, then overrides."),
 ]
+SourceName = Annotated[
+    str,
+    typer.Argument(metavar="SOURCE", help="A run, RUN@best, a checkpoint, an MLflow address or a Hugging Face model."),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 
 

@@ -8,12 +8,11 @@ from raynpu.cli.common import AsJson, Layers, libraries_to_stderr, print_json, p
 def plan(layers: Layers = None, as_json: AsJson = False) -> None:
     """Check the config and the data, and print what the run would take. Starts no Ray."""
     from raynpu.accelerators.kinds import without_torch_npu
-    from raynpu.config.loading import load_config
+    from raynpu.api import training_config
     from raynpu.config.text import dump_yaml
-    from raynpu.tasks import section_types
 
     with libraries_to_stderr(), without_torch_npu():
-        config = load_config(layers or [], section_types)
+        config = training_config(list(layers or []))
         from raynpu.driver.plan import make_plan
 
         planned = make_plan(config)

@@ -128,7 +128,7 @@ class Attempt:
         self._exited.add(rank)
         self._watchdog.set_ended(rank)
         seat, code = self.seats[rank], message["code"]
-        step = message.get("step", self._watchdog.beats[rank]["step"])
+        step = message.get("step") or self._watchdog.beats[rank]["step"]
         if message["stack"]:
             latest = {"step": step, "detail": message["stack"]}
             self._failures = [replace(f, **latest) if f.seat == seat else f for f in self._failures]

@@ -154,12 +154,11 @@ def _kill(ranks: list[_Rank], dump: list[int]) -> None:
     asked = [rank for rank in ranks if rank.sender["rank"] in dump]
     for rank in ranks:
         rank.killed = not os.waitid(os.P_PID, rank.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-    for rank in asked:
-        os.kill(rank.pid, signal.SIGUSR1)
-        os.kill(rank.pid, signal.SIGCONT)
-    if asked:
-        time.sleep(0.3)
     for rank in ranks:
+        for number in (signal.SIGUSR1, signal.SIGCONT) if rank in asked else (signal.SIGKILL,):
+            os.kill(rank.pid, number)
+    for rank in asked:
+        time.sleep(0.2)
         os.kill(rank.pid, signal.SIGKILL)
 
 

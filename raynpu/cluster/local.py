@@ -8,7 +8,7 @@ import threading
 from contextlib import suppress
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection, wait
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from raynpu.accelerators.kinds import KINDS
 from raynpu.cluster.fleet import Fleet, preload_for, usable_cores
@@ -17,6 +17,9 @@ from raynpu.config.schema import Config
 from raynpu.distributed.seat import Seat
 from raynpu.errors import InputError, RunFailed
 from raynpu.training.link import Link, Message, receive, send
+
+if TYPE_CHECKING:
+    from raynpu.accelerators.base import Accelerator
 
 
 def local_fleet(config: Config[Any, Any]) -> Fleet:
@@ -61,10 +64,23 @@ def local_devices(config: Config[Any, Any]) -> tuple[str, int]:
     return kind, count
 
 
+def local_accelerator(config: Config[Any, Any]) -> Accelerator:
+    """This machine's first device, for work that needs no ranks."""
+    from raynpu.accelerators.base import accelerator_class
+
+    return accelerator_class(local_devices(config)[0])(0, config.npu)
+
+
 def local_seat(device: str, index: int, count: int, **placement: Any) -> Seat:
     mask = os.environ.get(KINDS[device].visible_devices or "", "").split(",")
     device_id = None if device == "cpu" else mask[index].strip() if index < len(mask) and mask[0] else str(index)
-    defaults = {"rank": index, "size": count, "node": socket.gethostname(), "node_rank": 0, "address": "127.0.0.1"}
+    defaults: dict[str, Any] = {
+        "rank": index,
+        "size": count,
+        "node": socket.gethostname(),
+        "node_rank": 0,
+        "address": "127.0.0.1",
+    }
     return Seat(
         local_rank=index,
         local_size=count,

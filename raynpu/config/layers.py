@@ -19,7 +19,13 @@ Layer = str | os.PathLike[str] | Mapping[str, Any] | BaseModel
 
 _OVERRIDE = re.compile(r"([\w-]+(?:\.[\w-]+)*)=(.*)", re.DOTALL)
 # Keys that are alternatives: setting one drops the others of earlier layers.
-_ALTERNATIVES = [("train", {"steps", "epochs"}), ("data", {"val", "split"})]
+_ALTERNATIVES = [
+    ("train", {"steps", "epochs"}),
+    ("data", {"val", "split"}),
+    ("schedule", {"warmup_steps", "warmup_epochs"}),
+    ("eval", {"every", "every_epochs"}),
+    ("checkpoint", {"every", "every_epochs"}),
+]
 
 
 @dataclass
@@ -77,7 +83,7 @@ def _read(layer: Layer) -> Tree:
     elif not os.path.exists(layer) and not re.search(r"/|\.(ya?ml|json)$", str(layer)):
         raise InputError(f"{redact(str(layer))} is neither a config file nor a key=value override.")
     else:
-        tree = nest(read_mapping(layer))
+        tree = nest(read_mapping(os.fspath(layer)))
     # A section whose lines are all commented out reads as null.
     return {name: value for name, value in tree.items() if value is not None or name not in Config.model_fields}
 
@@ -113,8 +119,7 @@ def _without_old_choices(earlier: Tree, later: Tree) -> Tree:
         return name in old and name in new and old[name] != new[name]
 
     if changes(kept, later, "task"):
-        kept.pop("model", None)
-        kept.pop("data", None)
+        kept = {name: value for name, value in kept.items() if name not in ("model", "data")}
     if changes(section(kept, "model"), section(later, "model"), "family"):
         kept["model"].pop("config", None)
     for name in ("optimizer", "schedule"):

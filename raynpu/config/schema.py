@@ -83,7 +83,7 @@ class ClusterConfig(Section):
 
 class NpuConfig(Section):
     jit_compile: bool = Field(
-        default_factory=lambda: os.environ.get("JIT_COMPILE") or False,  # type: ignore[arg-type]
+        default_factory=lambda: os.environ.get("JIT_COMPILE") or False,
         validate_default=True,
         description="Let CANN compile each operator for its shapes. The default is `JIT_COMPILE`, else false.",
     )
@@ -127,7 +127,8 @@ class TrainConfig(Section):
     batch_size: PositiveInt = key(32, "Samples in a step, over all workers.", le=2**24)
     micro_batch_size: PositiveInt | None = key(None, "The most that one device takes at once.")
     grad_clip: NonNegativeFloat | None = key(1.0, "The largest gradient norm; null or 0 for no clipping.")
-    init_from: str | None = key(None, "A run or checkpoint whose weights start this run, with a new optimizer.")
+    init_from: str | None = key(None, "A SOURCE whose model and weights start this run, with a new optimizer.")
+    ema_decay: Decay | None = key(None, "Keep a moving average of the weights, which is evaluated and exported.")
     loader_workers: NonNegativeInt = key(0, "Loading processes for each worker. With 0, one thread loads.", le=256)
 
     @model_validator(mode="before")
@@ -172,9 +173,24 @@ class SgdConfig(_Optimizer):
         return self
 
 
+class RmspropConfig(_Optimizer):
+    name: Literal["rmsprop"]
+    alpha: Decay = key(0.99, "Decay of the mean square.")
+    eps: PositiveFloat = key(1e-8, "Added to the denominator.")
+    momentum: Decay = key(0.0, "0 keeps no state for it.")
+
+
+class AdadeltaConfig(_Optimizer):
+    name: Literal["adadelta"]
+    rho: Decay = key(0.9, "Decay of the two mean squares.")
+    eps: PositiveFloat = key(1e-6, "Added to both.")
+
+
 class _Schedule(Section):
     warmup_steps: NonNegativeInt = key(0, "Steps over which the rate rises to its peak.")
-    warmup_shape: Literal["linear", "log"] = key("linear", "`log` is DeepSpeed's default.")
+    warmup_epochs: PositiveFloat | None = key(None, "The same in epochs, instead.")
+    warmup_shape: Literal["linear", "log", "constant"] = key("linear", "`constant` stays at `warmup_start`.")
+    warmup_start: Fraction = key(0.0, "Where the rise starts, as a share of the peak.")
 
 
 class ConstantSchedule(_Schedule):
@@ -193,19 +209,42 @@ class WsdSchedule(_Schedule):
     min_lr_ratio: Fraction = key(0.0, "The final rate as a share of the peak.")
 
 
-OptimizerConfig = AdamWConfig | AdamConfig | SgdConfig
-ScheduleConfig = DecaySchedule | WsdSchedule | ConstantSchedule
+class PolySchedule(DecaySchedule):
+    name: Literal["poly"]  # type: ignore[assignment]
+    power: PositiveFloat = key(0.9, "The rate follows the share of the decay that is left, to this power.")
+
+
+class StepSchedule(_Schedule):
+    name: Literal["step"]
+    milestones: tuple[PositiveInt, ...] = key((), "Steps after which the rate drops.")
+    milestone_epochs: tuple[PositiveFloat, ...] = key((), "The same in epochs.")
+    gamma: Fraction = key(0.1, "What each drop multiplies the rate by.")
+
+
+OptimizerConfig = AdamWConfig | AdamConfig | SgdConfig | RmspropConfig | AdadeltaConfig
+ScheduleConfig = DecaySchedule | WsdSchedule | PolySchedule | StepSchedule | ConstantSchedule
 
 
 class EvalConfig(Section):
     enabled: bool = key(True, "False switches evaluation off, the closing one too.")
     every: NonNegativeInt | None = key(500, "Steps between evaluations; null or 0 for the closing one only.")
+    every_epochs: PositiveFloat | None = key(None, "The same in epochs, instead.")
     split: Literal["val", "test"] = key("val", "The part of the data to score.")
     max_samples: PositiveInt | None = key(None, "Score only this many samples, from the start.")
+    benchmark: Literal["lambada"] | None = key(None, "`lm` only: score `data.val` as this benchmark.")
+    stride: PositiveInt | None = key(None, "`lm` only: slide the window by this many tokens, and score only those.")
+    scales: tuple[Annotated[float, Field(gt=0, le=4)], ...] = key(
+        (1.0,), "`segmentation` only: average the predictions at these scales.", min_length=1
+    )
+    flip: bool = key(False, "`segmentation` only: also average over the mirrored image.")
+    window: PositiveInt | tuple[PositiveInt, PositiveInt] | None = key(
+        None, "`segmentation` only: slide a window of this size, or `[height, width]`, overlapping by a third."
+    )
 
 
 class CheckpointConfig(Section):
     every: NonNegativeInt | None = key(500, "Steps between checkpoints; null or 0 for the closing one only.")
+    every_epochs: PositiveFloat | None = key(None, "The same in epochs, instead.")
     every_minutes: PositiveFloat | None = key(None, "Also save when this long has passed since the last save.")
     at: tuple[PositiveInt, ...] = key((), "Also save at these steps, and keep those for good.")
     keep: PositiveInt | None = key(3, "How many of the newest to keep, beside the best; null for all.")
@@ -214,6 +253,7 @@ class CheckpointConfig(Section):
 
 class LogConfig(Section):
     every: PositiveInt = key(10, "Steps between metric records.")
+    tensorboard: bool = key(False, "Also write the metrics to `tensorboard/` in the run folder.")
 
 
 class MlflowConfig(Section):
@@ -272,10 +312,10 @@ class Config(Section, Generic[ModelSection, DataSection]):
     """A whole run. The task supplies the types of `model` and `data`."""
 
     version: int = key(1, "The config format.", ge=1, le=1)
-    task: str = key("lm", "`lm`, or `package.module:Class` for a subclass of `raynpu.Task`.")
+    task: str = key("lm", "`lm`, `segmentation`, or `package.module:Class` for a subclass of `raynpu.Task`.")
     run: RunConfig = Field(default_factory=RunConfig)
     cluster: ClusterConfig = ClusterConfig()
-    npu: NpuConfig = Field(default={}, validate_default=True)  # type: ignore[assignment]
+    npu: NpuConfig = Field(default={}, validate_default=True)
     engine: EngineConfig = EngineConfig()
     train: TrainConfig = TrainConfig()
     optimizer: OptimizerConfig = Field(AdamWConfig(), discriminator="name")
@@ -286,8 +326,8 @@ class Config(Section, Generic[ModelSection, DataSection]):
     mlflow: MlflowConfig = MlflowConfig()
     recovery: RecoveryConfig = RecoveryConfig()
     profile: ProfileConfig = ProfileConfig()
-    model: ModelSection = Field(default={}, validate_default=True)  # type: ignore[assignment]
-    data: DataSection = Field(default={}, validate_default=True)  # type: ignore[assignment]
+    model: ModelSection = Field(default={}, validate_default=True)
+    data: DataSection = Field(default={}, validate_default=True)
 
     @field_validator("optimizer", "schedule", mode="before")
     @classmethod

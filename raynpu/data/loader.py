@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 from torch.utils.data import DataLoader, Dataset
 
 from raynpu.data.layout import BatchLayout
-from raynpu.data.order import sample_at
+from raynpu.data.order import derive_seed, sample_at
 
 _BATCHES_AHEAD = 2
 
@@ -39,6 +39,8 @@ class Batches(Dataset[list[MicroBatch]]):
     rank: int
     seed: int | None = None
     limit: int | None = None
+    # Takes a sample and a seed of its position.
+    augment: Callable[[Any, int], Any] | None = None
 
     def __getitem__(self, index: int) -> list[MicroBatch]:
         first = index * self.layout.batch_size
@@ -50,7 +52,10 @@ class Batches(Dataset[list[MicroBatch]]):
         return micro_batches
 
     def _sample(self, position: int) -> Any:
-        return self.samples[position if self.seed is None else sample_at(position, len(self.samples), self.seed)]
+        if self.seed is None:
+            return self.samples[position]
+        sample = self.samples[sample_at(position, len(self.samples), self.seed)]
+        return self.augment(sample, derive_seed("augment", self.seed, position)) if self.augment else sample
 
 
 def prefetch(batches: Batches, indices: Iterable[int], processes: int) -> Generator[list[MicroBatch], None, None]:

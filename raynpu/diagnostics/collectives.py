@@ -75,16 +75,20 @@ class _RankTest:
         values = partial(self._values, dtype=dtype, factor=2**33 + 1 if dtype == torch.int64 else 1)
         tensor = values(mine, 0, size * _PART).to(self._device)
         parts = self._operation(name, tensor)().cpu().split(_PART)
-        expected: list[tuple[int | None, Tensor]] = {
-            "all_reduce": lambda: [(None, values(total, r * _PART, _PART)) for r in range(size)],
-            "all_gather": lambda: [(r, values(self._patterns[r], 0, _PART)) for r in range(size)],
-            "reduce_scatter": lambda: [(None, values(total, rank * _PART, _PART))],
-            "all_to_all": lambda: [(r, values(self._patterns[r], rank * _PART, _PART)) for r in range(size)],
-            "broadcast": lambda: [(0, values(self._patterns[0], r * _PART, _PART)) for r in range(size)],
-            "send_receive": lambda: [
-                ((rank - 1) % size, values(self._patterns[rank - 1], r * _PART, _PART)) for r in range(size)
-            ],
-        }[name]()
+        # Each part of the result: the rank that it comes from, and where it starts in that rank's tensor.
+        everyone = range(size)
+        origins: dict[str, list[tuple[int | None, int]]] = {
+            "all_reduce": [(None, part) for part in everyone],
+            "all_gather": [(source, 0) for source in everyone],
+            "reduce_scatter": [(None, rank)],
+            "all_to_all": [(source, rank) for source in everyone],
+            "broadcast": [(0, part) for part in everyone],
+            "send_receive": [((rank - 1) % size, part) for part in everyone],
+        }
+        expected = [
+            (source, values(total if source is None else self._patterns[source], part * _PART, _PART))
+            for source, part in origins[name]
+        ]
         wrong = {
             source for part, (source, wanted) in zip(parts, expected, strict=True) if not torch.equal(part, wanted)
         }

@@ -54,7 +54,7 @@ def selftest(layers: list[Layer], acceptance: bool) -> dict[str, Any]:
         if attempt.failure and attempt.failure.cause == "input":
             raise attempt.failure.as_error()
         report = _report(attempt, started)
-        if acceptance and not report["problems"]:
+        if acceptance and all(problem["kind"] in ("slow", "fused") for problem in report["problems"]):
             with driver_imports(config):
                 from raynpu.diagnostics.acceptance import train_beside_cpu
 

@@ -25,7 +25,7 @@ class World:
         timeout = timedelta(seconds=timeout_s)
         dist.init_process_group(accelerator.backend, store=store, rank=seat.rank, world_size=seat.size, timeout=timeout)
         self._group: Any = dist.group.WORLD
-        self._control = (
+        self._control: Any = (
             self._group if accelerator.backend == "gloo" else dist.new_group(backend="gloo", timeout=timeout)
         )
 

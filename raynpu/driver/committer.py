@@ -62,7 +62,6 @@ class Committer:
     def _commit(self, step: int, shards: list[Message], layout: dict[str, Any]) -> None:
         facts, task = shards[0]["facts"], self._plan.task
         metrics = None if facts["metrics"] is None else finite(facts["metrics"])
-        score = (metrics or {}).get(f"{self._plan.config.eval.split}/{task.best_metric}")
         try:
             for shard in shards:
                 if "error" in shard:
@@ -73,7 +72,7 @@ class Committer:
                 step=step,
                 progress=facts["progress"],
                 metrics=metrics,
-                score=-score if score is not None and task.higher_is_better else score,
+                score=task._score(metrics),
                 identity=self._plan.identity,
                 layout=layout,
                 config=redact_all(self._plan.config.plain()),

@@ -7,15 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from raynpu.checkpoint.manifest import DamagedCheckpoint
-from raynpu.checkpoint.shards import read_weights, verify_shards
+from raynpu.checkpoint.shards import verify_shards
 from raynpu.checkpoint.store import CheckpointStore
 from raynpu.cluster.fleet import Fleet
 from raynpu.config.paths import in_job_upload
 from raynpu.config.schema import Config
+from raynpu.driver.export import write_model
 from raynpu.driver.plan import Plan, make_plan
 from raynpu.driver.recorder import Recorder
 from raynpu.driver.result import Result
 from raynpu.driver.signals import stop_requests
+from raynpu.driver.source import Source
 from raynpu.driver.supervisor import Supervisor
 from raynpu.errors import InputError, Interrupted
 from raynpu.redaction import redact
@@ -40,18 +42,14 @@ def run_job(config: Config[Any, Any], fleet: Fleet, started: float, keep_fleet: 
     if store.latest is not None:
         plan.check_resume(store.manifest(store.latest))
     initial_weights = plan.initial_weights() if store.latest is None else None
-    is_new = not run.location.exists()
     recorder = None
-    try:
-        with Lease(run.location, console.say) as lease:
-            run.open()
-            recorder = Recorder(plan, run, console, started)
-            return _conduct(plan, fleet, recorder, lease, initial_weights, keep_fleet)
-    except InputError:
-        if is_new and recorder and not recorder.is_open:
-            run.location.delete()
-            Location.parse(run.live).delete()
-        raise
+    with (
+        run.removed_unless_used(lambda: bool(recorder and recorder.is_open)),
+        Lease(run.location, console.say) as lease,
+    ):
+        run.open()
+        recorder = Recorder(plan, run, console, started)
+        return _conduct(plan, fleet, recorder, lease, initial_weights, keep_fleet)
 
 
 def open_run(config: Config[Any, Any]) -> RunFolder:
@@ -68,7 +66,7 @@ def open_run(config: Config[Any, Any]) -> RunFolder:
 
 
 def _conduct(
-    plan: Plan, fleet: Fleet, recorder: Recorder, lease: Lease, initial_weights: str | None, keep_fleet: bool
+    plan: Plan, fleet: Fleet, recorder: Recorder, lease: Lease, initial_weights: Source | None, keep_fleet: bool
 ) -> Result:
     def on_damage(step: int, reason: str) -> None:
         recorder.warn("checkpoint_skipped", f"Skipping a checkpoint: {reason}.", step=step)
@@ -131,14 +129,14 @@ def _export(plan: Plan, store: CheckpointStore, recorder: Recorder) -> str | Non
     step = store.latest
     assert step is not None
     if plan.parameters > MOST_PARAMETERS_TO_EXPORT:
-        recorder.console.say(f"A model above {MOST_PARAMETERS_TO_EXPORT:,} parameters is logged by its address only.")
+        recorder.console.say(f"A model above {MOST_PARAMETERS_TO_EXPORT:,} parameters is left to `raynpu export`.")
         return None
     try:
         with tempfile.TemporaryDirectory(prefix="raynpu-") as folder:
-            export = plan.task._export(read_weights(store.folder(step), store.manifest(step)), Path(folder))
+            model = write_model(plan.task, Source({}, store.folder(step), step=step), Path(folder))
             Location.parse(folder).copy_to(recorder.run.location / "model")
+        recorder.run.event("model_exported", step=step, loader_module=plan.task._loader_module)
+        return plan.task._sample(model)
     except (OSError, MemoryError, RuntimeError, DamagedCheckpoint) as error:
         recorder.warn("warning", f"The final model could not be exported: {error}")
         return None
-    recorder.run.event("model_exported", step=step, loader_module=export.loader_module)
-    return export.sample

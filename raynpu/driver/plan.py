@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from raynpu.accelerators.npu import rank_table
 from raynpu.checkpoint.manifest import Manifest, read_manifest
-from raynpu.checkpoint.source import find_checkpoint
 from raynpu.config.deepspeed_json import DeepSpeedFile
+from raynpu.config.epochs import in_steps
 from raynpu.config.schema import Config
 from raynpu.data.layout import BatchLayout
+from raynpu.driver.source import Source, open_source
 from raynpu.engines.base import stored_buffers
 from raynpu.errors import InputError
 from raynpu.optim.optimizers import state_names
@@ -19,6 +20,8 @@ from raynpu.redaction import redact_all
 from raynpu.tasks import task_class
 
 if TYPE_CHECKING:
+    from torch import nn
+
     from raynpu.tasks.base import SampleCost, Task
 
 
@@ -54,7 +57,7 @@ class Plan:
             for key, now in self.identity.items()
             if stored.get(key, now) != now
         ]
-        changes += self._shape_changes(manifest)
+        changes += filter(None, [shape_change(manifest, self.shapes)])
         needed = {f"optimizer/{key}/{name}" for key in state_names(self.config.optimizer) for name in self.trainable}
         if not changes and (missing := sorted(needed - manifest.tensors.keys())):
             changes.append(f"the checkpoint has no {missing[0]}")
@@ -64,19 +67,19 @@ class Plan:
                 "Undo the change, or choose a new run.name and set train.init_from to start from these weights."
             )
 
-    def initial_weights(self) -> str | None:
-        """The address of the checkpoint that `train.init_from` names, once it is known to fit."""
-        source = self.config.train.init_from
-        if source is None:
+    def initial_weights(self) -> Source | None:
+        """What `train.init_from` names, once it is known to fit."""
+        if self.config.train.init_from is None:
             return None
-        folder = find_checkpoint(source)
-        if changes := self._shape_changes(read_manifest(folder)):
-            raise InputError(f"train.init_from={folder} does not fit this model: {changes[0]}.")
-        return folder.address
+        source = open_source(self.config.train.init_from, self.config)
+        if source.checkpoint and (change := shape_change(read_manifest(source.checkpoint), self.shapes)):
+            raise InputError(f"train.init_from={source} does not fit this model: {change}.")
+        return source
 
     def check_workers(self, workers: int) -> None:
         accumulation = self.deepspeed and self.deepspeed.accumulation()
         layout = self.layout(workers)
+        self.task._check_layout(layout)
         if accumulation and accumulation != layout.micro_batches:
             raise InputError(
                 f"gradient_accumulation_steps={accumulation} in {self.config.engine.deepspeed_config} contradicts "
@@ -128,20 +131,26 @@ class Plan:
         }
         return {name: size / 2**20 for name, size in (sizes | {"total": sum(sizes.values())}).items()}
 
-    def _shape_changes(self, manifest: Manifest) -> list[str]:
-        stored = {name: tensor.shape for name, tensor in manifest.weights().items()}
-        for name in sorted(stored.keys() | self.shapes.keys()):
-            if stored.get(name) != self.shapes.get(name):
-                then, now = (list(shapes[name]) if name in shapes else "absent" for shapes in (stored, self.shapes))
-                return [f"the model's shape has changed ({name} was {then} and is now {now})"]
-        return []
+
+def shapes_of(outline: nn.Module) -> dict[str, tuple[int, ...]]:
+    tensors = dict(outline.named_parameters()) | {name: outline.get_buffer(name) for name in stored_buffers(outline)}
+    return {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+
+
+def shape_change(manifest: Manifest, shapes: dict[str, tuple[int, ...]]) -> str | None:
+    stored = {name: tensor.shape for name, tensor in manifest.weights().items()}
+    for name in sorted(stored.keys() | shapes.keys()):
+        if stored.get(name) != shapes.get(name):
+            then, now = (list(known[name]) if name in known else "absent" for known in (stored, shapes))
+            return f"the model's shape has changed ({name} was {then} and is now {now})"
+    return None
 
 
 def make_plan(config: Config[Any, Any]) -> Plan:
     if config.cluster.rank_table:
         rank_table.load(config.cluster.rank_table)
     task = task_class(config.task)(config)
-    task._check_data()
+    task._check_data(["train", config.eval.split] if config.eval.enabled else ["train"])
     samples = task.dataset("train")
     if samples is None or not len(samples):
         raise InputError("There is nothing to train on. Set data.train, such as data.train=corpus.txt.")
@@ -149,14 +158,13 @@ def make_plan(config: Config[Any, Any]) -> Plan:
         raise InputError("eval.split=test, and the data has no test part. Set data.split, such as data.split=98,1,1.")
     outline = task._outline()
     parameters = dict(outline.named_parameters())
-    tensors = parameters | {name: outline.get_buffer(name) for name in stored_buffers(outline)}
     plan = Plan(
         config,
         task,
-        steps=config.train.steps or math.ceil((config.train.epochs or 0) * len(samples) / config.train.batch_size),
+        steps=in_steps(config, len(samples)).train.steps or 0,
         samples=len(samples),
         fingerprint=task.fingerprint(),
-        shapes={name: tuple(tensor.shape) for name, tensor in tensors.items()},
+        shapes=shapes_of(outline),
         trainable=[name for name, parameter in parameters.items() if parameter.requires_grad],
         parameters=sum(parameter.numel() for parameter in parameters.values()),
         cost=task._sample_cost(outline),

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import subprocess
+import tempfile
 import time
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from raynpu.accelerators.npu.node_checks import versions
@@ -15,6 +17,7 @@ from raynpu.tracking.console import Console
 from raynpu.tracking.courier import Courier, tracking_uri
 from raynpu.tracking.goodput import Goodput
 from raynpu.tracking.run_folder import RunFolder, finite
+from raynpu.tracking.tensorboard import TensorBoard
 from raynpu.training.link import Message
 
 _RESULT_EVERY_S = 5
@@ -29,6 +32,7 @@ class Recorder:
         self.goodput = Goodput(self.result.get("seconds", {}), started)
         self.mlflow_uri = tracking_uri(plan.config.mlflow, run) if plan.config.mlflow.enabled else None
         self.is_open = False
+        self._board = TensorBoard(run.live / "tensorboard") if plan.config.log.tensorboard else None
         self._courier: Courier | None = None
         self._warned: set[str] = set()
         self._written_at = 0.0
@@ -43,6 +47,9 @@ class Recorder:
         self.run.event(
             "job_started", versions=self.versions, git_commit=_git_commit(), parameters=self._plan.parameters
         )
+        with tempfile.TemporaryDirectory(prefix="raynpu-") as folder:
+            self._plan.task._keep_with_run(Path(folder))
+            Location.parse(folder).copy_to(self.run.location)
         self.result.pop("error", None)
         self.set_status("running")
         self.start_delivery()
@@ -98,6 +105,8 @@ class Recorder:
         self.goodput.report(message["spent"], message["kept_s"])
         if metrics:
             self.run.metrics.append({"step": step, "time": message["time"], **metrics})
+            if self._board:
+                self._board.write(step, message["time"], metrics)
         self.result |= {"step": step, "metrics": self.result["metrics"] | metrics}
         self.console.progress(step, self._plan.steps, message["smoothed_loss"], metrics)
         if time.monotonic() - self._written_at > _RESULT_EVERY_S:
@@ -114,6 +123,8 @@ class Recorder:
         self.run.event("checkpoint_saved", step=step, path=str(folder))
 
     def close(self, status: str, error: str | None) -> None:
+        if self._board:
+            self._board.close()
         if self.is_open:
             share = self.goodput.share()
             if self.result["step"]:

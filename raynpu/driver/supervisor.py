@@ -14,6 +14,7 @@ from raynpu.distributed.seat import Seat
 from raynpu.driver.committer import Committer
 from raynpu.driver.plan import Plan
 from raynpu.driver.recorder import Recorder
+from raynpu.driver.source import Source
 from raynpu.errors import Interrupted, RunFailed
 from raynpu.tracking.lease import Lease
 from raynpu.training.job import Job, TrainArguments
@@ -28,7 +29,7 @@ class Supervisor:
         store: CheckpointStore,
         recorder: Recorder,
         lease: Lease,
-        initial_weights: str | None,
+        initial_weights: Source | None,
     ) -> None:
         self._plan, self._fleet, self._store, self._recorder, self._lease = plan, fleet, store, recorder, lease
         self._initial_weights, self._recovery = initial_weights, plan.config.recovery
@@ -148,7 +149,7 @@ class Supervisor:
             tag=uuid.uuid4().hex[:8],
             checkpoints=sorted(usable, reverse=True),
             skipped_steps=skipped,
-            init_from=self._initial_weights,
+            init_from=self._initial_weights.for_workers if self._initial_weights else None,
             deepspeed_tuning=plan.deepspeed.tuning() if plan.deepspeed else {},
             sample_tokens=plan.cost.tokens,
             sample_flops=plan.cost.flops,
@@ -176,6 +177,8 @@ class Supervisor:
                 self._sound = message["sound"]
                 if self._sound:
                     self._committer.note_sound_step(message["step"])
+            case "snapshot":
+                recorder.run.event("snapshot_taken", step=message["step"], held_s=message["held_s"])
             case "shard":
                 self._committer.add(message, len(self._seats))
             case "straggler":

@@ -1,10 +1,10 @@
-"""What the training loop needs from an engine."""
+"""What evaluation and the training loop need from an engine."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -26,7 +26,9 @@ class EngineOptions:
     world: World
     precision: str
     layout: BatchLayout
-    deepspeed_tuning: dict[str, Any]
+    # A parameter's share of the learning rate, by its name.
+    rate_factor: Callable[[str], float]
+    deepspeed_tuning: dict[str, Any] = field(default_factory=dict)
 
 
 class Host(nn.Module):
@@ -40,13 +42,57 @@ class Host(nn.Module):
         return function(self.model)
 
 
-class Engine(ABC):
-    optimizer: Optimizer
+class Replica:
+    """A model on this rank's device, with nothing to train it."""
 
     def __init__(self, model: nn.Module, options: EngineOptions) -> None:
         self.model, self.options, self.world = model, options, options.world
         self._buffer_names = stored_buffers(model)
         self._shapes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
+        self._place(model.float())
+
+    def infer(self, function: Forward) -> Any:
+        """`function(model)` without gradients. Every rank must call this equally often."""
+        with torch.no_grad(), self._autocast():
+            return function(self.model)
+
+    def pieces(self) -> list[Piece]:
+        """This rank's state: fp32 weights as `model/NAME`, and an optimizer's as `optimizer/KEY/NAME`."""
+        buffers = [
+            Piece(f"model/{name}", tuple(buffer.shape), buffer, spread="own") for name, buffer in self._buffers()
+        ]
+        return [*self._parameter_pieces(), *buffers]
+
+    def weights(self) -> list[Piece]:
+        return [piece for piece in self.pieces() if piece.name.startswith("model/")]
+
+    def refresh(self) -> None:
+        """Bring the working weights in line after `pieces` were written to."""
+
+    def share_buffers(self) -> None:
+        """Give every rank rank 0's running statistics, which are the ones that a checkpoint holds."""
+        if self.world.size > 1:
+            for _, buffer in self._buffers():
+                dist.broadcast(buffer, src=0)
+
+    def _place(self, model: nn.Module) -> None:
+        model.to(self.world.accelerator.device)
+
+    def _parameter_pieces(self) -> Iterator[Piece]:
+        for name, parameter in self.model.named_parameters():
+            yield Piece(f"model/{name}", self._shapes[name], parameter.detach())
+
+    def _buffers(self) -> list[tuple[str, Tensor]]:
+        return [(name, self.model.get_buffer(name)) for name in self._buffer_names]
+
+    def _autocast(self) -> Any:
+        return self.world.accelerator.autocast(self.options.precision)
+
+
+class Engine(Replica, ABC):
+    def __init__(self, model: nn.Module, options: EngineOptions) -> None:
+        super().__init__(model, options)
+        self.optimizer = Optimizer(options.config.optimizer, model, options.rate_factor)
 
     @abstractmethod
     def accumulate(self, loss_of: Forward, loss_scale: float, last: bool) -> None:
@@ -56,35 +102,6 @@ class Engine(ABC):
     def step(self, loss_scale: float) -> float:
         """Clip and update. Returns the unscaled gradient norm; if that is not finite, nothing has changed."""
 
-    @abstractmethod
-    def infer(self, function: Forward) -> Any:
-        """`function(model)` without gradients. Every rank must call this equally often."""
-
-    @abstractmethod
-    def _parameter_pieces(self) -> Iterator[Piece]: ...
-
-    def refresh(self) -> None:  # noqa: B027
-        """Bring the working weights in line after `pieces` were written to."""
-
-    def pieces(self) -> list[Piece]:
-        """This rank's state: fp32 weights as `model/NAME`, and the optimizer's as `optimizer/KEY/NAME`."""
-        buffers = [
-            Piece(f"model/{name}", tuple(buffer.shape), buffer, spread="own") for name, buffer in self._buffers()
-        ]
-        return [*self._parameter_pieces(), *buffers]
-
-    def share_buffers(self) -> None:
-        """Give every rank rank 0's running statistics, which are the ones that a checkpoint holds."""
-        if self.world.size > 1:
-            for _, buffer in self._buffers():
-                dist.broadcast(buffer, src=0)
-
-    def _buffers(self) -> list[tuple[str, Tensor]]:
-        return [(name, self.model.get_buffer(name)) for name in self._buffer_names]
-
-    def _autocast(self) -> Any:
-        return self.world.accelerator.autocast(self.options.precision)
-
 
 def stored_buffers(model: nn.Module) -> list[str]:
     stored = model.state_dict(keep_vars=True)
@@ -92,7 +109,6 @@ def stored_buffers(model: nn.Module) -> list[str]:
 
 
 def create_engine(model: nn.Module, options: EngineOptions) -> Engine:
-    model.to(torch.float32)
     engine: Engine
     if options.config.engine.stage:
         from raynpu.engines.zero import ZeroEngine

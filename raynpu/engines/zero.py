@@ -4,16 +4,17 @@ import logging
 import math
 import os
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from raynpu.accelerators.base import Accelerator
 from raynpu.config.layers import merge
 from raynpu.distributed.pieces import Piece
 from raynpu.engines.base import Engine, EngineOptions, Forward, Host
 from raynpu.errors import InputError
-from raynpu.optim.optimizers import Optimizer
 
 _BUCKET_ELEMENTS = 50_000_000
 
@@ -31,15 +32,18 @@ def import_deepspeed(device: str) -> Any:
     return deepspeed
 
 
+def check_precision(accelerator: Accelerator, precision: str) -> None:
+    if precision == "fp16" and not import_deepspeed(accelerator.kind).get_accelerator().is_fp16_supported():
+        raise InputError(f"engine.precision=fp16: DeepSpeed has no fp16 on this {accelerator.chip}.")
+
+
 class ZeroEngine(Engine):
     def __init__(self, model: nn.Module, options: EngineOptions) -> None:
         super().__init__(model, options)
-        accelerator = options.world.accelerator
-        deepspeed = import_deepspeed(accelerator.kind)
-        if options.precision == "fp16" and not deepspeed.get_accelerator().is_fp16_supported():
-            raise InputError(f"engine.precision=fp16: DeepSpeed has no fp16 on this {accelerator.chip}.")
+        deepspeed = import_deepspeed(options.world.accelerator.kind)
         self._stage = options.config.engine.stage
-        self.optimizer = Optimizer(options.config.optimizer, model.parameters())
+        groups = enumerate(self.optimizer.torch.param_groups)
+        self._group_of = {id(parameter): index for index, group in groups for parameter in group["params"]}
         try:
             settings = deepspeed.DeepSpeedConfig(self._settings())._param_dict
         except (ValueError, AssertionError) as error:
@@ -47,6 +51,9 @@ class ZeroEngine(Engine):
         self._engine, self._zero, _, _ = deepspeed.initialize(
             model=Host(model), optimizer=self.optimizer.torch, config=settings
         )
+
+    def _place(self, model: nn.Module) -> None:
+        """DeepSpeed moves the model itself, once it has narrowed it."""
 
     def _settings(self) -> dict[str, Any]:
         options = self.options
@@ -81,7 +88,24 @@ class ZeroEngine(Engine):
 
     def infer(self, function: Forward) -> Any:
         with torch.no_grad(), self._autocast():
-            return self._engine(function)
+            return self._engine(partial(self._in_step, function) if self._stage == 3 else function)
+
+    def _in_step(self, function: Forward, model: nn.Module) -> Any:
+        """ZeRO-3 gathers weights in each call of the model, so a rank that is done repeats its last one."""
+        calls: list[Any] = []
+
+        def any_rank_calls(calling: bool) -> bool:
+            return bool(self.world.sum_on_host(torch.tensor(int(calling))))
+
+        def announce(_: nn.Module, arguments: Any, keywords: Any) -> None:
+            calls[:] = arguments, keywords
+            any_rank_calls(True)
+
+        with model.register_forward_pre_hook(announce, prepend=True, with_kwargs=True):
+            result = function(model)
+        while any_rank_calls(False):
+            model(*calls[0], **calls[1])
+        return result
 
     def refresh(self) -> None:
         if self._stage < 3:
@@ -108,12 +132,13 @@ class ZeroEngine(Engine):
         if self._stage == 3:
             group, offset, _ = self._zero.grad_position[self._zero.get_param_id(parameter)]
             return self._zero.fp32_partitioned_groups_flat[group], offset, *self._partition(parameter)
-        mapping = parameter._hp_mapping
-        if mapping is None:
-            return None, 0, 0, 0
-        flat = self._zero.single_partition_of_fp32_groups[mapping.param_group_index]
-        part = mapping.lp_fragment_address
-        return flat, mapping.hp_fragment_address.start, part.start, part.numel
+        # DeepSpeed's own map of this, `_hp_mapping`, is wrong under `round_robin_gradients`.
+        group = self._group_of[id(parameter)]
+        size = int(self._zero.partition_size[group])
+        position = parameter.storage_offset() - self._zero.bit16_groups_flat[group].storage_offset()
+        offset = position - self.world.dp_rank * size
+        start, stop = max(-offset, 0), min(size - offset, parameter.numel())
+        return self._zero.single_partition_of_fp32_groups[group], max(offset, 0), start, stop - start
 
     def _frozen(self, name: str, shape: tuple[int, ...], parameter: Any) -> Piece:
         """A frozen parameter has no master copy."""

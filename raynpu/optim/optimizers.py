@@ -1,38 +1,44 @@
 """torch's optimizers, with state that exists before the first step so that a checkpoint can fill it."""
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from raynpu.config.schema import AdamConfig, OptimizerConfig
+from raynpu.config.schema import AdadeltaConfig, AdamConfig, OptimizerConfig, RmspropConfig, SgdConfig
 
 # With a count this large, Adam's bias corrections are exactly 1.
 _BEYOND_CORRECTION = 10**9
 
 
 class Optimizer:
-    def __init__(self, config: OptimizerConfig, parameters: Iterable[nn.Parameter]) -> None:
+    def __init__(self, config: OptimizerConfig, model: nn.Module, rate_factor: Callable[[str], float]) -> None:
+        """`rate_factor` gives a parameter's share of the learning rate, by its name."""
         self._config = config
-        trainable = [parameter for parameter in parameters if parameter.requires_grad]
-        groups: list[dict[str, Any]] = [
-            {"params": [p for p in trainable if p.ndim > 1], "weight_decay": config.weight_decay},
-            {"params": [p for p in trainable if p.ndim <= 1], "weight_decay": 0.0},
-        ]
-        self.torch = _build(config, [group for group in groups if group["params"]])
+        groups: defaultdict[tuple[float, float], list[nn.Parameter]] = defaultdict(list)
+        for name, parameter in model.named_parameters():
+            if parameter.requires_grad:
+                groups[rate_factor(name), config.weight_decay if parameter.ndim > 1 else 0.0].append(parameter)
+        self.torch = _build(
+            config,
+            [{"params": p, "rate_factor": factor, "weight_decay": decay} for (factor, decay), p in groups.items()],
+        )
 
     def set_rate(self, rate: float) -> None:
         for group in self.torch.param_groups:
-            group["lr"] = rate
+            group["lr"] = rate * group["rate_factor"]
 
     def state_of(self, master: Tensor) -> dict[str, Tensor]:
         """The tensors kept for `master`, each of its shape. Under ZeRO, `master` is a flat partition."""
         state = self.torch.state[master]
         if not state:
             state.update({name: torch.zeros_like(master, requires_grad=False) for name in state_names(self._config)})
-            if isinstance(self._config, AdamConfig):
-                state["step"] = torch.full((), self._count(0), dtype=torch.float32, device=master.device)
+            if not isinstance(self._config, SgdConfig):
+                # Only a fused optimizer counts on the device.
+                device = master.device if isinstance(self._config, AdamConfig) else "cpu"
+                state["step"] = torch.full((), self._count(0), dtype=torch.float32, device=device)
         return {name: state[name] for name in state_names(self._config)}
 
     def set_updates(self, updates: int) -> None:
@@ -47,11 +53,18 @@ class Optimizer:
 def state_names(config: OptimizerConfig) -> tuple[str, ...]:
     if isinstance(config, AdamConfig):
         return ("exp_avg", "exp_avg_sq")
-    return ("momentum_buffer",) if config.momentum else ()
+    if isinstance(config, AdadeltaConfig):
+        return ("square_avg", "acc_delta")
+    momentum = ("momentum_buffer",) if config.momentum else ()
+    return momentum if isinstance(config, SgdConfig) else ("square_avg", *momentum)
 
 
 def _build(config: OptimizerConfig, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
     if isinstance(config, AdamConfig):
         adam = torch.optim.Adam if config.name == "adam" else torch.optim.AdamW
         return adam(groups, lr=config.lr, betas=config.betas, eps=config.eps, fused=True)
+    if isinstance(config, AdadeltaConfig):
+        return torch.optim.Adadelta(groups, lr=config.lr, rho=config.rho, eps=config.eps)
+    if isinstance(config, RmspropConfig):
+        return torch.optim.RMSprop(groups, lr=config.lr, alpha=config.alpha, eps=config.eps, momentum=config.momentum)
     return torch.optim.SGD(groups, lr=config.lr, momentum=config.momentum, nesterov=config.nesterov)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
+import safetensors.torch
 import torch
 import xxhash
 from torch import Tensor, nn
@@ -17,6 +19,7 @@ from torch.utils.data import default_collate
 
 from raynpu.accelerators.kernels import Kernels
 from raynpu.config.schema import Config
+from raynpu.data.layout import BatchLayout
 from raynpu.data.loader import Samples
 from raynpu.errors import InputError
 
@@ -84,8 +87,29 @@ class Task(ABC):
 
     # The rest serves raynpu's own tasks, and is no part of the public interface.
 
-    def _check_data(self) -> None:  # noqa: B027
+    # Whether an evaluation that is the best so far gets a checkpoint of its own.
+    _saves_best: ClassVar[bool] = False
+    # The module whose `_load_pyfunc` serves an exported folder through `mlflow.pyfunc`.
+    _loader_module: ClassVar[str | None] = None
+    # Takes a training sample and a seed of its position.
+    _augment: Any = None
+
+    def _check_data(self, splits: list[str]) -> None:  # noqa: B027
         """Find bad data before a device is taken. The driver alone calls this."""
+
+    def _check_layout(self, layout: BatchLayout) -> None:  # noqa: B027
+        """Refuse micro-batches that the model cannot train on."""
+
+    def _rate_factor(self, parameter_name: str) -> float:
+        return 1.0
+
+    def _score(self, metrics: dict[str, float] | None) -> float | None:
+        """The deciding metric, signed so that lower is better."""
+        value = (metrics or {}).get(f"{self.config.eval.split}/{self.best_metric}", math.nan)
+        return (-value if self.higher_is_better else value) if math.isfinite(value) else None
+
+    def _illustrate(self, run: Callable[[Any, Any], Any], sums: dict[str, Tensor], folder: Path) -> None:  # noqa: B027
+        """Write files that show an evaluation. `run(function, batch)` gives `function(model, batch)` on the device."""
 
     def _outline(self) -> nn.Module:
         """The model without its values, to count and compare shapes."""
@@ -110,16 +134,27 @@ class Task(ABC):
     def _compile(self, model: nn.Module, backend: str) -> None:
         model.compile(backend=backend)
 
-    def _export(self, weights: dict[str, Tensor], folder: Path) -> Export:
-        """Write the trained model in the form that its own library loads."""
-        from safetensors.torch import save_file
+    def _restore(self, weights: dict[str, Tensor]) -> nn.Module:
+        """The trained model on the CPU, ready to be used."""
+        model = self.build_model()
+        model.load_state_dict(weights, strict=False)
+        return model.eval()
 
-        save_file(weights, folder / "model.safetensors")
-        return Export()
+    def _export(self, model: nn.Module, folder: Path) -> None:
+        """Write the model in the form that its own library loads."""
+        safetensors.torch.save_model(model, str(folder / "model.safetensors"))
 
+    def _keep_with_run(self, folder: Path) -> None:  # noqa: B027
+        """Write the files that the run's checkpoints cannot be used without."""
 
-@dataclass(frozen=True)
-class Export:
-    # The module whose `_load_pyfunc` serves the folder through `mlflow.pyfunc`.
-    loader_module: str | None = None
-    sample: str | None = None
+    def _sample(self, model: nn.Module) -> str | None:
+        """Something that the model has made, for the end of the job."""
+        return None
+
+    @classmethod
+    def _pretrained_config(cls, source: str) -> dict[str, Any]:
+        """The config layer for a model that raynpu did not write."""
+        raise InputError(f"{source} was not written by raynpu.")
+
+    def _pretrained_weights(self, source: str) -> dict[str, Tensor]:
+        return safetensors.torch.load_file(Path(source, "model.safetensors"))

@@ -17,8 +17,8 @@ from raynpu.tracking.run_folder import RunFolder
 _EVERY_S = 2.0
 
 
-def tracking_uri(config: MlflowConfig, run: RunFolder) -> str:
-    uri = config.uri or os.environ.get("MLFLOW_TRACKING_URI")
+def tracking_uri(config: MlflowConfig, run: RunFolder, of_source: str | None = None) -> str:
+    uri = config.uri or os.environ.get("MLFLOW_TRACKING_URI") or of_source
     if not uri:
         return "sqlite:///" + str(run.live.parent / "mlflow.db").replace("%", "%25").replace("?", quote("?"))
     if urlsplit(uri).scheme in ("", "file") and uri != "databricks" and not os.environ.get("MLFLOW_ALLOW_FILE_STORE"):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 import tempfile
 from collections import defaultdict
@@ -10,7 +9,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 from mlflow import MlflowClient
@@ -18,10 +16,11 @@ from mlflow.entities import LoggedModelOutput, Metric, Param, RunTag
 from mlflow.exceptions import MlflowException
 
 from raynpu.config.layers import flatten
-from raynpu.config.text import dump_yaml, read_mapping
+from raynpu.config.text import read_mapping
 from raynpu.redaction import redact
 from raynpu.storage import Location
 from raynpu.tracking.journal import Journal
+from raynpu.tracking.mlflow_models import experiment_named, upload
 from raynpu.tracking.run_folder import RunFolder
 
 _STATUS = {"running": "RUNNING", "finished": "FINISHED", "failed": "FAILED", "interrupted": "KILLED"}
@@ -37,7 +36,7 @@ class MlflowMirror:
         stored = run.read("mlflow.json")
         self._state = stored if stored.get("uri") == redact(uri) and self._is_live(stored.get("run_id")) else {}
         if not self._state:
-            self._state = {"uri": redact(uri), "run_id": self._find_or_create_run(uri, experiment)}
+            self._state = {"uri": redact(uri), "run_id": self._find_or_create_run(experiment)}
             self._save_state()
         self.run_id: str = self._state["run_id"]
         info = self._client.get_run(self.run_id).info
@@ -139,16 +138,17 @@ class MlflowMirror:
     def _on_model_exported(self, event: dict[str, Any]) -> None:
         model_id = self._logged_model(f"model-{event['step']:08d}", event["step"], "final")
         self._client.set_logged_model_tags(model_id, {"step": str(event["step"])})
-        with self._fetched("model") as folder, tempfile.TemporaryDirectory() as extra:
-            flavor = {"python_function": {"loader_module": event["loader_module"]}} if event["loader_module"] else {}
-            Path(extra, "MLmodel").write_text(
-                dump_yaml({"flavors": flavor, "run_id": self.run_id, "model_id": model_id})
-            )
-            for part in (folder, extra):
-                self._client.log_model_artifacts(model_id, part)
         self._link_metrics(model_id, event["step"])
-        self._client.finalize_logged_model(model_id, "READY")
+        with self._fetched("model") as folder:
+            upload(self._client, model_id, folder, event["loader_module"])
         self._tag({"raynpu.model": f"models:/{model_id}"})
+
+    def _on_evaluated(self, event: dict[str, Any]) -> None:
+        self._tag({"raynpu.source": event["source"], "raynpu.source_run_id": event["source_run_id"]})
+        if self._is_live(event["source_run_id"]) and (
+            model_id := self._models_of(event["source_run_id"]).get(_checkpoint_name(event["step"]))
+        ):
+            self._link_metrics(model_id, event["step"])
 
     def _on_artifact(self, event: dict[str, Any]) -> None:
         with self._fetched(f"artifacts/{event['path']}") as folder:
@@ -185,10 +185,15 @@ class MlflowMirror:
 
     @cached_property
     def _models(self) -> dict[str, str]:
-        models, token = {}, None
+        return self._models_of(self.run_id)
+
+    def _models_of(self, run_id: str) -> dict[str, str]:
+        models: dict[str, str] = {}
+        token = None
+        info = self._client.get_run(run_id).info
         while True:
-            query = f"source_run_id = '{self.run_id}'"
-            page = self._client.search_logged_models([self._experiment_id], query, page_token=token)
+            query = f"source_run_id = '{info.run_id}'"
+            page = self._client.search_logged_models([info.experiment_id], query, page_token=token)
             models |= {model.name: model.model_id for model in page}
             if not (token := page.token):
                 return models
@@ -217,14 +222,8 @@ class MlflowMirror:
                 return False
             raise
 
-    def _find_or_create_run(self, uri: str, name: str) -> str:
-        if experiment := self._client.get_experiment_by_name(name):
-            experiment_id = experiment.experiment_id
-        else:
-            # MLflow would put a SQLite store's artifacts under the current folder.
-            database = self._client._tracking_client.store.engine.url.database if uri.startswith("sqlite:") else None
-            artifacts = Path(os.path.abspath(database)).with_name("mlflow-artifacts").as_uri() if database else None
-            experiment_id = self._client.create_experiment(name, artifacts)
+    def _find_or_create_run(self, name: str) -> str:
+        experiment_id = experiment_named(self._client, name)
         own_id = re.sub(r"\W", "", self._run.identity["id"])
         found = self._client.search_runs([experiment_id], f"tags.`raynpu.id` = '{own_id}'", max_results=1)
         started = next((int(event["time"] * 1000) for event, _ in self._run.events.read()), None)

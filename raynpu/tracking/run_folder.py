@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 import time
 import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +31,7 @@ class RunFolder:
         self.metrics, self.events, self.system = (
             Journal(self.live / f"{n}.jsonl") for n in ("metrics", "events", "system")
         )
+        self._is_ours = False
         self.identity = self._read_json(location / "run.json")
         if self.identity.get("format_version", 1) > FORMAT_VERSION:
             raise InputError(f"{location} was written by a newer raynpu. Upgrade raynpu to open it.")
@@ -36,6 +39,8 @@ class RunFolder:
             raise InputError(f"{location} holds the live logs of {self.identity['mirror_of']}. Use that address.")
 
     def open(self) -> None:
+        """Call this while holding the lease."""
+        self._is_ours = True
         self.live.mkdir(parents=True, exist_ok=True)
         if not self.location.is_local:
             self._refresh_mirror()
@@ -44,6 +49,18 @@ class RunFolder:
             (self.location / "run.json").write_json(self.identity)
         if not self.location.is_local:
             self.write("run.json", self.identity | {"mirror_of": _address(self.location)})
+
+    @contextmanager
+    def removed_unless_used(self, is_used: Callable[[], bool]) -> Iterator[None]:
+        """Bad input leaves no new folder behind."""
+        is_new = not self.location.exists()
+        try:
+            yield
+        except InputError:
+            if is_new and self._is_ours and not is_used():
+                self.location.delete()
+                Location.parse(self.live).delete()
+            raise
 
     def read(self, name: str) -> dict[str, Any]:
         return self._read_json(Location.parse(self.live / name))

@@ -1,49 +1,72 @@
 """Scores each sample exactly once, on any number of ranks."""
 
+import tempfile
 from contextlib import closing
 from functools import partial
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from raynpu.data.loader import Batches, prefetch
-from raynpu.engines.base import Engine
+from raynpu.engines.base import Replica
+from raynpu.storage import Location
 from raynpu.tasks.base import Task
 from raynpu.training.link import Link
 
 
-def evaluate(task: Task, engine: Engine, link: Link) -> dict[str, float] | None:
-    """The task's metrics under the split's name, or None if the run was asked to stop meanwhile."""
-    config, world, layout = task.config, engine.world, engine.options.layout
+def evaluate(task: Task, replica: Replica, link: Link, run: Location, step: int) -> dict[str, float] | None:
+    """The task's metrics under the split's name, or None if the job was asked to stop meanwhile."""
+    link.mark("evaluation", slow=True)
+    replica.share_buffers()
+    training_modes = [(module, module.training) for module in replica.model.modules()]
+    replica.model.eval()
+    sums = _sums(task, replica, link)
+    if sums is not None:
+        with tempfile.TemporaryDirectory(prefix="raynpu-") as folder:
+            task._illustrate(partial(_on_device, replica), sums, Path(folder))
+            if replica.world.rank == 0 and any(Path(folder).iterdir()):
+                publish(link, Path(folder), run, f"{task.config.eval.split}/step-{step:08d}")
+    for module, training in training_modes:
+        module.training = training
+    if sums is None:
+        return None
+    return {f"{task.config.eval.split}/{name}": value for name, value in task.summarize(sums).items()}
+
+
+def publish(link: Link, folder: Path, run: Location, name: str) -> None:
+    """Copy a local folder to the run's artifacts, from where the driver sends it to MLflow."""
+    try:
+        Location.parse(folder).copy_to(run / "artifacts" / name)
+    except OSError as error:
+        link.warn(f"The artifact {name} could not be stored: {error}")
+    else:
+        link.send("artifact", path=name)
+
+
+def _sums(task: Task, replica: Replica, link: Link) -> dict[str, Tensor] | None:
+    config, world, layout = task.config, replica.world, replica.options.layout
     samples = task.dataset(config.eval.split)
     assert samples is not None
     count = min(len(samples), config.eval.max_samples or len(samples))
     batches = Batches(samples, task.collate, layout, world.dp_rank, limit=count)
     totals: dict[str, Tensor] = {}
-    link.mark("evaluation", slow=True)
-    engine.share_buffers()
-    training_modes = [(module, module.training) for module in engine.model.modules()]
-    engine.model.eval()
-    try:
-        with closing(prefetch(batches, range(-(-count // layout.batch_size)), config.train.loader_workers)) as loader:
-            for micro_batches in loader:
-                link.mark("evaluation", slow=True)
-                for micro_batch in micro_batches:
-                    data = tree_map_only(Tensor, world.accelerator.to_device, micro_batch.data)
-                    for name, value in engine.infer(partial(_score, task, data)).items():
-                        wide = value.cpu().to(torch.float64 if value.is_floating_point() else torch.int64)
-                        total = totals.setdefault(name, torch.zeros_like(wide))
-                        if micro_batch.samples:
-                            total += wide
-                if world.start_sum(torch.tensor([int(link.stop_requested)])).result()[0]:
-                    return None
-    finally:
-        for module, training in training_modes:
-            module.training = training
-    sums = {name: world.sum_on_host(totals[name]) for name in sorted(totals)}
-    return {f"{config.eval.split}/{name}": value for name, value in task.summarize(sums).items()}
+    with closing(prefetch(batches, range(-(-count // layout.batch_size)), config.train.loader_workers)) as loader:
+        for micro_batches in loader:
+            link.mark("evaluation", slow=True)
+            for micro_batch in micro_batches:
+                for name, value in _on_device(replica, task.evaluate, micro_batch.data).items():
+                    wide = value.cpu().to(torch.float64 if value.is_floating_point() else torch.int64)
+                    total = totals.setdefault(name, torch.zeros_like(wide))
+                    if micro_batch.samples:
+                        total += wide
+            if world.start_sum(torch.tensor([int(link.stop_requested)])).result()[0]:
+                return None
+    return {name: world.sum_on_host(totals[name]) for name in sorted(totals)}
 
 
-def _score(task: Task, data: object, model: torch.nn.Module) -> dict[str, Tensor]:
-    return task.evaluate(model, data)
+def _on_device(replica: Replica, function: Any, batch: Any) -> Any:
+    data = tree_map_only(Tensor, replica.world.accelerator.to_device, batch)
+    return replica.infer(lambda model: function(model, data))

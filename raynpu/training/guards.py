@@ -28,7 +28,8 @@ class Guards:
         assert self._progress.loss_scale is not None
         return LossScale(*self._progress.loss_scale)
 
-    def count_update(self, loss: float, grad_norm: float) -> None:
+    def count_update(self, loss: float, grad_norm: float) -> bool:
+        """Returns whether the update was applied."""
         progress, engine = self._progress, self._config.engine
         applied = math.isfinite(grad_norm)
         scale_can_fall = self._static_scale is None and self.loss_scale > engine.min_loss_scale
@@ -46,6 +47,7 @@ class Guards:
                 f"step {progress.step}.\nThose updates were skipped and no checkpoint was replaced. "
                 "Check the data, lower optimizer.lr, or use a wider engine.precision."
             )
+        return applied
 
     def is_spike(self, loss: float) -> bool:
         guard, recent = self._config.recovery.spike_guard, self._progress.recent_losses

@@ -27,7 +27,8 @@ class TrainArguments:
     # Checkpoints to resume from, best candidate first.
     checkpoints: list[int]
     skipped_steps: list[int]
-    init_from: str | None
+    # The `checkpoint` or `pretrained` model to take the first weights from.
+    init_from: dict[str, str | None] | None
     deepspeed_tuning: dict[str, Any]
     sample_tokens: int | None
     sample_flops: float | None

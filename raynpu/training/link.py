@@ -28,7 +28,7 @@ class Link:
     def __init__(self, connection: Connection, on_exit: Callable[[int], None], step_cell: Any = None) -> None:
         """`step_cell` is memory shared with the host, which can read it when this process no longer can."""
         self._connection, self._on_exit = connection, on_exit
-        self._step_cell = step_cell or ctypes.c_int64()
+        self._step_cell = ctypes.c_int64() if step_cell is None else step_cell
         self._sending = threading.Lock()
         self._orders: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._sender: Message = {}

@@ -17,6 +17,7 @@ from raynpu.engines.base import Engine
 from raynpu.optim.schedules import rate_factor
 from raynpu.storage import Location
 from raynpu.tasks.base import Task
+from raynpu.training.average import Average
 from raynpu.training.evaluation import evaluate
 from raynpu.training.guards import Guards
 from raynpu.training.job import TrainArguments
@@ -28,10 +29,18 @@ from raynpu.training.worker import Worker
 
 class Trainer:
     def __init__(
-        self, worker: Worker, task: Task, engine: Engine, run: Location, arguments: TrainArguments, progress: Progress
+        self,
+        worker: Worker,
+        task: Task,
+        engine: Engine,
+        average: Average,
+        run: Location,
+        arguments: TrainArguments,
+        progress: Progress,
     ) -> None:
         self.task, self.engine, self.run_folder, self.arguments, self.progress = task, engine, run, arguments, progress
         self.config, self.link, self.world = task.config, worker.link, engine.world
+        self.average = average
         self.guards = Guards(self.config, engine.options.precision, progress, arguments.steps)
         self.meter = Meter(self.link, engine, arguments, progress)
         self.profiler = Profiler(worker, run)
@@ -57,7 +66,14 @@ class Trainer:
         config, progress, last_step = self.config, self.progress, self.arguments.steps
         samples, first_step = self.task.dataset("train"), progress.step + 1
         assert samples is not None
-        batches = Batches(samples, self.task.collate, self.engine.options.layout, self.world.dp_rank, config.run.seed)
+        batches = Batches(
+            samples,
+            self.task.collate,
+            self.engine.options.layout,
+            self.world.dp_rank,
+            config.run.seed,
+            augment=self.task._augment,
+        )
         with closing(prefetch(batches, range(progress.step, last_step), config.train.loader_workers)) as loader:
             stepper, save = Stepper(self.task, self.engine, self.link, loader), False
             for step in range(first_step, last_step + 1):
@@ -75,8 +91,8 @@ class Trainer:
                     progress.skipped_steps.append(step)
                 elif self.guards.is_spike(result.loss):
                     return "spike"
-                else:
-                    self.guards.count_update(result.loss, result.grad_norm)
+                elif self.guards.count_update(result.loss, result.grad_norm):
+                    self.average.update(progress.updates)
                 self.meter.record(result, rate, scale)
                 self.profiler.after(step, last=stop or step == last_step)
                 # A save waits out a streak of non-finite gradients, whose weights may be the cause.
@@ -95,15 +111,25 @@ class Trainer:
         """Evaluate and save where due. Returns whether the run stops short of its end."""
         metrics = None
         if self._evaluation_is_due() and not stop:
-            with self.meter.timing("evaluation"):
-                metrics = evaluate(self.task, self.engine, self.link)
+            with self.meter.timing("evaluation"), self.average.applied():
+                metrics = evaluate(self.task, self.engine, self.link, self.run_folder, self.progress.step)
+            save |= self._is_best(metrics) and self.task._saves_best
             stop = metrics is None
             self.meter.report(metrics)
         if save or stop or self.progress.step == self.arguments.steps:
             self.link.mark("saving", slow=True)
             with self.meter.timing("checkpoints"):
                 self._save(metrics)
+            if self.world.rank == 0:
+                self.link.send("snapshot", step=self.progress.step, held_s=self.meter.last_span_s)
         return stop
+
+    def _is_best(self, metrics: dict[str, float] | None) -> bool:
+        score, best = self.task._score(metrics), self.progress.best_score
+        if score is not None and (best is None or score < best):
+            self.progress.best_score = score
+            return True
+        return False
 
     def _evaluation_is_due(self) -> bool:
         options, step = self.config.eval, self.progress.step
@@ -115,7 +141,9 @@ class Trainer:
         facts = {"progress": self.progress.model_dump(), "metrics": metrics} if self.world.rank == 0 else None
         shard = checkpoint_folder(self.run_folder, step) / f"rank{self.world.rank:05d}-{self.arguments.tag}.safetensors"
         # The driver commits, once it has every rank's report and so every metric up to this step.
-        self.writer.save(self.engine.pieces(), shard, partial(self.link.send, "shard", step=step, facts=facts))
+        self.writer.save(
+            self.engine.pieces() + self.average.pieces, shard, partial(self.link.send, "shard", step=step, facts=facts)
+        )
         if not self.config.checkpoint.background:
             self.writer.wait()
         self._saved_at = time.monotonic()

@@ -24,18 +24,18 @@ class Meter:
         # Seconds by activity in this attempt, and the same since the last record.
         self._spent: dict[str, float] = dict.fromkeys(("steps", "evaluation", "checkpoints"), 0.0)
         self._window: Counter[str] = Counter()
-        self._busy_s, self._reported_at, self._last_span_s = 0.0, 0.0, 0.0
+        self._busy_s, self._reported_at, self.last_span_s = 0.0, 0.0, 0.0
 
     @contextmanager
     def timing(self, activity: str) -> Iterator[None]:
         started = time.perf_counter()
         yield
-        self._last_span_s = time.perf_counter() - started
-        self._spent[activity] += self._last_span_s
+        self.last_span_s = time.perf_counter() - started
+        self._spent[activity] += self.last_span_s
 
     def record(self, result: StepResult, rate: float, loss_scale: float) -> None:
         """Call this right after timing a step."""
-        progress, step_s = self._progress, self._last_span_s
+        progress, step_s = self._progress, self.last_span_s
         progress.step_seconds += step_s
         if result.loss is not None and math.isfinite(result.loss):
             earlier = result.loss if progress.smoothed_loss is None else progress.smoothed_loss
@@ -43,7 +43,7 @@ class Meter:
         self._busy_s += result.busy_s
         pace = {"step_s": step_s, "busy_s": self._busy_s, "stepping_s": self._spent["steps"], "paced": progress.step}
         self._link.status = {**self._link.status, **pace, "samples": self._own_samples}
-        self._window.update({"steps": 1, "seconds": step_s, "data_wait": result.data_wait_s})  # type: ignore[dict-item]
+        self._window.update({"steps": 1, "seconds": step_s, "data_wait": result.data_wait_s})
         applied = result.grad_norm is not None and math.isfinite(result.grad_norm)
         if self._world.rank != 0:
             return

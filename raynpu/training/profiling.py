@@ -3,8 +3,10 @@
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 from raynpu.storage import Location
+from raynpu.training.evaluation import publish
 from raynpu.training.worker import Worker
 
 
@@ -34,9 +36,4 @@ class Profiler:
         with tempfile.TemporaryDirectory(prefix="raynpu-") as folder:
             with self._worker.accelerator.profile(self._options, folder, name):
                 yield
-            try:
-                Location.parse(folder).copy_to(self._run / "artifacts" / "profile" / name)
-            except OSError as error:
-                self._worker.link.warn(f"The profile could not be stored: {error}")
-            else:
-                self._worker.link.send("artifact", path=f"profile/{name}")
+            publish(self._worker.link, Path(folder), self._run, f"profile/{name}")

@@ -1,24 +1,29 @@
-"""Sets a rank up for training: its task, model and engine, at the state where the run left off."""
+"""Sets a rank up, for training or for one evaluation: its task, its model, and the state to start from."""
 
 from __future__ import annotations
 
 import threading
 from typing import Any
 
+from torch import nn
+
 from raynpu.checkpoint.manifest import DamagedCheckpoint, Manifest, Progress, read_manifest
-from raynpu.checkpoint.shards import fill, verify_shards
+from raynpu.checkpoint.shards import fill, fill_with_weights, verify_shards
 from raynpu.checkpoint.store import checkpoint_folder
+from raynpu.config.epochs import in_steps
 from raynpu.config.layers import Draft
 from raynpu.config.validation import validate
 from raynpu.data.layout import BatchLayout
 from raynpu.data.order import derive_seed
 from raynpu.distributed.world import World
-from raynpu.engines.base import Engine, EngineOptions, create_engine
+from raynpu.engines.base import Engine, EngineOptions, Replica, create_engine
 from raynpu.errors import InputError
 from raynpu.storage import Location
 from raynpu.tasks import section_types, task_class
 from raynpu.tasks.base import Task
 from raynpu.tracking.lease import holds_lease
+from raynpu.training.average import Average
+from raynpu.training.evaluation import evaluate
 from raynpu.training.job import TrainArguments
 from raynpu.training.loop import Trainer
 from raynpu.training.worker import Worker
@@ -28,63 +33,92 @@ _TELEMETRY_EVERY_S = 10
 
 def train(worker: Worker) -> dict[str, Any]:
     arguments = TrainArguments(**worker.job.arguments)
-    task = open_task(worker)
-    run = Location.parse(task.config.run.storage) / str(task.config.run.name)
-    if not holds_lease(run, arguments.lease):
+    run, task = _run_folder(worker, arguments.lease), _open_task(worker)
+    if task.fingerprint() != arguments.fingerprint:
+        raise InputError(f"The training data on node {worker.seat.node} differs from the driver's.")
+    task.config = in_steps(task.config, len(task.dataset("train") or ()))
+    engine = create_engine(*_prepare(worker, task, arguments.deepspeed_tuning))
+    average = Average(engine)
+    worker.link.mark("restore", slow=True)
+    resumed = _resume(worker, engine, average, run, arguments.checkpoints)
+    if resumed is None and arguments.init_from:
+        _load_weights(engine, task, **arguments.init_from)
+        average.restart()
+    if worker.seat.device == "npu" and worker.seat.local_rank == 0:
+        _report_telemetry(worker)
+    trainer = Trainer(worker, task, engine, average, run, arguments, resumed.progress if resumed else Progress())
+    return trainer.run(evaluated=resumed.metrics if resumed else None)
+
+
+def score(worker: Worker) -> dict[str, Any]:
+    arguments = worker.job.arguments
+    run, task = _run_folder(worker, arguments["lease"]), _open_task(worker)
+    replica = Replica(*_prepare(worker, task, {}))
+    _load_weights(replica, task, **arguments["weights"])
+    return {"metrics": evaluate(task, replica, worker.link, run, arguments["step"])}
+
+
+def _run_folder(worker: Worker, lease: str) -> Location:
+    run = Location.parse(worker.config.run.storage) / str(worker.config.run.name)
+    if not holds_lease(run, lease):
         raise InputError(
             f"run.storage={run.parent} is not shared: node {worker.seat.node} does not see the run there.\n"
             "Use a path that every node mounts, or a URI such as s3://bucket/runs."
         )
-    task.dataset(task.config.eval.split)
-    if task.fingerprint() != arguments.fingerprint:
-        raise InputError(f"The training data on node {worker.seat.node} differs from the driver's.")
-    engine = start_engine(worker, task, arguments.deepspeed_tuning)
-    worker.link.mark("restore", slow=True)
-    resumed = _resume(worker, engine, run, arguments.checkpoints)
-    if resumed is None and arguments.init_from:
-        load_weights(engine, arguments.init_from)
-    if worker.seat.device == "npu" and worker.seat.local_rank == 0:
-        _report_telemetry(worker)
-    return Trainer(worker, task, engine, run, arguments, resumed.progress if resumed else Progress()).run(
-        evaluated=resumed.metrics if resumed else None
-    )
+    return run
 
 
-def open_task(worker: Worker) -> Task:
+def _open_task(worker: Worker) -> Task:
     config = validate(Draft(worker.job.config), *section_types(worker.config.task))
-    return task_class(config.task)(config)
+    task = task_class(config.task)(config)
+    # Any preparing of data happens now, before a peer can be waiting in a collective.
+    task.dataset(config.eval.split)
+    return task
 
 
-def start_engine(worker: Worker, task: Task, deepspeed_tuning: dict[str, Any]) -> Engine:
+def _prepare(worker: Worker, task: Task, deepspeed_tuning: dict[str, Any]) -> tuple[nn.Module, EngineOptions]:
     config, accelerator = task.config, worker.accelerator
     precision = accelerator.precision(config.engine)
+    if config.engine.stage and "steps" in worker.job.arguments:
+        from raynpu.engines.zero import check_precision
+
+        check_precision(accelerator, precision)
     world = worker.world
     worker.link.mark("building the model", slow=True)
     accelerator.seed(derive_seed("weights", config.run.seed))
-    model = task.build_model()
+    model = task.build_model().train()
     kernels = accelerator.kernels(precision, worker.link.warn)
     worker.cleanup.enter_context(task._tuned(model, kernels))
     if config.engine.activation_checkpointing:
         task._checkpoint_activations(model)
     if config.engine.compile:
         task._compile(model, accelerator.compile_backend)
-    layout = BatchLayout(config.train.batch_size, world.dp_size, config.train.micro_batch_size)
-    engine = create_engine(model.train(), EngineOptions(config, world, precision, layout, deepspeed_tuning))
     peak_tflops = config.cluster.peak_tflops or accelerator.known_peak_tflops(precision)
     worker.announce(precision=precision, fused_ops=kernels.names(), peak_tflops=peak_tflops)
-    return engine
+    layout = BatchLayout(config.train.batch_size, world.dp_size, config.train.micro_batch_size)
+    return model, EngineOptions(config, world, precision, layout, task._rate_factor, deepspeed_tuning)
 
 
-def load_weights(engine: Engine, address: str) -> None:
-    folder = Location.parse(address)
-    manifest = read_manifest(folder)
-    if damage := _damage(folder, manifest, engine.world):
-        raise InputError(f"{damage}.")
-    fill([piece for piece in engine.pieces() if piece.name.startswith("model/")], folder, manifest)
-    engine.refresh()
+def _load_weights(replica: Replica, task: Task, checkpoint: str | None, pretrained: str | None) -> None:
+    if checkpoint:
+        folder = Location.parse(checkpoint)
+        manifest = read_manifest(folder)
+        if damage := _damage(folder, manifest, replica.world):
+            raise InputError(f"{damage}.")
+        fill_with_weights(replica.weights(), folder, manifest)
+    else:
+        given = task._pretrained_weights(str(pretrained))
+        for piece in replica.weights():
+            if (whole := given.get(piece.name.removeprefix("model/"))) is not None:
+                if tuple(whole.shape) != piece.shape:
+                    raise InputError(
+                        f"{pretrained} does not fit this model: {piece.name} is {list(whole.shape)} there."
+                    )
+                piece.data.copy_(whole.flatten()[piece.start : piece.start + piece.data.numel()].view(piece.data.shape))
+    replica.refresh()
 
 
-def _resume(worker: Worker, engine: Engine, run: Location, steps: list[int]) -> Manifest | None:
+def _resume(worker: Worker, engine: Engine, average: Average, run: Location, steps: list[int]) -> Manifest | None:
     for step in steps:
         folder = checkpoint_folder(run, step)
         manifest = read_manifest(folder)
@@ -94,6 +128,8 @@ def _resume(worker: Worker, engine: Engine, run: Location, steps: list[int]) -> 
         fill(engine.pieces(), folder, manifest)
         engine.optimizer.set_updates(manifest.progress.updates)
         engine.refresh()
+        average.restart()
+        fill([piece for piece in average.pieces if piece.name in manifest.tensors], folder, manifest)
         if engine.world.rank == 0:
             worker.link.send("resumed", step=step, layout=manifest.layout)
         return manifest

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 from raynpu.data.loader import MicroBatch
 from raynpu.data.order import derive_seed
+from raynpu.distributed import batch_norm
 from raynpu.distributed.world import PendingSum
 from raynpu.engines.base import Engine
 from raynpu.errors import InputError
@@ -88,6 +89,7 @@ class Stepper:
         self, micro_batch: MicroBatch, step: int, weights: dict[str, float], loss_scale: float, last: bool
     ) -> tuple[Tensor, Any]:
         data = tree_map_only(Tensor, self._accelerator.to_device, micro_batch.data)
+        batch_norm.samples_count = bool(micro_batch.samples)
         seen: list[tuple[Tensor, Any]] = []
 
         def loss_of(model: nn.Module) -> Tensor:

@@ -12,6 +12,8 @@ Faults are switched on by environment variables, which are read at each use. A r
     hccl refuses ``ReduceOp.AVG``, as older releases do.
 ``EMULATED_NPU_CORRUPT_RANK=r``
     One element of what rank ``r`` receives from each collective is wrong.
+``EMULATED_NPU_DEAD_DEVICE=i``
+    Binding device i never returns.
 ``EMULATED_NPU_SLOW_RANK=r``
     Each matrix product and collective of rank ``r`` takes 50 ms longer.
 ``EMULATED_NPU_WRONG_OP=npu_rms_norm`` or ``npu_rms_norm:backward``

@@ -18,12 +18,12 @@ from torch import Tensor, nn
 from raynpu.accelerators.kernels import Kernels
 from raynpu.config.schema import Config
 from raynpu.errors import InputError
-from raynpu.tasks.base import Export, SampleCost, Task
-from raynpu.tasks.lm import schema
+from raynpu.tasks.base import SampleCost, Task
+from raynpu.tasks.lm import pretrained, schema
 from raynpu.tasks.lm.chunked_loss import LossHead, fusable_row_loss, plain_row_loss, score
 from raynpu.tasks.lm.corpus import IGNORED, Windows, load_parts
 from raynpu.tasks.lm.families import transformers_config
-from raynpu.tasks.lm.generation import continue_tokens
+from raynpu.tasks.lm.generation import Sampling, continue_tokens
 from raynpu.tasks.lm.tokenizer import load_tokenizer
 from raynpu.tasks.lm.tuning import tune
 
@@ -34,6 +34,7 @@ _MOST_PARAMETERS_TO_SAMPLE = 200_000_000
 class LanguageModelTask(Task):
     ModelConfig = schema.ModelConfig
     DataConfig = schema.DataConfig
+    _loader_module = "raynpu.tasks.lm.generation"
 
     def __init__(self, config: Config[schema.ModelConfig, schema.DataConfig]) -> None:
         super().__init__(config)
@@ -84,16 +85,18 @@ class LanguageModelTask(Task):
     def fingerprint(self) -> str:
         return f"{self._parts['train'].fingerprint()}, seq_len {self.config.data.seq_len}"
 
-    def _check_data(self) -> None:
+    def _check_data(self, splits: list[str]) -> None:
         data = self.config.data
         for name, part in self._parts.items():
+            if name not in splits:
+                continue
             part.check_ids()
             if name == "train" and not len(part):
                 raise InputError(
                     f"{part.path} has {len(part.tokens):,} tokens to train on, fewer than one sample of "
                     f"data.seq_len + 1 = {data.seq_len + 1:,}. Use more text or a smaller data.seq_len."
                 )
-            if name == self.config.eval.split and self.config.eval.enabled and not len(part):
+            if name != "train" and not len(part):
                 raise InputError(f"The {name} part of {part.path} has {len(part.tokens)} tokens; evaluation needs 2.")
 
     def _outline(self) -> nn.Module:
@@ -149,15 +152,28 @@ class LanguageModelTask(Task):
         if isinstance(head, LossHead) and head.row_loss is plain_row_loss:
             head.row_loss = torch.compile(fusable_row_loss, backend=backend, dynamic=False)
 
-    def _export(self, weights: dict[str, Tensor], folder: Path) -> Export:
-        transformers.utils.logging.disable_progress_bar()
+    def _restore(self, weights: dict[str, Tensor]) -> nn.Module:
         with transformers.initialization.no_init_weights():
             model: Any = self.build_model()
         model.load_state_dict(weights, strict=False, assign=True)
         model.tie_weights()
+        return model.eval()
+
+    def _export(self, model: Any, folder: Path) -> None:
+        transformers.utils.logging.disable_progress_bar()
         model.save_pretrained(folder)
         self.tokenizer.save(str(folder))
-        return Export("raynpu.tasks.lm.generation", self._sample(model))
+
+    def _keep_with_run(self, folder: Path) -> None:
+        if not self.tokenizer.is_bytes:
+            self.tokenizer.save(str(folder / "tokenizer"))
+
+    @classmethod
+    def _pretrained_config(cls, source: str) -> dict[str, Any]:
+        return pretrained.config_layer(source)
+
+    def _pretrained_weights(self, source: str) -> dict[str, Tensor]:
+        return pretrained.weights(source)
 
     def _sample(self, model: Any) -> str | None:
         source = self._parts.get("val") or self._parts["train"]
@@ -166,4 +182,4 @@ class LanguageModelTask(Task):
         if unknown_tokenizer or model.num_parameters() > _MOST_PARAMETERS_TO_SAMPLE:
             return None
         count = 200 if self.tokenizer.is_bytes else 50
-        return self.tokenizer.decode(prompt + continue_tokens(model, self.tokenizer, prompt, count))
+        return self.tokenizer.decode(prompt + continue_tokens(model, self.tokenizer, prompt, Sampling(count)))

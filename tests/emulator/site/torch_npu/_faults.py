@@ -40,3 +40,8 @@ def skew_if_wrong(op_name: str, result: torch.Tensor) -> torch.Tensor:
     if f"{op_name}:backward" in wrong:
         result = result + WRONG_OP_ERROR * (result - result.detach())
     return result
+
+
+def hang_if_dead(device_index):
+    if os.environ.get("EMULATED_NPU_DEAD_DEVICE") == str(device_index):
+        time.sleep(3600)

@@ -2,6 +2,8 @@
 
 import torch
 
+from torch_npu import _faults
+
 from .._native import peek_device_count
 
 _initialized = False
@@ -46,6 +48,7 @@ def current_device():
 
 def set_device(device):
     index = _get_device_index(device)
+    _faults.hang_if_dead(index)
     if index >= 0:
         torch._C._accelerator_hooks_set_current_device(index)
 

@@ -1,0 +1,58 @@
+"""BatchNorm over the micro-batches of all ranks. torch's own refuses CPU tensors, and bf16 on Ascend."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn import functional
+
+# False while this rank runs a filler, whose values must stay out of the statistics.
+samples_count = True
+
+
+def synchronized(values: Tensor, norm: Any) -> Tensor:
+    """What `norm`, a BatchNorm2d in training, would give on the values of all ranks together."""
+    return _Synchronized.apply(values, norm.weight.float(), norm.bias.float(), norm, float(samples_count))
+
+
+def spans_ranks() -> bool:
+    return dist.is_initialized() and dist.get_world_size() > 1
+
+
+class _Synchronized(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, weight: Tensor, bias: Tensor, norm: Any, counted: float) -> Tensor:
+        channels, ranks = values.shape[1], dist.get_world_size()
+        local_mean = values.mean((0, 2, 3), dtype=torch.float32)
+        local_variance = (values - _spread(local_mean)).square_().mean((0, 2, 3))
+        local = torch.cat([local_mean, local_variance, local_mean.new_full((1,), counted * values.numel() / channels)])
+        gathered = local.new_empty(ranks * len(local))
+        dist.all_gather_into_tensor(gathered, local)
+        # Combining means and variances loses less than combining sums of squares.
+        means, variances, counts = gathered.view(ranks, -1).split([channels, channels, 1], dim=1)
+        total = counts.sum()
+        mean = (means * counts).sum(0) / total
+        variance = ((variances + (means - mean).square()) * counts).sum(0) / total
+        norm.num_batches_tracked += 1
+        norm.running_mean.lerp_(mean, norm.momentum)
+        norm.running_var.lerp_(variance * total / (total - 1).clamp(min=1), norm.momentum)
+        ctx.save_for_backward(values, weight, mean, torch.rsqrt(variance + norm.eps), total)
+        ctx.counted = counted
+        return functional.batch_norm(values, mean, variance, weight, bias, training=False, eps=norm.eps)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        values, weight, mean, inverse_deviation, total = ctx.saved_tensors
+        centered = values - _spread(mean)
+        bias_gradient = upstream.sum((0, 2, 3), dtype=torch.float32)
+        weight_gradient = (upstream * centered).sum((0, 2, 3)) * inverse_deviation
+        sums = torch.stack([bias_gradient, weight_gradient])
+        dist.all_reduce(sums)
+        shift, slope = sums * (ctx.counted / total)
+        gradient = centered.mul_(_spread(-slope * inverse_deviation)).add_(upstream).sub_(_spread(shift))
+        return gradient.mul_(_spread(weight * inverse_deviation)), weight_gradient, bias_gradient, None, None
+
+
+def _spread(per_channel: Tensor) -> Tensor:
+    return per_channel.view(1, -1, 1, 1)

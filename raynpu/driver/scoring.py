@@ -1,0 +1,88 @@
+"""One evaluation job. It gets a run folder and an MLflow run of its own, linked to the checkpoint."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+from raynpu.accelerators.npu.node_checks import versions
+from raynpu.checkpoint.manifest import read_manifest
+from raynpu.cluster.attempt import Attempt
+from raynpu.cluster.fleet import Fleet
+from raynpu.config.schema import Config
+from raynpu.driver.job import open_run
+from raynpu.driver.plan import shape_change, shapes_of
+from raynpu.driver.result import Result
+from raynpu.driver.signals import stop_requests
+from raynpu.driver.source import Source
+from raynpu.errors import InputError, Interrupted
+from raynpu.redaction import redact
+from raynpu.tasks import task_class
+from raynpu.tracking.console import Console
+from raynpu.tracking.courier import Courier, tracking_uri
+from raynpu.tracking.lease import Lease
+from raynpu.tracking.run_folder import RunFolder, finite
+from raynpu.training.job import Job
+from raynpu.training.link import Message
+
+
+def run_evaluation(source: Source, config: Config[Any, Any], fleet: Fleet) -> Result:
+    console, run = Console(), open_run(config)
+    _check(source, config, run)
+    with run.removed_unless_used(lambda: bool(run.read("result.json"))), Lease(run.location, console.say) as lease:
+        run.open()
+        metrics = finite(_score(source, config, fleet, run, lease, console))
+        run.write_config(config.plain())
+        run.event("job_started", versions=versions(), git_commit=None, parameters=None)
+        run.metrics.append({"step": source.step, "time": time.time(), **metrics})
+        run.event("evaluated", source=str(source), step=source.step, source_run_id=source.tracked_in.get("run_id"))
+        result = {"status": "finished", "step": source.step, "metrics": metrics, "mlflow_run_id": None}
+        run.write("result.json", result)
+        uri, run_id = None, None
+        if config.mlflow.enabled:
+            uri = tracking_uri(config.mlflow, run, source.tracked_in.get("uri"))
+            courier = Courier(run, uri, config.mlflow.experiment, console.say)
+            courier.close(config.mlflow.flush_timeout_s)
+            run_id = courier.run_id
+            run.write("result.json", result | {"mlflow_run_id": run_id})
+        run.flush()
+    return Result(
+        metrics, str(source), run_id, step=source.step, folder=str(run.location), mlflow_uri=uri and redact(uri)
+    )
+
+
+def _check(source: Source, config: Config[Any, Any], run: RunFolder) -> None:
+    if run.identity:
+        raise InputError(f"{run.location} exists. An evaluation takes a run.name of its own.")
+    task, split = task_class(config.task)(config), config.eval.split
+    task._check_data([split])
+    if not len(task.dataset(split) or ()):
+        raise InputError(f"There is nothing to score: eval.split={split} is empty. Set data.val or data.split.")
+    if source.checkpoint and (change := shape_change(read_manifest(source.checkpoint), shapes_of(task._outline()))):
+        raise InputError(f"{source} does not fit this config: {change}.")
+
+
+def _score(
+    source: Source, config: Config[Any, Any], fleet: Fleet, run: RunFolder, lease: Lease, console: Console
+) -> dict[str, float]:
+    def on_message(message: Message) -> None:
+        if message["kind"] == "started":
+            facts = {name: message[name] for name in message.keys() - {"kind", "attempt"}}
+            run.event("worker_started", node=seats[message["rank"]].node, workers=len(seats), **facts)
+        elif message["kind"] == "artifact":
+            run.event("artifact", path=message["path"])
+        elif message["kind"] == "warning" and message["rank"] == 0:
+            console.warn(message["text"])
+
+    fleet.request()
+    with stop_requests() as interrupted:
+        seats = fleet.await_seats(console.say, interrupted)
+        console.say(f"Scoring {source} on {len(seats)} x {seats[0].device}.")
+        arguments = {"lease": lease.token, "weights": source.for_workers, "step": source.step}
+        attempt = Attempt(fleet, seats, Job("raynpu.training.session:score", config.plain(), arguments))
+        attempt.run(on_message, interrupted)
+    if attempt.failure:
+        raise attempt.failure.as_error()
+    if (metrics := attempt.outcomes.get(0, {}).get("metrics")) is None:
+        raise Interrupted("The evaluation was interrupted.")
+    return dict(metrics)

@@ -1,0 +1,161 @@
+"""A SOURCE: a run, a checkpoint, an MLflow address, an exported folder or a Hugging Face name."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import xxhash
+
+from raynpu.checkpoint.manifest import MANIFEST, read_manifest
+from raynpu.checkpoint.source import find_checkpoint
+from raynpu.checkpoint.store import CheckpointStore
+from raynpu.config.layers import Layer, Tree, collect, merge
+from raynpu.config.loading import load_config
+from raynpu.config.schema import Config
+from raynpu.config.text import read_json_object
+from raynpu.errors import InputError
+from raynpu.storage import Location
+from raynpu.tasks import BUILT_IN, section_types, task_class
+from raynpu.tracking.courier import configure_mlflow, tracking_uri
+from raynpu.tracking.run_folder import RunFolder
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from raynpu.tasks.base import Task
+
+# Written beside exported weights.
+DESCRIPTION = "raynpu.json"
+_CONVERT = {
+    r"\.nemo$": "a NeMo archive. Convert it with NeMo's export to Hugging Face (`nemo.collections.llm.export_ckpt`)",
+    r"^(global_step\d+|mp_rank_\d+.*|layer_\d+.*\.pt)$": "a GPT-NeoX or DeepSpeed checkpoint. Convert it with "
+    "GPT-NeoX's tools/ckpts/convert_neox_to_hf.py",
+    r"\.(bin|pt|pth|ckpt|pkl)$": "pickled, and opening a pickle runs its code. Where you trust it, load it with "
+    "transformers and write it as safetensors with `save_pretrained`",
+}
+
+
+@dataclass(frozen=True)
+class Source:
+    # What it was trained with, as a config layer.
+    config: Tree
+    checkpoint: Location | None = None
+    pretrained: str | None = None
+    step: int = 0
+
+    def __str__(self) -> str:
+        return str(self.checkpoint or self.pretrained)
+
+    @property
+    def for_workers(self) -> dict[str, str | None]:
+        return {"checkpoint": self.checkpoint.address if self.checkpoint else None, "pretrained": self.pretrained}
+
+    @property
+    def tracked_in(self) -> dict[str, Any]:
+        """The `uri` and `run_id` of its MLflow run, as far as they are known."""
+        record = self.checkpoint and self.checkpoint.parent.parent / "mlflow.json"
+        return dict(record.read_json()) if record and record.exists() else {}
+
+    def weights(self, task: Task) -> dict[str, Tensor]:
+        from raynpu.checkpoint.shards import read_weights
+
+        if self.checkpoint is None:
+            return task._pretrained_weights(str(self.pretrained))
+        return read_weights(self.checkpoint, read_manifest(self.checkpoint))
+
+    def base_for(self, layers: Iterable[Layer]) -> Tree:
+        """Its config as the base for the user's layers. A stored task is code, so the user must name it again."""
+        stored = self.config.get("task", "lm")
+        if stored not in BUILT_IN and collect(layers).tree.get("task") != stored:
+            raise InputError(f"{self} was made by task={stored}. Add task={stored} to allow importing that code.")
+        return self.config
+
+    def model_only(self, layers: Iterable[Layer]) -> Tree:
+        """What `train.init_from` takes over: the model, and what its inputs and outputs mean."""
+        config = self.base_for(layers)
+        data = {name: value for name, value in config.get("data", {}).items() if name in _DATA_OF_THE_MODEL}
+        return {"task": config["task"], "model": config.get("model", {}), "data": data}
+
+
+_DATA_OF_THE_MODEL = ("tokenizer", "classes", "mean", "std")
+
+
+def open_source(name: str, common: Config[Any, Any]) -> Source:
+    """`common` says where MLflow and the storage are."""
+    if name.startswith(("runs:/", "models:/")):
+        name = _through_mlflow(name, common)
+    folder = Location.parse(name.removesuffix("@best"))
+    if not folder.exists():
+        if (
+            not folder.is_local
+            or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)
+            or re.search(r"\.(nemo|pt|bin)$", name)
+        ):
+            raise InputError(f"{folder} does not exist.")
+        return Source(task_class("lm")._pretrained_config(name), pretrained=name)
+    entries = list(folder.sizes()) if folder.is_folder() else [folder.name]
+    if MANIFEST in entries or "checkpoints" in entries or folder.name.startswith("step-"):
+        return _from_checkpoint(find_checkpoint(name))
+    if not any(entry.endswith(".safetensors") for entry in entries):
+        for pattern, advice in _CONVERT.items():
+            if any(re.search(pattern, entry) for entry in entries):
+                raise InputError(f"{folder} is {advice}.")
+    if ("config.json" not in entries and DESCRIPTION not in entries) or not folder.is_local:
+        raise InputError(f"{folder} is not a run with a checkpoint, a checkpoint, or a local model folder.")
+    return _from_export(folder.path)
+
+
+def starting_point(common: Config[Any, Any]) -> Source:
+    """The SOURCE of `train.init_from`, or the run itself once it has a checkpoint and so needs that no more."""
+    own = CheckpointStore(Location.parse(common.run.storage) / str(common.run.name))
+    if common.run.name and own.scan():
+        manifest = own.manifest(own.latest or 0)
+        return Source(manifest.config)
+    return open_source(str(common.train.init_from), common)
+
+
+def open_task(name: str, layers: list[Layer]) -> tuple[Source, Task]:
+    source = open_source(name, load_config(layers))
+    config = load_config(layers, section_types, defaults=[source.base_for(layers)])
+    return source, task_class(config.task)(config)
+
+
+def reusable(config: Tree) -> Tree:
+    """A stored config without what belonged to its job or its cluster."""
+    kept = {name: value for name, value in config.items() if name not in ("run", "cluster", "npu", "profile", "mlflow")}
+    return merge(kept, {"engine": {"deepspeed_config": None}, "train": {"init_from": None}, "eval": {"enabled": True}})
+
+
+def _from_checkpoint(folder: Location) -> Source:
+    manifest = read_manifest(folder)
+    config, tokenizer = reusable(manifest.config), folder.parent.parent / "tokenizer"
+    if tokenizer.is_local and tokenizer.exists():
+        config = merge(config, {"data": {"tokenizer": tokenizer.path}})
+    return Source(config, checkpoint=folder, step=manifest.step)
+
+
+def _from_export(folder: str) -> Source:
+    if not os.path.exists(path := os.path.join(folder, DESCRIPTION)):
+        return Source(task_class("lm")._pretrained_config(folder), pretrained=folder)
+    description = read_json_object(path)
+    if description.get("format_version") != 1:
+        raise InputError(f"{path} is from a newer raynpu. Upgrade raynpu to open it.")
+    config = description["config"]
+    if config.get("data", {}).get("tokenizer", "bytes") != "bytes":
+        config = merge(config, {"data": {"tokenizer": folder}})
+    return Source(config, pretrained=folder, step=description["step"])
+
+
+def _through_mlflow(address: str, common: Config[Any, Any]) -> str:
+    configure_mlflow()
+    from raynpu.tracking.mlflow_models import locate
+
+    run = RunFolder(Location.parse(common.run.storage) / "source")
+    # The workers read it too, so it goes where they can see it.
+    downloads = Path(run.live.parent, ".models", xxhash.xxh3_64_hexdigest(address.encode()))
+    return locate(address, tracking_uri(common.mlflow, run), downloads)

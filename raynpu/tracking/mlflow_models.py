@@ -1,0 +1,82 @@
+"""Models in MLflow: finding the one that an address names, uploading one, and registering it."""
+
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import mlflow
+from mlflow import MlflowClient
+from mlflow.exceptions import MlflowException
+
+from raynpu.config.text import dump_yaml
+from raynpu.errors import InputError, RaynpuError, RunFailed
+from raynpu.redaction import redact
+from raynpu.storage import Location
+
+
+def locate(address: str, uri: str, downloads: Path) -> str:
+    """The run, checkpoint or downloaded folder that a `runs:/` or `models:/` address stands for."""
+    with _failing_as(InputError, f"MLflow at {uri} does not give {address}"):
+        client = MlflowClient(uri, uri)
+        scheme, _, path = address.partition(":/")
+        first, _, rest = path.strip("/").partition("/")
+        if scheme == "runs":
+            run_id, at, choice = first.partition("@")
+            tags = client.get_run(run_id).data.tags
+            if "raynpu.folder" in tags and Location.parse(tags["raynpu.folder"]).exists():
+                return tags["raynpu.folder"] + (f"/{rest}" if rest.startswith("checkpoints/") else at + choice)
+            address = tags.get("raynpu.model", address)
+        elif first.startswith("m-") and (stored_at := client.get_logged_model(first).tags.get("address")):
+            return str(stored_at)
+        shutil.rmtree(downloads, ignore_errors=True)
+        downloads.mkdir(parents=True)
+        earlier = mlflow.get_tracking_uri()
+        # Parts of the download read the process's own setting, whatever they are given.
+        mlflow.set_tracking_uri(uri)
+        try:
+            return str(mlflow.artifacts.download_artifacts(address, dst_path=str(downloads), tracking_uri=uri))
+        finally:
+            mlflow.set_tracking_uri(earlier)
+
+
+def upload(client: MlflowClient, model_id: str, folder: str, loader_module: str | None) -> None:
+    flavors = {"python_function": {"loader_module": loader_module}} if loader_module else {}
+    with tempfile.TemporaryDirectory() as extra:
+        Path(extra, "MLmodel").write_text(dump_yaml({"flavors": flavors, "model_id": model_id}))
+        for part in (folder, extra):
+            client.log_model_artifacts(model_id, part)
+    client.finalize_logged_model(model_id, "READY")
+
+
+def experiment_named(client: MlflowClient, name: str) -> str:
+    if experiment := client.get_experiment_by_name(name):
+        return str(experiment.experiment_id)
+    # MLflow would put a SQLite store's artifacts under the current folder.
+    is_sqlite = client.tracking_uri.startswith("sqlite:")
+    database = Path(client._tracking_client.store.engine.url.database).absolute() if is_sqlite else None
+    return str(client.create_experiment(name, database and database.with_name("mlflow-artifacts").as_uri()))
+
+
+def register(uri: str, experiment: str, name: str, folder: str, loader_module: str | None, run_id: str | None) -> str:
+    """Add the folder as a new version of the registered model `name`. Returns its address."""
+    with _failing_as(RunFailed, f"MLflow at {uri} did not register {name}"):
+        client = MlflowClient(uri, uri)
+        model = client.create_logged_model(experiment_named(client, experiment), "export", run_id, model_type="export")
+        upload(client, model.model_id, folder, loader_module)
+        try:
+            client.create_registered_model(name)
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_ALREADY_EXISTS":
+                raise
+        version = client.create_model_version(name, model.artifact_location, run_id, model_id=model.model_id)
+        return f"models:/{name}/{version.version}"
+
+
+@contextmanager
+def _failing_as(kind: type[RaynpuError], what: str) -> Iterator[None]:
+    try:
+        yield
+    except MlflowException as error:
+        raise kind(redact(f"{what}: {' '.join(str(error).split())[:300]}")) from None

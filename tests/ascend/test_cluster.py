@@ -1,0 +1,205 @@
+"""Ray clusters whose NPUs are emulated: placement, the engines, doctor, and the autoscaler."""
+
+import json
+import os
+
+import pytest
+
+from raynpu.cluster.placement import Placed, seats_for
+from tests import emulator
+from tests.runs import (
+    ENGINES,
+    QUIET,
+    TOY,
+    Run,
+    background,
+    largest_difference,
+    overrides,
+    raynpu_command,
+    run_raynpu,
+    wait_until,
+)
+from tests.services import RayCluster, free_port, npus
+
+
+def on_npus(tmp_path, *layers):
+    return overrides(QUIET, {"run": {"name": "run", "storage": str(tmp_path)}, "engine.precision": "fp32"}, *layers)
+
+
+def test_each_nodes_devices_are_shared_in_numeric_order_and_ranks_follow_them():
+    placed = [("a", "10"), ("b", "5"), ("a", "8"), ("a", "11"), ("b", "4"), ("a", "9")]
+    seats = seats_for([Placed(node, node, node, 8, device) for node, device in placed], "npu")
+    assert [(seat.rank, seat.local_rank) for seat in seats] == [(2, 2), (5, 1), (0, 0), (3, 3), (4, 0), (1, 1)]
+    for seat, (node, device) in zip(seats, placed, strict=True):
+        mask = seat.environment["ASCEND_RT_VISIBLE_DEVICES"]
+        assert mask == {"a": "8,9,10,11", "b": "4,5"}[node] and mask.split(",")[seat.local_rank] == device
+
+
+@pytest.mark.slow
+class TestTwoNodesAndAHeadWithoutNpus:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def cluster(cls):
+        with RayCluster("--num-cpus=0") as cluster:
+            for mask in ("8,9", "10,11"):
+                node_only = {"ASCEND_RT_VISIBLE_DEVICES": mask, "EMULATED_NPU_NO_AVG": "1"}
+                cluster.add_node(*npus(2), env=emulator.environment(devices=16) | node_only)
+            yield cluster
+
+    def test_every_engine_continues_one_run_with_each_rank_on_its_own_device(self, cluster, train, tmp_path):
+        """One connection serves four jobs, as in a notebook. The driver has no torch_npu at all."""
+        script = """
+import json, sys, ray, raynpu
+ray.init()
+for job in json.loads(sys.argv[1]):
+    raynpu.train(*job)
+assert "deepspeed" not in sys.modules and "torch_npu" not in sys.modules
+"""
+        options = [TOY, {"schedule.name": "constant"}]
+        jobs = [on_npus(tmp_path, *options, ENGINES[name], {"train.steps": 3 * n}) for n, name in enumerate(ENGINES, 1)]
+        cluster.python(script, json.dumps(jobs))
+        run, on_cpu = Run(tmp_path / "run"), train(*options, "train.steps=12")
+        started = run.events("worker_started")
+        assert len(started) == 16 and {event["backend"] for event in started} == {"hccl"}
+        assert len({event["node"] for event in started}) == 2
+        devices = {"8": "npu:0", "9": "npu:1", "10": "npu:0", "11": "npu:1"}
+        assert all({e["device_id"]: e["device"] for e in started[job : job + 4]} == devices for job in (0, 4, 8, 12))
+        assert largest_difference(run.curve(), on_cpu.curve()) < 1e-5
+        assert largest_difference(run.tensors(), on_cpu.tensors()) < 1e-5
+
+    def test_the_drivers_variables_reach_the_ranks_and_a_drained_node_is_left_with_a_checkpoint(
+        self, cluster, tmp_path
+    ):
+        options = on_npus(tmp_path, TOY, {"cluster.workers": 2, "train.steps": 10_000, "data.step_s": 0.05})
+        run, env = Run(tmp_path / "run"), cluster.env | {"HCCL_EXEC_TIMEOUT": "900", "ASCEND_RT_VISIBLE_DEVICES": "0"}
+        command = raynpu_command("train", *options, "recovery.max_failures=0", f"data.environment_to={tmp_path}/env")
+        with background(command, tmp_path / "log", env) as job:
+            wait_until(lambda: run.last_step > 3, "some steps", job)
+            ranks = [json.loads((tmp_path / f"env{rank}").read_text()) for rank in (0, 1)]
+            node = run.events("worker_started")[0]["node"]
+            cluster.drain(node.partition("/")[2])
+            (resumed,) = wait_until(lambda: run.events("resumed"), "the restart", job)
+            wait_until(lambda: run.last_step > resumed["step"], "steps on the other node", job)
+        assert node not in {event["node"] for event in run.events("worker_started")[2:]}
+        steps = [row["step"] for row in run.lines("metrics.jsonl") if "train/loss" in row]
+        assert steps == list(range(1, len(steps) + 1)), "a step was lost or repeated"
+        hccl = [{name: value for name, value in env.items() if name.startswith("HCCL_")} for env in ranks]
+        assert hccl[0] == hccl[1] and int(hccl[0]["HCCL_CONNECT_TIMEOUT"]) < int(hccl[0]["HCCL_EXEC_TIMEOUT"]) == 900
+        assert "HCCL_HOST_SOCKET_PORT_RANGE" in hccl[0] and ranks[0]["ASCEND_RT_VISIBLE_DEVICES"] in ("8,9", "10,11")
+
+
+@pytest.mark.slow
+class TestANodeThatDiffers:
+    """Its storage folder is its own, and it has another transformers, an npu-smi and an hccn.conf."""
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def folder(cls, tmp_path_factory):
+        return tmp_path_factory.mktemp("differs")
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def cluster(cls, folder, shared_data):
+        (folder / "storage").mkdir()
+        (folder / "transformers-4.0.0.dist-info").mkdir()
+        (folder / "transformers-4.0.0.dist-info/METADATA").write_text("Name: transformers\nVersion: 4.0.0\n")
+        saved = shared_data / "configs/npu-smi/910A_8npu_22.0.3.1"
+        (folder / "npu-smi").write_text(f'#!/bin/sh\n[ "$2" = -m ] && exec cat {saved}_info-m.txt\ncat {saved}.txt\n')
+        (folder / "npu-smi").chmod(0o755)
+        env = emulator.environment()
+        env |= {"PYTHONPATH": f"{folder}:{env['PYTHONPATH']}", "ASCEND_RT_VISIBLE_DEVICES": "2,3"}
+        private = ["unshare", "--map-root-user", "--mount", "sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"']
+        if os.spawnvp(os.P_WAIT, private[0], [*private, str(folder / "storage"), "true"]):
+            pytest.skip("mount namespaces are not available")
+        with RayCluster("--num-cpus=0") as cluster:
+            path = {"PATH": f"{folder}:{cluster.env['PATH']}"}
+            cluster.add_node(*npus(2), env=env | path, prefix=[*private, folder / "storage"])
+            yield cluster
+
+    def test_storage_that_it_does_not_share_is_refused_at_the_start(self, cluster, folder):
+        done = run_raynpu("train", *on_npus(folder / "storage", TOY, {"cluster.workers": 1}), env=cluster.env)
+        assert done.returncode == 2 and "is not shared: node " in done.stderr and "Traceback" not in done.stderr
+        assert not list((folder / "storage").iterdir())
+
+    def test_doctor_names_it(self, cluster, folder):
+        dead = f"mlflow.uri=http://127.0.0.1:{free_port()}"
+        done = run_raynpu("doctor", f"run.storage={folder}/storage", dead, "--json", env=cluster.env)
+        checks = {check["name"]: check for check in json.loads(done.stdout)["checks"]}
+        node = checks["chip health"]["node"]
+        assert done.returncode == 1 and checks["ascend"]["node"] != node
+        assert checks["storage"]["status"] == "fail" and f"not seen on {node}" in checks["storage"]["detail"]
+        assert f"4.0.0 on {node}" in checks["versions"]["detail"] and checks["mlflow"]["status"] == "fail"
+        assert all(check["fix"] for check in checks.values() if check["status"] != "ok")
+
+    def test_a_rank_table_is_written_from_its_files(self, cluster, shared_data):
+        done = run_raynpu("rank-table", f"--hccn={shared_data}/configs/hccn/hccn_8npu.conf", env=cluster.env)
+        (server,) = json.loads(done.stdout)["server_list"]
+        addresses = dict(line.split("=") for line in (shared_data / "configs/hccn/hccn_8npu.conf").read_text().split())
+        expected = [
+            {"device_id": str(2 + rank), "device_ip": addresses[f"address_{2 + rank}"], "rank_id": str(rank)}
+            for rank in (0, 1)
+        ]
+        assert server["device"] == expected
+
+
+@pytest.mark.slow
+def test_a_run_grows_and_shrinks_with_the_autoscaler(train, tmp_path):
+    """Ray's real autoscaler, on its provider of fake nodes. It rereads its config, which is how nodes come and go."""
+
+    def allow(nodes):
+        types = {
+            "head": {"resources": {"CPU": 0}, "node_config": {}, "max_workers": 0},
+            "ascend": {
+                "resources": {"CPU": 1, "NPU": 1, "object_store_memory": 10**8},
+                "node_config": {},
+                "max_workers": nodes,
+            },
+        }
+        provider = {"type": "fake_multinode", "use_node_id_as_ip": True, "disable_node_updaters": True}
+        config = {
+            "cluster_name": "fake",
+            "provider": provider | {"disable_launch_config_check": True},
+            "available_node_types": types,
+            "head_node_type": "head",
+            "max_workers": nodes,
+            "upscaling_speed": 10,
+            "idle_timeout_minutes": 10,
+            **{name: {} for name in ("auth", "docker", "file_mounts")},
+            **{f"{name}_commands": [] for name in ("initialization", "setup", "head_setup", "worker_setup")},
+            **{name: [] for name in ("head_start_ray_commands", "worker_start_ray_commands", "cluster_synced_files")},
+            "file_mounts_sync_continuously": False,
+        }
+        (tmp_path / "draft").write_text(json.dumps(config))
+        (tmp_path / "draft").replace(tmp_path / "autoscaler.json")
+
+    def sizes():
+        return [event["workers"] for event in run.events("worker_started") if event["rank"] == 0]
+
+    def train_on(workers):
+        wait_until(lambda: sizes()[-1:] == [workers], f"{workers} workers", job)
+        reached = run.last_step
+        wait_until(lambda: run.last_step > reached + 8, "some steps", job)
+
+    allow(0)
+    env = emulator.environment() | {"RAY_FAKE_CLUSTER": "1", "AUTOSCALER_UPDATE_INTERVAL_S": "1"}
+    options = [TOY, {"schedule.name": "constant", "checkpoint.every": 5, "eval.enabled": False}]
+    elastic = {
+        "cluster": {"device": "npu", "workers": [1, 3], "resize_every_s": 2},
+        "data.step_s": 0.3,
+        "train.steps": 9999,
+    }
+    command, run = raynpu_command("train", *on_npus(tmp_path, *options, elastic)), Run(tmp_path / "run")
+    # The provider's nodes look for the head on this port.
+    head = RayCluster("--num-cpus=0", f"--autoscaling-config={tmp_path}/autoscaler.json", env=env, port=6379)
+    with head as cluster, background(command, tmp_path / "log", cluster.env) as job:
+        (waiting, *_) = wait_until(lambda: run.events("waiting"), "the wait for nodes", job)
+        for nodes in (1, 3, 2):
+            allow(nodes)
+            train_on(nodes)
+        job.terminate()
+        assert job.wait(120) == 130
+    assert "needs 1 NPU; the cluster has 0" in waiting["text"] and sizes()[0] == 1 and 3 in sizes()
+    planned = run.events("restarting")[0]
+    assert "size has changed" in planned["text"] and run.events("resumed")[0]["step"] == planned["step"]
+    fixed = train(*options, {"train.steps": run.last_step})
+    assert largest_difference(run.curve(), fixed.curve()) < 1e-4

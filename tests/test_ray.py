@@ -1,0 +1,129 @@
+"""Jobs on real Ray clusters. A cluster takes long to start, so each serves several tests."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from tests.runs import (
+    QUIET,
+    ROOT,
+    TINY_LM,
+    TOY,
+    Run,
+    background,
+    descendants,
+    is_alive,
+    overrides,
+    raynpu_command,
+    run_raynpu,
+    wait_until,
+)
+from tests.services import BIN, RayCluster
+
+pytestmark = pytest.mark.slow
+
+
+def on_ray(tmp_path, *layers):
+    return overrides(QUIET, {"run": {"name": "run", "storage": str(tmp_path)}}, *layers)
+
+
+def test_an_embedded_cluster_listens_on_loopback_and_leaves_nothing_behind(tmp_path):
+    (tmp_path / "ray").mkdir()
+    (tmp_path / "ray/ray_current_cluster").write_text("127.0.0.1:9")
+    short = f"/tmp/ray{os.getpid()}"
+    os.symlink(tmp_path, short)
+    run, env = Run(tmp_path / "run"), {"RAY_TMPDIR": short, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
+    options = on_ray(tmp_path, TOY, {"cluster.workers": 3, "train.steps": 10_000, "data.step_s": 0.05})
+    try:
+        with background(raynpu_command("train", *options), tmp_path / "log", env, start_new_session=True) as job:
+            wait_until(lambda: run.last_step > 3, "some steps", job)
+            family = descendants(job.pid)
+            sockets = [
+                (p.name(), c) for p in family if is_alive(p) for c in p.net_connections() if c.status == "LISTEN"
+            ]
+            os.killpg(job.pid, signal.SIGINT)
+            assert job.wait(120) == 130, (tmp_path / "log").read_text()
+            wait_until(lambda: not any(map(is_alive, family)), "Ray to end", timeout_s=60)
+    finally:
+        os.unlink(short)
+    assert len(sockets) > 5
+    assert [(name, c.laddr) for name, c in sockets if not c.laddr.ip.endswith(("127.0.0.1", "::1"))] == []
+    assert run.result["status"] == "interrupted" and run.checkpoints() == [run.last_step]
+    assert len({event["pid"] for event in run.events("worker_started")}) == 3
+
+
+class TestJobSubmission:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def cluster(cls):
+        with RayCluster("--num-cpus=2", dashboard=True, cwd=ROOT) as cluster:
+            yield cluster
+
+    def job(self, cluster, *arguments, cwd=None, env=None):
+        command = [BIN / "ray", "job", arguments[0], f"--address={cluster.dashboard}", *arguments[1:]]
+        variables = os.environ | cluster.env | (env or {})
+        variables.pop("RAY_ADDRESS")
+        return subprocess.run(command, env=variables, cwd=cwd, capture_output=True, text=True, timeout=600)
+
+    def test_a_bare_job_needs_the_token_and_succeeds(self, cluster, tmp_path):
+        arguments = ["submit", "--", "python", "jobs/pretrain.py", *on_ray(tmp_path, {"train.steps": 3})]
+        assert self.job(cluster, *arguments, env={"RAY_AUTH_TOKEN": "0" * 64}).returncode != 0
+        done, run = self.job(cluster, *arguments), Run(tmp_path / "run")
+        assert done.returncode == 0 and "succeeded" in done.stdout, done.stdout
+        assert run.result["step"] == 3 and [event["backend"] for event in run.events("worker_started")] == ["gloo"] * 2
+
+    def test_an_uploaded_job_reads_its_relative_data_and_saves_when_stopped(self, cluster, tmp_path):
+        checkout, run = tmp_path / "checkout", Run(tmp_path / "run")
+        for folder in ("jobs", "configs", "raynpu"):
+            shutil.copytree(ROOT / folder, checkout / folder, ignore=shutil.ignore_patterns("__pycache__"))
+        (checkout / "corpus.txt").write_text("to be or not to be " * 99)
+        script = ["--working-dir", ".", "--", "python", "jobs/pretrain.py"]
+        options = [*script, *on_ray(tmp_path, TINY_LM, {"data.train": "corpus.txt", "mlflow.enabled": True})]
+        self.job(cluster, "submit", "--no-wait", "--submission-id=long", *options, "train.steps=1000000", cwd=checkout)
+        wait_until(lambda: (run.folder / "mlflow.json").exists() and run.last_step > 3, "some steps")
+        worker = psutil.Process(run.worker_pid(0))
+        self.job(cluster, "stop", "long")
+        wait_until(lambda: not is_alive(worker), "the worker to end")
+        stopped_at = run.checkpoints()[-1]
+        assert run.result["status"] == "interrupted" and stopped_at == run.last_step
+        done = self.job(cluster, "submit", *options, f"train.steps={stopped_at + 2}", cwd=checkout)
+        assert done.returncode == 0 and "succeeded" in done.stdout, done.stdout
+        assert [event["step"] for event in run.events("resumed")] == [stopped_at]
+
+    def test_a_failed_run_is_a_failed_job(self, cluster, tmp_path):
+        options = on_ray(tmp_path, TOY, {"data.faults": [{"kind": "mistake", "rank": 1}]})
+        done = self.job(cluster, "submit", "--", sys.executable, "-m", "raynpu", "train", *options)
+        assert done.returncode == 1 and re.search(r"rank 1 .*wrongly written", done.stdout), done.stdout
+
+    def test_a_request_beyond_a_fixed_cluster_fails_with_need_and_supply(self, cluster, tmp_path):
+        done = run_raynpu(
+            "train", *on_ray(tmp_path, TOY, {"cluster": {"device": "npu", "workers": 8}}), env=cluster.env
+        )
+        assert done.returncode == 2 and "needs 8 NPU, and the cluster has 0" in done.stderr
+        assert not list(tmp_path.iterdir())
+
+    def test_doctor_passes_on_a_sound_cluster(self, cluster):
+        report = json.loads(run_raynpu("doctor", "--json", env=cluster.env).stdout)
+        assert report["passed"] and [check["name"] for check in report["checks"]] == [
+            "software",
+            "ascend",
+            "storage",
+            "mlflow",
+        ]
+
+
+def test_a_short_chaos_run_ends_as_an_undisturbed_one(tmp_path):
+    done = subprocess.run(
+        [sys.executable, "-m", "benchmarks.chaos", "--short"], cwd=ROOT, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    report = json.loads(done.stdout.splitlines()[-1])
+    assert len(report["faults"]) >= 6 and report["largest_weight_difference"] == 0
+    assert report["mlflow_runs"] == 1 and report["missing_steps"] == 0
