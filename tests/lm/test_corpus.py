@@ -12,7 +12,7 @@ from raynpu.config.loading import load_config
 from raynpu.driver.plan import make_plan
 from raynpu.tasks import section_types
 from raynpu.tasks.lm import megatron
-from raynpu.tasks.lm.text import encode_stream
+from raynpu.tasks.lm.text import cut_text, encode_pieces
 from raynpu.tasks.lm.tokenizer import Tokenizer, load_tokenizer
 from tests.runs import ENGINES, TINY_LM
 
@@ -132,6 +132,7 @@ def test_encoding_in_blocks_equals_encoding_at_once(shared_data, web_tokenizer, 
             text.splitlines(), tokenizers.trainers.BpeTrainer(vocab_size=600, show_progress=False)
         )
         tokenizer = Tokenizer(kind, backend)
-    parts = list(encode_stream((text[start : start + 3000] for start in range(0, len(text), 3000)), tokenizer))
+    blocks = (text[start : start + 3000] for start in range(0, len(text), 3000))
+    parts = encode_pieces(list(cut_text(blocks, tokenizer, "wiki")), tokenizer)
     assert len(parts) > 10
     assert [token for part in parts for token in part] == tokenizer.backend.encode(text).ids

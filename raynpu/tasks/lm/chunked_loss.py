@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from raynpu.accelerators import kernels
-from raynpu.tasks.lm.corpus import IGNORED
+from raynpu.tasks.lm.windows import IGNORED
 
 # Logits in a chunk. A CPU wants them in its cache; a device wants few, large kernels.
 _CPU_LOGITS, _DEVICE_LOGITS = 1 << 22, 1 << 28
@@ -46,7 +46,7 @@ def differentiated(loss_of: Callable[[Tensor, Tensor], Tensor]) -> RowLoss:
 
 
 class LossHead(nn.Linear):
-    """A model's output layer. Given targets, it returns the summed loss, or without gradients that and the hits.
+    """A model's output layer. Given targets, it returns the summed loss, or without gradients what `score` gives.
 
     The loss runs inside `forward` because that is where ZeRO-3 has the weight gathered.
     """
@@ -77,16 +77,22 @@ class LossHead(nn.Linear):
             return self._score(hidden, targets)
 
     def _score(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        sums = []
+        losses, hits = torch.zeros_like(targets, dtype=torch.float32), torch.zeros_like(targets, dtype=torch.bool)
+        if hidden.device.type == "cpu" and not (counted := targets != IGNORED).all():
+            # A sliding window or a benchmark scores few of its rows. A device keeps them all, for fixed shapes.
+            losses[counted], hits[counted] = self._score(hidden[counted], targets[counted])
+            return losses, hits
         for rows, logits in _chunks(hidden, self.weight.to(hidden.dtype), self.bias):
-            sums.append(score(self.transform(logits.float()) if self.transform else logits, targets[rows]))
-        losses, hits = zip(*sums, strict=True)
-        return torch.stack(losses).sum(), torch.stack(hits).sum()
+            losses[rows], hits[rows] = score(
+                self.transform(logits.float()) if self.transform else logits, targets[rows]
+            )
+        return losses, hits
 
 
 def score(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    loss = nn.functional.cross_entropy(logits.float(), targets, ignore_index=IGNORED, reduction="sum")
-    return loss, (logits.argmax(-1) == targets).sum()
+    """Each row's loss, and whether its target is the greedy choice."""
+    losses = nn.functional.cross_entropy(logits.float(), targets, ignore_index=IGNORED, reduction="none")
+    return losses, logits.argmax(-1) == targets
 
 
 def _chunks(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Iterator[tuple[slice, Tensor]]:

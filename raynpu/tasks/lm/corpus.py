@@ -1,96 +1,127 @@
-"""A stream of tokens, cut into parts and then into samples."""
+"""The train, val and test parts that the config describes. A file is opened only when a part needs it."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+import glob
+import logging
+import os
 from fractions import Fraction
 from itertools import accumulate, pairwise
 
 import numpy as np
-import xxhash
 
+from raynpu.config.schema import EvalConfig
 from raynpu.errors import InputError
-from raynpu.tasks.lm import megatron
-from raynpu.tasks.lm.schema import DataConfig
-from raynpu.tasks.lm.text import encode_stream, text_tokens
+from raynpu.tasks.lm import lambada, megatron
+from raynpu.tasks.lm.cache import cached_tokens
+from raynpu.tasks.lm.encoding import Encoder
+from raynpu.tasks.lm.mixture import Interleaved, Mixture
+from raynpu.tasks.lm.schema import Corpus, DataConfig, names_of
+from raynpu.tasks.lm.text import encode_pieces, pieces_of
 from raynpu.tasks.lm.tokenizer import Tokenizer
+from raynpu.tasks.lm.windows import Scored, ScoredWindows, Stream, Windows
 
-IGNORED = -100
 # Python's own documentation: real text that every node has.
 PYTHON_DOCS = "builtin://python-docs"
 MOST_HELD_OUT = 1_000_000
-_PROBES, _FINGERPRINT_TOKENS, _CHECKED_TOKENS = 64, 1024, 1 << 18
+
+Part = Windows | Mixture | ScoredWindows | Interleaved | list[Scored]
 
 
-@dataclass(frozen=True)
-class Windows:
-    """Sample i is tokens i*L to i*L + L, so it shares one token with the next."""
+class Parts:
+    def __init__(self, data: DataConfig, evaluation: EvalConfig, tokenizer: Tokenizer, vocabulary: int) -> None:
+        _check_evaluation(evaluation, data)
+        self._data, self._evaluation, self._tokenizer, self._vocabulary = data, evaluation, tokenizer, vocabulary
+        self._parts: dict[str, Part | None] = {}
+        self._tokens: dict[str, np.ndarray] = {}
+        self._skipped: dict[str, int] = {}
 
-    path: str
-    tokens: np.ndarray
-    seq_len: int
-    vocabulary: int
-    # Evaluation also takes the last, short window, padded with IGNORED.
-    with_tail: bool = False
+    def get(self, split: str) -> Part | None:
+        if split not in self._parts:
+            self._parts[split] = self._open(split)
+        return self._parts[split]
 
-    def __len__(self) -> int:
-        targets = max(len(self.tokens) - 1, 0)
-        return -(-targets // self.seq_len) if self.with_tail else targets // self.seq_len
+    def streams(self, split: str) -> list[Stream]:
+        part = self.get(split)
+        return [part] if isinstance(part, Stream) else list(getattr(part, "parts", []))
 
-    def __getitem__(self, index: int) -> np.ndarray:
-        window = self._checked(index * self.seq_len, self.seq_len + 1)
-        missing = self.seq_len + 1 - len(window)
-        return np.pad(window, (0, missing), constant_values=IGNORED) if missing else window
+    def names(self, split: str) -> list[str]:
+        """Of the corpora, where the config lists them."""
+        listed = self._setting(split)
+        return names_of(listed) if isinstance(listed, list) else []
 
-    def fingerprint(self) -> str:
-        digest = xxhash.xxh3_64()
-        for window in self._probes(_FINGERPRINT_TOKENS):
-            digest.update(window.astype("<i8").tobytes())
-        return f"{len(self.tokens)} tokens, {digest.hexdigest()}"
+    def check(self, splits: list[str]) -> None:
+        seq_len = self._data.seq_len
+        for split in splits:
+            for stream in self.streams(split):
+                stream.check_ids()
+                count = len(stream.tokens)
+                if split == "train" and count <= seq_len:
+                    raise InputError(
+                        f"{stream.path} has {count:,} tokens to train on, fewer than one sample of "
+                        f"data.seq_len + 1 = {seq_len + 1:,}. Use more text or a smaller data.seq_len."
+                    )
+                if count < 2:
+                    raise InputError(f"The {split} part of {stream.path} has {count} tokens; evaluation needs 2.")
+        for path, skipped in self._skipped.items():
+            if skipped:
+                logging.getLogger("raynpu").warning("Bad records skipped in %s: %d.", path, skipped)
 
-    def check_ids(self) -> None:
-        """Reads a small corpus whole, and a bounded sample of a large one."""
-        for _ in self._probes(min(len(self.tokens) // (_PROBES - 1) + 1, _CHECKED_TOKENS)):
-            pass
+    def _setting(self, split: str) -> str | list[Corpus] | None:
+        return self._data.val if split == "val" and self._data.val else self._data.train
 
-    def _probes(self, length: int) -> Iterator[np.ndarray]:
-        last = max(len(self.tokens) - length, 0)
-        return (self._checked(probe * last // (_PROBES - 1), length) for probe in range(_PROBES))
+    def _open(self, split: str) -> Part | None:
+        data, setting = self._data, self._setting(split)
+        is_whole = split == "val" and bool(data.val)
+        if setting is None or not (is_whole or split in _cuts(data, 0)):
+            return None
+        if is_whole and self._evaluation.benchmark:
+            passages, self._skipped[str(setting)] = lambada.read_passages(str(setting), data, self._tokenizer)
+            return passages
+        corpora = [Corpus.model_construct(path=setting)] if isinstance(setting, str) else setting
+        streams = []
+        for corpus in corpora:
+            tokens = self._tokens_of(corpus.path)
+            part = tokens if is_whole else tokens[slice(*_cuts(data, len(tokens))[split])]
+            streams.append((corpus.path, part, data.seq_len, self._vocabulary))
+        if split == "train":
+            windows = [Windows(*stream) for stream in streams]
+            return Mixture(windows, [corpus.weight for corpus in corpora]) if len(windows) > 1 else windows[0]
+        scored = [ScoredWindows(*stream, self._evaluation.stride or data.seq_len) for stream in streams]
+        return Interleaved(scored) if len(scored) > 1 else scored[0]
 
-    def _checked(self, start: int, length: int) -> np.ndarray:
-        window = np.asarray(self.tokens[start : start + length], dtype=np.int64)
-        if len(window) and not 0 <= window.min() <= window.max() < self.vocabulary:
-            bad = window.min() if window.min() < 0 else window.max()
-            raise InputError(
-                f"{self.path} holds token id {bad}, beyond the vocabulary of {self.vocabulary}.\n"
-                "Set data.tokenizer to the tokenizer that made the file, or set model.config.vocab_size."
-            )
-        return window
+    def _tokens_of(self, path: str) -> np.ndarray:
+        if path not in self._tokens:
+            self._tokens[path] = self._load(path)
+        return self._tokens[path]
 
-
-def load_parts(data: DataConfig, tokenizer: Tokenizer, vocabulary: int) -> dict[str, Windows]:
-    """Those of "train", "val" and "test" that the config asks for."""
-
-    def load(path: str) -> Windows:
+    def _load(self, path: str) -> np.ndarray:
+        encoder = Encoder(self._data, self._tokenizer)
         if path == PYTHON_DOCS:
             from pydoc_data.topics import topics
 
-            parts = encode_stream(dict.fromkeys(topics.values()), tokenizer)
-            tokens = np.concatenate([np.asarray(ids, np.min_scalar_type(tokenizer.size - 1)) for ids in parts])
-            return Windows(path, tokens, data.seq_len, vocabulary)
-        if "://" in path:
-            raise InputError("data.train and data.val must be files that every node can read, not addresses.")
-        prefix = megatron.prefix_of(path)
-        tokens = megatron.open_pair(prefix).tokens if prefix else text_tokens(path, tokenizer, data.encoding)
-        return Windows(path, tokens, data.seq_len, vocabulary)
+            pieces = pieces_of("".join(dict.fromkeys(topics.values())), self._tokenizer)
+            return np.concatenate(encode_pieces(pieces, self._tokenizer)).astype(encoder.dtype)
+        if prefix := megatron.prefix_of(path):
+            if not os.path.exists(prefix + ".idx") and glob.glob(prefix + ".idx"):
+                raise InputError(f"{path} is a glob of token files. List them instead: data.train=[first, second].")
+            return megatron.open_pair(prefix).tokens
+        tokens, self._skipped[path] = cached_tokens(path, encoder)
+        return tokens
 
-    parts = {"val": load(data.val)} if data.val else {}
-    if data.train:
-        whole = load(data.train)
-        for name, (start, stop) in _cuts(data, len(whole.tokens)).items():
-            parts[name] = replace(whole, tokens=whole.tokens[start:stop])
-    return {name: replace(part, with_tail=name != "train") for name, part in parts.items()}
+
+def _check_evaluation(evaluation: EvalConfig, data: DataConfig) -> None:
+    for name in ("scales", "flip", "window"):
+        if getattr(evaluation, name) != EvalConfig.model_fields[name].default:
+            raise InputError(f"eval.{name} applies to task=segmentation only.")
+    if (evaluation.stride or 0) > data.seq_len:
+        raise InputError(
+            f"eval.stride={evaluation.stride} is above data.seq_len={data.seq_len}, and would skip tokens."
+        )
+    if evaluation.benchmark and (not isinstance(data.val, str) or evaluation.split != "val" or evaluation.stride):
+        raise InputError(
+            "eval.benchmark=lambada scores one file or glob in data.val, with no eval.stride or eval.split."
+        )
 
 
 def _cuts(data: DataConfig, tokens: int) -> dict[str, tuple[int, int]]:

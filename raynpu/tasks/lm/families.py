@@ -51,6 +51,17 @@ def transformers_config(model: ModelConfig, tokenizer: Tokenizer, seq_len: int) 
     return config
 
 
+def fixed_positions(model: dict[str, Any], seq_len: int) -> dict[str, int]:
+    """What keeps a table of learned positions at its trained size, when `data.seq_len` changes."""
+    if model.get("family") not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        return {}
+    config_class = transformers.CONFIG_MAPPING[model["family"]]
+    fields = {field.name for field in dataclasses.fields(config_class)}
+    name = config_class.attribute_map.get("max_position_embeddings", "max_position_embeddings")
+    is_stated = {name, "max_position_embeddings"} & model.get("config", {}).keys()
+    return {} if is_stated or "rope_parameters" in fields or name not in fields else {name: seq_len}
+
+
 def _defaults(sizes: dict[str, Any]) -> dict[str, Any]:
     for name, size in sizes.items():
         _check_count(name, size)

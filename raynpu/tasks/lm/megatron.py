@@ -1,17 +1,27 @@
 """Megatron's `.bin`/`.idx` token files, which GPT-NeoX reads too."""
 
+import fcntl
 import os
 import struct
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
 
 import numpy as np
 
 from raynpu.errors import InputError
+from raynpu.storage import Location
 
 MAGIC = b"MMIDIDX\0\0"
 # The magic, the version, the type code, the number of sequences and the length of the document index.
 _HEADER = struct.Struct("<9sQBQQ")
 _DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+# The index holds lengths in 32 bits, so a longer document becomes several sequences.
+_LONGEST_SEQUENCE = 2**31 - 1
+_INDEX_BLOCK_BYTES = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -63,3 +73,65 @@ def open_pair(prefix: str) -> TokenFile:
     if not data_size:
         raise InputError(f"{data} is empty.")
     return TokenFile(np.memmap(data, dtype, "r"), sequences, max(documents - 1, 0))
+
+
+def dtype_for(vocabulary: int) -> np.dtype:
+    return np.dtype("u1" if vocabulary <= 1 << 8 else "<u2" if vocabulary <= 1 << 16 else "<i4")
+
+
+class Writer:
+    """Keeps the index's columns in files, so that memory does not grow with the corpus."""
+
+    def __init__(self, dtype: np.dtype, data: IO[bytes], columns: list[IO[bytes]]) -> None:
+        self.tokens = self.documents = self._sequences = self._document_start = 0
+        self._dtype, self._data, self._columns = dtype, data, columns
+        columns[2].write(struct.pack("<q", 0))
+
+    def add(self, tokens: np.ndarray, ends: Iterable[int]) -> None:
+        """`ends` are the places in `tokens` at which a document ends. An empty document is left out."""
+        self._data.write(np.ascontiguousarray(tokens, self._dtype).data)
+        for end in ends:
+            self._end_document(self.tokens + end)
+        self.tokens += len(tokens)
+
+    def _end_document(self, end: int) -> None:
+        if end == self._document_start:
+            return
+        lengths, offsets, documents = self._columns
+        for start in range(self._document_start, end, _LONGEST_SEQUENCE):
+            lengths.write(struct.pack("<i", min(end - start, _LONGEST_SEQUENCE)))
+            offsets.write(struct.pack("<q", start * self._dtype.itemsize))
+            self._sequences += 1
+        documents.write(struct.pack("<q", self._sequences))
+        self.documents, self._document_start = self.documents + 1, end
+
+    def index(self) -> Iterator[bytes]:
+        self._end_document(self.tokens)
+        code = next(code for code, name in _DTYPES.items() if np.dtype(name) == self._dtype)
+        yield _HEADER.pack(MAGIC, 1, code, self._sequences, self.documents + 1)
+        for column in self._columns:
+            column.seek(0)
+            while block := column.read(_INDEX_BLOCK_BYTES):
+                yield block
+
+
+@contextmanager
+def writing(prefix: str, dtype: np.dtype) -> Iterator[Writer]:
+    """An earlier pair stays until the new one is whole, and the index appears last."""
+    draft, index = Path(f"{prefix}.bin.partial"), Path(f"{prefix}.idx")
+    draft.parent.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as files:
+        data = files.enter_context(draft.open("ab"))
+        try:
+            fcntl.flock(data, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"Another process is writing {prefix}.") from None
+        files.callback(draft.unlink, missing_ok=True)
+        data.truncate(0)
+        writer = Writer(dtype, data, [files.enter_context(tempfile.TemporaryFile(dir=draft.parent)) for _ in range(3)])
+        yield writer
+        data.flush()
+        os.fsync(data.fileno())
+        index.unlink(missing_ok=True)
+        draft.replace(f"{prefix}.bin")
+        Location.parse(index).write(writer.index())

@@ -6,10 +6,13 @@ from typing import Any
 
 import torch
 import transformers
+from safetensors import SafetensorError
+from transformers.utils import cached_file
 
 from raynpu.errors import InputError
 
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
+_WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json")
 
 
 def config_layer(source: str) -> dict[str, Any]:
@@ -36,10 +39,13 @@ def config_layer(source: str) -> dict[str, Any]:
 def weights(source: str) -> dict[str, torch.Tensor]:
     transformers.utils.logging.disable_progress_bar()
     try:
+        # Asked for safetensors that are not there, transformers would have the Hub convert the pickle.
+        if not any(cached_file(source, name, _raise_exceptions_for_missing_entries=False) for name in _WEIGHT_FILES):
+            raise OSError("load it with transformers where you trust it, and write it with `save_pretrained`")
         model, report = transformers.AutoModelForCausalLM.from_pretrained(
             source, dtype=torch.float32, use_safetensors=True, trust_remote_code=False, output_loading_info=True
         )
-    except OSError as error:
+    except (OSError, SafetensorError) as error:
         reason = str(error).strip().splitlines()[0]
         raise InputError(
             f"{source} has no safetensors weights that open, and raynpu loads no pickle: {reason}"

@@ -4,26 +4,80 @@ import codecs
 import math
 import os
 import re
-from typing import Any, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import PositiveInt, field_validator, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, TypeAdapter, field_validator, model_validator
 
 from raynpu.config.paths import AnchoredPath, anchored
 from raynpu.config.schema import Section, key
+
+InitScheme = Literal[
+    "normal",
+    "scaled_normal",
+    "small_init",
+    "wang_init",
+    "xavier_uniform",
+    "xavier_normal",
+    "orthogonal",
+    "scaled_orthogonal",
+]
 
 
 class ModelConfig(Section):
     family: str = key("gpt_neox", "A transformers model type, such as `gpt_neox`, `llama`, `gpt2` or `qwen2`.")
     config: dict[str, Any] = key({}, "That family's fields. Sizes left out are small: 4 layers of width 128.")
+    init: InitScheme | None = key(None, "One of GPT-NeoX's schemes for the matrices. The default is the family's own.")
+    output_init: InitScheme | None = key(
+        None, "The same for the projections that end attention and feed-forward blocks."
+    )
+
+
+class Corpus(Section):
+    path: AnchoredPath = key(..., "As `data.train`.")
+    weight: PositiveFloat | None = key(None, "Its share of the training samples. The default is its size.")
+    name: str | None = key(
+        None, "Its loss is `val/loss/<name>`. The default is from its path.", pattern=r"^\w[\w.-]{0,99}$"
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _may_be_a_path(cls, corpus: Any) -> Any:
+        return {"path": corpus} if isinstance(corpus, str) else corpus
+
+
+CorpusList = Annotated[list[Corpus], Field(min_length=1)]
+Corpora = AnchoredPath | CorpusList
+_CORPUS_LIST: TypeAdapter[list[Corpus]] = TypeAdapter(CorpusList)
+
+
+def names_of(corpora: list[Corpus]) -> list[str]:
+    """A file's name up to its first dot, or a glob's folder. Repeats are numbered."""
+    names: list[str] = []
+    for corpus in corpora:
+        stems = (re.split(r"[.*?\[]", part)[0].strip("-_ ") for part in reversed(corpus.path.split("/")))
+        name = stem = corpus.name or re.sub(r"[^\w-]", "_", next(filter(None, stems), "corpus"))[:100]
+        repeats = 1
+        while name in names:
+            repeats += 1
+            name = f"{stem}-{repeats}"
+        names.append(name)
+    return names
 
 
 class DataConfig(Section):
-    train: AnchoredPath | None = key(None, "A text file, or the prefix of a Megatron `.bin`/`.idx` pair.")
-    val: AnchoredPath | None = key(None, "The same, for evaluation. By default the last 1% of `train` is held out.")
+    train: Corpora | None = key(
+        None, "Text, JSON Lines or Parquet, as a file or a glob; a Megatron `.bin`/`.idx` prefix; or a weighted list."
+    )
+    val: Corpora | None = key(None, "The same, for evaluation. By default the last 1% of `train` is held out.")
     split: str | None = key(None, 'Weights such as "949,50,1" that cut `train` into train, val and test by tokens.')
     tokenizer: str = key("bytes", "`bytes`, a Hugging Face name or folder, `tokenizer.json`, or GPT-2's `vocab.json`.")
     seq_len: PositiveInt = key(256, "Targets in a sample.", le=2**24)
-    encoding: str = key("utf-8", "The encoding of text files.")
+    encoding: str = key("utf-8", "The encoding of text and JSON Lines files.")
+    text_field: str = key("text", "The field of JSON Lines, or the column of Parquet, that holds a document.")
+    skip_bad_records: bool = key(False, "Skip and count the lines or rows that hold no text, instead of stopping.")
+    separator: NonNegativeInt | None = key(
+        None, "The token id after each such document. The default is the end-of-text token, or 0 for `bytes`."
+    )
 
     @property
     def split_weights(self) -> list[float]:
@@ -34,6 +88,15 @@ class DataConfig(Section):
     @classmethod
     def _split_may_be_a_list(cls, split: Any) -> Any:
         return ",".join(map(str, split)) if isinstance(split, list | tuple) else split
+
+    @field_validator("train", "val", mode="wrap")
+    @classmethod
+    def _is_a_path_or_a_list(cls, value: Any, validate: Any) -> Any:
+        # A union's error would blame the whole list for not being a path.
+        corpora = _CORPUS_LIST.validate_python(value) if isinstance(value, list) else validate(value)
+        if isinstance(corpora, list) and len({corpus.weight is None for corpus in corpora}) > 1:
+            raise ValueError("must give a weight for every corpus or for none")
+        return corpora
 
     @field_validator("tokenizer")
     @classmethod

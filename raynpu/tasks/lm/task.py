@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import copy
-import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -17,15 +15,18 @@ from torch import Tensor, nn
 
 from raynpu.accelerators.kernels import Kernels
 from raynpu.config.schema import Config
+from raynpu.data.loader import Samples
 from raynpu.errors import InputError
 from raynpu.tasks.base import SampleCost, Task
-from raynpu.tasks.lm import pretrained, schema
+from raynpu.tasks.lm import pretrained, schema, scores
 from raynpu.tasks.lm.chunked_loss import LossHead, fusable_row_loss, plain_row_loss, score
-from raynpu.tasks.lm.corpus import IGNORED, Windows, load_parts
+from raynpu.tasks.lm.corpus import Parts
 from raynpu.tasks.lm.families import transformers_config
 from raynpu.tasks.lm.generation import Sampling, continue_tokens
+from raynpu.tasks.lm.initialization import initialize
 from raynpu.tasks.lm.tokenizer import load_tokenizer
 from raynpu.tasks.lm.tuning import tune
+from raynpu.tasks.lm.windows import IGNORED, Scored
 
 _ARCHITECTURE = ("num_attention_heads", "num_key_value_heads", "use_parallel_residual", "tie_word_embeddings")
 _MOST_PARAMETERS_TO_SAMPLE = 200_000_000
@@ -40,21 +41,22 @@ class LanguageModelTask(Task):
         super().__init__(config)
         self.tokenizer = load_tokenizer(config.data.tokenizer)
         self.model_config = transformers_config(config.model, self.tokenizer, config.data.seq_len)
-
-    @cached_property
-    def _parts(self) -> dict[str, Windows]:
         # An id among the rows that only pad the vocabulary means that another tokenizer made the file.
-        vocabulary = self.config.model.config.get("vocab_size", self.tokenizer.size)
-        return load_parts(self.config.data, self.tokenizer, vocabulary)
+        vocabulary = config.model.config.get("vocab_size", self.tokenizer.size)
+        self._parts = Parts(config.data, config.eval, self.tokenizer, vocabulary)
 
     def build_model(self) -> nn.Module:
         config = copy.deepcopy(self.model_config)
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
+        initialize(model, self.config.model)
+        return model
 
-    def dataset(self, split: str) -> Windows | None:
+    def dataset(self, split: str) -> Samples | None:
         return self._parts.get(split)
 
-    def collate(self, samples: list[np.ndarray]) -> dict[str, Tensor]:
+    def collate(self, samples: list[Any]) -> dict[str, Tensor]:
+        if isinstance(samples[0], Scored):
+            return scores.collate_scored(samples, self.tokenizer)
         windows = torch.from_numpy(np.stack(samples))
         return {"inputs": windows[:, :-1].clamp(min=0), "targets": windows[:, 1:].contiguous()}
 
@@ -63,11 +65,11 @@ class LanguageModelTask(Task):
 
     def loss(self, model: Any, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         result = self._forward(model, batch)
-        return {"tokens": result if isinstance(result, Tensor) else result[0]}
+        return {"tokens": result if isinstance(result, Tensor) else result[0].sum()}
 
     def evaluate(self, model: Any, batch: dict[str, Tensor]) -> dict[str, Tensor]:
-        loss, hits = self._forward(model, batch)
-        return {"loss": loss, "hits": hits, "tokens": (batch["targets"] != IGNORED).sum()}
+        losses, hits = self._forward(model, batch)
+        return scores.sums_of(batch, losses, hits, len(self._parts.names(self.config.eval.split)))
 
     def _forward(self, model: Any, batch: dict[str, Tensor]) -> Any:
         head = model.get_output_embeddings()
@@ -77,27 +79,15 @@ class LanguageModelTask(Task):
         return score(logits.flatten(0, 1), batch["targets"].flatten())
 
     def summarize(self, sums: dict[str, Tensor]) -> dict[str, float]:
-        tokens = int(sums["tokens"])
-        loss = float(sums["loss"]) / tokens
-        perplexity = math.exp(min(loss, 700))
-        return {"loss": loss, "perplexity": perplexity, "accuracy": int(sums["hits"]) / tokens, "tokens": tokens}
+        evaluation = self.config.eval
+        return scores.metrics_of(sums, self._parts.names(evaluation.split), evaluation.benchmark == "lambada")
 
     def fingerprint(self) -> str:
-        return f"{self._parts['train'].fingerprint()}, seq_len {self.config.data.seq_len}"
+        samples: Any = self._parts.get("train")
+        return f"{samples.fingerprint()}, seq_len {self.config.data.seq_len}"
 
     def _check_data(self, splits: list[str]) -> None:
-        data = self.config.data
-        for name, part in self._parts.items():
-            if name not in splits:
-                continue
-            part.check_ids()
-            if name == "train" and not len(part):
-                raise InputError(
-                    f"{part.path} has {len(part.tokens):,} tokens to train on, fewer than one sample of "
-                    f"data.seq_len + 1 = {data.seq_len + 1:,}. Use more text or a smaller data.seq_len."
-                )
-            if name != "train" and not len(part):
-                raise InputError(f"The {name} part of {part.path} has {len(part.tokens)} tokens; evaluation needs 2.")
+        self._parts.check(splits)
 
     def _outline(self) -> nn.Module:
         try:
@@ -173,10 +163,17 @@ class LanguageModelTask(Task):
         return pretrained.config_layer(source)
 
     def _pretrained_weights(self, source: str) -> dict[str, Tensor]:
-        return pretrained.weights(source)
+        given, needed = pretrained.weights(source), self._outline().state_dict()
+        for name in sorted(given.keys() | needed.keys()):
+            there, here = (list(known[name].shape) if name in known else "absent" for known in (given, needed))
+            if there != here:
+                raise InputError(f"{source} does not fit this model: {name} is {there} there and {here} here.")
+        return given
 
     def _sample(self, model: Any) -> str | None:
-        source = self._parts.get("val") or self._parts["train"]
+        evaluation = self.config.eval
+        held_out = self._parts.streams(evaluation.split) if evaluation.enabled else []
+        source = (held_out or self._parts.streams("train"))[0]
         prompt = [int(token) for token in source.tokens[:16]]
         unknown_tokenizer = self.tokenizer.is_bytes and source.tokens.itemsize > 1
         if unknown_tokenizer or model.num_parameters() > _MOST_PARAMETERS_TO_SAMPLE:

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import json
 import os
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import tokenizers
 import xxhash
-from tokenizers import decoders, models, pre_tokenizers
+from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from raynpu.errors import InputError
 
@@ -34,6 +38,25 @@ class Tokenizer:
     def identity(self) -> str:
         return xxhash.xxh3_64_hexdigest(self.backend.to_str().encode())
 
+    @cached_property
+    def byte_lengths(self) -> np.ndarray:
+        """The bytes of UTF-8 that each token spells. Special tokens spell none."""
+        vocabulary, lengths = self.backend.get_vocab(), np.zeros(self.size, np.int64)
+        ids = list(vocabulary.values())
+        if "ByteLevel" in json.dumps(json.loads(self.backend.to_str())["decoder"]):
+            lengths[ids] = list(map(len, vocabulary))
+        else:
+            # Decoders drop the space that starts a text, so each token is spelt after another.
+            lead = self.encode(["a"])[0][-1:]
+            spelt = self.backend.decode_batch([[*lead, id] for id in ids])
+            lengths[ids] = np.array([len(text.encode()) for text in spelt]) - len(self.decode(lead).encode())
+            lengths[[id for token, id in vocabulary.items() if re.fullmatch("<0x[0-9A-F]{2}>", token)]] = 1
+        for id, added in self.backend.get_added_tokens_decoder().items():
+            lengths[id] = 0 if added.special else len(added.content.encode())
+        if self.end_of_text is not None:
+            lengths[self.end_of_text] = 0
+        return lengths
+
     def encode(self, texts: list[str]) -> list[list[int]]:
         return [encoding.ids for encoding in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
 
@@ -57,8 +80,22 @@ def load_tokenizer(name: str) -> Tokenizer:
         raise InputError(f"data.tokenizer={name} is no tokenizer file, folder or name that opens: {reason}") from None
     backend.no_truncation()
     backend.no_padding()
+    if getattr(backend.model, "dropout", None):
+        # It would give each node other tokens.
+        backend.model.dropout = None
     known = (backend.token_to_id(token) for token in _END_OF_TEXT)
     return Tokenizer(name, backend, end if end is not None else next((id for id in known if id is not None), None))
+
+
+def train_bpe(texts: Iterable[str], size: int, name: str) -> Tokenizer:
+    """A byte-level BPE like GPT-2's, whose token 0 ends a text. A small corpus may give fewer than `size` tokens."""
+    backend = _byte_level(models.BPE())
+    alphabet, special = pre_tokenizers.ByteLevel.alphabet(), [_END_OF_TEXT[0]]
+    trainer = trainers.BpeTrainer(
+        vocab_size=size, special_tokens=special, initial_alphabet=alphabet, show_progress=False
+    )
+    backend.train_from_iterator(texts, trainer)
+    return Tokenizer(name, backend, 0)
 
 
 def _from_file(path: str) -> tuple[Any, None]:

@@ -1,0 +1,89 @@
+"""Spreads the encoding of a corpus over a Ray cluster, and gives the results back in order."""
+
+import logging
+import os
+import pickle
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import ray
+import ray.data
+
+from raynpu.cluster.ray_cluster import connection
+from raynpu.config.schema import ClusterConfig
+from raynpu.errors import InputError, RunFailed
+
+# What may wait in Ray's object store for each encoder. Unbounded, the reader would put the whole corpus there.
+_WAITING_BYTES = 16 << 20
+_TASKS_AHEAD = 4
+
+
+@contextmanager
+def map_in_order(
+    cluster: ClusterConfig, read: Callable[[], Iterable[Any]], work: Callable[[Any], Any], most_useful: int
+) -> Iterator[Iterator[Any]]:
+    """`map(work, read())`. `read` runs on this node, so the others need not see its files."""
+    with connection(cluster) as is_embedded:
+        cores = int(ray.cluster_resources().get("CPU", 0))
+        least, most = cluster.worker_range or (1, int(ray.available_resources().get("CPU", 0)) or cores)
+        if least > cores:
+            raise InputError(f"The job needs {least} CPU, and the cluster has {cores}. Lower cluster.workers.")
+        workers = min(most, cores, most_useful)
+        here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+        pool = ray.data.ActorPoolStrategy(size=workers, max_tasks_in_flight_per_actor=_TASKS_AHEAD)
+        logging.getLogger("ray.data").setLevel(logging.ERROR)
+        start = ray.data.from_items([0])
+        _configure(start.context, workers)
+        items = start.map_batches(_read, fn_args=[read], batch_size=None, num_cpus=0, label_selector=here)
+        # Ray prints an error about its own arguments for actors that may restart. One machine loses no node.
+        options = {"compute": pool, "num_cpus": 1, "max_restarts": 0 if is_embedded else -1}
+        results = items.map_batches(_Worker, fn_constructor_args=[work], batch_size=None, **options)
+        try:
+            yield _unpacked(results.iter_batches(batch_size=None, prefetch_batches=0))
+        except ray.exceptions.RayError as error:
+            raise RunFailed(f"Encoding failed on the cluster: {str(error).strip().splitlines()[-1]}") from None
+
+
+def _configure(context: Any, workers: int) -> None:
+    context.execution_options.preserve_order = True
+    limits = context.execution_options.resource_limits
+    context.execution_options.resource_limits = limits.copy(object_store_memory=(workers + 2) * _WAITING_BYTES)
+    # Each item is a block of its own, and is passed on at once.
+    context.target_min_block_size = context.target_max_block_size = 1
+    context.enable_progress_bars = context.print_on_execution_start = False
+
+
+def _packed(value: Any) -> dict[str, np.ndarray]:
+    return {"value": np.array([pickle.dumps(value)], object)}
+
+
+def _unpacked(batches: Iterable[dict[str, np.ndarray]]) -> Iterator[Any]:
+    for batch in batches:
+        for value in map(pickle.loads, batch["value"]):
+            if isinstance(value, InputError):
+                raise value
+            yield value
+
+
+def _read(_: Any, read: Callable[[], Iterable[Any]]) -> Iterator[dict[str, np.ndarray]]:
+    # Bad input travels as a value, so the same error is shown on any number of workers.
+    try:
+        yield from map(_packed, read())
+    except InputError as error:
+        yield _packed(error)
+
+
+class _Worker:
+    def __init__(self, work: Callable[[Any], Any]) -> None:
+        # It has one core.
+        os.environ["TOKENIZERS_PARALLELISM"] = "false"
+        self._work = work
+
+    def __call__(self, batch: dict[str, np.ndarray]) -> Iterator[dict[str, np.ndarray]]:
+        try:
+            for item in _unpacked([batch]):
+                yield _packed(self._work(item))
+        except InputError as error:
+            yield _packed(error)

@@ -1,0 +1,214 @@
+"""Reads text, JSON Lines and Parquet as chunks, in order and in bounded memory. Any process can parse a chunk."""
+
+from __future__ import annotations
+
+import glob
+import io
+import json
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import pyarrow
+
+from raynpu.errors import InputError
+from raynpu.tasks.lm.schema import DataConfig
+from raynpu.tasks.lm.text import BLOCK_CHARACTERS, MOST_CHARACTERS, Piece, cut_text
+from raynpu.tasks.lm.tokenizer import Tokenizer
+
+CHUNK_CHARACTERS = 1 << 20
+_CODECS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
+_FORMATS = {".jsonl": "lines", ".ndjson": "lines", ".json": "lines", ".parquet": "parquet"}
+_UNREAD = (".xz", ".zip", ".tar", ".tgz", ".7z", ".arrow", ".npy", ".bin", ".idx")
+_PARQUET_ROWS = 64
+
+
+@dataclass(frozen=True)
+class Passage:
+    """A stretch of a plain text file, which is one document."""
+
+    pieces: list[Piece]
+    ends_document: bool
+    # Bytes of the file, as stored, that were read for it.
+    stored: int
+
+    @property
+    def characters(self) -> int:
+        return sum(len(piece.text) for piece in self.pieces)
+
+
+@dataclass(frozen=True)
+class Records:
+    """Lines of JSON, or the cells of a Parquet column. Each holds one document."""
+
+    path: str
+    first_number: int
+    values: list[Any]
+    are_json: bool
+    stored: int
+
+    @property
+    def characters(self) -> int:
+        return sum(map(_size_of, self.values))
+
+    def texts(self, data: DataConfig) -> tuple[list[str], int]:
+        """The documents that are not empty, and the number of bad records that were skipped."""
+        texts, skipped = [], 0
+        for number, value in enumerate(self.values, self.first_number):
+            try:
+                text = _text_of_line(value, data.text_field) if self.are_json else _checked(value, data.text_field)
+            except ValueError as error:
+                if not data.skip_bad_records:
+                    unit = "line" if self.are_json else "row"
+                    raise InputError(
+                        f"{self.path}, {unit} {number}, {error}\nSet data.skip_bad_records=true to skip such {unit}s."
+                    ) from None
+                skipped += 1
+                continue
+            if text:
+                texts.append(text)
+        return texts, skipped
+
+
+Chunk = Passage | Records
+
+
+def files_of(pattern: str) -> list[str]:
+    """A file, or a glob's matches in the order of their names."""
+    if "://" in pattern:
+        raise InputError("A corpus must be files on a mounted filesystem, not an address.")
+    if os.path.isdir(pattern):
+        raise InputError(f"{pattern} is a folder. Name its files with a glob, such as '{pattern}/*.jsonl'.")
+    if os.path.exists(pattern):
+        files = [pattern]
+    elif not (files := sorted(filter(os.path.isfile, glob.glob(pattern, recursive=True)))):
+        raise InputError(f"Cannot read {pattern}: no file has that name or matches it.")
+    for path in files:
+        if not os.path.isfile(path):
+            raise InputError(f"{path} is a pipe or a device. A corpus is read more than once, so save it as a file.")
+        format_of(path)
+    return files
+
+
+def format_of(path: str) -> tuple[str, str | None]:
+    """The format and the compression, both by the file's name."""
+    stem, end = os.path.splitext(path.lower())
+    codec = _CODECS.get(end)
+    end = os.path.splitext(stem)[1] if codec else end
+    if end in _UNREAD or (codec and end == ".parquet"):
+        raise InputError(f"{path} is not text or JSON Lines (plain, .gz, .zst or .bz2), or Parquet.")
+    return _FORMATS.get(end, "text"), codec
+
+
+def read_chunks(files: Iterable[str], data: DataConfig, tokenizer: Tokenizer) -> Iterator[Chunk]:
+    for path in files:
+        kind, codec = format_of(path)
+        with _named_in_errors(path, data.encoding), pyarrow.OSFile(os.fsencode(path)) as stored:
+            if kind == "parquet":
+                yield from _parquet_rows(path, stored, data.text_field)
+                continue
+            stream = pyarrow.CompressedInputStream(stored, codec) if codec else stored
+            encoding = "utf-8-sig" if data.encoding == "utf-8" else data.encoding
+            with io.TextIOWrapper(stream, encoding, newline="" if kind == "text" else None) as file:
+                yield from _passages(path, file, stored, tokenizer) if kind == "text" else _lines(path, file, stored)
+
+
+@contextmanager
+def _named_in_errors(path: str, encoding: str) -> Iterator[None]:
+    try:
+        yield
+    except UnicodeError:
+        raise InputError(f"{path} is not {encoding} text. Set data.encoding to its encoding.") from None
+    except (OSError, pyarrow.ArrowException) as error:
+        raise InputError(f"Cannot read {path}: {str(error).strip().splitlines()[0]}") from None
+
+
+def _passages(path: str, file: io.TextIOBase, stored: Any, tokenizer: Tokenizer) -> Iterator[Passage]:
+    pieces, position = cut_text(iter(lambda: file.read(BLOCK_CHARACTERS), ""), tokenizer, path), 0
+    while some := list(islice(pieces, CHUNK_CHARACTERS // BLOCK_CHARACTERS)):
+        before, position = position, stored.tell()
+        yield Passage(some, False, position - before)
+    yield Passage([], True, 0)
+
+
+def _lines(path: str, file: io.TextIOBase, stored: Any) -> Iterator[Records]:
+    def lines() -> Iterator[str]:
+        while line := file.readline(MOST_CHARACTERS + 1):
+            yield line
+            # The rest of a line that is over the limit is never held.
+            while len(line) > MOST_CHARACTERS and not line.endswith("\n"):
+                line = file.readline(MOST_CHARACTERS + 1)
+
+    position = 0
+    for number, values in _grouped(lines()):
+        before, position = position, stored.tell()
+        yield Records(path, number, values, True, position - before)
+
+
+def _parquet_rows(path: str, stored: Any, field: str) -> Iterator[Records]:
+    from pyarrow import parquet
+
+    file = parquet.ParquetFile(stored, buffer_size=CHUNK_CHARACTERS, pre_buffer=False)
+    if field not in (names := file.schema_arrow.names):
+        raise InputError(f"{path} has no column {field!r}. Set data.text_field to one of: {', '.join(names[:20])}.")
+    cells = (cell for rows in file.iter_batches(_PARQUET_ROWS, columns=[field]) for cell in rows[0].to_pylist())
+    for number, values in _grouped(cells):
+        yield Records(path, number, values, False, stored.size() * len(values) // file.metadata.num_rows)
+
+
+def _grouped(values: Iterable[Any]) -> Iterator[tuple[int, list[Any]]]:
+    """Groups of about a chunk's size, each with the number of its first value."""
+    group: list[Any] = []
+    first, size = 1, 0
+    for value in values:
+        group.append(value)
+        size += _size_of(value)
+        if size >= CHUNK_CHARACTERS:
+            yield first, group
+            first, group, size = first + len(group), [], 0
+    if group:
+        yield first, group
+
+
+def _size_of(value: Any) -> int:
+    """Short records cost more than their characters."""
+    return 64 + (len(value) if isinstance(value, str) else 0)
+
+
+def _text_of_line(line: str, field: str) -> str:
+    _check_length(line)
+    # Files that were joined keep their byte-order marks.
+    line = line.lstrip("\ufeff")
+    if not line.strip():
+        return ""
+    try:
+        record = json.loads(line)
+    except (ValueError, RecursionError) as error:
+        reason = f"{error.msg}: column {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else "too large"
+        raise ValueError(f"is not valid JSON ({reason}). Each line must hold one whole object.") from None
+    if not isinstance(record, dict):
+        raise ValueError("is not a JSON object. Each line must hold one whole object.")
+    if field not in record:
+        known = ", ".join(map(repr, record))[:200]
+        raise ValueError(f"has no field {field!r}. Set data.text_field to the one with the text; it has: {known}.")
+    return _checked(record[field], field)
+
+
+def _checked(text: Any, field: str) -> str:
+    if not isinstance(text, str):
+        found = "null" if text is None else type(text).__name__
+        raise ValueError(f"has {found} in {field!r}, not text. data.text_field chooses the field.")
+    _check_length(text)
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise ValueError("holds half of a surrogate pair, which is no character.") from None
+    return text
+
+
+def _check_length(text: str) -> None:
+    if len(text) > MOST_CHARACTERS:
+        raise ValueError(f"is longer than {MOST_CHARACTERS:,} characters, the limit for one document.")

@@ -1,0 +1,98 @@
+"""From chunks of a corpus to a Megatron pair. It needs no Ray, and chunks may be encoded anywhere."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+
+from raynpu.errors import InputError
+from raynpu.tasks.lm import megatron
+from raynpu.tasks.lm.documents import Chunk, Passage
+from raynpu.tasks.lm.schema import DataConfig
+from raynpu.tasks.lm.text import encode_pieces, pieces_of
+from raynpu.tasks.lm.tokenizer import Tokenizer
+
+_REPORT_EVERY_S = 5
+
+
+@dataclass(frozen=True)
+class Encoded:
+    tokens: np.ndarray
+    # Where in `tokens` each document ends. What follows the last end belongs to a document that goes on.
+    ends: list[int]
+    stored: int
+    skipped: int = 0
+
+
+@dataclass(frozen=True)
+class Totals:
+    documents: int
+    tokens: int
+    skipped: int
+
+
+@dataclass(frozen=True)
+class Encoder:
+    data: DataConfig
+    tokenizer: Tokenizer
+
+    @property
+    def dtype(self) -> np.dtype:
+        return megatron.dtype_for(self.tokenizer.size)
+
+    @property
+    def separator(self) -> int:
+        """The token that follows each document of JSON Lines or Parquet."""
+        stated, tokenizer = self.data.separator, self.tokenizer
+        if stated is not None and stated >= tokenizer.size:
+            raise InputError(f"data.separator={stated} is beyond the tokenizer's {tokenizer.size} tokens.")
+        if stated is None and tokenizer.end_of_text is None and not tokenizer.is_bytes:
+            raise InputError(
+                f"data.tokenizer={tokenizer.name} has no end-of-text token to put between documents.\n"
+                "Set data.separator to the id of the token to use."
+            )
+        return stated if stated is not None else tokenizer.end_of_text or 0
+
+    def __call__(self, chunk: Chunk) -> Encoded:
+        if isinstance(chunk, Passage):
+            tokens = self._joined(encode_pieces(chunk.pieces, self.tokenizer))
+            return Encoded(tokens, [len(tokens)] if chunk.ends_document else [], chunk.stored)
+        texts, skipped = chunk.texts(self.data)
+        documents = [pieces_of(text, self.tokenizer) for text in texts]
+        encoded = iter(encode_pieces([piece for pieces in documents for piece in pieces], self.tokenizer))
+        separator = np.array([self.separator])
+        parts: list[np.ndarray] = []
+        ends = [0]
+        for pieces in documents:
+            own = [*islice(encoded, len(pieces)), separator]
+            parts += own
+            ends.append(ends[-1] + sum(map(len, own)))
+        return Encoded(self._joined(parts), ends[1:], chunk.stored, skipped)
+
+    def _joined(self, parts: list[np.ndarray]) -> np.ndarray:
+        return np.concatenate(parts, dtype=self.dtype, casting="unsafe") if parts else np.empty(0, self.dtype)
+
+
+def write_corpus(prefix: str, dtype: np.dtype, encoded: Iterable[Encoded], files: list[str]) -> Totals:
+    """Shows progress through `files`, which `encoded` comes from."""
+    size, done, skipped = sum(map(os.path.getsize, files)), 0, 0
+    started = reported = time.monotonic()
+    with megatron.writing(prefix, dtype) as writer:
+        for part in encoded:
+            writer.add(part.tokens, part.ends)
+            done, skipped = done + part.stored, skipped + part.skipped
+            if (now := time.monotonic()) - reported >= _REPORT_EVERY_S:
+                reported, rate = now, done / (now - started) / 1e6
+                progress = f"{done / max(size, 1):.0%} of {size / 1e6:,.0f} MB, {writer.tokens:,} tokens"
+                print(f"Encoding: {progress}, {rate:.1f} MB/s", file=sys.stderr, flush=True)
+        if not writer.tokens:
+            subject = files[0] if len(files) == 1 else f"Each of the {len(files)} files, from {files[0]} on,"
+            detail = f", apart from {skipped:,} bad records. Check data.text_field" if skipped else ""
+            raise InputError(f"{subject} is empty{detail}.")
+    return Totals(writer.documents, writer.tokens, skipped)

@@ -1,0 +1,58 @@
+"""Evaluation's batches, what is summed over them, and the metrics that the sums give."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from raynpu.tasks.lm.tokenizer import Tokenizer
+from raynpu.tasks.lm.windows import IGNORED, Scored
+
+
+def collate_scored(samples: list[Scored], tokenizer: Tokenizer) -> dict[str, Tensor]:
+    windows = np.full((len(samples), max(len(sample.window) for sample in samples)), IGNORED)
+    for row, sample in zip(windows, samples, strict=True):
+        row[: len(sample.window)] = sample.window
+    targets = windows[:, 1:].copy()
+    targets[np.arange(targets.shape[1]) < np.array([[sample.unscored] for sample in samples])] = IGNORED
+    scored = targets[targets != IGNORED]
+    known = scored[scored < tokenizer.size]
+    return {
+        "inputs": torch.from_numpy(windows[:, :-1].clip(min=0)),
+        "targets": torch.from_numpy(targets),
+        "corpus": torch.tensor([sample.corpus for sample in samples]),
+        "bytes": torch.tensor(int(tokenizer.byte_lengths[known].sum())),
+        "unknown_tokens": torch.tensor(len(scored) - len(known)),
+    }
+
+
+def sums_of(batch: dict[str, Tensor], losses: Tensor, hits: Tensor, corpora: int) -> dict[str, Tensor]:
+    shape = batch["targets"].shape
+    losses, hits, tokens = losses.view(shape).sum(1), hits.view(shape).sum(1), (batch["targets"] != IGNORED).sum(1)
+    sums = {
+        "loss": losses.sum(),
+        "hits": hits.sum(),
+        "tokens": tokens.sum(),
+        "samples": (tokens > 0).sum(),
+        "samples_right": (hits == tokens).sum(),
+    }
+    if corpora:
+        belongs = batch["corpus"] == torch.arange(corpora, device=losses.device)[:, None]
+        sums |= {"corpus_loss": (belongs * losses).sum(1), "corpus_tokens": (belongs * tokens).sum(1)}
+    return sums | {name: batch[name] for name in ("bytes", "unknown_tokens") if name in batch}
+
+
+def metrics_of(sums: dict[str, Tensor], names: list[str], by_passage: bool) -> dict[str, float]:
+    total, tokens = float(sums["loss"]), int(sums["tokens"])
+    metrics = {"loss": total / tokens, "perplexity": math.exp(min(total / tokens, 700))}
+    # Tokens beyond the tokenizer's mean that another one made the file, so the text's length is not known.
+    if int(sums.get("bytes", 0)) and not int(sums["unknown_tokens"]):
+        metrics["bits_per_byte"] = total / math.log(2) / int(sums["bytes"])
+    metrics |= {"accuracy": int(sums["hits"]) / tokens, "tokens": tokens}
+    if by_passage:
+        metrics |= {"accuracy": int(sums["samples_right"]) / int(sums["samples"]), "passages": int(sums["samples"])}
+    for corpus, name in enumerate(names):
+        if count := int(sums["corpus_tokens"][corpus]):
+            metrics[f"loss/{name}"] = float(sums["corpus_loss"][corpus]) / count
+    return metrics

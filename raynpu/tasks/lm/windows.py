@@ -1,0 +1,83 @@
+"""A stream of tokens, cut into samples."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
+
+from raynpu.errors import InputError
+
+IGNORED = -100
+_PROBES, _FINGERPRINT_TOKENS, _CHECKED_TOKENS = 64, 1024, 1 << 18
+
+
+class Scored(NamedTuple):
+    """A sample for evaluation."""
+
+    window: np.ndarray
+    # This many of its first targets only give context.
+    unscored: int = 0
+    corpus: int = 0
+
+
+@dataclass(frozen=True)
+class Stream:
+    path: str
+    tokens: np.ndarray
+    seq_len: int
+    vocabulary: int
+
+    def fingerprint(self) -> str:
+        digest = xxhash.xxh3_64()
+        for window in self._probes(_FINGERPRINT_TOKENS):
+            digest.update(window.astype("<i8").tobytes())
+        return f"{len(self.tokens)} tokens, {digest.hexdigest()}"
+
+    def check_ids(self) -> None:
+        """Reads a small corpus whole, and a bounded sample of a large one."""
+        for _ in self._probes(min(len(self.tokens) // (_PROBES - 1) + 1, _CHECKED_TOKENS)):
+            pass
+
+    def _probes(self, length: int) -> Iterator[np.ndarray]:
+        last = max(len(self.tokens) - length, 0)
+        return (self._checked(probe * last // (_PROBES - 1), length) for probe in range(_PROBES))
+
+    def _checked(self, start: int, length: int) -> np.ndarray:
+        window = np.asarray(self.tokens[start : start + length], dtype=np.int64)
+        if len(window) and not 0 <= window.min() <= window.max() < self.vocabulary:
+            bad = window.min() if window.min() < 0 else window.max()
+            raise InputError(
+                f"{self.path} holds token id {bad}, beyond the vocabulary of {self.vocabulary}.\n"
+                "Set data.tokenizer to the tokenizer that made the file, or set model.config.vocab_size."
+            )
+        return window
+
+
+class Windows(Stream):
+    """Sample i is tokens i*L to i*L + L, so it shares one token with the next."""
+
+    def __len__(self) -> int:
+        return max(len(self.tokens) - 1, 0) // self.seq_len
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        return self._checked(index * self.seq_len, self.seq_len + 1)
+
+
+@dataclass(frozen=True)
+class ScoredWindows(Stream):
+    """Windows that start `stride` apart and score every token after the first once. The last is padded."""
+
+    stride: int
+
+    def __len__(self) -> int:
+        targets = len(self.tokens) - 1
+        return 1 + -(-max(targets - self.seq_len, 0) // self.stride) if targets > 0 else 0
+
+    def __getitem__(self, index: int) -> Scored:
+        window = self._checked(index * self.stride, self.seq_len + 1)
+        padded = np.pad(window, (0, self.seq_len + 1 - len(window)), constant_values=IGNORED)
+        return Scored(padded, self.seq_len - self.stride if index else 0)
