@@ -1,0 +1,150 @@
+"""Reads GPT-NeoX's files into the arguments that are mapped, with NeoX's defaults."""
+
+from fnmatch import fnmatchcase
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveInt, ValidationError
+
+from raynpu.config.layers import flatten
+from raynpu.config.text import read_mapping
+from raynpu.config.validation import nearest
+from raynpu.errors import InputError
+from raynpu.importers.neox.keys import IGNORED, REFUSED
+
+_MOST_PROBLEMS = 8
+
+
+class Arguments(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    num_layers: PositiveInt
+    hidden_size: PositiveInt
+    num_attention_heads: PositiveInt
+    seq_length: PositiveInt
+    max_position_embeddings: PositiveInt | None = None
+    num_kv_heads: PositiveInt | None = None
+    intermediate_size: PositiveInt | None = None
+    expansion_factor: float = Field(4, gt=0, le=1024)
+    mlp_multiple_of: PositiveInt = 1
+    activation: str = "gelu"
+    bias_gelu_fusion: bool = False
+    attention_config: list[tuple[list[str], int | Literal["all"]]] | None = None
+    pos_emb: str = "learned"
+    rotary_pct: float = Field(1.0, gt=0, le=1)
+    rotary_emb_base: float = 10000
+    gpt_j_residual: bool = False
+    no_weight_tying: bool = False
+    norm: str = "layernorm"
+    layernorm_epsilon: float = 1e-5
+    rms_norm_epsilon: float = 1e-8
+    use_bias_in_norms: bool = True
+    use_bias_in_attn_linear: bool = True
+    use_bias_in_mlp: bool = True
+    attention_dropout: float = 0.0
+    hidden_dropout: float = 0.0
+    init_method: str = "normal"
+    output_layer_init_method: str = "scaled_normal"
+    init_method_std: float = 0.02
+    make_vocab_size_divisible_by: PositiveInt = 128
+
+    optimizer_type: str = Field("adam", alias="optimizer.type")
+    lr: NonNegativeFloat = Field(1e-3, alias="optimizer.params.lr")
+    betas: tuple[float, float] = Field((0.9, 0.999), alias="optimizer.params.betas")
+    eps: float = Field(1e-8, alias="optimizer.params.eps")
+    momentum: float = Field(0.0, alias="optimizer.params.momentum")
+    weight_decay: float = 0.1
+    gradient_clipping: float = 1.0
+    min_lr: NonNegativeFloat = 0.0
+    warmup: float = Field(0.01, ge=0, le=1)
+    lr_decay_style: Literal["constant", "linear", "cosine"] = "linear"
+    lr_decay_iters: PositiveInt | None = None
+    train_iters: PositiveInt | None = None
+    train_batch_size: PositiveInt | None = None
+    train_micro_batch_size_per_gpu: PositiveInt | None = None
+    gradient_accumulation_steps: PositiveInt | None = None
+    global_num_gpus: PositiveInt | None = None
+    pipe_parallel_size: NonNegativeInt = 0
+    model_parallel_size: PositiveInt = 1
+    seed: int = 1234
+
+    precision: Literal["fp16", "bfloat16", "fp32"] | None = None
+    fp16: bool = Field(False, alias="fp16.enabled")
+    fp16_type: str | None = Field(None, alias="fp16.type")
+    bf16: bool = Field(False, alias="bf16.enabled")
+    loss_scale: float = Field(0, alias="fp16.loss_scale")
+    loss_scale_window: int = Field(1000, alias="fp16.loss_scale_window")
+    initial_scale_power: int = Field(16, alias="fp16.initial_scale_power", ge=0, le=64)
+    hysteresis: int = Field(2, alias="fp16.hysteresis")
+    min_loss_scale: float = Field(1, alias="fp16.min_loss_scale")
+    zero_stage: int = Field(0, alias="zero_optimization.stage")
+    checkpoint_activations: bool = False
+
+    data_impl: Literal["mmap", "infer"] = "infer"
+    data_path: str | None = None
+    split: str = "969, 30, 1"
+    train_data_paths: list[str] | None = None
+    train_data_weights: list[float] | None = None
+    valid_data_paths: list[str] | None = None
+    tokenizer_type: str = "GPT2BPETokenizer"
+    vocab_file: str | None = None
+    merge_file: str | None = None
+    num_workers: int = 2
+
+    save: str | None = None
+    load: str | None = None
+    checkpoint_factor: PositiveInt | None = None
+    checkpoint_scale: Literal["linear"] = "linear"
+    extra_save_iters: list[int] | None = None
+    keep_last_n_checkpoints: int | None = None
+    eval_interval: int = 1000
+    eval_iters: NonNegativeInt = 100
+    log_interval: int = 100
+
+
+_MAPPED = {field.alias or name for name, field in Arguments.model_fields.items()}
+
+
+def read_arguments(files: list[str], notes: list[str]) -> Arguments:
+    given = _merged(files)
+    problems: list[str] = []
+    ignored: dict[str, list[str]] = {}
+    for name, (value, path) in given.items():
+        if name in _MAPPED:
+            continue
+        if (reason := _reason(name, REFUSED)) and value and value != "none":
+            problems.append(f"{path} sets {name}, and {reason}.")
+        elif reason := "switched off" if reason else _reason(name, IGNORED):
+            ignored.setdefault(reason, []).append(name)
+        elif value is not None and value != {}:
+            problems.append(f"{path}: {name} is not a GPT-NeoX key that raynpu knows.{nearest(name, _MAPPED)}")
+    notes += [f"Ignored {', '.join(names)}: {reason}." for reason, names in ignored.items()]
+    try:
+        arguments = Arguments.model_validate({name: value for name, (value, _) in given.items() if value is not None})
+    except ValidationError as error:
+        wrong = {str(problem["loc"][0]): problem["msg"].removeprefix("Input ") for problem in error.errors()}
+        problems += [f"{given[name][1]}: {name} {text}." for name, text in wrong.items() if name in given]
+        if missing := [name for name in wrong if name not in given]:
+            problems.append(f"{', '.join(files)} does not set {', '.join(missing)}. Also name the model's file.")
+        raise InputError("\n".join(problems[:_MOST_PROBLEMS])) from None
+    if problems:
+        raise InputError("\n".join(problems[:_MOST_PROBLEMS]))
+    return arguments
+
+
+def _merged(files: list[str]) -> dict[str, tuple[Any, str]]:
+    """Each leaf's value and file. As in NeoX, `-` is `_`, and no key may be set twice."""
+    origins: dict[str, str] = {}
+    leaves: dict[str, tuple[Any, str]] = {}
+    for path in files:
+        for written, section in read_mapping(path).items():
+            name = str(written).replace("-", "_")
+            if name in origins:
+                raise InputError(f"{name} is set in {origins[name]} and again in {path}. GPT-NeoX refuses that too.")
+            origins[name] = path
+            leaves |= {leaf.replace("-", "_"): (value, path) for leaf, value in flatten({name: section})}
+    return leaves
+
+
+def _reason(name: str, table: dict[str, str]) -> str | None:
+    matches = (reason for reason, patterns in table.items() if any(fnmatchcase(name, p) for p in patterns.split()))
+    return next(matches, None)

@@ -1,0 +1,148 @@
+"""GPT-NeoX's data, batch, optimizer, precision and cadence as flat raynpu settings."""
+
+from typing import Any
+
+from raynpu.errors import InputError
+from raynpu.importers.neox.arguments import Arguments
+
+
+def data_settings(neox: Arguments, overrides: dict[str, Any], notes: list[str]) -> dict[str, Any]:
+    if neox.data_path and (neox.train_data_paths or neox.valid_data_paths):
+        raise InputError("Set data_path or train_data_paths and valid_data_paths, not both. GPT-NeoX refuses that too.")
+    train = neox.data_path or _corpora(neox.train_data_paths, neox.train_data_weights)
+    if train is None and "data.train" not in overrides:
+        notes.append("No data is named. Set data.train.")
+    notes.append("The order of samples, and where a split is cut, differ from NeoX's.")
+    data = {
+        "train": train,
+        "val": _corpora(neox.valid_data_paths, None),
+        "split": neox.split.replace(" ", "") if neox.data_path or (not train and not neox.valid_data_paths) else None,
+        "tokenizer": None if "data.tokenizer" in overrides else _tokenizer(neox, notes),
+        "seq_len": neox.seq_length,
+    }
+    return {"data": data}
+
+
+def _corpora(paths: list[str] | None, weights: list[float] | None) -> Any:
+    if not paths:
+        return None
+    if weights and len(weights) != len(paths):
+        raise InputError(f"train_data_weights has {len(weights)} weights for {len(paths)} train_data_paths.")
+    pairs = zip(paths, weights or [1.0] * len(paths), strict=True)
+    return [{"path": path, "weight": weight} for path, weight in pairs if weight] if len(paths) > 1 else paths[0]
+
+
+def _tokenizer(neox: Arguments, notes: list[str]) -> str | None:
+    kind, file = neox.tokenizer_type.lower(), neox.vocab_file
+    if kind not in ("gpt2bpetokenizer", "hftokenizer", "hfgpt2tokenizer"):
+        raise InputError(f"tokenizer_type={neox.tokenizer_type} is not read. Add data.tokenizer=NAME_OR_FOLDER.")
+    if file is None:
+        notes.append("No tokenizer is named. Set data.tokenizer; Pythia's is EleutherAI/pythia-70m.")
+    elif kind == "gpt2bpetokenizer" and not (
+        file.endswith("vocab.json") and neox.merge_file == file.removesuffix("vocab.json") + "merges.txt"
+    ):
+        raise InputError(
+            "vocab_file and merge_file must be Xvocab.json and Xmerges.txt. Rename them, or add data.tokenizer."
+        )
+    return file
+
+
+def training_settings(neox: Arguments, devices: int, overrides: dict[str, Any], notes: list[str]) -> dict[str, Any]:
+    if neox.load not in (None, neox.save):
+        raise InputError(
+            f"load={neox.load} names a NeoX checkpoint, which raynpu does not read.\n"
+            "Convert it with NeoX's tools/ckpts/convert_neox_to_hf.py, remove `load`, and set train.init_from."
+        )
+    batch_size = _batch_size(neox, devices, notes)
+    lacking = {"train.steps": neox.train_iters, "train.batch_size": batch_size}
+    if unset := [name for name, value in lacking.items() if value is None and name not in overrides]:
+        notes.append(f"The files do not say how to train. Set {' and '.join(unset)}, or also name the training file.")
+    scored = neox.eval_iters * batch_size if batch_size else None
+    return {
+        "run": {"storage": neox.save, "seed": neox.seed},
+        "cluster.workers": devices,
+        "engine": _engine(neox, overrides),
+        "train": {
+            "steps": neox.train_iters,
+            "batch_size": batch_size,
+            "micro_batch_size": neox.train_micro_batch_size_per_gpu,
+            "grad_clip": neox.gradient_clipping,
+            "loader_workers": neox.num_workers,
+        },
+        "optimizer": _optimizer(neox, overrides),
+        "schedule": _schedule(neox, overrides),
+        "eval": {"every": neox.eval_interval, "max_samples": scored} if neox.eval_iters else {"enabled": False},
+        "checkpoint": {
+            "every": neox.checkpoint_factor or 0,
+            "at": [step for step in neox.extra_save_iters or [] if step] or None,
+            "keep": neox.keep_last_n_checkpoints,
+        },
+        "log.every": neox.log_interval,
+    }
+
+
+def _batch_size(neox: Arguments, devices: int, notes: list[str]) -> int | None:
+    if neox.model_parallel_size > 1:
+        raise InputError(
+            f"model_parallel_size={neox.model_parallel_size} needs tensor parallelism, which raynpu does not have.\n"
+            f"Set it to 1, divide --devices by {neox.model_parallel_size} for the same batch, and use ZeRO-3."
+        )
+    if neox.global_num_gpus not in (None, devices):
+        raise InputError(f"global_num_gpus={neox.global_num_gpus} contradicts --devices {devices}.")
+    stages = max(neox.pipe_parallel_size, 1)
+    if devices % stages:
+        raise InputError(f"--devices {devices} is not a multiple of pipe_parallel_size={stages}.")
+    if stages > 1:
+        notes.append("pipe_parallel_size only sets the batch. If the model no longer fits, use engine.zero_stage=3.")
+    micro, accumulation = neox.train_micro_batch_size_per_gpu, neox.gradient_accumulation_steps
+    product = micro and micro * (accumulation or 1) * devices // stages
+    if product and accumulation and neox.train_batch_size not in (None, product):
+        raise InputError(f"train_batch_size={neox.train_batch_size}, and --devices {devices} gives {product}.")
+    return neox.train_batch_size or product
+
+
+def _engine(neox: Arguments, overrides: dict[str, Any]) -> dict[str, Any]:
+    signs = {
+        "fp16": neox.fp16 or neox.precision == "fp16",
+        "bf16": neox.bf16 or "bfloat16" in (neox.precision, neox.fp16_type),
+        "fp32": neox.precision == "fp32",
+    }
+    named = [precision for precision, is_named in signs.items() if is_named] or ["fp32"]
+    if len(named) > 1 and "engine.precision" not in overrides:
+        raise InputError(f"The files ask for both {' and '.join(named)}. Choose one: engine.precision={named[1]}.")
+    precision, stage = overrides.get("engine.precision", named[0]), overrides.get("engine.zero_stage", neox.zero_stage)
+    scaling = {
+        "loss_scale": neox.loss_scale or "dynamic",
+        "initial_loss_scale": 2**neox.initial_scale_power,
+        "min_loss_scale": neox.min_loss_scale,
+        "loss_scale_window": neox.loss_scale_window,
+        "loss_scale_hysteresis": neox.hysteresis,
+    }
+    return {
+        "name": "deepspeed" if stage else "ddp",
+        "zero_stage": stage or None,
+        "precision": precision,
+        "activation_checkpointing": neox.checkpoint_activations,
+        **(scaling if precision == "fp16" else {}),
+    }
+
+
+def _optimizer(neox: Arguments, overrides: dict[str, Any]) -> dict[str, Any]:
+    kind, common = neox.optimizer_type.lower(), {"lr": neox.lr, "weight_decay": neox.weight_decay}
+    # NeoX's Adam decays as AdamW does.
+    if kind in ("adam", "adamw"):
+        return {"name": "adamw", **common, "betas": list(neox.betas), "eps": neox.eps}
+    if kind == "sgd":
+        return {"name": "sgd", **common, "momentum": neox.momentum}
+    if "optimizer.name" not in overrides:
+        raise InputError(f"raynpu has no optimizer.type={neox.optimizer_type}. Add optimizer.name=adamw to use that.")
+    return common
+
+
+def _schedule(neox: Arguments, overrides: dict[str, Any]) -> dict[str, Any]:
+    length = neox.lr_decay_iters or neox.train_iters or overrides.get("train.steps")
+    warmup = int(neox.warmup * length) if isinstance(length, int) else None
+    if neox.min_lr > neox.lr:
+        raise InputError(f"min_lr={neox.min_lr} is above optimizer.params.lr={neox.lr}.")
+    decay = {"decay_steps": neox.lr_decay_iters, "min_lr_ratio": round(neox.min_lr / (neox.lr or 1), 12)}
+    return {"name": neox.lr_decay_style, "warmup_steps": warmup, **({} if neox.lr_decay_style == "constant" else decay)}
