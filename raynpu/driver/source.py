@@ -136,7 +136,7 @@ def _from_checkpoint(folder: Location) -> Source:
     config, tokenizer = reusable(manifest.config), folder.parent.parent / "tokenizer"
     if tokenizer.is_local and tokenizer.exists():
         config = merge(config, {"data": {"tokenizer": tokenizer.path}})
-    return Source(config, checkpoint=folder, step=manifest.step)
+    return Source(_with_trained_positions(config), checkpoint=folder, step=manifest.step)
 
 
 def _from_export(folder: str) -> Source:
@@ -145,10 +145,22 @@ def _from_export(folder: str) -> Source:
     description = read_json_object(path)
     if description.get("format_version") != 1:
         raise InputError(f"{path} is from a newer raynpu. Upgrade raynpu to open it.")
-    config = description["config"]
+    config = description.get("config")
+    if not isinstance(config, dict) or "task" not in config:
+        raise InputError(f"{path} is damaged: it holds no config.")
+    # An edited description must not choose the cluster or the MLflow server.
+    config = reusable(config)
     if config.get("data", {}).get("tokenizer", "bytes") != "bytes":
         config = merge(config, {"data": {"tokenizer": folder}})
-    return Source(config, pretrained=folder, step=description["step"])
+    return Source(_with_trained_positions(config), pretrained=folder, step=description.get("step", 0))
+
+
+def _with_trained_positions(config: Tree) -> Tree:
+    if config.get("task") != "lm" or "seq_len" not in config.get("data", {}):
+        return config
+    from raynpu.tasks.lm.families import fixed_positions
+
+    return merge(config, {"model": {"config": fixed_positions(config.get("model", {}), config["data"]["seq_len"])}})
 
 
 def _through_mlflow(address: str, common: Config[Any, Any]) -> str:

@@ -1,5 +1,6 @@
 """Models in MLflow: finding the one that an address names, uploading one, and registering it."""
 
+import os
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -14,6 +15,8 @@ from raynpu.config.text import dump_yaml
 from raynpu.errors import InputError, RaynpuError, RunFailed
 from raynpu.redaction import redact
 from raynpu.storage import Location
+
+_URI_VARIABLE = "MLFLOW_TRACKING_URI"
 
 
 def locate(address: str, uri: str, downloads: Path) -> str:
@@ -32,13 +35,23 @@ def locate(address: str, uri: str, downloads: Path) -> str:
             return str(stored_at)
         shutil.rmtree(downloads, ignore_errors=True)
         downloads.mkdir(parents=True)
-        earlier = mlflow.get_tracking_uri()
-        # Parts of the download read the process's own setting, whatever they are given.
-        mlflow.set_tracking_uri(uri)
-        try:
-            return str(mlflow.artifacts.download_artifacts(address, dst_path=str(downloads), tracking_uri=uri))
-        finally:
-            mlflow.set_tracking_uri(earlier)
+        with _as_default(uri):
+            return str(mlflow.artifacts.download_artifacts(address, dst_path=str(downloads), registry_uri=uri))
+
+
+@contextmanager
+def _as_default(uri: str) -> Iterator[None]:
+    """Parts of a download read the process's own setting, whatever they are given. Setting that sets a variable too."""
+    earlier = mlflow.get_tracking_uri() if mlflow.is_tracking_uri_set() else None
+    variable = os.environ.get(_URI_VARIABLE)
+    mlflow.set_tracking_uri(uri)
+    try:
+        yield
+    finally:
+        mlflow.set_tracking_uri(earlier)
+        os.environ.pop(_URI_VARIABLE, None)
+        if variable is not None:
+            os.environ[_URI_VARIABLE] = variable
 
 
 def upload(client: MlflowClient, model_id: str, folder: str, loader_module: str | None) -> None:
