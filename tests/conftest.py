@@ -31,6 +31,15 @@ def shared_data():
 
 
 @pytest.fixture(scope="session")
+def reference_wheel():
+    """Finds a wheel that the tests read without installing it. `make references` downloads them."""
+    folder = Path(os.environ.get("RAYNPU_TEST_WHEELS") or runs.ROOT / ".venv/wheels")
+    if not folder.is_dir():
+        pytest.skip("the reference wheels are not downloaded; run `make references`")
+    return lambda name: max(folder.glob(f"{name}-*.whl"))
+
+
+@pytest.fixture(scope="session")
 def warm_host(isolated_environment):
     host = runs.SharedHost()
     yield host

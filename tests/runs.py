@@ -34,6 +34,7 @@ TINY_LM = {
 class SharedHost(Host):
     def __init__(self):
         models = [f"transformers.models.{name}.modeling_{name}" for name in ("gpt_neox", "llama", "gpt2")]
+        models += ["raynpu.tasks.segmentation.task", "matplotlib.figure"]
         preload = preload_for(load_config(["engine.name=deepspeed"]), "cpu") + models
         super().__init__("cpu", preload, dict(os.environ))
 

@@ -17,6 +17,12 @@ import psutil
 from tests.runs import background, descendants, kill_tree, wait_until
 
 BIN = Path(sys.executable).parent
+# The `ray` command. The setting that keeps Ray on loopback also makes it refuse to add nodes, so that check is lifted.
+_RAY = """
+import types, ray.scripts.scripts as cli
+cli.ray_constants = types.SimpleNamespace(**vars(cli.ray_constants) | {"ENABLE_RAY_CLUSTER": True})
+cli.main()
+"""
 
 
 def free_port():
@@ -98,7 +104,8 @@ class RayCluster(ExitStack):
 
     def python(self, script, *arguments):
         command = [sys.executable, "-c", script, *arguments]
-        return subprocess.run(command, env=os.environ | self.env, check=True, capture_output=True, text=True).stdout
+        done = subprocess.run(command, env=os.environ | self.env, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
 
     def drain(self, node_prefix):
         script = """
@@ -114,7 +121,17 @@ assert client.drain_node(node, DrainNodeReason.DRAIN_NODE_REASON_PREEMPTION, "te
     def _start(self, arguments, env, cwd, prefix=()):
         log = self.folder / f"node-{secrets.token_hex(4)}.log"
         ports = ["--dashboard-agent-listen-port=0", "--min-worker-port=0", "--max-worker-port=0"]
-        command = [*prefix, BIN / "ray", "start", "--block", "--object-store-memory=100000000", *ports, *arguments]
+        command = [
+            *prefix,
+            sys.executable,
+            "-c",
+            _RAY,
+            "start",
+            "--block",
+            "--object-store-memory=100000000",
+            *ports,
+            *arguments,
+        ]
         variables = self.env | {"PYTHONUNBUFFERED": "1"} | (env or {})
         node = self.enter_context(background(command, log, variables, cwd=cwd, start_new_session=True))
         wait_until(lambda: "Ray runtime started" in log.read_text() or node.poll() is not None, "Ray to start")

@@ -7,6 +7,7 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
+from raynpu.config.epochs import in_steps
 from raynpu.config.loading import load_config
 from raynpu.data.layout import BatchLayout
 from raynpu.data.order import derive_seed, sample_at
@@ -76,3 +77,28 @@ def test_after_warm_up_a_schedule_equals_that_of_transformers(ours, theirs):
 def test_decay_can_end_before_the_run():
     rates = factors({"name": "cosine", "decay_steps": 20, "min_lr_ratio": 0.1})
     assert rates[10] == pytest.approx(0.55) and rates[19] > 0.1 and rates[20:] == pytest.approx([0.1] * 30)
+
+
+def test_poly_and_step_schedules_equal_torchs():
+    for ours, make in (
+        ({"name": "poly", "power": 0.9}, lambda optimizer: torch.optim.lr_scheduler.PolynomialLR(optimizer, 50, 0.9)),
+        (
+            {"name": "step", "milestones": [10, 30]},
+            lambda optimizer: torch.optim.lr_scheduler.MultiStepLR(optimizer, [10, 30]),
+        ),
+    ):
+        optimizer, rates = torch.optim.SGD([torch.zeros(1)], lr=1.0), []
+        scheduler = make(optimizer)
+        for _ in range(50):
+            rates += scheduler.get_last_lr()
+            optimizer.step()
+            scheduler.step()
+        assert factors(ours) == pytest.approx(rates)
+
+
+def test_epochs_become_steps():
+    given = {"train": {"epochs": 2.5, "batch_size": 4}, "eval.every_epochs": 1, "checkpoint.every_epochs": 0.1}
+    schedule = {"schedule": {"name": "step", "warmup_epochs": 0.5, "milestone_epochs": [2]}}
+    config = in_steps(load_config([given, schedule]), samples=120)
+    assert (config.train.steps, config.eval.every, config.checkpoint.every) == (75, 30, 3)
+    assert (config.schedule.warmup_steps, config.schedule.milestones) == (15, (60,))

@@ -142,3 +142,46 @@ def test_a_static_loss_scale_leaves_the_gradient_as_it_is(train):
 def test_loading_processes_change_no_result(train):
     threaded = train(TOY, name="thread", workers=2)
     assert largest_difference(train(TOY, "train.loader_workers=2", workers=2).tensors(), threaded.tensors()) == 0
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        ({"name": "sgd", "momentum": 0.9, "nesterov": True}, lambda p: torch.optim.SGD(p, 0.01, 0.9, nesterov=True)),
+        ({"name": "adam"}, lambda p: torch.optim.Adam(p, 0.01)),
+        ({"name": "rmsprop", "momentum": 0.5}, lambda p: torch.optim.RMSprop(p, 0.01, momentum=0.5)),
+        ({"name": "adadelta", "lr": 1}, torch.optim.Adadelta),
+    ],
+    ids=lambda value: value["name"] if isinstance(value, dict) else "",
+)
+def test_each_optimizer_keeps_its_state_across_engines(train, ours, theirs):
+    options = [TOY, {"optimizer": ours, "schedule.name": "constant", "train.grad_clip": None}]
+    train(*options, ENGINES["zero2"], "train.steps=4", workers=2)
+    assert largest_difference(train(*options).weights(), plain_loop(theirs)[0]) < 1e-5
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_model_with_unused_parameters_trains(train, engine):
+    options = [TOY, "model.unused=true", "train.micro_batch_size=2"]
+    assert (
+        largest_difference(train(*options, ENGINES[engine], workers=2).tensors(), train(*options, name="one").tensors())
+        < 1e-5
+    )
+
+
+@pytest.mark.parametrize("engine", ["ddp", "zero2", "zero3"])
+def test_the_moving_average_is_checkpointed_and_is_what_gets_evaluated(train, engine):
+    options = [TOY, SGD, {"train.ema_decay": 0.3, "checkpoint": {"every": 1, "keep": None}, "eval.every": 2}]
+    train(*options, ENGINES[engine], "train.steps=5", workers=2)
+    run = train(*options, workers=3)
+    weights, _ = plain_loop(lambda parameters: torch.optim.SGD(parameters, lr=0.5))
+    average, _ = plain_loop(lambda parameters: torch.optim.SGD(parameters, lr=0.5), steps=0)
+    for step in range(1, 11):
+        decay = min(0.3, (1 + step) / (10 + step))
+        average = {name: decay * average[name] + (1 - decay) * value for name, value in run.weights(step).items()}
+    assert largest_difference(run.weights(), weights) < 1e-5 > largest_difference(run.tensors(prefix="ema/"), average)
+    model, batch = toy.ToyModel(7, 0.0), default_collate(toy.make_samples(21, len("val")))
+    model.load_state_dict(average, strict=False)
+    expected = toy.summed_loss(model, batch).item() / (batch["targets"] >= 0).sum().item()
+    scored = train.evaluate(run.folder, f"task={TOY['task']}", workers=2).metrics["val/loss"]
+    assert [run.curve("val/loss")[10], scored] == pytest.approx([expected] * 2, abs=1e-5)

@@ -51,6 +51,7 @@ class ToyTask(raynpu.Task):
     class ModelConfig(BaseModel):
         width: int = 7
         dropout: float = 0.0
+        unused: bool = False
 
     class DataConfig(BaseModel):
         samples: int = 50
@@ -67,7 +68,10 @@ class ToyTask(raynpu.Task):
     passes, seed = 0, None
 
     def build_model(self):
-        return ToyModel(self.config.model.width, self.config.model.dropout)
+        model = ToyModel(self.config.model.width, self.config.model.dropout)
+        if self.config.model.unused:
+            model.spare = nn.Linear(3, 3)
+        return model
 
     def dataset(self, split):
         data = self.config.data

@@ -8,7 +8,21 @@ from typing import Any, NoReturn
 
 import typer
 
-from raynpu.cli import doctor, evaluate, export, generate, inspect, plan, rank_table, selftest, sync, train
+from raynpu.cli import (
+    convert,
+    doctor,
+    evaluate,
+    export,
+    generate,
+    inspect,
+    plan,
+    predict,
+    prepare,
+    rank_table,
+    selftest,
+    sync,
+    train,
+)
 from raynpu.errors import RaynpuError
 from raynpu.redaction import redact
 
@@ -18,6 +32,9 @@ COMMANDS: list[Callable[..., Any]] = [
     evaluate.evaluate,
     export.export,
     generate.generate,
+    predict.predict,
+    prepare.prepare,
+    convert.convert,
     sync.sync,
     doctor.doctor,
     selftest.selftest,

@@ -7,7 +7,7 @@ from raynpu.cli.common import AsJson, Layers, SourceName, libraries_to_stderr, p
 
 def evaluate(source: SourceName, layers: Layers = None, as_json: AsJson = False) -> None:
     """Score a model on data.val, or on the part that eval.split names."""
-    from raynpu import api
+    import raynpu.api as api
 
     with libraries_to_stderr():
         result = api.evaluate(source, *layers or [])

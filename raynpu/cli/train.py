@@ -24,9 +24,14 @@ def job(task: str, quick_start: Path) -> Callable[..., None]:
     def train_task(layers: Layers = None, as_json: AsJson = False) -> None:
         """Train, or resume the run of that name. With no CONFIG, this runs the quick start."""
         from raynpu.config.layers import is_override
+        from raynpu.config.text import read_mapping
 
         given = layers or []
-        _train(given, [{"task": task}, *([quick_start] if all(map(is_override, given)) else [])], as_json)
+        recipe = read_mapping(quick_start) if all(map(is_override, given)) else {}
+        # The user's own images take the place of the generated ones.
+        if any(layer.startswith(("data.train", "data.root")) for layer in given):
+            recipe.get("data", {}).pop("layout", None)
+        _train(given, [{"task": task}, recipe], as_json)
 
     return train_task
 

@@ -95,6 +95,8 @@ def preload_for(config: Config[Any, Any], device: str) -> list[str]:
     if config.task == "lm":
         family = dict(config.model).get("family", "gpt_neox")
         modules += ["raynpu.tasks.lm.task", f"transformers.models.{family}.modeling_{family}"]
+    elif config.task == "segmentation":
+        modules += ["raynpu.tasks.segmentation.task", "matplotlib.figure"]
     # DeepSpeed imports its Muon, and with it torch's compiler, when it starts an engine.
     return modules + (["deepspeed.runtime.zero.muon.muon_optimizer"] if config.engine.stage else [])
 

@@ -1,6 +1,7 @@
 """Paths in a config, made independent of the folder that the command ran in."""
 
 import os
+from pathlib import Path
 from typing import Annotated
 
 from pydantic import AfterValidator
@@ -22,3 +23,8 @@ def anchored(path: str) -> str:
 
 
 AnchoredPath = Annotated[str, AfterValidator(anchored)]
+
+
+def cache_folder() -> Path:
+    """For what each node works out from the data, and can work out again."""
+    return Path(os.environ.get("RAYNPU_CACHE") or "~/.cache/raynpu").expanduser()

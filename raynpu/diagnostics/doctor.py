@@ -103,9 +103,9 @@ def _check_mlflow(config: Config[Any, Any]) -> Check:
         if uri.startswith("sqlite:///") and not os.path.exists(uri.removeprefix("sqlite:///")):
             return Check("mlflow", "ok", f"the first job will create {uri}")
         configure_mlflow()
-        from mlflow import MlflowClient
+        from raynpu.tracking.mlflow_mirror import ping
 
-        MlflowClient(uri).search_experiments(max_results=1)
+        ping(uri)
     except Exception as error:  # MLflow passes on the errors of every store and transport.
         return Check("mlflow", "fail", " ".join(str(error).split())[:300], fix)
     return Check("mlflow", "ok", f"{uri} answers")

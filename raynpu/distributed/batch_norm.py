@@ -11,24 +11,28 @@ from torch.nn import functional
 samples_count = True
 
 
-def synchronized(values: Tensor, norm: Any) -> Tensor:
-    """What `norm`, a BatchNorm2d in training, would give on the values of all ranks together."""
-    return _Synchronized.apply(values, norm.weight.float(), norm.bias.float(), norm, float(samples_count))
+def normalize(values: Tensor, norm: Any, ranks: int) -> Tensor:
+    """What `norm`, a BatchNorm2d in training, gives on the values of all ranks together, or with `ranks=1` on these."""
+    counted = float(samples_count or ranks == 1)
+    return _Synchronized.apply(values, norm.weight.float(), norm.bias.float(), norm, counted, ranks)
 
 
-def spans_ranks() -> bool:
-    return dist.is_initialized() and dist.get_world_size() > 1
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
 
 
 class _Synchronized(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, values: Tensor, weight: Tensor, bias: Tensor, norm: Any, counted: float) -> Tensor:
-        channels, ranks = values.shape[1], dist.get_world_size()
+    def forward(
+        ctx: Any, values: Tensor, weight: Tensor, bias: Tensor, norm: Any, counted: float, ranks: int
+    ) -> Tensor:
+        channels = values.shape[1]
         local_mean = values.mean((0, 2, 3), dtype=torch.float32)
         local_variance = (values - _spread(local_mean)).square_().mean((0, 2, 3))
         local = torch.cat([local_mean, local_variance, local_mean.new_full((1,), counted * values.numel() / channels)])
-        gathered = local.new_empty(ranks * len(local))
-        dist.all_gather_into_tensor(gathered, local)
+        gathered = local.repeat(ranks)
+        if ranks > 1:
+            dist.all_gather_into_tensor(gathered, local)
         # Combining means and variances loses less than combining sums of squares.
         means, variances, counts = gathered.view(ranks, -1).split([channels, channels, 1], dim=1)
         total = counts.sum()
@@ -38,7 +42,7 @@ class _Synchronized(torch.autograd.Function):
         norm.running_mean.lerp_(mean, norm.momentum)
         norm.running_var.lerp_(variance * total / (total - 1).clamp(min=1), norm.momentum)
         ctx.save_for_backward(values, weight, mean, torch.rsqrt(variance + norm.eps), total)
-        ctx.counted = counted
+        ctx.counted, ctx.ranks = counted, ranks
         return functional.batch_norm(values, mean, variance, weight, bias, training=False, eps=norm.eps)
 
     @staticmethod
@@ -48,10 +52,12 @@ class _Synchronized(torch.autograd.Function):
         bias_gradient = upstream.sum((0, 2, 3), dtype=torch.float32)
         weight_gradient = (upstream * centered).sum((0, 2, 3)) * inverse_deviation
         sums = torch.stack([bias_gradient, weight_gradient])
-        dist.all_reduce(sums)
+        if ctx.ranks > 1:
+            dist.all_reduce(sums)
         shift, slope = sums * (ctx.counted / total)
-        gradient = centered.mul_(_spread(-slope * inverse_deviation)).add_(upstream).sub_(_spread(shift))
-        return gradient.mul_(_spread(weight * inverse_deviation)), weight_gradient, bias_gradient, None, None
+        gain = weight * inverse_deviation
+        gradient = centered.mul_(_spread(-slope * inverse_deviation * gain)).addcmul_(upstream, _spread(gain))
+        return gradient.sub_(_spread(shift * gain)), weight_gradient, bias_gradient, None, None, None
 
 
 def _spread(per_channel: Tensor) -> Tensor:

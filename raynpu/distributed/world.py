@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -13,6 +14,9 @@ from raynpu.accelerators.base import Accelerator
 from raynpu.distributed.seat import Seat
 
 T = TypeVar("T")
+
+# Newer torch renames some collectives, to names that older torch lacks.
+warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
 
 
 class World:

@@ -174,4 +174,7 @@ def make_plan(config: Config[Any, Any]) -> Plan:
         raise InputError(f"profile.steps starts at {config.profile.steps[0]}, and the run has {plan.steps} steps.")
     if config.cluster.worker_range:
         plan.check_workers(config.cluster.worker_range[0])
+    else:
+        # What fails on the whole batch at once fails however it is cut.
+        task._check_layout(BatchLayout(config.train.batch_size, 1))
     return plan

@@ -88,7 +88,9 @@ class ZeroEngine(Engine):
 
     def infer(self, function: Forward) -> Any:
         with torch.no_grad(), self._autocast():
-            return self._engine(partial(self._in_step, function) if self._stage == 3 else function)
+            run = partial(self._in_step, function) if self._stage == 3 else function
+            # In a list, since ZeRO-3's hooks search any other kind of result for tensors.
+            return self._engine(lambda model: [run(model)])[0]
 
     def _in_step(self, function: Forward, model: nn.Module) -> Any:
         """ZeRO-3 gathers weights in each call of the model, so a rank that is done repeats its last one."""

@@ -11,7 +11,10 @@ from raynpu.errors import InputError
 if TYPE_CHECKING:
     from raynpu.tasks.base import Task
 
-BUILT_IN = {"lm": "raynpu.tasks.lm.task:LanguageModelTask"}
+BUILT_IN = {
+    "lm": "raynpu.tasks.lm.task:LanguageModelTask",
+    "segmentation": "raynpu.tasks.segmentation.task:SegmentationTask",
+}
 
 
 def task_class(name: str) -> "type[Task]":

@@ -91,6 +91,8 @@ class Task(ABC):
     _saves_best: ClassVar[bool] = False
     # The module whose `_load_pyfunc` serves an exported folder through `mlflow.pyfunc`.
     _loader_module: ClassVar[str | None] = None
+    # False when the model's first weights will be replaced, so that none need be fetched.
+    _starts_fresh = True
     # Takes a training sample and a seed of its position.
     _augment: Any = None
 
@@ -136,6 +138,7 @@ class Task(ABC):
 
     def _restore(self, weights: dict[str, Tensor]) -> nn.Module:
         """The trained model on the CPU, ready to be used."""
+        self._starts_fresh = False
         model = self.build_model()
         model.load_state_dict(weights, strict=False)
         return model.eval()

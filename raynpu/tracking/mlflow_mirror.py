@@ -28,6 +28,11 @@ _LONGEST_VALUE = 6000
 _LINES_IN_A_BATCH = 80
 
 
+def ping(uri: str) -> None:
+    """Raises whatever MLflow raises."""
+    MlflowClient(uri).search_experiments(max_results=1)
+
+
 class MlflowMirror:
     def __init__(self, run: RunFolder, uri: str, experiment: str, on_progress: Callable[[bool], None]) -> None:
         """`on_progress` is called as work goes on, with whether the next step is an upload of any length."""

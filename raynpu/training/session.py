@@ -37,6 +37,7 @@ def train(worker: Worker) -> dict[str, Any]:
     if task.fingerprint() != arguments.fingerprint:
         raise InputError(f"The training data on node {worker.seat.node} differs from the driver's.")
     task.config = in_steps(task.config, len(task.dataset("train") or ()))
+    task._starts_fresh = not arguments.init_from
     engine = create_engine(*_prepare(worker, task, arguments.deepspeed_tuning))
     average = Average(engine)
     worker.link.mark("restore", slow=True)
@@ -53,6 +54,7 @@ def train(worker: Worker) -> dict[str, Any]:
 def score(worker: Worker) -> dict[str, Any]:
     arguments = worker.job.arguments
     run, task = _run_folder(worker, arguments["lease"]), _open_task(worker)
+    task._starts_fresh = False
     replica = Replica(*_prepare(worker, task, {}))
     _load_weights(replica, task, **arguments["weights"])
     return {"metrics": evaluate(task, replica, worker.link, run, arguments["step"])}

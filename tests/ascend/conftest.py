@@ -1,4 +1,3 @@
-import os
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
@@ -7,15 +6,10 @@ import pytest
 
 
 @pytest.fixture(scope="session")
-def real_torch_npu(tmp_path_factory: pytest.TempPathFactory) -> Path:
+def real_torch_npu(tmp_path_factory: pytest.TempPathFactory, reference_wheel: Callable[[str], Path]) -> Path:
     """A folder with Huawei's wheel unpacked in it, as pip would leave site-packages."""
-    folder = os.environ.get("RAYNPU_TEST_WHEELS")
-    if not folder:
-        pytest.skip("RAYNPU_TEST_WHEELS does not name a folder with the torch_npu wheel")
-    wheels = sorted(Path(folder).glob("torch_npu-*.whl"))
-    assert wheels, f"RAYNPU_TEST_WHEELS={folder} holds no torch_npu wheel"
     unpacked = tmp_path_factory.mktemp("real_torch_npu")
-    with zipfile.ZipFile(wheels[-1]) as wheel:
+    with zipfile.ZipFile(reference_wheel("torch_npu")) as wheel:
         wheel.extractall(unpacked)
     return unpacked
 

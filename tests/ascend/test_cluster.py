@@ -19,7 +19,17 @@ from tests.runs import (
     run_raynpu,
     wait_until,
 )
+from tests.segmentation.common import SMALL
 from tests.services import RayCluster, free_port, npus
+
+# One connection serves several jobs, as in a notebook.
+SEVERAL_JOBS = """
+import json, sys, ray, raynpu
+ray.init()
+for job in json.loads(sys.argv[1]):
+    raynpu.train(*job)
+assert "deepspeed" not in sys.modules and "torch_npu" not in sys.modules
+"""
 
 
 def on_npus(tmp_path, *layers):
@@ -47,17 +57,9 @@ class TestTwoNodesAndAHeadWithoutNpus:
             yield cluster
 
     def test_every_engine_continues_one_run_with_each_rank_on_its_own_device(self, cluster, train, tmp_path):
-        """One connection serves four jobs, as in a notebook. The driver has no torch_npu at all."""
-        script = """
-import json, sys, ray, raynpu
-ray.init()
-for job in json.loads(sys.argv[1]):
-    raynpu.train(*job)
-assert "deepspeed" not in sys.modules and "torch_npu" not in sys.modules
-"""
         options = [TOY, {"schedule.name": "constant"}]
         jobs = [on_npus(tmp_path, *options, ENGINES[name], {"train.steps": 3 * n}) for n, name in enumerate(ENGINES, 1)]
-        cluster.python(script, json.dumps(jobs))
+        cluster.python(SEVERAL_JOBS, json.dumps(jobs))
         run, on_cpu = Run(tmp_path / "run"), train(*options, "train.steps=12")
         started = run.events("worker_started")
         assert len(started) == 16 and {event["backend"] for event in started} == {"hccl"}
@@ -66,6 +68,17 @@ assert "deepspeed" not in sys.modules and "torch_npu" not in sys.modules
         assert all({e["device_id"]: e["device"] for e in started[job : job + 4]} == devices for job in (0, 4, 8, 12))
         assert largest_difference(run.curve(), on_cpu.curve()) < 1e-5
         assert largest_difference(run.tensors(), on_cpu.tensors()) < 1e-5
+
+    def test_segmentation_trains_under_ddp_and_zero_2_and_in_fp16(self, cluster, train, tmp_path):
+        options = [SMALL, {"optimizer": {"name": "sgd", "lr": 0.01}, "schedule.name": "constant", "cluster.workers": 2}]
+        half = {"engine": {"precision": "fp16", "loss_scale": 128}, "eval": {"enabled": True, "max_samples": 2}}
+        stages = [ENGINES["ddp"], ENGINES["zero2"], half]
+        jobs = [on_npus(tmp_path, *options, stage, {"train.steps": steps}) for steps, stage in enumerate(stages, 1)]
+        cluster.python(SEVERAL_JOBS, json.dumps(jobs))
+        run, on_cpu = Run(tmp_path / "run"), train(*options)
+        assert largest_difference(run.weights(2), train(*options, "train.steps=2", name="two").weights()) < 1e-5
+        assert run.curve()[3] == pytest.approx(on_cpu.curve()[3], abs=5e-3) and not run.curve("train/skipped")
+        assert run.curve("train/loss_scale") == {3: 128} and 3 in run.curve("val/miou")
 
     def test_the_drivers_variables_reach_the_ranks_and_a_drained_node_is_left_with_a_checkpoint(
         self, cluster, tmp_path

@@ -1,0 +1,148 @@
+"""The models, their losses and their inference, against independent forms."""
+
+import numpy as np
+import pytest
+import segmentation_models_pytorch as smp
+import torch
+from torch.nn import functional
+
+from raynpu import InputError
+from raynpu.config.schema import EvalConfig
+from raynpu.driver.plan import make_plan
+from raynpu.tasks.segmentation.inference import probabilities
+from raynpu.tasks.segmentation.losses import count_targets, loss_sums
+from raynpu.tasks.segmentation.schema import LossConfig
+from tests.segmentation.common import config_for, task_for
+
+SHAPES = {"data": {"layout": "shapes", "crop_size": 64}}
+WEIGHTS = torch.tensor([0.5, 1, 2, 3])
+
+
+@pytest.fixture
+def batch():
+    generator = torch.Generator().manual_seed(0)
+    logits, labels = (
+        torch.randn(3, 4, 6, 7, generator=generator) * 3,
+        torch.randint(-1, 4, (3, 6, 7), generator=generator),
+    )
+    labels[1][labels[1] == 2] = 0
+    labels[2] = -1
+    return logits.requires_grad_(), labels
+
+
+def hard_pixels(logits, labels):
+    losses = (
+        functional.cross_entropy(logits, labels, ignore_index=-1, reduction="none")[labels >= 0]
+        .sort(descending=True)
+        .values
+    )
+    return losses[: max(int((losses > -np.log(0.01)).sum()), int(np.ceil(len(losses) * 0.4)))].mean()
+
+
+def focal(logits, labels):
+    losses = functional.cross_entropy(logits, labels, ignore_index=-1, reduction="none")
+    return (losses * (1 - (-losses).exp()) ** 2).sum() / (labels >= 0).sum()
+
+
+def dice(logits, labels):
+    return smp.losses.DiceLoss("multiclass", classes=labels[labels >= 0].unique().tolist(), ignore_index=-1)(
+        logits, labels
+    )
+
+
+def per_image(loss):
+    return lambda logits, labels: (loss(logits[:1], labels[:1]) + loss(logits[1:2], labels[1:2])) / 2
+
+
+def weighted(logits, labels):
+    return functional.cross_entropy(logits, labels, WEIGHTS, ignore_index=-1, reduction="sum") / (labels >= 0).sum()
+
+
+@pytest.mark.parametrize(
+    ("terms", "weights", "reference"),
+    [
+        ({"cross_entropy": 1}, None, lambda logits, labels: functional.cross_entropy(logits, labels, ignore_index=-1)),
+        ({"cross_entropy": 1}, WEIGHTS, weighted),
+        ({"focal": 1}, None, focal),
+        ({"ohem": 1, "ohem_threshold": 0.01, "ohem_min_share": 0.4}, None, per_image(hard_pixels)),
+        ({"dice": 1}, None, per_image(dice)),
+        ({"lovasz": 1}, None, per_image(smp.losses.LovaszLoss("multiclass", ignore_index=-1))),
+        ({"focal": 2, "dice": 0.5}, None, lambda *batch: 2 * focal(*batch) + 0.5 * per_image(dice)(*batch)),
+    ],
+    ids=["cross-entropy", "weighted", "focal", "ohem", "dice", "lovasz", "sum"],
+)
+def test_a_loss_and_its_gradient_equal_the_reference(batch, terms, weights, reference):
+    sums, counts = loss_sums(*batch, LossConfig(**{"cross_entropy": 0} | terms), weights), count_targets(batch[1])
+    ours, theirs = sum(sums[term] / counts[term] for term in sums), reference(*batch)
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(torch.autograd.grad(ours, batch[0]), torch.autograd.grad(theirs, batch[0]))
+
+
+def test_a_batch_without_targets_has_no_loss_and_no_gradient(batch):
+    everything = LossConfig(focal=1, ohem=1, dice=1, lovasz=1, focal_gamma=0.5)
+    total = sum(loss_sums(batch[0][2:], batch[1][2:], everything, WEIGHTS).values())
+    assert total == 0 and not torch.autograd.grad(total, batch[0])[0].any()
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        *({"arch": arch} for arch in ("unet", "fpn", "upernet", "segformer", "deeplabv3plus")),
+        *({"arch": arch, "output_stride": 8} for arch in ("deeplabv3", "pspnet", "fcn")),
+        {"arch": "deeplabv3plus", "norm": "group", "encoder": "test_efficientnet"},
+    ],
+    ids=lambda model: "-".join(map(str, model.values())),
+)
+def test_a_model_trains_at_any_size_and_its_export_loads_without_raynpu(tmp_path, model):
+    task = task_for(SHAPES, {"data.crop_size": [64, 150], "model": model | {"aux_weight": 0.4}})
+    network = task.build_model()
+    main, auxiliary = network(torch.randn(2, 3, 45, 70))
+    (main + auxiliary).sum().backward()
+    assert main.shape == auxiliary.shape == (2, 4, 45, 70) and network.aux_head[0].weight.grad.any()
+    images = torch.randn(1, 3, 64, 160)
+    task._export(network.eval(), tmp_path)
+    graph = tmp_path / "model.pt2"
+    assert graph.exists() == (model["arch"] == "fcn" or "norm" in model)
+    loaded = torch.export.load(graph).module() if graph.exists() else smp.from_pretrained(str(tmp_path)).eval()
+    torch.testing.assert_close(loaded(images), network(images)[0])
+
+
+def test_converted_norms_keep_the_activations_that_timm_folds_into_them():
+    task = task_for(SHAPES, "model.encoder=test_efficientnet")
+    ours, images = task.build_model(), torch.randn(2, 3, 64, 64)
+    theirs = smp.Unet("tu-test_efficientnet", encoder_weights=None, classes=4)
+    theirs.load_state_dict(ours.state_dict())
+    torch.testing.assert_close(ours(images)[0], theirs(images))
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("overrides", "said"),
+    [
+        (["model.arch=deeplabv3plus", "train.batch_size=1"], "takes two images at once"),
+        (["model.arch=deeplabv3", "train.batch_size=2", "cluster.workers=2", "model.norm=batch"], "takes two images"),
+        (["model.encoder=resnet-18"], "Did you mean resnet18"),
+        (["model.output_stride=16"], "takes no model.output_stride"),
+        (["model.decoder.channels=4"], "Unknown key model.decoder.channels"),
+        (["model.loss.class_weights=[1,2]"], "2 weights for 4 classes"),
+    ],
+)
+def test_a_model_that_cannot_train_is_refused(overrides, said):
+    with pytest.raises(InputError, match=said):
+        make_plan(config_for(SHAPES, *overrides))
+
+
+def test_windows_scales_and_flips_average_as_they_should():
+    image, pointwise, seen = torch.randn(1, 3, 20, 31), torch.nn.Conv2d(3, 4, 1), []
+    whole = pointwise(image).softmax(1)[0]
+    windowed = probabilities(
+        lambda view: seen.append(view.shape[2:]) or pointwise(view), image, EvalConfig(window=(9, 40))
+    )
+    torch.testing.assert_close(windowed, whole)
+    assert seen == [(9, 31)] * 3
+
+    spatial = torch.nn.Conv2d(3, 4, 3, padding=1)
+    doubled = functional.interpolate(image, scale_factor=2, mode="bilinear")
+    views = [logits for view in (image, doubled) for logits in (spatial(view), spatial(view.flip(3)).flip(3))]
+    expected = sum(functional.interpolate(view, size=(20, 31), mode="bilinear").softmax(1) for view in views)[0] / 4
+    torch.testing.assert_close(probabilities(spatial, image, EvalConfig(scales=(1, 2), flip=True)), expected)
