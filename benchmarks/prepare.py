@@ -49,7 +49,7 @@ def run_prepare(path, tokenizer, prefix):
     with subprocess.Popen([*command, "--json"], stdout=subprocess.PIPE) as job:
         while job.poll() is None:
             peak = max(peak, sum(map(proportional_memory, [psutil.Process(job.pid), *descendants(job.pid)])))
-            time.sleep(1)
+            time.sleep(2)
         return json.load(job.stdout)["seconds"], time.monotonic() - started, peak / 1e6
 
 

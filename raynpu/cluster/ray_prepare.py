@@ -3,6 +3,7 @@
 import logging
 import os
 import pickle
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -39,7 +40,8 @@ def map_in_order(
         items = start.map_batches(_read, fn_args=[read], batch_size=None, num_cpus=0, label_selector=here)
         # Ray prints an error about its own arguments for actors that may restart. One machine loses no node.
         options = {"compute": pool, "num_cpus": 1, "max_restarts": 0 if is_embedded else -1}
-        results = items.map_batches(_Worker, fn_constructor_args=[work], batch_size=None, **options)
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            results = items.map_batches(_Worker, fn_constructor_args=[work], batch_size=None, **options)
         try:
             yield _unpacked(results.iter_batches(batch_size=None, prefetch_batches=0))
         except ray.exceptions.RayError as error:

@@ -40,8 +40,9 @@ def weights(source: str) -> dict[str, torch.Tensor]:
     transformers.utils.logging.disable_progress_bar()
     try:
         # Asked for safetensors that are not there, transformers would have the Hub convert the pickle.
-        if not any(cached_file(source, name, _raise_exceptions_for_missing_entries=False) for name in _WEIGHT_FILES):
-            raise OSError("load it with transformers where you trust it, and write it with `save_pretrained`")
+        quietly = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
+        if not any(cached_file(source, name, **quietly) for name in _WEIGHT_FILES):
+            raise OSError("none was found. Where you trust the model, load it with transformers and `save_pretrained`.")
         model, report = transformers.AutoModelForCausalLM.from_pretrained(
             source, dtype=torch.float32, use_safetensors=True, trust_remote_code=False, output_loading_info=True
         )
