@@ -54,6 +54,8 @@ def _configure(context: Any, workers: int) -> None:
     context.execution_options.resource_limits = limits.copy(object_store_memory=(workers + 2) * _WAITING_BYTES)
     # Each item is a block of its own, and is passed on at once.
     context.target_min_block_size = context.target_max_block_size = 1
+    # Ray Data collects the reader's output ten times a second, and by default lets it get only two blocks ahead.
+    context._max_num_blocks_in_streaming_gen_buffer = workers * _TASKS_AHEAD
     context.enable_progress_bars = context.print_on_execution_start = False
 
 
