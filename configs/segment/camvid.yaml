@@ -6,14 +6,15 @@ model:
   encoder: timm/resnet18.a1_in1k
   pretrained: true
   decoder: {decoder_channels: [128, 64, 48, 32, 16]}
-  head_lr_factor: 3
+  head_lr_factor: 5
   loss: {cross_entropy: 1.0, dice: 1.0, class_weights: auto}
 data:
   classes: [Sky, Building, Pole, Road, Pavement, Tree, SignSymbol, Fence, Car, Pedestrian, Bicyclist]
   ignore_index: 11
   crop_size: 160
-  augment: {scale: [0.8, 1.6], color_jitter: 0.3}
-train: {steps: 700, batch_size: 8, ema_decay: 0.98}
+  augment: {scale: [0.9, 1.6], color_jitter: 0.3}
+train: {steps: 720, batch_size: 8, ema_decay: 0.98}
 optimizer: {name: adamw, lr: 1e-3, weight_decay: 0.05}
 schedule: {name: poly, warmup_steps: 20}
-eval: {every: 350, flip: true}
+eval: {every: null, flip: true, scales: [1.0, 1.5]}
+checkpoint: {every: 120}

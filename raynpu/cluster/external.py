@@ -15,9 +15,9 @@ from dataclasses import asdict, dataclass, replace
 from datetime import timedelta
 from multiprocessing.connection import Client, Listener
 from typing import Any
-from unittest import mock
 
 from raynpu.cluster.local import InProcessFleet, local_devices, local_seat, serve_attempts
+from raynpu.config.environment import scoped_environment
 from raynpu.config.schema import Config
 from raynpu.distributed.seat import Seat
 from raynpu.errors import InputError
@@ -100,7 +100,7 @@ def _join(config: Config[Any, Any]) -> tuple[Seat, Any]:
         raise InputError(f"cluster.workers={config.cluster.workers}, and the launcher started {place.size} ranks.")
     master = {"MASTER_ADDR": os.environ.get("MASTER_ADDR") or _first_slurm_node()}
     master["MASTER_PORT"] = os.environ.get("MASTER_PORT") or str(20000 + int(os.environ.get("SLURM_JOB_ID", 0)) % 10000)
-    with mock.patch.dict(os.environ, master):
+    with scoped_environment(master):
         timeout = timedelta(seconds=config.recovery.slow_phase_timeout_s)
         store, _, _ = next(dist.rendezvous("env://", place.rank, place.size, timeout=timeout))
     # torchrun's store outlives its restarts.

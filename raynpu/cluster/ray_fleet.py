@@ -9,9 +9,9 @@ import threading
 import time
 from contextlib import ExitStack, suppress
 from typing import Any
-from unittest import mock
 
 from raynpu.cluster.fleet import Departure, Fleet, preload_for
+from raynpu.config.environment import scoped_environment
 from raynpu.config.schema import Config
 from raynpu.errors import RunFailed
 from raynpu.training.link import Message
@@ -70,7 +70,7 @@ class RayFleet(Fleet):
             ray.remote(Mailbox).options(num_cpus=0, max_concurrency=65536, label_selector=here).remote()
         )
         self._cleanup.callback(ray.kill, self._mailbox)
-        self._cleanup.enter_context(mock.patch.dict(os.environ, _TRAIN_DEFAULTS | dict(os.environ)))
+        self._cleanup.enter_context(scoped_environment(_TRAIN_DEFAULTS | dict(os.environ)))
         # Outside the main thread, `fit` leaves the signal handlers alone.
         self._fitting = threading.Thread(target=self._fit, args=[self._trainer(environment)], daemon=True)
         self._fitting.start()

@@ -52,8 +52,7 @@ def run(worker: Worker) -> dict[str, Any]:
         "checks": checks,
         "timings": [timing for name in BUS_FACTORS for timing in test.time(name)] if worker.seat.size > 1 else [],
         "link_s": test.time_link(),
-        "tflops": test.time_products(DTYPES[precision]),
-        "precision": precision,
+        "tflops": {name: test.time_products(DTYPES[name]) for name in dict.fromkeys(["fp32", precision])},
         "fused": fused,
     }
 
@@ -132,7 +131,7 @@ class _RankTest:
         seat, tflops = self._world.seat, 0.0
         for turn in range(max(self._world.gather(seat.local_size))):
             self._link.mark("timing matrix products", slow=True)
-            width = 128
+            width = 64
             while turn == seat.local_rank and width < 8192:
                 width *= 2
                 matrix = torch.randn(width, width).to(self._device, dtype)

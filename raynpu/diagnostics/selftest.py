@@ -85,7 +85,7 @@ def _report(attempt: Attempt, started: dict[int, Message]) -> dict[str, Any]:
     devices = [
         {name: getattr(seat, name) for name in ("rank", "node", "node_rank", "device_id")}
         | {name: started.get(seat.rank, {}).get(name) for name in ("device", "chip")}
-        | {name: results[seat.rank][name] for name in ("tflops", "precision", "link_s") if results}
+        | (_speeds(results[seat.rank]) if results else {})
         for seat in seats
     ]
     first = started.get(0, {})
@@ -126,6 +126,10 @@ def _report(attempt: Attempt, started: dict[int, Message]) -> dict[str, Any]:
     }
 
 
+def _speeds(result: Message) -> dict[str, Any]:
+    return {f"{name}_tflops": rate for name, rate in result["tflops"].items()} | {"link_s": result["link_s"]}
+
+
 def _wrong_ranks(seats: list[Seat], results: list[Message]) -> list[dict[str, Any]]:
     """A rank whose data reaches everyone wrong is at fault. Failing that, those that received something wrong are."""
     receivers_of: defaultdict[int, set[int]] = defaultdict(set)
@@ -150,12 +154,12 @@ def _wrong_ranks(seats: list[Seat], results: list[Message]) -> list[dict[str, An
 
 
 def _slow_ranks(seats: list[Seat], results: list[Message]) -> list[dict[str, Any]]:
-    usual_tflops = statistics.median_high(result["tflops"] for result in results)
+    usual = {name: statistics.median_high(r["tflops"].get(name, 0) for r in results) for name in results[0]["tflops"]}
     links = [result["link_s"] or 0.0 for result in results]
     slow_link = max(_SLOW_LINK * statistics.median_low(links), _NOTICEABLE_S)
     problems = []
     for seat, result in zip(seats, results, strict=True):
-        share = result["tflops"] / usual_tflops
+        share = min(rate / (usual.get(name) or rate) for name, rate in result["tflops"].items())
         if share < _SLOW_DEVICE:
             problems.append(
                 _problem(seat, "slow", f"Worker {seat} multiplies matrices at {share:.0%} of the usual rate.")

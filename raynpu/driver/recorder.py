@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from raynpu.accelerators.npu.node_checks import versions
+from raynpu.accelerators.npu.node_checks import compare_versions, versions
 from raynpu.distributed.seat import Seat
 from raynpu.driver.plan import Plan
 from raynpu.storage import Location
@@ -34,6 +34,7 @@ class Recorder:
         self.is_open = False
         self._board = TensorBoard(run.live / "tensorboard") if plan.config.log.tensorboard else None
         self._courier: Courier | None = None
+        self._node_versions: dict[str, dict[str, str]] = {}
         self._warned: set[str] = set()
         self._written_at = 0.0
         self._readings = sum(1 for _ in run.system.read())
@@ -79,6 +80,10 @@ class Recorder:
         facts = {name: message[name] for name in message.keys() - {"kind", "attempt", "versions"}}
         facts |= {"versions": _installed(message["versions"])} if seat.rank == 0 else {}
         self.run.event("worker_started", node=seat.node, device_id=seat.device_id, workers=seat.size, **facts)
+        if seat.local_rank == 0:
+            self._node_versions[seat.node] = message["versions"]
+            if (check := compare_versions(self._node_versions)).status != "ok":
+                self.warn("warning", f"The nodes differ: {check.detail}. {check.fix}")
         if seat.rank == 0:
             self.versions = facts["versions"]
             peak = f", MFU against {facts['peak_tflops']:g} TFLOPS" if facts["peak_tflops"] else ""
@@ -107,6 +112,8 @@ class Recorder:
             self.run.metrics.append({"step": step, "time": message["time"], **metrics})
             if self._board:
                 self._board.write(step, message["time"], metrics)
+        if "train/lr" in metrics:
+            self.result["metrics"].pop("train/skipped", None)
         self.result |= {"step": step, "metrics": self.result["metrics"] | metrics}
         self.console.progress(step, self._plan.steps, message["smoothed_loss"], metrics)
         if time.monotonic() - self._written_at > _RESULT_EVERY_S:

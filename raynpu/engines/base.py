@@ -34,12 +34,14 @@ class EngineOptions:
 class Host(nn.Module):
     """Runs any function of the model as a forward pass, so that the engine's hooks enclose it."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, options: EngineOptions) -> None:
         super().__init__()
-        self.model = model
+        self.model, self._options = model, options
 
     def forward(self, function: Forward) -> Any:
-        return function(self.model)
+        # DeepSpeed switches off an autocast that encloses its engine.
+        with self._options.world.accelerator.autocast(self._options.precision):
+            return function(self.model)
 
 
 class Replica:
@@ -49,12 +51,13 @@ class Replica:
         self.model, self.options, self.world = model, options, options.world
         self._buffer_names = stored_buffers(model)
         self._shapes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
+        self._host: Any = Host(model, options)
         self._place(model.float())
 
     def infer(self, function: Forward) -> Any:
         """`function(model)` without gradients. Every rank must call this equally often."""
-        with torch.no_grad(), self._autocast():
-            return function(self.model)
+        with torch.no_grad():
+            return self._host(function)
 
     def pieces(self) -> list[Piece]:
         """This rank's state: fp32 weights as `model/NAME`, and an optimizer's as `optimizer/KEY/NAME`."""
@@ -84,9 +87,6 @@ class Replica:
 
     def _buffers(self) -> list[tuple[str, Tensor]]:
         return [(name, self.model.get_buffer(name)) for name in self._buffer_names]
-
-    def _autocast(self) -> Any:
-        return self.world.accelerator.autocast(self.options.precision)
 
 
 class Engine(Replica, ABC):

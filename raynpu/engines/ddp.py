@@ -11,22 +11,24 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from raynpu.distributed.pieces import Piece
-from raynpu.engines.base import Engine, EngineOptions, Forward, Host
+from raynpu.engines.base import Engine, EngineOptions, Forward
+
+# With the channels last, a 1x1 convolution's gradient has other strides on its axes of length 1, which costs nothing.
+warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
 
 
 class DdpEngine(Engine):
     def __init__(self, model: nn.Module, options: EngineOptions) -> None:
         super().__init__(model, options)
         self._trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        self._host: Any = Host(model)
+        self._wrapped = self._host
         self._needs_wrapping = self.world.size > 1
 
     def accumulate(self, loss_of: Forward, loss_scale: float, last: bool) -> None:
         if self._needs_wrapping:
             self._wrap(loss_of)
-        with nullcontext() if last or self.world.size == 1 else self._host.no_sync():
-            with self._autocast():
-                loss = self._host(loss_of)
+        with nullcontext() if last or self.world.size == 1 else self._wrapped.no_sync():
+            loss = self._wrapped(loss_of)
             (loss * loss_scale if loss_scale != 1 else loss).backward()
 
     def step(self, loss_scale: float) -> float:
@@ -60,7 +62,7 @@ class DdpEngine(Engine):
         self.optimizer.torch.zero_grad()
         # Newer torch renames `broadcast_buffers`, to a name that older torch lacks.
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
-            self._host = DistributedDataParallel(
+            self._wrapped = DistributedDataParallel(
                 self._host, broadcast_buffers=False, gradient_as_bucket_view=True, find_unused_parameters=has_unused
             )
         # DDP regroups its buckets after one pass. From three ranks on that changes the order of its sums, so that

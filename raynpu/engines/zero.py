@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from raynpu.accelerators.base import Accelerator
 from raynpu.config.layers import merge
 from raynpu.distributed.pieces import Piece
-from raynpu.engines.base import Engine, EngineOptions, Forward, Host
+from raynpu.engines.base import Engine, EngineOptions, Forward
 from raynpu.errors import InputError
 
 _BUCKET_ELEMENTS = 50_000_000
@@ -49,7 +49,7 @@ class ZeroEngine(Engine):
         except (ValueError, AssertionError) as error:
             raise InputError(f"DeepSpeed refuses {options.config.engine.deepspeed_config}: {error}") from None
         self._engine, self._zero, _, _ = deepspeed.initialize(
-            model=Host(model), optimizer=self.optimizer.torch, config=settings
+            model=self._host, optimizer=self.optimizer.torch, config=settings
         )
 
     def _place(self, model: nn.Module) -> None:
@@ -75,9 +75,7 @@ class ZeroEngine(Engine):
 
     def accumulate(self, loss_of: Forward, loss_scale: float, last: bool) -> None:
         self._zero.loss_scaler.cur_scale = loss_scale
-        with self._autocast():
-            loss = self._engine(loss_of)
-        self._engine.backward(loss, scale_wrt_gas=False)
+        self._engine.backward(self._engine(loss_of), scale_wrt_gas=False)
         if not last:
             # This only counts the micro-batch.
             self._engine.step()
@@ -87,7 +85,7 @@ class ZeroEngine(Engine):
         return math.inf if self._zero.overflow else float(self._engine.get_global_grad_norm())
 
     def infer(self, function: Forward) -> Any:
-        with torch.no_grad(), self._autocast():
+        with torch.no_grad():
             run = partial(self._in_step, function) if self._stage == 3 else function
             # In a list, since ZeRO-3's hooks search any other kind of result for tensors.
             return self._engine(lambda model: [run(model)])[0]

@@ -88,7 +88,8 @@ _VOC_IN_COCO = (
 
 def convert(files: list[str], devices: int, overrides: dict[str, Any]) -> Conversion:
     given = {key: _literal(value) for file in files for key, value in flatten(read_mapping(file))}
-    values, notes = _DEFAULTS | given, []
+    values = _DEFAULTS | given
+    notes: list[str] = []
     try:
         config = _model(values, notes) | _data(values, notes, overrides) | _training(values, devices)
     except (TypeError, AttributeError) as error:

@@ -93,6 +93,8 @@ class Task(ABC):
     _loader_module: ClassVar[str | None] = None
     # False when the model's first weights will be replaced, so that none need be fetched.
     _starts_fresh = True
+    # Whether `_tuned` has a use for a device's fused operators.
+    _uses_kernels: ClassVar[bool] = False
     # Takes a training sample and a seed of its position.
     _augment: Any = None
 

@@ -49,7 +49,6 @@ class Courier:
         self._wake, self._closing, self._delivered, self._abandoned = (threading.Event() for _ in range(4))
         # When a call last got through, or None during work that may rightly take any time.
         self._progress_at: float | None = None
-        configure_mlflow()
         self._thread = threading.Thread(target=self._work, name="raynpu-mlflow", daemon=True)
         self._thread.start()
 
@@ -82,6 +81,7 @@ class Courier:
             self._wake.clear()
 
     def _deliver(self) -> bool:
+        configure_mlflow()
         try:
             if self._mirror is None:
                 from raynpu.tracking.mlflow_mirror import MlflowMirror

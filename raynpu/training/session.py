@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from raynpu.accelerators.kernels import Kernels
 from raynpu.checkpoint.manifest import DamagedCheckpoint, Manifest, Progress, read_manifest
 from raynpu.checkpoint.shards import fill, fill_with_weights, verify_shards
 from raynpu.checkpoint.store import checkpoint_folder
@@ -89,7 +90,7 @@ def _prepare(worker: Worker, task: Task, deepspeed_tuning: dict[str, Any]) -> tu
     worker.link.mark("building the model", slow=True)
     accelerator.seed(derive_seed("weights", config.run.seed))
     model = task.build_model().train()
-    kernels = accelerator.kernels(precision, worker.link.warn)
+    kernels = accelerator.kernels(precision, worker.link.warn) if task._uses_kernels else Kernels()
     worker.cleanup.enter_context(task._tuned(model, kernels))
     if config.engine.activation_checkpointing:
         task._checkpoint_activations(model)

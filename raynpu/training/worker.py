@@ -12,9 +12,9 @@ from contextlib import ExitStack, suppress
 from datetime import timedelta
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
-from unittest import mock
 
 from raynpu.accelerators.npu import environment, node_checks, smi
+from raynpu.config.environment import scoped_environment
 from raynpu.config.schema import Config
 from raynpu.distributed.seat import Seat
 from raynpu.errors import InputError, Interrupted
@@ -46,7 +46,7 @@ class Worker:
         """Settles the environment. Importing a model touches the device, so nothing may do that earlier."""
         self.link, self.seat, self.job, self.cleanup = link, seat, job, cleanup
         self.config: Config[Any, Any] = Config.model_validate(job.config)
-        cleanup.enter_context(mock.patch.dict(os.environ, seat.environment))
+        cleanup.enter_context(scoped_environment(seat.environment))
         with suppress(OSError):
             os.chdir(job.folder)
         sys.path += [entry for entry in job.python_path if entry not in sys.path and "-packages" not in entry]
@@ -132,7 +132,7 @@ class Worker:
     def _bind(self) -> Accelerator:
         is_first_npu = self.seat.device == "npu" and self.seat.local_rank == 0
         checks = node_checks.check_node(quick=True) if is_first_npu else []
-        problems = [f"{check.name}: {check.detail} {check.fix}" for check in checks if check.status == "fail"]
+        problems = [f"{check.name}: {check.detail}. {check.fix}" for check in checks if check.status == "fail"]
         try:
             import torch
 

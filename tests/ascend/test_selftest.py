@@ -19,7 +19,10 @@ def test_a_rank_that_sends_wrong_data_is_blamed_and_not_its_receivers():
 
 def test_two_slow_links_blame_the_rank_between_them_and_one_blames_none():
     def blamed(links):
-        return [problem["rank"] for problem in selftest._slow_ranks(SEATS, [{"tflops": 1, "link_s": s} for s in links])]
+        return [
+            problem["rank"]
+            for problem in selftest._slow_ranks(SEATS, [{"tflops": {"fp32": 1}, "link_s": s} for s in links])
+        ]
 
     assert blamed([0.1, 0.001, 0.001, 0.1]) == [0] and blamed([0.001, 0.1, 0.001, 0.1]) == []
 

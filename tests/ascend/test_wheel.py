@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from typing import get_args
@@ -13,7 +14,11 @@ from tests import emulator
 from tests.ascend.wheel import Package, faults_in, uses_in
 from tests.runs import ROOT
 
-SOURCE = "\n".join(path.read_text().replace("from __future__", "#") for path in sorted(ROOT.glob("raynpu/**/*.py")))
+TEXTS = [path.read_text().replace("from __future__", "#") for path in sorted(ROOT.glob("raynpu/**/*.py"))]
+# The files that reach torch_npu. Elsewhere the name is a variable about the installed package.
+SOURCE = "\n".join(
+    text for text in TEXTS if re.search(r"^\s*import torch_npu|self\.module\.|torch\.npu", text, re.MULTILINE)
+)
 NAMES = sorted({name for name, _ in uses_in(SOURCE)})
 
 
@@ -69,7 +74,7 @@ def test_the_wheel_registers_the_compiler_backend_and_knows_the_variables_that_r
     assert "\nnpu = " in entry_points.read_text().partition("[torch_dynamo_backends]")[2]
     library = (real_torch_npu / "torch_npu/lib/libtorch_npu.so").read_bytes()
     for variable in ("RANK_TABLE_FILE", "TASK_QUEUE_ENABLE", "PYTORCH_NPU_ALLOC_CONF", "HCCL_EXEC_TIMEOUT"):
-        assert variable in SOURCE and variable.encode() in library
+        assert variable in "".join(TEXTS) and variable.encode() in library
 
 
 def test_the_npu_constraints_pin_the_torch_that_the_wheel_requires(real_torch_npu):

@@ -17,7 +17,7 @@ class Missing(LookupError):
 
 class Package:
     def __init__(self, folder):
-        self.folder = Path(folder)
+        self.folder, self._searching = Path(folder), set()
 
     @cache  # noqa: B019
     def schemas(self):
@@ -57,11 +57,17 @@ class Package:
             return self._defined(owner.body, name, None)
         if owner.startswith("torch_npu._C"):
             return self._member((self.folder / "torch_npu/lib/libtorch_npu.so").read_bytes(), name)
+        # Modules import each other in circles.
+        if (owner, name) in self._searching:
+            raise Missing(name)
+        self._searching.add((owner, name))
         try:
             return self._defined(self._tree(owner).body, name, owner)
         except Missing:
             self._path(f"{owner}.{name}")
             return f"{owner}.{name}"
+        finally:
+            self._searching.remove((owner, name))
 
     def _defined(self, body, name, module):
         for node in reversed(body):

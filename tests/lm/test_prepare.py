@@ -66,7 +66,7 @@ def test_every_form_gives_the_same_tokens_to_prepare_and_to_training(encode, tmp
 def test_a_glob_is_read_in_order_and_text_gets_no_token(encode):
     files = {"2.txt.gz": gzip.compress(b"two\r\n"), "1.txt": b"one", "3.txt": b"", "4.jsonl": b'{"body": "four"}'}
     written = encode(files, "data.text_field=body", "data.separator=10", pattern="[1-4].*")
-    assert pair_of(written["prefix"])[0] == b"onetwo\r\nfour\n" and written["documents"] == 3
+    assert pair_of(written["prefix"])[0] == b"onetwo\nfour\n" and written["documents"] == 3
 
 
 @pytest.mark.parametrize(

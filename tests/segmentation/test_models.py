@@ -112,8 +112,9 @@ def test_converted_norms_keep_the_activations_that_timm_folds_into_them():
     ours, images = task.build_model(), torch.randn(2, 3, 64, 64)
     theirs = smp.Unet("tu-test_efficientnet", encoder_weights=None, classes=4)
     theirs.load_state_dict(ours.state_dict())
-    torch.testing.assert_close(ours(images)[0], theirs(images))
+    ours(images), theirs(images)
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+    torch.testing.assert_close(ours.eval()(images)[0], theirs.eval()(images))
 
 
 @pytest.mark.parametrize(

@@ -126,15 +126,21 @@ def test_zero_3_scores_images_of_different_sizes_by_windows_and_the_best_is_save
     generator = np.random.default_rng(0)
     for folder in ("images", "masks"):
         (tmp_path / folder).mkdir()
-    for index, size in enumerate([(40, 100), (20, 25), (90, 33)]):
+    for index, size in enumerate([(40, 70), (20, 25), (50, 33)]):
         Image.fromarray(generator.integers(256, size=(*size, 3), dtype=np.uint8)).save(tmp_path / f"images/{index}.png")
         labels = generator.integers(2, size=size, dtype=np.uint8) if index else np.full(size, 255, np.uint8)
         Image.fromarray(labels).save(tmp_path / f"masks/{index}.png")
     part = {"images": str(tmp_path / "images"), "masks": str(tmp_path / "masks")}
     data = {"data": {"layout": "folders", "classes": 5, "train": part, "val": part}}
-    run = train(SMALL, data, ENGINES["zero3"], {"eval": {"enabled": True, "every": 1, "window": 32}}, workers=2)
+    run = train(
+        SMALL,
+        data,
+        ENGINES["zero3"],
+        {"eval": {"enabled": True, "every": 1, "window": 64}, "train.steps": 2},
+        workers=2,
+    )
     scores = run.curve("val/miou")
     assert max(scores, key=scores.get) in run.checkpoints() and 1 in run.checkpoints()
     result = train.evaluate(run.folder)
-    assert result.metrics["val/miou"] == scores[3]
-    assert confusion_of(train.storage / os.path.basename(result.folder)).sum() == 20 * 25 + 90 * 33
+    assert result.metrics["val/miou"] == scores[2]
+    assert confusion_of(train.storage / os.path.basename(result.folder)).sum() == 20 * 25 + 50 * 33

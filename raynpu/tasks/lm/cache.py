@@ -2,12 +2,12 @@
 
 import json
 import os
-from pathlib import Path
 
 import numpy as np
 import xxhash
 from filelock import FileLock
 
+from raynpu.config.paths import cache_folder
 from raynpu.errors import InputError
 from raynpu.storage import Location
 from raynpu.tasks.lm import megatron
@@ -20,7 +20,7 @@ _FORMAT_VERSION = 2
 def cached_tokens(pattern: str, encoder: Encoder) -> tuple[np.ndarray, int]:
     """The tokens and the count of skipped records. The key is the content, so a changed or moved file needs no care."""
     files = files_of(pattern)
-    folder = Path(os.environ.get("RAYNPU_CACHE") or "~/.cache/raynpu").expanduser()
+    folder = cache_folder()
     prefix = str(folder / "tokens" / _key(files, encoder))
     record = Location.parse(f"{prefix}.json")
     try:

@@ -112,7 +112,7 @@ def read_chunks(files: Iterable[str], data: DataConfig, tokenizer: Tokenizer) ->
                 continue
             stream = pyarrow.CompressedInputStream(stored, codec) if codec else stored
             encoding = "utf-8-sig" if data.encoding == "utf-8" else data.encoding
-            with io.TextIOWrapper(stream, encoding, newline="" if kind == "text" else None) as file:
+            with io.TextIOWrapper(stream, encoding) as file:
                 yield from _passages(path, file, stored, tokenizer) if kind == "text" else _lines(path, file, stored)
 
 

@@ -35,6 +35,7 @@ _MOST_PARAMETERS_TO_SAMPLE = 200_000_000
 class LanguageModelTask(Task):
     ModelConfig = schema.ModelConfig
     DataConfig = schema.DataConfig
+    _uses_kernels = True
     _loader_module = "raynpu.tasks.lm.generation"
 
     def __init__(self, config: Config[schema.ModelConfig, schema.DataConfig]) -> None:
