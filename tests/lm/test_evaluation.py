@@ -24,14 +24,15 @@ BYTES = load_tokenizer("bytes")
 
 @pytest.mark.parametrize("workers", [1, 2, 3])
 def test_pythia_scores_wikitext_as_with_transformers_alone(train, shared_data, pythia_14m, tmp_path, workers):
-    # As for the reference figures, text mode turns the file's CRLF into LF.
-    with open(shared_data / "text/wikitext-2-raw/wiki.test.raw", encoding="utf-8") as file:
-        (tmp_path / "wiki.txt").write_bytes("".join(file.readlines()[:200]).encode())
+    with open(shared_data / "text/wikitext-2-raw/wiki.test.raw", "rb") as file:
+        (tmp_path / "wiki.txt").write_bytes(b"".join(file.readlines()[:200]))
     options = {"data": {"val": str(tmp_path / "wiki.txt"), "seq_len": 512}, "engine.precision": "fp32"}
     metrics = train.evaluate(pythia_14m, options, "train.micro_batch_size=4", workers=workers).metrics
     assert metrics["val/tokens"] == 22_951 and metrics["val/loss"] == pytest.approx(5.0217, abs=0.001)
     bits = metrics["val/loss"] * 22_951 / math.log(2)
-    assert metrics["val/bits_per_byte"] == pytest.approx(bits / (tmp_path / "wiki.txt").stat().st_size, rel=1e-4)
+    assert metrics["val/bits_per_byte"] == pytest.approx(
+        bits / len((tmp_path / "wiki.txt").read_text().encode()), rel=1e-4
+    )
 
 
 def test_pythia_gets_57_of_lambada_right(train, shared_data, pythia_14m):
