@@ -68,6 +68,12 @@ def test_damaged_checkpoints_do_not_count_towards_those_kept(train):
     assert run.checkpoints() == [6, 7, 8, 10]
 
 
+def test_a_source_whose_newest_checkpoint_is_damaged_says_so(train, caplog):
+    run = train(TOY, EVERY_TWO)
+    DAMAGE["bytes instead of"](run.checkpoint(10))
+    assert find_checkpoint(str(run.folder)).path == str(run.checkpoint(8)) and "step-00000010 is damaged" in caplog.text
+
+
 def test_a_newer_format_is_refused_and_left_alone(train):
     run = train(TOY)
     edit_manifest(run.checkpoint(), lambda manifest: manifest.update(format_version=2))

@@ -167,3 +167,16 @@ def test_inspect_reads_every_kind_of_file(shared_data, train):
         assert (len(found) if key == "devices" else found) == expected
         assert run_raynpu("inspect", path).returncode == 0
     assert run_raynpu("inspect", shared_data / "README.md").returncode == 2
+
+
+def test_an_interrupt_saves_though_it_ends_the_reader_of_the_log_too(tmp_path):
+    command = raynpu_command("train", *local(tmp_path, TOY, {"train.steps": 10**6, "data.step_s": 0.01}))
+    run = Run(tmp_path / "run")
+    with subprocess.Popen(command, stderr=subprocess.PIPE) as job:
+        try:
+            assert any(line.startswith(b"step 3/") for line in job.stderr)
+            job.stderr.close()
+            job.send_signal(signal.SIGINT)
+            assert job.wait(120) == 130 and run.checkpoints() == [run.last_step]
+        finally:
+            job.kill()

@@ -91,6 +91,7 @@ def test_a_mistake_is_named(override, said):
     ("content", "said"),
     [
         ("", "is empty"),
+        ("task:\xa0lm\ntrain: {}", "no-break space"),
         ("- a\n- b", "must hold `key: value` lines"),
         ("train:\n\tsteps: 5", "line 2 is not valid YAML.*tabs"),
         ("train: {steps: 1}\ntrain: {steps: 2}", "duplicate key"),
@@ -104,7 +105,7 @@ def test_a_mistake_is_named(override, said):
         ),
         ("#" * 2**21, "larger than 1 MiB"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_bad_file_is_refused(write, content, said):
     with pytest.raises(InputError, match=said):
@@ -201,6 +202,7 @@ class TestDeepSpeedJson:
             ('{"train_batch_sise": 4}', "Did you mean train_batch_size"),
             ('{"a": 1,}', "not valid JSON"),
             ("[]", "one JSON object"),
+            ('{"gradient_clipping": NaN}', "NaN is no number"),
         ],
     )
     def test_a_bad_file_is_refused(self, write, content, said):

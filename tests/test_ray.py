@@ -10,6 +10,7 @@ import sys
 
 import psutil
 import pytest
+from mlflow import MlflowClient
 
 from tests.runs import (
     QUIET,
@@ -63,7 +64,8 @@ class TestJobSubmission:
     @pytest.fixture(scope="class")
     @classmethod
     def cluster(cls):
-        with RayCluster("--num-cpus=2", dashboard=True, cwd=ROOT) as cluster:
+        # Ray's own 3 s before it kills a stopped job would make a test depend on the machine's speed.
+        with RayCluster("--num-cpus=2", dashboard=True, cwd=ROOT, env={"RAY_JOB_STOP_WAIT_TIME_S": "60"}) as cluster:
             yield cluster
 
     def job(self, cluster, *arguments, cwd=None, env=None):
@@ -93,6 +95,8 @@ class TestJobSubmission:
         wait_until(lambda: not is_alive(worker), "the worker to end")
         stopped_at = run.checkpoints()[-1]
         assert run.result["status"] == "interrupted" and stopped_at == run.last_step
+        run_id = json.loads((run.folder / "mlflow.json").read_text())["run_id"]
+        assert MlflowClient(f"sqlite:///{tmp_path}/mlflow.db").get_run(run_id).info.status == "KILLED"
         done = self.job(cluster, "submit", *options, f"train.steps={stopped_at + 2}", cwd=checkout)
         assert done.returncode == 0 and "succeeded" in done.stdout, done.stdout
         assert [event["step"] for event in run.events("resumed")] == [stopped_at]

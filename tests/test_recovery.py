@@ -133,3 +133,11 @@ def test_the_spike_guard_rolls_back_and_a_resume_repeats_it(train):
         (run.checkpoint(step) / "manifest.json").unlink()
     assert largest_difference(train(*options, workers=2).tensors(), ending) == 0
     assert len(run.events("rolled_back")) == 1
+
+
+def test_the_wait_for_workers_is_visible_and_has_a_deadline(train):
+    fleet, said = train.fleet(train.config(TOY, "cluster.wait_timeout_s=0.3")), []
+    fleet.shortage = lambda: "The job needs 8 NPU."
+    with pytest.raises(RunFailed, match=r"cluster\.wait_timeout_s=0\.3 s\. The job needs 8 NPU"):
+        fleet.await_seats(said.append, lambda: False)
+    assert len(said) == 1 and "Waiting for workers" in said[0]

@@ -160,3 +160,16 @@ def test_a_journal_drops_a_torn_line_and_outlasts_a_full_disk(tmp_path):
     journal.path = path
     journal.flush()
     assert path.read_text() == '{"step": 1}\n{"step": 2}\n{"step": 3}\n'
+
+
+def test_a_refused_upload_holds_up_neither_the_checkpoints_nor_the_status(train, tmp_path):
+    uri = f"sqlite:///{tmp_path}/own.db"
+    client = mlflow.MlflowClient(uri)
+    experiment = client.create_experiment("raynpu", "/dev/null/unwritable")
+    run = train(TOY, TRACKED, {"mlflow": {"uri": uri, "flush_timeout_s": 5}})
+    wait_until(
+        lambda: client.get_run(run.result["mlflow_run_id"]).info.status == "FINISHED", "the status", timeout_s=60
+    )
+    assert "checkpoint-00000010" in [model.name for model in client.search_logged_models([experiment])]
+    with pytest.raises(InputError, match="uri=localhost:5000 is no server"):
+        train(TOY, TRACKED, "mlflow.uri=localhost:5000", name="other")

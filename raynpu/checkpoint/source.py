@@ -1,5 +1,7 @@
 """Finds the checkpoint that a user names: a checkpoint folder, a run folder, or `RUN@best`."""
 
+import logging
+
 from raynpu.checkpoint.manifest import MANIFEST
 from raynpu.checkpoint.store import CheckpointStore
 from raynpu.errors import InputError
@@ -10,7 +12,9 @@ def find_checkpoint(source: str) -> Location:
     folder = Location.parse(source.removesuffix("@best"))
     if (folder / MANIFEST).exists() or folder.parent.name == "checkpoints":
         return folder
-    store = CheckpointStore(folder)
+    store = CheckpointStore(
+        folder, lambda _, why: logging.getLogger("raynpu").warning("Skipping a checkpoint: %s.", why)
+    )
     if not folder.is_folder() or not store.scan():
         raise InputError(f"{folder} is neither a checkpoint nor a run that has one.")
     step = store.best if source.endswith("@best") else store.latest

@@ -20,7 +20,7 @@ from raynpu.cluster.local import InProcessFleet, local_devices, local_seat, serv
 from raynpu.config.environment import scoped_environment
 from raynpu.config.schema import Config
 from raynpu.distributed.seat import Seat
-from raynpu.errors import InputError
+from raynpu.errors import InputError, RunFailed
 from raynpu.training.link import Link, receive, send
 
 _jobs_in_this_process = itertools.count()
@@ -53,7 +53,11 @@ class ExternalFleet(InProcessFleet):
         secret = secrets.token_bytes(32)
         with Listener((seat.address, 0), authkey=secret, backlog=seat.size) as listener:
             self._store.set("driver", json.dumps([listener.address, secret.hex()]))
-            followers = [listener.accept() for _ in range(seat.size - 1)]
+            listener._listener._socket.settimeout(config.recovery.slow_phase_timeout_s)  # type: ignore[attr-defined]
+            try:
+                followers = [listener.accept() for _ in range(seat.size - 1)]
+            except TimeoutError:
+                raise RunFailed(f"Not all {seat.size} ranks joined rank 0. The others' output says why.") from None
         others = {connection: Seat(**receive(connection)) for connection in followers}
         seats = sorted([seat, *others.values()], key=lambda seat: seat.rank)
         nodes = [seat.node for seat in seats]

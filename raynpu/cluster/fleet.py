@@ -97,8 +97,7 @@ def preload_for(config: Config[Any, Any], device: str) -> list[str]:
         modules += ["raynpu.tasks.lm.task", f"transformers.models.{family}.modeling_{family}"]
     elif config.task == "segmentation":
         modules += ["raynpu.tasks.segmentation.task", "matplotlib.figure"]
-    # DeepSpeed imports its Muon, and with it torch's compiler, when it starts an engine.
-    return modules + (["deepspeed.runtime.zero.muon.muon_optimizer"] if config.engine.stage else [])
+    return modules + (["deepspeed"] if config.engine.stage else [])
 
 
 def usable_cores() -> int:

@@ -40,6 +40,8 @@ def parse_yaml(text: str, origin: str) -> Any:
         problem = getattr(error, "problem", None) or str(error)
         place = f"{origin}, line {mark.line + 1}" if mark else origin
         hint = " Indent with spaces, not tabs." if "'\\t'" in problem else ""
+        if mark and "\xa0" in "".join(text.splitlines()[max(mark.line - 1, 0) : mark.line + 1]):
+            hint = " There is a no-break space there, as copying from a web page leaves."
         raise InputError(f"{place} is not valid YAML: {problem[:300]}.{hint}") from None
     check_size(value, origin)
     return value
@@ -56,13 +58,17 @@ def read_mapping(path: str | Path) -> dict[str, Any]:
 
 def read_json_object(path: str | Path) -> dict[str, Any]:
     try:
-        value = json.loads(read_text(path))
+        value = json.loads(read_text(path), parse_constant=_refuse_constant)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON: {error}.") from None
     check_size(value, str(path))
     if not isinstance(value, dict):
         raise InputError(f"{path} must hold one JSON object.")
     return value
+
+
+def _refuse_constant(name: str) -> None:
+    raise ValueError(f"{name} is no number")
 
 
 def dump_yaml(value: Any) -> str:

@@ -41,7 +41,15 @@ def run_job(config: Config[Any, Any], fleet: Fleet, started: float, keep_fleet: 
     store.scan()
     if store.latest is not None:
         plan.check_resume(store.manifest(store.latest))
-    initial_weights = plan.initial_weights() if store.latest is None else None
+        if store.latest > plan.steps and run.read("result.json").get("status") != "finished":
+            raise InputError(f"The run has a checkpoint at step {store.latest}, beyond its {plan.steps} steps.")
+    try:
+        initial_weights = plan.initial_weights()
+    except InputError:
+        # A run with a checkpoint needs them only if every checkpoint turns out to be damaged.
+        if store.latest is None:
+            raise
+        initial_weights = None
     recorder = None
     with (
         run.removed_unless_used(lambda: bool(recorder and recorder.is_open)),

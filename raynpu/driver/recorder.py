@@ -52,6 +52,7 @@ class Recorder:
             self._plan.task._keep_with_run(Path(folder))
             Location.parse(folder).copy_to(self.run.location)
         self.result.pop("error", None)
+        self.result["mlflow_uri"] = self.mlflow_uri or self.result.get("mlflow_uri")
         self.set_status("running")
         self.start_delivery()
 
@@ -116,7 +117,8 @@ class Recorder:
             self.result["metrics"].pop("train/skipped", None)
         self.result |= {"step": step, "metrics": self.result["metrics"] | metrics}
         self.console.progress(step, self._plan.steps, message["smoothed_loss"], metrics)
-        if time.monotonic() - self._written_at > _RESULT_EVERY_S:
+        is_evaluation = bool(metrics) and "train/lr" not in metrics
+        if is_evaluation or time.monotonic() - self._written_at > _RESULT_EVERY_S:
             self._write_result()
 
     def telemetry(self, seat: Seat, readings: dict[str, float]) -> None:

@@ -76,11 +76,15 @@ def _score(
 
     fleet.request()
     with stop_requests() as interrupted:
-        seats = fleet.await_seats(console.say, interrupted)
-        console.say(f"Scoring {source} on {len(seats)} x {seats[0].device}.")
-        arguments = {"lease": lease.token, "weights": source.for_workers, "step": source.step}
-        attempt = Attempt(fleet, seats, Job("raynpu.training.session:score", config.plain(), arguments))
-        attempt.run(on_message, interrupted)
+        # A drain or a resize ends an attempt in good order, with no result.
+        while True:
+            seats = fleet.await_seats(console.say, interrupted)
+            console.say(f"Scoring {source} on {len(seats)} x {seats[0].device}.")
+            arguments = {"lease": lease.token, "weights": source.for_workers, "step": source.step}
+            attempt = Attempt(fleet, seats, Job("raynpu.training.session:score", config.plain(), arguments))
+            attempt.run(on_message, interrupted)
+            if attempt.outcomes or attempt.failure or not fleet.departure:
+                break
     if attempt.failure:
         raise attempt.failure.as_error()
     if (metrics := attempt.outcomes.get(0, {}).get("metrics")) is None:

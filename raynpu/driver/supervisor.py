@@ -38,6 +38,7 @@ class Supervisor:
         self._failures: list[Failure] = []
         self._rollbacks, self._has_trained, self._sound = 0, False, True
         self._seats: list[Seat] = []
+        self._unannounced: list[Message] = []
         self._resumed: Message | None = None
 
     def run(self, interrupted: Callable[[], bool]) -> None:
@@ -54,6 +55,8 @@ class Supervisor:
         if not self._has_trained:
             self._plan.check_workers(len(self._seats))
         attempt, self._resumed = Attempt(self._fleet, self._seats, self._job()), None
+
+        self._unannounced.clear()
 
         def should_stop() -> bool:
             if interrupted() and recorder.is_open and recorder.result["status"] == "running":
@@ -97,7 +100,7 @@ class Supervisor:
         recorder, limit = self._recorder, self._recovery.max_failures
         if failure.cause == "input" and not self._has_trained:
             raise failure.as_error()
-        recorder.open()
+        self._announce()
         place = {"rank": failure.seat.rank, "node": failure.seat.node} if failure.seat else {}
         recorder.run.event("failure", cause=failure.cause, step=failure.step, text=str(failure), **place)
         previous = self._failures[-1] if self._failures else None
@@ -160,13 +163,15 @@ class Supervisor:
         recorder, seat = self._recorder, self._seats[message["rank"]]
         match message["kind"]:
             case "started":
-                recorder.open()
-                recorder.worker_started(seat, message)
+                self._unannounced.append(message)
+                if recorder.is_open:
+                    self._announce()
             case "damaged":
                 self._store.mark_damaged(message["step"], message["reason"])
             case "resumed":
                 self._resumed = message
             case "training":
+                self._announce()
                 recorder.goodput.begin_training(is_restart=self._has_trained)
                 self._has_trained = True
                 self._committer.begin(message["layout"])
@@ -190,6 +195,13 @@ class Supervisor:
                 recorder.run.event("artifact", path=message["path"])
             case "warning":
                 recorder.warn("warning", message["text"])
+
+    def _announce(self) -> None:
+        """The records open only once the ranks have built their engines, which can still refuse the config."""
+        self._recorder.open()
+        while self._unannounced:
+            message = self._unannounced.pop(0)
+            self._recorder.worker_started(self._seats[message["rank"]], message)
 
     def _way_back(self) -> str:
         step, name = self._store.latest, self._plan.config.run.name

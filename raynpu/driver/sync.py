@@ -23,7 +23,7 @@ def sync_run(address: str, overrides: list[str]) -> str:
         if result.get("status") == "running":
             # The lease was free, so the job is dead.
             run.write("result.json", result := result | {"status": "interrupted"})
-        courier = Courier(run, tracking_uri(options, run), options.experiment, console.say)
+        courier = Courier(run, tracking_uri(options, run, result.get("mlflow_uri")), options.experiment, console.say)
         if not courier.close(options.flush_timeout_s) or courier.run_id is None:
             raise RunFailed(
                 f"MLflow at {courier.uri} did not take the records: {courier.error or 'it does not answer'}"

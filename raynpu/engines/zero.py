@@ -1,5 +1,6 @@
 """DeepSpeed ZeRO 1 to 3. Every use of DeepSpeed, its internals included, is in this file."""
 
+import importlib
 import logging
 import math
 import os
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from raynpu.accelerators.base import Accelerator
+from raynpu.config.environment import scoped_environment
 from raynpu.config.layers import merge
 from raynpu.distributed.pieces import Piece
 from raynpu.engines.base import Engine, EngineOptions, Forward
@@ -24,6 +26,9 @@ def import_deepspeed(device: str) -> Any:
     os.environ["DS_ACCELERATOR"] = device
     import deepspeed
 
+    # Every engine imports DeepSpeed's Muon, unused here, which would spend seconds loading torch's compiler.
+    with scoped_environment({"TORCHDYNAMO_DISABLE": "1"}):
+        importlib.import_module("deepspeed.runtime.zero.muon.muon_optimizer")
     # Otherwise the first start on a CPU compiles for over a minute.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     deepspeed.utils.logger.setLevel(logging.ERROR)

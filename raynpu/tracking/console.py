@@ -1,5 +1,6 @@
 """Progress on standard error: a live bar on a terminal, and plain lines anywhere else."""
 
+import os
 import sys
 from datetime import timedelta
 
@@ -17,10 +18,15 @@ class Console:
         self._metrics: dict[str, float] = {}
 
     def say(self, text: str) -> None:
-        if self._bar:
-            self._rich.print(redact(text), soft_wrap=True)
-        else:
-            print(redact(text), file=sys.stderr, flush=True)
+        try:
+            if self._bar:
+                self._rich.print(redact(text), soft_wrap=True)
+            else:
+                print(redact(text), file=sys.stderr, flush=True)
+        except OSError:
+            # Ctrl-C also ends a `tee` that reads this, and the run must still get to save.
+            with open(os.devnull, "w") as nowhere:
+                os.dup2(nowhere.fileno(), sys.stderr.fileno())
 
     def warn(self, text: str) -> None:
         self.say(f"Warning: {text}")

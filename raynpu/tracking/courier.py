@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 from typing import Any
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote
 
 from raynpu.config.schema import MlflowConfig
 from raynpu.errors import InputError
@@ -21,7 +21,8 @@ def tracking_uri(config: MlflowConfig, run: RunFolder, of_source: str | None = N
     uri = config.uri or os.environ.get("MLFLOW_TRACKING_URI") or of_source
     if not uri:
         return "sqlite:///" + str(run.live.parent / "mlflow.db").replace("%", "%25").replace("?", quote("?"))
-    if urlsplit(uri).scheme in ("", "file") and uri != "databricks" and not os.environ.get("MLFLOW_ALLOW_FILE_STORE"):
+    is_files = uri.startswith("file:") or ("://" not in uri and uri != "databricks")
+    if is_files and not os.environ.get("MLFLOW_ALLOW_FILE_STORE"):
         raise InputError(f"mlflow.uri={redact(uri)} is no server or database. Use http://HOST:PORT or sqlite:///FILE.")
     if uri.startswith("sqlite:///") and not uri.startswith("sqlite:////"):
         return "sqlite:///" + os.path.abspath(os.path.expanduser(uri.removeprefix("sqlite:///")))

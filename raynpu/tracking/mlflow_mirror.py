@@ -46,6 +46,7 @@ class MlflowMirror:
         self.run_id: str = self._state["run_id"]
         info = self._client.get_run(self.run_id).info
         self._experiment_id, self._status = info.experiment_id, info.status
+        self._events_sent: set[int] = set()
         # MLflow cannot overwrite a point, so of a replayed step it gets the first.
         self._steps_sent: defaultdict[str, set[int]] = defaultdict(set)
         self._points_at: defaultdict[int, list[Metric]] = defaultdict(list)
@@ -64,11 +65,21 @@ class MlflowMirror:
         events = list(self._run.events.read(self._state.get("events", 0)))
         self._send_metrics("metrics", self._run.metrics)
         self._send_metrics("system", self._run.system)
+        refusal = None
         for event, offset in events:
-            if handler := getattr(self, f"_on_{event['event']}", None):
-                handler(event)
-            self._advance("events", offset)
+            try:
+                if offset not in self._events_sent and (handler := getattr(self, f"_on_{event['event']}", None)):
+                    handler(event)
+                self._events_sent.add(offset)
+            except Exception as error:
+                # If the server still answers, it refuses this one, which must not hold up the rest.
+                self._client.get_run(self.run_id)
+                refusal = refusal or error
+            if refusal is None:
+                self._advance("events", offset)
         self._set_status(status)
+        if refusal:
+            raise refusal
 
     def _set_status(self, status: str) -> None:
         if status != self._status:
@@ -141,6 +152,12 @@ class MlflowMirror:
             self._client.set_logged_model_tags(model_id, {"state": "deleted"})
 
     def _on_model_exported(self, event: dict[str, Any]) -> None:
+        # A later job has written other weights there since.
+        if any(
+            e["event"] == event["event"] and e["step"] != event["step"] and e["time"] > event["time"]
+            for e, _ in self._run.events.read()
+        ):
+            return
         model_id = self._logged_model(f"model-{event['step']:08d}", event["step"], "final")
         self._client.set_logged_model_tags(model_id, {"step": str(event["step"])})
         self._link_metrics(model_id, event["step"])

@@ -55,6 +55,8 @@ class Trainer:
         stopped = False
         if self.progress.step and evaluated is None and self._evaluation_is_due():
             stopped = self._close_step(stop=False, save=True)
+        elif self.progress.step == self.arguments.steps:
+            self.meter.report(evaluated)
         outcome = "stopped" if stopped else self._train()
         self.link.mark("saving", slow=True)
         with self.meter.timing("checkpoints"):

@@ -38,12 +38,14 @@ def train(worker: Worker) -> dict[str, Any]:
     if task.fingerprint() != arguments.fingerprint:
         raise InputError(f"The training data on node {worker.seat.node} differs from the driver's.")
     task.config = in_steps(task.config, len(task.dataset("train") or ()))
-    task._starts_fresh = not arguments.init_from
+    task._starts_fresh = not task.config.train.init_from
     engine = create_engine(*_prepare(worker, task, arguments.deepspeed_tuning))
     average = Average(engine)
     worker.link.mark("restore", slow=True)
     resumed = _resume(worker, engine, average, run, arguments.checkpoints)
-    if resumed is None and arguments.init_from:
+    if resumed is None and task.config.train.init_from:
+        if not arguments.init_from:
+            raise InputError("Every checkpoint is damaged, and train.init_from no longer opens.")
         _load_weights(engine, task, **arguments.init_from)
         average.restart()
     if worker.seat.device == "npu" and worker.seat.local_rank == 0:

@@ -3,7 +3,8 @@
 import json
 
 from raynpu.cluster.local import local_seat
-from raynpu.diagnostics import selftest
+from raynpu.cluster.nodes import Answer, Node
+from raynpu.diagnostics import doctor, selftest
 from tests.runs import run_raynpu
 
 SEATS = [local_seat("npu", rank, 4) for rank in range(4)]
@@ -51,3 +52,11 @@ def test_doctor_names_storage_that_cannot_be_written(tmp_path):
     (tmp_path / "file").touch()
     done = run_raynpu("doctor", "cluster.launcher=local", f"run.storage={tmp_path}/file/runs", "mlflow.enabled=false")
     assert done.returncode == 1 and "cannot write to" in done.stdout
+
+
+def test_doctor_names_a_node_that_lacks_torch_or_does_not_answer():
+    node, versions = Node("far", "127.0.0.1", 0), {"torch": "absent", "transformers": "5.0"}
+    bare = doctor._checks_of(Answer(node, doctor._Findings([], False, versions, True)), False)[0]
+    (silent,) = doctor._checks_of(Answer(node, error="no answer within 240 s"), False)
+    assert (bare.status, bare.detail) == ("fail", "torch missing") and "make install" in bare.fix
+    assert (silent.status, silent.detail) == ("fail", "no answer within 240 s") and silent.fix
