@@ -149,14 +149,22 @@ def _run_rank(connection: Connection, stacks: IO[str], step: ctypes.c_int64) -> 
     run_attempt(link, link.next_order())
 
 
+def _signal_main_thread(pid: int, number: int) -> None:
+    """After a plain `kill`, any thread of a stopped process may take the signal while the main one runs on."""
+    # By number, since glibc names tgkill only from 2.30.
+    tgkill = {"x86_64": 234, "aarch64": 131}[os.uname().machine]
+    ctypes.CDLL(None).syscall(tgkill, pid, pid, int(number))
+
+
 def _kill(ranks: list[_Rank], dump: list[int]) -> None:
     """A rank in `dump` first writes its stack, which works even if it is stopped or holds the GIL."""
     asked = [rank for rank in ranks if rank.sender["rank"] in dump]
     for rank in ranks:
         rank.killed = not os.waitid(os.P_PID, rank.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
     for rank in ranks:
-        for number in (signal.SIGUSR1, signal.SIGCONT) if rank in asked else (signal.SIGKILL,):
-            os.kill(rank.pid, number)
+        if rank in asked:
+            _signal_main_thread(rank.pid, signal.SIGUSR1)
+        os.kill(rank.pid, signal.SIGCONT if rank in asked else signal.SIGKILL)
     for rank in asked:
         time.sleep(0.2)
         os.kill(rank.pid, signal.SIGKILL)
