@@ -15,9 +15,12 @@ from tests.ascend.wheel import Package, faults_in, uses_in
 from tests.runs import ROOT
 
 TEXTS = [path.read_text().replace("from __future__", "#") for path in sorted(ROOT.glob("raynpu/**/*.py"))]
-# The files that reach torch_npu. Elsewhere the name is a variable about the installed package.
+# The files that reach torch_npu. In the doctor's checks the name is a variable about the installed package.
 SOURCE = "\n".join(
-    text for text in TEXTS if re.search(r"^\s*import torch_npu|self\.module\.|torch\.npu", text, re.MULTILINE)
+    text
+    for text in TEXTS
+    if re.search(r"^\s*import torch_npu|self\.module\.|torch\.npu", text, re.MULTILINE)
+    and "torch_npu.requires" not in text
 )
 NAMES = sorted({name for name, _ in uses_in(SOURCE)})
 
