@@ -120,7 +120,9 @@ class Chaos(ExitStack):
         self.submit(10**6)
 
     def finish(self):
-        self.let_train(12)
+        # MLflow keeps the steps that a restart undid, so the run must end beyond the furthest of them.
+        furthest = max(self.run.curve())
+        self.wait(lambda: self.run.last_step > furthest + 12, "the last steps")
         self.job.terminate()
         assert self.job.wait() == 130
         steps = self.run.result["step"]
