@@ -20,6 +20,7 @@ ROOT = Path(__file__).resolve().parents[1]
 ENGINES = {
     "ddp": {"engine": {"name": "ddp"}},
     **{f"zero{stage}": {"engine": {"name": "deepspeed", "zero_stage": stage}} for stage in (1, 2, 3)},
+    "fsdp": {"engine": {"name": "fsdp"}},
 }
 QUIET = {"mlflow.enabled": False, "log.every": 1}
 TOY = {"task": "tests.toy:ToyTask", "train": {"steps": 10, "batch_size": 7}, "optimizer.lr": 0.01}
@@ -34,7 +35,7 @@ TINY_LM = {
 class SharedHost(Host):
     def __init__(self):
         models = [f"transformers.models.{name}.modeling_{name}" for name in ("gpt_neox", "llama", "gpt2")]
-        models += ["raynpu.tasks.segmentation.task", "matplotlib.figure"]
+        models += ["raynpu.tasks.segmentation.task", "matplotlib.figure", "raynpu.engines.fsdp"]
         preload = preload_for(load_config(["engine.name=deepspeed"]), "cpu") + models
         super().__init__("cpu", preload, dict(os.environ))
 
@@ -117,10 +118,19 @@ class Run:
         folder = self.checkpoint(step)
         manifest = json.loads((folder / "manifest.json").read_text())
         shards = [load_file(folder / file["name"]) for file in manifest["files"]]
-        return {
-            name.removeprefix(prefix): torch.cat(
+
+        def whole(name, tensor):
+            flat = torch.cat(
                 [shards[file][name] for file, _, _ in sorted(tensor["pieces"], key=lambda piece: piece[1])]
-            ).view(tensor["shape"])
+            )
+            if tensor.get("column_blocks", 1) > 1:
+                flat = torch.cat(
+                    [block.view(tensor["shape"][0], -1) for block in flat.chunk(tensor["column_blocks"])], 1
+                )
+            return flat.view(tensor["shape"])
+
+        return {
+            name.removeprefix(prefix): whole(name, tensor)
             for name, tensor in manifest["tensors"].items()
             if name.startswith(prefix)
         }

@@ -186,9 +186,12 @@ class TestDeepSpeedJson:
         with pytest.raises(InputError, match=f"{override} contradicts {theirs} in .*bigscience"):
             load(real("bigscience"), override)
 
-    def test_offload_is_refused(self, real):
-        with pytest.raises(InputError, match="offload is not supported"):
-            load(real("offload"))
+    def test_offload_goes_to_host_memory_only(self, real, write):
+        engine = load(real("offload")).engine
+        assert (engine.stage, engine.offload_optimizer, engine.offload_parameters) == (3, True, True)
+        file = write(json.dumps({"zero_optimization": {"stage": 3, "offload_param": {"device": "nvme"}}}), "ds.json")
+        with pytest.raises(InputError, match="device=nvme .* host memory only"):
+            load(f"engine.deepspeed_config={file}")
 
     def test_accumulation_needs_the_worker_count(self, write):
         file = write(json.dumps({"train_micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 3}), "ds.json")

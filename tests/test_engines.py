@@ -93,8 +93,8 @@ def test_a_language_model_follows_transformers_own_loss(train, engine, workers, 
     ]
     task = LanguageModelTask(train.config(*options))
     samples = task.dataset("train")
-    torch.manual_seed(derive_seed("weights", 0))
     model = AutoModelForCausalLM.from_config(task.model_config)
+    model.load_state_dict(task.build_model().state_dict())
     optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
     for step in range(10):
         windows = default_collate([samples[sample_at(step * 5 + i, len(samples), 0)] for i in range(5)])
@@ -169,7 +169,7 @@ def test_a_model_with_unused_parameters_trains(train, engine):
     )
 
 
-@pytest.mark.parametrize("engine", ["ddp", "zero2", "zero3"])
+@pytest.mark.parametrize("engine", ["ddp", "zero2", "zero3", "fsdp"])
 def test_the_moving_average_is_checkpointed_and_is_what_gets_evaluated(train, engine):
     options = [TOY, SGD, {"train.ema_decay": 0.3, "checkpoint": {"every": 1, "keep": None}, "eval.every": 2}]
     train(*options, ENGINES[engine], "train.steps=5", workers=2)

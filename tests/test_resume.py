@@ -33,7 +33,9 @@ def test_any_engine_resumes_any_other_on_another_worker_count(train, uninterrupt
     assert [(event["step"], event["same_layout"]) for event in run.events("resumed")] == [(5, False)]
 
 
-@pytest.mark.parametrize(("engine", "workers"), [("ddp", 2), ("ddp", 3), ("zero1", 3), ("zero2", 3), ("zero3", 3)])
+@pytest.mark.parametrize(
+    ("engine", "workers"), [("ddp", 2), ("ddp", 3), ("zero1", 3), ("zero2", 3), ("zero3", 3), ("fsdp", 3)]
+)
 def test_seven_steps_a_stop_and_thirteen_more_equal_twenty(train, tmp_path, engine, workers):
     text = tmp_path / "short.txt"
     text.write_text("".join(f"{number * number} " for number in range(200)))

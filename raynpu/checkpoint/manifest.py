@@ -3,7 +3,15 @@
 import math
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, NonNegativeInt, StringConstraints, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    NonNegativeInt,
+    PositiveInt,
+    StringConstraints,
+    ValidationError,
+    model_validator,
+)
 
 from raynpu.errors import InputError, RaynpuError
 from raynpu.storage import Location
@@ -32,6 +40,8 @@ class StoredTensor(Record):
     dtype: DType
     # Each is (index into `files`, start, stop), in the tensor's row-major elements.
     pieces: list[tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt]]
+    # Above 1, the elements are those of so many equal blocks of a matrix's columns, one block after the other.
+    column_blocks: PositiveInt = 1
 
 
 class Progress(Record):
@@ -70,6 +80,8 @@ class Manifest(Record):
     @model_validator(mode="after")
     def _pieces_tile_each_tensor(self) -> Self:
         for name, tensor in self.tensors.items():
+            if tensor.column_blocks > 1 and (len(tensor.shape) != 2 or tensor.shape[1] % tensor.column_blocks):
+                raise ValueError(f"the columns of {name} do not form its blocks")
             reached = 0
             for file, start, stop in sorted(tensor.pieces, key=lambda piece: piece[1]):
                 if start != reached or stop <= start or file >= len(self.files):

@@ -16,6 +16,7 @@ import xxhash
 
 from raynpu.checkpoint.manifest import DamagedCheckpoint, DType, Manifest, ShardFile
 from raynpu.distributed.pieces import Piece
+from raynpu.distributed.unfilled import LazyWeights
 from raynpu.storage import Location
 
 DTYPES: dict[DType, torch.dtype] = {
@@ -62,26 +63,47 @@ def verify_shards(folder: Location, files: Iterable[ShardFile]) -> None:
 
 
 def fill(pieces: Iterable[Piece], folder: Location, manifest: Manifest) -> None:
-    """Overwrite each piece with its stored values. Only the bytes that the pieces cover are read."""
-    with ExitStack() as stack:
-        opened: dict[int, tuple[Any, dict[str, Any], int]] = {}
-        for piece in pieces:
+    """Overwrite each piece with its stored values. Only the rows that the pieces touch are read."""
+    with _Reader(folder, manifest) as reader:
+        for piece in (piece for piece in pieces if piece.data.numel()):
             stored = manifest.tensors[piece.name]
-            values = torch.empty(piece.data.numel(), dtype=DTYPES[stored.dtype])
-            for index, start, stop in stored.pieces:
-                first, last = max(start, piece.start), min(stop, piece.start + values.numel())
-                if first >= last:
-                    continue
-                if index not in opened:
-                    file = stack.enter_context((folder / manifest.files[index].name).open())
-                    (length,) = struct.unpack("<Q", file.read(8))
-                    opened[index] = file, json.loads(file.read(length)), 8 + length
-                file, header, body = opened[index]
-                file.seek(body + header[piece.name]["data_offsets"][0] + (first - start) * values.itemsize)
-                target = _bytes_of(values[first - piece.start : last - piece.start])
+            if stored.column_blocks == piece.column_blocks:
+                piece.data.copy_(reader.read(piece.name, piece.start, piece.data.numel()).view(piece.data.shape))
+                continue
+            # Another degree of tensor parallelism cut the columns, so whole rows are put together first.
+            (height, width), rows = stored.shape, piece.rows
+            width //= stored.column_blocks
+            starts = [(block * height + rows.start) * width for block in range(stored.column_blocks)]
+            piece.copy_rows(
+                torch.cat([reader.read(piece.name, s, len(rows) * width).view(-1, width) for s in starts], 1)
+            )
+
+
+class _Reader(ExitStack):
+    def __init__(self, folder: Location, manifest: Manifest) -> None:
+        super().__init__()
+        self._folder, self._manifest = folder, manifest
+        self._opened: dict[str, tuple[Any, dict[str, Any], int]] = {}
+
+    def read(self, name: str, first: int, count: int) -> torch.Tensor:
+        stored = self._manifest.tensors[name]
+        values = torch.empty(count, dtype=DTYPES[stored.dtype])
+        for index, start, stop in stored.pieces:
+            low, high, shard = max(start, first), min(stop, first + count), self._manifest.files[index].name
+            if low < high:
+                file, header, body = self._open(shard)
+                file.seek(body + header[name]["data_offsets"][0] + (low - start) * values.itemsize)
+                target = _bytes_of(values[low - first : high - first])
                 if file.readinto(target) != len(target):
-                    raise DamagedCheckpoint(f"{folder} is damaged: {manifest.files[index].name} ends too early")
-            piece.data.copy_(values.view(piece.data.shape))
+                    raise DamagedCheckpoint(f"{self._folder} is damaged: {shard} ends too early")
+        return values
+
+    def _open(self, shard: str) -> tuple[Any, dict[str, Any], int]:
+        if shard not in self._opened:
+            file = self.enter_context((self._folder / shard).open())
+            (length,) = struct.unpack("<Q", file.read(8))
+            self._opened[shard] = file, json.loads(file.read(length)), 8 + length
+        return self._opened[shard]
 
 
 def fill_with_weights(pieces: list[Piece], folder: Location, manifest: Manifest) -> None:
@@ -91,14 +113,17 @@ def fill_with_weights(pieces: list[Piece], folder: Location, manifest: Manifest)
     fill(chosen, folder, manifest)
 
 
-def read_weights(folder: Location, manifest: Manifest) -> dict[str, torch.Tensor]:
+def read_weights(folder: Location, manifest: Manifest) -> LazyWeights:
     """The model's whole tensors, by the names that its `state_dict` uses."""
     verify_shards(folder, manifest.files)
-    weights = {name: torch.empty(t.shape, dtype=DTYPES[t.dtype]) for name, t in manifest.weights().items()}
-    fill_with_weights(
-        [Piece(f"model/{name}", tuple(value.shape), value) for name, value in weights.items()], folder, manifest
-    )
-    return weights
+    stored = manifest.weights()
+
+    def read(name: str) -> torch.Tensor:
+        whole = torch.empty(stored[name].shape, dtype=DTYPES[stored[name].dtype])
+        fill_with_weights([Piece(f"model/{name}", stored[name].shape, whole)], folder, manifest)
+        return whole
+
+    return LazyWeights(stored, read)
 
 
 def _bytes_of(flat: torch.Tensor) -> memoryview:

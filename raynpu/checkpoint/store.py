@@ -63,8 +63,10 @@ class CheckpointStore:
         """Write the manifest for the shards that the ranks reported, in rank order."""
         tensors: dict[str, StoredTensor] = {}
         for file, shard in enumerate(shards):
-            for name, (shape, dtype, start, count) in shard["index"].items():
-                tensor = tensors.setdefault(name, StoredTensor(shape=shape, dtype=dtype, pieces=[]))
+            for name, (shape, dtype, start, count, blocks) in shard["index"].items():
+                tensor = tensors.setdefault(
+                    name, StoredTensor(shape=shape, dtype=dtype, pieces=[], column_blocks=blocks)
+                )
                 if count:
                     tensor.pieces.append((file, start, start + count))
         manifest = Manifest(files=[ShardFile(**shard["file"]) for shard in shards], tensors=tensors, **facts)

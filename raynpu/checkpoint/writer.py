@@ -30,7 +30,13 @@ class ShardWriter:
                 self._snapshot[piece.name] = torch.empty(piece.data.numel(), dtype=_stored_dtype(piece))
             self._snapshot[piece.name].copy_(piece.data.reshape(-1))
         index = {
-            piece.name: [piece.shape, DTYPE_NAMES[_stored_dtype(piece)], piece.start, piece.data.numel()]
+            piece.name: [
+                piece.shape,
+                DTYPE_NAMES[_stored_dtype(piece)],
+                piece.start,
+                piece.data.numel(),
+                piece.column_blocks,
+            ]
             for piece in share
         }
         self._writing = self._thread.submit(self._write, target, index, report)

@@ -10,6 +10,7 @@ from dataclasses import asdict, dataclass, replace
 
 from raynpu.accelerators.npu import rank_table
 from raynpu.cluster.fleet import Departure, Fleet
+from raynpu.cluster.placement import check_tensor_groups
 from raynpu.cluster.watchdog import Hang, Stragglers, Watchdog
 from raynpu.distributed.seat import Seat
 from raynpu.errors import InputError, RaynpuError, RunFailed
@@ -43,6 +44,7 @@ class Failure:
 
 class Attempt:
     def __init__(self, fleet: Fleet, seats: list[Seat], job: Job) -> None:
+        check_tensor_groups(seats, fleet.config.engine.tensor_parallel)
         self._fleet, self.seats, self._job = fleet, seats, job
         self._id = uuid.uuid4().hex
         self._recovery = fleet.config.recovery

@@ -97,6 +97,8 @@ def preload_for(config: Config[Any, Any], device: str) -> list[str]:
         modules += ["raynpu.tasks.lm.task", f"transformers.models.{family}.modeling_{family}"]
     elif config.task == "segmentation":
         modules += ["raynpu.tasks.segmentation.task", "matplotlib.figure"]
+    if config.engine.name == "fsdp":
+        modules.append("raynpu.engines.fsdp")
     return modules + (["deepspeed"] if config.engine.stage else [])
 
 

@@ -29,7 +29,7 @@ def local_fleet(config: Config[Any, Any]) -> Fleet:
         return external.ExternalFleet(config)
     device, count = local_devices(config)
     wanted = config.cluster.worker_range
-    workers = wanted[0] if wanted else min(count, config.train.batch_size)
+    workers = wanted[0] if wanted else config.useful_workers(count)
     if device != "cpu" and workers > count:
         raise InputError(f"The job needs {workers} {KINDS[device].resource}s, and this machine has {count}.")
     if workers == 1:

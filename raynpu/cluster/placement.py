@@ -1,10 +1,13 @@
 """From where Ray put the workers to ranks and device indices."""
 
+import math
 from dataclasses import dataclass
+from itertools import groupby
 
 from raynpu.accelerators.kinds import KINDS
 from raynpu.cluster.nodes import node_name
 from raynpu.distributed.seat import Seat
+from raynpu.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,18 @@ def seats_for(workers: list[Placed], device: str) -> list[Seat]:
                 environment=mask,
             )
     return [seats[index] for index in range(len(workers))]
+
+
+def check_tensor_groups(seats: list[Seat], degree: int) -> None:
+    """Neighbouring ranks form a group. They talk in every layer, which is too often to cross a network."""
+    runs = [len(list(ranks)) for _, ranks in groupby(seats, lambda seat: seat.node_rank)]
+    if (common := math.gcd(*runs)) % degree:
+        allowed = ", ".join(str(n) for n in range(1, common + 1) if common % n == 0)
+        raise InputError(
+            f"engine.tensor_parallel={degree} needs each group on one node, and the nodes hold "
+            f"{', '.join(map(str, runs[:16]))}{', ...' if len(runs) > 16 else ''} ranks in a row.\n"
+            f"That placement allows {allowed}. Otherwise free whole nodes, or change cluster.workers."
+        )
 
 
 def _numerically(device_id: str) -> tuple[int, str]:

@@ -22,14 +22,14 @@ from ray.experimental.internal_kv import _internal_kv_get
 from raynpu.accelerators.kinds import KINDS
 from raynpu.cluster.fleet import usable_cores
 from raynpu.cluster.nodes import Answer, Node, T, node_name
-from raynpu.config.schema import ClusterConfig
+from raynpu.config.schema import ClusterConfig, Config
 from raynpu.errors import InputError
 from raynpu.redaction import redact
 from raynpu.tracking.console import Console
 
 
 @contextmanager
-def connection(cluster: ClusterConfig) -> Iterator[bool]:
+def connection(cluster: ClusterConfig, least_workers: int = 1) -> Iterator[bool]:
     """Yields whether the cluster is an embedded one. A connection that the caller made is used, and left open."""
     if ray.is_initialized():
         yield False
@@ -39,7 +39,7 @@ def connection(cluster: ClusterConfig) -> Iterator[bool]:
     spans_nodes = ray_constants.ENABLE_RAY_CLUSTER
     if address == "local":
         most_workers = (cluster.worker_range or (1, 1))[1]
-        options |= {"num_cpus": max(usable_cores(), most_workers), "include_dashboard": False}
+        options |= {"num_cpus": max(usable_cores(), least_workers, most_workers), "include_dashboard": False}
         # Ray then listens on loopback only.
         ray_constants.ENABLE_RAY_CLUSTER = False
         os.environ[ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR] = "0"
@@ -135,16 +135,16 @@ class Demand:
         return need if free < self.least else None
 
 
-def demand_of(cluster: ClusterConfig, most_useful: int, may_autoscale: bool) -> Demand:
+def demand_of(config: Config[Any, Any], may_autoscale: bool) -> Demand:
     """Read from the cluster's resources, since the driver's node may have no device."""
-    present = ray.cluster_resources()
+    cluster, present = config.cluster, ray.cluster_resources()
     device: str = cluster.device
     if device == "auto":
         device = next((name for name, kind in KINDS.items() if present.get(kind.resource)), "cpu")
         if device == "cpu" and may_autoscale and _has_autoscaler(patience_s=0):
             Console().warn("No NPU or GPU is up, so CPUs are used. Name cluster.device to have the autoscaler add one.")
     resource = KINDS[device].resource
-    workers = min(_auto_workers(device), most_useful)
+    workers = config.useful_workers(_auto_workers(device))
     least, most = cluster.worker_range or (workers, workers)
     supply = present.get(resource, 0)
     if least > supply and not (may_autoscale and _has_autoscaler(patience_s=12)):

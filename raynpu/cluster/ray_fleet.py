@@ -62,8 +62,10 @@ class RayFleet(Fleet):
         from raynpu.cluster.ray_mailbox import Mailbox
 
         environment = forwarded_environment()
-        embedded = self._cleanup.enter_context(ray_cluster.connection(self.config.cluster))
-        self._demand = ray_cluster.demand_of(self.config.cluster, self.config.train.batch_size, not embedded)
+        embedded = self._cleanup.enter_context(
+            ray_cluster.connection(self.config.cluster, self.config.engine.tensor_parallel)
+        )
+        self._demand = ray_cluster.demand_of(self.config, not embedded)
         self._earlier_groups = set(self._placement_groups())
         here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
         self._mailbox: Any = (

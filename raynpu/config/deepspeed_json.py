@@ -25,6 +25,11 @@ _RENAMED = {
     f"optimizer.params.{name}": f"optimizer.{name}"
     for name in ("lr", "betas", "eps", "weight_decay", "bias_correction")
 }
+_OFFLOAD = {
+    "zero_optimization.offload_optimizer.device": "engine.offload_optimizer",
+    "zero_optimization.cpu_offload": "engine.offload_optimizer",
+    "zero_optimization.offload_param.device": "engine.offload_parameters",
+}
 _SCHEDULES = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
 _TUNING = {"communication_data_type", "prescale_gradients", "gradient_predivide_factor"} | {
     f"zero_optimization.{name}"
@@ -45,7 +50,7 @@ _READ_TOGETHER = {
     *("gradient_accumulation_steps", "fp16.enabled", "bf16.enabled", "fp16.loss_scale", "fp16.initial_scale_power"),
     *("optimizer.type", "optimizer.params.adam_w_mode", "scheduler.type"),
 }
-_KNOWN = _RENAMED.keys() | _TUNING | _WITHOUT_EFFECT | _READ_TOGETHER
+_KNOWN = _RENAMED.keys() | _OFFLOAD.keys() | _TUNING | _WITHOUT_EFFECT | _READ_TOGETHER
 
 
 class DeepSpeedFile:
@@ -85,6 +90,10 @@ class DeepSpeedFile:
 
         for name, key in _RENAMED.items():
             take(name, key)
+        for name, key in _OFFLOAD.items():
+            # DeepSpeed ignores `offload_param` before stage 3, and shared files rely on that.
+            if key == "engine.offload_optimizer" or values.get("zero_optimization.stage", 3) == 3:
+                take(name, key, lambda value: value in ("cpu", True))
         if "zero_optimization.stage" not in self._given:
             found.append(("engine.zero_stage", 0, "the absence of zero_optimization.stage"))
         if values.get("zero_optimization.stage"):
@@ -166,10 +175,16 @@ class DeepSpeedFile:
         return None if value is None else int(value)
 
     def _check_known(self, name: str, value: Any) -> None:
-        if "offload" in name:
-            if (name.endswith(".device") and value != "none") or (name.endswith("offload") and value):
-                raise InputError(f"{name}={value} in {self.path}: offload is not supported. Remove that section.")
-        elif name not in _KNOWN and (value or (nearest(name, _KNOWN) and not name.startswith("scheduler.params."))):
+        if name.endswith(".device") and name in _OFFLOAD and value not in ("cpu", "none"):
+            raise InputError(f'{name}={value} in {self.path}: offload goes to host memory only. Use "cpu".')
+        is_offload_tuning = name.startswith(
+            ("zero_optimization.offload_optimizer.", "zero_optimization.offload_param.")
+        )
+        if (
+            name not in _KNOWN
+            and not is_offload_tuning
+            and (value or (nearest(name, _KNOWN) and not name.startswith("scheduler.params.")))
+        ):
             raise InputError(f"{name} in {self.path} is not a setting that raynpu supports.{nearest(name, _KNOWN)}")
 
 

@@ -64,6 +64,9 @@ class ClusterConfig(Section):
     resize_every_s: PositiveFloat = key(60, "How often an elastic run looks for more devices.")
     rank_table: AnchoredPath | None = key(None, "An HCCL rank table. It is renumbered to match the placement.")
     peak_tflops: PositiveFloat | None = key(None, "One device's peak rate, for `perf/mfu`.")
+    device_memory_gb: PositiveFloat | None = key(
+        None, "One device's memory, for `raynpu plan`. The default is 64 for an NPU and 80 for a GPU."
+    )
 
     @property
     def worker_range(self) -> tuple[int, int] | None:
@@ -91,9 +94,16 @@ class NpuConfig(Section):
 
 
 class EngineConfig(Section):
-    name: Literal["ddp", "deepspeed"] = key("ddp", "How gradients are reduced and applied.")
+    name: Literal["ddp", "deepspeed", "fsdp"] = key("ddp", "How gradients are reduced and applied.")
     zero_stage: int = key(2, "The ZeRO stage under `deepspeed`. Stage 0 runs as DDP.", ge=0, le=3)
-    tensor_parallel: int = key(1, "Only 1 is supported.", ge=1, le=1)
+    offload_optimizer: bool = key(
+        False, "`deepspeed` only: keep the optimizer's state in host memory, and update there."
+    )
+    offload_parameters: bool = key(False, "ZeRO-3 only: keep the weights in host memory between their uses.")
+    shard_over: Literal["all", "node"] | PositiveInt = key(
+        "all", "`fsdp` only: the workers that share one copy of the model. `node` shards in a node and copies across."
+    )
+    tensor_parallel: PositiveInt = key(1, "`fsdp` only: the workers of one node that divide each layer.", le=1024)
     precision: Literal["auto", "fp32", "bf16", "fp16"] = key("auto", "`auto` is bf16 on devices that have it.")
     deepspeed_config: AnchoredPath | None = key(None, "A DeepSpeed JSON file, which fills the keys left unset.")
     activation_checkpointing: bool = key(False, "Recompute each block's activations in the backward pass.")
@@ -111,13 +121,29 @@ class EngineConfig(Section):
         return self.zero_stage if self.name == "deepspeed" else 0
 
     @property
+    def shards_weights(self) -> bool:
+        return self.name == "fsdp" or self.stage == 3
+
+    @property
     def label(self) -> str:
+        if self.name == "fsdp":
+            return "FSDP" + (f" with tensor parallel {self.tensor_parallel}" if self.tensor_parallel > 1 else "")
         return f"ZeRO-{self.stage}" if self.stage else "DDP"
 
     @model_validator(mode="after")
-    def _compiles_under_ddp(self) -> Self:
-        if self.compile and self.stage:
-            raise ValueError("engine.compile works with engine.name=ddp only")
+    def _options_suit_the_engine(self) -> Self:
+        needs = {
+            "compile": (self.label == "DDP", "engine.name=ddp"),
+            "tensor_parallel": (self.name == "fsdp", "engine.name=fsdp"),
+            "shard_over": (self.name == "fsdp", "engine.name=fsdp"),
+            "offload_optimizer": (self.stage > 0, "engine.name=deepspeed and a zero_stage from 1"),
+            "offload_parameters": (self.stage == 3, "engine.name=deepspeed and zero_stage=3"),
+        }
+        for name, (is_met, need) in needs.items():
+            if not is_met and getattr(self, name) != type(self).model_fields[name].default:
+                raise ValueError(f"engine.{name} works with {need} only, and the engine is {self.label}")
+        if isinstance(self.shard_over, int) and self.shard_over % self.tensor_parallel:
+            raise ValueError(f"engine.shard_over must be a multiple of engine.tensor_parallel={self.tensor_parallel}")
         return self
 
 
@@ -335,6 +361,28 @@ class Config(Section, Generic[ModelSection, DataSection]):
         if isinstance(section, dict) and "name" not in section:
             return {"name": cls.model_fields[info.field_name].default.name, **section}
         return section
+
+    @model_validator(mode="after")
+    def _workers_form_whole_groups(self) -> Self:
+        if self.cluster.worker_range is None:
+            return self
+        least, most = self.cluster.worker_range
+        if least < most and self.engine.tensor_parallel > 1:
+            raise ValueError("engine.tensor_parallel needs a fixed cluster.workers: an elastic run takes any count")
+        for name in ("tensor_parallel", "shard_over") if least == most else ():
+            if isinstance(size := getattr(self.engine, name), int) and least % size:
+                divisors = ", ".join(str(n) for n in range(1, min(least, 1024) + 1) if least % n == 0)
+                below = least // size * size
+                raise ValueError(
+                    f"engine.{name}={size} does not divide cluster.workers={least}. "
+                    f"Set it to one of {divisors}, or the workers to {f'{below} or ' if below else ''}{below + size}"
+                )
+        return self
+
+    def useful_workers(self, available: int) -> int:
+        """What `workers: auto` takes: whole tensor-parallel groups, each with a sample to work on."""
+        degree = self.engine.tensor_parallel
+        return max(min(available // degree, self.train.batch_size), 1) * degree
 
     def plain(self) -> dict[str, Any]:
         return self.model_dump(mode="json")

@@ -20,18 +20,39 @@ warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", Fu
 
 
 class World:
-    def __init__(self, seat: Seat, accelerator: Accelerator, store: dist.Store, timeout_s: float) -> None:
+    def __init__(
+        self, seat: Seat, accelerator: Accelerator, store: dist.Store, timeout_s: float, tensor_parallel: int
+    ) -> None:
         self.seat, self.accelerator = seat, accelerator
         self.rank, self.size = seat.rank, seat.size
-        self.dp_rank, self.dp_size = seat.rank, seat.size
+        # The ranks of a tensor-parallel group are neighbours, and take the same samples.
+        self.tensor_parallel, self.dp_size = tensor_parallel, seat.size // tensor_parallel
+        self.dp_rank, self.tensor_rank = divmod(seat.rank, tensor_parallel)
         # DeepSpeed reads these, and binds device LOCAL_RANK.
         os.environ.update(RANK=str(seat.rank), WORLD_SIZE=str(seat.size), LOCAL_RANK=str(seat.local_rank))
-        timeout = timedelta(seconds=timeout_s)
+        self._timeout = timeout = timedelta(seconds=timeout_s)
         dist.init_process_group(accelerator.backend, store=store, rank=seat.rank, world_size=seat.size, timeout=timeout)
         self._group: Any = dist.group.WORLD
         self._control: Any = (
             self._group if accelerator.backend == "gloo" else dist.new_group(backend="gloo", timeout=timeout)
         )
+
+        self._subgroups: list[Any] = []
+
+    def mesh(self, **axes: int) -> Any:
+        """A device mesh, outermost axis first, with the world's timeout. An outermost axis of 1 is left out."""
+        from torch.distributed.device_mesh import DeviceMesh
+
+        names = tuple(axes)[next(iter(axes.values())) == 1 :]
+        ranks, groups = torch.arange(self.size).view([axes[name] for name in names]), []
+        for axis, name in enumerate(names):
+            if axes[name] == self.size:
+                groups.append(self._group)
+                continue
+            members = ranks.movedim(axis, -1).reshape(-1, axes[name]).tolist()
+            groups.append(dist.new_subgroups_by_enumeration(members, self._timeout)[0])
+        self._subgroups += groups
+        return DeviceMesh.from_group(groups, self.accelerator.kind, ranks, mesh_dim_names=names)
 
     def close(self, wait: bool) -> None:
         """After a failure the groups of several ranks are left open: closing them could wait for a dead peer."""
@@ -43,7 +64,7 @@ class World:
     def collectives_started(self) -> int:
         """Among ranks that wait for each other, the one with the fewest is the one that they wait for."""
         total = 0
-        for group in {self._group, self._control}:
+        for group in {self._group, self._control, *self._subgroups}:
             try:
                 total += group._get_sequence_number_for_group()
             except RuntimeError:  # A backend need not count.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,17 +17,17 @@ from raynpu.tracking.courier import configure_mlflow, tracking_uri
 from raynpu.tracking.run_folder import RunFolder
 
 if TYPE_CHECKING:
-    from torch import nn
+    from torch import Tensor
 
     from raynpu.tasks.base import Task
 
 
-def write_model(task: Task, source: Source, folder: Path) -> nn.Module:
-    model = task._restore(source.weights(task))
-    task._export(model, folder)
+def write_model(task: Task, source: Source, folder: Path) -> Mapping[str, Tensor]:
+    weights = source.weights(task)
+    task._export(weights, folder)
     description = {"format_version": 1, "step": source.step, "config": redact_all(reusable(task.config.plain()))}
     (folder / DESCRIPTION).write_text(json.dumps(description, indent=2))
-    return model
+    return weights
 
 
 def export(name: str, directory: str, layers: list[Layer], register_as: str | None) -> dict[str, str | None]:

@@ -27,8 +27,10 @@ from raynpu.tracking.courier import tracking_uri
 from raynpu.tracking.lease import Lease
 from raynpu.tracking.run_folder import RunFolder
 
-# The driver holds the whole model to export it.
+# The closing export passes through the driver's disk and is uploaded to MLflow.
 MOST_PARAMETERS_TO_EXPORT = 2_000_000_000
+# The closing sample needs the whole model in the driver.
+MOST_PARAMETERS_TO_SAMPLE = 200_000_000
 
 
 def run_job(config: Config[Any, Any], fleet: Fleet, started: float, keep_fleet: bool = False) -> Result:
@@ -141,10 +143,11 @@ def _export(plan: Plan, store: CheckpointStore, recorder: Recorder) -> str | Non
         return None
     try:
         with tempfile.TemporaryDirectory(prefix="raynpu-") as folder:
-            model = write_model(plan.task, Source({}, store.folder(step), step=step), Path(folder))
+            weights = write_model(plan.task, Source({}, store.folder(step), step=step), Path(folder))
             Location.parse(folder).copy_to(recorder.run.location / "model")
         recorder.run.event("model_exported", step=step, loader_module=plan.task._loader_module)
-        return plan.task._sample(model)
+        is_small = plan.parameters <= MOST_PARAMETERS_TO_SAMPLE and not plan.config.engine.shards_weights
+        return plan.task._sample(weights) if is_small else None
     except (OSError, MemoryError, RuntimeError, DamagedCheckpoint) as error:
         recorder.warn("warning", f"The final model could not be exported: {error}")
         return None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +11,7 @@ from raynpu.config.deepspeed_json import DeepSpeedFile
 from raynpu.config.epochs import in_steps
 from raynpu.config.schema import Config
 from raynpu.data.layout import BatchLayout
+from raynpu.driver import memory
 from raynpu.driver.source import Source, open_source
 from raynpu.engines.base import stored_buffers
 from raynpu.errors import InputError
@@ -34,9 +34,16 @@ class Plan:
     fingerprint: str
     shapes: dict[str, tuple[int, ...]]
     trainable: list[str]
-    parameters: int
-    cost: SampleCost
+    size: memory.ModelSize
     deepspeed: DeepSpeedFile | None
+
+    @property
+    def parameters(self) -> int:
+        return self.size.parameters
+
+    @property
+    def cost(self) -> SampleCost:
+        return self.size.cost
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -87,11 +94,14 @@ class Plan:
             )
 
     def layout(self, workers: int) -> BatchLayout:
-        return BatchLayout(self.config.train.batch_size, workers, self.config.train.micro_batch_size)
+        groups = max(workers // self.config.engine.tensor_parallel, 1)
+        return BatchLayout(self.config.train.batch_size, groups, self.config.train.micro_batch_size)
 
     def summary(self) -> dict[str, Any]:
         config, cost = self.config, self.cost
-        layout = self.layout((config.cluster.worker_range or (1, 1))[0])
+        workers = config.cluster.worker_range[0] if config.cluster.worker_range else config.useful_workers(1)
+        layout, chosen = self.layout(workers), memory.Layout(config.engine, workers, config.train.micro_batch_size)
+        fits = memory.fits(config, self.size, chosen)
         seen = self.steps * layout.batch_size
         return {
             "config": redact_all(config.plain()),
@@ -104,32 +114,16 @@ class Plan:
             "flops": cost.flops and cost.flops * seen,
             "batch": {
                 "size": layout.batch_size,
-                "workers": layout.workers,
+                "workers": workers,
+                "tensor_parallel": config.engine.tensor_parallel,
                 "micro_batches": layout.micro_batches,
                 "micro_batch_size": layout.micro_batch_size,
             },
-            "memory_mb": self._memory_mb(layout),
+            "memory_mb": memory.estimate_mb(config, self.size, chosen),
+            "device_memory_gb": memory.device_memory_gb(config),
+            "fits": fits,
+            "suggestion": None if fits else memory.suggest(config, self.size, chosen),
         }
-
-    def _memory_mb(self, layout: BatchLayout) -> dict[str, float]:
-        """For one device. `precision: auto` counts as half precision unless the device is the CPU."""
-        engine, on_cpu = self.config.engine, self.config.cluster.device == "cpu"
-        working = 4 if engine.precision == "fp32" or (engine.precision == "auto" and on_cpu) else 2
-        trainable = sum(math.prod(self.shapes[name]) for name in self.trainable)
-        # DDP keeps fp32 weights and casts them as it goes. ZeRO keeps working weights beside an fp32 master.
-        stored = working if engine.stage else 4
-        optimizer = 4 * (len(state_names(self.config.optimizer)) + bool(engine.stage))
-
-        def share(from_stage: int) -> float:
-            return 1 / layout.workers if engine.stage >= from_stage else 1
-
-        sizes = {
-            "weights": self.parameters * stored * share(3),
-            "gradients": trainable * stored * share(2),
-            "optimizer": trainable * optimizer * share(1),
-            "activations": (self.cost.activations or 0) * layout.micro_batch_size * working,
-        }
-        return {name: size / 2**20 for name, size in (sizes | {"total": sum(sizes.values())}).items()}
 
 
 def shapes_of(outline: nn.Module) -> dict[str, tuple[int, ...]]:
@@ -150,6 +144,7 @@ def make_plan(config: Config[Any, Any]) -> Plan:
     if config.cluster.rank_table:
         rank_table.load(config.cluster.rank_table)
     task = task_class(config.task)(config)
+    task._check_tensor_parallel()
     task._check_data(["train", config.eval.split] if config.eval.enabled else ["train"])
     samples = task.dataset("train")
     if samples is None or not len(samples):
@@ -166,8 +161,7 @@ def make_plan(config: Config[Any, Any]) -> Plan:
         fingerprint=task.fingerprint(),
         shapes=shapes_of(outline),
         trainable=[name for name, parameter in parameters.items() if parameter.requires_grad],
-        parameters=sum(parameter.numel() for parameter in parameters.values()),
-        cost=task._sample_cost(outline),
+        size=memory.size_of(task, outline),
         deepspeed=DeepSpeedFile(config.engine.deepspeed_config) if config.engine.deepspeed_config else None,
     )
     if config.profile.steps and config.profile.steps[0] > plan.steps:

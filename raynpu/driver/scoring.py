@@ -55,6 +55,7 @@ def _check(source: Source, config: Config[Any, Any], run: RunFolder) -> None:
     if run.identity:
         raise InputError(f"{run.location} exists. An evaluation takes a run.name of its own.")
     task, split = task_class(config.task)(config), config.eval.split
+    task._check_tensor_parallel()
     task._check_data([split])
     if not len(task.dataset(split) or ()):
         raise InputError(f"There is nothing to score: eval.split={split} is empty. Set data.val or data.split.")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -61,7 +61,7 @@ class Source:
         record = self.checkpoint and self.checkpoint.parent.parent / "mlflow.json"
         return dict(record.read_json()) if record and record.exists() else {}
 
-    def weights(self, task: Task) -> dict[str, Tensor]:
+    def weights(self, task: Task) -> Mapping[str, Tensor]:
         from raynpu.checkpoint.shards import read_weights
 
         if self.checkpoint is None:
@@ -128,7 +128,10 @@ def open_task(name: str, layers: list[Layer]) -> tuple[Source, Task]:
 def reusable(config: Tree) -> Tree:
     """A stored config without what belonged to its job or its cluster."""
     kept = {name: value for name, value in config.items() if name not in ("run", "cluster", "npu", "profile", "mlflow")}
-    return merge(kept, {"engine": {"deepspeed_config": None}, "train": {"init_from": None}, "eval": {"enabled": True}})
+    layout = {"tensor_parallel": 1, "shard_over": "all", "offload_optimizer": False, "offload_parameters": False}
+    return merge(
+        kept, {"engine": {"deepspeed_config": None, **layout}, "train": {"init_from": None}, "eval": {"enabled": True}}
+    )
 
 
 def _from_checkpoint(folder: Location) -> Source:

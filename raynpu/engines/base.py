@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from raynpu.config.schema import Config
 from raynpu.data.layout import BatchLayout
 from raynpu.distributed.pieces import Piece
+from raynpu.distributed.unfilled import allocate
 from raynpu.distributed.world import World
 from raynpu.optim.optimizers import Optimizer
 
@@ -28,7 +29,10 @@ class EngineOptions:
     layout: BatchLayout
     # A parameter's share of the learning rate, by its name.
     rate_factor: Callable[[str], float]
-    deepspeed_tuning: dict[str, Any] = field(default_factory=dict)
+    deepspeed_tuning: dict[str, Any]
+    # The modules that FSDP gathers one at a time, and torch's style for each that tensor parallelism divides.
+    blocks: list[nn.Module]
+    tensor_parallel_plan: dict[str, Any]
 
 
 class Host(nn.Module):
@@ -52,7 +56,9 @@ class Replica:
         self._buffer_names = stored_buffers(model)
         self._shapes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
         self._host: Any = Host(model, options)
-        self._place(model.float())
+        # The fp32 weights, or the parts of them that this rank updates.
+        self._masters = dict(model.float().named_parameters())
+        self._place(model)
 
     def infer(self, function: Forward) -> Any:
         """`function(model)` without gradients. Every rank must call this equally often."""
@@ -79,11 +85,33 @@ class Replica:
                 dist.broadcast(buffer, src=0)
 
     def _place(self, model: nn.Module) -> None:
+        allocate(model.parameters(), self.world.accelerator.device)
         model.to(self.world.accelerator.device)
+        self._masters = dict(model.named_parameters())
 
     def _parameter_pieces(self) -> Iterator[Piece]:
-        for name, parameter in self.model.named_parameters():
-            yield Piece(f"model/{name}", self._shapes[name], parameter.detach())
+        for name, master in self._masters.items():
+            yield self._piece("model", name, master.detach())
+
+    def _piece(self, prefix: str, name: str, data: Tensor) -> Piece:
+        return Piece(f"{prefix}/{name}", self._shapes[name], data)
+
+    def _in_step(self, function: Forward, model: nn.Module) -> Any:
+        """Sharded weights are gathered in each call of the model, so a rank that is done repeats its last one."""
+        calls: list[Any] = []
+
+        def any_rank_calls(calling: bool) -> bool:
+            return bool(self.world.sum_on_host(torch.tensor(int(calling))))
+
+        def announce(_: nn.Module, arguments: Any, keywords: Any) -> None:
+            calls[:] = arguments, keywords
+            any_rank_calls(True)
+
+        with model.register_forward_pre_hook(announce, prepend=True, with_kwargs=True):
+            result = function(model)
+        while any_rank_calls(False):
+            model(*calls[0], **calls[1])
+        return result
 
     def _buffers(self) -> list[tuple[str, Tensor]]:
         return [(name, self.model.get_buffer(name)) for name in self._buffer_names]
@@ -92,7 +120,7 @@ class Replica:
 class Engine(Replica, ABC):
     def __init__(self, model: nn.Module, options: EngineOptions) -> None:
         super().__init__(model, options)
-        self.optimizer = Optimizer(options.config.optimizer, model, options.rate_factor)
+        self.optimizer = Optimizer(options.config.optimizer, self._masters, options.rate_factor)
 
     @abstractmethod
     def accumulate(self, loss_of: Forward, loss_scale: float, last: bool) -> None:
@@ -102,10 +130,25 @@ class Engine(Replica, ABC):
     def step(self, loss_scale: float) -> float:
         """Clip and update. Returns the unscaled gradient norm; if that is not finite, nothing has changed."""
 
+    def _parameter_pieces(self) -> Iterator[Piece]:
+        yield from super()._parameter_pieces()
+        for name, master in self._masters.items():
+            for key, state in self.optimizer.state_of(master).items() if master.requires_grad else ():
+                yield self._piece(f"optimizer/{key}", name, state)
+
 
 def stored_buffers(model: nn.Module) -> list[str]:
     stored = model.state_dict(keep_vars=True)
     return [name for name, _ in model.named_buffers() if name in stored]
+
+
+def create_replica(model: nn.Module, options: EngineOptions) -> Replica:
+    """ZeRO-3 needs an optimizer, so its models are evaluated through FSDP."""
+    if not options.config.engine.shards_weights or options.world.size == 1:
+        return Replica(model, options)
+    from raynpu.engines.fsdp import ShardedReplica
+
+    return ShardedReplica(model, options)
 
 
 def create_engine(model: nn.Module, options: EngineOptions) -> Engine:
@@ -114,6 +157,10 @@ def create_engine(model: nn.Module, options: EngineOptions) -> Engine:
         from raynpu.engines.zero import ZeroEngine
 
         engine = ZeroEngine(model, options)
+    elif options.config.engine.name == "fsdp":
+        from raynpu.engines.fsdp import FsdpEngine
+
+        engine = FsdpEngine(model, options)
     else:
         from raynpu.engines.ddp import DdpEngine
 

@@ -1,16 +1,12 @@
 """torch's DistributedDataParallel: every rank holds the whole model and optimizer."""
 
-import math
 import warnings
-from collections.abc import Iterator
 from contextlib import nullcontext
-from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from raynpu.distributed.pieces import Piece
 from raynpu.engines.base import Engine, EngineOptions, Forward
 
 # With the channels last, a 1x1 convolution's gradient has other strides on its axes of length 1, which costs nothing.
@@ -32,26 +28,9 @@ class DdpEngine(Engine):
             (loss * loss_scale if loss_scale != 1 else loss).backward()
 
     def step(self, loss_scale: float) -> float:
-        for parameter in self._trainable:
-            # An unused parameter still decays, as it does in ZeRO's flat partitions.
-            if parameter.grad is None:
-                parameter.grad = torch.zeros_like(parameter)
-        gradients: list[Any] = [parameter.grad for parameter in self._trainable]
-        norm = torch.nn.utils.get_total_norm(gradients, foreach=True).item() / loss_scale
-        if math.isfinite(norm):
-            clip = self.options.config.train.grad_clip or math.inf
-            factor = min(clip / (norm + 1e-6), 1.0) / loss_scale
-            if factor != 1:
-                torch._foreach_mul_(gradients, factor)
-            self.optimizer.torch.step()
-        self.optimizer.torch.zero_grad()
-        return norm
-
-    def _parameter_pieces(self) -> Iterator[Piece]:
-        yield from super()._parameter_pieces()
-        for name, parameter in self.model.named_parameters():
-            for key, state in self.optimizer.state_of(parameter).items() if parameter.requires_grad else ():
-                yield Piece(f"optimizer/{key}/{name}", self._shapes[name], state)
+        gradients = [parameter.grad for parameter in self._trainable if parameter.grad is not None]
+        norm = torch.nn.utils.get_total_norm(gradients, foreach=True)
+        return self.optimizer.clipped_step(norm, loss_scale, self.options.config.train.grad_clip)
 
     def _wrap(self, loss_of: Forward) -> None:
         """Runs passes that are thrown away, to find out what DDP must be told and to let it settle."""

@@ -11,10 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from raynpu.accelerators.base import Accelerator
+from raynpu.accelerators.base import DTYPES, Accelerator
 from raynpu.config.environment import scoped_environment
 from raynpu.config.layers import merge
 from raynpu.distributed.pieces import Piece
+from raynpu.distributed.unfilled import allocate
 from raynpu.engines.base import Engine, EngineOptions, Forward
 from raynpu.errors import InputError
 
@@ -47,12 +48,17 @@ class ZeroEngine(Engine):
         super().__init__(model, options)
         deepspeed = import_deepspeed(options.world.accelerator.kind)
         self._stage = options.config.engine.stage
+        self._frozen_masters: dict[str, tuple[Tensor, Tensor]] = {}
         groups = enumerate(self.optimizer.torch.param_groups)
         self._group_of = {id(parameter): index for index, group in groups for parameter in group["params"]}
         try:
             settings = deepspeed.DeepSpeedConfig(self._settings())._param_dict
         except (ValueError, AssertionError) as error:
             raise InputError(f"DeepSpeed refuses {options.config.engine.deepspeed_config}: {error}") from None
+        if self._stage == 3:
+            self._partition_one_by_one(deepspeed, settings)
+        else:
+            allocate(model.parameters(), "cpu")
         self._engine, self._zero, _, _ = deepspeed.initialize(
             model=self._host, optimizer=self.optimizer.torch, config=settings
         )
@@ -60,18 +66,41 @@ class ZeroEngine(Engine):
     def _place(self, model: nn.Module) -> None:
         """DeepSpeed moves the model itself, once it has narrowed it."""
 
+    def _partition_one_by_one(self, deepspeed: Any, settings: dict[str, Any]) -> None:
+        """Left to DeepSpeed, the whole model would be on the device before any of it is partitioned."""
+        device, dtype = self.world.accelerator.device, DTYPES[self.options.precision]
+        partitioner = deepspeed.zero.Init(nn.Module(), config_dict_or_path=settings, dtype=dtype)
+        for parameter in self.model.parameters():
+            allocate([parameter], device)
+            parameter.data = parameter.data.to(dtype)
+            partitioner._convert_to_zero_parameters([parameter])
+        for module in self.model.modules():
+            for name, buffer in module.named_buffers(recurse=False):
+                setattr(module, name, buffer.to(device))
+
     def _settings(self) -> dict[str, Any]:
         options = self.options
-        # DeepSpeed's default bucket is 2 GB whatever the model's size.
-        bucket = min(sum(math.prod(shape) for shape in self._shapes.values()), _BUCKET_ELEMENTS)
-        overlap = options.world.accelerator.kind != "cpu" and self._stage > 1
-        defaults = {"zero_optimization": {"reduce_bucket_size": bucket, "overlap_comm": overlap}}
+        engine, total = options.config.engine, sum(math.prod(shape) for shape in self._shapes.values())
+        # DeepSpeed's defaults take no account of the model's size. Its bucket is 2 GB, and ZeRO-3 would keep a
+        # billion parameters gathered from the forward pass to the backward one.
+        bucket = min(total if self._stage < 3 else max(total // 64, 1 << 16), _BUCKET_ELEMENTS)
+        on_device = options.world.accelerator.kind != "cpu"
+        sizes = {"stage3_prefetch_bucket_size": bucket, "stage3_max_reuse_distance": bucket, "sub_group_size": bucket}
+        defaults = {
+            "zero_optimization": {"reduce_bucket_size": bucket, "overlap_comm": on_device and self._stage > 1}
+            | (sizes if self._stage == 3 else {})
+        }
+        offload = {"offload_optimizer": engine.offload_optimizer, "offload_param": engine.offload_parameters}
+        on_host = {name: {"device": "cpu", "pin_memory": on_device} for name, is_on in offload.items() if is_on}
+        defaults["zero_optimization"] |= on_host
         ours = {
             "train_micro_batch_size_per_gpu": options.layout.micro_batch_size,
             "gradient_accumulation_steps": options.layout.micro_batches,
             "gradient_clipping": options.config.train.grad_clip or 0.0,
             "zero_optimization": {"stage": self._stage},
             "zero_allow_untested_optimizer": True,
+            # torch's fused Adam runs on the host too, with nothing to compile.
+            "zero_force_ds_cpu_optimizer": False,
             # The scale is static to DeepSpeed, and raynpu sets it before each pass.
             "fp16": {"enabled": options.precision == "fp16", "loss_scale": 1.0},
             "bf16": {"enabled": options.precision == "bf16", "check_grad_overflow": True},
@@ -95,24 +124,9 @@ class ZeroEngine(Engine):
             # In a list, since ZeRO-3's hooks search any other kind of result for tensors.
             return self._engine(lambda model: [run(model)])[0]
 
-    def _in_step(self, function: Forward, model: nn.Module) -> Any:
-        """ZeRO-3 gathers weights in each call of the model, so a rank that is done repeats its last one."""
-        calls: list[Any] = []
-
-        def any_rank_calls(calling: bool) -> bool:
-            return bool(self.world.sum_on_host(torch.tensor(int(calling))))
-
-        def announce(_: nn.Module, arguments: Any, keywords: Any) -> None:
-            calls[:] = arguments, keywords
-            any_rank_calls(True)
-
-        with model.register_forward_pre_hook(announce, prepend=True, with_kwargs=True):
-            result = function(model)
-        while any_rank_calls(False):
-            model(*calls[0], **calls[1])
-        return result
-
     def refresh(self) -> None:
+        for master, working in self._frozen_masters.values():
+            working.copy_(master)
         if self._stage < 3:
             self._zero.update_lp_params()
             return
@@ -146,12 +160,13 @@ class ZeroEngine(Engine):
         return self._zero.single_partition_of_fp32_groups[group], max(offset, 0), start, stop - start
 
     def _frozen(self, name: str, shape: tuple[int, ...], parameter: Any) -> Piece:
-        """A frozen parameter has no master copy."""
-        if self._stage < 3:
-            return Piece(name, shape, parameter.detach())
-        start, count = self._partition(parameter)
-        local: Tensor = parameter.ds_tensor.detach()
-        return Piece(name, shape, local[:count], start, "sharded")
+        """DeepSpeed keeps no master of a frozen parameter, so in half precision one is kept here, on the host."""
+        start, count = self._partition(parameter) if self._stage == 3 else (0, 0)
+        working: Tensor = parameter.ds_tensor.detach()[:count] if self._stage == 3 else parameter.detach()
+        if working.dtype != torch.float32 and name not in self._frozen_masters:
+            self._frozen_masters[name] = working.to("cpu", torch.float32), working
+        master = self._frozen_masters.get(name, [working])[0]
+        return Piece(name, shape, master, start, "sharded" if self._stage == 3 else "replicated")
 
     def _partition(self, parameter: Any) -> tuple[int, int]:
         """ZeRO-3 pads each parameter to a multiple of the ranks. This leaves the padding out."""

@@ -1,5 +1,6 @@
 """torch's optimizers, with state that exists before the first step so that a checkpoint can fill it."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -14,11 +15,13 @@ _BEYOND_CORRECTION = 10**9
 
 
 class Optimizer:
-    def __init__(self, config: OptimizerConfig, model: nn.Module, rate_factor: Callable[[str], float]) -> None:
+    def __init__(
+        self, config: OptimizerConfig, masters: dict[str, nn.Parameter], rate_factor: Callable[[str], float]
+    ) -> None:
         """`rate_factor` gives a parameter's share of the learning rate, by its name."""
         self._config = config
         groups: defaultdict[tuple[float, float], list[nn.Parameter]] = defaultdict(list)
-        for name, parameter in model.named_parameters():
+        for name, parameter in masters.items():
             if parameter.requires_grad:
                 groups[rate_factor(name), config.weight_decay if parameter.ndim > 1 else 0.0].append(parameter)
         self.torch = _build(
@@ -29,6 +32,22 @@ class Optimizer:
     def set_rate(self, rate: float) -> None:
         for group in self.torch.param_groups:
             group["lr"] = rate * group["rate_factor"]
+
+    def clipped_step(self, scaled_norm: Tensor, loss_scale: float, clip: float | None) -> float:
+        """Unscale, clip, update and drop the gradients. Returns their norm; if that is not finite, nothing changes."""
+        norm = scaled_norm.item() / loss_scale
+        if math.isfinite(norm):
+            masters = [master for group in self.torch.param_groups for master in group["params"]]
+            for master in masters:
+                # An unused parameter still decays, as it does in ZeRO's flat partitions.
+                if master.grad is None:
+                    master.grad = torch.zeros_like(master)
+            factor = min((clip or math.inf) / (norm + 1e-6), 1.0) / loss_scale
+            if factor != 1:
+                torch._foreach_mul_([master.grad for master in masters], factor)
+            self.torch.step()
+        self.torch.zero_grad()
+        return norm
 
     def state_of(self, master: Tensor) -> dict[str, Tensor]:
         """The tensors kept for `master`, each of its shape. Under ZeRO, `master` is a flat partition."""

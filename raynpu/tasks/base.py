@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,8 +30,16 @@ class SampleCost:
 
     tokens: int | None = None
     flops: float | None = None
-    # Values kept for the backward pass.
-    activations: int | None = None
+    layers: int = 0
+    # Values in a layer's input, those that it keeps for the backward pass, and the part of these that is divided
+    # under tensor parallelism.
+    layer_input: int = 0
+    layer_kept: int = 0
+    layer_divided: int = 0
+
+    def activations(self, recomputed: bool, tensor_parallel: int) -> float:
+        layer = self.layer_kept - self.layer_divided * (1 - 1 / tensor_parallel)
+        return self.layers * self.layer_input + layer if recomputed else self.layers * layer
 
 
 class Task(ABC):
@@ -75,6 +83,10 @@ class Task(ABC):
         terms = [name.removeprefix("sum/") for name in sums if name.startswith("sum/")]
         return {"loss": sum(float(sums[f"sum/{term}"]) / max(int(sums[f"count/{term}"]), 1) for term in terms)}
 
+    def blocks(self, model: nn.Module) -> list[nn.Module]:
+        """The modules whose weights FSDP gathers one at a time. Every pass must call each; the rest go together."""
+        return []
+
     def fingerprint(self) -> str:
         """Tells this training data from other data, by its size and some of its samples."""
         samples = self.dataset("train") or ()
@@ -115,6 +127,21 @@ class Task(ABC):
     def _illustrate(self, run: Callable[[Any, Any], Any], sums: dict[str, Tensor], folder: Path) -> None:  # noqa: B027
         """Write files that show an evaluation. `run(function, batch)` gives `function(model, batch)` on the device."""
 
+    def _start(self) -> tuple[nn.Module, Mapping[str, Tensor]]:
+        """A new model and its first weights. Its parameters may be on the meta device, to be filled once sharded."""
+        model = self.build_model()
+        return model, {name: parameter.detach() for name, parameter in model.named_parameters()}
+
+    def _tensor_parallel_degrees(self) -> list[int]:
+        return [1]
+
+    def _check_tensor_parallel(self) -> None:
+        if self.config.engine.tensor_parallel > 1:
+            raise InputError(f"engine.tensor_parallel must be 1: task={self.config.task} has no plan for it.")
+
+    def _tensor_parallel_plan(self, model: nn.Module) -> dict[str, Any]:
+        return {}
+
     def _outline(self) -> nn.Module:
         """The model without its values, to count and compare shapes."""
         with torch.device("meta"):
@@ -138,21 +165,21 @@ class Task(ABC):
     def _compile(self, model: nn.Module, backend: str) -> None:
         model.compile(backend=backend)
 
-    def _restore(self, weights: dict[str, Tensor]) -> nn.Module:
+    def _restore(self, weights: Mapping[str, Tensor]) -> nn.Module:
         """The trained model on the CPU, ready to be used."""
         self._starts_fresh = False
         model = self.build_model()
         model.load_state_dict(weights, strict=False)
         return model.eval()
 
-    def _export(self, model: nn.Module, folder: Path) -> None:
+    def _export(self, weights: Mapping[str, Tensor], folder: Path) -> None:
         """Write the model in the form that its own library loads."""
-        safetensors.torch.save_model(model, str(folder / "model.safetensors"))
+        safetensors.torch.save_model(self._restore(weights), str(folder / "model.safetensors"))
 
     def _keep_with_run(self, folder: Path) -> None:  # noqa: B027
         """Write the files that the run's checkpoints cannot be used without."""
 
-    def _sample(self, model: nn.Module) -> str | None:
+    def _sample(self, weights: Mapping[str, Tensor]) -> str | None:
         """Something that the model has made, for the end of the job."""
         return None
 
@@ -161,5 +188,5 @@ class Task(ABC):
         """The config layer for a model that raynpu did not write."""
         raise InputError(f"{source} was not written by raynpu.")
 
-    def _pretrained_weights(self, source: str) -> dict[str, Tensor]:
+    def _pretrained_weights(self, source: str) -> Mapping[str, Tensor]:
         return safetensors.torch.load_file(Path(source, "model.safetensors"))

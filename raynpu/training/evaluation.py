@@ -60,7 +60,7 @@ def _sums(task: Task, replica: Replica, link: Link) -> dict[str, Tensor] | None:
                 for name, value in _on_device(replica, task.evaluate, micro_batch.data).items():
                     wide = value.cpu().to(torch.float64 if value.is_floating_point() else torch.int64)
                     total = totals.setdefault(name, torch.zeros_like(wide))
-                    if micro_batch.samples:
+                    if micro_batch.samples and world.tensor_rank == 0:
                         total += wide
             if world.start_sum(torch.tensor([int(link.stop_requested)])).result()[0]:
                 return None

@@ -34,7 +34,7 @@ def describe(error: BaseException, has_stepped: bool) -> dict[str, Any]:
     text = "\n".join([f"{type(error).__name__}: {str(error).strip()[:4000]}", *explain(str(error))])
     detail = "".join(traceback.format_tb(error.__traceback__, limit=-15))
     if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(text):
-        advice = "Lower train.micro_batch_size, or set engine.activation_checkpointing=true or engine.name=deepspeed."
+        advice = "Lower train.micro_batch_size, or set engine.activation_checkpointing=true or engine.name=fsdp."
         return {"cause": "memory", "text": f"Out of memory. {advice}\n{text}", "repeats": not has_stepped}
     if isinstance(error, RuntimeError) and _LOST_PEER.search(text):
         return {"cause": "peer", "text": text, "detail": detail}

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Mapping
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from raynpu.accelerators.kernels import Kernels
 from raynpu.checkpoint.manifest import DamagedCheckpoint, Manifest, Progress, read_manifest
@@ -17,7 +18,7 @@ from raynpu.config.validation import validate
 from raynpu.data.layout import BatchLayout
 from raynpu.data.order import derive_seed
 from raynpu.distributed.world import World
-from raynpu.engines.base import Engine, EngineOptions, Replica, create_engine
+from raynpu.engines.base import Engine, EngineOptions, Replica, create_engine, create_replica
 from raynpu.errors import InputError
 from raynpu.storage import Location
 from raynpu.tasks import section_types, task_class
@@ -39,15 +40,17 @@ def train(worker: Worker) -> dict[str, Any]:
         raise InputError(f"The training data on node {worker.seat.node} differs from the driver's.")
     task.config = in_steps(task.config, len(task.dataset("train") or ()))
     task._starts_fresh = not task.config.train.init_from
-    engine = create_engine(*_prepare(worker, task, arguments.deepspeed_tuning))
+    model, options, initial = _prepare(worker, task, arguments.deepspeed_tuning)
+    engine = create_engine(model, options)
     average = Average(engine)
     worker.link.mark("restore", slow=True)
     resumed = _resume(worker, engine, average, run, arguments.checkpoints)
-    if resumed is None and task.config.train.init_from:
-        if not arguments.init_from:
+    if resumed is None:
+        if task.config.train.init_from and not arguments.init_from:
             raise InputError("Every checkpoint is damaged, and train.init_from no longer opens.")
-        _load_weights(engine, task, **arguments.init_from)
+        _load_weights(engine, task, initial, **arguments.init_from or {})
         average.restart()
+    del initial
     if worker.seat.device == "npu" and worker.seat.local_rank == 0:
         _report_telemetry(worker)
     trainer = Trainer(worker, task, engine, average, run, arguments, resumed.progress if resumed else Progress())
@@ -58,8 +61,10 @@ def score(worker: Worker) -> dict[str, Any]:
     arguments = worker.job.arguments
     run, task = _run_folder(worker, arguments["lease"]), _open_task(worker)
     task._starts_fresh = False
-    replica = Replica(*_prepare(worker, task, {}))
-    _load_weights(replica, task, **arguments["weights"])
+    model, options, initial = _prepare(worker, task, {})
+    replica = create_replica(model, options)
+    _load_weights(replica, task, initial, **arguments["weights"])
+    del initial
     return {"metrics": evaluate(task, replica, worker.link, run, arguments["step"])}
 
 
@@ -81,7 +86,9 @@ def _open_task(worker: Worker) -> Task:
     return task
 
 
-def _prepare(worker: Worker, task: Task, deepspeed_tuning: dict[str, Any]) -> tuple[nn.Module, EngineOptions]:
+def _prepare(
+    worker: Worker, task: Task, deepspeed_tuning: dict[str, Any]
+) -> tuple[nn.Module, EngineOptions, Mapping[str, Tensor]]:
     config, accelerator = task.config, worker.accelerator
     precision = accelerator.precision(config.engine)
     if config.engine.stage and "steps" in worker.job.arguments:
@@ -91,7 +98,8 @@ def _prepare(worker: Worker, task: Task, deepspeed_tuning: dict[str, Any]) -> tu
     world = worker.world
     worker.link.mark("building the model", slow=True)
     accelerator.seed(derive_seed("weights", config.run.seed))
-    model = task.build_model().train()
+    model, initial = task._start()
+    model.train()
     kernels = accelerator.kernels(precision, worker.link.warn) if task._uses_kernels else Kernels()
     worker.cleanup.enter_context(task._tuned(model, kernels))
     if config.engine.activation_checkpointing:
@@ -101,10 +109,20 @@ def _prepare(worker: Worker, task: Task, deepspeed_tuning: dict[str, Any]) -> tu
     peak_tflops = config.cluster.peak_tflops or accelerator.known_peak_tflops(precision)
     worker.announce(precision=precision, fused_ops=kernels.names(), peak_tflops=peak_tflops)
     layout = BatchLayout(config.train.batch_size, world.dp_size, config.train.micro_batch_size)
-    return model, EngineOptions(config, world, precision, layout, task._rate_factor, deepspeed_tuning)
+    plan = task._tensor_parallel_plan(model) if world.tensor_parallel > 1 else {}
+    options = EngineOptions(
+        config, world, precision, layout, task._rate_factor, deepspeed_tuning, task.blocks(model), plan
+    )
+    return model, options, initial
 
 
-def _load_weights(replica: Replica, task: Task, checkpoint: str | None, pretrained: str | None) -> None:
+def _load_weights(
+    replica: Replica,
+    task: Task,
+    initial: Mapping[str, Tensor],
+    checkpoint: str | None = None,
+    pretrained: str | None = None,
+) -> None:
     if checkpoint:
         folder = Location.parse(checkpoint)
         manifest = read_manifest(folder)
@@ -112,14 +130,13 @@ def _load_weights(replica: Replica, task: Task, checkpoint: str | None, pretrain
             raise InputError(f"{damage}.")
         fill_with_weights(replica.weights(), folder, manifest)
     else:
-        given = task._pretrained_weights(str(pretrained))
+        given = task._pretrained_weights(pretrained) if pretrained else {}
         for piece in replica.weights():
-            if (whole := given.get(piece.name.removeprefix("model/"))) is not None:
+            name = piece.name.removeprefix("model/")
+            if (whole := (given if name in given else initial).get(name)) is not None:
                 if tuple(whole.shape) != piece.shape:
-                    raise InputError(
-                        f"{pretrained} does not fit this model: {piece.name} is {list(whole.shape)} there."
-                    )
-                piece.data.copy_(whole.flatten()[piece.start : piece.start + piece.data.numel()].view(piece.data.shape))
+                    raise InputError(f"{pretrained} does not fit this model: {name} is {list(whole.shape)} there.")
+                piece.copy_whole(whole)
     replica.refresh()
 
 

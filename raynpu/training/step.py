@@ -44,6 +44,8 @@ class Stepper:
     def __init__(self, task: Task, engine: Engine, link: Link, batches: Iterator[list[MicroBatch]]) -> None:
         self._task, self._engine, self._link, self._batches = task, engine, link, batches
         self._world, self._accelerator = engine.world, engine.world.accelerator
+        # A tensor-parallel group's samples count once.
+        self._is_counted = self._world.tensor_rank == 0
         self._upcoming = self._load()
 
     def run(self, step: int, loss_scale: float, flags: Callable[[], list[bool]], skip: bool, slow: bool) -> StepResult:
@@ -66,7 +68,7 @@ class Stepper:
             forward_spans.append(span)
         self._link.mark("update", slow)
         raised = self._accelerator.to_device(torch.tensor(flags(), dtype=torch.float32))
-        totals = self._world.start_sum(torch.cat([local_loss, raised]))
+        totals = self._world.start_sum(torch.cat([local_loss * self._is_counted, raised]))
         totals.fetch()
         if self._upcoming:
             self._upcoming.counts.fetch()
@@ -83,7 +85,7 @@ class Stepper:
         terms = sorted(counted[0])
         real = [counts for counts, micro_batch in zip(counted, micro_batches, strict=True) if micro_batch.samples]
         local = torch.tensor([sum(int(counts[term]) for counts in real) for term in terms], dtype=torch.int64)
-        return _Batch(micro_batches, terms, self._world.start_sum(local))
+        return _Batch(micro_batches, terms, self._world.start_sum(local * self._is_counted))
 
     def _accumulate(
         self, micro_batch: MicroBatch, step: int, weights: dict[str, float], loss_scale: float, last: bool

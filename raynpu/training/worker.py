@@ -82,7 +82,7 @@ class Worker:
         )
         if self.seat.device == "npu":
             patience_s = max(patience_s, environment.group_timeout_s(os.environ))
-        world = World(self.seat, self.accelerator, store, patience_s)
+        world = World(self.seat, self.accelerator, store, patience_s, self.config.engine.tensor_parallel)
         self.cleanup.push(lambda failed, *_: world.close(wait=not failed))
         self.link.count_collectives = world.collectives_started
         return world

@@ -87,8 +87,8 @@ def test_what_is_left_out_takes_neox_s_defaults(converted):
     [
         ({"hiden_dropout": 0}, "hiden_dropout is not a GPT-NeoX key.*Did you mean hidden_dropout"),
         ({"warmup": "long"}, "neox.yml: warmup should be a valid number"),
-        ({"model_parallel_size": 2}, "tensor parallelism"),
-        ({"zero_optimization": {"offload_optimizer": {"device": "cpu"}}}, "does not offload"),
+        ({"model_parallel_size": 3}, "not a multiple of .*model_parallel_size=3"),
+        ({"zero_optimization": {"offload_optimizer": {"device": "nvme"}}}, "device should be 'cpu' or 'none'"),
         ({"attention_config": [[["mamba"], 2]]}, "mamba layers"),
         ({"moe_num_experts": 4}, "dense transformers"),
         ({"pos_emb": "alibi"}, "pos_emb=alibi"),
@@ -101,6 +101,17 @@ def test_what_is_left_out_takes_neox_s_defaults(converted):
 def test_a_refusal_gives_its_reason(converted, keys, said):
     with pytest.raises(InputError, match=said):
         converted(keys)
+
+
+def test_model_parallelism_and_offload_are_mapped(converted):
+    batch = {"train_micro_batch_size_per_gpu": 3, "zero_optimization": {"stage": 1, "cpu_offload": True}}
+    plain, split = converted(batch), converted(batch | {"model_parallel_size": 2})
+    assert (plain["engine.name"], plain["engine.offload_optimizer"], plain["train.batch_size"]) == (
+        "deepspeed",
+        True,
+        12,
+    )
+    assert (split["engine.name"], split["engine.tensor_parallel"], split["train.batch_size"]) == ("fsdp", 2, 6)
 
 
 def test_an_ambiguous_precision_must_be_chosen(converted):

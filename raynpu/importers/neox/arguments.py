@@ -77,6 +77,9 @@ class Arguments(BaseModel):
     hysteresis: int = Field(2, alias="fp16.hysteresis")
     min_loss_scale: float = Field(1, alias="fp16.min_loss_scale")
     zero_stage: int = Field(0, alias="zero_optimization.stage")
+    cpu_offload: bool = Field(False, alias="zero_optimization.cpu_offload")
+    optimizer_device: Literal["cpu", "none"] = Field("none", alias="zero_optimization.offload_optimizer.device")
+    parameter_device: Literal["cpu", "none"] = Field("none", alias="zero_optimization.offload_param.device")
     checkpoint_activations: bool = False
 
     data_impl: Literal["mmap", "infer"] = "infer"

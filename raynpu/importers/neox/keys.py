@@ -15,6 +15,7 @@ IGNORED = {
     "raynpu has its own logs, in the run folder and MLflow": "steps_per_print wall_clock_breakdown log_grad_norm "
     "log_dir tensorboard_dir use_wandb wandb_* use_comet comet_* comment deepspeed_extra_args.comms_logger.*",
     "profiling is set with profile.steps": "profile* memory_profiling*",
+    "raynpu sizes and pins offloaded memory itself": "zero_optimization.offload_*.*",
     "raynpu starts the workers": "hostfile launcher deepspeed_slurm",
     "checkpoints are verified by checksum": "checkpoint_validation_with_forward_pass",
     "`raynpu generate` takes its own options": "text_gen_type maximum_tokens temperature top_p top_k recompute "
@@ -30,7 +31,6 @@ REFUSED = {
     "raynpu has no fp8": "te_fp8_*",
     "raynpu has no 8-bit optimizer": "use_bnb_optimizer",
     "raynpu has no muP": "use_mup mup_* coord_check",
-    "raynpu does not offload": "zero_optimization.cpu_offload zero_optimization.offload_*",
     "raynpu reads no NeoX checkpoint; convert it with NeoX's tools/ckpts/convert_neox_to_hf.py, and set "
     "train.init_from": "finetune override_lr_scheduler",
     "raynpu does not weigh by documents; state train_data_weights": "weight_by_num_documents",

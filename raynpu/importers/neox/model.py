@@ -123,7 +123,7 @@ def _vocabulary(neox: Arguments, overrides: dict[str, Any], notes: list[str]) ->
             notes.append("Ignored make_vocab_size_divisible_by: raynpu pads to 128, or to model.config.vocab_size.")
         return None
     notes.append(f"No tokenizer file is named, so the vocabulary is {neox.tokenizer_type}'s usual {usual:,}, padded.")
-    return _rounded_up(usual, neox.make_vocab_size_divisible_by)
+    return _rounded_up(usual, neox.make_vocab_size_divisible_by * neox.model_parallel_size)
 
 
 def _rounded_up(value: int, multiple: int) -> int:

@@ -61,7 +61,7 @@ def training_settings(neox: Arguments, devices: int, overrides: dict[str, Any], 
     return {
         "run": {"storage": neox.save, "seed": neox.seed},
         "cluster.workers": devices,
-        "engine": _engine(neox, overrides),
+        "engine": _engine(neox, overrides, notes),
         "train": {
             "steps": neox.train_iters,
             "batch_size": batch_size,
@@ -82,26 +82,23 @@ def training_settings(neox: Arguments, devices: int, overrides: dict[str, Any], 
 
 
 def _batch_size(neox: Arguments, devices: int, notes: list[str]) -> int | None:
-    if neox.model_parallel_size > 1:
-        raise InputError(
-            f"model_parallel_size={neox.model_parallel_size} needs tensor parallelism, which raynpu does not have.\n"
-            f"Set it to 1, divide --devices by {neox.model_parallel_size} for the same batch, and use ZeRO-3."
-        )
     if neox.global_num_gpus not in (None, devices):
         raise InputError(f"global_num_gpus={neox.global_num_gpus} contradicts --devices {devices}.")
     stages = max(neox.pipe_parallel_size, 1)
-    if devices % stages:
-        raise InputError(f"--devices {devices} is not a multiple of pipe_parallel_size={stages}.")
+    copies, rest = divmod(devices, stages * neox.model_parallel_size)
+    if rest:
+        sizes = f"pipe_parallel_size={stages} times model_parallel_size={neox.model_parallel_size}"
+        raise InputError(f"--devices {devices} is not a multiple of {sizes}.")
     if stages > 1:
-        notes.append("pipe_parallel_size only sets the batch. If the model no longer fits, use engine.zero_stage=3.")
+        notes.append("pipe_parallel_size only sets the batch. If the model no longer fits, use engine.name=fsdp.")
     micro, accumulation = neox.train_micro_batch_size_per_gpu, neox.gradient_accumulation_steps
-    product = micro and micro * (accumulation or 1) * devices // stages
+    product = micro and micro * (accumulation or 1) * copies
     if product and accumulation and neox.train_batch_size not in (None, product):
         raise InputError(f"train_batch_size={neox.train_batch_size}, and --devices {devices} gives {product}.")
     return neox.train_batch_size or product
 
 
-def _engine(neox: Arguments, overrides: dict[str, Any]) -> dict[str, Any]:
+def _engine(neox: Arguments, overrides: dict[str, Any], notes: list[str]) -> dict[str, Any]:
     signs = {
         "fp16": neox.fp16 or neox.precision == "fp16",
         "bf16": neox.bf16 or "bfloat16" in (neox.precision, neox.fp16_type),
@@ -119,12 +116,24 @@ def _engine(neox: Arguments, overrides: dict[str, Any]) -> dict[str, Any]:
         "loss_scale_hysteresis": neox.hysteresis,
     }
     return {
-        "name": "deepspeed" if stage else "ddp",
-        "zero_stage": stage or None,
+        **_layout(neox, stage, notes),
         "precision": precision,
         "activation_checkpointing": neox.checkpoint_activations,
         **(scaling if precision == "fp16" else {}),
     }
+
+
+def _layout(neox: Arguments, stage: int, notes: list[str]) -> dict[str, Any]:
+    offload = {
+        "offload_optimizer": bool(stage) and (neox.cpu_offload or neox.optimizer_device == "cpu"),
+        "offload_parameters": stage == 3 and neox.parameter_device == "cpu",
+    }
+    if neox.model_parallel_size > 1:
+        dropped = " and offload" if any(offload.values()) else ""
+        notes.append(f"model_parallel_size needs engine.name=fsdp, which takes the place of ZeRO{dropped}.")
+        return {"name": "fsdp", "tensor_parallel": neox.model_parallel_size}
+    chosen = {name: True for name, is_on in offload.items() if is_on}
+    return {"name": "deepspeed", "zero_stage": stage, **chosen} if stage else {"name": "ddp"}
 
 
 def _optimizer(neox: Arguments, overrides: dict[str, Any]) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -16,20 +16,20 @@ from torch import Tensor, nn
 from raynpu.accelerators.kernels import Kernels
 from raynpu.config.schema import Config
 from raynpu.data.loader import Samples
+from raynpu.distributed.unfilled import give_values, unfilled_parameters
 from raynpu.errors import InputError
 from raynpu.tasks.base import SampleCost, Task
-from raynpu.tasks.lm import pretrained, schema, scores
+from raynpu.tasks.lm import export, parallel, pretrained, schema, scores
 from raynpu.tasks.lm.chunked_loss import LossHead, fusable_row_loss, plain_row_loss, score
 from raynpu.tasks.lm.corpus import Parts
 from raynpu.tasks.lm.families import transformers_config
 from raynpu.tasks.lm.generation import Sampling, continue_tokens
-from raynpu.tasks.lm.initialization import initialize
+from raynpu.tasks.lm.initialization import check_output_layers, initial_weights
 from raynpu.tasks.lm.tokenizer import load_tokenizer
 from raynpu.tasks.lm.tuning import tune
 from raynpu.tasks.lm.windows import IGNORED, Scored
 
 _ARCHITECTURE = ("num_attention_heads", "num_key_value_heads", "use_parallel_residual", "tie_word_embeddings")
-_MOST_PARAMETERS_TO_SAMPLE = 200_000_000
 
 
 class LanguageModelTask(Task):
@@ -47,10 +47,10 @@ class LanguageModelTask(Task):
         self._parts = Parts(config.data, config.eval, self.tokenizer, vocabulary)
 
     def build_model(self) -> nn.Module:
-        config = copy.deepcopy(self.model_config)
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
-        initialize(model, self.config.model)
-        return model
+        return self._restore(self._start()[1]).train()
+
+    def blocks(self, model: nn.Module) -> list[nn.Module]:
+        return parallel.blocks_of(model)
 
     def dataset(self, split: str) -> Samples | None:
         return self._parts.get(split)
@@ -92,11 +92,32 @@ class LanguageModelTask(Task):
 
     def _outline(self) -> nn.Module:
         try:
-            outline = super()._outline()
+            with torch.device("meta"):
+                outline = self._unfilled()
             self._check_rotary_width(outline)
         except (ValueError, TypeError, KeyError, RuntimeError, AssertionError) as error:
             raise InputError(f"model.config does not build a {self.config.model.family}: {error!r}") from None
+        check_output_layers(outline, self.config.model)
         return outline
+
+    def _unfilled(self) -> Any:
+        config = copy.deepcopy(self.model_config)
+        with unfilled_parameters(), transformers.initialization.no_init_weights():
+            model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
+        model.tie_weights()
+        return model
+
+    def _start(self) -> tuple[nn.Module, Mapping[str, Tensor]]:
+        return self._unfilled(), initial_weights(self._unfilled(), self.config.model, self.config.run.seed)
+
+    def _tensor_parallel_degrees(self) -> list[int]:
+        return parallel.degrees(self.model_config)
+
+    def _check_tensor_parallel(self) -> None:
+        parallel.check_degree(self.model_config, self.config.engine.tensor_parallel)
+
+    def _tensor_parallel_plan(self, model: nn.Module) -> dict[str, Any]:
+        return parallel.tensor_parallel_plan(model)
 
     def _check_rotary_width(self, outline: nn.Module) -> None:
         config = self.model_config
@@ -120,11 +141,12 @@ class LanguageModelTask(Task):
             for parameter in module.parameters(recurse=False)
             if parameter.ndim > 1 and not isinstance(module, nn.Embedding)
         )
-        block = 10 * width + 3 * (getattr(config, "intermediate_size", None) or 4 * width)
-        kept = layers * width + block if self.config.engine.activation_checkpointing else layers * block
+        # Queries, keys, values, attention's result, and the feed-forward block's inner values.
+        is_gated = any(hasattr(module, "gate_proj") for module in outline.modules())
+        divided = 6 * width + (4 if is_gated else 2) * (getattr(config, "intermediate_size", None) or 4 * width)
         has_experts = any(parameter.ndim > 2 for parameter in outline.parameters())
         flops = None if has_experts else tokens * (6 * weights + 12 * layers * width * tokens)
-        return SampleCost(tokens, flops, tokens * kept)
+        return SampleCost(tokens, flops, layers, tokens * width, tokens * (4 * width + divided), tokens * divided)
 
     def _checkpoint_activations(self, model: Any) -> None:
         if not model.supports_gradient_checkpointing:
@@ -143,16 +165,16 @@ class LanguageModelTask(Task):
         if isinstance(head, LossHead) and head.row_loss is plain_row_loss:
             head.row_loss = torch.compile(fusable_row_loss, backend=backend, dynamic=False)
 
-    def _restore(self, weights: dict[str, Tensor]) -> nn.Module:
-        with transformers.initialization.no_init_weights():
-            model: Any = self.build_model()
-        model.load_state_dict(weights, strict=False, assign=True)
-        model.tie_weights()
+    def _restore(self, weights: Mapping[str, Tensor]) -> nn.Module:
+        model = self._unfilled()
+        for name, parameter in model.named_parameters():
+            give_values(parameter, weights[name])
+        for name, buffer in model.named_buffers():
+            buffer.copy_(weights.get(name, buffer))
         return model.eval()
 
-    def _export(self, model: Any, folder: Path) -> None:
-        transformers.utils.logging.disable_progress_bar()
-        model.save_pretrained(folder)
+    def _export(self, weights: Mapping[str, Tensor], folder: Path) -> None:
+        export.save(self._outline(), weights, folder)
         self.tokenizer.save(str(folder))
 
     def _keep_with_run(self, folder: Path) -> None:
@@ -163,21 +185,16 @@ class LanguageModelTask(Task):
     def _pretrained_config(cls, source: str) -> dict[str, Any]:
         return pretrained.config_layer(source)
 
-    def _pretrained_weights(self, source: str) -> dict[str, Tensor]:
-        given, needed = pretrained.weights(source), self._outline().state_dict()
-        for name in sorted(given.keys() | needed.keys()):
-            there, here = (list(known[name].shape) if name in known else "absent" for known in (given, needed))
-            if there != here:
-                raise InputError(f"{source} does not fit this model: {name} is {there} there and {here} here.")
-        return given
+    def _pretrained_weights(self, source: str) -> Mapping[str, Tensor]:
+        return pretrained.weights(source, self._outline())
 
-    def _sample(self, model: Any) -> str | None:
+    def _sample(self, weights: Mapping[str, Tensor]) -> str | None:
         evaluation = self.config.eval
         held_out = self._parts.streams(evaluation.split) if evaluation.enabled else []
         source = (held_out or self._parts.streams("train"))[0]
         prompt = [int(token) for token in source.tokens[:16]]
         unknown_tokenizer = self.tokenizer.is_bytes and source.tokens.itemsize > 1
-        if unknown_tokenizer or model.num_parameters() > _MOST_PARAMETERS_TO_SAMPLE:
+        if unknown_tokenizer:
             return None
-        count = 200 if self.tokenizer.is_bytes else 50
+        model, count = self._restore(weights), 200 if self.tokenizer.is_bytes else 50
         return self.tokenizer.decode(prompt + continue_tokens(model, self.tokenizer, prompt, Sampling(count)))

@@ -58,24 +58,35 @@ def _head_is_separable(model: Any, transform: Callable[[Tensor], Tensor] | None)
     head = model.get_output_embeddings()
     if type(head) is not nn.Linear or model.base_model is model:
         return False
-    tokens = torch.arange(2)[None]
+    if model.config.model_type in _KNOWN_FAMILIES and "forward" not in vars(model):
+        return True
+    inputs = {"input_ids": torch.arange(2)[None], "use_cache": False}
     # A new model's logits are too small for a cap to show.
     large = torch.linspace(-100, 100, 2 * head.out_features).view(1, 2, -1)
     seen = []
 
-    def replace_output(_: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
-        seen.append(inputs[0])
+    def replace_output(_: nn.Module, arguments: tuple[Tensor], output: Tensor) -> Tensor:
+        seen.append(arguments[0])
         return large.clone()
 
     with torch.no_grad(), head.register_forward_hook(replace_output):
-        logits = model.eval()(input_ids=tokens, use_cache=False).logits
-        hidden = model.base_model(input_ids=tokens, use_cache=False)[0]
+        logits = _call_with_stand_ins(model.eval(), inputs).logits
+        hidden = _call_with_stand_ins(model.base_model, inputs)[0]
     model.train()
     expected = transform(large) if transform else large
     return all(
         got.shape == wanted.shape and torch.allclose(got, wanted, rtol=1e-4, atol=1e-5)
         for got, wanted in ((logits, expected), (seen[0] if seen else large, hidden))
     )
+
+
+def _call_with_stand_ins(module: nn.Module, inputs: dict[str, Any]) -> Any:
+    """The parameters may have no values yet. One repeated row stands in for each, and takes no memory."""
+    rows = {
+        name: torch.linspace(-0.02, 0.03, (p.shape or [1])[-1]).expand(p.shape or [1])
+        for name, p in module.named_parameters()
+    }
+    return torch.func.functional_call(module, rows, (), inputs)
 
 
 def _with_rms_norm(kernel: Callable[[Tensor, Tensor, float], Tensor]) -> Callable[..., Tensor]:

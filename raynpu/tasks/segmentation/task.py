@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -188,5 +188,6 @@ class SegmentationTask(Task):
             predicted = run(self.predict, torch.from_numpy(np.array(image)))
             reports.comparison(image, truth, predicted, self.layout.colors).save(folder / f"overlay-{index}.png")
 
-    def _export(self, model: Any, folder: Path) -> None:
+    def _export(self, weights: Mapping[str, Tensor], folder: Path) -> None:
+        model: Any = self._restore(weights)
         models.export(model, self.config.model, len(self.classes), schema.as_pair(self.config.data.crop_size), folder)

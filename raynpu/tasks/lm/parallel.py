@@ -1,0 +1,67 @@
+"""Where a transformers model can be cut: into blocks for FSDP, and by heads and hidden units for tensor parallelism."""
+
+import math
+from typing import Any
+
+from torch import nn
+
+from raynpu.errors import InputError
+
+# For each family: its attention module, the layers that are cut by their outputs, and those cut by their inputs.
+# GPT-NeoX lays its fused weight out head by head, so a plain cut keeps each head's query, key and value together.
+_NEOX = ("attention", ["attention.query_key_value", "mlp.dense_h_to_4h"], ["attention.dense", "mlp.dense_4h_to_h"])
+_LLAMA = (
+    "self_attn",
+    ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "mlp.gate_proj", "mlp.up_proj"],
+    ["self_attn.o_proj", "mlp.down_proj"],
+)
+_PLANS = {"gpt_neox": _NEOX, "llama": _LLAMA, "mistral": _LLAMA, "qwen2": _LLAMA}
+_DIVIDED = ("num_attention_heads", "num_key_value_heads", "intermediate_size")
+
+
+def blocks_of(model: Any) -> list[nn.Module]:
+    kinds = model._no_split_modules or ()
+    layers = [module for module in model.modules() if type(module).__name__ in kinds]
+    ends = [model.get_input_embeddings(), model.get_output_embeddings()]
+    is_tied = None in ends or ends[0].weight is ends[1].weight
+    # Inner blocks come before those that hold them.
+    return layers[::-1] if is_tied else [*layers[::-1], *ends]
+
+
+def degrees(config: Any) -> list[int]:
+    """The degrees of tensor parallelism that the model allows."""
+    common = math.gcd(*_sizes(config).values()) if config.model_type in _PLANS else 1
+    return [degree for degree in range(1, common + 1) if common % degree == 0]
+
+
+def check_degree(config: Any, degree: int) -> None:
+    if degree in degrees(config):
+        return
+    if config.model_type not in _PLANS:
+        raise InputError(
+            f"engine.tensor_parallel={degree}: model.family={config.model_type} has no plan for it, so only 1 works. "
+            f"These have one: {', '.join(_PLANS)}."
+        )
+    name, size = next((name, size) for name, size in _sizes(config).items() if size % degree)
+    raise InputError(
+        f"engine.tensor_parallel={degree} does not divide model.config.{name}={size}. "
+        f"This model allows {', '.join(map(str, degrees(config)))}."
+    )
+
+
+def tensor_parallel_plan(model: Any) -> dict[str, Any]:
+    from torch.distributed.tensor import Replicate
+    from torch.distributed.tensor.parallel import ColwiseParallel, PrepareModuleInput, RowwiseParallel
+
+    attention, by_outputs, by_inputs = _PLANS[model.config.model_type]
+    plan: dict[str, Any] = dict.fromkeys(by_outputs, ColwiseParallel()) | dict.fromkeys(by_inputs, RowwiseParallel())
+    if len(by_outputs) > len(by_inputs):
+        # Layers that share an input then add up its gradient before one reduction, instead of making one each.
+        named, whole = {"hidden_states": Replicate()}, Replicate()
+        plan[attention] = PrepareModuleInput(input_kwarg_layouts=named, desired_input_kwarg_layouts=named)
+        plan["mlp"] = PrepareModuleInput(input_layouts=whole, desired_input_layouts=whole)
+    return {f"{model.base_model_prefix}.layers.*.{name}": style for name, style in plan.items()}
+
+
+def _sizes(config: Any) -> dict[str, int]:
+    return {name: getattr(config, name) for name in _DIVIDED if getattr(config, name, None)}
