@@ -6,7 +6,7 @@ CANN ?= $(ASCEND_HOME_PATH)$(wildcard /usr/local/Ascend/cann /usr/local/Ascend/a
 TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 INSTALLED := .venv/installed-$(if $(CANN),npu,default)
 
-.PHONY: install run test test-quick lint references docs
+.PHONY: install run test test-quick bench lint references docs
 
 install: $(INSTALLED)
 
@@ -29,6 +29,9 @@ test: install
 
 test-quick: install
 	$(BIN)/pytest -m 'not slow' $(ARGS)
+
+bench: install
+	$(BIN)/python -m benchmarks $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

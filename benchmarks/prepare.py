@@ -4,7 +4,6 @@ Needs RAYNPU_TEST_DATA. The corpus is the Megatron sample's web text, repeated, 
 """
 
 import json
-import os
 import struct
 import subprocess
 import tempfile
@@ -16,6 +15,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
+from benchmarks.contest import data_folder
 from raynpu.tasks.lm import megatron
 from raynpu.tasks.lm.tokenizer import load_tokenizer
 from tests.runs import TINY_LM, Run, descendants, overrides, raynpu_command, run_raynpu
@@ -86,7 +86,7 @@ def seconds_to_first_step(folder, tokens):
 
 
 def main():
-    sample = Path(os.environ["RAYNPU_TEST_DATA"], "megatron")
+    sample = data_folder() / "megatron"
     vocabulary = str(sample / "gpt2-tiny-vocab.json")
     tokenizer = load_tokenizer(vocabulary)
     tokens = megatron.open_pair(str(sample / "meg-gpt2-openwebtext_text_document")).tokens

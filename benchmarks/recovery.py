@@ -4,26 +4,19 @@ import json
 import os
 import signal
 import statistics
-import sys
 import tempfile
 import time
 from pathlib import Path
 
 import psutil
 
-from tests.runs import ROOT, Run, background, overrides, raynpu_command, wait_until
+from benchmarks.contest import shakespeare
+from benchmarks.throughput import Work
+from tests.runs import ROOT, Run, background, wait_until
 from tests.services import RayCluster
 
 KILLS = 3
-RECIPE = {
-    "model.config": {"hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4},
-    "data": {"train": "builtin://python-docs", "seq_len": 64},
-    "train": {"steps": 10**6, "batch_size": 8},
-    "checkpoint.every": 20,
-    "log.every": 1,
-    "cluster.workers": 2,
-    "recovery.max_failures": None,
-}
+MODEL = {"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 2, "num_attention_heads": 4}
 
 
 def measure(job, run, victim):
@@ -43,13 +36,15 @@ def measure(job, run, victim):
 
 
 def main():
-    with tempfile.TemporaryDirectory() as name, RayCluster("--num-cpus=2") as cluster:
+    with tempfile.TemporaryDirectory() as name, RayCluster("--num-cpus=2", env={"PYTHONPATH": str(ROOT)}) as cluster:
         folder, times = Path(name), {}
-        plain = [sys.executable, ROOT / "benchmarks/peers/ray_train.py", folder / "plain"]
-        with background(plain, folder / "log", cluster.env) as job:
+        work = Work("gpt_neox", MODEL | {"vocab_size": 256}, 0, 10**6, 1, shakespeare(), seq_len=64)
+        (folder / "plain").mkdir()
+        plain, _ = work.peer("ray_train", under_torchrun=False)
+        with background(plain(folder / "plain"), folder / "log", cluster.env) as job:
             times["plain Ray Train"] = measure(job, Run(folder / "plain"), lambda pid: pid)
-        ours = raynpu_command("train", *overrides(RECIPE, {"run": {"name": "ours", "storage": name}}))
-        with background(ours, folder / "log", cluster.env) as job:
+        ours, _ = work.ours({"checkpoint.every": 50, "recovery.max_failures": None})
+        with background(ours(folder / "ours"), folder / "log", cluster.env) as job:
             run = Run(folder / "ours")
             times["raynpu, the training process"] = measure(job, run, lambda pid: pid)
             times["raynpu, the Ray worker above it"] = measure(

@@ -190,7 +190,7 @@ class TestDeepSpeedJson:
         engine = load(real("offload")).engine
         assert (engine.stage, engine.offload_optimizer, engine.offload_parameters) == (3, True, True)
         file = write(json.dumps({"zero_optimization": {"stage": 3, "offload_param": {"device": "nvme"}}}), "ds.json")
-        with pytest.raises(InputError, match="device=nvme .* host memory only"):
+        with pytest.raises(InputError, match=r"device=nvme .* host memory only"):
             load(f"engine.deepspeed_config={file}")
 
     def test_accumulation_needs_the_worker_count(self, write):

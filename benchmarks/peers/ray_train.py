@@ -1,28 +1,19 @@
 """Ray Train as its documentation teaches it, with restarts from the last reported checkpoint."""
 
-import json
 import os
-import sys
 import tempfile
-import time
 from pathlib import Path
 
 import ray.train
 import ray.train.torch
 import torch
 
-
-def log(path, **fields):
-    with open(path, "a") as file:
-        file.write(json.dumps({"time": time.time(), **fields}) + "\n")
+from benchmarks.peers.common import append, batches, language_model, log, settings
 
 
 def loop(config):
-    from transformers import GPTNeoXConfig, GPTNeoXForCausalLM
-
-    folder, rank = Path(config["folder"]), ray.train.get_context().get_world_rank()
-    sizes = {"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 2, "num_attention_heads": 4}
-    model = GPTNeoXForCausalLM(GPTNeoXConfig(vocab_size=256, max_position_embeddings=64, **sizes))
+    job, rank = config["job"], ray.train.get_context().get_world_rank()
+    model = language_model(job)
     optimizer, first = torch.optim.AdamW(model.parameters(), fused=True), 1
     if checkpoint := ray.train.get_checkpoint():
         with checkpoint.as_directory() as saved:
@@ -31,14 +22,14 @@ def loop(config):
         optimizer.load_state_dict(state["optimizer"])
         first = state["step"] + 1
     wrapped = ray.train.torch.prepare_model(model)
-    log(folder / "events.jsonl", event="worker_started", rank=rank, pid=os.getpid())
-    for step in range(first, 10**6):
-        tokens = torch.randint(256, (4, 64))
-        wrapped(tokens, labels=tokens, use_cache=False).loss.backward()
+    append(Path(job.folder, "events.jsonl"), event="worker_started", rank=rank, pid=os.getpid())
+    for step, batch in zip(range(first, job.steps + 1), batches(job), strict=False):
+        loss = wrapped(**batch).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        if rank == 0:
-            log(folder / "metrics.jsonl", step=step)
+        log(job, step, loss.detach())
         if step % 50 == 0:
             with tempfile.TemporaryDirectory() as saved:
                 state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": step}
@@ -47,12 +38,13 @@ def loop(config):
 
 
 if __name__ == "__main__":
-    os.makedirs(sys.argv[1])
+    job = settings()
+    ray.init(include_dashboard=False)
     ray.train.torch.TorchTrainer(
         loop,
-        train_loop_config={"folder": sys.argv[1]},
-        scaling_config=ray.train.ScalingConfig(num_workers=2),
+        train_loop_config={"job": job},
+        scaling_config=ray.train.ScalingConfig(num_workers=job.workers),
         run_config=ray.train.RunConfig(
-            storage_path=sys.argv[1], failure_config=ray.train.FailureConfig(max_failures=-1)
+            storage_path=job.folder, failure_config=ray.train.FailureConfig(max_failures=-1)
         ),
     ).fit()

@@ -7,14 +7,14 @@ model:
   pretrained: true
   decoder: {decoder_channels: [128, 64, 48, 32, 16]}
   head_lr_factor: 5
-  loss: {cross_entropy: 1.0, dice: 1.0, class_weights: auto}
+  loss: {cross_entropy: 1.0, dice: 1.0}
 data:
   classes: [Sky, Building, Pole, Road, Pavement, Tree, SignSymbol, Fence, Car, Pedestrian, Bicyclist]
   ignore_index: 11
   crop_size: 160
   augment: {scale: [0.9, 1.6], color_jitter: 0.3}
-train: {steps: 720, batch_size: 8, ema_decay: 0.98}
+train: {steps: 1050, batch_size: 8, ema_decay: 0.98}
 optimizer: {name: adamw, lr: 1e-3, weight_decay: 0.05}
 schedule: {name: poly, warmup_steps: 20}
 eval: {every: null, flip: true, scales: [1.0, 1.5]}
-checkpoint: {every: 120}
+checkpoint: {every: 150}

@@ -187,6 +187,13 @@ class AdamWConfig(AdamConfig):
     betas: tuple[Decay, Decay] = key((0.9, 0.95), "Decay of the two moments.")
 
 
+class MuonConfig(AdamWConfig):
+    name: Literal["muon"]  # type: ignore[assignment]
+    momentum: Decay = key(0.95, "For the hidden matrices. Everything else takes AdamW, with `betas` and `eps`.")
+    rounds: int = key(5, "Newton-Schulz rounds that make each update orthogonal.", ge=1, le=20)
+    adamw_lr_factor: PositiveFloat = key(1.0, "AdamW's rate, as a multiple of `lr`.")
+
+
 class SgdConfig(_Optimizer):
     name: Literal["sgd"]
     momentum: Decay = key(0.0, "0 keeps no state.")
@@ -247,7 +254,7 @@ class StepSchedule(_Schedule):
     gamma: Fraction = key(0.1, "What each drop multiplies the rate by.")
 
 
-OptimizerConfig = AdamWConfig | AdamConfig | SgdConfig | RmspropConfig | AdadeltaConfig
+OptimizerConfig = AdamWConfig | MuonConfig | AdamConfig | SgdConfig | RmspropConfig | AdadeltaConfig
 ScheduleConfig = DecaySchedule | WsdSchedule | PolySchedule | StepSchedule | ConstantSchedule
 
 
@@ -377,6 +384,15 @@ class Config(Section, Generic[ModelSection, DataSection]):
                     f"engine.{name}={size} does not divide cluster.workers={least}. "
                     f"Set it to one of {divisors}, or the workers to {f'{below} or ' if below else ''}{below + size}"
                 )
+        return self
+
+    @model_validator(mode="after")
+    def _muon_has_whole_matrices(self) -> Self:
+        if self.optimizer.name == "muon" and self.engine.label != "DDP":
+            raise ValueError(
+                f"optimizer.name=muon needs whole matrices, which {self.engine.label} cuts up. "
+                "Set engine.name=ddp or optimizer.name=adamw"
+            )
         return self
 
     def useful_workers(self, available: int) -> int:

@@ -12,7 +12,6 @@ from torch import nn
 
 from raynpu.config.schema import Config, EngineConfig
 from raynpu.data.layout import BatchLayout
-from raynpu.optim.optimizers import state_names
 from raynpu.tasks.base import SampleCost, Task
 
 NODE_DEVICES = 8
@@ -26,6 +25,7 @@ _MOST_WORKERS = 16384
 class ModelSize:
     parameters: int
     trainable: int
+    optimizer_state: int
     largest_tensor: int
     # The most parameters that FSDP gathers at once.
     largest_block: int
@@ -40,12 +40,13 @@ class Layout:
     micro_batch_limit: int | None
 
 
-def size_of(task: Task, outline: nn.Module) -> ModelSize:
+def size_of(task: Task, outline: nn.Module, optimizer_state: int) -> ModelSize:
     parameters, blocks = list(outline.parameters()), [set(block.parameters()) for block in task.blocks(outline)]
     blocks.append(set(parameters).difference(*blocks))
     return ModelSize(
         parameters=sum(parameter.numel() for parameter in parameters),
         trainable=sum(parameter.numel() for parameter in parameters if parameter.requires_grad),
+        optimizer_state=optimizer_state,
         largest_tensor=max((parameter.numel() for parameter in parameters), default=0),
         largest_block=max(sum(parameter.numel() for parameter in block) for block in blocks),
         cost=task._sample_cost(outline),
@@ -57,20 +58,19 @@ def estimate_mb(config: Config[Any, Any], model: ModelSize, layout: Layout) -> d
     """`precision: auto` counts as half precision unless the device is the CPU."""
     engine, on_cpu = layout.engine, config.cluster.device == "cpu"
     working = 4 if engine.precision == "fp32" or (engine.precision == "auto" and on_cpu) else 2
-    states = 4 * len(state_names(config.optimizer))
-    sizes = (_under_zero if engine.stage else _under_torch)(model, layout, working, states, on_cpu)
+    sizes = (_under_zero if engine.stage else _under_torch)(model, layout, working, on_cpu)
     batch = BatchLayout(config.train.batch_size, layout.workers // engine.tensor_parallel, layout.micro_batch_limit)
     kept = model.cost.activations(engine.activation_checkpointing, engine.tensor_parallel)
     sizes["activations"] = kept * batch.micro_batch_size * working
     if on_cpu:
         # A checkpoint's copy is in host memory, which is a CPU worker's own.
-        sizes["checkpoint"] = (4 * model.parameters + states * model.trainable) / layout.workers
+        sizes["checkpoint"] = 4 * (model.parameters + model.optimizer_state) / layout.workers
     if config.train.ema_decay and (on_cpu or not engine.offload_optimizer):
         sizes["average"] = 4 * model.parameters / (1 if engine.label == "DDP" else _span(layout))
     return {name: size / 2**20 for name, size in (sizes | {"total": sum(sizes.values())}).items()}
 
 
-def _under_torch(model: ModelSize, layout: Layout, working: int, states: int, on_cpu: bool) -> dict[str, float]:
+def _under_torch(model: ModelSize, layout: Layout, working: int, on_cpu: bool) -> dict[str, float]:
     """DDP and FSDP keep fp32 weights, and narrow them as they go."""
     if layout.engine.name == "fsdp":
         # A block and the next one are gathered, and a block's gradient waits for its reduction.
@@ -80,12 +80,12 @@ def _under_torch(model: ModelSize, layout: Layout, working: int, states: int, on
     return {
         "weights": 4 * model.parameters / shares,
         "gradients": 4 * model.trainable / shares,
-        "optimizer": states * model.trainable / shares,
+        "optimizer": 4 * model.optimizer_state / shares,
         "buffers": buffers,
     }
 
 
-def _under_zero(model: ModelSize, layout: Layout, working: int, states: int, on_cpu: bool) -> dict[str, float]:
+def _under_zero(model: ModelSize, layout: Layout, working: int, on_cpu: bool) -> dict[str, float]:
     """ZeRO keeps working weights, and counts their fp32 master as the optimizer's."""
     engine, workers = layout.engine, layout.workers
     has_optimizer, has_weights = (on_cpu or not away for away in (engine.offload_optimizer, engine.offload_parameters))
@@ -94,7 +94,7 @@ def _under_zero(model: ModelSize, layout: Layout, working: int, states: int, on_
     return {
         "weights": working * model.parameters / (workers if engine.stage == 3 else 1) * has_weights,
         "gradients": model.trainable * (working * (engine.stage == 1) + (working / workers + widened) * has_optimizer),
-        "optimizer": (4 + states) * model.trainable / workers * has_optimizer,
+        "optimizer": 4 * (model.trainable + model.optimizer_state) / workers * has_optimizer,
         "buffers": model.largest_tensor * (2 * working + 4),
     }
 
@@ -135,7 +135,8 @@ def _by_cost(config: Config[Any, Any], model: ModelSize, workers: int) -> Iterat
     split = [fsdp | {"tensor_parallel": degree} for degree in degrees if least == most]
     offloaded = zero | {"zero_stage": 3, "offload_optimizer": True}
     recomputing = [False, True] if model.cost.layers else [config.engine.activation_checkpointing]
-    for engines in (sharded, split, [offloaded, offloaded | {"offload_parameters": True}]):
+    tiers = [sharded, split, [offloaded, offloaded | {"offload_parameters": True}]]
+    for engines in [sharded[:1]] if config.optimizer.name == "muon" else tiers:
         for recompute, change in product(recomputing, engines):
             engine = EngineConfig(**base | change | {"activation_checkpointing": recompute})
             size = BatchLayout(config.train.batch_size, workers // engine.tensor_parallel).largest_share

@@ -33,7 +33,8 @@ class Plan:
     samples: int
     fingerprint: str
     shapes: dict[str, tuple[int, ...]]
-    trainable: list[str]
+    # The optimizer's tensors, as a checkpoint names them.
+    optimizer_state: set[str]
     size: memory.ModelSize
     deepspeed: DeepSpeedFile | None
 
@@ -65,8 +66,7 @@ class Plan:
             if stored.get(key, now) != now
         ]
         changes += filter(None, [shape_change(manifest, self.shapes)])
-        needed = {f"optimizer/{key}/{name}" for key in state_names(self.config.optimizer) for name in self.trainable}
-        if not changes and (missing := sorted(needed - manifest.tensors.keys())):
+        if not changes and (missing := sorted(self.optimizer_state - manifest.tensors.keys())):
             changes.append(f"the checkpoint has no {missing[0]}")
         if changes:
             raise InputError(
@@ -152,7 +152,13 @@ def make_plan(config: Config[Any, Any]) -> Plan:
     if config.eval.enabled and config.eval.split == "test" and task.dataset("test") is None:
         raise InputError("eval.split=test, and the data has no test part. Set data.split, such as data.split=98,1,1.")
     outline = task._outline()
-    parameters = dict(outline.named_parameters())
+    roles = task._roles(outline)
+    states = {
+        f"optimizer/{key}/{name}": parameter.numel()
+        for name, parameter in outline.named_parameters()
+        if parameter.requires_grad
+        for key in state_names(config.optimizer, roles[name].is_hidden_matrix)
+    }
     plan = Plan(
         config,
         task,
@@ -160,8 +166,8 @@ def make_plan(config: Config[Any, Any]) -> Plan:
         samples=len(samples),
         fingerprint=task.fingerprint(),
         shapes=shapes_of(outline),
-        trainable=[name for name, parameter in parameters.items() if parameter.requires_grad],
-        size=memory.size_of(task, outline),
+        optimizer_state=set(states),
+        size=memory.size_of(task, outline, sum(states.values())),
         deepspeed=DeepSpeedFile(config.engine.deepspeed_config) if config.engine.deepspeed_config else None,
     )
     if config.profile.steps and config.profile.steps[0] > plan.steps:

@@ -16,7 +16,7 @@ from raynpu.data.layout import BatchLayout
 from raynpu.distributed.pieces import Piece
 from raynpu.distributed.unfilled import allocate
 from raynpu.distributed.world import World
-from raynpu.optim.optimizers import Optimizer
+from raynpu.optim.optimizers import Optimizer, Role
 
 Forward = Callable[[nn.Module], Any]
 
@@ -27,8 +27,7 @@ class EngineOptions:
     world: World
     precision: str
     layout: BatchLayout
-    # A parameter's share of the learning rate, by its name.
-    rate_factor: Callable[[str], float]
+    roles: dict[str, Role]
     deepspeed_tuning: dict[str, Any]
     # The modules that FSDP gathers one at a time, and torch's style for each that tensor parallelism divides.
     blocks: list[nn.Module]
@@ -120,7 +119,9 @@ class Replica:
 class Engine(Replica, ABC):
     def __init__(self, model: nn.Module, options: EngineOptions) -> None:
         super().__init__(model, options)
-        self.optimizer = Optimizer(options.config.optimizer, self._masters, options.rate_factor)
+        self.optimizer = Optimizer(
+            options.config.optimizer, self._masters, options.roles, self.world, options.precision
+        )
 
     @abstractmethod
     def accumulate(self, loss_of: Forward, loss_scale: float, last: bool) -> None:

@@ -38,7 +38,7 @@ class DdpEngine(Engine):
         before = [buffer.clone() for _, buffer in self._buffers()]
         self.accumulate(loss_of, 1.0, last=True)
         has_unused = any(self.world.gather(any(parameter.grad is None for parameter in self._trainable)))
-        self.optimizer.torch.zero_grad()
+        self.optimizer.drop_gradients()
         # Newer torch renames `broadcast_buffers`, to a name that older torch lacks.
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
             self._wrapped = DistributedDataParallel(
@@ -48,6 +48,6 @@ class DdpEngine(Engine):
         # the first step after a resume would round differently.
         if self.world.size > 2:
             self.accumulate(loss_of, 1.0, last=True)
-            self.optimizer.torch.zero_grad()
+            self.optimizer.drop_gradients()
         for (_, buffer), value in zip(self._buffers(), before, strict=True):
             buffer.copy_(value)

@@ -2,63 +2,91 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from raynpu.config.schema import AdadeltaConfig, AdamConfig, OptimizerConfig, RmspropConfig, SgdConfig
+from raynpu.config.schema import AdadeltaConfig, AdamConfig, MuonConfig, OptimizerConfig, RmspropConfig, SgdConfig
+from raynpu.distributed.world import World
+from raynpu.optim.muon import Muon
 
 # With a count this large, Adam's bias corrections are exactly 1.
 _BEYOND_CORRECTION = 10**9
+_MOST_MUON_RANKS = 8
+
+
+@dataclass(frozen=True)
+class Role:
+    """What the task says of one parameter."""
+
+    # Its share of the learning rate.
+    rate_factor: float
+    # Whether it is a matrix between hidden layers, which is what Muon is for.
+    is_hidden_matrix: bool
 
 
 class Optimizer:
     def __init__(
-        self, config: OptimizerConfig, masters: dict[str, nn.Parameter], rate_factor: Callable[[str], float]
+        self,
+        config: OptimizerConfig,
+        masters: dict[str, nn.Parameter],
+        roles: dict[str, Role],
+        world: World,
+        precision: str,
     ) -> None:
-        """`rate_factor` gives a parameter's share of the learning rate, by its name."""
-        self._config = config
-        groups: defaultdict[tuple[float, float], list[nn.Parameter]] = defaultdict(list)
-        for name, parameter in masters.items():
-            if parameter.requires_grad:
-                groups[rate_factor(name), config.weight_decay if parameter.ndim > 1 else 0.0].append(parameter)
-        self.torch = _build(
-            config,
-            [{"params": p, "rate_factor": factor, "weight_decay": decay} for (factor, decay), p in groups.items()],
+        self._config, self._trainable = config, [master for master in masters.values() if master.requires_grad]
+        members: defaultdict[tuple[bool, float, float], list[nn.Parameter]] = defaultdict(list)
+        for name, master in masters.items():
+            if master.requires_grad:
+                is_muon = isinstance(config, MuonConfig) and roles[name].is_hidden_matrix
+                factor = roles[name].rate_factor * (1 if is_muon else getattr(config, "adamw_lr_factor", 1))
+                members[is_muon, factor, config.weight_decay if master.ndim > 1 else 0.0].append(master)
+        plain, matrices = (
+            [{"params": p, "rate_factor": f, "weight_decay": d} for (m, f, d), p in members.items() if m == is_muon]
+            for is_muon in (False, True)
         )
+        self.torch = _build(config, plain or [{"params": [], "rate_factor": 1.0}])
+        self._muon = _build_muon(config, matrices, world, precision) if matrices else None
+        self._matrices = {master for group in matrices for master in group["params"]}
 
     def set_rate(self, rate: float) -> None:
-        for group in self.torch.param_groups:
+        for group in [*self.torch.param_groups, *(self._muon.param_groups if self._muon else ())]:
             group["lr"] = rate * group["rate_factor"]
 
     def clipped_step(self, scaled_norm: Tensor, loss_scale: float, clip: float | None) -> float:
         """Unscale, clip, update and drop the gradients. Returns their norm; if that is not finite, nothing changes."""
         norm = scaled_norm.item() / loss_scale
         if math.isfinite(norm):
-            masters = [master for group in self.torch.param_groups for master in group["params"]]
-            for master in masters:
+            for master in self._trainable:
                 # An unused parameter still decays, as it does in ZeRO's flat partitions.
                 if master.grad is None:
                     master.grad = torch.zeros_like(master)
             factor = min((clip or math.inf) / (norm + 1e-6), 1.0) / loss_scale
             if factor != 1:
-                torch._foreach_mul_([master.grad for master in masters], factor)
+                torch._foreach_mul_([master.grad for master in self._trainable], factor)  # type: ignore[misc]
             self.torch.step()
-        self.torch.zero_grad()
+            if self._muon:
+                self._muon.step()
+        self.drop_gradients()
         return norm
+
+    def drop_gradients(self) -> None:
+        for master in self._trainable:
+            master.grad = None
 
     def state_of(self, master: Tensor) -> dict[str, Tensor]:
         """The tensors kept for `master`, each of its shape. Under ZeRO, `master` is a flat partition."""
-        state = self.torch.state[master]
+        names = state_names(self._config, master in self._matrices)
+        state = (self._muon if self._muon and master in self._matrices else self.torch).state[master]
         if not state:
-            state.update({name: torch.zeros_like(master, requires_grad=False) for name in state_names(self._config)})
+            state.update({name: torch.zeros_like(master, requires_grad=False) for name in names})
             if not isinstance(self._config, SgdConfig):
                 # Only a fused optimizer counts on the device.
                 device = master.device if isinstance(self._config, AdamConfig) else "cpu"
                 state["step"] = torch.full((), self._count(0), dtype=torch.float32, device=device)
-        return {name: state[name] for name in state_names(self._config)}
+        return {name: state[name] for name in names}
 
     def set_updates(self, updates: int) -> None:
         for state in self.torch.state.values():
@@ -69,13 +97,23 @@ class Optimizer:
         return updates if getattr(self._config, "bias_correction", True) else _BEYOND_CORRECTION
 
 
-def state_names(config: OptimizerConfig) -> tuple[str, ...]:
+def state_names(config: OptimizerConfig, is_hidden_matrix: bool) -> tuple[str, ...]:
+    if isinstance(config, MuonConfig) and is_hidden_matrix:
+        return ("momentum_buffer",)
     if isinstance(config, AdamConfig):
         return ("exp_avg", "exp_avg_sq")
     if isinstance(config, AdadeltaConfig):
         return ("square_avg", "acc_delta")
     momentum = ("momentum_buffer",) if config.momentum else ()
     return momentum if isinstance(config, SgdConfig) else ("square_avg", *momentum)
+
+
+def _build_muon(config: Any, groups: list[dict[str, Any]], world: World, precision: str) -> Muon:
+    # A model has few matrices of one shape, so more ranks than a node's would only exchange padding.
+    ranks = max(count for count in range(1, _MOST_MUON_RANKS + 1) if world.size % count == 0)
+    group = world.mesh(copy=world.size // ranks, share=ranks).get_group("share") if ranks > 1 else None
+    is_fast = precision == "bf16" and world.accelerator.default_precision() == "bf16"
+    return Muon(groups, config, torch.bfloat16 if is_fast else torch.float32, group)
 
 
 def _build(config: OptimizerConfig, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:

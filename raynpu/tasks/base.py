@@ -22,6 +22,7 @@ from raynpu.config.schema import Config
 from raynpu.data.layout import BatchLayout
 from raynpu.data.loader import Samples
 from raynpu.errors import InputError
+from raynpu.optim.optimizers import Role
 
 
 @dataclass(frozen=True)
@@ -107,6 +108,8 @@ class Task(ABC):
     _starts_fresh = True
     # Whether `_tuned` has a use for a device's fused operators.
     _uses_kernels: ClassVar[bool] = False
+    # Whether batches have their channels last, so that convolutions are faster with their weights laid out so too.
+    _channels_last: ClassVar[bool] = False
     # Takes a training sample and a seed of its position.
     _augment: Any = None
 
@@ -115,6 +118,18 @@ class Task(ABC):
 
     def _check_layout(self, layout: BatchLayout) -> None:  # noqa: B027
         """Refuse micro-batches that the model cannot train on."""
+
+    def _roles(self, model: nn.Module) -> dict[str, Role]:
+        tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
+        ends = {parameter for module in [*tables, *self._output_layers(model)] for parameter in module.parameters()}
+        return {
+            # Three axes are a stack of experts, which is no single matrix.
+            name: Role(self._rate_factor(name), parameter.ndim in (2, 4) and parameter not in ends)
+            for name, parameter in model.named_parameters()
+        }
+
+    def _output_layers(self, model: nn.Module) -> list[nn.Module]:
+        return []
 
     def _rate_factor(self, parameter_name: str) -> float:
         return 1.0

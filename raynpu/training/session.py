@@ -6,6 +6,7 @@ import threading
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from raynpu.accelerators.kernels import Kernels
@@ -100,6 +101,9 @@ def _prepare(
     accelerator.seed(derive_seed("weights", config.run.seed))
     model, initial = task._start()
     model.train()
+    # Sharded weights are flat, and an NPU has layouts of its own.
+    if task._channels_last and config.engine.label == "DDP" and accelerator.kind != "npu":
+        model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     kernels = accelerator.kernels(precision, worker.link.warn) if task._uses_kernels else Kernels()
     worker.cleanup.enter_context(task._tuned(model, kernels))
     if config.engine.activation_checkpointing:
@@ -111,7 +115,7 @@ def _prepare(
     layout = BatchLayout(config.train.batch_size, world.dp_size, config.train.micro_batch_size)
     plan = task._tensor_parallel_plan(model) if world.tensor_parallel > 1 else {}
     options = EngineOptions(
-        config, world, precision, layout, task._rate_factor, deepspeed_tuning, task.blocks(model), plan
+        config, world, precision, layout, task._roles(model), deepspeed_tuning, task.blocks(model), plan
     )
     return model, options, initial
 

@@ -110,6 +110,9 @@ class LanguageModelTask(Task):
     def _start(self) -> tuple[nn.Module, Mapping[str, Tensor]]:
         return self._unfilled(), initial_weights(self._unfilled(), self.config.model, self.config.run.seed)
 
+    def _output_layers(self, model: Any) -> list[nn.Module]:
+        return [model.get_output_embeddings()]
+
     def _tensor_parallel_degrees(self) -> list[int]:
         return parallel.degrees(self.model_config)
 

@@ -32,7 +32,7 @@ class SegmentationTask(Task):
     ModelConfig = schema.ModelConfig
     DataConfig = schema.DataConfig
     best_metric, higher_is_better = "miou", True
-    _saves_best = True
+    _saves_best = _channels_last = True
 
     def __init__(self, config: Config[schema.ModelConfig, schema.DataConfig]) -> None:
         super().__init__(config)
@@ -167,6 +167,9 @@ class SegmentationTask(Task):
 
     def _architecture(self) -> dict[str, Any]:
         return {"model.arch": self.config.model.arch, "model.output_stride": self.config.model.output_stride or 16}
+
+    def _output_layers(self, model: Any) -> list[nn.Module]:
+        return [head for head in (model.segmentation_head, model.aux_head) if head]
 
     def _rate_factor(self, parameter_name: str) -> float:
         return 1.0 if parameter_name.startswith("encoder.") else float(self.config.model.head_lr_factor)

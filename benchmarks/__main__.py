@@ -1,0 +1,23 @@
+"""Runs raynpu beside its peers, and exits with 1 if a bar is missed. docs/performance.md has the method."""
+
+import argparse
+import sys
+
+from benchmarks import throughput
+from benchmarks.learning import learning
+from benchmarks.overhead import overhead
+from benchmarks.segmentation import segmentation
+
+PARTS = [throughput.large_vocabulary, throughput.zero, throughput.small_vocabulary, learning, segmentation, overhead]
+NAMED = {part.__name__: part for part in PARTS}
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--only", nargs="+", choices=NAMED, default=list(NAMED))
+parser.add_argument("--device", choices=["cuda", "npu"], help="run GPT-2 124M's shape on one such device instead")
+parser.add_argument("--rounds", type=int, default=3)
+options = parser.parse_args()
+if options.device:
+    verdicts = list(throughput.on_device(options.rounds, options.device))
+else:
+    verdicts = [holds for name in options.only for holds in NAMED[name](options.rounds)]
+sys.exit(not all(verdicts))

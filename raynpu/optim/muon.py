@@ -1,0 +1,68 @@
+"""Muon: momentum, then the nearest orthogonal matrix as the update (Jordan et al., 2024)."""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from raynpu.config.schema import MuonConfig
+
+# The published quintic. It takes every singular value to about 1 in five rounds.
+_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
+# AdamW's usual update has this root mean square, so the two can share a rate (Liu et al., 2025).
+_ADAMW_RMS = 0.2
+
+
+class Muon(torch.optim.Optimizer):
+    """Every rank has the same gradients. The ranks of `group` divide the matrices, and exchange their updates."""
+
+    def __init__(self, groups: list[dict[str, Any]], config: MuonConfig, dtype: torch.dtype, group: Any) -> None:
+        super().__init__(groups, {"lr": config.lr})
+        self._config, self._dtype, self._group = config, dtype, group
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            by_shape: defaultdict[tuple[int, ...], list[Tensor]] = defaultdict(list)
+            for matrix in group["params"]:
+                by_shape[tuple(_wide(matrix).shape)].append(matrix)
+            torch._foreach_mul_(group["params"], 1 - group["lr"] * group["weight_decay"])
+            for (_, longer), matrices in by_shape.items():
+                updates = self._updates(matrices)
+                torch._foreach_add_(matrices, updates, alpha=-group["lr"] * _ADAMW_RMS * longer**0.5)
+
+    def _updates(self, matrices: list[Any]) -> list[Tensor]:
+        gradients, momenta = [m.grad for m in matrices], [self.state[m]["momentum_buffer"] for m in matrices]
+        torch._foreach_lerp_(momenta, gradients, 1 - self._config.momentum)
+        rank, ranks = (self._group.rank(), self._group.size()) if self._group else (0, 1)
+        share = -(-len(matrices) // ranks)
+        own = matrices[0].new_zeros((share, *_wide(matrices[0]).shape), dtype=self._dtype)
+        for slot, index in enumerate(range(rank * share, min((rank + 1) * share, len(matrices)))):
+            # Nesterov's look-ahead.
+            own[slot] = _wide(gradients[index].lerp(momenta[index], self._config.momentum))
+        every = own = orthogonalized(own, self._config.rounds)
+        if ranks > 1:
+            every = own.new_empty(ranks * share, *own.shape[1:])
+            dist.all_gather_into_tensor(every, own, group=self._group)
+        return [(u.T if _is_tall(m) else u).reshape(m.shape) for m, u in zip(matrices, every, strict=False)]
+
+
+def orthogonalized(batch: Tensor, rounds: int) -> Tensor:
+    """Newton-Schulz iteration on a batch of matrices that are no taller than wide."""
+    linear, cubic, quintic = _COEFFICIENTS
+    batch = batch / batch.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
+    for _ in range(rounds):
+        gram = batch @ batch.mT
+        batch = torch.baddbmm(batch, torch.baddbmm(gram, gram, gram, beta=cubic, alpha=quintic), batch, beta=linear)
+    return batch
+
+
+def _is_tall(matrix: Tensor) -> bool:
+    return len(matrix) ** 2 > matrix.numel()
+
+
+def _wide(matrix: Tensor) -> Tensor:
+    """A convolution's kernel counts as one row for each output."""
+    return matrix.flatten(1).T if _is_tall(matrix) else matrix.flatten(1)
