@@ -7,13 +7,17 @@ model:
   pretrained: true
   decoder: {decoder_channels: [128, 64, 48, 32, 16]}
   head_lr_factor: 5
-  loss: {cross_entropy: 1.0, dice: 1.0}
+  loss:
+    cross_entropy: 1.0
+    dice: 1.0
+    # The square roots of what `auto` gives, which itself makes the model see fences and people everywhere.
+    class_weights: [0.9, 0.8, 2.2, 0.7, 1.5, 1.1, 2.1, 2.1, 1.4, 2.3, 2.5]
 data:
   classes: [Sky, Building, Pole, Road, Pavement, Tree, SignSymbol, Fence, Car, Pedestrian, Bicyclist]
   ignore_index: 11
   crop_size: 160
   augment: {scale: [0.9, 1.6], color_jitter: 0.3}
-train: {steps: 1050, batch_size: 8, ema_decay: 0.98}
+train: {steps: 750, batch_size: 8, ema_decay: 0.98}
 optimizer: {name: adamw, lr: 1e-3, weight_decay: 0.05}
 schedule: {name: poly, warmup_steps: 20}
 eval: {every: null, flip: true, scales: [1.0, 1.5]}

@@ -70,7 +70,7 @@ class Attempt:
         self._fleet.start([{"order": "start", "attempt": self._id, "job": job, "seat": asdict(s)} for s in self.seats])
         ticked = compared = time.monotonic()
         while len(self._exited) < len(self.seats):
-            for message in self._fleet.poll(0.05):
+            for message in self._fleet.poll(0.2):
                 if message.get("attempt") == self._id:
                     self._handle(message, on_message)
             now, departure = time.monotonic(), self._fleet.departure

@@ -2,11 +2,13 @@
 
 import os
 import threading
+import time
 from dataclasses import dataclass
 from typing import Any
 
 import ray
 from ray.train.backend import Backend, BackendConfig
+from ray.train.v2._internal.callbacks.datasets import DatasetsCallback
 from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
 from ray.train.v2._internal.execution.callback import ControllerCallback
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
@@ -17,6 +19,7 @@ from raynpu.cluster.placement import Placed, seats_for
 from raynpu.training.link import receive, send
 
 DRIVER, CONTROLLER = "driver", "controller"
+_ROUTINE, _GATHER_S = ("beat", "progress"), 0.6
 
 
 @dataclass
@@ -78,9 +81,9 @@ class ReportController(ControllerCallback):
 
 class Trainer(DataParallelTrainer):
     def _create_default_callbacks(self) -> list[Any]:
-        """The cleaner is one more process, and warns every second where there is no dashboard. `RayFleet` cleans up."""
-        callbacks = super()._create_default_callbacks()
-        return [callback for callback in callbacks if not isinstance(callback, PlacementGroupCleanerCallback)]
+        """Each of these two is one more process. `RayFleet` cleans up, and there are no Ray data sets to share out."""
+        unused = (PlacementGroupCleanerCallback, DatasetsCallback)
+        return [callback for callback in super()._create_default_callbacks() if not isinstance(callback, unused)]
 
 
 def host_ranks(options: dict[str, Any]) -> None:
@@ -99,8 +102,12 @@ def host_ranks(options: dict[str, Any]) -> None:
     try:
         while True:
             messages = [receive(host.connection)]
-            while host.connection.poll():
+            # Each call through Ray takes milliseconds from the rank's cores, so routine messages wait for company.
+            deadline = time.monotonic() + _GATHER_S * (messages[0]["kind"] in _ROUTINE)
+            while (left := deadline - time.monotonic()) > 0 and host.connection.poll(left):
                 messages.append(receive(host.connection))
+                if messages[-1]["kind"] not in _ROUTINE:
+                    deadline = 0
             ray.get(mailbox.post.remote({DRIVER: messages}))
     finally:
         host.close()

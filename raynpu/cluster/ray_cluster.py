@@ -22,10 +22,22 @@ from ray.experimental.internal_kv import _internal_kv_get
 from raynpu.accelerators.kinds import KINDS
 from raynpu.cluster.fleet import usable_cores
 from raynpu.cluster.nodes import Answer, Node, T, node_name
+from raynpu.config.environment import scoped_environment
 from raynpu.config.schema import ClusterConfig, Config
 from raynpu.errors import InputError
 from raynpu.redaction import redact
 from raynpu.tracking.console import Console
+
+# An embedded cluster has no dashboard to read these, and gathering them takes a tenth of a core.
+_WITHOUT_MONITORING = {
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_event_stats": "0",
+    "RAY_enable_timeline": "0",
+    "RAY_io_context_event_loop_lag_collection_interval_ms": "-1",
+    "RAY_TRAIN_METRICS_ENABLED": "0",
+    "REPORTER_UPDATE_INTERVAL_MS": "600000",
+}
 
 
 @contextmanager
@@ -45,7 +57,8 @@ def connection(cluster: ClusterConfig, least_workers: int = 1) -> Iterator[bool]
         os.environ[ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR] = "0"
     try:
         try:
-            ray.init(address, **options)
+            with scoped_environment(_WITHOUT_MONITORING | dict(os.environ) if address == "local" else {}):
+                ray.init(address, **options)
         except (ConnectionError, ray.exceptions.AuthenticationError) as error:
             raise InputError(f"Cannot join the Ray cluster at {redact(address)}: {error}") from None
         yield address == "local"

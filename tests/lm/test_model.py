@@ -14,7 +14,7 @@ from raynpu.accelerators.kernels import Kernels
 from raynpu.config.loading import load_config
 from raynpu.driver.plan import make_plan
 from raynpu.tasks import section_types
-from raynpu.tasks.lm import chunked_loss
+from raynpu.tasks.lm import chunked_loss, tiled_loss
 from raynpu.tasks.lm.task import LanguageModelTask
 from tests.runs import TINY_LM, largest_difference
 
@@ -91,7 +91,29 @@ def test_the_form_for_the_compiler_gives_the_same_rows():
     )
 
 
-def test_a_pass_makes_no_full_logits_no_mask_and_no_read_from_the_device():
+@pytest.mark.parametrize("scale", [1, 40], ids=["tiled", "beyond the tiles' range"])
+def test_a_large_vocabulary_gives_torchs_loss_and_gradients(scale):
+    torch.manual_seed(0)
+    head, hidden = torch.nn.Linear(8, 5003, bias=False), (scale * torch.randn(300, 8)).requires_grad_()
+    targets = torch.randint(5003, (300,)).masked_fill(torch.rand(300) < 0.2, -100)
+    tiled = tiled_loss.losses_and_gradients(
+        hidden.detach(), head.weight.detach(), targets.clamp(min=0), torch.ones(300, 1)
+    )
+    assert tiled_loss.is_worthwhile(head.weight) and (tiled is None) == (scale > 1)
+    expected = torch.nn.functional.cross_entropy(head(hidden), targets)
+    chunked_loss.LossHead.adopt(head, None, None)
+    loss = head(hidden, targets) / (targets >= 0).sum()
+    torch.testing.assert_close(
+        *([value, *torch.autograd.grad(value, [hidden, head.weight])] for value in (loss, expected)),
+        rtol=1e-5,
+        atol=1e-6,
+    )
+
+
+@pytest.mark.parametrize("is_tiled", [False, True])
+def test_a_pass_makes_no_full_logits_no_mask_and_no_read_from_the_device(monkeypatch, is_tiled):
+    monkeypatch.setattr(tiled_loss, "is_worthwhile", lambda weight: is_tiled)
+
     class Watch(TorchDispatchMode):
         def __init__(self):
             super().__init__()
@@ -103,14 +125,15 @@ def test_a_pass_makes_no_full_logits_no_mask_and_no_read_from_the_device():
             self.operators.append((operator.__name__, keywords or {}))
             return result
 
-    task = make_task("model.config.vocab_size=40000", "data.seq_len=128")
+    task = make_task("model.config.vocab_size=40000", "data.seq_len=512")
     model, batch = task.build_model(), task.collate([task.dataset("train")[index] for index in range(4)])
     with task._tuned(model, Kernels()), Watch() as watch:
         task.loss(model, batch)["tokens"].backward()
-    assert watch.largest <= 4 * 128 * 40000 // 4
+    assert watch.largest <= 4 * 512 * 40000 // 4
     attention = [keywords for name, keywords in watch.operators if "flash_attention" in name]
     assert attention and all(keywords.get("attn_mask") is None for keywords in attention)
-    assert not [name for name, _ in watch.operators if "local_scalar" in name or "nonzero" in name]
+    # The tiles are for CPUs alone, where reading a value costs nothing.
+    assert is_tiled or not [name for name, _ in watch.operators if "local_scalar" in name or "nonzero" in name]
 
 
 def test_plan_counts_parameters_and_flops_as_torch_does():

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from raynpu.accelerators import kernels
+from raynpu.tasks.lm import tiled_loss
 from raynpu.tasks.lm.windows import IGNORED
 
 # Logits in a chunk. A CPU wants them in its cache; a device wants few, large kernels.
@@ -107,28 +108,36 @@ def _chunks(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Iterator[tup
 class _ChunkedLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Any, targets: Tensor, row_loss: RowLoss) -> Tensor:
-        working_weight = weight.detach().to(hidden.dtype)
         counted = (targets != IGNORED).to(hidden.dtype)[:, None]
-        targets = targets.clamp(min=0)
-        # Ignored rows are masked on the narrow side of each product, which saves a pass over the logits.
-        counted_hidden = hidden * counted
-        losses = torch.empty(len(hidden), dtype=torch.float32, device=hidden.device)
-        hidden_gradient = torch.empty_like(hidden)
-        weight_gradient = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
-        bias_gradient = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[2] else None
-        for rows, logits in _chunks(hidden.detach(), working_weight, None if bias is None else bias.detach()):
-            losses[rows], gradient = row_loss(logits, targets[rows])
-            torch.mm(gradient, working_weight, out=hidden_gradient[rows])
-            if weight_gradient is not None and gradient.dtype == torch.float32:
-                weight_gradient.addmm_(gradient.T, counted_hidden[rows])
-            elif weight_gradient is not None:
-                weight_gradient += gradient.T @ counted_hidden[rows]
-            if bias_gradient is not None:
-                bias_gradient += counted[rows, 0] @ gradient
-        ctx.save_for_backward(hidden_gradient.mul_(counted), weight_gradient, bias_gradient)
+        inputs = hidden.detach(), weight.detach().to(hidden.dtype), targets.clamp(min=0), counted
+        is_plain = bias is None and row_loss is plain_row_loss and tiled_loss.is_worthwhile(inputs[1])
+        losses, hidden_gradient, *others = (
+            is_plain and tiled_loss.losses_and_gradients(*inputs)
+        ) or _losses_and_gradients(*inputs, None if bias is None else bias.detach(), row_loss)
+        ctx.save_for_backward(hidden_gradient.mul_(counted), *others)
         return (losses * counted[:, 0]).sum()
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         # In fp32, since `upstream` holds the loss scale. Autograd casts each result to its input's type.
-        return *(None if kept is None else kept.float() * upstream for kept in ctx.saved_tensors), None, None
+        gradients = [kept.float().mul_(upstream) for kept in ctx.saved_tensors]
+        return *gradients, *[None] * (5 - len(gradients))
+
+
+def _losses_and_gradients(
+    hidden: Tensor, weight: Tensor, targets: Tensor, counted: Tensor, bias: Tensor | None, row_loss: RowLoss
+) -> tuple[Tensor, ...]:
+    # Ignored rows are masked on the narrow side of each product, which saves a pass over the logits.
+    counted_hidden = hidden * counted
+    losses, hidden_gradient = hidden.new_empty(len(hidden), dtype=torch.float32), torch.empty_like(hidden)
+    weight_gradient, bias_gradient = torch.zeros_like(weight, dtype=torch.float32), losses.new_zeros(len(weight))
+    for rows, logits in _chunks(hidden, weight, bias):
+        losses[rows], gradient = row_loss(logits, targets[rows])
+        torch.mm(gradient, weight, out=hidden_gradient[rows])
+        if gradient.dtype == torch.float32:
+            weight_gradient.addmm_(gradient.T, counted_hidden[rows])
+        else:
+            weight_gradient += gradient.T @ counted_hidden[rows]
+        if bias is not None:
+            bias_gradient += counted[rows, 0] @ gradient
+    return losses, hidden_gradient, weight_gradient, *([] if bias is None else [bias_gradient])
