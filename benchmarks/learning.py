@@ -7,7 +7,7 @@ from tests.runs import ROOT
 
 RECIPE = ROOT / "configs/pretrain/shakespeare.yaml"
 # The same recipe, with its schedule cut to about the fewest steps that reach the loss.
-SHORT = {"train.steps": 250, "schedule.decay_steps": 150}
+SHORT = {"train.steps": 250}
 
 
 def learning(rounds):

@@ -10,14 +10,13 @@ from typing import TYPE_CHECKING, Any
 from raynpu.errors import InputError, Interrupted, RunFailed
 
 if TYPE_CHECKING:
-    from raynpu.api import evaluate, train
+    from raynpu.api import attach, evaluate, submit, sweep, train
     from raynpu.driver.result import Result
     from raynpu.tasks.base import Task
 
-__all__ = ["InputError", "Interrupted", "Result", "RunFailed", "Task", "evaluate", "train"]
+__all__ = ["InputError", "Interrupted", "Result", "RunFailed", "Task", "attach", "evaluate", "submit", "sweep", "train"]
 _HOMES = {
-    "train": "raynpu.api",
-    "evaluate": "raynpu.api",
+    **dict.fromkeys(["train", "evaluate", "submit", "attach", "sweep"], "raynpu.api"),
     "Result": "raynpu.driver.result",
     "Task": "raynpu.tasks.base",
 }

@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 import secrets
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from raynpu.accelerators.kinds import without_torch_npu
 from raynpu.cluster import external
@@ -15,14 +15,19 @@ from raynpu.cluster.fleet import open_fleet
 from raynpu.config.layers import Layer, collect
 from raynpu.config.loading import load_config
 from raynpu.config.schema import Config
+from raynpu.driver import remote
 from raynpu.driver.result import Result
-from raynpu.tasks import section_types
+from raynpu.tasks import cell, section_types
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 
 def train(config: Layer, *overrides: Layer) -> Result:
     """Train, or resume the run of that name.
 
     Each argument is a YAML file, a dict, a config object or a "key=value" string, merged as on the command line.
+    In a dict, `task` may be the class itself. With an `http://` cluster.address, this is `submit` and then `attach`.
     Raises `InputError`, `RunFailed` or `Interrupted`. Under torchrun or Slurm, ranks other than 0 exit when it ends.
     """
     return run_training([config, *overrides])
@@ -42,9 +47,54 @@ def evaluate(source: str | os.PathLike[str] | Result, *overrides: Layer) -> Resu
             return run_evaluation(opened, config, fleet)
 
 
+def submit(config: Layer, *overrides: Layer, working_dir: str | None = None) -> str:
+    """Start a run as a Ray job, which goes on when this process ends. Returns its name, for `attach`.
+
+    `cluster.address` is the head's dashboard, such as http://head:8265. The job runs in a copy of `working_dir`.
+    """
+    layers, common = _named([config, *overrides], [])
+    remote.submit(layers, common, working_dir)
+    return str(common.run.name)
+
+
+def attach(name: str, address: str | None = None) -> Result:
+    """Follow the job that `submit` last started for that run, until it ends. An interrupt leaves it running."""
+    return remote.attach(name, address)
+
+
+def sweep(
+    config: Layer,
+    *overrides: Layer,
+    over: Mapping[str, Any],
+    samples: int = 1,
+    parallel: int = 1,
+    stop_early: bool = True,
+) -> DataFrame:
+    """Train a run for each setting, or go on with the sweep of that name. Returns the trials, the best first.
+
+    `over` maps a config key to a list of values, or to `{"uniform": [low, high]}` or `{"log_uniform": [low, high]}`.
+    Each combination of the lists is run with `samples` draws from the ranges.
+    """
+    from pandas import DataFrame
+
+    return DataFrame(run_sweeping([config, *overrides], over, samples, parallel, stop_early)).set_index("name")
+
+
+def run_sweeping(
+    layers: list[Layer], space: Mapping[str, Any], samples: int, parallel: int, stop_early: bool
+) -> list[dict[str, Any]]:
+    layers, common = _named(layers, [], "sweep")
+    with without_torch_npu():
+        from raynpu.driver.sweep import run_sweep, settings_of
+
+        return run_sweep(layers, training_config, settings_of(space, samples, common.run.seed), parallel, stop_early)
+
+
 def run_training(layers: list[Layer], defaults: Iterable[Layer] = ()) -> Result:
     started, defaults = time.monotonic(), list(defaults)
     layers, common = _named(layers, defaults)
+    if common.cluster.launcher == "ray" and remote.is_job_server(common.cluster.address):
+        return attach(submit(*defaults, *layers), common.cluster.address)
     external.follow_unless_first(common)
     # A local fleet starts its own imports now, beside the driver's.
     with open_fleet(common) as fleet, driver_imports(common):
@@ -73,6 +123,12 @@ def driver_imports(config: Config[Any, Any]) -> AbstractContextManager[None]:
 
 def _named(layers: list[Layer], defaults: list[Layer], prefix: str = "") -> tuple[list[Layer], Config[Any, Any]]:
     """The layers with a generated `run.name` if they have none, and the sections that every task has."""
+    layers = [
+        {**layer, "task": cell.name_of(layer["task"])}
+        if isinstance(layer, Mapping) and isinstance(layer.get("task"), type)
+        else layer
+        for layer in layers
+    ]
     common = load_config(layers, defaults=defaults)
     if common.run.name:
         return layers, common

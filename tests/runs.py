@@ -14,6 +14,7 @@ from raynpu.api import training_config
 from raynpu.cluster.fleet import preload_for
 from raynpu.cluster.host import Host
 from raynpu.cluster.local import SpawnedFleet, local_seat
+from raynpu.config.layers import as_overrides
 from raynpu.config.loading import load_config
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -151,10 +152,12 @@ def largest_difference(one, other):
 
 
 def overrides(*layers):
-    """Mappings as `key=value` arguments."""
-    from raynpu.config.layers import collect, flatten
+    return as_overrides(layers)
 
-    return [f"{key}={json.dumps(value)}" for key, value in flatten(collect(layers).tree)]
+
+def stored_in(folder, *layers):
+    """The arguments of a quiet run named `run`."""
+    return overrides(QUIET, {"run": {"name": "run", "storage": str(folder)}}, *layers)
 
 
 def raynpu_command(*arguments):

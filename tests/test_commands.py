@@ -10,7 +10,6 @@ import sys
 import pytest
 
 from tests.runs import (
-    QUIET,
     ROOT,
     TINY_LM,
     TOY,
@@ -22,6 +21,7 @@ from tests.runs import (
     overrides,
     raynpu_command,
     run_raynpu,
+    stored_in,
     wait_until,
 )
 
@@ -29,7 +29,7 @@ pytestmark = pytest.mark.slow
 
 
 def local(tmp_path, *layers):
-    return overrides(QUIET, {"run": {"name": "run", "storage": str(tmp_path)}, "cluster.launcher": "local"}, *layers)
+    return stored_in(tmp_path, {"cluster.launcher": "local"}, *layers)
 
 
 def test_help_and_a_wrong_key_import_neither_torch_nor_ray():
@@ -45,7 +45,7 @@ def test_plan_describes_the_shakespeare_recipe(shared_data, tmp_path):
     done = run_raynpu("plan", ROOT / "configs/pretrain/shakespeare.yaml", text, "cluster.workers=5", "--json")
     plan = json.loads(done.stdout)
     assert plan["parameters"] <= 810_000 and plan["tokens"] == 1_536_000
-    assert plan["batch"] == {"size": 12, "workers": 5, "micro_batches": 1, "micro_batch_size": 3}
+    assert plan["batch"] == {"size": 12, "workers": 5, "tensor_parallel": 1, "micro_batches": 1, "micro_batch_size": 3}
 
 
 def test_one_process_trains_and_prints_only_its_result(tmp_path):

@@ -13,7 +13,6 @@ import pytest
 from mlflow import MlflowClient
 
 from tests.runs import (
-    QUIET,
     ROOT,
     TINY_LM,
     TOY,
@@ -21,18 +20,14 @@ from tests.runs import (
     background,
     descendants,
     is_alive,
-    overrides,
     raynpu_command,
     run_raynpu,
+    stored_in,
     wait_until,
 )
 from tests.services import BIN, RayCluster
 
 pytestmark = pytest.mark.slow
-
-
-def on_ray(tmp_path, *layers):
-    return overrides(QUIET, {"run": {"name": "run", "storage": str(tmp_path)}}, *layers)
 
 
 def test_an_embedded_cluster_listens_on_loopback_and_leaves_nothing_behind(tmp_path):
@@ -41,7 +36,7 @@ def test_an_embedded_cluster_listens_on_loopback_and_leaves_nothing_behind(tmp_p
     short = f"/tmp/ray{os.getpid()}"
     os.symlink(tmp_path, short)
     run, env = Run(tmp_path / "run"), {"RAY_TMPDIR": short, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
-    options = on_ray(tmp_path, TOY, {"cluster.workers": 3, "train.steps": 10_000, "data.step_s": 0.05})
+    options = stored_in(tmp_path, TOY, {"cluster.workers": 3, "train.steps": 10_000, "data.step_s": 0.05})
     try:
         with background(raynpu_command("train", *options), tmp_path / "log", env, start_new_session=True) as job:
             wait_until(lambda: run.last_step > 3, "some steps", job)
@@ -75,7 +70,7 @@ class TestJobSubmission:
         return subprocess.run(command, env=variables, cwd=cwd, capture_output=True, text=True, timeout=600)
 
     def test_a_bare_job_needs_the_token_and_succeeds(self, cluster, tmp_path):
-        arguments = ["submit", "--", "python", "jobs/pretrain.py", *on_ray(tmp_path, {"train.steps": 3})]
+        arguments = ["submit", "--", "python", "jobs/pretrain.py", *stored_in(tmp_path, {"train.steps": 3})]
         assert self.job(cluster, *arguments, env={"RAY_AUTH_TOKEN": "0" * 64}).returncode != 0
         done, run = self.job(cluster, *arguments), Run(tmp_path / "run")
         assert done.returncode == 0 and "succeeded" in done.stdout, done.stdout
@@ -87,7 +82,7 @@ class TestJobSubmission:
             shutil.copytree(ROOT / folder, checkout / folder, ignore=shutil.ignore_patterns("__pycache__"))
         (checkout / "corpus.txt").write_text("to be or not to be " * 99)
         script = ["--working-dir", ".", "--", "python", "jobs/pretrain.py"]
-        options = [*script, *on_ray(tmp_path, TINY_LM, {"data.train": "corpus.txt", "mlflow.enabled": True})]
+        options = [*script, *stored_in(tmp_path, TINY_LM, {"data.train": "corpus.txt", "mlflow.enabled": True})]
         self.job(cluster, "submit", "--no-wait", "--submission-id=long", *options, "train.steps=1000000", cwd=checkout)
         wait_until(lambda: (run.folder / "mlflow.json").exists() and run.last_step > 3, "some steps")
         worker = psutil.Process(run.worker_pid(0))
@@ -102,13 +97,35 @@ class TestJobSubmission:
         assert [event["step"] for event in run.events("resumed")] == [stopped_at]
 
     def test_a_failed_run_is_a_failed_job(self, cluster, tmp_path):
-        options = on_ray(tmp_path, TOY, {"data.faults": [{"kind": "mistake", "rank": 1}]})
+        options = stored_in(tmp_path, TOY, {"data.faults": [{"kind": "mistake", "rank": 1}]})
         done = self.job(cluster, "submit", "--", sys.executable, "-m", "raynpu", "train", *options)
         assert done.returncode == 1 and re.search(r"rank 1 .*wrongly written", done.stdout), done.stdout
 
+    def test_a_script_submits_its_own_task_and_another_process_attaches(self, cluster, tmp_path):
+        submitter = """
+import sys, raynpu
+from examples.digits import Digits
+class Mine(Digits):
+    higher_is_better, best_metric = False, "loss"
+raynpu.submit({"task": Mine, "train.steps": 20, "cluster.launcher": "local"}, *sys.argv[1:])
+"""
+        attacher = """
+import sys, pytest, raynpu
+result = raynpu.attach("it's $(mine)", sys.argv[1])
+assert (result.step, len(result.history)) == (20, 20) and result.metrics["val/accuracy"] > 0.1
+with pytest.raises(raynpu.InputError, match="No job .* named other"):
+    raynpu.attach("other", sys.argv[1])
+with pytest.raises(raynpu.InputError, match="^Cannot read .*absent.txt"):
+    raynpu.train({"data.train": "absent.txt", "cluster.address": sys.argv[1]})
+"""
+        settings = stored_in(tmp_path, {"run.name": "it's $(mine)", "cluster.address": cluster.dashboard})
+        cluster.python(submitter, *settings)
+        cluster.python(attacher, cluster.dashboard)
+        assert Run(tmp_path / "it's $(mine)").result["best"]["metric"] == "val/loss"
+
     def test_a_request_beyond_a_fixed_cluster_fails_with_need_and_supply(self, cluster, tmp_path):
         done = run_raynpu(
-            "train", *on_ray(tmp_path, TOY, {"cluster": {"device": "npu", "workers": 8}}), env=cluster.env
+            "train", *stored_in(tmp_path, TOY, {"cluster": {"device": "npu", "workers": 8}}), env=cluster.env
         )
         assert done.returncode == 2 and "needs 8 NPU, and the cluster has 0" in done.stderr
         assert not list(tmp_path.iterdir())

@@ -72,7 +72,7 @@ def test_the_loss_scale_and_the_optimizers_counter_carry_over(train):
     assert largest_difference(train(*options).tensors(), whole.tensors()) == 0
 
 
-def test_under_zero_a_rank_writes_only_its_share(uninterrupted):
+def test_a_rank_writes_only_its_share(uninterrupted):
     for run in uninterrupted.values():
         sizes = [file.stat().st_size for file in run.checkpoint().glob("*.safetensors")]
         total = sum(tensor.nbytes for tensor in run.tensors().values())

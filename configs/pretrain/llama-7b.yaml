@@ -15,7 +15,7 @@ model:
   output_init: scaled_normal
 data: {seq_len: 4096}
 cluster: {device: npu, workers: 64}
-engine: {name: deepspeed, zero_stage: 3, precision: bf16, activation_checkpointing: true}
+engine: {name: fsdp, shard_over: node, precision: bf16, activation_checkpointing: true}
 train: {steps: 480000, batch_size: 1024, micro_batch_size: 4}
 optimizer: {name: adamw, lr: 3e-4, betas: [0.9, 0.95], eps: 1e-5, weight_decay: 0.1}
 schedule: {name: cosine, warmup_steps: 2000, min_lr_ratio: 0.1}

@@ -1,11 +1,16 @@
-# A small GPT that learns to spell in about a minute on two cores.
+# The model and optimizer of shakespeare.yaml, for long enough to learn to spell.
 task: lm
 model:
-  family: gpt_neox
-  config: {hidden_size: 128, num_hidden_layers: 3, num_attention_heads: 4, rotary_pct: 1.0}
+  family: llama
+  config:
+    hidden_size: 128
+    num_hidden_layers: 4
+    num_attention_heads: 4
+    intermediate_size: 328
+    tie_word_embeddings: true
 data: {train: "builtin://python-docs", tokenizer: bytes, seq_len: 64}
-train: {steps: 600, batch_size: 16}
-optimizer: {name: adamw, lr: 3e-3}
-schedule: {name: wsd, warmup_steps: 30}
+train: {steps: 400, batch_size: 12}
+optimizer: {name: muon, lr: 6e-3, weight_decay: 0.1, betas: [0.9, 0.99]}
+schedule: {name: linear, warmup_steps: 10}
 eval: {every: 200}
 checkpoint: {every: 200}

@@ -10,7 +10,7 @@ model:
     tie_word_embeddings: true
 data: {tokenizer: bytes, seq_len: 64, split: "9,1,0"}
 train: {steps: 2000, batch_size: 12}
-optimizer: {name: adamw, lr: 2e-3, betas: [0.9, 0.99]}
-schedule: {name: cosine, warmup_steps: 100, min_lr_ratio: 0.05}
+optimizer: {name: muon, lr: 6e-3, weight_decay: 0.1, betas: [0.9, 0.99]}
+schedule: {name: linear, warmup_steps: 10}
 eval: {every: 500}
 checkpoint: {every: 500}

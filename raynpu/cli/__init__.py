@@ -1,5 +1,6 @@
 """The command line. Each command imports what it needs when it runs, so that `--help` is quick."""
 
+import gc
 import os
 import sys
 import threading
@@ -19,7 +20,10 @@ from raynpu.cli import (
     predict,
     prepare,
     rank_table,
+    recipes,
+    runs,
     selftest,
+    sweep,
     sync,
     train,
 )
@@ -29,6 +33,9 @@ from raynpu.redaction import redact
 COMMANDS: list[Callable[..., Any]] = [
     train.train,
     plan.plan,
+    sweep.sweep,
+    runs.runs,
+    recipes.recipes,
     evaluate.evaluate,
     export.export,
     generate.generate,
@@ -69,6 +76,8 @@ def _application(description: str | None) -> typer.Typer:
 
 def _run(app: typer.Typer, arguments: Sequence[str] | None, name: str | None) -> NoReturn:
     status: Any = 0
+    # Importing torch and transformers makes a million lasting objects, which the collector would scan over and over.
+    gc.set_threshold(100_000)
     try:
         app(arguments, prog_name=name)
     except RaynpuError as error:

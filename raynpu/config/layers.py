@@ -1,6 +1,7 @@
 """Merges files, mappings and `key=value` overrides into one unchecked tree."""
 
 import copy
+import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -73,6 +74,15 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, An
             yield from flatten(value, f"{prefix}{name}.")
         else:
             yield f"{prefix}{name}", value
+
+
+def as_overrides(layers: Iterable[Layer]) -> list[str]:
+    """The same settings as `key=value` arguments, for another process."""
+    draft = collect(layers)
+    return [
+        f"{key}={draft.typed.get(key) or json.dumps(value, ensure_ascii=False, default=str)}"
+        for key, value in flatten(draft.tree)
+    ]
 
 
 def _read(layer: Layer) -> Tree:

@@ -293,6 +293,7 @@ class MlflowConfig(Section):
     enabled: bool = key(True, "False leaves the records in the run folder, for `raynpu sync`.")
     uri: str | None = key(None, "The default is `MLFLOW_TRACKING_URI`, else SQLite at `<storage>/mlflow.db`.")
     experiment: str = key("raynpu", "Created when it does not exist.", min_length=1, max_length=256)
+    parent_run_id: str | None = key(None, "The MLflow run to nest this one under. A sweep sets it for its trials.")
     flush_timeout_s: NonNegativeFloat = key(30, "How long an ended job waits for a server that does not answer.")
 
 

@@ -19,6 +19,7 @@ _STEPS = 3
 _STAGES = [
     ({"name": "ddp", "precision": "fp32"}, 1e-3),
     *(({"name": "deepspeed", "zero_stage": stage, "precision": "fp32"}, 1e-3) for stage in (1, 2, 3)),
+    ({"name": "fsdp", "precision": "fp32"}, 1e-3),
     ({"name": "deepspeed", "zero_stage": 2, "precision": "auto"}, 3e-2),
 ]
 _RUN = {

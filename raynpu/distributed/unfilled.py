@@ -36,7 +36,7 @@ def unfilled_parameters() -> AbstractContextManager[Any]:
     def without_values(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
         return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
-    return register_module_parameter_registration_hook(without_values)
+    return register_module_parameter_registration_hook(without_values)  # type: ignore[arg-type]
 
 
 def give_values(parameter: Tensor, values: Tensor) -> None:

@@ -64,7 +64,7 @@ def estimate_mb(config: Config[Any, Any], model: ModelSize, layout: Layout) -> d
     sizes["activations"] = kept * batch.micro_batch_size * working
     if on_cpu:
         # A checkpoint's copy is in host memory, which is a CPU worker's own.
-        sizes["checkpoint"] = 4 * (model.parameters + model.optimizer_state) / layout.workers
+        sizes["checkpoint"] = 4 * (model.parameters + model.optimizer_state) / _span(layout)
     if config.train.ema_decay and (on_cpu or not engine.offload_optimizer):
         sizes["average"] = 4 * model.parameters / (1 if engine.label == "DDP" else _span(layout))
     return {name: size / 2**20 for name, size in (sizes | {"total": sum(sizes.values())}).items()}

@@ -17,7 +17,7 @@ from raynpu.engines.base import stored_buffers
 from raynpu.errors import InputError
 from raynpu.optim.optimizers import state_names
 from raynpu.redaction import redact_all
-from raynpu.tasks import task_class
+from raynpu.tasks import BUILT_IN, cell, contract, task_class
 
 if TYPE_CHECKING:
     from torch import nn
@@ -37,6 +37,7 @@ class Plan:
     optimizer_state: set[str]
     size: memory.ModelSize
     deepspeed: DeepSpeedFile | None
+    task_code: str | None
 
     @property
     def parameters(self) -> int:
@@ -144,6 +145,8 @@ def make_plan(config: Config[Any, Any]) -> Plan:
     if config.cluster.rank_table:
         rank_table.load(config.cluster.rank_table)
     task = task_class(config.task)(config)
+    if config.task not in BUILT_IN:
+        contract.check(task)
     task._check_tensor_parallel()
     task._check_data(["train", config.eval.split] if config.eval.enabled else ["train"])
     samples = task.dataset("train")
@@ -168,6 +171,7 @@ def make_plan(config: Config[Any, Any]) -> Plan:
         shapes=shapes_of(outline),
         optimizer_state=set(states),
         size=memory.size_of(task, outline, sum(states.values())),
+        task_code=cell.packed(config.task),
         deepspeed=DeepSpeedFile(config.engine.deepspeed_config) if config.engine.deepspeed_config else None,
     )
     if config.profile.steps and config.profile.steps[0] > plan.steps:

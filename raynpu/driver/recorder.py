@@ -116,6 +116,7 @@ class Recorder:
         if "train/lr" in metrics:
             self.result["metrics"].pop("train/skipped", None)
         self.result |= {"step": step, "metrics": self.result["metrics"] | metrics}
+        self._note_best(step, metrics)
         self.console.progress(step, self._plan.steps, message["smoothed_loss"], metrics)
         is_evaluation = bool(metrics) and "train/lr" not in metrics
         if is_evaluation or time.monotonic() - self._written_at > _RESULT_EVERY_S:
@@ -150,6 +151,13 @@ class Recorder:
             if self._courier.run_id not in (None, self.result["mlflow_run_id"]):
                 self._write_result(timed=False)
             self._upload()
+
+    def _note_best(self, step: int, metrics: dict[str, float]) -> None:
+        task, best = self._plan.task, self.result.get("best")
+        score, earlier = task._score(metrics), task._score(best and {best["metric"]: best["value"]})
+        if score is not None and (earlier is None or score < earlier):
+            name = f"{task.config.eval.split}/{task.best_metric}"
+            self.result["best"] = {"metric": name, "value": metrics[name], "step": step}
 
     def _upload(self) -> None:
         try:

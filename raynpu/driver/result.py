@@ -1,6 +1,15 @@
 """What a finished job gives back."""
 
+from __future__ import annotations
+
+import json
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from raynpu.errors import InputError
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 
 @dataclass(frozen=True)
@@ -16,3 +25,41 @@ class Result:
     seconds: dict[str, float] = field(default_factory=dict)
     sample: str | None = None
     mlflow_uri: str | None = None
+
+    @property
+    def history(self) -> DataFrame:
+        """One row for each logged step, and a column for each metric. Of a replayed step, the last values count."""
+        from pandas import DataFrame
+
+        from raynpu.storage import Location
+
+        try:
+            lines = (Location.parse(str(self.folder)) / "metrics.jsonl").read().split(b"\n")[:-1]
+        except OSError:
+            raise InputError(f"The history is in {self.folder}, which this machine does not reach.") from None
+        return DataFrame(map(json.loads, lines)).groupby("step").last()
+
+    def _rows(self) -> dict[str, str | None]:
+        from raynpu.tracking.console import format_metrics
+        from raynpu.tracking.courier import how_to_open
+
+        shown = {
+            name: value for name, value in self.metrics.items() if name.startswith(("train/loss", "val/", "test/"))
+        }
+        total = sum(self.seconds.values())
+        spent = ", ".join(
+            f"{name.replace('_', ' ')} {s / total:.0%}" for name, s in self.seconds.items() if s > total / 200
+        )
+        return {
+            "Finished": f"{self.step:,} steps in {total:,.0f} s ({spent})" if total else None,
+            "Metrics": format_metrics(shown),
+            # A young model writes control characters too.
+            "Sample": "".join(c if c.isprintable() or c == "\n" else " " for c in self.sample or ""),
+            "Checkpoint": self.checkpoint,
+            "MLflow": self.mlflow_uri and how_to_open(self.mlflow_uri),
+        }
+
+    def _repr_html_(self) -> str:
+        from raynpu.tracking.notebook import table
+
+        return table(self._rows())

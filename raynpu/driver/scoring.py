@@ -17,7 +17,7 @@ from raynpu.driver.signals import stop_requests
 from raynpu.driver.source import Source
 from raynpu.errors import InputError, Interrupted
 from raynpu.redaction import redact
-from raynpu.tasks import task_class
+from raynpu.tasks import cell, task_class
 from raynpu.tracking.console import Console
 from raynpu.tracking.courier import Courier, tracking_uri
 from raynpu.tracking.lease import Lease
@@ -82,7 +82,8 @@ def _score(
             seats = fleet.await_seats(console.say, interrupted)
             console.say(f"Scoring {source} on {len(seats)} x {seats[0].device}.")
             arguments = {"lease": lease.token, "weights": source.for_workers, "step": source.step}
-            attempt = Attempt(fleet, seats, Job("raynpu.training.session:score", config.plain(), arguments))
+            job = Job("raynpu.training.session:score", config.plain(), arguments, cell.packed(config.task))
+            attempt = Attempt(fleet, seats, job)
             attempt.run(on_message, interrupted)
             if attempt.outcomes or attempt.failure or not fleet.departure:
                 break

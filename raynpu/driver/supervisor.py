@@ -157,7 +157,7 @@ class Supervisor:
             sample_tokens=plan.cost.tokens,
             sample_flops=plan.cost.flops,
         )
-        return Job("raynpu.training.session:train", plan.config.plain(), asdict(arguments))
+        return Job("raynpu.training.session:train", plan.config.plain(), asdict(arguments), plan.task_code)
 
     def _on_message(self, message: dict[str, Any]) -> None:
         recorder, seat = self._recorder, self._seats[message["rank"]]

@@ -86,7 +86,7 @@ class ZeroEngine(Engine):
         bucket = min(total if self._stage < 3 else max(total // 64, 1 << 16), _BUCKET_ELEMENTS)
         on_device = options.world.accelerator.kind != "cpu"
         sizes = {"stage3_prefetch_bucket_size": bucket, "stage3_max_reuse_distance": bucket, "sub_group_size": bucket}
-        defaults = {
+        defaults: dict[str, Any] = {
             "zero_optimization": {"reduce_bucket_size": bucket, "overlap_comm": on_device and self._stage > 1}
             | (sizes if self._stage == 3 else {})
         }

@@ -49,7 +49,7 @@ class Optimizer:
         )
         self.torch = _build(config, plain or [{"params": [], "rate_factor": 1.0}])
         self._muon = _build_muon(config, matrices, world, precision) if matrices else None
-        self._matrices = {master for group in matrices for master in group["params"]}
+        self._matrices = {master for (is_muon, _, _), group in members.items() if is_muon for master in group}
 
     def set_rate(self, rate: float) -> None:
         for group in [*self.torch.param_groups, *(self._muon.param_groups if self._muon else ())]:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from raynpu.config.validation import nearest
 from raynpu.errors import InputError
+from raynpu.tasks import cell
 
 if TYPE_CHECKING:
     from raynpu.tasks.base import Task
@@ -27,7 +28,8 @@ def task_class(name: str) -> "type[Task]":
     from raynpu.tasks.base import Task
 
     try:
-        found = getattr(importlib.import_module(module_name), class_name, None)
+        module = importlib.import_module(module_name)
+        found = cell.find(name) if module_name == "__main__" else getattr(module, class_name, None)
     except ImportError as error:
         raise InputError(f"task={name} cannot be imported: {error}.") from None
     if not (isinstance(found, type) and issubclass(found, Task)):

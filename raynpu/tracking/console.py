@@ -1,4 +1,4 @@
-"""Progress on standard error: a live bar on a terminal, and plain lines anywhere else."""
+"""Progress on standard error: a live bar on a terminal, a live curve in a notebook, and plain lines anywhere else."""
 
 import os
 import sys
@@ -9,12 +9,14 @@ from rich.progress import BarColumn, Progress, TaskID, TextColumn
 from rich.table import Column
 
 from raynpu.redaction import redact
+from raynpu.tracking.notebook import LiveView
 
 
 class Console:
     def __init__(self) -> None:
         self._rich = RichConsole(stderr=True, markup=False, highlight=False, emoji=False)
         self._bar: tuple[Progress, TaskID] | None = None
+        self._view: LiveView | None = None
         self._metrics: dict[str, float] = {}
 
     def say(self, text: str) -> None:
@@ -22,7 +24,8 @@ class Console:
             if self._bar:
                 self._rich.print(redact(text), soft_wrap=True)
             else:
-                print(redact(text), file=sys.stderr, flush=True)
+                # A notebook shows standard error as an alarm.
+                print(redact(text), file=sys.stdout if self._rich.is_jupyter else sys.stderr, flush=True)
         except OSError:
             # Ctrl-C also ends a `tee` that reads this, and the run must still get to save.
             with open(os.devnull, "w") as nowhere:
@@ -33,20 +36,27 @@ class Console:
 
     def progress(self, step: int, last_step: int, loss: float | None, metrics: dict[str, float]) -> None:
         self._metrics |= metrics
-        text = self._describe(step, last_step, loss)
-        if self._rich.is_interactive:
+        self.show(step, last_step, self._describe(step, last_step, loss), metrics, is_record="train/lr" in metrics)
+        if scores := {name: value for name, value in metrics.items() if name.startswith(("val/", "test/"))}:
+            self.say(f"step {step}: {format_metrics(scores)}")
+
+    def show(self, step: int, last_step: int, text: str, metrics: dict[str, float], is_record: bool) -> None:
+        if self._rich.is_jupyter:
+            self._view = self._view or LiveView()
+            self._view.update(step, last_step, text, metrics)
+        elif self._rich.is_interactive:
             if self._bar is None:
                 details = TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=False))
                 bar = Progress(BarColumn(16), details, console=self._rich, refresh_per_second=4, redirect_stdout=False)
                 self._bar = bar, bar.add_task("", total=last_step)
                 bar.start()
             self._bar[0].update(self._bar[1], completed=step, description=text)
-        elif "train/lr" in metrics:
+        elif is_record:
             self.say(text)
-        if scores := {name: value for name, value in metrics.items() if name.startswith(("val/", "test/"))}:
-            self.say(f"step {step}: {format_metrics(scores)}")
 
     def close(self) -> None:
+        if self._view:
+            self._view.draw()
         if self._bar:
             self._bar[0].stop()
             self._bar = None

@@ -40,6 +40,9 @@ def configure_mlflow() -> None:
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "20")
     os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
     os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
+    os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "ERROR")
+    for library in ("mlflow", "alembic"):
+        logging.getLogger(library).setLevel(os.environ["MLFLOW_LOGGING_LEVEL"].upper())
 
 
 class Courier:
@@ -87,8 +90,6 @@ class Courier:
             if self._mirror is None:
                 from raynpu.tracking.mlflow_mirror import MlflowMirror
 
-                for library in ("mlflow", "alembic"):
-                    logging.getLogger(library).setLevel(logging.ERROR)
                 if self.error is None:
                     self._note_progress(unbounded=self.uri.startswith("sqlite:"))
                 self._mirror = MlflowMirror(self._run, self.uri, self._experiment, self._note_progress)

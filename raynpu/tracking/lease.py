@@ -30,6 +30,12 @@ def holds_lease(run: Location, token: str) -> bool:
     return False
 
 
+def is_renewed(run: Location) -> bool:
+    """Whether a job seems to hold the run. It compares clocks, so it is for showing and never for deciding."""
+    written = run.filesystem.get_file_info((run / "lease.json").path).mtime
+    return written is not None and time.time() - written.timestamp() < 3 * EXPIRY_S
+
+
 class Lease:
     def __init__(self, run: Location, say: Callable[[str], None]) -> None:
         self._run, self._say = run, say

@@ -117,6 +117,7 @@ class MlflowMirror:
         tags = {f"changed.{name}": value for name, value in values.items() if logged.get(name, value) != value}
         tags |= {f"version.{name}": version for name, version in event["versions"].items()}
         tags |= {"raynpu.folder": str(self._run.location), "mlflow.source.git.commit": event["git_commit"]}
+        tags["mlflow.parentRunId"] = (read_mapping(config).get("mlflow") or {}).get("parent_run_id") or ""
         self._tag(tags | {"raynpu.parameters": event["parameters"]})
         self._client.log_artifact(self.run_id, str(config))
 
@@ -222,7 +223,9 @@ class MlflowMirror:
 
     def _tag(self, tags: dict[str, Any]) -> None:
         given = [
-            RunTag(_key(name), str(value)[:_LONGEST_VALUE]) for name, value in tags.items() if value not in (None, [])
+            RunTag(_key(name), str(value)[:_LONGEST_VALUE])
+            for name, value in tags.items()
+            if value not in (None, [], "")
         ]
         self._client.log_batch(self.run_id, tags=given)
 

@@ -1,4 +1,4 @@
-"""Models in MLflow: finding the one that an address names, uploading one, and registering it."""
+"""What MLflow holds beside a run's records: experiments, a sweep's parent run, and models."""
 
 import os
 import shutil
@@ -69,7 +69,17 @@ def experiment_named(client: MlflowClient, name: str) -> str:
     # MLflow would put a SQLite store's artifacts under the current folder.
     is_sqlite = client.tracking_uri.startswith("sqlite:")
     database = Path(client._tracking_client.store.engine.url.database).absolute() if is_sqlite else None
-    return str(client.create_experiment(name, database and database.with_name("mlflow-artifacts").as_uri()))
+    # Without the tag, MLflow's pages open on its view for traces of language-model applications.
+    tags = {"mlflow.experimentKind": "custom_model_development"}
+    return str(client.create_experiment(name, database and database.with_name("mlflow-artifacts").as_uri(), tags))
+
+
+def parent_run(uri: str, experiment: str, name: str, run_id: str | None, status: str) -> str:
+    """Sets the status of a sweep's run, which is created if it has no id yet."""
+    client = MlflowClient(uri)
+    run_id = run_id or client.create_run(experiment_named(client, experiment), run_name=name).info.run_id
+    (client.update_run if status == "RUNNING" else client.set_terminated)(run_id, status)
+    return str(run_id)
 
 
 def register(uri: str, experiment: str, name: str, folder: str, loader_module: str | None, run_id: str | None) -> str:

@@ -22,7 +22,7 @@ from raynpu.distributed.world import World
 from raynpu.engines.base import Engine, EngineOptions, Replica, create_engine, create_replica
 from raynpu.errors import InputError
 from raynpu.storage import Location
-from raynpu.tasks import section_types, task_class
+from raynpu.tasks import cell, section_types, task_class
 from raynpu.tasks.base import Task
 from raynpu.tracking.lease import holds_lease
 from raynpu.training.average import Average
@@ -80,6 +80,7 @@ def _run_folder(worker: Worker, lease: str) -> Location:
 
 
 def _open_task(worker: Worker) -> Task:
+    cell.find(worker.config.task, worker.job.task_code)
     config = validate(Draft(worker.job.config), *section_types(worker.config.task))
     task = task_class(config.task)(config)
     # Any preparing of data happens now, before a peer can be waiting in a collective.
@@ -103,7 +104,7 @@ def _prepare(
     model.train()
     # Sharded weights are flat, and an NPU has layouts of its own.
     if task._channels_last and config.engine.label == "DDP" and accelerator.kind != "npu":
-        model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        model.to(memory_format=torch.channels_last)
     kernels = accelerator.kernels(precision, worker.link.warn) if task._uses_kernels else Kernels()
     worker.cleanup.enter_context(task._tuned(model, kernels))
     if config.engine.activation_checkpointing:

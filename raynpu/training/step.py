@@ -16,8 +16,8 @@ from raynpu.data.order import derive_seed
 from raynpu.distributed import batch_norm
 from raynpu.distributed.world import PendingSum
 from raynpu.engines.base import Engine
-from raynpu.errors import InputError
 from raynpu.tasks.base import Task
+from raynpu.tasks.contract import check_loss
 from raynpu.training.link import Link
 
 
@@ -98,9 +98,7 @@ class Stepper:
             self._accelerator.seed(derive_seed("step", self._task.config.run.seed, step, micro_batch.first_slot))
             start = self._accelerator.mark()
             sums = self._task.loss(model, data)
-            if not isinstance(sums, dict) or sums.keys() != weights.keys() or any(s.ndim for s in sums.values()):
-                name = type(self._task).__name__
-                raise InputError(f"{name}.loss must return a dict with one scalar sum for each of {list(weights)}.")
+            check_loss(self._task, sums, list(weights))
             loss = torch.stack([sums[term].float() * weight for term, weight in weights.items()]).sum()
             seen.append((loss.detach(), (start, self._accelerator.mark())))
             # The engine averages over ranks, where the sum is wanted.

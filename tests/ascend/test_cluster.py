@@ -9,18 +9,18 @@ from raynpu.cluster.placement import Placed, seats_for
 from tests import emulator
 from tests.runs import (
     ENGINES,
-    QUIET,
     TOY,
     Run,
     background,
     largest_difference,
-    overrides,
     raynpu_command,
     run_raynpu,
+    stored_in,
     wait_until,
 )
 from tests.segmentation.common import SMALL
 from tests.services import RayCluster, free_port, npus
+from tests.test_scaling import fsdp, lm, offloaded
 
 # One connection serves several jobs, as in a notebook.
 SEVERAL_JOBS = """
@@ -33,7 +33,7 @@ assert "deepspeed" not in sys.modules and "torch_npu" not in sys.modules
 
 
 def on_npus(tmp_path, *layers):
-    return overrides(QUIET, {"run": {"name": "run", "storage": str(tmp_path)}, "engine.precision": "fp32"}, *layers)
+    return stored_in(tmp_path, {"engine.precision": "fp32"}, *layers)
 
 
 def test_each_nodes_devices_are_shared_in_numeric_order_and_ranks_follow_them():
@@ -60,13 +60,28 @@ class TestTwoNodesAndAHeadWithoutNpus:
         options = [TOY, {"schedule.name": "constant"}]
         jobs = [on_npus(tmp_path, *options, ENGINES[name], {"train.steps": 3 * n}) for n, name in enumerate(ENGINES, 1)]
         cluster.python(SEVERAL_JOBS, json.dumps(jobs))
-        run, on_cpu = Run(tmp_path / "run"), train(*options, "train.steps=12")
+        run, on_cpu = Run(tmp_path / "run"), train(*options, "train.steps=15")
         started = run.events("worker_started")
-        assert len(started) == 16 and {event["backend"] for event in started} == {"hccl"}
+        assert len(started) == 20 and {event["backend"] for event in started} == {"hccl"}
         assert len({event["node"] for event in started}) == 2
         devices = {"8": "npu:0", "9": "npu:1", "10": "npu:0", "11": "npu:1"}
-        assert all({e["device_id"]: e["device"] for e in started[job : job + 4]} == devices for job in (0, 4, 8, 12))
+        assert all({e["device_id"]: e["device"] for e in started[job : job + 4]} == devices for job in range(0, 20, 4))
         assert largest_difference(run.curve(), on_cpu.curve()) < 1e-5
+        assert largest_difference(run.tensors(), on_cpu.tensors()) < 1e-5
+
+    def test_tensor_parallelism_and_offload_continue_one_run(self, cluster, train, tmp_path):
+        """The groups and the shards stay within each node, and the two copies exchange gradients."""
+        options = [*lm("llama"), {"eval.max_samples": 3}]
+        stages = [(fsdp(tensor_parallel=2, shard_over="node"), 4), (offloaded(3, parameters=True), 1)]
+        jobs = [
+            on_npus(tmp_path, *options, engine, {"train.steps": 2 * n, "cluster.workers": workers})
+            for n, (engine, workers) in enumerate(stages, 1)
+        ]
+        cluster.python(SEVERAL_JOBS, json.dumps(jobs))
+        run, on_cpu = Run(tmp_path / "run"), train(*options, "train.steps=4", "eval.every=2")
+        assert len({event["node"] for event in run.events("worker_started")[:4]}) == 2
+        assert largest_difference(run.curve(), on_cpu.curve()) < 1e-5
+        assert largest_difference(run.curve("val/loss"), on_cpu.curve("val/loss")) < 1e-5
         assert largest_difference(run.tensors(), on_cpu.tensors()) < 1e-5
 
     def test_segmentation_trains_under_ddp_and_zero_2_and_in_fp16(self, cluster, train, tmp_path):

@@ -6,14 +6,14 @@ import socket
 import pytest
 
 from tests import emulator
-from tests.runs import QUIET, TINY_LM, TOY, Run, largest_difference, overrides, run_raynpu
+from tests.runs import TINY_LM, TOY, Run, largest_difference, overrides, run_raynpu, stored_in
 
 pytestmark = pytest.mark.slow
 LOCAL = {"cluster": {"launcher": "local", "device": "npu"}}
 
 
 def train_on_npus(tmp_path, *layers, env=None, chip="Ascend910B3"):
-    options = overrides(QUIET, LOCAL, {"run": {"name": "run", "storage": str(tmp_path)}}, *layers)
+    options = stored_in(tmp_path, LOCAL, *layers)
     return run_raynpu("train", *options, env=emulator.environment(chip=chip) | (env or {})), Run(tmp_path / "run")
 
 
@@ -31,6 +31,7 @@ def test_fused_operators_the_profiler_telemetry_and_a_rank_table(train, tmp_path
     table["server_list"][0]["server_id"] = socket.gethostname()
     (tmp_path / "table.json").write_text(json.dumps(table))
     llama = [TINY_LM, {"model.family": "llama", "model.config": {"hidden_size": 32, "num_key_value_heads": 1}}]
+    llama.append({"optimizer.name": "muon"})
     profile = {"steps": [2, 3], "level": 2, "aic_metrics": "Memory", "l2_cache": True, "shapes": True}
     options = {
         "profile": profile,
@@ -143,7 +144,7 @@ def test_acceptance_writes_a_report_without_names(tmp_path):
     assert status == 1 and {problem["kind"] for problem in report["problems"]} == {"fused"}
     assert report["fused"]["rotary bf16"] is None and "forward pass differs" in report["fused"]["rms_norm fp32"]
     assert [(stage["resumed_from"], stage["fault"]) for stage in report["training"]] == [
-        (s, None) for s in (None, 3, 6, 9, 12)
+        (s, None) for s in (None, 3, 6, 9, 12, 15)
     ]
     (written,) = tmp_path.iterdir()
     assert str(written) == report["report"] and json.loads(written.read_text())["training"] == report["training"]

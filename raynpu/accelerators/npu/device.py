@@ -15,7 +15,11 @@ from raynpu.errors import InputError
 try:
     import torch_npu
 except ImportError as error:
-    raise InputError(f"cluster.device=npu needs torch_npu, which does not import here: {error}") from None
+    raise InputError(
+        f"cluster.device=npu needs torch_npu, which does not import here: {error}\n"
+        "On a node that has CANN, install it from raynpu's checkout: pip install '.[npu]' -c constraints-npu.txt "
+        "--extra-index-url https://download.pytorch.org/whl/cpu"
+    ) from None
 
 from raynpu.accelerators.npu import fused, profiler
 

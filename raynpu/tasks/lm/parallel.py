@@ -57,7 +57,8 @@ def tensor_parallel_plan(model: Any) -> dict[str, Any]:
     plan: dict[str, Any] = dict.fromkeys(by_outputs, ColwiseParallel()) | dict.fromkeys(by_inputs, RowwiseParallel())
     if len(by_outputs) > len(by_inputs):
         # Layers that share an input then add up its gradient before one reduction, instead of making one each.
-        named, whole = {"hidden_states": Replicate()}, Replicate()
+        whole = Replicate()
+        named: dict[str, Any] = {"hidden_states": whole}
         plan[attention] = PrepareModuleInput(input_kwarg_layouts=named, desired_input_kwarg_layouts=named)
         plan["mlp"] = PrepareModuleInput(input_layouts=whole, desired_input_layouts=whole)
     return {f"{model.base_model_prefix}.layers.*.{name}": style for name, style in plan.items()}

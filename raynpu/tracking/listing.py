@@ -1,0 +1,23 @@
+"""The runs in a storage."""
+
+from typing import Any
+
+from raynpu.storage import Location
+from raynpu.tracking.lease import is_renewed
+
+
+def list_runs(storage: Location) -> list[dict[str, Any]]:
+    folders = [storage / name for name, size in sorted(storage.sizes().items()) if size is None]
+    return [_describe(folder) for folder in folders if (folder / "result.json").exists()]
+
+
+def _describe(folder: Location) -> dict[str, Any]:
+    try:
+        result = dict((folder / "result.json").read_json())
+    except (OSError, ValueError, TypeError):
+        result = {"status": "unreadable"}
+    # A job that is killed has no chance to say so.
+    state = "killed" if result.get("status") == "running" and not is_renewed(folder) else result.get("status")
+    best = result.get("best", {})
+    scores = {"metric": best.get("metric"), "best": best.get("value"), "best_step": best.get("step")}
+    return {"name": folder.name, "state": state, "step": result.get("step"), **scores}
