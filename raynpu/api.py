@@ -129,8 +129,9 @@ def _named(layers: list[Layer], defaults: list[Layer], prefix: str = "") -> tupl
         else layer
         for layer in layers
     ]
-    common = load_config(layers, defaults=defaults)
+    common = load_config(layers, defaults=defaults, partial=prefix == "eval")
     if common.run.name:
         return layers, common
     prefix = prefix or common.task.rpartition(":")[2].lower()
-    return _named([*layers, f"run.name={prefix}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"], defaults)
+    name = f"run.name={prefix}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+    return _named([*layers, name], defaults, prefix)

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from raynpu import InputError
-from raynpu.config.loading import load_config
 from raynpu.config.schema import MuonConfig
 from raynpu.optim.muon import Muon, orthogonalized
 from tests.runs import ENGINES, TINY_LM, TOY, largest_difference
@@ -76,6 +75,6 @@ def test_a_checkpoint_resumes_on_any_worker_count(train):
 
 
 @pytest.mark.parametrize("engine", ["zero1", "fsdp"])
-def test_an_engine_that_cuts_matrices_refuses_it(engine):
+def test_an_engine_that_cuts_matrices_refuses_it(train, engine):
     with pytest.raises(InputError, match="muon needs whole matrices"):
-        load_config([ENGINES[engine], "optimizer.name=muon"])
+        train(TOY, ENGINES[engine], "optimizer.name=muon")

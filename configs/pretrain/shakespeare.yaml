@@ -7,10 +7,11 @@ model:
     num_hidden_layers: 4
     num_attention_heads: 4
     intermediate_size: 328
+    initializer_range: 0.06
     tie_word_embeddings: true
 data: {tokenizer: bytes, seq_len: 64, split: "9,1,0"}
 train: {steps: 2000, batch_size: 12}
-optimizer: {name: muon, lr: 6e-3, weight_decay: 0.1, betas: [0.9, 0.99]}
+optimizer: {name: muon, lr: 1.2e-2, momentum: 0.85, weight_decay: 0.1, betas: [0.9, 0.99]}
 schedule: {name: linear, warmup_steps: 10}
 eval: {every: 500}
 checkpoint: {every: 500}

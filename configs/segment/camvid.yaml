@@ -20,5 +20,5 @@ data:
 train: {steps: 750, batch_size: 8, ema_decay: 0.98}
 optimizer: {name: adamw, lr: 1e-3, weight_decay: 0.05}
 schedule: {name: poly, warmup_steps: 20}
-eval: {every: null, flip: true, scales: [1.0, 1.5]}
+eval: {every: null, flip: true, scales: [0.75, 1.25, 2.0]}
 checkpoint: {every: 150}

@@ -130,22 +130,6 @@ class EngineConfig(Section):
             return "FSDP" + (f" with tensor parallel {self.tensor_parallel}" if self.tensor_parallel > 1 else "")
         return f"ZeRO-{self.stage}" if self.stage else "DDP"
 
-    @model_validator(mode="after")
-    def _options_suit_the_engine(self) -> Self:
-        needs = {
-            "compile": (self.label == "DDP", "engine.name=ddp"),
-            "tensor_parallel": (self.name == "fsdp", "engine.name=fsdp"),
-            "shard_over": (self.name == "fsdp", "engine.name=fsdp"),
-            "offload_optimizer": (self.stage > 0, "engine.name=deepspeed and a zero_stage from 1"),
-            "offload_parameters": (self.stage == 3, "engine.name=deepspeed and zero_stage=3"),
-        }
-        for name, (is_met, need) in needs.items():
-            if not is_met and getattr(self, name) != type(self).model_fields[name].default:
-                raise ValueError(f"engine.{name} works with {need} only, and the engine is {self.label}")
-        if isinstance(self.shard_over, int) and self.shard_over % self.tensor_parallel:
-            raise ValueError(f"engine.shard_over must be a multiple of engine.tensor_parallel={self.tensor_parallel}")
-        return self
-
 
 class TrainConfig(Section):
     steps: PositiveInt | None = key(None, "The run's length; 1000 unless `epochs` is set.", le=10**9)
@@ -369,32 +353,6 @@ class Config(Section, Generic[ModelSection, DataSection]):
         if isinstance(section, dict) and "name" not in section:
             return {"name": cls.model_fields[info.field_name].default.name, **section}
         return section
-
-    @model_validator(mode="after")
-    def _workers_form_whole_groups(self) -> Self:
-        if self.cluster.worker_range is None:
-            return self
-        least, most = self.cluster.worker_range
-        if least < most and self.engine.tensor_parallel > 1:
-            raise ValueError("engine.tensor_parallel needs a fixed cluster.workers: an elastic run takes any count")
-        for name in ("tensor_parallel", "shard_over") if least == most else ():
-            if isinstance(size := getattr(self.engine, name), int) and least % size:
-                divisors = ", ".join(str(n) for n in range(1, min(least, 1024) + 1) if least % n == 0)
-                below = least // size * size
-                raise ValueError(
-                    f"engine.{name}={size} does not divide cluster.workers={least}. "
-                    f"Set it to one of {divisors}, or the workers to {f'{below} or ' if below else ''}{below + size}"
-                )
-        return self
-
-    @model_validator(mode="after")
-    def _muon_has_whole_matrices(self) -> Self:
-        if self.optimizer.name == "muon" and self.engine.label != "DDP":
-            raise ValueError(
-                f"optimizer.name=muon needs whole matrices, which {self.engine.label} cuts up. "
-                "Set engine.name=ddp or optimizer.name=adamw"
-            )
-        return self
 
     def useful_workers(self, available: int) -> int:
         """What `workers: auto` takes: whole tensor-parallel groups, each with a sample to work on."""

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from raynpu.accelerators.npu import rank_table
 from raynpu.checkpoint.manifest import Manifest, read_manifest
+from raynpu.config.combinations import check_optimizer
 from raynpu.config.deepspeed_json import DeepSpeedFile
 from raynpu.config.epochs import in_steps
 from raynpu.config.schema import Config
@@ -142,6 +143,7 @@ def shape_change(manifest: Manifest, shapes: dict[str, tuple[int, ...]]) -> str 
 
 
 def make_plan(config: Config[Any, Any]) -> Plan:
+    check_optimizer(config)
     if config.cluster.rank_table:
         rank_table.load(config.cluster.rank_table)
     task = task_class(config.task)(config)

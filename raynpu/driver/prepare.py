@@ -91,13 +91,14 @@ def _prefix_of(output: str) -> str:
 
 
 def _bundles(files: list[str], data: DataConfig, tokenizer: Tokenizer) -> Iterator[list[Chunk]]:
-    """Small files travel together."""
+    """Chunks travel together, since each trip through Ray idles an encoder. A small corpus is still spread out."""
+    enough = min(max(sum(map(os.path.getsize, files)) // 64, CHUNK_CHARACTERS // 2), 3 * CHUNK_CHARACTERS)
     bundle: list[Chunk] = []
     size = 0
     for chunk in read_chunks(files, data, tokenizer):
         bundle.append(chunk)
         size += chunk.characters
-        if size >= CHUNK_CHARACTERS // 2:
+        if size >= enough:
             yield bundle
             bundle, size = [], 0
     yield bundle

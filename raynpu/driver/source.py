@@ -120,7 +120,7 @@ def starting_point(common: Config[Any, Any]) -> Source:
 
 
 def open_task(name: str, layers: list[Layer]) -> tuple[Source, Task]:
-    source = open_source(name, load_config(layers))
+    source = open_source(name, load_config(layers, partial=True))
     config = load_config(layers, section_types, defaults=[source.base_for(layers)])
     return source, task_class(config.task)(config)
 

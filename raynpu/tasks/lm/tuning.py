@@ -81,12 +81,10 @@ def _head_is_separable(model: Any, transform: Callable[[Tensor], Tensor] | None)
 
 
 def _call_with_stand_ins(module: nn.Module, inputs: dict[str, Any]) -> Any:
-    """The parameters may have no values yet. One repeated row stands in for each, and takes no memory."""
-    rows = {
-        name: torch.linspace(-0.02, 0.03, (p.shape or [1])[-1]).expand(p.shape or [1])
-        for name, p in module.named_parameters()
-    }
-    return torch.func.functional_call(module, rows, (), inputs)
+    """The parameters may have no values yet, so views of one tensor stand in for them all."""
+    values = torch.linspace(-0.02, 0.03, max(parameter.numel() for parameter in module.parameters()))
+    stand_ins = {name: values[: p.numel()].view(p.shape) for name, p in module.named_parameters()}
+    return torch.func.functional_call(module, stand_ins, (), inputs)
 
 
 def _with_rms_norm(kernel: Callable[[Tensor, Tensor, float], Tensor]) -> Callable[..., Tensor]:
