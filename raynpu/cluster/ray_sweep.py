@@ -26,6 +26,9 @@ _QUIET_TUNE = {
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "RAY_CHDIR_TO_TRIAL_DIR": "0",
     "RAY_TRAIN_ENABLE_V2_MIGRATION_WARNINGS": "0",
+    "RAY_AIR_NEW_OUTPUT": "0",
+    # A result may say only that its trial is alive.
+    "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",
 }
 
 
@@ -74,6 +77,17 @@ class _Runner(tune.Trainable):
             self._process.wait()
 
 
+class _Endings(tune.Callback):
+    def __init__(self, on_end: Callable[[int, int | None], None]) -> None:
+        self._on_end = on_end
+
+    def __getstate__(self) -> None:
+        """Tune pickles its callbacks, for a way of restoring that is not used here."""
+
+    def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
+        self._on_end(trial.config["index"], trial.last_result.get("exit_status"))
+
+
 def run_trials(
     config: Config[Any, Any],
     trials: list[Trial],
@@ -84,11 +98,6 @@ def run_trials(
 ) -> None:
     """`on_end` gets a trial's index and exit status, or None if it was stopped early. Ctrl-C ends this too."""
 
-    class Ends(tune.Callback):
-        def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
-            last = trial.last_result
-            on_end(trial.config["index"], last.get("exit_status") if "score" not in last else None)
-
     halving = ranking.first_check and tune.schedulers.ASHAScheduler(
         "share", "score", "max" if ranking.higher_is_better else "min", 1, ranking.first_check, reduction_factor=2
     )
@@ -96,7 +105,7 @@ def run_trials(
     with (
         connection(config.cluster, workers),
         tempfile.TemporaryDirectory(prefix="raynpu-") as scratch,
-        scoped_environment(_QUIET_TUNE | {"TUNE_DISABLE_STRICT_METRIC_CHECKING": "1"}),
+        scoped_environment(_QUIET_TUNE),
     ):
         logging.getLogger("ray.tune").setLevel(logging.ERROR)
         environment = os.environ | environment | {"RAY_ADDRESS": ray.get_runtime_context().gcs_address}
@@ -114,6 +123,6 @@ def run_trials(
                 scratch,
                 checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
                 verbose=0,
-                callbacks=[Ends()],
+                callbacks=[_Endings(on_end)],
             ),
         ).fit()
