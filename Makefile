@@ -30,7 +30,11 @@ test: install
 test-quick: install
 	$(BIN)/pytest -m 'not slow' $(ARGS)
 
-bench: install
+# Trainer needs accelerate. It stays out of the environment, where transformers would import it at every start.
+.venv/peers: | $(INSTALLED)
+	$(BIN)/pip install --quiet --no-deps --target $@ -c constraints.txt accelerate
+
+bench: install .venv/peers
 	$(BIN)/python -m benchmarks $(ARGS)
 
 lint: install

@@ -1,7 +1,7 @@
 """A rank's peak memory under each engine for Pythia-410M's shape, beside `raynpu plan`'s estimate.
 
-Each engine starts, steps and saves, and then resumes, steps and saves in a new job. The peak is the kernel's own
-high-water mark, and the idle size is the same job's with a model of next to nothing.
+Each engine starts, takes two steps with a background save after each, and resumes for a third. The peak is the
+kernel's own high-water mark, and the idle size is the same job's with a model of next to nothing.
 """
 
 import sys
@@ -21,7 +21,11 @@ RANKS = 4
 RECIPE = [
     ROOT / "configs/pretrain/pythia-410m.yaml",
     {"data": {"train": "builtin://python-docs", "seq_len": 32}, "engine.precision": "fp32", "eval.enabled": False},
-    {"train": {"batch_size": RANKS, "micro_batch_size": 1}, "checkpoint.keep": 1, "cluster.device": "cpu"},
+    {
+        "train": {"batch_size": RANKS, "micro_batch_size": 1},
+        "checkpoint": {"every": 1, "keep": 1},
+        "cluster.device": "cpu",
+    },
 ]
 IDLE = {"model.config": {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1, "vocab_size": 256}}
 

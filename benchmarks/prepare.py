@@ -4,6 +4,7 @@ Needs RAYNPU_TEST_DATA. The corpus is the Megatron sample's web text, repeated, 
 """
 
 import json
+import os
 import struct
 import subprocess
 import tempfile
@@ -21,6 +22,8 @@ from raynpu.tasks.lm.tokenizer import load_tokenizer
 from tests.runs import TINY_LM, Run, descendants, overrides, raynpu_command, run_raynpu
 
 LIBRARY_BATCH = 1000
+# The clock starts at the first result, by when each encoder has done a bundle of up to 4 MB.
+UNTIMED_MB = 4 * os.cpu_count()
 
 
 def write_corpus(path, documents, megabytes):
@@ -49,7 +52,7 @@ def run_prepare(path, tokenizer, prefix):
     with subprocess.Popen([*command, "--json"], stdout=subprocess.PIPE) as job:
         while job.poll() is None:
             peak = max(peak, sum(map(proportional_memory, [psutil.Process(job.pid), *descendants(job.pid)])))
-            time.sleep(2)
+            time.sleep(5)
         return json.load(job.stdout)["seconds"], time.monotonic() - started, peak / 1e6
 
 
@@ -103,7 +106,10 @@ def main():
             )
         alone, processor = library_seconds(folder / "corpus.jsonl", tokenizer)
         print(f"tokenizers alone: {alone:.1f} s, on {processor / alone:.2f} cores")
-        print(f"rate {alone / seconds:.2f} of the library's; memory {peaks[200] / peaks[20]:.2f} times", flush=True)
+        print(
+            f"rate {alone * (1 - UNTIMED_MB / 200) / seconds:.2f} of the library's; memory {peaks[200] / peaks[20]:.2f} times",
+            flush=True,
+        )
         for count in (10**6, 10**11):
             print(f"first step on {count:,} tokens after {seconds_to_first_step(folder, count):.1f} s", flush=True)
 

@@ -14,7 +14,7 @@ from raynpu.distributed.seat import Seat
 from raynpu.errors import Interrupted, RunFailed
 from raynpu.training.link import Message
 
-_REMIND_EVERY_S = 15
+_SETTLE_S, _REMIND_EVERY_S = 2, 15
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class Fleet(ABC):
         return None
 
     def await_seats(self, on_wait: Callable[[str], None], interrupted: Callable[[], bool]) -> list[Seat]:
-        started, reminded = time.monotonic(), -float("inf")
+        started, supplied, reminded = time.monotonic(), 0.0, -float("inf")
         timeout_s = self.config.cluster.wait_timeout_s
         while True:
             self.poll(0 if self.seats else 0.1)
@@ -82,7 +82,9 @@ class Fleet(ABC):
             if waited > timeout_s + (0 if shortage else self.config.recovery.slow_phase_timeout_s):
                 reason = shortage or "They did not start."
                 raise RunFailed(f"No workers after cluster.wait_timeout_s={timeout_s:g} s. {reason}")
-            if shortage and waited - reminded > _REMIND_EVERY_S:
+            # For a moment Ray shows the job's own devices as taken by someone else.
+            supplied = supplied if shortage else waited
+            if waited - supplied > _SETTLE_S and waited - reminded > _REMIND_EVERY_S:
                 on_wait(f"Waiting for workers, for at most {timeout_s - waited:.0f} s more. {shortage}")
                 reminded = waited
 

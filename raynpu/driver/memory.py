@@ -89,12 +89,13 @@ def _under_zero(model: ModelSize, layout: Layout, working: int, on_cpu: bool) ->
     """ZeRO keeps working weights, and counts their fp32 master as the optimizer's."""
     engine, workers = layout.engine, layout.workers
     has_optimizer, has_weights = (on_cpu or not away for away in (engine.offload_optimizer, engine.offload_parameters))
+    has_master = engine.stage < 3 or working < 4
     # Before stage 3, a rank's whole share of the gradient is copied to fp32 for the update.
     widened = 4 / workers if engine.stage < 3 else 0
     return {
         "weights": working * model.parameters / (workers if engine.stage == 3 else 1) * has_weights,
         "gradients": model.trainable * (working * (engine.stage == 1) + (working / workers + widened) * has_optimizer),
-        "optimizer": 4 * (model.trainable + model.optimizer_state) / workers * has_optimizer,
+        "optimizer": 4 * (model.trainable * has_master + model.optimizer_state) / workers * has_optimizer,
         "buffers": model.largest_tensor * (2 * working + 4),
     }
 

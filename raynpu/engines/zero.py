@@ -62,6 +62,16 @@ class ZeroEngine(Engine):
         self._engine, self._zero, _, _ = deepspeed.initialize(
             model=self._host, optimizer=self.optimizer.torch, config=settings
         )
+        if self._stage == 3 and options.precision == "fp32":
+            self._share_masters()
+
+    def _share_masters(self) -> None:
+        """In fp32 a master is a second copy of the working partition, unless offload keeps the two apart."""
+        for master, working in zip(
+            self._zero.fp32_partitioned_groups_flat, self._zero.fp16_partitioned_groups_flat, strict=True
+        ):
+            if master.device == working.device:
+                master.data = working.data
 
     def _place(self, model: nn.Module) -> None:
         """DeepSpeed moves the model itself, once it has narrowed it."""
