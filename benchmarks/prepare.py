@@ -106,10 +106,8 @@ def main():
             )
         alone, processor = library_seconds(folder / "corpus.jsonl", tokenizer)
         print(f"tokenizers alone: {alone:.1f} s, on {processor / alone:.2f} cores")
-        print(
-            f"rate {alone * (1 - UNTIMED_MB / 200) / seconds:.2f} of the library's; memory {peaks[200] / peaks[20]:.2f} times",
-            flush=True,
-        )
+        rate = alone * (1 - UNTIMED_MB / 200) / seconds
+        print(f"rate {rate:.2f} of the library's; memory {peaks[200] / peaks[20]:.2f} times", flush=True)
         for count in (10**6, 10**11):
             print(f"first step on {count:,} tokens after {seconds_to_first_step(folder, count):.1f} s", flush=True)
 

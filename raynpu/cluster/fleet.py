@@ -84,7 +84,7 @@ class Fleet(ABC):
                 raise RunFailed(f"No workers after cluster.wait_timeout_s={timeout_s:g} s. {reason}")
             # For a moment Ray shows the job's own devices as taken by someone else.
             supplied = supplied if shortage else waited
-            if waited - supplied > _SETTLE_S and waited - reminded > _REMIND_EVERY_S:
+            if waited - supplied > min(_SETTLE_S, timeout_s / 4) and waited - reminded > _REMIND_EVERY_S:
                 on_wait(f"Waiting for workers, for at most {timeout_s - waited:.0f} s more. {shortage}")
                 reminded = waited
 
