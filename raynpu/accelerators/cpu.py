@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import platform
 import resource
 import sys
@@ -11,6 +12,8 @@ import torch
 
 from raynpu.accelerators.base import Accelerator
 from raynpu.config.schema import NpuConfig
+
+_M_MMAP_THRESHOLD = -3
 
 
 class _Instant:
@@ -56,6 +59,10 @@ class Cpu(Accelerator):
 
     def mark(self) -> _Instant:
         return _Instant()
+
+    def favour_memory(self) -> None:
+        # glibc would keep freed tensors of up to 32 MB in its heap, where gathered weights leave it full of holes.
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 20)
 
     def peak_memory_mb(self) -> float:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)

@@ -97,6 +97,8 @@ def _prepare(
         from raynpu.engines.zero import check_precision
 
         check_precision(accelerator, precision)
+    if config.engine.shards_weights:
+        accelerator.favour_memory()
     world = worker.world
     worker.link.mark("building the model", slow=True)
     accelerator.seed(derive_seed("weights", config.run.seed))
