@@ -8,8 +8,14 @@ import torch
 
 from examples.digits import Digits
 from raynpu import InputError, Result
+from raynpu.driver.plan import make_plan
 from raynpu.tasks import cell
-from tests.runs import ENGINES, largest_difference
+from raynpu.tasks.lm.task import LanguageModelTask
+from tests.runs import ENGINES, TINY_LM, largest_difference
+
+
+class Subclass(LanguageModelTask):
+    pass
 
 
 @pytest.fixture
@@ -50,6 +56,10 @@ def test_a_broken_method_is_named_before_anything_starts(train, as_in_a_cell, me
     with pytest.raises(InputError, match=said):
         train(as_in_a_cell(**methods))
     assert not train.storage.exists()
+
+
+def test_a_built_in_task_can_be_subclassed(train):
+    assert make_plan(train.config({"task": f"{__name__}:Subclass"}, TINY_LM)).parameters > 10_000
 
 
 def test_a_result_shows_text_as_text():

@@ -91,11 +91,12 @@ class ZeroEngine(Engine):
     def _settings(self) -> dict[str, Any]:
         options = self.options
         engine, total = options.config.engine, sum(math.prod(shape) for shape in self._shapes.values())
-        # DeepSpeed's defaults take no account of the model's size. Its bucket is 2 GB, and ZeRO-3 would keep a
-        # billion parameters gathered from the forward pass to the backward one.
+        # DeepSpeed's defaults take no account of the model's size. Its bucket is 2 GB, and ZeRO-3 would gather a
+        # billion parameters ahead, and keep them from the forward pass to the backward one.
         bucket = min(total if self._stage < 3 else max(total // 64, 1 << 16), _BUCKET_ELEMENTS)
         on_device = options.world.accelerator.kind != "cpu"
         sizes = {"stage3_prefetch_bucket_size": bucket, "stage3_max_reuse_distance": bucket, "sub_group_size": bucket}
+        sizes["stage3_max_live_parameters"] = 4 * bucket
         defaults: dict[str, Any] = {
             "zero_optimization": {"reduce_bucket_size": bucket, "overlap_comm": on_device and self._stage > 1}
             | (sizes if self._stage == 3 else {})

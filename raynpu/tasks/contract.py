@@ -17,7 +17,7 @@ _MOST_PARAMETERS_TO_TRY = 20_000_000
 
 def check(task: Task) -> None:
     def call(method: str, *arguments: Any, must: str, holds: Callable[[Any], bool]) -> Any:
-        name = f"{type(task).__name__}.{method}"
+        name = f"{type(task).__name__}.{method.replace('_outline', 'build_model')}"
         try:
             value = getattr(task, method)(*arguments)
         except RaynpuError:
@@ -34,8 +34,7 @@ def check(task: Task) -> None:
         raise InputError(f'{type(task).__name__}.dataset("train") has no samples.')
     once, twice = (call("collate", [samples[0]] * n, must="a batch", holds=lambda b: b is not None) for n in (2, 4))
     counts = call("count_targets", once, must="a dict of whole numbers, one for each term", holds=_are_counts)
-    with torch.device("meta"):
-        outline = call("build_model", must="a torch.nn.Module with something to train", holds=_is_trainable)
+    outline = call("_outline", must="a torch.nn.Module with something to train", holds=_is_trainable)
     if sum(parameter.numel() for parameter in outline.parameters()) > _MOST_PARAMETERS_TO_TRY:
         return
     with torch.no_grad(), torch.random.fork_rng(devices=[]):

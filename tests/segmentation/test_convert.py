@@ -66,5 +66,5 @@ def test_a_key_that_cannot_be_honoured_is_refused(shared_data, tmp_path, line, s
 
 @pytest.mark.parametrize("recipe", sorted((ROOT / "configs/segment").iterdir()), ids=lambda path: path.stem)
 def test_a_recipe_plans(recipe):
-    plan = make_plan(load_config([recipe, SHAPES], section_types))
+    plan = make_plan(load_config([recipe, SHAPES, "model.loss.class_weights=null"], section_types))
     assert plan.steps >= 300 and plan.parameters > 10**5
