@@ -4,11 +4,19 @@ import argparse
 import sys
 
 from benchmarks import throughput
-from benchmarks.learning import learning
+from benchmarks.learning import final_loss, time_to_loss
 from benchmarks.overhead import overhead
 from benchmarks.segmentation import segmentation
 
-PARTS = [throughput.large_vocabulary, throughput.zero, throughput.small_vocabulary, learning, segmentation, overhead]
+PARTS = [
+    throughput.large_vocabulary,
+    throughput.zero,
+    throughput.small_vocabulary,
+    time_to_loss,
+    final_loss,
+    segmentation,
+    overhead,
+]
 NAMED = {part.__name__: part for part in PARTS}
 
 parser = argparse.ArgumentParser(description=__doc__)

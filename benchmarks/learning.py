@@ -10,12 +10,16 @@ RECIPE = ROOT / "configs/pretrain/shakespeare.yaml"
 SHORT = {"train.steps": 250}
 
 
-def learning(rounds):
+def _on_two_workers(*layers):
     local = {"data.train": shakespeare(), "cluster": {"launcher": "local", "workers": 2}, "eval.every": None}
+    return ours(RECIPE, local, *layers)
+
+
+def time_to_loss(rounds):
     theirs = peer("small_gpt", {"text": shakespeare(), "steps": 2000, "log_every": 10}, under_torchrun=False)
     steps = SHORT["train.steps"]
     trials = take_turns(
-        {"raynpu": (ours(RECIPE, local, SHORT), steps, "val/loss"), "nanoGPT's recipe": (theirs, 2000)}, rounds
+        {"raynpu": (_on_two_workers(SHORT), steps, "val/loss"), "nanoGPT's recipe": (theirs, 2000)}, rounds
     )
 
     def seconds(trial):
@@ -24,7 +28,10 @@ def learning(rounds):
 
     yield report("Seconds of training to a validation loss of 1.88", trials, seconds, ["nanoGPT's recipe"], 0.25, False)
     yield verdict("the loss then is", statistics.median(t.at(steps, "val/loss") for t in trials["raynpu"]), 1.88)
-    # A seeded run gives the same loss each time.
-    (whole,) = take_turns({"raynpu": (ours(RECIPE, local), 2000, "val/loss")}, 1)["raynpu"]
+
+
+def final_loss(rounds):
+    """A seeded run gives the same loss each time, so one is enough."""
+    (whole,) = take_turns({"raynpu": (_on_two_workers(), 2000, "val/loss")}, 1)["raynpu"]
     print("\nValidation loss after 1,536,000 tokens")
     yield verdict("loss", whole.at(2000, "val/loss"), 1.60)

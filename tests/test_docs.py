@@ -19,6 +19,7 @@ def test_every_link_leads_to_a_file():
 
 def test_every_key_that_a_page_sets_exists():
     known = set(re.findall(r"^\| `([\w.]+)`", reference(), re.MULTILINE))
+    known |= {f"{section}.name" for section in re.findall(r"^## (\w+): ", reference(), re.MULTILINE)}
     sections = "|".join({key.partition(".")[0] for key in known})
     used = {key for page in PAGES for key in re.findall(rf"[` ]((?:{sections})\.[\w.]+)=", page.read_text())}
     assert len(used) > 20 and {key for key in used if not key.startswith(("model.config.", "model.decoder."))} <= known
