@@ -40,8 +40,10 @@ def map_in_order(
         items = start.map_batches(_read, fn_args=[read], batch_size=None, num_cpus=0, label_selector=here)
         # Ray prints an error about its own arguments for actors that may restart. One machine loses no node.
         options = {"compute": pool, "num_cpus": 1, "max_restarts": 0 if is_embedded else -1}
+        # With the whole cluster to itself, an encoder's second thread takes up a core that another leaves idle.
+        arguments = [work, 2 if workers == cores else 1]
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-            results = items.map_batches(_Worker, fn_constructor_args=[work], batch_size=None, **options)
+            results = items.map_batches(_Worker, fn_constructor_args=arguments, batch_size=None, **options)
         try:
             yield _unpacked(results.iter_batches(batch_size=None, prefetch_batches=0))
         except ray.exceptions.RayError as error:
@@ -80,9 +82,8 @@ def _read(_: Any, read: Callable[[], Iterable[Any]]) -> Iterator[dict[str, np.nd
 
 
 class _Worker:
-    def __init__(self, work: Callable[[Any], Any]) -> None:
-        # It has one core.
-        os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    def __init__(self, work: Callable[[Any], Any], threads: int) -> None:
+        os.environ.update(TOKENIZERS_PARALLELISM=str(threads > 1).lower(), RAYON_NUM_THREADS=str(threads))
         self._work = work
 
     def __call__(self, batch: dict[str, np.ndarray]) -> Iterator[dict[str, np.ndarray]]:

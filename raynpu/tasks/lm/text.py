@@ -1,6 +1,7 @@
 """Cuts a long text into pieces that can be encoded apart, and give the tokens of the whole."""
 
 import re
+from array import array
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -52,8 +53,9 @@ def encode_pieces(pieces: list[Piece], tokenizer: Tokenizer) -> list[np.ndarray]
         return [np.frombuffer(piece.text.encode(), np.uint8) for piece in pieces]
     contexts = iter(tokenizer.encode([piece.context for piece in pieces if piece.context]))
     encoded = tokenizer.encode([piece.context + piece.text for piece in pieces])
+    # The standard library's array reads a list faster than numpy's does.
     return [
-        np.array(ids[len(next(contexts)) :] if piece.context else ids, np.int32)
+        np.asarray(array("i", ids[len(next(contexts)) :] if piece.context else ids))
         for piece, ids in zip(pieces, encoded, strict=True)
     ]
 
