@@ -102,8 +102,10 @@ class Accelerator(ABC):
     def synchronize(self) -> None:
         self.module.synchronize()
 
-    def favour_memory(self) -> None:  # noqa: B027
-        """Called when the weights are sharded, which says that memory is scarcer than time."""
+    @contextmanager
+    def allocating(self, favour_memory: bool) -> Iterator[None]:
+        """Tunes the allocator for a run. Sharded weights say that memory is scarcer than time."""
+        yield
 
     def peak_memory_mb(self) -> float:
         return float(self.module.max_memory_allocated() / 2**20)

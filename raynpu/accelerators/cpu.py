@@ -7,13 +7,16 @@ import platform
 import resource
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
 from raynpu.accelerators.base import Accelerator
 from raynpu.config.schema import NpuConfig
 
-_M_MMAP_THRESHOLD = -3
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
+_MB = 1 << 20
 
 
 class _Instant:
@@ -60,9 +63,27 @@ class Cpu(Accelerator):
     def mark(self) -> _Instant:
         return _Instant()
 
-    def favour_memory(self) -> None:
-        # glibc would keep freed tensors of up to 32 MB in its heap, where gathered weights leave it full of holes.
-        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 20)
+    @contextmanager
+    def allocating(self, favour_memory: bool) -> Iterator[None]:
+        """Left alone, glibc hands a step's activations back to the kernel, and the next step faults them in again."""
+        if platform.libc_ver()[0] != "glibc":
+            yield
+            return
+        glibc = ctypes.CDLL(None)
+        # Gathered weights would leave the heap full of holes.
+        glibc.mallopt(_M_MMAP_THRESHOLD, _MB if favour_memory else 32 * _MB)
+        if not favour_memory:
+            glibc.mallopt(_M_TRIM_THRESHOLD, 1024 * _MB)
+            # A thread's own heaps heed only this one.
+            glibc.mallopt(_M_TOP_PAD, 128 * _MB)
+        try:
+            yield
+        finally:
+            # The rank may be a thread of the user's notebook. These are the values that glibc settles on.
+            glibc.mallopt(_M_MMAP_THRESHOLD, 32 * _MB)
+            glibc.mallopt(_M_TRIM_THRESHOLD, 64 * _MB)
+            glibc.mallopt(_M_TOP_PAD, _MB // 8)
+            glibc.malloc_trim(0)
 
     def peak_memory_mb(self) -> float:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)

@@ -97,8 +97,7 @@ def _prepare(
         from raynpu.engines.zero import check_precision
 
         check_precision(accelerator, precision)
-    if config.engine.shards_weights:
-        accelerator.favour_memory()
+    worker.cleanup.enter_context(accelerator.allocating(favour_memory=config.engine.shards_weights))
     world = worker.world
     worker.link.mark("building the model", slow=True)
     accelerator.seed(derive_seed("weights", config.run.seed))

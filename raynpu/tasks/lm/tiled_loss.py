@@ -4,6 +4,8 @@ The vocabulary is cut into tiles that stay in the cache. Logits are shifted by t
 beforehand, so no pass looks for a maximum. The division by their sum is done on the narrow side of each product.
 """
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -19,18 +21,18 @@ def is_worthwhile(weight: Tensor) -> bool:
 def losses_and_gradients(hidden: Tensor, weight: Tensor, targets: Tensor, counted: Tensor) -> tuple[Tensor, ...] | None:
     """Each row's loss and hidden gradient, and the counted rows' weight gradient. None if a loss is too large."""
     picked = weight[targets]
-    shifts = (hidden * picked).sum(1, keepdim=True)
+    # A power of 2 takes half the time of a power of e.
+    in_bits = hidden * math.log2(math.e)
+    shifts = (in_bits * picked).sum(1, keepdim=True)
     sums, mixed, weight_gradient = torch.zeros_like(shifts), torch.zeros_like(hidden), torch.zeros_like(weight)
-    tiles = weight.split(_COLUMNS)
-    buffers = hidden.new_empty(len(tiles), min(_ROWS, len(hidden)) * _COLUMNS)
-    for rows, shift, total, mix, mask in zip(
-        *(t.split(_ROWS) for t in (hidden, shifts, sums, mixed, counted)), strict=True
-    ):
-        odds = [
-            buffer[: len(rows) * len(tile)].view(len(rows), -1) for buffer, tile in zip(buffers, tiles, strict=True)
-        ]
+    tiles, most_rows = weight.split(_COLUMNS), min(_ROWS, len(hidden))
+    odds, scratch = [hidden.new_empty(most_rows, len(tile)) for tile in tiles], hidden.new_empty(most_rows * _COLUMNS)
+    blocks = (whole.split(_ROWS) for whole in (hidden, in_bits, shifts, sums, mixed, counted))
+    for rows, bits, shift, total, mix, mask in zip(*blocks, strict=True):
+        odds = [part[: len(rows)] for part in odds]
         for tile, part in zip(tiles, odds, strict=True):
-            total += torch.mm(rows, tile.T, out=part).sub_(shift).exp_().sum(1, keepdim=True)
+            logits = torch.mm(bits, tile.T, out=scratch[: part.numel()].view_as(part))
+            total += torch.exp2(logits.sub_(shift), out=part).sum(1, keepdim=True)
             mix.addmm_(part, tile)
         if not total.max() < _LARGEST_SUM:
             return None

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
+from raynpu.accelerators.kernels import Kernels
 from raynpu.config.schema import Config
 from raynpu.data.layout import BatchLayout
 from raynpu.errors import InputError
@@ -24,6 +26,7 @@ from raynpu.tasks.segmentation.images import IGNORED
 from raynpu.tasks.segmentation.inference import probabilities
 from raynpu.tasks.segmentation.layouts import Layout
 from raynpu.tasks.segmentation.survey import balancing_weights, count_pixels
+from raynpu.tasks.segmentation.upsampling import fold_upsampling
 
 _OVERLAYS = 4
 
@@ -180,6 +183,11 @@ class SegmentationTask(Task):
                 "engine.activation_checkpointing would run BatchNorm twice. Set model.norm=frozen or group."
             )
         model.encoder.model.set_grad_checkpointing(True)
+
+    @contextmanager
+    def _tuned(self, model: nn.Module, kernels: Kernels) -> Iterator[None]:
+        fold_upsampling(model)
+        yield
 
     def _illustrate(self, run: Callable[[Any, Any], Any], sums: dict[str, Tensor], folder: Path) -> None:
         pairs, confusion = self.dataset(self.config.eval.split), sums["confusion"].numpy()
