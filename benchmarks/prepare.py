@@ -1,20 +1,24 @@
 """`raynpu prepare` against the tokenizers library alone, its memory, and training's start on a huge token file.
 
-Needs RAYNPU_TEST_DATA. The corpus is the Megatron sample's web text, repeated, as JSON Lines.
+Needs RAYNPU_TEST_DATA. The corpus is the Megatron sample's web text as JSON Lines, repeated with new rare words.
 """
 
 import json
 import os
+import random
 import struct
 import subprocess
 import tempfile
 import time
+from collections import Counter
 from contextlib import suppress
-from itertools import cycle, islice
+from itertools import chain, cycle, islice
 from pathlib import Path
+from string import ascii_lowercase
 
 import numpy as np
 import psutil
+from tokenizers import normalizers
 
 from benchmarks.contest import data_folder
 from raynpu.tasks.lm import megatron
@@ -27,11 +31,19 @@ UNTIMED_MB = 4 * os.cpu_count()
 
 
 def write_corpus(path, documents, megabytes):
+    """Words that the sample has once are respelt in each copy. More text would bring new words about that often."""
+    split, chance = [document.split(" ") for document in documents], random.Random(0)
+    counts = Counter(chain.from_iterable(split))
+
+    def new_ending():
+        return "".join(chance.choices(ascii_lowercase, k=3))
+
     with open(path, "w") as file:
-        for document in cycle(documents):
+        for words in cycle(split):
             if file.tell() >= megabytes * 1e6:
                 return
-            print(json.dumps({"text": document}, ensure_ascii=False), file=file)
+            text = " ".join(word + ("" if counts[word] > 1 else new_ending()) for word in words)
+            print(json.dumps({"text": text}, ensure_ascii=False), file=file)
 
 
 def library_seconds(path, tokenizer):
@@ -52,7 +64,7 @@ def run_prepare(path, tokenizer, prefix):
     with subprocess.Popen([*command, "--json"], stdout=subprocess.PIPE) as job:
         while job.poll() is None:
             peak = max(peak, sum(map(proportional_memory, [psutil.Process(job.pid), *descendants(job.pid)])))
-            time.sleep(5)
+            time.sleep(2)
         return json.load(job.stdout)["seconds"], time.monotonic() - started, peak / 1e6
 
 
@@ -108,6 +120,11 @@ def main():
         print(f"tokenizers alone: {alone:.1f} s, on {processor / alone:.2f} cores")
         rate = alone * (1 - UNTIMED_MB / 200) / seconds
         print(f"rate {rate:.2f} of the library's; memory {peaks[200] / peaks[20]:.2f} times", flush=True)
+        # A normalizer that changes nothing, and that raynpu does not know, turns its memory of words off.
+        tokenizer.backend.normalizer = normalizers.Sequence([])
+        tokenizer.backend.save(str(folder / "unknown.json"))
+        seconds, _, _ = run_prepare(folder / "corpus.jsonl", folder / "unknown.json", folder / "out")
+        print(f"rate without the memory of words {alone * (1 - UNTIMED_MB / 200) / seconds:.2f}", flush=True)
         for count in (10**6, 10**11):
             print(f"first step on {count:,} tokens after {seconds_to_first_step(folder, count):.1f} s", flush=True)
 

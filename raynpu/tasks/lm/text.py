@@ -1,7 +1,6 @@
 """Cuts a long text into pieces that can be encoded apart, and give the tokens of the whole."""
 
 import re
-from array import array
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -52,12 +51,8 @@ def encode_pieces(pieces: list[Piece], tokenizer: Tokenizer) -> list[np.ndarray]
     if tokenizer.is_bytes:
         return [np.frombuffer(piece.text.encode(), np.uint8) for piece in pieces]
     contexts = iter(tokenizer.encode([piece.context for piece in pieces if piece.context]))
-    encoded = tokenizer.encode([piece.context + piece.text for piece in pieces])
-    # The standard library's array reads a list faster than numpy's does.
-    return [
-        np.asarray(array("i", ids[len(next(contexts)) :] if piece.context else ids))
-        for piece, ids in zip(pieces, encoded, strict=True)
-    ]
+    encoded = tokenizer.encode_in_bulk([piece.context + piece.text for piece in pieces])
+    return [ids[len(next(contexts)) :] if piece.context else ids for piece, ids in zip(pieces, encoded, strict=True)]
 
 
 def _safe_cut(text: str, tokenizer: Tokenizer) -> int | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
+from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,6 +17,7 @@ import xxhash
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from raynpu.errors import InputError
+from raynpu.tasks.lm.words import WordMemory, encodes_words_apart
 
 _END_OF_TEXT = ("<|endoftext|>", "</s>", "<|end_of_text|>", "<eos>")
 
@@ -59,6 +61,16 @@ class Tokenizer:
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         return [encoding.ids for encoding in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def encode_in_bulk(self, texts: list[str]) -> list[np.ndarray]:
+        if self._word_memory:
+            return self._word_memory.encode(texts)
+        # The standard library's array reads a list faster than numpy's does.
+        return [np.asarray(array("i", ids)) for ids in self.encode(texts)]
+
+    @cached_property
+    def _word_memory(self) -> WordMemory | None:
+        return WordMemory(self.backend) if encodes_words_apart(self.backend) else None
 
     def decode(self, ids: list[int]) -> str:
         return str(self.backend.decode(ids))
