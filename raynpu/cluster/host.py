@@ -17,7 +17,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing import Pipe
@@ -27,19 +27,21 @@ from typing import IO, NoReturn
 from raynpu.training.link import Link, Message, receive, send
 
 _PR_SET_PDEATHSIG = 1
+_START = "import pkgutil, sys; sys.path.append(sys.argv[1]); pkgutil.resolve_name(sys.argv[2])(*sys.argv[3:])"
 
 
 class Host:
     """The owner's end. The host ends, and ends its ranks, when this closes or the owner dies."""
+
+    _entry = f"{__name__}:serve"
 
     def __init__(self, device: str, preload: list[str], environment: dict[str, str]) -> None:
         self.connection, theirs = Pipe()
         if device == "cpu":
             environment = {"TORCH_CPP_LOG_LEVEL": "ERROR", **environment, "CUDA_VISIBLE_DEVICES": ""}
         package_root = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
-        start = "import sys; sys.path.append(sys.argv[1]); from raynpu.cluster.host import serve; serve(*sys.argv[2:])"
         self._process = subprocess.Popen(
-            [sys.executable, "-c", start, package_root, str(theirs.fileno()), device, *preload],
+            [sys.executable, "-c", _START, package_root, self._entry, str(theirs.fileno()), device, *preload],
             pass_fds=[theirs.fileno()],
             env={**environment, "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"},
             stdin=subprocess.DEVNULL,
@@ -69,6 +71,11 @@ class _Rank:
 
 
 def serve(descriptor: str, device: str, *preload: str) -> NoReturn:
+    warm_up(device, preload)
+    host_ranks_for(Connection(int(descriptor)))
+
+
+def warm_up(device: str, preload: Iterable[str]) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: None)
     if device == "cpu":
@@ -82,10 +89,15 @@ def serve(descriptor: str, device: str, *preload: str) -> NoReturn:
     # The collector then leaves these objects alone, and their pages stay shared with the ranks.
     gc.freeze()
     gc.enable()
-    owner, ranks = Connection(int(descriptor)), list[_Rank]()
+
+
+def host_ranks_for(owner: Connection) -> NoReturn:
+    ranks: list[_Rank] = []
     try:
         while True:
-            for ready in wait([owner, *(rank.connection for rank in ranks if not rank.connection.closed)], 0.05):
+            lines = [rank.connection for rank in ranks if not rank.connection.closed]
+            # A rank whose line has closed is about to end. Otherwise only a frozen one needs looking for.
+            for ready in wait([owner, *lines], 0.25 if len(lines) == len(ranks) else 0.01):
                 if ready is owner:
                     _obey(receive(owner), ranks, owner)
                 else:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
+from raynpu.cluster.ray_address import EMBEDDED, address_of
 from raynpu.config.schema import ClusterConfig
 
 T = TypeVar("T")
@@ -32,10 +33,9 @@ def node_name(host_name: str, node_id: str) -> str:
 
 def ask_each_node(cluster: ClusterConfig, question: Callable[[Node], T], timeout_s: float = 240) -> list[Answer[T]]:
     """Where no cluster is running, this machine is the only node."""
-    if cluster.launcher == "ray":
+    if cluster.launcher == "ray" and address_of(cluster) != EMBEDDED:
         from raynpu.cluster import ray_cluster
 
-        if ray_cluster.address_of(cluster) != "local":
-            return ray_cluster.ask_each_node(cluster, question, timeout_s)
+        return ray_cluster.ask_each_node(cluster, question, timeout_s)
     node = Node(socket.gethostname(), socket.gethostname(), None)
     return [Answer(node, question(node))]

@@ -3,7 +3,9 @@
 import os
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
+from multiprocessing.connection import Connection
 from typing import Any
 
 import ray
@@ -11,10 +13,12 @@ from ray.train.backend import Backend, BackendConfig
 from ray.train.v2._internal.callbacks.datasets import DatasetsCallback
 from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
 from ray.train.v2._internal.execution.callback import ControllerCallback
+from ray.train.v2._internal.execution.scaling_policy import FixedScalingPolicy
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from raynpu.accelerators.kinds import KINDS
 from raynpu.cluster.host import Host
+from raynpu.cluster.nursery import adopt_host
 from raynpu.cluster.placement import Placed, seats_for
 from raynpu.training.link import receive, send
 
@@ -55,7 +59,8 @@ class SeatingBackend(Backend):
             "seats": seats_for(placed, config.device),
             "queues": [worker.actor._actor_id.hex() for worker in workers],
             "nodes": [worker.node_id for worker in placed],
-            "actors": [worker.actor for worker in workers],
+            # By reference, since the mailbox would import all of Ray Train to read their handles.
+            "actors": ray.put([worker.actor for worker in workers]),
         }
         ray.get(config.mailbox.post.remote({DRIVER: [message]}))
 
@@ -76,7 +81,8 @@ class ReportController(ControllerCallback):
         self._mailbox = mailbox
 
     def after_controller_start(self, train_run_context: Any) -> None:
-        self._mailbox.post.remote({DRIVER: [{"kind": "controller", "actor": ray.get_runtime_context().current_actor}]})
+        actor = ray.put(ray.get_runtime_context().current_actor)
+        self._mailbox.post.remote({DRIVER: [{"kind": "controller", "actor": actor}]})
 
 
 class Trainer(DataParallelTrainer):
@@ -86,28 +92,52 @@ class Trainer(DataParallelTrainer):
         return [callback for callback in super()._create_default_callbacks() if not isinstance(callback, unused)]
 
 
+class _Unannounced(FixedScalingPolicy):
+    def after_controller_start(self, train_run_context: Any) -> None:
+        """Ray would start one more process here, which asks the autoscaler for nodes."""
+
+    def _maybe_send_resource_request(self) -> None:
+        """Nor is that request renewed."""
+
+
+class EmbeddedTrainer(Trainer):
+    """For a cluster that has no autoscaler and no other job."""
+
+    def _initialize_and_run_controller(self, scaling_policy: Any, **others: Any) -> Any:
+        if isinstance(scaling_policy, FixedScalingPolicy):
+            scaling_policy = _Unannounced(self.scaling_config)
+        return super()._initialize_and_run_controller(scaling_policy=scaling_policy, **others)
+
+
 def host_ranks(options: dict[str, Any]) -> None:
     """Holds the worker's device, and passes orders and messages between the driver and the rank that uses it."""
     mailbox, queue = options["mailbox"], ray.get_runtime_context().get_actor_id()
-    # Ray sets this to the worker's CPU count, which would pass for the user's own choice.
-    environment = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
-    host = Host(options["device"], options["preload"], environment | options["environment"])
+    connection, close = _open_host(options)
 
     def pass_orders() -> None:
         while True:
             for order in ray.get(mailbox.collect.remote(queue, 60)):
-                send(host.connection, order)
+                send(connection, order)
 
     threading.Thread(target=pass_orders, name="raynpu-orders", daemon=True).start()
     try:
         while True:
-            messages = [receive(host.connection)]
+            messages = [receive(connection)]
             # Each call through Ray takes milliseconds from the rank's cores, so routine messages wait for company.
             deadline = time.monotonic() + _GATHER_S * (messages[0]["kind"] in _ROUTINE)
-            while (left := deadline - time.monotonic()) > 0 and host.connection.poll(left):
-                messages.append(receive(host.connection))
+            while (left := deadline - time.monotonic()) > 0 and connection.poll(left):
+                messages.append(receive(connection))
                 if messages[-1]["kind"] not in _ROUTINE:
                     deadline = 0
             ray.get(mailbox.post.remote({DRIVER: messages}))
     finally:
-        host.close()
+        close()
+
+
+def _open_host(options: dict[str, Any]) -> tuple[Connection, Callable[[], None]]:
+    if options["nursery"] and (connection := adopt_host(options["nursery"])):
+        return connection, connection.close
+    # Ray sets this to the worker's CPU count, which would pass for the user's own choice.
+    environment = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
+    host = Host(options["device"], options["preload"], environment | options["environment"])
+    return host.connection, host.close

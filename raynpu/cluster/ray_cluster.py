@@ -4,13 +4,10 @@ import json
 import logging
 import os
 import re
-import socket
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import ray
@@ -22,6 +19,7 @@ from ray.experimental.internal_kv import _internal_kv_get
 from raynpu.accelerators.kinds import KINDS
 from raynpu.cluster.fleet import usable_cores
 from raynpu.cluster.nodes import Answer, Node, T, node_name
+from raynpu.cluster.ray_address import EMBEDDED, address_of
 from raynpu.config.environment import scoped_environment
 from raynpu.config.schema import ClusterConfig, Config
 from raynpu.errors import InputError
@@ -38,6 +36,8 @@ _WITHOUT_MONITORING = {
     "RAY_TRAIN_METRICS_ENABLED": "0",
     "REPORTER_UPDATE_INTERVAL_MS": "600000",
 }
+# Ray lowers its workers' priority, and those that relay heartbeats would then wait behind the ranks.
+_AT_USUAL_PRIORITY = {"RAY_worker_niceness": "0"}
 
 
 @contextmanager
@@ -49,7 +49,7 @@ def connection(cluster: ClusterConfig, least_workers: int = 1) -> Iterator[bool]
     address = address_of(cluster)
     options: dict[str, Any] = {"logging_level": logging.ERROR}
     spans_nodes = ray_constants.ENABLE_RAY_CLUSTER
-    if address == "local":
+    if address == EMBEDDED:
         most_workers = (cluster.worker_range or (1, 1))[1]
         options |= {"num_cpus": max(usable_cores(), least_workers, most_workers), "include_dashboard": False}
         # Ray then listens on loopback only.
@@ -57,49 +57,18 @@ def connection(cluster: ClusterConfig, least_workers: int = 1) -> Iterator[bool]
         os.environ[ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR] = "0"
     try:
         try:
-            with scoped_environment(_WITHOUT_MONITORING | dict(os.environ) if address == "local" else {}):
+            with scoped_environment(
+                _WITHOUT_MONITORING | _AT_USUAL_PRIORITY | dict(os.environ) if address == EMBEDDED else {}
+            ):
                 ray.init(address, **options)
         except (ConnectionError, ray.exceptions.AuthenticationError) as error:
             raise InputError(f"Cannot join the Ray cluster at {redact(address)}: {error}") from None
-        yield address == "local"
+        yield address == EMBEDDED
     finally:
         ray.shutdown()
-        if address == "local" and spans_nodes:
+        if address == EMBEDDED and spans_nodes:
             ray_constants.ENABLE_RAY_CLUSTER = True
             del os.environ[ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR]
-
-
-def address_of(cluster: ClusterConfig) -> str:
-    """Where the cluster is, or "local" if an embedded one must be started."""
-    address = cluster.address or os.environ.get("RAY_ADDRESS") or "auto"
-    if ray.is_initialized():
-        return str(ray.get_runtime_context().gcs_address)
-    if address.startswith(("http://", "https://", "ray://")):
-        raise InputError(
-            f"{redact(address)} is an address for submitting jobs. Run `ray job submit -- python ...` against it,\n"
-            "or set cluster.address to the head's HOST:6379 on one of the cluster's nodes, or to `local`."
-        )
-    if address == "auto":
-        return _running_cluster() or ("auto" if cluster.address else "local")
-    if address != "local" and not _answers(address):
-        raise InputError(f"No Ray cluster answers at {redact(address)}. Check cluster.address and RAY_ADDRESS.")
-    return address
-
-
-def _running_cluster() -> str | None:
-    """`ray start` leaves its address in a file, which stays behind when the head is killed."""
-    record = Path(os.environ.get("RAY_TMPDIR") or tempfile.gettempdir(), "ray", "ray_current_cluster")
-    address = record.read_text().strip() if record.is_file() else ""
-    return address if address and _answers(address) else None
-
-
-def _answers(address: str) -> bool:
-    host, _, port = address.rpartition(":")
-    try:
-        socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
-    except (OSError, ValueError, OverflowError):
-        return False
-    return True
 
 
 def live_nodes() -> list[dict[str, Any]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 import tempfile
 import threading
 import time
@@ -11,6 +12,8 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from raynpu.cluster.fleet import Departure, Fleet, preload_for
+from raynpu.cluster.nursery import Nursery
+from raynpu.cluster.ray_address import will_embed
 from raynpu.config.environment import scoped_environment
 from raynpu.config.schema import Config
 from raynpu.errors import RunFailed
@@ -23,7 +26,6 @@ _FORWARDED = re.compile(
 )
 _OF_ONE_NODE = re.compile(r"HCCL_IF_IP|ASCEND_\w*(VISIBLE_DEVICES|PATH|HOME|DEVICE_ID)|TORCH_DEVICE_BACKEND_AUTOLOAD")
 _TRAIN_DEFAULTS = {
-    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
     # An elastic run may first ask for a node that has just gone.
     "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "15",
     # The driver watches for drains itself, which saves a process at each start.
@@ -54,6 +56,10 @@ class RayFleet(Fleet):
         self._controller_waits = False
         self._nodes_checked_at = 0.0
         self._earlier_groups: set[str] = set()
+        self._nursery: Nursery | None = None
+        if config.cluster.device in ("auto", "cpu") and sys.platform == "linux" and will_embed(config.cluster):
+            self._nursery = Nursery(preload_for(config, "cpu"))
+            self._cleanup.callback(self._nursery.close)
 
     def request(self) -> None:
         import ray
@@ -66,27 +72,33 @@ class RayFleet(Fleet):
             ray_cluster.connection(self.config.cluster, self.config.engine.tensor_parallel)
         )
         self._demand = ray_cluster.demand_of(self.config, not embedded)
+        if self._nursery and not (embedded and self._demand.device == "cpu"):
+            self._nursery.close()
+            self._nursery = None
         self._earlier_groups = set(self._placement_groups())
         here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
         self._mailbox: Any = (
             ray.remote(Mailbox).options(num_cpus=0, max_concurrency=65536, label_selector=here).remote()
         )
         self._cleanup.callback(ray.kill, self._mailbox)
-        self._cleanup.enter_context(scoped_environment(_TRAIN_DEFAULTS | dict(os.environ)))
+        # Each check takes milliseconds from the ranks' cores, and one machine loses no node.
+        checks = {"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "2" if embedded else "0.5"}
+        self._cleanup.enter_context(scoped_environment(_TRAIN_DEFAULTS | checks | dict(os.environ)))
         # Outside the main thread, `fit` leaves the signal handlers alone.
-        self._fitting = threading.Thread(target=self._fit, args=[self._trainer(environment)], daemon=True)
+        self._fitting = threading.Thread(target=self._fit, args=[self._trainer(environment, embedded)], daemon=True)
         self._fitting.start()
         self._cleanup.callback(self._end_fit)
 
-    def _trainer(self, environment: dict[str, str]) -> Any:
+    def _trainer(self, environment: dict[str, str], embedded: bool) -> Any:
         from ray import train
 
-        from raynpu.cluster.ray_backend import ReportController, SeatingConfig, Trainer, host_ranks
+        from raynpu.cluster.ray_backend import EmbeddedTrainer, ReportController, SeatingConfig, Trainer, host_ranks
 
         demand, config = self._demand, self.config
         options = {"mailbox": self._mailbox, "device": demand.device, "environment": environment}
-        return Trainer(
-            _bound(host_ranks, options | {"preload": preload_for(config, demand.device)}),
+        options |= {"preload": preload_for(config, demand.device), "nursery": self._nursery and self._nursery.address}
+        return (EmbeddedTrainer if embedded else Trainer)(
+            _bound(host_ranks, options),
             backend_config=SeatingConfig(self._mailbox, demand.device, config.recovery.stop_timeout_s + 30),
             scaling_config=train.ScalingConfig(
                 num_workers=demand.least if demand.least == demand.most else (demand.least, demand.most),
@@ -122,20 +134,22 @@ class RayFleet(Fleet):
         try:
             letters = ray.get(self._letter, timeout=max(timeout_s, 0.001))
             self._letter = None
+            messages = [letter for letter in letters if not self._absorb(letter)]
         except ray.exceptions.GetTimeoutError:
-            letters = []
+            messages = []
         except ray.exceptions.RayError as error:
             raise RunFailed(f"The connection to the Ray cluster was lost: {error}") from None
-        messages = [letter for letter in letters if not self._absorb(letter)]
         if self.seats and not self.departure and time.monotonic() - self._nodes_checked_at > 1:
             self._check_for_drains()
         return messages
 
     def _absorb(self, letter: Message) -> bool:
+        import ray
+
         if letter["kind"] == "controller":
-            self._controller = letter["actor"]
+            self._controller = ray.get(letter["actor"])
         elif letter["kind"] == "seated":
-            self._group = letter
+            self._group = letter | {"actors": ray.get(letter["actors"])}
             if not self.departure:
                 self._take_seats()
         elif letter["kind"] == "leaving":

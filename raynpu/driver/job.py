@@ -91,6 +91,9 @@ def _conduct(
             recorder.console.say(f"Run {recorder.run.name}, in {recorder.run.location}")
             if fleet.seats is None:
                 fleet.request()
+            # A rank in this process would only compete with it.
+            if fleet.restarts:
+                recorder.prepare_delivery()
             with stop_requests() as interrupted:
                 Supervisor(plan, fleet, store, recorder, lease, initial_weights).run(interrupted)
             recorder.console.close()

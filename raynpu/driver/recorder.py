@@ -7,6 +7,7 @@ import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
+from threading import Thread
 from typing import Any
 
 from raynpu.accelerators.npu.node_checks import compare_versions, versions
@@ -14,7 +15,7 @@ from raynpu.distributed.seat import Seat
 from raynpu.driver.plan import Plan
 from raynpu.storage import Location
 from raynpu.tracking.console import Console
-from raynpu.tracking.courier import Courier, tracking_uri
+from raynpu.tracking.courier import Courier, tracking_uri, warm_up
 from raynpu.tracking.goodput import Goodput
 from raynpu.tracking.run_folder import RunFolder, finite
 from raynpu.tracking.tensorboard import TensorBoard
@@ -34,6 +35,7 @@ class Recorder:
         self.is_open = False
         self._board = TensorBoard(run.live / "tensorboard") if plan.config.log.tensorboard else None
         self._courier: Courier | None = None
+        self._warming: Thread | None = None
         self._node_versions: dict[str, dict[str, str]] = {}
         self._warned: set[str] = set()
         self._written_at = 0.0
@@ -55,6 +57,10 @@ class Recorder:
         self.result["mlflow_uri"] = self.mlflow_uri or self.result.get("mlflow_uri")
         self.set_status("running")
         self.start_delivery()
+
+    def prepare_delivery(self) -> None:
+        if self.mlflow_uri:
+            self._warming = warm_up(self.mlflow_uri)
 
     def start_delivery(self) -> None:
         if self.mlflow_uri:
@@ -144,6 +150,9 @@ class Recorder:
             self.run.event("job_ended", status=status, step=self.result["step"], seconds=self.goodput.seconds())
             self.set_status(status)
             self._upload()
+        if self._warming and not self._courier:
+            # An exit now would leave a database half made.
+            self._warming.join(self._plan.config.mlflow.flush_timeout_s)
         if self._courier:
             patience_s = self._plan.config.mlflow.flush_timeout_s
             if not self._courier.close(min(patience_s, 5) if status == "interrupted" else patience_s):

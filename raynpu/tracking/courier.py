@@ -6,6 +6,7 @@ import shlex
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 from urllib.parse import quote
 
@@ -43,6 +44,22 @@ def configure_mlflow() -> None:
     os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "ERROR")
     for library in ("mlflow", "alembic"):
         logging.getLogger(library).setLevel(os.environ["MLFLOW_LOGGING_LEVEL"].upper())
+
+
+def warm_up(uri: str) -> threading.Thread:
+    """Importing MLflow and creating its database take seconds, which are better spent while the workers start."""
+
+    def connect() -> None:
+        configure_mlflow()
+        # Delivery meets the same error, and reports it.
+        with suppress(Exception):
+            from raynpu.tracking.mlflow_mirror import open_store
+
+            open_store(uri)
+
+    thread = threading.Thread(target=connect, name="raynpu-mlflow-start", daemon=True)
+    thread.start()
+    return thread
 
 
 class Courier:

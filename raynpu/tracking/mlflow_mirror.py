@@ -33,6 +33,11 @@ def ping(uri: str) -> None:
     MlflowClient(uri).search_experiments(max_results=1)
 
 
+def open_store(uri: str) -> None:
+    """A database is created if need be. A server is not contacted."""
+    MlflowClient(uri)
+
+
 class MlflowMirror:
     def __init__(self, run: RunFolder, uri: str, experiment: str, on_progress: Callable[[bool], None]) -> None:
         """`on_progress` is called as work goes on, with whether the next step is an upload of any length."""
