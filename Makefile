@@ -24,11 +24,14 @@ endif
 run: install
 	$(BIN)/python jobs/pretrain.py $(ARGS)
 
+# Two at a time, since most tests either wait or start processes of their own. A file's tests share their fixtures.
+PYTEST := $(BIN)/pytest -n 2 --dist loadscope --no-loadscope-reorder
+
 test: install
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 test-quick: install
-	$(BIN)/pytest -m 'not slow' $(ARGS)
+	$(PYTEST) -m 'not slow' $(ARGS)
 
 # Trainer needs accelerate. It stays out of the environment, where transformers would import it at every start.
 .venv/peers: | $(INSTALLED)

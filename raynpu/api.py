@@ -35,7 +35,7 @@ def train(config: Layer, *overrides: Layer) -> Result:
 
 def evaluate(source: str | os.PathLike[str] | Result, *overrides: Layer) -> Result:
     """Score a model on `data.val`, or on the part that `eval.split` names. Its own config is the base."""
-    layers, common = _named(list(overrides), [], "eval")
+    layers, common = _named(list(overrides), [], "eval", partial=True)
     external.follow_unless_first(common)
     with driver_imports(common):
         from raynpu.driver.scoring import run_evaluation
@@ -121,7 +121,9 @@ def driver_imports(config: Config[Any, Any]) -> AbstractContextManager[None]:
     return nullcontext() if is_beside_devices else without_torch_npu()
 
 
-def _named(layers: list[Layer], defaults: list[Layer], prefix: str = "") -> tuple[list[Layer], Config[Any, Any]]:
+def _named(
+    layers: list[Layer], defaults: list[Layer], prefix: str = "", partial: bool = False
+) -> tuple[list[Layer], Config[Any, Any]]:
     """The layers with a generated `run.name` if they have none, and the sections that every task has."""
     layers = [
         {**layer, "task": cell.name_of(layer["task"])}
@@ -129,9 +131,9 @@ def _named(layers: list[Layer], defaults: list[Layer], prefix: str = "") -> tupl
         else layer
         for layer in layers
     ]
-    common = load_config(layers, defaults=defaults, partial=prefix == "eval")
+    common = load_config(layers, defaults=defaults, partial=partial)
     if common.run.name:
         return layers, common
     prefix = prefix or common.task.rpartition(":")[2].lower()
     name = f"run.name={prefix}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
-    return _named([*layers, name], defaults, prefix)
+    return _named([*layers, name], defaults, prefix, partial)

@@ -6,12 +6,16 @@ from hypothesis import settings
 
 from tests import runs
 
+ON_CLUSTERS = ("test_cluster.py", "test_notebooks.py", "test_ray.py", "test_sweep.py")
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    # Files that start clusters go first, so that no long test is left running alone at the end.
+    items.sort(key=lambda item: item.path.name not in ON_CLUSTERS)
     for item in items:
         if "warm_host" in item.fixturenames:
             item.add_marker(pytest.mark.slow)

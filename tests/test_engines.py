@@ -185,3 +185,9 @@ def test_the_moving_average_is_checkpointed_and_is_what_gets_evaluated(train, en
     expected = toy.summed_loss(model, batch).item() / (batch["targets"] >= 0).sum().item()
     scored = train.evaluate(run.folder, f"task={TOY['task']}", workers=2).metrics["val/loss"]
     assert [run.curve("val/loss")[10], scored] == pytest.approx([expected] * 2, abs=1e-5)
+
+
+def test_a_zero_3_model_with_a_scalar_parameter_is_evaluated_on_several_workers(train):
+    run = train(TOY, ENGINES["zero3"], "model.scalar=true", workers=2)
+    scored = train.evaluate(run.folder, f"task={TOY['task']}", workers=2).metrics["val/loss"]
+    assert scored == pytest.approx(run.result["metrics"]["val/loss"], abs=1e-5)

@@ -52,6 +52,7 @@ class ToyTask(raynpu.Task):
         width: int = 7
         dropout: float = 0.0
         unused: bool = False
+        scalar: bool = False
 
     class DataConfig(BaseModel):
         samples: int = 50
@@ -71,6 +72,9 @@ class ToyTask(raynpu.Task):
         model = ToyModel(self.config.model.width, self.config.model.dropout)
         if self.config.model.unused:
             model.spare = nn.Linear(3, 3)
+        if self.config.model.scalar:
+            model.temperature = nn.Parameter(torch.tensor(0.5))
+            model.register_forward_hook(lambda model, _, logits: logits / model.temperature)
         return model
 
     def dataset(self, split):

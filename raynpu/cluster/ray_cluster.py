@@ -26,8 +26,10 @@ from raynpu.errors import InputError
 from raynpu.redaction import redact
 from raynpu.tracking.console import Console
 
-# An embedded cluster has no dashboard to read these, and gathering them takes a tenth of a core.
-_WITHOUT_MONITORING = {
+_WHEN_EMBEDDED = {
+    # Ray lowers its workers' priority, and those that relay heartbeats would then wait behind the ranks.
+    "RAY_worker_niceness": "0",
+    # There is no dashboard to read the rest, and gathering them takes a tenth of a core.
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",
     "RAY_event_stats": "0",
@@ -36,8 +38,6 @@ _WITHOUT_MONITORING = {
     "RAY_TRAIN_METRICS_ENABLED": "0",
     "REPORTER_UPDATE_INTERVAL_MS": "600000",
 }
-# Ray lowers its workers' priority, and those that relay heartbeats would then wait behind the ranks.
-_AT_USUAL_PRIORITY = {"RAY_worker_niceness": "0"}
 
 
 @contextmanager
@@ -57,9 +57,7 @@ def connection(cluster: ClusterConfig, least_workers: int = 1) -> Iterator[bool]
         os.environ[ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR] = "0"
     try:
         try:
-            with scoped_environment(
-                _WITHOUT_MONITORING | _AT_USUAL_PRIORITY | dict(os.environ) if address == EMBEDDED else {}
-            ):
+            with scoped_environment(_WHEN_EMBEDDED | dict(os.environ) if address == EMBEDDED else {}):
                 ray.init(address, **options)
         except (ConnectionError, ray.exceptions.AuthenticationError) as error:
             raise InputError(f"Cannot join the Ray cluster at {redact(address)}: {error}") from None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from typing import Annotated, Any, Generic, Literal, Self, TypeVar
 
@@ -123,6 +124,11 @@ class EngineConfig(Section):
     @property
     def shards_weights(self) -> bool:
         return self.name == "fsdp" or self.stage == 3
+
+    def shard_span(self, workers: int, on_a_node: int) -> int:
+        """How many neighbouring workers share one copy of the model: the most that `shard_over` allows."""
+        wanted = self.shard_over
+        return workers if wanted == "all" else math.gcd(workers, on_a_node if wanted == "node" else wanted)
 
     @property
     def label(self) -> str:

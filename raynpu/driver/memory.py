@@ -101,8 +101,7 @@ def _under_zero(model: ModelSize, layout: Layout, working: int, on_cpu: bool) ->
 
 
 def _span(layout: Layout) -> int:
-    wanted = layout.engine.shard_over
-    return math.gcd(layout.workers, {"all": layout.workers, "node": NODE_DEVICES}.get(wanted, wanted))  # type: ignore[arg-type]
+    return layout.engine.shard_span(layout.workers, NODE_DEVICES)
 
 
 def device_memory_gb(config: Config[Any, Any]) -> float | None:

@@ -144,8 +144,10 @@ def stored_buffers(model: nn.Module) -> list[str]:
 
 
 def create_replica(model: nn.Module, options: EngineOptions) -> Replica:
-    """ZeRO-3 needs an optimizer, so its models are evaluated through FSDP."""
-    if not options.config.engine.shards_weights or options.world.size == 1:
+    """ZeRO-3 needs an optimizer, so its models are evaluated through FSDP, or whole if FSDP cannot shard them."""
+    engine = options.config.engine
+    cannot_shard = engine.stage == 3 and any(parameter.ndim == 0 for parameter in model.parameters())
+    if not engine.shards_weights or options.world.size == 1 or cannot_shard:
         return Replica(model, options)
     from raynpu.engines.fsdp import ShardedReplica
 

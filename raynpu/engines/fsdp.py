@@ -31,7 +31,8 @@ class ShardedReplica(Replica):
         for name in (name for name, shape in self._shapes.items() if not shape):
             raise InputError(f"engine.name=fsdp cannot shard {name}, which has no axis. Give it the shape [1].")
         world, options = self.world, self.options
-        span, degree = self._span(), world.tensor_parallel
+        on_every_node = math.gcd(*world.gather(world.seat.local_size))
+        span, degree = options.config.engine.shard_span(world.size, on_every_node), world.tensor_parallel
         # Weights that tensor parallelism leaves whole are sharded over its ranks too, so that none is held twice.
         whole_mesh = block_mesh = world.mesh(copy=world.size // span, shard=span)
         if degree > 1:
@@ -56,14 +57,6 @@ class ShardedReplica(Replica):
             name: nn.Parameter(parameter.detach().to_local(), parameter.requires_grad)
             for name, parameter in self._sharded.items()
         }
-
-    def _span(self) -> int:
-        """How many neighbouring ranks share one copy of the model."""
-        wanted, world = self.options.config.engine.shard_over, self.world
-        if wanted == "all":
-            return world.size
-        # An elastic run or unequal nodes get the largest span that fits.
-        return math.gcd(*world.gather(world.seat.local_size)) if wanted == "node" else math.gcd(wanted, world.size)
 
     def _piece(self, prefix: str, name: str, data: Tensor) -> Piece:
         """Tensor parallelism cuts a tensor into equal parts, and FSDP cuts each part by rows."""

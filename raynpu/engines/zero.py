@@ -30,8 +30,8 @@ def import_deepspeed(device: str) -> Any:
     # Every engine imports DeepSpeed's Muon, unused here, which would spend seconds loading torch's compiler.
     with scoped_environment({"TORCHDYNAMO_DISABLE": "1"}):
         importlib.import_module("deepspeed.runtime.zero.muon.muon_optimizer")
-    # Otherwise the first start on a CPU compiles for over a minute.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # Finding its usable extensions takes a second, and on a CPU it would then compile one for over a minute.
+    deepspeed.ops.__compatible_ops__ = {}
     deepspeed.utils.logger.setLevel(logging.ERROR)
     # It would go on using the process groups of an earlier run in this process.
     deepspeed.comm.comm.cdb = deepspeed.utils.groups._WORLD_GROUP = None

@@ -1,5 +1,7 @@
 """The models, their losses and their inference, against independent forms."""
 
+import copy
+
 import numpy as np
 import pytest
 import segmentation_models_pytorch as smp
@@ -12,6 +14,7 @@ from raynpu.driver.plan import make_plan
 from raynpu.tasks.segmentation.inference import probabilities
 from raynpu.tasks.segmentation.losses import count_targets, loss_sums
 from raynpu.tasks.segmentation.schema import LossConfig
+from raynpu.tasks.segmentation.upsampling import fold_upsampling
 from tests.segmentation.common import config_for, task_for
 
 SHAPES = {"data": {"layout": "shapes", "crop_size": 64}}
@@ -147,3 +150,22 @@ def test_windows_scales_and_flips_average_as_they_should():
     views = [logits for view in (image, doubled) for logits in (spatial(view), spatial(view.flip(3)).flip(3))]
     expected = sum(functional.interpolate(view, size=(20, 31), mode="bilinear").softmax(1) for view in views)[0] / 4
     torch.testing.assert_close(probabilities(spatial, image, EvalConfig(scales=(1, 2), flip=True)), expected)
+
+
+@pytest.mark.parametrize("norm", ["batchnorm", False])
+def test_folded_upsampling_gives_the_librarys_logits_and_gradients(norm):
+    torch.manual_seed(0)
+    plain = smp.Unet("tu-test_resnet", encoder_weights=None, classes=3, decoder_use_norm=norm).double()
+    folded, images = copy.deepcopy(plain), torch.randn(2, 3, 64, 96, dtype=torch.float64)
+    fold_upsampling(folded)
+    expected = plain(images)
+    with torch.profiler.profile() as profile:
+        logits = folded(images)
+    assert sum(event.name == "aten::conv_transpose2d" for event in profile.events()) >= 4
+    torch.testing.assert_close(logits, expected)
+    torch.testing.assert_close(
+        *(
+            torch.autograd.grad(out.square().sum(), list(m.parameters()))
+            for out, m in ((logits, folded), (expected, plain))
+        )
+    )
