@@ -4,7 +4,7 @@ import statistics
 
 from benchmarks.contest import data_folder, ours, peer, report, take_turns, verdict
 
-WARM, STEPS, BATCH, WORKERS, CROP, CLASSES = 6, 15, 4, 2, 160, 11
+WARM, STEPS, BATCH, WORKERS, CROP, CLASSES = 3, 18, 4, 2, 160, 11
 
 
 def segmentation(rounds):

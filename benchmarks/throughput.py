@@ -42,7 +42,7 @@ class Work:
 
 
 def large_vocabulary(rounds):
-    work = Work("gpt_neox", PYTHIA_14M | {"vocab_size": 50304}, 6, 12, 3, shakespeare())
+    work = Work("gpt_neox", PYTHIA_14M | {"vocab_size": 50304}, 3, 15, 3, shakespeare())
     contestants = {
         "raynpu, Ray and MLflow": work.ours(),
         "plain DDP": work.peer("ddp"),
@@ -55,14 +55,14 @@ def large_vocabulary(rounds):
 
 
 def zero(rounds):
-    work = Work("gpt_neox", PYTHIA_14M | {"vocab_size": 50304}, 6, 12, 3, shakespeare())
+    work = Work("gpt_neox", PYTHIA_14M | {"vocab_size": 50304}, 3, 15, 3, shakespeare())
     own = work.ours({"engine.name": "deepspeed", "cluster.launcher": "local"})
     trials = take_turns({"raynpu, MLflow": own, "plain DeepSpeed": work.peer("zero")}, rounds)
     yield report("Tokens/s under ZeRO-2", trials, work.tokens_per_s, ["plain DeepSpeed"], 1.4)
 
 
 def small_vocabulary(rounds):
-    work = Work("gpt_neox", PYTHIA_14M | {"vocab_size": 256}, 40, 90, 10, shakespeare())
+    work = Work("gpt_neox", PYTHIA_14M | {"vocab_size": 256}, 10, 110, 10, shakespeare())
     contestants = {
         "raynpu, Ray and MLflow": work.ours(),
         "raynpu under torchrun": work.ours({"mlflow.enabled": False}, torchrun_workers=work.workers),

@@ -8,6 +8,9 @@ from tests import runs
 
 ON_CLUSTERS = ("test_cluster.py", "test_notebooks.py", "test_ray.py", "test_sweep.py")
 
+# Tests share the cores, and a thread that spins while it waits would take them from the others.
+os.environ["OMP_WAIT_POLICY"] = "passive"
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 

@@ -191,3 +191,8 @@ def test_a_zero_3_model_with_a_scalar_parameter_is_evaluated_on_several_workers(
     run = train(TOY, ENGINES["zero3"], "model.scalar=true", workers=2)
     scored = train.evaluate(run.folder, f"task={TOY['task']}", workers=2).metrics["val/loss"]
     assert scored == pytest.approx(run.result["metrics"]["val/loss"], abs=1e-5)
+
+
+def test_forked_ranks_do_not_share_numpys_random_stream(train, tmp_path):
+    train(TOY, f"data.draw_to={tmp_path}/draw", "eval.enabled=false", workers=2)
+    assert (tmp_path / "draw0").read_text() != (tmp_path / "draw1").read_text()

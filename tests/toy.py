@@ -7,6 +7,7 @@ import signal
 import time
 from pathlib import Path
 
+import numpy as np
 import torch
 from pydantic import BaseModel
 from torch import nn
@@ -63,6 +64,8 @@ class ToyTask(raynpu.Task):
         poison: int | None = None
         # Each rank writes its environment to this path plus its number.
         environment_to: str | None = None
+        # The same for a number from numpy's global generator.
+        draw_to: str | None = None
         step_s: float = 0.0
         eval_s: float = 0.0
 
@@ -93,6 +96,8 @@ class ToyTask(raynpu.Task):
         self.seed = torch.initial_seed()
         if self.passes == 1 and self.config.data.environment_to:
             write_environment(self.config.data.environment_to + os.environ["RANK"])
+        if self.config.data.draw_to:
+            Path(self.config.data.draw_to + os.environ["RANK"]).write_text(str(np.random.random()))
         for fault in self.config.data.faults if model.training else ():
             if fault.rank == int(os.environ["RANK"]) and fault.at <= self.passes <= (fault.until or fault.at):
                 total = strike(fault, total)

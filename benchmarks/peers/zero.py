@@ -7,8 +7,8 @@ from benchmarks.peers.common import batches, bind, language_model, log, settings
 
 job = settings()
 bind(job)
-# As in raynpu: building this extension takes minutes.
-deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+# As in raynpu: building its shared-memory extension takes minutes.
+deepspeed.ops.__compatible_ops__ = {}
 model = language_model(job)
 config = {
     "train_micro_batch_size_per_gpu": job.batch,

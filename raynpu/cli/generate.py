@@ -5,7 +5,6 @@ from typing import Annotated
 import typer
 
 from raynpu.cli.common import AsJson, Layers, SourceName, libraries_to_stderr, print_json
-from raynpu.errors import InputError
 
 
 def generate(
@@ -20,19 +19,11 @@ def generate(
 ) -> None:
     """Continue a text with a language model, on this machine."""
     with libraries_to_stderr():
-        from raynpu.cluster.local import local_accelerator
-        from raynpu.driver.source import open_task
-        from raynpu.tasks.lm.generation import Sampling, continue_tokens
-        from raynpu.tasks.lm.task import LanguageModelTask
+        from raynpu.driver.generate import continue_text
+        from raynpu.tasks.lm.generation import Sampling
 
-        opened, task = open_task(source, list(layers or []))
-        if not isinstance(task, LanguageModelTask):
-            raise InputError(f"{opened} is not a language model. Try `raynpu predict`.")
-        model = task._restore(opened.weights(task)).to(local_accelerator(task.config).device)
-        (tokens,) = task.tokenizer.encode([prompt or "\n"])
-        added = continue_tokens(model, task.tokenizer, tokens, Sampling(max_tokens, temperature, top_k, seed))
-    text = task.tokenizer.decode(tokens + added)
+        text, added = continue_text(source, list(layers or []), prompt, Sampling(max_tokens, temperature, top_k, seed))
     if as_json:
-        print_json({"text": text, "tokens": len(added)})
+        print_json({"text": text, "tokens": added})
     else:
         print(text)

@@ -4,13 +4,14 @@ from typing import Annotated
 
 import typer
 
+from raynpu.accelerators.npu.hccn import DEFAULT_PATH
 from raynpu.cli.common import AsJson, Layers, libraries_to_stderr
 
 
 def rank_table(
     layers: Layers = None,
     output: Annotated[str | None, typer.Option(help="Write the table here, instead of printing it.")] = None,
-    hccn: Annotated[str, typer.Option(help="Where each node keeps its devices' addresses.")] = "/etc/hccn.conf",
+    hccn: Annotated[str, typer.Option(help="Where each node keeps its devices' addresses.")] = DEFAULT_PATH,
     as_json: AsJson = False,
 ) -> None:
     """Write an HCCL rank table for the cluster."""

@@ -153,6 +153,9 @@ def _run_rank(connection: Connection, stacks: IO[str], step: ctypes.c_int64) -> 
     os.setpgid(0, 0)
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    # The ranks would otherwise all draw what their host was about to.
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1, stacks)
     link = Link(connection, os._exit, step)

@@ -30,5 +30,5 @@ def _facts_of(hccn_path: str, node: Node) -> rank_table.NodeFacts | None:
     mask = os.environ.get("ASCEND_RT_VISIBLE_DEVICES", "").split(",")
     logical_ids = [int(part) for part in mask if part.strip().isdigit()] or sorted(physical_ids)
     # One server needs no device addresses, and `build` says so when several do.
-    devices = hccn.read(hccn_path) if os.path.exists(hccn_path) or hccn_path != "/etc/hccn.conf" else []
+    devices = hccn.read(hccn_path) if os.path.exists(hccn_path) or hccn_path != hccn.DEFAULT_PATH else []
     return rank_table.NodeFacts(node.address, logical_ids[: node.npus], physical_ids, devices)

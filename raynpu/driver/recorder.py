@@ -152,7 +152,7 @@ class Recorder:
             self._upload()
         if self._warming and not self._courier:
             # An exit now would leave a database half made.
-            self._warming.join(self._plan.config.mlflow.flush_timeout_s)
+            self._warming.join()
         if self._courier:
             patience_s = self._plan.config.mlflow.flush_timeout_s
             if not self._courier.close(min(patience_s, 5) if status == "interrupted" else patience_s):

@@ -34,7 +34,7 @@ class EngineOptions:
     tensor_parallel_plan: dict[str, Any]
 
 
-class Host(nn.Module):
+class Enclosure(nn.Module):
     """Runs any function of the model as a forward pass, so that the engine's hooks enclose it."""
 
     def __init__(self, model: nn.Module, options: EngineOptions) -> None:
@@ -54,7 +54,7 @@ class Replica:
         self.model, self.options, self.world = model, options, options.world
         self._buffer_names = stored_buffers(model)
         self._shapes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
-        self._host: Any = Host(model, options)
+        self._enclosure: Any = Enclosure(model, options)
         # The fp32 weights, or the parts of them that this rank updates.
         self._masters = dict(model.float().named_parameters())
         self._place(model)
@@ -62,7 +62,7 @@ class Replica:
     def infer(self, function: Forward) -> Any:
         """`function(model)` without gradients. Every rank must call this equally often."""
         with torch.no_grad():
-            return self._host(function)
+            return self._enclosure(function)
 
     def pieces(self) -> list[Piece]:
         """This rank's state: fp32 weights as `model/NAME`, and an optimizer's as `optimizer/KEY/NAME`."""

@@ -17,7 +17,7 @@ class DdpEngine(Engine):
     def __init__(self, model: nn.Module, options: EngineOptions) -> None:
         super().__init__(model, options)
         self._trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        self._wrapped = self._host
+        self._wrapped = self._enclosure
         self._needs_wrapping = self.world.size > 1
 
     def accumulate(self, loss_of: Forward, loss_scale: float, last: bool) -> None:
@@ -42,7 +42,10 @@ class DdpEngine(Engine):
         # Newer torch renames `broadcast_buffers`, to a name that older torch lacks.
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
             self._wrapped = DistributedDataParallel(
-                self._host, broadcast_buffers=False, gradient_as_bucket_view=True, find_unused_parameters=has_unused
+                self._enclosure,
+                broadcast_buffers=False,
+                gradient_as_bucket_view=True,
+                find_unused_parameters=has_unused,
             )
         # DDP regroups its buckets after one pass. From three ranks on that changes the order of its sums, so that
         # the first step after a resume would round differently.

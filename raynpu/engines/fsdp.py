@@ -41,16 +41,16 @@ class ShardedReplica(Replica):
             block_mesh = mesh[("copy", "shard") if span < world.size else "shard"]
         # Rotary tables and other inputs stay in fp32, as under the other engines.
         policy = MixedPrecisionPolicy(DTYPES[options.precision], torch.float32, cast_forward_inputs=False)
-        self._units: list[Any] = [*options.blocks, self._host]
+        self._units: list[Any] = [*options.blocks, self._enclosure]
         for unit in self._units:
-            is_split = unit is not self._host and any(isinstance(p, DTensor) for p in unit.parameters())
+            is_split = unit is not self._enclosure and any(isinstance(p, DTensor) for p in unit.parameters())
             fully_shard(unit, mesh=block_mesh if is_split else whole_mesh, mp_policy=policy)
             # Not every HCCL has an averaging reduction.
             unit.set_force_sum_reduction_for_comms(True)
             unit.set_unshard_in_backward(not isinstance(unit, nn.Embedding))
         if any(parameter.is_meta for parameter in model.parameters()):
             device = world.accelerator.device
-            self._host._apply(lambda tensor: torch.zeros_like(tensor, device=device) if tensor.is_meta else tensor)
+            self._enclosure._apply(lambda tensor: torch.zeros_like(tensor, device=device) if tensor.is_meta else tensor)
         self._sharded: dict[str, Any] = dict(model.named_parameters())
         # Plain views of the shards, which any optimizer takes and which spare it DTensor's dispatch.
         self._masters = {
@@ -77,8 +77,8 @@ class ShardedReplica(Replica):
 class FsdpEngine(ShardedReplica, Engine):
     def accumulate(self, loss_of: Forward, loss_scale: float, last: bool) -> None:
         # Copies exchange their sums once a step, since that crosses the nodes.
-        self._host.set_requires_all_reduce(last)
-        loss = self._host(loss_of)
+        self._enclosure.set_requires_all_reduce(last)
+        loss = self._enclosure(loss_of)
         (loss * loss_scale if loss_scale != 1 else loss).backward()
 
     def step(self, loss_scale: float) -> float:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from raynpu.accelerators.base import DTYPES, Accelerator
+from raynpu.accelerators.base import DTYPES
 from raynpu.config.environment import scoped_environment
 from raynpu.config.layers import merge
 from raynpu.distributed.pieces import Piece
@@ -38,15 +38,12 @@ def import_deepspeed(device: str) -> Any:
     return deepspeed
 
 
-def check_precision(accelerator: Accelerator, precision: str) -> None:
-    if precision == "fp16" and not import_deepspeed(accelerator.kind).get_accelerator().is_fp16_supported():
-        raise InputError(f"engine.precision=fp16: DeepSpeed has no fp16 on this {accelerator.chip}.")
-
-
 class ZeroEngine(Engine):
     def __init__(self, model: nn.Module, options: EngineOptions) -> None:
         super().__init__(model, options)
         deepspeed = import_deepspeed(options.world.accelerator.kind)
+        if options.precision == "fp16" and not deepspeed.get_accelerator().is_fp16_supported():
+            raise InputError(f"engine.precision=fp16: DeepSpeed has no fp16 on this {options.world.accelerator.chip}.")
         self._stage = options.config.engine.stage
         self._frozen_masters: dict[str, tuple[Tensor, Tensor]] = {}
         groups = enumerate(self.optimizer.torch.param_groups)
@@ -60,7 +57,7 @@ class ZeroEngine(Engine):
         else:
             allocate(model.parameters(), "cpu")
         self._engine, self._zero, _, _ = deepspeed.initialize(
-            model=self._host, optimizer=self.optimizer.torch, config=settings
+            model=self._enclosure, optimizer=self.optimizer.torch, config=settings
         )
         if self._stage == 3 and options.precision == "fp32":
             self._share_masters()

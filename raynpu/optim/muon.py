@@ -29,11 +29,15 @@ class Muon(torch.optim.Optimizer):
             for matrix in group["params"]:
                 by_shape[tuple(_wide(matrix).shape)].append(matrix)
             torch._foreach_mul_(group["params"], 1 - group["lr"] * group["weight_decay"])
-            for (_, longer), matrices in by_shape.items():
-                updates = self._updates(matrices)
+            # Each exchange goes on while the next shape is computed.
+            started = [self._start_updates(matrices) for matrices in by_shape.values()]
+            for ((_, longer), matrices), (every, exchange) in zip(by_shape.items(), started, strict=True):
+                if exchange:
+                    exchange.wait()
+                updates = [(u.T if _is_tall(m) else u).reshape(m.shape) for m, u in zip(matrices, every, strict=False)]
                 torch._foreach_add_(matrices, updates, alpha=-group["lr"] * _ADAMW_RMS * longer**0.5)
 
-    def _updates(self, matrices: list[Any]) -> list[Tensor]:
+    def _start_updates(self, matrices: list[Any]) -> tuple[Tensor, dist.Work | None]:
         gradients, momenta = [m.grad for m in matrices], [self.state[m]["momentum_buffer"] for m in matrices]
         torch._foreach_lerp_(momenta, gradients, 1 - self._config.momentum)
         rank, ranks = (self._group.rank(), self._group.size()) if self._group else (0, 1)
@@ -42,11 +46,11 @@ class Muon(torch.optim.Optimizer):
         for slot, index in enumerate(range(rank * share, min((rank + 1) * share, len(matrices)))):
             # Nesterov's look-ahead.
             own[slot] = _wide(gradients[index].lerp(momenta[index], self._config.momentum))
-        every = own = orthogonalized(own, self._config.rounds)
-        if ranks > 1:
-            every = own.new_empty(ranks * share, *own.shape[1:])
-            dist.all_gather_into_tensor(every, own, group=self._group)
-        return [(u.T if _is_tall(m) else u).reshape(m.shape) for m, u in zip(matrices, every, strict=False)]
+        own = orthogonalized(own, self._config.rounds)
+        if ranks == 1:
+            return own, None
+        every = own.new_empty(ranks * share, *own.shape[1:])
+        return every, dist.all_gather_into_tensor(every, own, group=self._group, async_op=True)
 
 
 def orthogonalized(batch: Tensor, rounds: int) -> Tensor:

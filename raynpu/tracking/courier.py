@@ -55,7 +55,9 @@ def warm_up(uri: str) -> threading.Thread:
         with suppress(Exception):
             from raynpu.tracking.mlflow_mirror import open_store
 
-            open_store(uri)
+            # MLflow would retry a database server for minutes, and hold a lock meanwhile.
+            if uri.startswith("sqlite:"):
+                open_store(uri)
 
     thread = threading.Thread(target=connect, name="raynpu-mlflow-start", daemon=True)
     thread.start()

@@ -34,7 +34,7 @@ def ping(uri: str) -> None:
 
 
 def open_store(uri: str) -> None:
-    """A database is created if need be. A server is not contacted."""
+    """The database is created if need be."""
     MlflowClient(uri)
 
 

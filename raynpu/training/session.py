@@ -93,10 +93,6 @@ def _prepare(
 ) -> tuple[nn.Module, EngineOptions, Mapping[str, Tensor]]:
     config, accelerator = task.config, worker.accelerator
     precision = accelerator.precision(config.engine)
-    if config.engine.stage and "steps" in worker.job.arguments:
-        from raynpu.engines.zero import check_precision
-
-        check_precision(accelerator, precision)
     worker.cleanup.enter_context(accelerator.allocating(favour_memory=config.engine.shards_weights))
     world = worker.world
     worker.link.mark("building the model", slow=True)

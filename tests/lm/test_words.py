@@ -31,8 +31,8 @@ def trained(pre_tokenizer=None, normalizer=None, added=()):
     return Tokenizer("trained", backend)
 
 
-def like_llama_2(texts):
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE(unk_token="<unk>", fuse_unk=True))
+def like_llama_2(texts, unknown="<unk>"):
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(unk_token=unknown, fuse_unk=True))
     backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
     backend.train_from_iterator(
         texts, tokenizers.trainers.BpeTrainer(special_tokens=["<unk>", "<m>"], show_progress=False)
@@ -49,6 +49,7 @@ BY_WORDS = {
     "llama3": trained(split_by(PRETOKENIZE_REGEX.replace(r"|\p{N}|", r"|\p{N}{1,3}|"))),
 }
 WHOLE = {
+    "dropping": like_llama_2(["   ", "ab"], unknown=None),
     "merged words": like_llama_2(["a b"]),
     "unsplit": trained(pre_tokenizers.ByteLevel(use_regex=False)),
     "trailing space": trained(split_by(r"\S+ ?")),

@@ -9,7 +9,7 @@ from raynpu.accelerators.npu.addresses import is_address, is_netmask
 from raynpu.accelerators.npu.text_file import parse_file
 from raynpu.errors import InputError
 
-DEFAULT_PATH = Path("/etc/hccn.conf")
+DEFAULT_PATH = "/etc/hccn.conf"
 
 _KEY = re.compile(r"(address|netmask|gateway)_\d", re.IGNORECASE)
 _SETTING = re.compile(r"(address|netmask|gateway)_(\d{1,4})\s*=\s*([^#]*)(#.*)?")
@@ -41,7 +41,7 @@ def parse(text: str) -> list[HccnDevice]:
     ]
 
 
-def read(path: str | Path = DEFAULT_PATH) -> list[HccnDevice]:
+def read(path: str | Path) -> list[HccnDevice]:
     return parse_file(path, parse)
 
 

@@ -39,7 +39,9 @@ def _merges_stay_in_words(model: dict[str, Any]) -> bool:
     is_plain = model["type"] == "BPE" and not any(
         model[option] for option in ("ignore_merges", "continuing_subword_prefix", "end_of_word_suffix")
     )
-    return is_plain and "▁" in model["vocab"] and not any("▁" in token.lstrip("▁") for token in model["vocab"])
+    # Without an unknown token, a character that the vocabulary lacks vanishes, and its neighbours merge.
+    keeps_all = is_plain and model["unk_token"] is not None and "▁" in model["vocab"]
+    return keeps_all and not any("▁" in token.lstrip("▁") for token in model["vocab"])
 
 
 class WordMemory:

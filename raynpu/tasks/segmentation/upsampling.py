@@ -3,7 +3,7 @@
 Each stored pixel reaches 4x4 outputs, so it takes 16 products where its four copies would take 36.
 """
 
-from types import MethodType
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,11 +14,11 @@ from torch.nn import functional
 
 def fold_upsampling(model: nn.Module) -> None:
     for block in model.modules():
-        is_plain = isinstance(block, UnetDecoderBlock) and isinstance(block.attention1.attention, nn.Identity)
+        is_plain = type(block) is UnetDecoderBlock and isinstance(block.attention1.attention, nn.Identity)
         if is_plain and block.interpolation_mode == "nearest":
-            block.forward = MethodType(_decode, block)  # type: ignore[method-assign]
+            block.forward = partial(_decode, block)  # type: ignore[method-assign]
             convolution = block.get_submodule("conv1.0")
-            convolution.forward = MethodType(_convolve, convolution)  # type: ignore[method-assign]
+            convolution.forward = partial(_convolve, convolution)  # type: ignore[method-assign]
 
 
 def _decode(block: Any, coarse: Tensor, height: int, width: int, skip_connection: Tensor | None = None) -> Tensor:

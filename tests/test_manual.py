@@ -1,0 +1,147 @@
+"""Types each page's commands, in order, in a folder that holds the files they name.
+
+They run in this process, on local ranks, with settings added that make the job small.
+"""
+
+import json
+import re
+import runpy
+import shlex
+import sys
+from pathlib import Path
+
+import pyarrow
+import pytest
+from PIL import Image
+
+from raynpu import api, cli
+from raynpu.cluster import ray_sweep
+from raynpu.cluster.local import SpawnedFleet, local_seat
+from raynpu.config.layers import nest
+from raynpu.tasks.segmentation.datasets import Shapes
+from tests.lm.conftest import cached_model
+from tests.runs import ROOT, TINY_LM, overrides
+from tests.test_docs import PAGES
+
+# Commands that start like this are not typed here, and why.
+ELSEWHERE = {
+    ("make ", ".ci/run"): "they run these tests",
+    ("ray job submit ", "name = raynpu.submit("): "test_ray.py has a cluster for them",
+    ("pip install git+",): "test_shipping.py installs",
+    ("source ", "ray get-auth-token ", "ray start "): "they set up an Ascend node",
+    ("raynpu prepare INPUT...",): "it is a synopsis",
+}
+ON_CPUS = {"cluster": {"launcher": "local", "device": "cpu"}, "engine.precision": "fp32", "train.loader_workers": 0}
+BRIEF = {"train": {"steps": 2, "batch_size": 4}, "eval.max_samples": 2, "mlflow.enabled": False}
+SMALL_LM = {"model.config": {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4}, "data.seq_len": 16}
+SMALL_SEGMENTER = {"model.encoder": "test_resnet", "data.crop_size": 64}
+TEXT = "".join(f"The square of {number} is {number**2}. " for number in range(300))
+
+
+def blocks_of(page, language):
+    return re.findall(rf"^ *```{language}\n(.*?)^ *```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def typed_here(commands):
+    return [command for command in commands if not any(command.startswith(starts) for starts in ELSEWHERE)]
+
+
+def commands_of(page):
+    return typed_here(line.strip() for block in blocks_of(page, "sh") for line in block.splitlines())
+
+
+def added_to(words, page):
+    model = SMALL_SEGMENTER if page.stem == "segmentation" or "jobs/segment.py" in words else SMALL_LM
+    return {
+        "train": overrides(ON_CPUS, BRIEF, model, "cluster.workers=2"),
+        "jobs/segment.py": overrides(ON_CPUS, BRIEF, model, "cluster.workers=2"),
+        "evaluate": ["cluster.launcher=local", "mlflow.enabled=false"],
+        "prepare": ["cluster.launcher=local"],
+        "doctor": ["cluster.launcher=local"],
+        "sync": ["mlflow.uri=sqlite:///server.db"],
+    }.get(words[1], [])
+
+
+@pytest.fixture
+def desk(tmp_path, monkeypatch, warm_host):
+    def open_fleet(config):
+        workers = (config.cluster.worker_range or (1,))[0]
+        return SpawnedFleet(config, [local_seat("cpu", rank, workers) for rank in range(workers)], warm_host)
+
+    monkeypatch.setattr(api, "open_fleet", open_fleet)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.delenv("RAYNPU_STORAGE")
+    monkeypatch.chdir(tmp_path)
+    for name in ("configs", "jobs"):
+        Path(name).symlink_to(ROOT / name)
+    for name in ("corpus.txt", "other.txt"):
+        Path(name).write_text(TEXT)
+    Path("recipe.yaml").write_text(json.dumps(nest(TINY_LM | SMALL_LM | {"mlflow.enabled": False})))
+    return tmp_path
+
+
+def provide_language_models(request):
+    cached_model("EleutherAI/pythia-70m", "tokenizer.json")
+    data = request.getfixturevalue("shared_data")
+    Path("shards").mkdir()
+    Path("shards/0.jsonl.zst").write_bytes(pyarrow.compress(json.dumps({"text": TEXT}).encode(), "zstd", asbytes=True))
+    Path("lambada_test.jsonl").symlink_to(data / "text/lambada/lambada_test_first500.jsonl")
+    Path("pythia").mkdir()
+    for name in ("pythia/70M.yml", "local_setup.yml"):
+        Path(name).symlink_to(data / "configs/neox" / name)
+
+
+def provide_segmentation(request):
+    for index in range(4):
+        image, labels = Shapes("train", 4)[index]
+        mask = Image.fromarray(labels.astype("u1"))
+        for folder, picture in {"img": image, "val": image, "photos": image, "gt": mask, "val-gt": mask}.items():
+            Path(folder).mkdir(exist_ok=True)
+            picture.save(f"{folder}/{index}.png")
+
+
+def provide_tracking(request):
+    request.getfixturevalue("train")(TINY_LM).folder.rename("RUN_FOLDER")
+
+
+PROVIDERS = {
+    "language-models": provide_language_models,
+    "segmentation": provide_segmentation,
+    "tracking": provide_tracking,
+}
+
+
+def run_as_typed(words, monkeypatch):
+    monkeypatch.setattr(sys, "argv", words[1:])
+    with pytest.raises(SystemExit) as ending:
+        cli.main(words[1:]) if words[0] == "raynpu" else runpy.run_path(words[1], run_name="__main__")
+    return ending.value.code
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if commands_of(p) and p.stem != "sweeps"], ids=lambda p: p.stem)
+def test_a_pages_commands_succeed(page, desk, request, monkeypatch, capsys):
+    PROVIDERS.get(page.stem, bool)(request)
+    for command in commands_of(page):
+        words = shlex.split(command.partition(" > ")[0], comments=True)
+        words = [str(Path(word).expanduser()) if word.startswith("~") else word for word in words]
+        status, printed = run_as_typed([*words, *added_to(words, page)], monkeypatch), capsys.readouterr()
+        assert status == 0 and printed.out, f"{command}\n{printed.err}"
+        # RUN stands for the run that was trained last.
+        if checkpoint := re.search(r"^Checkpoint +(.*)", printed.out, re.MULTILINE):
+            Path("RUN").unlink(missing_ok=True)
+            Path("RUN").symlink_to(Path(checkpoint[1]).parents[1])
+
+
+def test_the_sweeps_get_as_far_as_their_trials(desk, monkeypatch):
+    """test_sweep.py runs trials, which takes a minute for each."""
+    started = []
+    monkeypatch.setattr(ray_sweep, "run_trials", lambda config, trials, *_: started.append(len(trials)))
+    statuses = [run_as_typed(shlex.split(command), monkeypatch) for command in commands_of(ROOT / "docs/sweeps.md")]
+    assert (started, statuses) == ([3, 16], [130, 130])
+
+
+def test_the_python_examples_run(desk, capsys):
+    (example,) = typed_here(block for page in PAGES for block in blocks_of(page, "python"))
+    exec(example, names := {})
+    assert names["result"].step == 200 and names["result"].checkpoint in capsys.readouterr().out
