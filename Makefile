@@ -6,7 +6,7 @@ CANN ?= $(ASCEND_HOME_PATH)$(wildcard /usr/local/Ascend/cann /usr/local/Ascend/a
 TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 INSTALLED := .venv/installed-$(if $(CANN),npu,default)
 
-.PHONY: install run test test-quick bench lint references docs
+.PHONY: install run compiled test test-quick bench lint references docs
 
 install: $(INSTALLED)
 
@@ -27,17 +27,21 @@ run: install
 # Two at a time, since most tests either wait or start processes of their own. A file's tests share their fixtures.
 PYTEST := $(BIN)/pytest -n 2 --dist loadscope --no-loadscope-reorder
 
-test: install
+# The tests and benchmarks start hundreds of processes. Where Python may not write bytecode, each would compile it.
+compiled: install
+	$(BIN)/python -m compileall -q raynpu tests benchmarks
+
+test: compiled
 	$(PYTEST) $(ARGS)
 
-test-quick: install
+test-quick: compiled
 	$(PYTEST) -m 'not slow' $(ARGS)
 
 # Trainer needs accelerate. It stays out of the environment, where transformers would import it at every start.
 .venv/peers: | $(INSTALLED)
 	$(BIN)/pip install --quiet --no-deps --target $@ -c constraints.txt accelerate
 
-bench: install .venv/peers
+bench: compiled .venv/peers
 	$(BIN)/python -m benchmarks $(ARGS)
 
 lint: install

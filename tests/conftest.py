@@ -1,3 +1,4 @@
+import fcntl
 import os
 from pathlib import Path
 
@@ -8,6 +9,8 @@ from tests import runs
 
 ON_CLUSTERS = ("test_cluster.py", "test_notebooks.py", "test_ray.py", "test_sweep.py")
 
+# These find slow ranks by their times, which another test would disturb.
+ALONE = ("test_slow_ranks.py",)
 # Tests share the cores, and a thread that spins while it waits would take them from the others.
 os.environ["OMP_WAIT_POLICY"] = "passive"
 
@@ -19,6 +22,7 @@ settings.load_profile("seeded")
 def pytest_collection_modifyitems(items):
     # Files that start clusters go first, so that no long test is left running alone at the end.
     items.sort(key=lambda item: item.path.name not in ON_CLUSTERS)
+    items.sort(key=lambda item: item.path.name in ALONE)
     for item in items:
         if "warm_host" in item.fixturenames:
             item.add_marker(pytest.mark.slow)
@@ -35,6 +39,16 @@ def isolated_environment(tmp_path_factory):
         for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI", "OMP_NUM_THREADS", "JIT_COMPILE"):
             patch.delenv(name, raising=False)
         yield
+
+
+@pytest.fixture(autouse=True)
+def share_of_the_cores(request, tmp_path_factory):
+    """Parallel workers' folders lie in one parent."""
+    with open(tmp_path_factory.getbasetemp().parent / "cores.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX if request.path.name in ALONE else fcntl.LOCK_SH)
+        yield
+        # Processes that the test forked may still have the file open.
+        fcntl.flock(lock, fcntl.LOCK_UN)
 
 
 @pytest.fixture(scope="session")

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import psutil
 
+from raynpu.cluster.ray_cluster import WITHOUT_MONITORING
 from tests.runs import background, descendants, kill_tree, wait_until
 
 BIN = Path(sys.executable).parent
@@ -128,11 +129,13 @@ assert client.drain_node(node, DrainNodeReason.DRAIN_NODE_REASON_PREEMPTION, "te
             _RAY,
             "start",
             "--block",
+            "--include-log-monitor=false",
             "--object-store-memory=100000000",
             *ports,
             *arguments,
         ]
-        variables = self.env | {"PYTHONUNBUFFERED": "1"} | (env or {})
+        # No test reads Ray's metrics, and its workers must not wait behind another test's processes.
+        variables = self.env | WITHOUT_MONITORING | {"PYTHONUNBUFFERED": "1", "RAY_worker_niceness": "0"} | (env or {})
         node = self.enter_context(background(command, log, variables, cwd=cwd, start_new_session=True))
         wait_until(lambda: "Ray runtime started" in log.read_text() or node.poll() is not None, "Ray to start")
         assert node.poll() is None, log.read_text()

@@ -87,13 +87,6 @@ def test_a_slow_first_step_or_evaluation_is_no_hang(train):
     assert not train(*BASE, slow, "recovery.hang_timeout_s=2", workers=2).events("failure")
 
 
-def test_a_persistently_slow_rank_is_named(train):
-    run = train(
-        *BASE, faults({"kind": "slow", "rank": 2, "until": 99}), "train.steps=70", "checkpoint.every=0", workers=3
-    )
-    assert [event["rank"] for event in run.events("straggler")] == [2]
-
-
 def test_a_worker_that_is_asked_to_stop_saves_and_comes_back(train, undisturbed, once):
     run = train(*BASE, faults({"kind": "stop", "at": 5, "rank": 1, "once": once}), "recovery.max_failures=0", workers=2)
     assert [event["step"] for event in run.events("resumed")] == [5]

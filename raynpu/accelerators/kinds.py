@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from raynpu.config.environment import hidden_module
+
 
 @dataclass(frozen=True)
 class Kind:
@@ -30,10 +32,10 @@ def without_torch_npu() -> Iterator[None]:
         return
     autoload = os.environ.get("TORCH_DEVICE_BACKEND_AUTOLOAD")
     os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
-    sys.modules["torch_npu"] = None  # type: ignore[assignment]
     try:
-        yield
+        with hidden_module("torch_npu"):
+            yield
     finally:
-        del sys.modules["torch_npu"], os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"]
+        del os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"]
         if autoload is not None:
             os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = autoload

@@ -92,4 +92,6 @@ def _run(app: typer.Typer, arguments: Sequence[str] | None, name: str | None) ->
         # A rank that is stuck in a collective would hold up the interpreter's exit.
         sys.stdout.flush()
         os._exit(status or 0)
+    # The exit would scan those objects several times more.
+    gc.freeze()
     sys.exit(status)

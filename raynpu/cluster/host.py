@@ -24,6 +24,7 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection, wait
 from typing import IO, NoReturn
 
+from raynpu.config.environment import hidden_module
 from raynpu.training.link import Link, Message, receive, send
 
 _PR_SET_PDEATHSIG = 1
@@ -83,12 +84,14 @@ def warm_up(device: str, preload: Iterable[str]) -> None:
     os.environ["DS_ACCELERATOR"] = device
     gc.disable()
     for module in ("raynpu.training.worker", *preload):
-        # The rank meets the same error, and reports it.
-        with suppress(Exception):
+        # The rank meets the same error, and reports it. DeepSpeed would bring MLflow along.
+        with suppress(Exception), hidden_module("mlflow"):
             importlib.import_module(module)
     # The collector then leaves these objects alone, and their pages stay shared with the ranks.
     gc.freeze()
     gc.enable()
+    # A rank on a GPU or NPU has most of its imports still to do.
+    gc.set_threshold(100_000)
 
 
 def host_ranks_for(owner: Connection) -> NoReturn:

@@ -26,10 +26,8 @@ from raynpu.errors import InputError
 from raynpu.redaction import redact
 from raynpu.tracking.console import Console
 
-_WHEN_EMBEDDED = {
-    # Ray lowers its workers' priority, and those that relay heartbeats would then wait behind the ranks.
-    "RAY_worker_niceness": "0",
-    # There is no dashboard to read the rest, and gathering them takes a tenth of a core.
+# An embedded cluster has no dashboard to read these, and gathering them takes a tenth of a core.
+WITHOUT_MONITORING = {
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",
     "RAY_event_stats": "0",
@@ -38,6 +36,8 @@ _WHEN_EMBEDDED = {
     "RAY_TRAIN_METRICS_ENABLED": "0",
     "REPORTER_UPDATE_INTERVAL_MS": "600000",
 }
+# Ray lowers its workers' priority, and those that relay heartbeats would then wait behind the ranks.
+_WHEN_EMBEDDED = WITHOUT_MONITORING | {"RAY_worker_niceness": "0"}
 
 
 @contextmanager

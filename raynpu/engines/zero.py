@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from raynpu.accelerators.base import DTYPES
-from raynpu.config.environment import scoped_environment
+from raynpu.config.environment import hidden_module, scoped_environment
 from raynpu.config.layers import merge
 from raynpu.distributed.pieces import Piece
 from raynpu.distributed.unfilled import allocate
@@ -25,7 +25,9 @@ _BUCKET_ELEMENTS = 50_000_000
 def import_deepspeed(device: str) -> Any:
     # Left alone, DeepSpeed takes the NPU wherever torch_npu imports.
     os.environ["DS_ACCELERATOR"] = device
-    import deepspeed
+    # Most of its import would be MLflow's, for an autotuner that is not used.
+    with hidden_module("mlflow"):
+        import deepspeed
 
     # Every engine imports DeepSpeed's Muon, unused here, which would spend seconds loading torch's compiler.
     with scoped_environment({"TORCHDYNAMO_DISABLE": "1"}):

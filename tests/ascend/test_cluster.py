@@ -30,6 +30,17 @@ for job in json.loads(sys.argv[1]):
     raynpu.train(*job)
 assert "deepspeed" not in sys.modules and "torch_npu" not in sys.modules
 """
+# The same workers serve several jobs, as in the acceptance test. That spares each job their start.
+ON_THE_SAME_WORKERS = """
+import json, sys, time
+from raynpu import api
+from raynpu.driver.job import run_job
+configs = [api.training_config(job) for job in json.loads(sys.argv[1])]
+with api.open_fleet(configs[0]) as fleet:
+    for config in configs:
+        run_job(config, fleet, time.monotonic(), keep_fleet=True)
+assert "deepspeed" not in sys.modules and "torch_npu" not in sys.modules
+"""
 
 
 def on_npus(tmp_path, *layers):
@@ -59,7 +70,7 @@ class TestTwoNodesAndAHeadWithoutNpus:
     def test_every_engine_continues_one_run_with_each_rank_on_its_own_device(self, cluster, train, tmp_path):
         options = [TOY, {"schedule.name": "constant"}]
         jobs = [on_npus(tmp_path, *options, ENGINES[name], {"train.steps": 3 * n}) for n, name in enumerate(ENGINES, 1)]
-        cluster.python(SEVERAL_JOBS, json.dumps(jobs))
+        cluster.python(ON_THE_SAME_WORKERS, json.dumps(jobs))
         run, on_cpu = Run(tmp_path / "run"), train(*options, "train.steps=15")
         started = run.events("worker_started")
         assert len(started) == 20 and {event["backend"] for event in started} == {"hccl"}
@@ -89,7 +100,7 @@ class TestTwoNodesAndAHeadWithoutNpus:
         half = {"engine": {"precision": "fp16", "loss_scale": 128}, "eval": {"enabled": True, "max_samples": 2}}
         stages = [ENGINES["ddp"], ENGINES["zero2"], half]
         jobs = [on_npus(tmp_path, *options, stage, {"train.steps": steps}) for steps, stage in enumerate(stages, 1)]
-        cluster.python(SEVERAL_JOBS, json.dumps(jobs))
+        cluster.python(ON_THE_SAME_WORKERS, json.dumps(jobs))
         run, on_cpu = Run(tmp_path / "run"), train(*options)
         assert largest_difference(run.weights(2), train(*options, "train.steps=2", name="two").weights()) < 1e-5
         assert run.curve()[3] == pytest.approx(on_cpu.curve()[3], abs=5e-3) and not run.curve("train/skipped")

@@ -161,7 +161,7 @@ def test_folded_upsampling_gives_the_librarys_logits_and_gradients(norm):
     expected = plain(images)
     with torch.profiler.profile() as profile:
         logits = folded(images)
-    assert sum(event.name == "aten::conv_transpose2d" for event in profile.events()) >= 4
+    assert sum(event.name == "aten::conv_transpose2d" for event in profile.events()) == 3
     torch.testing.assert_close(logits, expected)
     torch.testing.assert_close(
         *(

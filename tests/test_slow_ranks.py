@@ -1,0 +1,49 @@
+"""The self-test on emulated NPUs, and stragglers. Both compare the ranks' times, so these tests run alone."""
+
+import json
+import socket
+
+import pytest
+
+from tests.ascend.test_training import selftest
+from tests.test_recovery import BASE, faults
+
+pytestmark = pytest.mark.slow
+
+
+def test_the_self_test_passes_on_eight():
+    status, report = selftest(8)
+    assert (status, report["problems"], report["backend"]) == (0, [], "hccl")
+    assert [device["device"] for device in report["devices"]] == [f"npu:{index}" for index in range(8)]
+    assert len(report["checks"]) == 6 * 4 + 1 and report["checks"][-1]["dtype"] == "fp32 32x255x255x3"
+    assert len({timing["collective"] for timing in report["timings"]}) == 6
+
+
+@pytest.mark.parametrize(("fault", "kind"), [("CORRUPT", "wrong"), ("SLOW", "slow")])
+def test_the_self_test_names_a_faulty_rank(fault, kind):
+    status, report = selftest(3, env={f"EMULATED_NPU_{fault}_RANK": "1", "ASCEND_RT_VISIBLE_DEVICES": "4,5,6"})
+    (problem,) = report["problems"]
+    assert (status, problem["kind"], problem["rank"], problem["device_id"]) == (1, kind, 1, "5")
+    assert f"rank 1 (node {socket.gethostname()}, npu 5)" in problem["text"]
+
+
+def test_acceptance_writes_a_report_without_names(tmp_path):
+    status, report = selftest(
+        2, "--acceptance", f"run.storage={tmp_path}", env={"EMULATED_NPU_WRONG_OP": "npu_rms_norm"}
+    )
+    assert status == 1 and {problem["kind"] for problem in report["problems"]} == {"fused"}
+    assert report["fused"]["rotary bf16"] is None and "forward pass differs" in report["fused"]["rms_norm fp32"]
+    assert [(stage["resumed_from"], stage["fault"]) for stage in report["training"]] == [
+        (s, None) for s in (None, 3, 6, 9, 12, 15)
+    ]
+    (written,) = tmp_path.iterdir()
+    assert str(written) == report["report"] and json.loads(written.read_text())["training"] == report["training"]
+    assert f"node {socket.gethostname()}" in json.dumps(report) and "node node-0" in written.read_text()
+    assert f'"{socket.gethostname()}"' not in written.read_text()
+
+
+def test_a_persistently_slow_rank_is_named(train):
+    run = train(
+        *BASE, faults({"kind": "slow", "rank": 2, "until": 99}), "train.steps=70", "checkpoint.every=0", workers=3
+    )
+    assert [event["rank"] for event in run.events("straggler")] == [2]
