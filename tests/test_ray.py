@@ -83,6 +83,8 @@ class TestJobSubmission:
         (checkout / "corpus.txt").write_text("to be or not to be " * 99)
         script = ["--working-dir", ".", "--", "python", "jobs/pretrain.py"]
         options = [*script, *stored_in(tmp_path, TINY_LM, {"data.train": "corpus.txt", "mlflow.enabled": True})]
+        # One worker leaves a core to the job's own processes.
+        options.append("cluster.workers=1")
         self.job(cluster, "submit", "--no-wait", "--submission-id=long", *options, "train.steps=1000000", cwd=checkout)
         wait_until(lambda: (run.folder / "mlflow.json").exists() and run.last_step > 3, "some steps")
         worker = psutil.Process(run.worker_pid(0))
@@ -97,9 +99,9 @@ class TestJobSubmission:
         assert [event["step"] for event in run.events("resumed")] == [stopped_at]
 
     def test_a_failed_run_is_a_failed_job(self, cluster, tmp_path):
-        options = stored_in(tmp_path, TOY, {"data.faults": [{"kind": "mistake", "rank": 1}]})
+        options = stored_in(tmp_path, TOY, {"data.faults": [{"kind": "mistake"}], "cluster.workers": 1})
         done = self.job(cluster, "submit", "--", sys.executable, "-m", "raynpu", "train", *options)
-        assert done.returncode == 1 and re.search(r"rank 1 .*wrongly written", done.stdout), done.stdout
+        assert done.returncode == 1 and re.search(r"rank 0 .*wrongly written", done.stdout), done.stdout
 
     def test_a_script_submits_its_own_task_and_another_process_attaches(self, cluster, tmp_path):
         submitter = """

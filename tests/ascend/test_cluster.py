@@ -187,7 +187,7 @@ def test_a_run_grows_and_shrinks_with_the_autoscaler(train, tmp_path):
 
     def allow(nodes):
         types = {
-            "head": {"resources": {"CPU": 0}, "node_config": {}, "max_workers": 0},
+            "ray.head.default": {"resources": {"CPU": 0}, "node_config": {}, "max_workers": 0},
             "ascend": {
                 "resources": {"CPU": 1, "NPU": 1, "object_store_memory": 10**8},
                 "node_config": {},
@@ -199,7 +199,7 @@ def test_a_run_grows_and_shrinks_with_the_autoscaler(train, tmp_path):
             "cluster_name": "fake",
             "provider": provider | {"disable_launch_config_check": True},
             "available_node_types": types,
-            "head_node_type": "head",
+            "head_node_type": "ray.head.default",
             "max_workers": nodes,
             "upscaling_speed": 10,
             "idle_timeout_minutes": 10,
@@ -223,7 +223,7 @@ def test_a_run_grows_and_shrinks_with_the_autoscaler(train, tmp_path):
     env = emulator.environment() | {"RAY_FAKE_CLUSTER": "1", "AUTOSCALER_UPDATE_INTERVAL_S": "1"}
     options = [TOY, {"schedule.name": "constant", "checkpoint.every": 5, "eval.enabled": False}]
     elastic = {
-        "cluster": {"device": "npu", "workers": [1, 3], "resize_every_s": 2},
+        "cluster": {"device": "npu", "workers": [1, 3], "resize_every_s": 5},
         "data.step_s": 0.3,
         "train.steps": 9999,
     }

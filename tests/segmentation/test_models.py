@@ -1,6 +1,7 @@
 """The models, their losses and their inference, against independent forms."""
 
 import copy
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -11,10 +12,10 @@ from torch.nn import functional
 from raynpu import InputError
 from raynpu.config.schema import EvalConfig
 from raynpu.driver.plan import make_plan
+from raynpu.tasks.segmentation.convolutions import tune_convolutions
 from raynpu.tasks.segmentation.inference import probabilities
 from raynpu.tasks.segmentation.losses import count_targets, loss_sums
 from raynpu.tasks.segmentation.schema import LossConfig
-from raynpu.tasks.segmentation.upsampling import fold_upsampling
 from tests.segmentation.common import config_for, task_for
 
 SHAPES = {"data": {"layout": "shapes", "crop_size": 64}}
@@ -153,19 +154,17 @@ def test_windows_scales_and_flips_average_as_they_should():
 
 
 @pytest.mark.parametrize("norm", ["batchnorm", False])
-def test_folded_upsampling_gives_the_librarys_logits_and_gradients(norm):
+def test_tuned_convolutions_give_the_librarys_logits_and_gradients(norm):
     torch.manual_seed(0)
-    plain = smp.Unet("tu-test_resnet", encoder_weights=None, classes=3, decoder_use_norm=norm).double()
-    folded, images = copy.deepcopy(plain), torch.randn(2, 3, 64, 96, dtype=torch.float64)
-    fold_upsampling(folded)
-    expected = plain(images)
+    plain = smp.Unet("tu-resnet18", encoder_weights=None, classes=3, decoder_use_norm=norm).double()
+    tuned, images = copy.deepcopy(plain), torch.randn(2, 3, 64, 96, dtype=torch.float64)
+    tune_convolutions(tuned)
     with torch.profiler.profile() as profile:
-        logits = folded(images)
-    assert sum(event.name == "aten::conv_transpose2d" for event in profile.events()) == 3
-    torch.testing.assert_close(logits, expected)
-    torch.testing.assert_close(
-        *(
-            torch.autograd.grad(out.square().sum(), list(m.parameters()))
-            for out, m in ((logits, folded), (expected, plain))
-        )
-    )
+        logits = tuned(images)
+    calls = Counter(event.name for event in profile.events())
+    assert (calls["aten::conv_transpose2d"], calls["aten::linear"]) == (3, 4)
+
+    def with_gradients(result, model):
+        return result, *torch.autograd.grad(result.square().mean(), list(model.parameters()))
+
+    torch.testing.assert_close(with_gradients(logits, tuned), with_gradients(plain(images), plain))

@@ -21,12 +21,12 @@ from raynpu.errors import InputError
 from raynpu.tasks.base import Task
 from raynpu.tasks.segmentation import losses, models, reports, schema
 from raynpu.tasks.segmentation.augment import augment
+from raynpu.tasks.segmentation.convolutions import tune_convolutions
 from raynpu.tasks.segmentation.datasets import Pairs, Sample
 from raynpu.tasks.segmentation.images import IGNORED
 from raynpu.tasks.segmentation.inference import probabilities
 from raynpu.tasks.segmentation.layouts import Layout
 from raynpu.tasks.segmentation.survey import balancing_weights, count_pixels
-from raynpu.tasks.segmentation.upsampling import fold_upsampling
 
 _OVERLAYS = 4
 
@@ -186,7 +186,7 @@ class SegmentationTask(Task):
 
     @contextmanager
     def _tuned(self, model: nn.Module, kernels: Kernels) -> Iterator[None]:
-        fold_upsampling(model)
+        tune_convolutions(model)
         yield
 
     def _illustrate(self, run: Callable[[Any, Any], Any], sums: dict[str, Tensor], folder: Path) -> None:
