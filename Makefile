@@ -6,7 +6,7 @@ CANN ?= $(ASCEND_HOME_PATH)$(wildcard /usr/local/Ascend/cann /usr/local/Ascend/a
 TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 INSTALLED := .venv/installed-$(if $(CANN),npu,default)
 
-.PHONY: install run compiled test test-quick bench lint references docs
+.PHONY: install run compiled test test-showcase test-quick bench lint references docs
 
 install: $(INSTALLED)
 
@@ -32,7 +32,10 @@ compiled: install
 	$(BIN)/python -m compileall -q raynpu tests benchmarks
 
 test: compiled
-	$(PYTEST) $(ARGS)
+	$(PYTEST) -m 'not showcase' $(ARGS)
+
+test-showcase: compiled
+	$(PYTEST) -m showcase $(ARGS)
 
 test-quick: compiled
 	$(PYTEST) -m 'not slow' $(ARGS)

@@ -7,7 +7,7 @@ from hypothesis import settings
 
 from tests import runs
 
-ON_CLUSTERS = ("test_cluster.py", "test_notebooks.py", "test_ray.py", "test_sweep.py")
+ON_CLUSTERS = ("test_cluster.py", "test_ray.py", "test_sweep.py")
 
 # These find slow ranks by their times, which another test would disturb.
 ALONE = ("test_slow_ranks.py",)

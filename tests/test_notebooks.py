@@ -29,6 +29,7 @@ def test_every_notebook_has_a_check():
     assert {path.stem for path in (ROOT / "notebooks").glob("*.ipynb")} == CHECKS.keys()
 
 
+@pytest.mark.showcase
 @pytest.mark.parametrize("name", CHECKS)
 def test_a_notebook_runs(name, tmp_path, monkeypatch):
     monkeypatch.delenv("PYTHONPATH")

@@ -142,6 +142,7 @@ with pytest.raises(raynpu.InputError, match="^Cannot read .*absent.txt"):
         ]
 
 
+@pytest.mark.showcase
 def test_a_short_chaos_run_ends_as_an_undisturbed_one(tmp_path):
     done = subprocess.run(
         [sys.executable, "-m", "benchmarks.chaos", "--short"], cwd=ROOT, capture_output=True, text=True
