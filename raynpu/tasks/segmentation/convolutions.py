@@ -17,9 +17,9 @@ def tune_convolutions(model: nn.Module) -> None:
         if type(module) is nn.Conv2d and _is_plain(module) and module.in_channels >= _MANY_CHANNELS:
             module.forward = partial(_convolve, module)  # type: ignore[method-assign]
         elif type(module) is UnetDecoderBlock and _repeats_pixels(module):
-            module.forward = partial(_decode, module)  # type: ignore[method-assign]
-            convolution = module.get_submodule("conv1.0")
-            convolution.forward = partial(_convolve, convolution)  # type: ignore[method-assign]
+            module.forward = partial(_decode, module)
+            convolution = module.conv1[0]
+            convolution.forward = partial(_convolve, convolution)
 
 
 def _is_plain(convolution: nn.Conv2d) -> bool:
