@@ -18,7 +18,7 @@ def tune_convolutions(model: nn.Module) -> None:
             module.forward = partial(_convolve, module)  # type: ignore[method-assign]
         elif type(module) is UnetDecoderBlock and _repeats_pixels(module):
             module.forward = partial(_decode, module)
-            convolution = module.conv1[0]
+            convolution: Any = module.get_submodule("conv1.0")
             convolution.forward = partial(_convolve, convolution)
 
 
