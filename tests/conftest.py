@@ -67,6 +67,24 @@ def reference_wheel():
     return lambda name: max(folder.glob(f"{name}-*.whl"))
 
 
+def _multiply_with(onednn, monkeypatch):
+    from raynpu.accelerators import cpu_products
+
+    monkeypatch.setattr(cpu_products, "onednn_is_faster", lambda: onednn)
+    monkeypatch.setattr(cpu_products, "_FEWEST_MULTIPLICATIONS", 0)
+
+
+@pytest.fixture
+def onednn(monkeypatch):
+    """Matrix products of any size go to oneDNN, whatever the processor."""
+    _multiply_with(True, monkeypatch)
+
+
+@pytest.fixture(params=[True, False], ids=["oneDNN", "MKL"])
+def either_library(request, monkeypatch):
+    _multiply_with(request.param, monkeypatch)
+
+
 @pytest.fixture(scope="session")
 def warm_host(isolated_environment):
     host = runs.SharedHost()

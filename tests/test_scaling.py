@@ -89,6 +89,20 @@ def test_four_ranks_follow_one_process(train, family, options):
     assert largest_difference(run.weights(), weights) < 1e-5
 
 
+@pytest.mark.parametrize(
+    "engine",
+    [ENGINES["zero3"], fsdp(activation_checkpointing=True), fsdp(tensor_parallel=2)],
+    ids=["zero3", "fsdp", "tensor parallel"],
+)
+def test_layers_large_enough_for_the_cpus_faster_products_follow_one_process(train, engine):
+    large = {"model.config": {"hidden_size": 128, "intermediate_size": 160}, "data.seq_len": 80, "eval.enabled": False}
+    layers = [*lm("gpt_neox"), large]
+    weights, losses = plain_loop(train.config(*layers))
+    run = train(*layers, engine, workers=2)
+    assert largest_difference(run.curve(), losses) < 1e-5
+    assert largest_difference(run.weights(), weights) < 1e-5
+
+
 @pytest.fixture(scope="module")
 def whole(module_train):
     layouts = {"tp2": (fsdp(tensor_parallel=2), 4), "ddp": (ENGINES["ddp"], 1), "zero3": (ENGINES["zero3"], 2)}

@@ -7,12 +7,14 @@ import platform
 import resource
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
 
+from raynpu.accelerators import cpu_products
 from raynpu.accelerators.base import Accelerator
+from raynpu.accelerators.kernels import Kernels
 from raynpu.config.schema import NpuConfig
 
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
@@ -50,6 +52,9 @@ class Cpu(Accelerator):
     def default_precision(self) -> str:
         # Most CPUs emulate half precision, tens of times slower than fp32.
         return "fp32"
+
+    def kernels(self, precision: str, warn: Callable[[str], None]) -> Kernels:
+        return Kernels(linear=cpu_products.linear if precision == "fp32" and cpu_products.onednn_is_faster() else None)
 
     def seed(self, seed: int) -> None:
         torch.default_generator.manual_seed(seed)

@@ -36,6 +36,7 @@ class Kernels:
     rotary: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
     swiglu: Callable[[Tensor, Tensor], Tensor] | None = None
     cross_entropy: Callable[[Tensor, Tensor], Tensor] | None = None
+    linear: Callable[[Tensor, Tensor, Tensor | None], Tensor] | None = None
 
     def names(self) -> list[str]:
         return [name for name, kernel in vars(self).items() if kernel]

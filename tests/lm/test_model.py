@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from raynpu import InputError
-from raynpu.accelerators import kernels
+from raynpu.accelerators import cpu_products, kernels
 from raynpu.accelerators.kernels import Kernels
 from raynpu.config.loading import load_config
 from raynpu.driver.plan import make_plan
@@ -18,7 +18,7 @@ from raynpu.tasks.lm import chunked_loss, tiled_loss
 from raynpu.tasks.lm.task import LanguageModelTask
 from tests.runs import TINY_LM, largest_difference
 
-PLAIN_KERNELS = Kernels(kernels.rms_norm, kernels.rotary, kernels.swiglu, kernels.cross_entropy)
+PLAIN_KERNELS = Kernels(kernels.rms_norm, kernels.rotary, kernels.swiglu, kernels.cross_entropy, cpu_products.linear)
 NO_DROPOUT = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
 FAMILIES = [
     ("gpt_neox", {"rotary_pct": 0.5, "use_parallel_residual": False}),
@@ -42,6 +42,7 @@ def gradients(model, loss):
     return {name: parameter.grad for name, parameter in model.named_parameters()}
 
 
+@pytest.mark.usefixtures("onednn")
 @pytest.mark.parametrize("offered", [Kernels(), PLAIN_KERNELS], ids=["own", "swapped"])
 @pytest.mark.parametrize(("family", "fields"), FAMILIES)
 def test_loss_and_gradients_equal_those_of_transformers(monkeypatch, family, fields, offered):
@@ -91,13 +92,14 @@ def test_the_form_for_the_compiler_gives_the_same_rows():
     )
 
 
+@pytest.mark.usefixtures("either_library")
 @pytest.mark.parametrize("scale", [1, 40], ids=["tiled", "beyond the tiles' range"])
 def test_a_large_vocabulary_gives_torchs_loss_and_gradients(scale):
     torch.manual_seed(0)
-    head, hidden = torch.nn.Linear(8, 5003, bias=False), (scale * torch.randn(300, 8)).requires_grad_()
-    targets = torch.randint(5003, (300,)).masked_fill(torch.rand(300) < 0.2, -100)
+    head, hidden = torch.nn.Linear(8, 5003, bias=False), (scale * torch.randn(600, 8)).requires_grad_()
+    targets = torch.randint(5003, (600,)).masked_fill(torch.rand(600) < 0.2, -100)
     tiled = tiled_loss.losses_and_gradients(
-        hidden.detach(), head.weight.detach(), targets.clamp(min=0), torch.ones(300, 1)
+        hidden.detach(), head.weight.detach(), targets.clamp(min=0), torch.ones(600, 1)
     )
     assert tiled_loss.is_worthwhile(head.weight) and (tiled is None) == (scale > 1)
     expected = torch.nn.functional.cross_entropy(head(hidden), targets)

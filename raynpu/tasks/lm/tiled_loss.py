@@ -9,7 +9,9 @@ import math
 import torch
 from torch import Tensor
 
-_ROWS, _COLUMNS = 256, 512
+from raynpu.accelerators.cpu_products import add_product, product
+
+_ROWS, _COLUMNS = 512, 512
 # The sum is e to the loss. Beyond this the caller takes the usual way, which cannot overflow.
 _LARGEST_SUM = 1e30
 
@@ -20,24 +22,24 @@ def is_worthwhile(weight: Tensor) -> bool:
 
 def losses_and_gradients(hidden: Tensor, weight: Tensor, targets: Tensor, counted: Tensor) -> tuple[Tensor, ...] | None:
     """Each row's loss and hidden gradient, and the counted rows' weight gradient. None if a loss is too large."""
-    picked = weight[targets]
-    # A power of 2 takes half the time of a power of e.
-    in_bits = hidden * math.log2(math.e)
-    shifts = (in_bits * picked).sum(1, keepdim=True)
-    sums, mixed, weight_gradient = torch.zeros_like(shifts), torch.zeros_like(hidden), torch.zeros_like(weight)
-    tiles, most_rows = weight.split(_COLUMNS), min(_ROWS, len(hidden))
-    odds, scratch = [hidden.new_empty(most_rows, len(tile)) for tile in tiles], hidden.new_empty(most_rows * _COLUMNS)
-    blocks = (whole.split(_ROWS) for whole in (hidden, in_bits, shifts, sums, mixed, counted))
-    for rows, bits, shift, total, mix, mask in zip(*blocks, strict=True):
-        odds = [part[: len(rows)] for part in odds]
-        for tile, part in zip(tiles, odds, strict=True):
-            logits = torch.mm(bits, tile.T, out=scratch[: part.numel()].view_as(part))
-            total += torch.exp2(logits.sub_(shift), out=part).sum(1, keepdim=True)
-            mix.addmm_(part, tile)
+    picked, tiles, weight_gradient = weight[targets], weight.split(_COLUMNS), torch.zeros_like(weight)
+    # A tile of logits has a token in each column, so that the shift is the product's bias.
+    turned_tiles, sums, mixed = [tile.T.contiguous() for tile in tiles], [], []
+    for rows, own, mask in zip(*(whole.split(_ROWS) for whole in (hidden, picked, counted)), strict=True):
+        # A power of 2 takes half the time of a power of e.
+        bits = rows * math.log2(math.e)
+        shift, bits = -(bits * own).sum(1), bits.T.contiguous()
+        total, mix, odds = torch.zeros_like(shift), torch.zeros_like(bits), []
+        for tile, turned in zip(tiles, turned_tiles, strict=True):
+            odds.append(product(tile, bits, shift).exp2_())
+            total += odds[-1].sum(0)
+            add_product(mix, turned, odds[-1])
         if not total.max() < _LARGEST_SUM:
             return None
-        scaled = rows * (mask / total)
+        scaled = rows * (mask / total[:, None])
         for gradient, part in zip(weight_gradient.split(_COLUMNS), odds, strict=True):
-            gradient.addmm_(part.T, scaled)
+            add_product(gradient, part, scaled)
+        sums.append(total)
+        mixed.append((mix / total).T)
     weight_gradient.index_add_(0, targets, hidden * counted, alpha=-1)
-    return sums.log()[:, 0], mixed.div_(sums).sub_(picked), weight_gradient
+    return torch.cat(sums).log(), torch.cat(mixed).sub_(picked), weight_gradient

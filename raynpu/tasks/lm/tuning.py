@@ -13,6 +13,7 @@ from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from raynpu.accelerators.kernels import Kernels
+from raynpu.tasks.lm import blocked_attention
 from raynpu.tasks.lm.chunked_loss import LossHead
 
 # Families whose attention, norms, rotary embedding and feed-forward block are known to have the forms assumed here.
@@ -20,7 +21,15 @@ _KNOWN_FAMILIES = ("gpt_neox", "gpt2", "llama", "qwen2")
 # transformers builds no mask for a name that it has no mask function for. Building one synchronises with the
 # device, and causal SDPA without a mask is the form that reaches the fused kernel on CUDA and on Ascend.
 _UNMASKED_SDPA = "raynpu_causal"
-AttentionInterface.register(_UNMASKED_SDPA, sdpa_attention_forward)
+
+
+def _attention(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any) -> Any:
+    if mask is None and not options["dropout"] and blocked_attention.is_worthwhile(query, key, value):
+        return blocked_attention.attend(query, key, value, options["scaling"]).transpose(1, 2).contiguous(), None
+    return sdpa_attention_forward(module, query, key, value, mask, **options)
+
+
+AttentionInterface.register(_UNMASKED_SDPA, _attention)
 
 
 def tune(model: Any, kernels: Kernels, undo: ExitStack) -> None:
@@ -36,7 +45,9 @@ def tune(model: Any, kernels: Kernels, undo: ExitStack) -> None:
     if model.config._attn_implementation == "sdpa" and not getattr(model.config, "sliding_window", None):
         model.config._attn_implementation = _UNMASKED_SDPA
     for module in model.modules():
-        if kernels.rms_norm and type(module).__name__.endswith("RMSNorm"):
+        if kernels.linear and type(module) is nn.Linear:
+            module.forward = MethodType(_with_linear(kernels.linear), module)  # type: ignore[method-assign]
+        elif kernels.rms_norm and type(module).__name__.endswith("RMSNorm"):
             module.forward = MethodType(_with_rms_norm(kernels.rms_norm), module)
         elif kernels.swiglu and hasattr(module, "gate_proj") and model.config.hidden_act == "silu":
             module.forward = MethodType(_with_swiglu(kernels.swiglu), module)
@@ -85,6 +96,10 @@ def _call_with_stand_ins(module: nn.Module, inputs: dict[str, Any]) -> Any:
     values = torch.linspace(-0.02, 0.03, max(parameter.numel() for parameter in module.parameters()))
     stand_ins = {name: values[: p.numel()].view(p.shape) for name, p in module.named_parameters()}
     return torch.func.functional_call(module, stand_ins, (), inputs)
+
+
+def _with_linear(kernel: Callable[[Tensor, Tensor, Tensor | None], Tensor]) -> Callable[..., Tensor]:
+    return lambda layer, hidden: kernel(hidden, layer.weight, layer.bias)
 
 
 def _with_rms_norm(kernel: Callable[[Tensor, Tensor, float], Tensor]) -> Callable[..., Tensor]:

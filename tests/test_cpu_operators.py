@@ -1,0 +1,68 @@
+"""The CPU's own forms of matrix products and attention, against torch's in float64."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn import functional
+
+from raynpu.accelerators import cpu_products
+from raynpu.tasks.lm import blocked_attention
+
+LAYOUTS = {
+    "by rows": lambda rows, columns: torch.randn(rows, columns),
+    "by columns": lambda rows, columns: torch.randn(columns, rows).T,
+    "with gaps": lambda rows, columns: torch.randn(rows, columns + 3)[:, :columns],
+    "repeated": lambda rows, columns: torch.randn(1, 1).expand(rows, columns),
+}
+
+
+def assert_same_with_gradients(ours, theirs, inputs):
+    def with_gradients(function, dtype):
+        leaves = [tensor.detach().to(dtype).requires_grad_() for tensor in inputs]
+        result = function(*leaves)
+        return [tensor.float() for tensor in (result, *torch.autograd.grad(result.sin().sum(), leaves))]
+
+    torch.testing.assert_close(
+        with_gradients(ours, torch.float32), with_gradients(theirs, torch.float64), rtol=1e-4, atol=1e-4
+    )
+
+
+@pytest.mark.usefixtures("either_library")
+@pytest.mark.parametrize("right", LAYOUTS)
+@pytest.mark.parametrize("left", LAYOUTS)
+def test_a_product_takes_any_layout(left, right):
+    torch.manual_seed(0)
+    for rows, inner, columns in [(7, 5, 3), (3, 5, 7), (1, 4, 1), (6, 1, 2)]:
+        first, second, bias = LAYOUTS[left](rows, inner), LAYOUTS[right](inner, columns), torch.randn(columns)
+        expected, total = (first.double() @ second.double()).float(), torch.ones(rows, columns)
+        cpu_products.add_product(total, first, second)
+        torch.testing.assert_close(
+            [cpu_products.product(first, second), cpu_products.product(first, second, bias), total],
+            [expected, expected + bias, expected + 1],
+        )
+
+
+@pytest.mark.usefixtures("onednn")
+def test_a_linear_layer_runs_all_three_products_in_onednn():
+    torch.manual_seed(0)
+    with torch.profiler.profile() as profile:
+        inputs = [torch.randn(2, 9, 5), torch.randn(4, 5), torch.randn(4)]
+        assert_same_with_gradients(cpu_products.linear, functional.linear, inputs)
+    assert [event.name for event in profile.events()].count("mkldnn::_linear_pointwise") == 3
+
+
+@pytest.mark.usefixtures("onednn")
+def test_autocast_keeps_its_precision():
+    with torch.autocast("cpu", torch.bfloat16):
+        assert cpu_products.linear(torch.ones(2, 3), torch.ones(4, 3), None).dtype == torch.bfloat16
+
+
+@given(tokens=st.integers(1, 200), scale=st.floats(0.05, 1))
+def test_attention_in_blocks_is_causal_attention(tokens, scale):
+    torch.manual_seed(0)
+    assert_same_with_gradients(
+        lambda *inputs: blocked_attention.attend(*inputs, scale),
+        lambda *inputs: functional.scaled_dot_product_attention(*inputs, is_causal=True, scale=scale),
+        torch.randn(2, tokens, 3, 3, 8).permute(3, 0, 2, 1, 4).unbind(),
+    )
