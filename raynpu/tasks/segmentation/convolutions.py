@@ -8,6 +8,8 @@ from segmentation_models_pytorch.decoders.unet.decoder import UnetDecoderBlock
 from torch import Tensor, nn
 from torch.nn import functional
 
+from raynpu.accelerators import cpu_products
+
 _PLAIN = {"kernel_size": (3, 3), "stride": (1, 1), "padding": (1, 1), "dilation": (1, 1), "groups": 1}
 _MANY_CHANNELS, _FEW_PIXELS = 512, 128
 
@@ -56,7 +58,7 @@ def _of_map(values: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return functional.conv2d(values, weight, bias, padding=1)
     padded = functional.pad(values.permute(0, 2, 3, 1), (0, 0, 1, 1, 1, 1))
     patches = torch.cat([padded[:, y : y + height, x : x + width] for y in range(3) for x in range(3)], -1)
-    return functional.linear(patches, weight.permute(0, 2, 3, 1).flatten(1), bias).permute(0, 3, 1, 2)
+    return cpu_products.linear(patches, weight.permute(0, 2, 3, 1).flatten(1), bias).permute(0, 3, 1, 2)
 
 
 def _of_doubled_map(values: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
