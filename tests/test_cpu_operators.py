@@ -1,4 +1,4 @@
-"""The CPU's own forms of matrix products and attention, against torch's in float64."""
+"""The forms that operators take on a CPU, against torch's own."""
 
 import pytest
 import torch
@@ -7,6 +7,8 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 from raynpu.accelerators import cpu_products
+from raynpu.config.loading import load_config
+from raynpu.optim.optimizers import Optimizer, Role
 from raynpu.tasks.lm import blocked_attention
 
 LAYOUTS = {
@@ -66,3 +68,18 @@ def test_attention_in_blocks_is_causal_attention(tokens, scale):
         lambda *inputs: functional.scaled_dot_product_attention(*inputs, is_causal=True, scale=scale),
         torch.randn(2, tokens, 3, 3, 8).permute(3, 0, 2, 1, 4).unbind(),
     )
+
+
+def test_adamw_with_the_channels_last_gives_torchs_weights_and_state():
+    torch.manual_seed(0)
+    config, theirs = load_config(["optimizer.lr=0.1"]).optimizer, torch.nn.Parameter(torch.randn(5, 4, 3, 2))
+    ours = torch.nn.Parameter(theirs.detach().contiguous(memory_format=torch.channels_last))
+    optimizer = Optimizer(config, {"kernel": ours}, {"kernel": Role(1, False)}, None, "fp32")
+    reference = torch.optim.AdamW([theirs], config.lr, config.betas, config.eps, config.weight_decay)
+    for target in torch.randn(3, *theirs.shape):
+        ((ours - target).square().sum() + (theirs - target).square().sum()).backward()
+        optimizer.clipped_step(torch.tensor(1.0), 1, None)
+        reference.step()
+        reference.zero_grad()
+    state = {name: reference.state[theirs][name] for name in ("exp_avg", "exp_avg_sq")}
+    torch.testing.assert_close((ours, optimizer.state_of(ours)), (theirs, state))

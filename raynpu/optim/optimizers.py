@@ -37,12 +37,17 @@ class Optimizer:
         precision: str,
     ) -> None:
         self._config, self._trainable = config, [master for master in masters.values() if master.requires_grad]
-        members: defaultdict[tuple[bool, float, float], list[nn.Parameter]] = defaultdict(list)
+        members: defaultdict[tuple[bool, float, float], list[Tensor]] = defaultdict(list)
+        # torch's fused Adam makes a copy, which it never reads, of each CPU gradient that has its channels last.
+        self._views: dict[Tensor, Tensor] = {}
         for name, master in masters.items():
             if master.requires_grad:
                 is_muon = isinstance(config, MuonConfig) and roles[name].is_hidden_matrix
                 factor = roles[name].rate_factor * (1 if is_muon else getattr(config, "adamw_lr_factor", 1))
-                members[is_muon, factor, config.weight_decay if master.ndim > 1 else 0.0].append(master)
+                if master.ndim == 4 and not master.is_contiguous() and not is_muon:
+                    self._views[master] = master.detach().movedim(1, 3)
+                decay = config.weight_decay if master.ndim > 1 else 0.0
+                members[is_muon, factor, decay].append(self._views.get(master, master))
         plain, matrices = (
             [{"params": p, "rate_factor": f, "weight_decay": d} for (m, f, d), p in members.items() if m == is_muon]
             for is_muon in (False, True)
@@ -66,6 +71,8 @@ class Optimizer:
             factor = min((clip or math.inf) / (norm + 1e-6), 1.0) / loss_scale
             if factor != 1:
                 torch._foreach_mul_([master.grad for master in self._trainable], factor)  # type: ignore[misc]
+            for kernel, view in self._views.items():
+                view.grad = kernel.grad.movedim(1, 3)  # type: ignore[union-attr]
             self.torch.step()
             if self._muon:
                 self._muon.step()
@@ -73,11 +80,13 @@ class Optimizer:
         return norm
 
     def drop_gradients(self) -> None:
-        for master in self._trainable:
-            master.grad = None
+        for tensor in (*self._trainable, *self._views.values()):
+            tensor.grad = None
 
     def state_of(self, master: Tensor) -> dict[str, Tensor]:
         """The tensors kept for `master`, each of its shape. Under ZeRO, `master` is a flat partition."""
+        if master in self._views:
+            return {name: tensor.movedim(3, 1) for name, tensor in self.state_of(self._views[master]).items()}
         names = state_names(self._config, master in self._matrices)
         state = (self._muon if self._muon and master in self._matrices else self.torch).state[master]
         if not state:

@@ -63,5 +63,6 @@ def _of_map(values: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def _of_doubled_map(values: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Each stored pixel reaches 4x4 outputs, so it takes 16 products where its four copies would take 36."""
-    summed_taps = functional.avg_pool2d(weight, 2, stride=1, padding=1, divisor_override=1)
-    return torch.conv_transpose2d(values, summed_taps.flip(2, 3).transpose(0, 1), bias, stride=2, padding=1)
+    along_one_axis = weight.new_tensor([[0, 0, 1], [0, 1, 1], [1, 1, 0], [1, 0, 0]])
+    summed_taps = torch.kron(along_one_axis, along_one_axis) @ weight.flatten(2).permute(1, 2, 0).contiguous()
+    return torch.conv_transpose2d(values, summed_taps.unflatten(1, (4, 4)).permute(0, 3, 1, 2), bias, 2, 1)
