@@ -7,7 +7,7 @@ from tests.runs import ROOT
 
 RECIPE = ROOT / "configs/pretrain/shakespeare.yaml"
 # The same recipe, with its schedule cut to about the fewest steps that reach the loss.
-SHORT = {"train.steps": 250}
+SHORT = {"train.steps": 235}
 
 
 def _on_two_workers(*layers):
