@@ -12,6 +12,7 @@ from raynpu.config.layers import Layer, is_override
 from raynpu.driver.source import open_task
 from raynpu.errors import InputError
 from raynpu.tasks.segmentation import reports
+from raynpu.tasks.segmentation.convolutions import tune_convolutions
 from raynpu.tasks.segmentation.images import IMAGE_SUFFIXES, image_files, read_image
 from raynpu.tasks.segmentation.task import SegmentationTask
 
@@ -26,6 +27,8 @@ def predict_images(name: str, images: str, output: str, layers: list[Layer]) -> 
         raise InputError(f"{source} is not a segmentation model. Try `raynpu generate`.")
     accelerator = local_accelerator(task.config)
     model = task._restore(source.weights(task)).to(accelerator.device)
+    # As in an evaluation, so that near ties fall the same way.
+    tune_convolutions(model)
     for relative, path in targets.items():
         image, _ = read_image(path)
         with torch.no_grad():
