@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from raynpu.accelerators.kernels import Kernels
 from raynpu.cluster.local import local_accelerator
 from raynpu.config.layers import Layer, is_override
 from raynpu.driver.source import open_task
 from raynpu.errors import InputError
 from raynpu.tasks.segmentation import reports
-from raynpu.tasks.segmentation.convolutions import tune_convolutions
 from raynpu.tasks.segmentation.images import IMAGE_SUFFIXES, image_files, read_image
 from raynpu.tasks.segmentation.task import SegmentationTask
 
@@ -28,18 +28,18 @@ def predict_images(name: str, images: str, output: str, layers: list[Layer]) -> 
     accelerator = local_accelerator(task.config)
     model = task._restore(source.weights(task)).to(accelerator.device)
     # As in an evaluation, so that near ties fall the same way.
-    tune_convolutions(model)
-    for relative, path in targets.items():
-        image, _ = read_image(path)
-        with torch.no_grad():
-            labels = task.predict(model, accelerator.to_device(torch.from_numpy(np.array(image))))
-        colors = task.layout.colors
-        for kind, picture in (
-            ("masks", reports.palette_mask(labels, colors)),
-            ("overlays", reports.overlay(image, labels, colors)),
-        ):
-            (file := Path(output, kind, relative)).parent.mkdir(parents=True, exist_ok=True)
-            picture.save(file)
+    with task._tuned(model, Kernels()):
+        for relative, path in targets.items():
+            image, _ = read_image(path)
+            with torch.no_grad():
+                labels = task.predict(model, accelerator.to_device(torch.from_numpy(np.array(image))))
+            colors = task.layout.colors
+            for kind, picture in (
+                ("masks", reports.palette_mask(labels, colors)),
+                ("overlays", reports.overlay(image, labels, colors)),
+            ):
+                (file := Path(output, kind, relative)).parent.mkdir(parents=True, exist_ok=True)
+                picture.save(file)
     return len(targets)
 
 

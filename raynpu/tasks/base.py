@@ -174,7 +174,7 @@ class Task(ABC):
 
     @contextmanager
     def _tuned(self, model: nn.Module, kernels: Kernels) -> Iterator[None]:
-        """Swap in faster code that gives the same results, for as long as the model trains."""
+        """Swap in faster code that gives the same results, for as long as the model is in use."""
         yield
 
     def _compile(self, model: nn.Module, backend: str) -> None:
