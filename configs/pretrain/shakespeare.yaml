@@ -1,4 +1,5 @@
-# Tiny Shakespeare with the tokens of nanoGPT's CPU recipe, and three quarters of its size. Give the text with data.train=input.txt.
+# Tiny Shakespeare with the tokens of nanoGPT's CPU recipe, and three quarters of its size.
+# Give the text with data.train=input.txt.
 task: lm
 model:
   family: llama
