@@ -6,18 +6,26 @@ import json
 import os
 import posixpath
 import uuid
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
 import pyarrow
 from pyarrow import fs
 
 from raynpu.errors import InputError
 from raynpu.redaction import redact
+
+# These show an object only when its upload ends.
+_OBJECT_STORES = ("s3", "gs", "gcs")
+# Below pyarrow's part size, so it goes in one request.
+_SMALL_BYTES = 1 << 23
+# pyarrow copies what it has yet to upload, without a limit.
+_MOST_BYTES_IN_FLIGHT = 1 << 28
 
 
 @dataclass(frozen=True)
@@ -26,7 +34,12 @@ class Location:
     path: str
     scheme: str = ""
     query: str = field(default="", repr=False)
-    user_info: str = field(default="", repr=False)
+    netloc: str = field(default="", repr=False)
+    # The start of `path` that the netloc stands for, such as a bucket.
+    bucket: str = ""
+    # See `guarded`.
+    guard: Callable[[], None] = field(default=lambda: None, repr=False, compare=False)
+    root: str | None = field(default=None, compare=False)
 
     @classmethod
     def parse(cls, address: str | Path) -> Location:
@@ -39,8 +52,13 @@ class Location:
             raise InputError(redact(f"Cannot open {address} as storage: {error}")) from None
         if isinstance(filesystem, fs.LocalFileSystem):
             return cls(filesystem, path)
-        parts = urlsplit(address)
-        return cls(filesystem, path.rstrip("/"), parts.scheme, parts.query, "".join(parts.netloc.rpartition("@")[:2]))
+        parts, path = urlsplit(address), path.rstrip("/")
+        bucket = path.removesuffix(unquote(parts.path).strip("/")).rstrip("/")
+        return cls(filesystem, path, parts.scheme, parts.query, parts.netloc, bucket)
+
+    def guarded(self, guard: Callable[[], None]) -> Location:
+        """This folder, which is then never made anew. `guard` runs before each change in it, and may raise OSError."""
+        return replace(self, guard=guard, root=self.path)
 
     def __str__(self) -> str:
         return redact(self.address)
@@ -50,7 +68,8 @@ class Location:
         """What `parse` takes, credentials included."""
         if self.is_local:
             return self.path
-        return f"{self.scheme}://{self.user_info}{quote(self.path)}" + (f"?{self.query}" if self.query else "")
+        below = quote(self.path.removeprefix(self.bucket).lstrip("/"))
+        return f"{self.scheme}://{self.netloc}/{below}".rstrip("/") + (f"?{self.query}" if self.query else "")
 
     def __truediv__(self, name: str) -> Location:
         return replace(self, path=posixpath.join(self.path, name))
@@ -90,33 +109,15 @@ class Location:
 
     def write(self, parts: Iterable[bytes | memoryview]) -> None:
         """Write durably. Readers see the old file or the new one, never a part of one."""
-        if not self.is_local:
-            # An object store publishes an object only when its upload ends.
-            with self.filesystem.open_output_stream(self.path, compression=None) as stream:
-                for part in parts:
-                    stream.write(part)
-            return
-        target = Path(self.path)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.tmp")
-        try:
-            with draft.open("wb") as file:
-                file.writelines(parts)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
-        folder = os.open(target.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+        self.guard()
+        draft = self.parent / f".{self.name}.{uuid.uuid4().hex[:8]}.tmp"
+        (self._write_local if self.is_local else self._write_remote)(iter(parts), draft)
 
     def write_json(self, value: Any, indent: int | None = 2) -> None:
         self.write([json.dumps(value, indent=indent).encode(), b"\n"])
 
     def delete(self) -> None:
+        self.guard()
         with suppress(FileNotFoundError):
             (self.filesystem.delete_dir if self.is_folder() else self.filesystem.delete_file)(self.path)
 
@@ -127,3 +128,69 @@ class Location:
             return
         with self.open() as file:
             target.write(iter(lambda: file.read(1 << 24), b""))
+
+    def rename(self, target: Location) -> None:
+        """A folder, to a name that is free. An object store does that file by file."""
+        self.guard()
+        if self.is_local:
+            os.rename(self.path, target.path)
+        else:
+            self.copy_to(target)
+            self.delete()
+
+    def _write_local(self, parts: Iterator[bytes | memoryview], draft: Location) -> None:
+        self._make_parents()
+        try:
+            with open(draft.path, "wb") as file:
+                file.writelines(parts)
+                file.flush()
+                os.fsync(file.fileno())
+            self.guard()
+            os.replace(draft.path, self.path)
+        finally:
+            Path(draft.path).unlink(missing_ok=True)
+        folder = os.open(self.parent.path, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+    def _make_parents(self) -> None:
+        if self.root is None:
+            os.makedirs(self.parent.path, exist_ok=True)
+            return
+        for folder in reversed(Path(self.path).relative_to(self.root).parents[:-1]):
+            Path(self.root, folder).mkdir(exist_ok=True)
+
+    def _write_remote(self, parts: Iterator[bytes | memoryview], draft: Location) -> None:
+        """pyarrow cannot abandon an upload: after an error it publishes what it has. That must not replace a file."""
+        first, size = [], 0
+        while size <= _SMALL_BYTES and (part := next(parts, None)) is not None:
+            first.append(part)
+            size += len(part)
+        if self.scheme in _OBJECT_STORES and size <= _SMALL_BYTES:
+            self._upload(first)
+            return
+        # A copy within S3 takes at most 5 GB, and a shard is larger. Its name is new.
+        place = self if self.scheme in _OBJECT_STORES and not self.exists() else draft
+        try:
+            place._upload(chain(first, parts))
+            self.guard()
+            if place is draft and self.scheme in ("hdfs", "viewfs"):
+                self.filesystem.move(draft.path, self.path)
+            elif place is draft:
+                self.filesystem.copy_file(draft.path, self.path)
+                self.filesystem.delete_file(draft.path)
+        except BaseException:
+            with suppress(OSError):
+                self.filesystem.delete_file(place.path)
+            raise
+
+    def _upload(self, parts: Iterable[bytes | memoryview]) -> None:
+        in_flight = 0
+        with self.filesystem.open_output_stream(self.path, compression=None) as stream:
+            for part in parts:
+                in_flight += stream.write(part)
+                if in_flight >= _MOST_BYTES_IN_FLIGHT:
+                    stream.flush()
+                    in_flight = 0
