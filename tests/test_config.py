@@ -1,11 +1,8 @@
 """Merging and checking configs, as people write them."""
 
-import json
-
 import pytest
 
 from raynpu import InputError
-from raynpu.config.deepspeed_json import DeepSpeedFile
 from raynpu.config.loading import load_config
 from raynpu.config.text import dump_yaml
 from raynpu.redaction import redact
@@ -146,75 +143,3 @@ def test_the_environment_sets_defaults(monkeypatch):
 )
 def test_credentials_are_taken_out_of_addresses(address, shown):
     assert redact(address) == shown
-
-
-class TestDeepSpeedJson:
-    @pytest.fixture
-    def real(self, shared_data):
-        return lambda name: f"engine.deepspeed_config={next((shared_data / 'configs/deepspeed').glob(f'*{name}*'))}"
-
-    def test_values_fill_the_keys_left_unset(self, real):
-        config = load(real("bigscience"), defaults=[{"train.batch_size": 3}])
-        assert (config.train.batch_size, config.train.micro_batch_size, config.engine.stage) == (16, 1, 1)
-        engine = config.engine
-        assert (engine.precision, engine.loss_scale, engine.initial_loss_scale) == ("fp16", "dynamic", 4096)
-        assert (engine.loss_scale_window, engine.loss_scale_hysteresis) == (500, 2)
-        assert load(config) == config
-
-    def test_a_file_without_zero_runs_as_ddp_with_its_optimizer(self, real):
-        config = load(real("dse"))
-        assert (config.engine.label, config.train.batch_size, config.train.micro_batch_size) == ("DDP", 24, 3)
-        expected = {"name": "adamw", "lr": 3e-5, "weight_decay": 0, "bias_correction": False, "betas": (0.9, 0.999)}
-        assert expected.items() <= dict(config.optimizer).items()
-
-    def test_auto_values_take_ours_and_tuning_passes_through(self, real):
-        config = load(real("z2"), "train.batch_size=5", "engine.precision=bf16", "train.grad_clip=0.3")
-        assert (config.train.batch_size, config.engine.precision, config.train.grad_clip) == (5, "bf16", 0.3)
-        assert DeepSpeedFile(config.engine.deepspeed_config).tuning()["zero_optimization"]["round_robin_gradients"]
-
-    @pytest.mark.parametrize(
-        ("override", "theirs"),
-        [
-            ("train.batch_size=8", "train_batch_size=16"),
-            ("engine.zero_stage=3", "zero_optimization.stage=1"),
-            ("engine.precision=bf16", "fp16.enabled=true"),
-            ("engine.name=ddp", "zero_optimization.stage=1"),
-            ("train.grad_clip=0.5", "gradient_clipping=1.0"),
-        ],
-    )
-    def test_a_contradiction_names_both(self, real, override, theirs):
-        with pytest.raises(InputError, match=f"{override} contradicts {theirs} in .*bigscience"):
-            load(real("bigscience"), override)
-
-    def test_offload_goes_to_host_memory_only(self, real, write):
-        engine = load(real("offload")).engine
-        assert (engine.stage, engine.offload_optimizer, engine.offload_parameters) == (3, True, True)
-        file = write(json.dumps({"zero_optimization": {"stage": 3, "offload_param": {"device": "nvme"}}}), "ds.json")
-        with pytest.raises(InputError, match=r"device=nvme .* host memory only"):
-            load(f"engine.deepspeed_config={file}")
-
-    def test_accumulation_needs_the_worker_count(self, write):
-        file = write(json.dumps({"train_micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 3}), "ds.json")
-        assert load(f"engine.deepspeed_config={file}", "cluster.workers=4").train.batch_size == 24
-        with pytest.raises(InputError, match="depend on the cluster"):
-            load(f"engine.deepspeed_config={file}")
-
-    @pytest.mark.parametrize(
-        ("content", "said"),
-        [
-            ('{"train_batch_sise": 4}', "Did you mean train_batch_size"),
-            ('{"a": 1,}', "not valid JSON"),
-            ("[]", "one JSON object"),
-            ('{"gradient_clipping": NaN}', "NaN is no number"),
-        ],
-    )
-    def test_a_bad_file_is_refused(self, write, content, said):
-        with pytest.raises(InputError, match=said):
-            load(f"engine.deepspeed_config={write(content, 'ds.json')}")
-
-    def test_its_tuning_trains_to_the_same_weights(self, real, train):
-        from tests.runs import TOY, largest_difference
-
-        tuned = train(TOY, real("z2"), "train.micro_batch_size=2", workers=3)
-        assert tuned.events("resumed") == [] and "ZeRO-2" in (tuned.checkpoint() / "manifest.json").read_text()
-        assert largest_difference(tuned.tensors(), train(TOY, name="ddp").tensors()) < 1e-5

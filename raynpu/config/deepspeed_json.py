@@ -3,68 +3,74 @@
 from collections.abc import Callable
 from typing import Any
 
+from raynpu.config.deepspeed_keys import OFFLOAD, RENAMED, TUNING, check_keys, read_keys
 from raynpu.config.layers import Tree, flatten, nest
-from raynpu.config.text import read_json_object
-from raynpu.config.validation import nearest
+from raynpu.config.schema import Config
 from raynpu.errors import InputError
 
-_RENAMED = {
-    "train_batch_size": "train.batch_size",
-    "train_micro_batch_size_per_gpu": "train.micro_batch_size",
-    "gradient_clipping": "train.grad_clip",
-    "zero_optimization.stage": "engine.zero_stage",
-    "fp16.loss_scale_window": "engine.loss_scale_window",
-    "fp16.hysteresis": "engine.loss_scale_hysteresis",
-    "fp16.min_loss_scale": "engine.min_loss_scale",
-    "scheduler.params.warmup_max_lr": "optimizer.lr",
-    "scheduler.params.warmup_num_steps": "schedule.warmup_steps",
-    "scheduler.params.warmup_type": "schedule.warmup_shape",
-    "scheduler.params.total_num_steps": "schedule.decay_steps",
-    "scheduler.params.cos_min_ratio": "schedule.min_lr_ratio",
-} | {
-    f"optimizer.params.{name}": f"optimizer.{name}"
-    for name in ("lr", "betas", "eps", "weight_decay", "bias_correction")
-}
-_OFFLOAD = {
-    "zero_optimization.offload_optimizer.device": "engine.offload_optimizer",
-    "zero_optimization.cpu_offload": "engine.offload_optimizer",
-    "zero_optimization.offload_param.device": "engine.offload_parameters",
-}
 _SCHEDULES = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
-_TUNING = {"communication_data_type", "prescale_gradients", "gradient_predivide_factor"} | {
-    f"zero_optimization.{name}"
-    for name in (
-        *("allgather_partitions", "allgather_bucket_size", "overlap_comm", "reduce_scatter", "reduce_bucket_size"),
-        *("contiguous_gradients", "round_robin_gradients", "sub_group_size", "use_multi_rank_bucket_allreduce"),
-        *("stage3_prefetch_bucket_size", "stage3_param_persistence_threshold", "stage3_model_persistence_threshold"),
-        *("stage3_max_live_parameters", "stage3_max_reuse_distance"),
-    )
-}
-# These steer DeepSpeed's own logs, checkpoints and kernels, which raynpu replaces.
-_WITHOUT_EFFECT = {
-    *("steps_per_print", "wall_clock_breakdown", "dump_state", "memory_breakdown", "zero_allow_untested_optimizer"),
-    *("zero_force_ds_cpu_optimizer", "fp16.auto_cast", "optimizer.params.torch_adam"),
-    *("zero_optimization.stage3_gather_16bit_weights_on_model_save", "zero_optimization.load_from_fp32_weights"),
-}
-_READ_TOGETHER = {
-    *("gradient_accumulation_steps", "fp16.enabled", "bf16.enabled", "fp16.loss_scale", "fp16.initial_scale_power"),
-    *("optimizer.type", "optimizer.params.adam_w_mode", "scheduler.type"),
-}
-_KNOWN = _RENAMED.keys() | _OFFLOAD.keys() | _TUNING | _WITHOUT_EFFECT | _READ_TOGETHER
+# DeepSpeed takes any of torch's optimizers by name. These are those that raynpu has, with torch's default rates.
+_TORCH_RATES = {"sgd": 1e-3, "rmsprop": 1e-2, "adadelta": 1.0}
 
 
 class DeepSpeedFile:
     def __init__(self, path: str) -> None:
         self.path = path
-        self._given = dict(flatten(read_json_object(path)))
+        self._given = read_keys(path)
         if not self._given:
             raise InputError(f"{path} holds no settings.")
         self._values = {name: value for name, value in self._given.items() if value not in ("auto", {}, None)}
-        for name, value in self._values.items():
-            self._check_known(name, value)
+        self._ignored = check_keys(self._values, path)
+        if "scheduler.params.warmup_max_lr" in self._values:
+            # The scheduler overwrites the optimizer's rate.
+            self._values.pop("optimizer.params.lr", None)
 
     def tuning(self) -> Tree:
-        return nest({name: value for name, value in self._values.items() if name in _TUNING})
+        pinning = {f"zero_optimization.offload_{part}.pin_memory" for part in ("optimizer", "param")}
+        passed = TUNING | {name for name in pinning if self._values.get(name.replace("pin_memory", "device")) == "cpu"}
+        return nest({name: value for name, value in self._values.items() if name in passed})
+
+    def assumptions(self, config: Config[Any, Any]) -> list[str]:
+        """Where the file is silent, and the run does something else than DeepSpeed would."""
+        engine, optimizer, schedule, train = config.engine, config.optimizer, config.schedule, config.train
+        micro, workers = self._number("train_micro_batch_size_per_gpu"), config.cluster.workers
+        batch = micro * workers if micro and isinstance(workers, int) else f"{micro or 'a micro-batch'} for each worker"
+        scheduler = self._values.get("scheduler.type")
+        # The keys that would have spoken, whether it matters, and then raynpu's key with both values.
+        cases = [
+            ("train_batch_size gradient_accumulation_steps", True, "train.batch_size", train.batch_size, batch),
+            ("gradient_clipping", True, "train.grad_clip", train.grad_clip, 1.0),
+            ("fp16.enabled bf16.enabled", True, "engine.precision", engine.precision, "fp32"),
+            (
+                "fp16.hysteresis",
+                engine.precision == "fp16",
+                "engine.loss_scale_hysteresis",
+                engine.loss_scale_hysteresis,
+                2,
+            ),
+            ("optimizer.type", True, "optimizer.name", optimizer.name, "the script's"),
+            ("scheduler.type", True, "schedule.name", schedule.name, "constant"),
+            ("scheduler.params.warmup_max_lr", scheduler == "WarmupDecayLR", "optimizer.lr", optimizer.lr, 1e-3),
+            (
+                "scheduler.params.cos_min_ratio",
+                scheduler == "WarmupCosineLR",
+                "schedule.min_lr_ratio",
+                getattr(schedule, "min_lr_ratio", 0),
+                1e-4,
+            ),
+        ]
+        notes = [
+            f"{self.path} has no {' or '.join(names.split())}, so {key}={ours} is assumed. DeepSpeed takes {theirs}."
+            for names, matters, key, ours, theirs in cases
+            if matters and ours != theirs and not self._given.keys() & names.split()
+        ]
+        if self._values.get("optimizer.params.weight_decay"):
+            notes.append("Norms and biases are assumed not to decay. DeepSpeed decays whatever the script hands it.")
+        if engine.stage and "zero_optimization.reduce_bucket_size" not in self._given:
+            notes.append(f"{self.path} has no reduce_bucket_size, so one that suits the model is assumed, not 5e8.")
+        if self._values.get("tensorboard.enabled"):
+            notes.append(f"The TensorBoard files that {self.path} asks for go to tensorboard/ in the run folder.")
+        return notes + [f"{name} in {self.path} means nothing to DeepSpeed, and is ignored." for name in self._ignored]
 
     def settings(self, user: Tree) -> Tree:
         """The keys that this file sets. One that the user set to another value is refused."""
@@ -88,9 +94,9 @@ class DeepSpeedFile:
             if name in values:
                 found.append((key, convert(values[name]), f"{name}={values[name]}"))
 
-        for name, key in _RENAMED.items():
+        for name, key in RENAMED.items():
             take(name, key)
-        for name, key in _OFFLOAD.items():
+        for name, key in OFFLOAD.items():
             # DeepSpeed ignores `offload_param` before stage 3, and shared files rely on that.
             if key == "engine.offload_optimizer" or values.get("zero_optimization.stage", 3) == 3:
                 take(name, key, lambda value: value in ("cpu", True))
@@ -104,20 +110,33 @@ class DeepSpeedFile:
         take("fp16.initial_scale_power", "engine.initial_loss_scale", lambda _: 2.0 ** self._scale_power())
         take("optimizer.type", "optimizer.name", self._optimizer)
         take("scheduler.type", "schedule.name", self._schedule)
+        if values.get("tensorboard.enabled") and "log.tensorboard" not in chosen:
+            take("tensorboard.enabled", "log.tensorboard", bool)
+        if least := values.get("scheduler.params.warmup_min_lr"):
+            peak = next((value for key, value, _ in found if key == "optimizer.lr"), chosen.get("optimizer.lr", 1e-3))
+            if not (isinstance(least, int | float) and isinstance(peak, int | float) and 0 < least <= peak):
+                raise InputError(f"warmup_min_lr in {self.path} must be a number up to the peak rate, {peak}.")
+            take("scheduler.params.warmup_min_lr", "schedule.warmup_start", lambda _: least / peak)
+            if values.get("scheduler.type") == "WarmupDecayLR":
+                take("scheduler.params.warmup_min_lr", "schedule.min_lr_ratio", lambda _: least / peak)
         defaults = self._their_defaults()
         found += [(k, v, "DeepSpeed's default") for k, v in defaults.items() if k not in chosen]
         return found + self._precision(chosen.get("engine.precision", "auto")) + self._batch(chosen)
 
     def _their_defaults(self) -> dict[str, Any]:
         """Where the file names an optimizer or scheduler, what it leaves out means DeepSpeed's default."""
-        defaults = {
-            "optimizer.params.betas": ("optimizer.type", [0.9, 0.999]),
+        kind = str(self._values.get("optimizer.type")).lower()
+        own: dict[str, Any] = {"optimizer.params.betas": ("optimizer.type", [0.9, 0.999])}
+        if kind in _TORCH_RATES:
+            has_rate = "scheduler.params.warmup_max_lr" in self._given
+            own = {} if has_rate else {"optimizer.params.lr": ("optimizer.type", _TORCH_RATES[kind])}
+        defaults = own | {
             "optimizer.params.weight_decay": ("optimizer.type", 0.0),
             "scheduler.params.warmup_type": ("scheduler.type", "log"),
             "scheduler.params.warmup_num_steps": ("scheduler.type", 1000),
         }
         return {
-            _RENAMED[name]: value
+            RENAMED[name]: value
             for name, (owner, value) in defaults.items()
             if owner in self._values and name not in self._given
         }
@@ -154,8 +173,11 @@ class DeepSpeedFile:
         )
 
     def _optimizer(self, kind: Any) -> str:
+        if str(kind).lower() in _TORCH_RATES:
+            return str(kind).lower()
         if str(kind).lower() not in ("adam", "adamw"):
-            raise InputError(f"optimizer.type={kind} in {self.path} is not supported. Use Adam or AdamW.")
+            choices = "Adam, AdamW, SGD, RMSprop or Adadelta"
+            raise InputError(f"optimizer.type={kind} in {self.path} is not supported. Use {choices}.")
         # DeepSpeed's Adam decouples weight decay unless told otherwise.
         coupled = str(kind).lower() == "adam" and self._values.get("optimizer.params.adam_w_mode") is False
         return "adam" if coupled else "adamw"
@@ -173,19 +195,6 @@ class DeepSpeedFile:
         if value is not None and not (isinstance(value, int | float) and value >= least and value % 1 == 0):
             raise InputError(f'{name} in {self.path} must be a whole number or "auto", not {value!r}.')
         return None if value is None else int(value)
-
-    def _check_known(self, name: str, value: Any) -> None:
-        if name.endswith(".device") and name in _OFFLOAD and value not in ("cpu", "none"):
-            raise InputError(f'{name}={value} in {self.path}: offload goes to host memory only. Use "cpu".')
-        is_offload_tuning = name.startswith(
-            ("zero_optimization.offload_optimizer.", "zero_optimization.offload_param.")
-        )
-        if (
-            name not in _KNOWN
-            and not is_offload_tuning
-            and (value or (nearest(name, _KNOWN) and not name.startswith("scheduler.params.")))
-        ):
-            raise InputError(f"{name} in {self.path} is not a setting that raynpu supports.{nearest(name, _KNOWN)}")
 
 
 def _comparable(key: str, value: Any) -> Any:

@@ -1,0 +1,117 @@
+"""What may be deleted, overwritten or started from in a run folder. docs/checkpoints.md has these rules in words.
+
+Each is a plain function of what is known. Callers gather the facts, and do what the answer says.
+"""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+
+from raynpu.errors import InputError
+
+
+@dataclass(frozen=True)
+class Saved:
+    """What the rules need of a good checkpoint."""
+
+    score: float | None = None
+    skipped_steps: Collection[int] = ()
+
+
+@dataclass
+class Holdings:
+    """A run's checkpoints, by their steps."""
+
+    good: dict[int, Saved] = field(default_factory=dict)
+    # Committed once, and now unreadable or missing. Each has its reason.
+    damaged: dict[int, str] = field(default_factory=dict)
+    # Folders of a save or a deletion that was cut short.
+    unfinished: set[int] = field(default_factory=set)
+    deleted: set[int] = field(default_factory=set)
+    pinned: set[int] = field(default_factory=set)
+
+    @property
+    def latest(self) -> int | None:
+        return max(self.good, default=None)
+
+    @property
+    def best(self) -> int | None:
+        scores = [(saved.score, step) for step, saved in self.good.items() if saved.score is not None]
+        return min(scores)[1] if scores else None
+
+
+def expendable(held: Holdings, keep: int | None, rollback_steps: int | None) -> list[int]:
+    """What was pinned stays, and so does what is damaged, which its owner may yet repair."""
+    if held.latest is None:
+        return []
+    kept = {*sorted(held.good)[-(keep or 0) :], held.best, *held.pinned}
+    if rollback_steps:
+        # A spike in the very next step goes back this far.
+        kept.add(max((step for step in held.good if step <= held.latest + 1 - rollback_steps), default=min(held.good)))
+    return sorted(step for step in (held.good.keys() - kept) | held.unfinished if step < held.latest)
+
+
+def check_start(held: Holdings, usable: Collection[int], run: str) -> None:
+    """A run that has saved never starts from step 0 unasked."""
+    if (held.damaged or held.good) and not usable:
+        unusable = {step: f"Step {step} took a step that skipped_steps.json lists" for step in held.good} | held.damaged
+        reasons = [f"{unusable[step]}." for step in sorted(unusable, reverse=True)[:5]]
+        remedy = "Nothing was changed. Repair or restore one of them, or choose a new run.name to start from step 0."
+        raise InputError("\n".join([f"The run {run} cannot resume: none of its checkpoints opens.", *reasons, remedy]))
+
+
+def rollback_target(held: Holdings, spike: int, skip: int) -> int | None:
+    """The checkpoint to go back to. Fewer steps are skipped where that spares a pinned one, or more than one save."""
+    wanted = spike - skip
+    earlier, later = [s for s in held.good if s <= wanted], [s for s in held.good if wanted < s < spike]
+    if pinned := held.pinned.intersection(later):
+        return max(pinned)
+    target = max(earlier, default=None)
+    is_far = target is None or any(target < step <= wanted for step in held.deleted | held.damaged.keys())
+    return min(later) if is_far and later else target
+
+
+def struck_out(held: Holdings, skipped: Collection[int]) -> list[int]:
+    """The checkpoints that took a step which the spike guard has since skipped."""
+    struck = [s for s, saved in held.good.items() if any(k <= s and k not in saved.skipped_steps for k in skipped)]
+    if pinned := held.pinned.intersection(struck):
+        raise InputError(
+            f"The checkpoint of step {min(pinned)} is pinned, and it took a step that skipped_steps.json lists.\n"
+            "Move that checkpoint out of the run folder, or take the step off the list."
+        )
+    return sorted(struck)
+
+
+class LeaseLost(OSError):
+    """This job may never write to its run again."""
+
+
+class FolderGone(OSError):
+    """The run folder is not there. It may come back, as when its storage is mounted again."""
+
+
+def check_lease(holder: object, token: str, entries: Collection[str], run: str) -> None:
+    """Only the holder of the lease writes, and a folder that has vanished is not made anew."""
+    if holder == token:
+        return
+    if holder is None and not entries:
+        raise FolderGone(f"The run folder {run} has vanished: it was removed, or its storage is not mounted")
+    # A job that took over and has ended leaves no lease.
+    raise LeaseLost(f"Another job has taken the run {run} over, or its lease.json was removed")
+
+
+Stamp = tuple[int, int]
+
+
+def check_data(then: Mapping[str, Stamp | None], now: Mapping[str, Stamp | None]) -> None:
+    """Data that changed under a run is noticed. A stamp is a file's size and the time of its last write."""
+    for path, stamp in then.items():
+        if now[path] != stamp:
+            raise InputError(
+                f"{path} {'has changed' if now[path] else 'is gone'} since this job began, so the job stops. "
+                "No checkpoint holds a step that was taken since.\nPut the data back as it was, and run it again."
+            )
+
+
+def model_is_current(exported_steps: Collection[int | None], result_step: int) -> bool:
+    """`model/` is never older than the result says. Every record of its step must agree."""
+    return set(exported_steps) == {result_step}
