@@ -131,7 +131,8 @@ def _without_old_choices(earlier: Tree, later: Tree) -> Tree:
     if changes(kept, later, "task"):
         kept = {name: value for name, value in kept.items() if name not in ("model", "data")}
     if changes(section(kept, "model"), section(later, "model"), "family"):
-        kept["model"].pop("config", None)
+        for name in ("config", "extra_config"):
+            kept["model"].pop(name, None)
     for name in ("optimizer", "schedule"):
         default = {"name": Config.model_fields[name].default.name}
         old, new = section(kept, name), section(later, name)

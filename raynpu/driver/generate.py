@@ -14,6 +14,6 @@ def continue_text(name: str, layers: list[Layer], prompt: str, sampling: Samplin
     if not isinstance(task, LanguageModelTask):
         raise InputError(f"{source} is not a language model. Try `raynpu predict`.")
     model = task._restore(source.weights(task)).to(local_accelerator(task.config).device)
-    (tokens,) = task.tokenizer.encode([prompt or "\n"])
+    tokens = task.tokenizer.encode_prompt(prompt)
     added = continue_tokens(model, task.tokenizer, tokens, sampling)
     return task.tokenizer.decode(tokens + added), len(added)

@@ -38,7 +38,10 @@ def prepare(arguments: list[str], tokenizer_name: str | None, output: str) -> di
     if not files:
         raise InputError("Name the files to encode, such as 'shards/*.jsonl.gz'.")
     is_trained = data.tokenizer.startswith(_BPE)
-    tokenizer = _train(files, data, f"{prefix}.tokenizer.json") if is_trained else load_tokenizer(data.tokenizer)
+    if is_trained:
+        tokenizer = _train(files, data, f"{prefix}.tokenizer.json")
+    else:
+        tokenizer = load_tokenizer(data.tokenizer, data.special_tokens)
     encoder, read = Encoder(data, tokenizer), partial(_bundles, files, data, tokenizer)
     size = sum(map(os.path.getsize, files))
     console.say(f"Encoding {size / 1e6:,.1f} MB with {tokenizer.name}.")
@@ -56,15 +59,15 @@ def prepare(arguments: list[str], tokenizer_name: str | None, output: str) -> di
         seconds = time.monotonic() - started
     if is_trained:
         Location.parse(tokenizer.name).write([tokenizer.backend.to_str().encode()])
-    if totals.skipped:
-        console.warn(f"Bad records skipped: {totals.skipped:,}.")
+    if totals.skipped.count:
+        console.warn(f"Bad records skipped: {totals.skipped}")
     return {
         "prefix": prefix,
         "tokenizer": tokenizer.name,
         "dtype": encoder.dtype.name,
         "documents": totals.documents,
         "tokens": totals.tokens,
-        "skipped": totals.skipped,
+        "skipped": totals.skipped.count,
         "seconds": round(seconds, 2),
     }
 

@@ -116,6 +116,24 @@ class Task(ABC):
     def _check_data(self, splits: list[str]) -> None:  # noqa: B027
         """Find bad data before a device is taken. The driver alone calls this."""
 
+    def _check_model(self, outline: nn.Module) -> None:  # noqa: B027
+        """Refuse a model that would give a wrong result. The driver alone calls this."""
+
+    def _data_files(self, splits: list[str]) -> list[str]:
+        """The files that training goes on reading. A job stops when one changes."""
+        return []
+
+    def _data_digests(self) -> dict[str, str]:
+        """For each source of training data, by its path, a digest that covers more of it than `fingerprint` does."""
+        return {}
+
+    def _data_keys(self) -> dict[str, str]:
+        """What lets a rank find the data as it was when the job began."""
+        return {}
+
+    def _use_data_keys(self, keys: dict[str, str]) -> None:  # noqa: B027
+        """A rank calls this before it opens any data."""
+
     def _check_layout(self, layout: BatchLayout) -> None:  # noqa: B027
         """Refuse micro-batches that the model cannot train on."""
 
@@ -173,9 +191,9 @@ class Task(ABC):
         raise InputError(f"engine.activation_checkpointing is not supported by task={self.config.task}.")
 
     @contextmanager
-    def _tuned(self, model: nn.Module, kernels: Kernels) -> Iterator[None]:
-        """Swap in faster code that gives the same results, for as long as the model is in use."""
-        yield
+    def _tuned(self, model: nn.Module, kernels: Kernels) -> Iterator[list[str]]:
+        """Swap in faster code that gives the same results, while the model is in use. Yields the kernels taken."""
+        yield []
 
     def _compile(self, model: nn.Module, backend: str) -> None:
         model.compile(backend=backend)

@@ -11,13 +11,15 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from raynpu.config.schema import EvalConfig
+from raynpu.data.stamps import Stamps
 from raynpu.errors import InputError
 from raynpu.tasks.lm import lambada, megatron
 from raynpu.tasks.lm.cache import cached_tokens
+from raynpu.tasks.lm.documents import Passage, Skipped
 from raynpu.tasks.lm.encoding import Encoder
 from raynpu.tasks.lm.mixture import Interleaved, Mixture
 from raynpu.tasks.lm.schema import Corpus, DataConfig, names_of
-from raynpu.tasks.lm.text import encode_pieces, pieces_of
+from raynpu.tasks.lm.text import pieces_of
 from raynpu.tasks.lm.tokenizer import Tokenizer
 from raynpu.tasks.lm.windows import Scored, ScoredWindows, Stream, Windows
 
@@ -34,7 +36,10 @@ class Parts:
         self._data, self._evaluation, self._tokenizer, self._vocabulary = data, evaluation, tokenizer, vocabulary
         self._parts: dict[str, Part | None] = {}
         self._tokens: dict[str, np.ndarray] = {}
-        self._skipped: dict[str, int] = {}
+        self._skipped: dict[str, Skipped] = {}
+        self._stamps: dict[str, Stamps] = {}
+        # The cache's key for each raw corpus.
+        self.keys: dict[str, str] = {}
 
     def get(self, split: str) -> Part | None:
         if split not in self._parts:
@@ -50,6 +55,11 @@ class Parts:
         listed = self._setting(split)
         return names_of(listed) if isinstance(listed, list) else []
 
+    def token_files(self, splits: list[str]) -> list[str]:
+        """Those that are read where they lie. Raw files are read from the cache."""
+        prefixes = [megatron.prefix_of(s.path) for split in splits for s in self.streams(split) if s.stamps]
+        return [f"{prefix}{end}" for prefix in prefixes for end in (".bin", ".idx")]
+
     def check(self, splits: list[str]) -> None:
         seq_len = self._data.seq_len
         for split in splits:
@@ -64,8 +74,8 @@ class Parts:
                 if count < 2:
                     raise InputError(f"The {split} part of {stream.path} has {count} tokens; evaluation needs 2.")
         for path, skipped in self._skipped.items():
-            if skipped:
-                logging.getLogger("raynpu").warning("Bad records skipped in %s: %d.", path, skipped)
+            if skipped.count:
+                logging.getLogger("raynpu").warning("Bad records skipped in %s: %s", path, skipped)
 
     def _setting(self, split: str) -> str | list[Corpus] | None:
         return self._data.val if split == "val" and self._data.val else self._data.train
@@ -85,9 +95,10 @@ class Parts:
             part = tokens if is_whole else tokens[slice(*_cuts(data, len(tokens))[split])]
             streams.append((corpus.path, part, data.seq_len, self._vocabulary))
         if split == "train":
-            windows = [Windows(*stream) for stream in streams]
+            windows = [Windows(*stream, stamps=self._stamps.get(stream[0])) for stream in streams]
             return Mixture(windows, [corpus.weight for corpus in corpora]) if len(windows) > 1 else windows[0]
-        scored = [ScoredWindows(*stream, self._evaluation.stride or data.seq_len) for stream in streams]
+        stride = self._evaluation.stride or data.seq_len
+        scored = [ScoredWindows(*stream, stride, stamps=self._stamps.get(stream[0])) for stream in streams]
         return Interleaved(scored) if len(scored) > 1 else scored[0]
 
     def _tokens_of(self, path: str) -> np.ndarray:
@@ -101,12 +112,13 @@ class Parts:
             from pydoc_data.topics import topics
 
             pieces = pieces_of("".join(dict.fromkeys(topics.values())), self._tokenizer)
-            return np.concatenate(encode_pieces(pieces, self._tokenizer)).astype(encoder.dtype)
+            return encoder(Passage(pieces, True, True, 0)).tokens
         if prefix := megatron.prefix_of(path):
             if not os.path.exists(prefix + ".idx") and glob.glob(prefix + ".idx"):
                 raise InputError(f"{path} is a glob of token files. List them instead: data.train=[first, second].")
+            self._stamps[path] = Stamps([f"{prefix}.bin"])
             return megatron.open_pair(prefix).tokens
-        tokens, self._skipped[path] = cached_tokens(path, encoder)
+        tokens, self._skipped[path], self.keys[path] = cached_tokens(path, encoder, self.keys.get(path))
         return tokens
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import glob
 import io
 import json
@@ -15,6 +16,7 @@ from typing import Any
 import pyarrow
 
 from raynpu.errors import InputError
+from raynpu.tasks.lm.salvage import Salvaged
 from raynpu.tasks.lm.schema import DataConfig
 from raynpu.tasks.lm.text import BLOCK_CHARACTERS, MOST_CHARACTERS, Piece, cut_text
 from raynpu.tasks.lm.tokenizer import Tokenizer
@@ -24,6 +26,38 @@ _CODECS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
 _FORMATS = {".jsonl": "lines", ".ndjson": "lines", ".json": "lines", ".parquet": "parquet"}
 _UNREAD = (".xz", ".zip", ".tar", ".tgz", ".7z", ".arrow", ".npy", ".bin", ".idx")
 _PARQUET_ROWS = 64
+_MOST_NOTES = 10
+# Stands for bytes that do not decode. No decoder gives half of a surrogate pair by itself.
+_UNDECODED = "\udfff"
+codecs.register_error("raynpu.mark", lambda error: (_UNDECODED, error.end))
+
+
+@dataclass(frozen=True)
+class Skipped:
+    count: int = 0
+    # Where and why, for a few.
+    notes: tuple[str, ...] = ()
+
+    def __add__(self, other: Skipped) -> Skipped:
+        # A stream that ends early loses more than a line does.
+        notes = sorted([*self.notes, *other.notes], key=lambda note: "compressed stream" not in note)
+        return Skipped(self.count + other.count, tuple(notes[:_MOST_NOTES]))
+
+    def __str__(self) -> str:
+        return "\n  ".join([f"{self.count:,}.", *self.notes])
+
+
+def _skip(problem: str, unit: str, data: DataConfig) -> Skipped:
+    if not data.skip_bad_records:
+        raise InputError(f"{problem}\nSet data.skip_bad_records=true to skip such {unit}s.") from None
+    return Skipped(1, (problem,))
+
+
+def _broken_stream(path: str, line: int, damage: str) -> str:
+    return (
+        f"{path}, line {line}, cannot be read, and neither can any after it: the compressed stream is cut or damaged "
+        f"there or earlier ({damage})."
+    )
 
 
 @dataclass(frozen=True)
@@ -31,9 +65,11 @@ class Passage:
     """A stretch of a plain text file, which is one document."""
 
     pieces: list[Piece]
+    starts_document: bool
     ends_document: bool
     # Bytes of the file, as stored, that were read for it.
     stored: int
+    skipped: Skipped = Skipped()
 
     @property
     def characters(self) -> int:
@@ -49,27 +85,30 @@ class Records:
     values: list[Any]
     are_json: bool
     stored: int
+    # Why a compressed stream ends with these lines, the last of which may be cut.
+    damage: str | None = None
 
     @property
     def characters(self) -> int:
         return sum(map(_size_of, self.values))
 
-    def texts(self, data: DataConfig) -> tuple[list[str], int]:
-        """The documents that are not empty, and the number of bad records that were skipped."""
-        texts, skipped = [], 0
+    def texts(self, data: DataConfig) -> tuple[list[str], Skipped]:
+        """The documents that are not empty, and the bad records that were skipped."""
+        texts, skipped, unit = [], Skipped(), "line" if self.are_json else "row"
+        unread = self.first_number + len(self.values)
         for number, value in enumerate(self.values, self.first_number):
             try:
-                text = _text_of_line(value, data.text_field) if self.are_json else _checked(value, data.text_field)
+                text = _text_of_line(value, data) if self.are_json else _checked(value, data.text_field)
             except ValueError as error:
-                if not data.skip_bad_records:
-                    unit = "line" if self.are_json else "row"
-                    raise InputError(
-                        f"{self.path}, {unit} {number}, {error}\nSet data.skip_bad_records=true to skip such {unit}s."
-                    ) from None
-                skipped += 1
+                if self.damage and not value.endswith("\n"):
+                    unread = number
+                else:
+                    skipped += _skip(f"{self.path}, {unit} {number}, {error}", unit, data)
                 continue
             if text:
                 texts.append(text)
+        if self.damage:
+            skipped += _skip(_broken_stream(self.path, unread, self.damage), unit, data)
         return texts, skipped
 
 
@@ -110,10 +149,25 @@ def read_chunks(files: Iterable[str], data: DataConfig, tokenizer: Tokenizer) ->
             if kind == "parquet":
                 yield from _parquet_rows(path, stored, data.text_field)
                 continue
-            stream = pyarrow.CompressedInputStream(stored, codec) if codec else stored
+            stream = Salvaged(path, stored, codec) if codec else stored
             encoding = "utf-8-sig" if data.encoding == "utf-8" else data.encoding
-            with io.TextIOWrapper(stream, encoding) as file:
-                yield from _passages(path, file, stored, tokenizer) if kind == "text" else _lines(path, file, stored)
+            buffered: Any = io.BufferedReader(stream, 1 << 16) if codec else stream
+            with io.TextIOWrapper(buffered, encoding, "raynpu.mark") as file:
+                source = _Source(path, file, stored, stream)
+                yield from _passages(source, data, tokenizer) if kind == "text" else _lines(source)
+
+
+@dataclass(frozen=True)
+class _Source:
+    path: str
+    text: io.TextIOBase
+    stored: Any
+    # The bytes that `text` decodes.
+    stream: Any
+
+    @property
+    def damage(self) -> str | None:
+        return self.stream.damage if isinstance(self.stream, Salvaged) else None
 
 
 @contextmanager
@@ -126,26 +180,49 @@ def _named_in_errors(path: str, encoding: str) -> Iterator[None]:
         raise InputError(f"Cannot read {path}: {str(error).strip().splitlines()[0]}") from None
 
 
-def _passages(path: str, file: io.TextIOBase, stored: Any, tokenizer: Tokenizer) -> Iterator[Passage]:
-    pieces, position = cut_text(iter(lambda: file.read(BLOCK_CHARACTERS), ""), tokenizer, path), 0
+def _passages(source: _Source, data: DataConfig, tokenizer: Tokenizer) -> Iterator[Passage]:
+    line = 1
+
+    def blocks() -> Iterator[str]:
+        nonlocal line
+        while block := source.text.read(BLOCK_CHARACTERS):
+            good, mark, _ = block.partition(_UNDECODED)
+            line += good.count("\n")
+            if mark and not source.damage:
+                raise InputError(f"{source.path} {_wrong_encoding(data)} The first such bytes are in line {line}.")
+            yield good
+            if mark:
+                return
+
+    pieces, position, is_first = cut_text(blocks(), tokenizer, source.path), 0, True
     while some := list(islice(pieces, CHUNK_CHARACTERS // BLOCK_CHARACTERS)):
-        before, position = position, stored.tell()
-        yield Passage(some, False, position - before)
-    yield Passage([], True, 0)
+        before, position = position, source.stored.tell()
+        yield Passage(some, is_first, False, position - before)
+        is_first = False
+    skipped = _skip(_broken_stream(source.path, line, source.damage), "line", data) if source.damage else Skipped()
+    yield Passage([], False, not is_first, 0, skipped)
 
 
-def _lines(path: str, file: io.TextIOBase, stored: Any) -> Iterator[Records]:
+def _lines(source: _Source) -> Iterator[Records]:
     def lines() -> Iterator[str]:
-        while line := file.readline(MOST_CHARACTERS + 1):
+        while line := source.text.readline(MOST_CHARACTERS + 1):
             yield line
             # The rest of a line that is over the limit is never held.
             while len(line) > MOST_CHARACTERS and not line.endswith("\n"):
-                line = file.readline(MOST_CHARACTERS + 1)
+                line = source.text.readline(MOST_CHARACTERS + 1)
 
-    position = 0
+    position, unread, cut = 0, 1, []
     for number, values in _grouped(lines()):
-        before, position = position, stored.tell()
-        yield Records(path, number, values, True, position - before)
+        if source.damage and not values[-1].endswith("\n") and len(values[-1]) <= MOST_CHARACTERS:
+            cut = [values.pop()]
+        before, position, unread = position, source.stored.tell(), number + len(values)
+        yield Records(source.path, number, values, True, position - before)
+    if source.damage:
+        yield Records(source.path, unread, cut, True, 0, source.damage)
+
+
+def _wrong_encoding(data: DataConfig) -> str:
+    return f"is not {data.encoding} text. Set data.encoding to its encoding, unless the file is damaged."
 
 
 def _parquet_rows(path: str, stored: Any, field: str) -> Iterator[Records]:
@@ -178,8 +255,11 @@ def _size_of(value: Any) -> int:
     return 64 + (len(value) if isinstance(value, str) else 0)
 
 
-def _text_of_line(line: str, field: str) -> str:
+def _text_of_line(line: str, data: DataConfig) -> str:
+    field = data.text_field
     _check_length(line)
+    if _UNDECODED in line:
+        raise ValueError(_wrong_encoding(data))
     # Files that were joined keep their byte-order marks.
     line = line.lstrip("\ufeff")
     if not line.strip():

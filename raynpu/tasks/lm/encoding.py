@@ -13,7 +13,7 @@ import numpy as np
 
 from raynpu.errors import InputError
 from raynpu.tasks.lm import megatron
-from raynpu.tasks.lm.documents import Chunk, Passage
+from raynpu.tasks.lm.documents import Chunk, Passage, Skipped
 from raynpu.tasks.lm.schema import DataConfig
 from raynpu.tasks.lm.text import encode_pieces, pieces_of
 from raynpu.tasks.lm.tokenizer import Tokenizer
@@ -27,14 +27,14 @@ class Encoded:
     # Where in `tokens` each document ends. What follows the last end belongs to a document that goes on.
     ends: list[int]
     stored: int
-    skipped: int = 0
+    skipped: Skipped
 
 
 @dataclass(frozen=True)
 class Totals:
     documents: int
     tokens: int
-    skipped: int
+    skipped: Skipped
 
 
 @dataclass(frozen=True)
@@ -60,17 +60,18 @@ class Encoder:
         return stated if stated is not None else tokenizer.end_of_text or 0
 
     def __call__(self, chunk: Chunk) -> Encoded:
+        prefix, suffix = np.array(self.tokenizer.prefix, int), self.tokenizer.suffix
         if isinstance(chunk, Passage):
-            tokens = self._joined(encode_pieces(chunk.pieces, self.tokenizer))
-            return Encoded(tokens, [len(tokens)] if chunk.ends_document else [], chunk.stored)
+            parts = [prefix] * chunk.starts_document + encode_pieces(chunk.pieces, self.tokenizer)
+            tokens = self._joined(parts + [np.array(suffix, int)] * chunk.ends_document)
+            return Encoded(tokens, [len(tokens)] if chunk.ends_document else [], chunk.stored, chunk.skipped)
         texts, skipped = chunk.texts(self.data)
         documents = [pieces_of(text, self.tokenizer) for text in texts]
         encoded = iter(encode_pieces([piece for pieces in documents for piece in pieces], self.tokenizer))
-        separator = np.array([self.separator])
-        parts: list[np.ndarray] = []
-        ends = [0]
+        ending = np.array(suffix if suffix[-1:] == [self.separator] else [*suffix, self.separator])
+        parts, ends = [], [0]
         for pieces in documents:
-            own = [*islice(encoded, len(pieces)), separator]
+            own = [prefix, *islice(encoded, len(pieces)), ending]
             parts += own
             ends.append(ends[-1] + sum(map(len, own)))
         return Encoded(self._joined(parts), ends[1:], chunk.stored, skipped)
@@ -81,7 +82,7 @@ class Encoder:
 
 def write_corpus(prefix: str, dtype: np.dtype, encoded: Iterable[Encoded], files: list[str]) -> Totals:
     """Shows progress through `files`, which `encoded` comes from."""
-    size, done, skipped = sum(map(os.path.getsize, files)), 0, 0
+    size, done, skipped = sum(map(os.path.getsize, files)), 0, Skipped()
     started = reported = time.monotonic()
     with megatron.writing(prefix, dtype) as writer:
         for part in encoded:
@@ -93,6 +94,6 @@ def write_corpus(prefix: str, dtype: np.dtype, encoded: Iterable[Encoded], files
                 print(f"Encoding: {progress}, {rate:.1f} MB/s", file=sys.stderr, flush=True)
         if not writer.tokens:
             subject = files[0] if len(files) == 1 else f"Each of the {len(files)} files, from {files[0]} on,"
-            detail = f", apart from {skipped:,} bad records. Check data.text_field" if skipped else ""
-            raise InputError(f"{subject} is empty{detail}.")
+            detail = f", apart from {skipped.count:,} bad records. Check data.text_field" if skipped.count else ""
+            raise InputError("\n".join([f"{subject} is empty{detail}.", *skipped.notes[:1]]))
     return Totals(writer.documents, writer.tokens, skipped)

@@ -32,4 +32,6 @@ def save(outline: Any, weights: Mapping[str, Tensor], folder: Path) -> None:
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
     outline.config.architectures = [type(outline).__name__]
     outline.config.save_pretrained(folder)
-    outline.generation_config.save_pretrained(folder)
+    if outline.can_generate():
+        # `save_pretrained` refuses settings that published models have, such as a temperature without sampling.
+        outline.generation_config.to_json_file(folder / "generation_config.json")

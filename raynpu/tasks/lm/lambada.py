@@ -3,15 +3,15 @@
 import numpy as np
 
 from raynpu.errors import InputError
-from raynpu.tasks.lm.documents import Records, files_of, read_chunks
+from raynpu.tasks.lm.documents import Records, Skipped, files_of, read_chunks
 from raynpu.tasks.lm.schema import DataConfig
 from raynpu.tasks.lm.tokenizer import Tokenizer
 from raynpu.tasks.lm.windows import Scored
 
 
-def read_passages(pattern: str, data: DataConfig, tokenizer: Tokenizer) -> tuple[list[Scored], int]:
-    """The samples and the number of skipped records. The last word is what follows the last space."""
-    samples, skipped = [], 0
+def read_passages(pattern: str, data: DataConfig, tokenizer: Tokenizer) -> tuple[list[Scored], Skipped]:
+    """The samples and the skipped records. The last word is what follows the last space."""
+    samples, skipped = [], Skipped()
     for chunk in read_chunks(files_of(pattern), data, tokenizer):
         if not isinstance(chunk, Records):
             raise InputError(f"eval.benchmark=lambada takes JSON Lines or Parquet, and {pattern} is plain text.")
@@ -24,6 +24,6 @@ def read_passages(pattern: str, data: DataConfig, tokenizer: Tokenizer) -> tuple
                 raise InputError(f"{chunk.path} holds a passage of fewer than two words: {text[:60]!r}.")
             if len(word) > data.seq_len:
                 raise InputError(f"{chunk.path} holds a last word of {len(word)} tokens. Raise data.seq_len.")
-            window = np.array((context + word)[-data.seq_len - 1 :], np.int64)
+            window = np.array((tokenizer.prefix + context + word)[-data.seq_len - 1 :], np.int64)
             samples.append(Scored(window, len(window) - 1 - len(word)))
     return samples, skipped

@@ -26,6 +26,10 @@ InitScheme = Literal[
 class ModelConfig(Section):
     family: str = key("gpt_neox", "A transformers model type, such as `gpt_neox`, `llama`, `gpt2` or `qwen2`.")
     config: dict[str, Any] = key({}, "That family's fields. Sizes left out are small: 4 layers of width 128.")
+    extra_config: dict[str, Any] = key(
+        {}, "Fields of config.json that the family does not declare. A SOURCE's are kept here, and exported."
+    )
+    generation: dict[str, Any] = key({}, "What generation_config.json is to hold, such as the stop tokens.")
     init: InitScheme | None = key(None, "One of GPT-NeoX's schemes for the matrices. The default is the family's own.")
     output_init: InitScheme | None = key(
         None, "The same for the projections that end attention and feed-forward blocks."
@@ -71,6 +75,7 @@ class DataConfig(Section):
     val: Corpora | None = key(None, "The same, for evaluation. By default the last 1% of `train` is held out.")
     split: str | None = key(None, 'Weights such as "949,50,1" that cut `train` into train, val and test by tokens.')
     tokenizer: str = key("bytes", "`bytes`, a Hugging Face name or folder, `tokenizer.json`, or GPT-2's `vocab.json`.")
+    special_tokens: bool = key(True, "Put around each document what the tokenizer puts around a text, such as BOS.")
     seq_len: PositiveInt = key(256, "Targets in a sample.", le=2**24)
     encoding: str = key("utf-8", "The encoding of text and JSON Lines files.")
     text_field: str = key("text", "The field of JSON Lines, or the column of Parquet, that holds a document.")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import logging
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -12,6 +13,7 @@ import numpy as np
 import torch
 import transformers
 from torch import Tensor, nn
+from transformers.initialization import no_init_weights
 
 from raynpu.accelerators.kernels import Kernels
 from raynpu.config.schema import Config
@@ -20,9 +22,11 @@ from raynpu.distributed.unfilled import give_values, unfilled_parameters
 from raynpu.errors import InputError
 from raynpu.tasks.base import SampleCost, Task
 from raynpu.tasks.lm import export, parallel, pretrained, schema, scores
+from raynpu.tasks.lm.causality import check_causal
 from raynpu.tasks.lm.chunked_loss import LossHead, fusable_row_loss, plain_row_loss, score
 from raynpu.tasks.lm.corpus import Parts
-from raynpu.tasks.lm.families import transformers_config
+from raynpu.tasks.lm.cost import layer_configs, sample_cost
+from raynpu.tasks.lm.families import generation_config, transformers_config
 from raynpu.tasks.lm.generation import Sampling, continue_tokens
 from raynpu.tasks.lm.initialization import check_output_layers, initial_weights
 from raynpu.tasks.lm.tokenizer import load_tokenizer
@@ -40,8 +44,9 @@ class LanguageModelTask(Task):
 
     def __init__(self, config: Config[schema.ModelConfig, schema.DataConfig]) -> None:
         super().__init__(config)
-        self.tokenizer = load_tokenizer(config.data.tokenizer)
+        self.tokenizer = load_tokenizer(config.data.tokenizer, config.data.special_tokens)
         self.model_config = transformers_config(config.model, self.tokenizer, config.data.seq_len)
+        self._generation = generation_config(config.model)
         # An id among the rows that only pad the vocabulary means that another tokenizer made the file.
         vocabulary = config.model.config.get("vocab_size", self.tokenizer.size)
         self._parts = Parts(config.data, config.eval, self.tokenizer, vocabulary)
@@ -90,6 +95,21 @@ class LanguageModelTask(Task):
     def _check_data(self, splits: list[str]) -> None:
         self._parts.check(splits)
 
+    def _check_model(self, outline: nn.Module) -> None:
+        check_causal(outline, self._restore, self.config.data.seq_len)
+
+    def _data_files(self, splits: list[str]) -> list[str]:
+        return self._parts.token_files(splits)
+
+    def _data_digests(self) -> dict[str, str]:
+        return {stream.path: stream.digest() for stream in self._parts.streams("train")}
+
+    def _data_keys(self) -> dict[str, str]:
+        return self._parts.keys
+
+    def _use_data_keys(self, keys: dict[str, str]) -> None:
+        self._parts.keys = dict(keys)
+
     def _outline(self) -> nn.Module:
         try:
             with torch.device("meta"):
@@ -102,9 +122,11 @@ class LanguageModelTask(Task):
 
     def _unfilled(self) -> Any:
         config = copy.deepcopy(self.model_config)
-        with unfilled_parameters(), transformers.initialization.no_init_weights():
+        with unfilled_parameters(), no_init_weights():
             model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
         model.tie_weights()
+        if self._generation:
+            model.generation_config = copy.deepcopy(self._generation)
         return model
 
     def _start(self) -> tuple[nn.Module, Mapping[str, Tensor]]:
@@ -123,7 +145,7 @@ class LanguageModelTask(Task):
         return parallel.tensor_parallel_plan(model)
 
     def _check_rotary_width(self, outline: nn.Module) -> None:
-        config = self.model_config
+        config = layer_configs(self.model_config)[0]
         frequencies = getattr(getattr(outline.base_model, "rotary_emb", None), "inv_freq", None)
         if frequencies is not None:
             width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
@@ -131,25 +153,12 @@ class LanguageModelTask(Task):
                 raise InputError(f"model.config gives heads of width {width}; rotary embedding needs an even width.")
 
     def _architecture(self) -> dict[str, Any]:
-        fields = {f"model.config.{name}": getattr(self.model_config, name, None) for name in _ARCHITECTURE}
+        first = layer_configs(self.model_config)[0]
+        fields = {f"model.config.{name}": getattr(first, name, None) for name in _ARCHITECTURE}
         return {"model.family": self.config.model.family} | fields
 
     def _sample_cost(self, outline: Any) -> SampleCost:
-        config, tokens = self.model_config, self.config.data.seq_len
-        layers, width = config.num_hidden_layers, config.hidden_size
-        # Every weight of a matrix product costs 6 operations a token, and attention 12 x layers x width x tokens.
-        weights = sum(
-            parameter.numel()
-            for module in outline.modules()
-            for parameter in module.parameters(recurse=False)
-            if parameter.ndim > 1 and not isinstance(module, nn.Embedding)
-        )
-        # Queries, keys, values, attention's result, and the feed-forward block's inner values.
-        is_gated = any(hasattr(module, "gate_proj") for module in outline.modules())
-        divided = 6 * width + (4 if is_gated else 2) * (getattr(config, "intermediate_size", None) or 4 * width)
-        has_experts = any(parameter.ndim > 2 for parameter in outline.parameters())
-        flops = None if has_experts else tokens * (6 * weights + 12 * layers * width * tokens)
-        return SampleCost(tokens, flops, layers, tokens * width, tokens * (4 * width + divided), tokens * divided)
+        return sample_cost(outline, self.config.data.seq_len)
 
     def _checkpoint_activations(self, model: Any) -> None:
         if not model.supports_gradient_checkpointing:
@@ -157,10 +166,9 @@ class LanguageModelTask(Task):
         model.gradient_checkpointing_enable({"use_reentrant": False})
 
     @contextmanager
-    def _tuned(self, model: nn.Module, kernels: Kernels) -> Iterator[None]:
+    def _tuned(self, model: nn.Module, kernels: Kernels) -> Iterator[list[str]]:
         with ExitStack() as undo:
-            tune(model, kernels, undo)
-            yield
+            yield tune(model, kernels, undo)
 
     def _compile(self, model: Any, backend: str) -> None:
         model.base_model.compile(backend=backend)
@@ -179,6 +187,8 @@ class LanguageModelTask(Task):
     def _export(self, weights: Mapping[str, Tensor], folder: Path) -> None:
         export.save(self._outline(), weights, folder)
         self.tokenizer.save(str(folder))
+        if difference := self.tokenizer.difference_in(str(folder)):
+            logging.getLogger("raynpu").warning("Warning about the exported model: %s", difference)
 
     def _keep_with_run(self, folder: Path) -> None:
         if not self.tokenizer.is_bytes:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import json
 import os
 import re
+import tempfile
 from array import array
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -17,9 +18,13 @@ import xxhash
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from raynpu.errors import InputError
+from raynpu.redaction import redact
+from raynpu.storage import Location
 from raynpu.tasks.lm.words import WordMemory, encodes_words_apart
 
 _END_OF_TEXT = ("<|endoftext|>", "</s>", "<|end_of_text|>", "<eos>")
+# Digits, white space, case, contractions, and letters that have two forms: where splitting rules differ.
+_PROBE = " It's 12345;  WE'LL pay\t$1,990.50!\n\n  if x_1 != y:\r\n e\u0301 \u00e9 \ufb01 \u8bad\u3002 \U0001f642 "
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,28 @@ class Tokenizer:
     name: str
     backend: Any
     end_of_text: int | None = None
+    # transformers' tokenizer around the backend, with its chat template and its other settings.
+    whole: Any = field(default=None, compare=False, repr=False)
+    special_tokens: bool = True
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A process that only encodes need not import transformers."""
+        return vars(self) | {"whole": None}
+
+    @property
+    def prefix(self) -> list[int]:
+        """What goes before a text, such as BOS."""
+        return self._around[0] if self.special_tokens else []
+
+    @property
+    def suffix(self) -> list[int]:
+        return self._around[1] if self.special_tokens else []
+
+    @cached_property
+    def _around(self) -> tuple[list[int], list[int]]:
+        encoding = self.backend.encode(_PROBE)
+        own = [index for index, sequence in enumerate(encoding.sequence_ids) if sequence is not None]
+        return (encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]) if own else ([], [])
 
     @property
     def is_bytes(self) -> bool:
@@ -62,6 +89,9 @@ class Tokenizer:
     def encode(self, texts: list[str]) -> list[list[int]]:
         return [encoding.ids for encoding in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
 
+    def encode_prompt(self, text: str) -> list[int]:
+        return self.prefix + self.encode([text or "\n"])[0] + self.suffix
+
     def encode_in_bulk(self, texts: list[str]) -> list[np.ndarray]:
         if self._word_memory:
             return self._word_memory.encode(texts)
@@ -78,25 +108,52 @@ class Tokenizer:
     def save(self, folder: str) -> None:
         from transformers import PreTrainedTokenizerFast
 
-        end = None if self.end_of_text is None else self.backend.id_to_token(self.end_of_text)
-        PreTrainedTokenizerFast(tokenizer_object=self.backend, eos_token=end).save_pretrained(folder)
+        if self.whole is not None:
+            self.whole.save_pretrained(folder)
+            return
+        ids = {"bos_token": next(iter(self._around[0]), None), "eos_token": self.end_of_text}
+        named = {name: self.backend.id_to_token(id) for name, id in ids.items() if id is not None}
+        PreTrainedTokenizerFast(tokenizer_object=self.backend, **named).save_pretrained(folder)
+
+    def difference_in(self, folder: str) -> str | None:
+        """How AutoTokenizer encodes otherwise from a model's folder, where it goes by the family too."""
+        from transformers import AutoTokenizer
+
+        texts = [_PROBE, *self.backend.decode_batch([[id] for id in range(0, self.size, self.size // 2000 + 1)])]
+        try:
+            theirs = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            is_same = theirs(texts, add_special_tokens=False).input_ids == self.encode(texts)
+        except Exception:  # The family's own class may want other files, or another library.
+            is_same = False
+        if not is_same:
+            return (
+                "AutoTokenizer will not tokenize as this run did, since it puts the family's own rules in place of "
+                "those in tokenizer.json. Load the tokenizer with PreTrainedTokenizerFast.from_pretrained instead."
+            )
+        if theirs(_PROBE).input_ids != self.encode_prompt(_PROBE):
+            remedy = "Add them yourself" if self.prefix or self.suffix else "Pass add_special_tokens=False"
+            return f"AutoTokenizer will not add the special tokens as this run did. {remedy} to get the same tokens."
+        return None
 
 
-def load_tokenizer(name: str) -> Tokenizer:
+def load_tokenizer(name: str, special_tokens: bool = True) -> Tokenizer:
     if name == "bytes":
         return Tokenizer(name, _byte_level(models.BPE(_byte_vocabulary(), [])))
     try:
-        backend, end = _from_file(name) if os.path.isfile(name) else _from_hugging_face(name)
+        whole = None if os.path.isfile(name) else _from_hugging_face(name)
+        backend = _from_file(name) if whole is None else whole.backend_tokenizer
     except Exception as error:  # The tokenizers library raises plain Exceptions.
         reason = str(error).strip().splitlines()[0]
-        raise InputError(f"data.tokenizer={name} is no tokenizer file, folder or name that opens: {reason}") from None
+        raise InputError(
+            redact(f"data.tokenizer={name} is no tokenizer file, folder or name that opens: {reason}")
+        ) from None
     backend.no_truncation()
     backend.no_padding()
     if getattr(backend.model, "dropout", None):
         # It would give each node other tokens.
         backend.model.dropout = None
-    known = (backend.token_to_id(token) for token in _END_OF_TEXT)
-    return Tokenizer(name, backend, end if end is not None else next((id for id in known if id is not None), None))
+    ends = [getattr(whole, "eos_token_id", None), *map(backend.token_to_id, _END_OF_TEXT)]
+    return Tokenizer(name, backend, next((id for id in ends if id is not None), None), whole, special_tokens)
 
 
 def train_bpe(texts: Iterable[str], size: int, name: str) -> Tokenizer:
@@ -110,20 +167,25 @@ def train_bpe(texts: Iterable[str], size: int, name: str) -> Tokenizer:
     return Tokenizer(name, backend, 0)
 
 
-def _from_file(path: str) -> tuple[Any, None]:
+def _from_file(path: str) -> Any:
     if not path.endswith("vocab.json"):
-        return tokenizers.Tokenizer.from_file(path), None
+        return tokenizers.Tokenizer.from_file(path)
     merges = path.removesuffix("vocab.json") + "merges.txt"
     if not os.path.isfile(merges):
         raise FileNotFoundError(f"{merges} must lie beside it")
-    return _byte_level(models.BPE.from_file(path, merges)), None
+    return _byte_level(models.BPE.from_file(path, merges))
 
 
-def _from_hugging_face(name: str) -> tuple[Any, int | None]:
-    from transformers import AutoTokenizer
+def _from_hugging_face(name: str) -> Any:
+    from transformers import AutoTokenizer, PreTrainedConfig
 
-    loaded = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    return loaded.backend_tokenizer, loaded.eos_token_id
+    if "://" in name:
+        with tempfile.TemporaryDirectory(prefix="raynpu-") as folder:
+            Location.parse(name).copy_to(Location.parse(folder))
+            return _from_hugging_face(folder)
+    # An export holds the tokenizer that it was trained with, which the family's own must not replace.
+    own = {"config": PreTrainedConfig()} if os.path.exists(os.path.join(name, "raynpu.json")) else {}
+    return AutoTokenizer.from_pretrained(name, trust_remote_code=False, **own)
 
 
 def _byte_level(model: Any) -> Any:

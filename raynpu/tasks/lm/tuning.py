@@ -32,29 +32,41 @@ def _attention(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any
 AttentionInterface.register(_UNMASKED_SDPA, _attention)
 
 
-def tune(model: Any, kernels: Kernels, undo: ExitStack) -> None:
-    transform = _logit_transform(model.config)
+def tune(model: Any, kernels: Kernels, undo: ExitStack) -> list[str]:
+    """Returns the names of the kernels that the model now uses."""
+    transform, applied = _logit_transform(model.config), set()
     if _head_is_separable(model, transform):
         LossHead.adopt(model.get_output_embeddings(), transform, kernels.cross_entropy)
+        applied.add("cross_entropy")
     else:
         logging.getLogger("raynpu").warning(
             "%s computes its logits in a way of its own, so the loss holds them whole.", model.config.model_type
         )
-    if model.config.model_type not in _KNOWN_FAMILIES:
-        return
+    if model.config.model_type in _KNOWN_FAMILIES:
+        applied |= _tune_layers(model, kernels, undo)
+    return [name for name in kernels.names() if name in applied]
+
+
+def _tune_layers(model: Any, kernels: Kernels, undo: ExitStack) -> set[str]:
+    applied = set()
     if model.config._attn_implementation == "sdpa" and not getattr(model.config, "sliding_window", None):
         model.config._attn_implementation = _UNMASKED_SDPA
     for module in model.modules():
         if kernels.linear and type(module) is nn.Linear:
             module.forward = MethodType(_with_linear(kernels.linear), module)  # type: ignore[method-assign]
+            applied.add("linear")
         elif kernels.rms_norm and type(module).__name__.endswith("RMSNorm"):
             module.forward = MethodType(_with_rms_norm(kernels.rms_norm), module)
+            applied.add("rms_norm")
         elif kernels.swiglu and hasattr(module, "gate_proj") and model.config.hidden_act == "silu":
             module.forward = MethodType(_with_swiglu(kernels.swiglu), module)
+            applied.add("swiglu")
     source: Any = sys.modules[type(model).__module__]
     if kernels.rotary and hasattr(source, "apply_rotary_pos_emb"):
         undo.callback(setattr, source, "apply_rotary_pos_emb", source.apply_rotary_pos_emb)
         source.apply_rotary_pos_emb = _with_rotary(kernels.rotary)
+        applied.add("rotary")
+    return applied
 
 
 def _logit_transform(config: Any) -> Callable[[Tensor], Tensor] | None:

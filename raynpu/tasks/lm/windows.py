@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 import xxhash
 
+from raynpu.data.stamps import Stamps
 from raynpu.errors import InputError
 
 IGNORED = -100
 _PROBES, _FINGERPRINT_TOKENS, _CHECKED_TOKENS = 64, 1024, 1 << 18
+_MOST_TOKENS_TO_DIGEST = 1 << 28
 
 
 class Scored(NamedTuple):
@@ -30,6 +32,17 @@ class Stream:
     tokens: np.ndarray
     seq_len: int
     vocabulary: int
+    # Of a token file, whose changes would show in `tokens`.
+    stamps: Stamps | None = field(default=None, kw_only=True)
+
+    def digest(self) -> str:
+        """Of every token where that takes about a second, else of the fingerprint's sample."""
+        if len(self.tokens) > _MOST_TOKENS_TO_DIGEST:
+            return self.fingerprint()
+        digest = xxhash.xxh3_64()
+        for start in range(0, len(self.tokens), _CHECKED_TOKENS):
+            digest.update(self.tokens[start : start + _CHECKED_TOKENS].astype("<i4").tobytes())
+        return digest.hexdigest()
 
     def fingerprint(self) -> str:
         digest = xxhash.xxh3_64()
@@ -47,7 +60,10 @@ class Stream:
         return (self._checked(probe * last // (_PROBES - 1), length) for probe in range(_PROBES))
 
     def _checked(self, start: int, length: int) -> np.ndarray:
-        window = np.asarray(self.tokens[start : start + length], dtype=np.int64)
+        # Reading a mapped file that has been cut would kill the process.
+        if self.stamps:
+            self.stamps.check(missing_ok=True)
+        window = np.array(self.tokens[start : start + length], dtype=np.int64)
         if len(window) and not 0 <= window.min() <= window.max() < self.vocabulary:
             bad = window.min() if window.min() < 0 else window.max()
             raise InputError(

@@ -28,6 +28,7 @@ def metrics(confusion: np.ndarray, classes: list[str]) -> dict[str, float]:
 
 
 def write_tables(confusion: np.ndarray, classes: list[str], folder: Path) -> None:
+    classes = list(map(_as_text, classes))
     per_class = zip(classes, class_ious(confusion), confusion.sum(1), confusion.sum(0), strict=True)
     tables = {
         "classes.csv": [("class", "iou", "true_pixels", "predicted_pixels"), *per_class],
@@ -39,6 +40,11 @@ def write_tables(confusion: np.ndarray, classes: list[str], folder: Path) -> Non
     for name, rows in tables.items():
         with open(folder / name, "w", newline="", encoding="utf-8") as file:
             csv.writer(file).writerows(rows)
+
+
+def _as_text(name: str) -> str:
+    """A spreadsheet takes a cell that starts so for a formula."""
+    return f"'{name}" if name.lstrip().startswith(("=", "+", "-", "@")) else name
 
 
 def draw_confusion(confusion: np.ndarray, classes: list[str], path: Path) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property, partial
@@ -153,6 +154,18 @@ class SegmentationTask(Task):
         if "train" in splits and self.config.eval.enabled and self.dataset(self.config.eval.split) is None:
             logging.getLogger("raynpu").warning("data.%s is not set, so nothing is evaluated.", self.config.eval.split)
 
+    def _data_files(self, splits: list[str]) -> list[str]:
+        return [str(file) for split in splits if (pairs := self.dataset(split)) for file in pairs.files()]
+
+    def _data_digests(self) -> dict[str, str]:
+        """The pixels of each class, which nearly any change to a mask moves."""
+        pairs = self.dataset("train")
+        if not pairs or not pairs.files():
+            return {}
+        return {
+            os.path.commonpath(pairs.files()): xxhash.xxh3_64_hexdigest(str(self._pixels("train").tolist()).encode())
+        }
+
     def _check_layout(self, layout: BatchLayout) -> None:
         model = self.config.model
         sizes = np.array([[len(slots) for slots in layout.slots(rank)] for rank in range(layout.workers)])
@@ -185,9 +198,9 @@ class SegmentationTask(Task):
         model.encoder.model.set_grad_checkpointing(True)
 
     @contextmanager
-    def _tuned(self, model: nn.Module, kernels: Kernels) -> Iterator[None]:
+    def _tuned(self, model: nn.Module, kernels: Kernels) -> Iterator[list[str]]:
         tune_convolutions(model)
-        yield
+        yield []
 
     def _illustrate(self, run: Callable[[Any, Any], Any], sums: dict[str, Tensor], folder: Path) -> None:
         pairs, confusion = self.dataset(self.config.eval.split), sums["confusion"].numpy()
