@@ -6,7 +6,7 @@ import os
 import secrets
 import time
 from collections.abc import Iterable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import TYPE_CHECKING, Any
 
 from raynpu.accelerators.kinds import without_torch_npu
@@ -108,10 +108,18 @@ def training_config(layers: list[Layer], defaults: Iterable[Layer] = ()) -> Conf
     defaults = list(defaults)
     common = load_config(layers, defaults=defaults)
     if common.train.init_from:
-        from raynpu.driver.source import starting_point
+        from raynpu.driver.source import Source, open_source, own_config
 
-        model = starting_point(common).model_only(layers)
-        defaults = [{k: v for k, v in collect(defaults).tree.items() if k != "model"}, model]
+        own = own_config(common)
+        source = Source(own) if own else open_source(common.train.init_from, common)
+        defaults = [{k: v for k, v in collect(defaults).tree.items() if k != "model"}, source.model_only(layers)]
+    elif common.task == "lm" and common.data.get("tokenizer", "bytes") != "bytes":
+        from raynpu.driver.source import own_config
+
+        # A plan needs no storage, and a job reports what is wrong with it.
+        with suppress(OSError):
+            if (own := own_config(common)) and own.get("task") == "lm":
+                defaults.append({"data.special_tokens": own["data"]["special_tokens"]})
     return load_config(layers, section_types, defaults)
 
 

@@ -17,6 +17,10 @@ class RunFailed(RaynpuError):
     """A run or a check that started and could not finish."""
 
 
+class Refusal(RunFailed):
+    """A service answers, and will not do this until someone acts. The message has the remedy."""
+
+
 class Interrupted(RaynpuError):
     """A run that was asked to stop. Running it again resumes it."""
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -139,6 +140,11 @@ class Run:
     def weights(self, step=None):
         return self.tensors(step, "model/")
 
+    def files(self):
+        """Every file's bytes, but for the lease and files that are still being written."""
+        paths = [path for path in self.folder.rglob("*") if path.name != "lease.json" and path.suffix != ".tmp"]
+        return {path: path.read_bytes() for path in paths if path.is_file()}
+
     def worker_pid(self, rank):
         return [event["pid"] for event in self.events("worker_started") if event["rank"] == rank][-1]
 
@@ -179,6 +185,12 @@ def background(command, log, env=None, **options):
     finally:
         kill_tree(process.pid)
         process.wait()
+
+
+def heed_signals():
+    """For a child. Tests that run in the background, or under `nohup`, would pass on that these are ignored."""
+    for number in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
 
 
 def descendants(pid):

@@ -6,16 +6,10 @@ import pytest
 
 from raynpu import InputError, RunFailed
 from raynpu.checkpoint.source import find_checkpoint
+from tests.accidents import flip_a_bit
 from tests.runs import TOY, largest_difference
 
 EVERY_TWO = {"checkpoint": {"every": 2, "keep": 3}, "schedule.name": "constant", "eval.enabled": False}
-
-
-def flip_a_bit(folder):
-    shard = max(folder.glob("*.safetensors"))
-    data = bytearray(shard.read_bytes())
-    data[-3] ^= 1
-    shard.write_bytes(data)
 
 
 def edit_manifest(folder, edit):

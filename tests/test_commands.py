@@ -16,6 +16,7 @@ from tests.runs import (
     Run,
     background,
     descendants,
+    heed_signals,
     is_alive,
     largest_difference,
     overrides,
@@ -110,9 +111,9 @@ def test_signals_save_a_live_job_is_not_joined_and_a_killed_one_resumes(train, t
     options = [TOY, {"train.steps": 300, "checkpoint.every": 25, "model.dropout": 0.1, "cluster.workers": 2}]
     command = raynpu_command("train", *local(tmp_path, *options, {"data.step_s": 0.3}))
     run = Run(tmp_path / "run")
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGKILL):
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL):
         reached = run.last_step
-        with background(command, tmp_path / "log", start_new_session=True) as job:
+        with background(command, tmp_path / "log", start_new_session=True, preexec_fn=heed_signals) as job:
             wait_until(lambda reached=reached: run.last_step > reached + 2, "some steps", job)
             if number == signal.SIGINT:
                 second = run_raynpu(*command[3:])

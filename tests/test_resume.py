@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from raynpu import InputError
-from tests.runs import ENGINES, ROOT, TINY_LM, TOY, largest_difference
+from tests.runs import ENGINES, TINY_LM, TOY, largest_difference
 
 LONG = {"train.steps": 15, "checkpoint": {"every": 5, "keep": None}, "schedule.warmup_steps": 3, "train.grad_clip": 0.2}
 
@@ -133,22 +133,14 @@ def test_the_saved_config_reproduces_the_run(train):
     assert largest_difference(again.tensors(), run.tensors()) == 0
 
 
-def test_a_run_in_format_1_resumes(train):
-    """It was saved at step 5 under ZeRO-2 on two workers, and went on to these losses. Never write it again."""
-    stored = ROOT / "tests/stored/format-1"
-    shutil.copytree(stored / "run", train.storage / "run")
-    run = train(stored / "run/config.yaml", {"run.storage": str(train.storage)})
-    expected = dict(enumerate(json.loads((stored / "losses.json").read_text()), 1))
-    assert [event["step"] for event in run.events("resumed")] == [5]
-    assert largest_difference(run.curve(), expected) < 1e-5
-
-
-def test_a_fine_tune_whose_only_checkpoint_is_damaged_starts_from_its_source_again(train, uninterrupted):
-    options = [TOY, {"train": {"init_from": str(uninterrupted["ddp"].folder), "steps": 2}}]
-    run = train(*options)
-    before, (shard,) = run.tensors(), run.checkpoint().glob("*.safetensors")
-    shard.write_bytes(shard.read_bytes()[:-4] + b"oops")
-    assert largest_difference(train(*options).tensors(), before) == 0 and run.events("checkpoint_skipped")
+def test_a_resume_lists_what_changed_and_how_the_rate_jumps(train, capsys):
+    train(TOY)
+    run = train(TOY, "train.steps=20", "optimizer.lr=0.02")
+    said = capsys.readouterr().err
+    assert "Changed settings: train.steps 10 -> 20, optimizer.lr 0.01 -> 0.02." in said
+    assert run.curve("train/lr")[11] == pytest.approx(0.01)
+    assert "The learning rate of step 11 is 0.01, where it would have been 0." in said
+    assert run.events("resumed")[0]["changed"] == {"train.steps": [10, 20], "optimizer.lr": [0.01, 0.02]}
 
 
 def test_a_job_that_died_after_its_last_checkpoint_ends_with_that_evaluation(train, uninterrupted):

@@ -18,6 +18,8 @@ from raynpu.storage import Location
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
+# A 7B model on 1,024 ranks takes some 20 MB.
+MOST_MANIFEST_BYTES = 1 << 29
 DType = Literal["F32", "F64", "I64", "I32", "I16", "I8", "U8", "BOOL"]
 
 
@@ -100,6 +102,9 @@ def read_manifest(folder: Location) -> Manifest:
     sizes = folder.sizes()
     if MANIFEST not in sizes:
         raise DamagedCheckpoint(f"{folder} is half-written: it has no {MANIFEST}")
+    if (size := sizes[MANIFEST]) is None or size > MOST_MANIFEST_BYTES:
+        limit = f"{MOST_MANIFEST_BYTES >> 20} MiB"
+        raise DamagedCheckpoint(f"{folder} is damaged: its {MANIFEST} is no file of at most {limit}")
     try:
         content = (folder / MANIFEST).read_json()
         version = content["format_version"]

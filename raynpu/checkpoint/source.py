@@ -17,7 +17,7 @@ def find_checkpoint(source: str) -> Location:
     )
     if not folder.is_folder() or not store.scan():
         raise InputError(f"{folder} is neither a checkpoint nor a run that has one.")
-    step = store.best if source.endswith("@best") else store.latest
+    step = store.held.best if source.endswith("@best") else store.latest
     if step is None:
         raise InputError(f"{folder} has no best checkpoint, since none was saved at an evaluation.")
     return store.folder(step)

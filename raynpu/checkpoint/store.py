@@ -1,31 +1,34 @@
-"""The driver's side of checkpoints: which exist, committing a new one, and retention."""
+"""The driver's side of checkpoints: which exist, committing a new one, and deleting. `rules` decides what may go."""
 
 import re
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
 
+from pydantic import PositiveInt, TypeAdapter, ValidationError
+
 from raynpu.checkpoint.manifest import MANIFEST, DamagedCheckpoint, Manifest, ShardFile, StoredTensor, read_manifest
+from raynpu.errors import InputError
+from raynpu.rules import Holdings, Saved
 from raynpu.storage import Location
 
 _FOLDER = re.compile(r"step-(\d{8,})")
+_SHARD = re.compile(r"\.?rank\d+-\w+\.safetensors(\.\w+\.tmp)?")
+_PINS = "pinned_steps.json"
+STEP_LIST = TypeAdapter(list[PositiveInt])
 
 
 def checkpoint_folder(run: Location, step: int) -> Location:
     return run / "checkpoints" / f"step-{step:08d}"
 
 
-@dataclass(frozen=True)
-class Saved:
-    score: float | None
-    skipped_steps: list[int]
-
-
 class CheckpointStore:
     def __init__(self, run: Location, on_damage: Callable[[int, str], None] = lambda step, reason: None) -> None:
-        self._run, self._on_damage = run, on_damage
-        self._good: dict[int, Saved] = {}
-        self._damaged: set[int] = set()
+        self._run, self.on_damage = run, on_damage
+        self.held = Holdings()
+        # Steps that were committed and not deleted since. Only this tells a lost manifest from an unfinished save.
+        self._committed: set[int] = set()
+        self._written_pins: set[int] = set()
 
     def folder(self, step: int) -> Location:
         return checkpoint_folder(self._run, step)
@@ -33,31 +36,62 @@ class CheckpointStore:
     def manifest(self, step: int) -> Manifest:
         return read_manifest(self.folder(step))
 
+    def newest_manifest(self) -> Manifest | None:
+        for step in reversed(self._folders()):
+            with suppress(DamagedCheckpoint):
+                return self.manifest(step)
+        return None
+
+    def recall(self, events: Iterable[dict[str, Any]]) -> None:
+        """Learn what the run's earlier jobs saved and deleted."""
+        for event in events:
+            if event["event"] == "checkpoint_saved":
+                self._note_committed(event["step"])
+            elif event["event"] == "checkpoint_deleted":
+                self._note_deleted(event["step"])
+
     def scan(self) -> dict[int, Saved]:
         """The committed checkpoints whose files are all there, oldest first. Nothing may be writing."""
-        self._good = {}
-        for step in self._folders():
-            if step not in self._damaged:
-                try:
-                    self._remember(self.manifest(step), step)
-                except DamagedCheckpoint as damage:
+        held, folders = self.held, self._folders()
+        held.good, held.unfinished = {}, set()
+        for step in sorted(set(folders) - held.damaged.keys()):
+            try:
+                self._remember(self.manifest(step), step)
+            except DamagedCheckpoint as damage:
+                entries = self.folder(step).sizes()
+                if MANIFEST in entries or step in self._committed:
                     self.mark_damaged(step, str(damage))
-        return dict(self._good)
+                else:
+                    held.unfinished.add(step)
+        # People delete old checkpoints by hand, which calls for no warning.
+        for step in self._committed.difference(folders):
+            held.damaged[step] = f"{self.folder(step)} is missing"
+        return dict(held.good)
 
     @property
     def latest(self) -> int | None:
-        return max(self._good, default=None)
-
-    @property
-    def best(self) -> int | None:
-        scores = [(saved.score, step) for step, saved in self._good.items() if saved.score is not None]
-        return min(scores)[1] if scores else None
+        return self.held.latest
 
     def mark_damaged(self, step: int, reason: str) -> None:
-        self._good.pop(step, None)
-        if step not in self._damaged:
-            self._damaged.add(step)
-            self._on_damage(step, reason)
+        self.held.good.pop(step, None)
+        if step not in self.held.damaged:
+            self.held.damaged[step] = reason
+            self.on_damage(step, reason)
+
+    def read_pins(self, also: Iterable[int]) -> None:
+        file = self._run / _PINS
+        try:
+            self._written_pins = set(STEP_LIST.validate_json(file.read()) if file.exists() else ())
+        except ValidationError:
+            raise InputError(f"{file} is damaged. It must list the steps to keep for good, as in [500, 900].") from None
+        self.held.pinned |= {*also, *self._written_pins}
+
+    def write_pins(self) -> None:
+        """Those that have a checkpoint, for later jobs with other settings."""
+        pins = self._written_pins | self.held.pinned.intersection([*self.held.good, *self.held.damaged])
+        if pins != self._written_pins:
+            (self._run / _PINS).write_json(sorted(pins), indent=None)
+            self._written_pins = pins
 
     def commit(self, shards: list[dict[str, Any]], **facts: Any) -> Manifest:
         """Write the manifest for the shards that the ranks reported, in rank order."""
@@ -76,36 +110,57 @@ class CheckpointStore:
             if sizes.get(shard_file.name) != shard_file.size:
                 raise OSError(f"{shard_file.name} was written, yet the driver does not see it whole in {folder}")
         (folder / MANIFEST).write([manifest.model_dump_json().encode()])
-        self._damaged.discard(manifest.step)
+        self.held.damaged.pop(manifest.step, None)
+        self.held.unfinished.discard(manifest.step)
         self._remember(manifest, manifest.step)
         # An earlier attempt at this step may have left files, under other names.
-        for name in sizes.keys() - {MANIFEST, *(file.name for file in manifest.files)}:
-            (folder / name).delete()
+        for name in sizes.keys() - {file.name for file in manifest.files}:
+            if _SHARD.fullmatch(name):
+                with suppress(OSError):
+                    (folder / name).delete()
         return manifest
 
-    def prune(self, keep: int | None, protected: Collection[int]) -> list[int]:
-        """Delete what is older than the latest good checkpoint and not kept. Returns the good ones that went."""
-        kept = {*sorted(self._good)[-(keep or 0) :], self.best, *protected}
-        older = [step for step in self._folders() if step < (self.latest or 0) and step not in kept]
-        removed = [step for step in older if step in self._good]
-        for step in older:
-            self.delete(step)
-        return removed
-
     def delete(self, step: int) -> None:
-        self._good.pop(step, None)
         # The manifest goes first, so that a deletion cut short leaves no checkpoint that looks whole.
         (self.folder(step) / MANIFEST).delete()
+        self._note_deleted(step)
         self.folder(step).delete()
 
-    def discard_unfinished(self, step: int) -> None:
-        if not (self.folder(step) / MANIFEST).exists():
-            self.folder(step).delete()
+    def withdraw(self, step: int) -> None:
+        """Delete a checkpoint but not its folder, to which the ranks may be saving that step anew."""
+        names = [MANIFEST, *(file.name for file in self.manifest(step).files)]
+        self._note_deleted(step)
+        self.held.unfinished.add(step)
+        for name in names:
+            (self.folder(step) / name).delete()
+
+    def discard(self, step: int, tag: str) -> None:
+        """Remove what a failed save wrote. A damaged checkpoint of that step stays."""
+        folder = self.folder(step)
+        entries = folder.sizes()
+        if MANIFEST in entries and step not in self.held.damaged:
+            return
+        own = [name for name in entries if f"-{tag}." in name]
+        for target in [folder] if len(own) == len(entries) else [folder / name for name in own]:
+            target.delete()
 
     def _remember(self, manifest: Manifest, step: int) -> None:
         if manifest.step != step:
             raise DamagedCheckpoint(f"{self.folder(step)} is damaged: it holds step {manifest.step}")
-        self._good[step] = Saved(manifest.score, manifest.progress.skipped_steps)
+        self.held.good[step] = Saved(manifest.score, manifest.progress.skipped_steps)
+        self.held.pinned |= {pin for pin in manifest.config.get("checkpoint", {}).get("at", ()) if pin <= step}
+        self._note_committed(step)
+
+    def _note_committed(self, step: int) -> None:
+        self._committed.add(step)
+        self.held.deleted.discard(step)
+
+    def _note_deleted(self, step: int) -> None:
+        if step in self._committed:
+            self.held.deleted.add(step)
+        self._committed.discard(step)
+        self.held.unfinished.discard(step)
+        self.held.good.pop(step, None)
 
     def _folders(self) -> list[int]:
         names = (self._run / "checkpoints").sizes()

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -52,8 +53,13 @@ class ShardWriter:
     def _write(self, target: Location, index: dict[str, Any], report: Callable[..., None]) -> None:
         # The widest types go first, so that every tensor in the file is aligned.
         tensors = dict(sorted(self._snapshot.items(), key=lambda item: -item[1].itemsize))
+        write = partial(write_shard, target, {name: tensor for name, tensor in tensors.items() if tensor.numel()})
         try:
-            file = write_shard(target, {name: tensor for name, tensor in tensors.items() if tensor.numel()})
+            try:
+                file = write()
+            except FileNotFoundError:
+                # The storage went away in mid-write. The target's guard waits for it.
+                file = write()
         except OSError as error:
             report(error=str(error))
         else:

@@ -91,6 +91,10 @@ class Attempt:
                     on_message({"kind": "straggler", "rank": rank, "ratio": ratio})
             ticked = now
 
+    def abandon(self) -> None:
+        """End the ranks without a save."""
+        self._kill()
+
     def _handle(self, message: Message, on_message: Callable[[Message], None]) -> None:
         rank = message["rank"]
         match message["kind"]:

@@ -21,7 +21,7 @@ from raynpu.config.environment import scoped_environment
 from raynpu.config.schema import Config
 from raynpu.distributed.seat import Seat
 from raynpu.errors import InputError, RunFailed
-from raynpu.training.link import Link, receive, send
+from raynpu.training.link import Link, receive, send, stop_signals
 
 _jobs_in_this_process = itertools.count()
 
@@ -83,7 +83,7 @@ def follow_unless_first(config: Config[Any, Any]) -> None:
     send(connection, asdict(seat))
     ended: queue.SimpleQueue[int] = queue.SimpleQueue()
     link = Link(connection, on_exit=ended.put)
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in stop_signals():
         signal.signal(number, lambda *_: setattr(link, "stop_requested", True))
     rank = threading.Thread(target=serve_attempts, args=[link], name="raynpu-rank", daemon=True)
     rank.start()

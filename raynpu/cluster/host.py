@@ -25,7 +25,7 @@ from multiprocessing.connection import Connection, wait
 from typing import IO, NoReturn
 
 from raynpu.config.environment import hidden_module
-from raynpu.training.link import Link, Message, receive, send
+from raynpu.training.link import Link, Message, receive, send, stop_signals
 
 _PR_SET_PDEATHSIG = 1
 _START = "import pkgutil, sys; sys.path.append(sys.argv[1]); pkgutil.resolve_name(sys.argv[2])(*sys.argv[3:])"
@@ -77,7 +77,7 @@ def serve(descriptor: str, device: str, *preload: str) -> NoReturn:
 
 
 def warm_up(device: str, preload: Iterable[str]) -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in stop_signals():
         signal.signal(number, lambda *_: None)
     if device == "cpu":
         sys.modules["torch_npu"] = None  # type: ignore[assignment]
@@ -162,7 +162,7 @@ def _run_rank(connection: Connection, stacks: IO[str], step: ctypes.c_int64) -> 
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1, stacks)
     link = Link(connection, os._exit, step)
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in stop_signals():
         signal.signal(number, lambda *_: setattr(link, "stop_requested", True))
     run_attempt(link, link.next_order())
 

@@ -4,6 +4,8 @@ import json
 import logging
 import os
 import re
+import signal
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -57,7 +59,7 @@ def connection(cluster: ClusterConfig, least_workers: int = 1) -> Iterator[bool]
         os.environ[ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR] = "0"
     try:
         try:
-            with scoped_environment(_WHEN_EMBEDDED | dict(os.environ) if address == EMBEDDED else {}):
+            with scoped_environment(_WHEN_EMBEDDED | dict(os.environ) if address == EMBEDDED else {}), _as_nohup():
                 ray.init(address, **options)
         except (ConnectionError, ray.exceptions.AuthenticationError) as error:
             raise InputError(f"Cannot join the Ray cluster at {redact(address)}: {error}") from None
@@ -67,6 +69,19 @@ def connection(cluster: ClusterConfig, least_workers: int = 1) -> Iterator[bool]
         if address == EMBEDDED and spans_nodes:
             ray_constants.ENABLE_RAY_CLUSTER = True
             del os.environ[ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR]
+
+
+@contextmanager
+def _as_nohup() -> Iterator[None]:
+    """A hang-up reaches the whole process group, and an embedded cluster must last until the job has saved."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    earlier = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGHUP, earlier)
 
 
 def live_nodes() -> list[dict[str, Any]]:

@@ -303,6 +303,8 @@ class RecoveryConfig(Section):
     slow_phase_timeout_s: PositiveFloat = key(1800, "The same for start-up, the first step, evaluation and saving.")
     stop_timeout_s: PositiveFloat = key(300, "How long workers get to save when they are asked to stop.")
     max_nonfinite_steps: PositiveInt = key(10, "This many non-finite gradients in a row stop the run.")
+    max_failed_saves: PositiveInt = key(3, "This many failed saves in a row stop the run.")
+    storage_timeout_s: PositiveFloat = key(60, "How long a job waits for a run folder that has vanished.")
     spike_guard: SpikeGuardConfig = SpikeGuardConfig()
 
 

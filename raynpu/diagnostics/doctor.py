@@ -16,7 +16,7 @@ from raynpu.config.schema import Config
 from raynpu.errors import InputError
 from raynpu.redaction import redact
 from raynpu.storage import Location
-from raynpu.tracking.courier import configure_mlflow, tracking_uri
+from raynpu.tracking.courier import tracking_uri
 from raynpu.tracking.run_folder import RunFolder
 
 _SHARE_STORAGE = "Set run.storage to a path that every node mounts and may write to, or to a URI."
@@ -102,8 +102,7 @@ def _check_mlflow(config: Config[Any, Any]) -> Check:
         uri = tracking_uri(config.mlflow, RunFolder(Location.parse(config.run.storage) / "doctor"))
         if uri.startswith("sqlite:///") and not os.path.exists(uri.removeprefix("sqlite:///")):
             return Check("mlflow", "ok", f"the first job will create {uri}")
-        configure_mlflow()
-        from raynpu.tracking.mlflow_mirror import ping
+        from raynpu.tracking.mlflow_models import ping
 
         ping(uri)
     except Exception as error:  # MLflow passes on the errors of every store and transport.

@@ -13,7 +13,7 @@ from raynpu.driver.source import DESCRIPTION, Source, open_task, reusable
 from raynpu.errors import InputError
 from raynpu.redaction import redact_all
 from raynpu.storage import Location
-from raynpu.tracking.courier import configure_mlflow, tracking_uri
+from raynpu.tracking.courier import tracking_uri
 from raynpu.tracking.run_folder import RunFolder
 
 if TYPE_CHECKING:
@@ -40,7 +40,6 @@ def export(name: str, directory: str, layers: list[Layer], register_as: str | No
         write_model(task, source, Path(folder))
         Location.parse(folder).copy_to(target)
         if register_as:
-            configure_mlflow()
             from raynpu.tracking.mlflow_models import register
 
             options, tracked = task.config.mlflow, source.tracked_in

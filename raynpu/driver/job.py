@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
-import tempfile
-from pathlib import Path
+from contextlib import suppress
 from typing import Any
 
+from safetensors import SafetensorError
+
+from raynpu import rules
 from raynpu.checkpoint.manifest import DamagedCheckpoint
 from raynpu.checkpoint.shards import verify_shards
 from raynpu.checkpoint.store import CheckpointStore
 from raynpu.cluster.fleet import Fleet
 from raynpu.config.paths import in_job_upload
 from raynpu.config.schema import Config
-from raynpu.driver.export import write_model
+from raynpu.driver import final_model
 from raynpu.driver.plan import Plan, make_plan
 from raynpu.driver.recorder import Recorder
 from raynpu.driver.result import Result
 from raynpu.driver.signals import stop_requests
 from raynpu.driver.source import Source
 from raynpu.driver.supervisor import Supervisor
-from raynpu.errors import InputError, Interrupted
+from raynpu.errors import InputError, Interrupted, RunFailed
 from raynpu.redaction import redact
 from raynpu.storage import Location
 from raynpu.tracking.console import Console
@@ -39,27 +41,43 @@ def run_job(config: Config[Any, Any], fleet: Fleet, started: float, keep_fleet: 
     The fleet's devices are given up as soon as training ends, unless `keep_fleet` says that it has more to do.
     """
     console, plan, run = Console(), make_plan(config), open_run(config)
-    store = CheckpointStore(run.location)
-    store.scan()
-    if store.latest is not None:
-        plan.check_resume(store.manifest(store.latest))
-        if store.latest > plan.steps and run.read("result.json").get("status") != "finished":
-            raise InputError(f"The run has a checkpoint at step {store.latest}, beyond its {plan.steps} steps.")
-    try:
-        initial_weights = plan.initial_weights()
-    except InputError:
-        # A run with a checkpoint needs them only if every checkpoint turns out to be damaged.
-        if store.latest is None:
-            raise
-        initial_weights = None
     recorder = None
     with (
         run.removed_unless_used(lambda: bool(recorder and recorder.is_open)),
-        Lease(run.location, console.say) as lease,
+        Lease(run.location, console.say, config.recovery.storage_timeout_s) as lease,
     ):
+        run.hold(lease)
+        store = _open_store(plan, run)
+        initial_weights = plan.initial_weights() if store.latest is None else None
         run.open()
         recorder = Recorder(plan, run, console, started)
-        return _conduct(plan, fleet, recorder, lease, initial_weights, keep_fleet)
+        return _conduct(plan, fleet, store, recorder, lease, initial_weights, keep_fleet)
+
+
+def _open_store(plan: Plan, run: RunFolder) -> CheckpointStore:
+    """Refuses a run that cannot go on, before anything is written."""
+    store = CheckpointStore(run.location)
+    store.recall(run.events_named("checkpoint_saved", "checkpoint_deleted"))
+    if store.scan():
+        plan.check_resume(store.manifest(store.latest or 0))
+    result = run.read("result.json")
+    # The ranks check what they load. These would not be loaded, and yet they decide what the job does.
+    while (step := store.latest or 0) > plan.steps or (step == plan.steps and _ended_at(step, result)):
+        try:
+            verify_shards(store.folder(step), store.manifest(step).files)
+        except DamagedCheckpoint as damage:
+            store.mark_damaged(step, str(damage))
+            continue
+        if not _ended_at(step, result):
+            raise InputError(f"The run has a checkpoint at step {step}, beyond its {plan.steps} steps.")
+        break
+    rules.check_start(store.held, store.held.good, str(run.location))
+    store.read_pins(plan.config.checkpoint.at)
+    return store
+
+
+def _ended_at(step: int, result: dict[str, Any]) -> bool:
+    return result.get("status") == "finished" and result.get("step") == step
 
 
 def open_run(config: Config[Any, Any]) -> RunFolder:
@@ -76,16 +94,29 @@ def open_run(config: Config[Any, Any]) -> RunFolder:
 
 
 def _conduct(
-    plan: Plan, fleet: Fleet, recorder: Recorder, lease: Lease, initial_weights: Source | None, keep_fleet: bool
+    plan: Plan,
+    fleet: Fleet,
+    store: CheckpointStore,
+    recorder: Recorder,
+    lease: Lease,
+    initial_weights: Source | None,
+    keep_fleet: bool,
 ) -> Result:
     def on_damage(step: int, reason: str) -> None:
         recorder.warn("checkpoint_skipped", f"Skipping a checkpoint: {reason}.", step=step)
 
-    store = CheckpointStore(recorder.run.location, on_damage)
-    status, error, sample = "failed", None, None
+    store.on_damage = on_damage
+    for step, reason in store.held.damaged.items():
+        # People delete old checkpoints by hand, which calls for no warning.
+        if step > (store.latest or 0) or store.folder(step).exists():
+            on_damage(step, reason)
+    status, error, sample, latest = "failed", None, None, store.latest or 0
     try:
-        if _is_finished(plan, store, recorder):
-            recorder.console.say(f"{recorder.run.name} has finished already, at step {store.latest}.")
+        if latest >= plan.steps and _ended_at(latest, recorder.result):
+            recorder.console.say(f"{recorder.run.name} has finished already, at step {latest}.")
+            store.write_pins()
+            if not final_model.is_current(recorder.run, latest):
+                sample = _export(plan, store, recorder, lease)
             recorder.start_delivery()
         else:
             recorder.console.say(f"Run {recorder.run.name}, in {recorder.run.location}")
@@ -99,18 +130,26 @@ def _conduct(
             recorder.console.close()
             if not keep_fleet:
                 fleet.close(0)
-            sample = _export(plan, store, recorder)
+            sample = _export(plan, store, recorder, lease)
         status = "finished"
     except BaseException as problem:
         status = "interrupted" if isinstance(problem, Interrupted | KeyboardInterrupt | SystemExit) else "failed"
         error = str(problem) if status == "failed" else None
-        if not isinstance(problem, InputError) and not recorder.run.read("result.json"):
-            recorder.open()
+        with suppress(OSError):
+            if not isinstance(problem, InputError) and not recorder.run.read("result.json"):
+                recorder.open()
         raise
     finally:
         recorder.console.close()
-        if not lease.lost:
+        with suppress(OSError):
+            lease.outlast(lambda: None)
+        if lease.lost or lease.is_away:
+            recorder.abandon()
+        else:
             recorder.close(status, error)
+    if not recorder.is_stored:
+        reason = lease.verdict or f"The result could not be written to {recorder.run.location}."
+        raise RunFailed(f"{reason} Run the job again to finish it.")
     result = recorder.result
     return Result(
         metrics=result["metrics"],
@@ -124,33 +163,27 @@ def _conduct(
     )
 
 
-def _is_finished(plan: Plan, store: CheckpointStore, recorder: Recorder) -> bool:
-    store.scan()
-    step = store.latest
-    if recorder.result["status"] != "finished" or step is None or step < plan.steps:
-        return False
-    try:
-        verify_shards(store.folder(step), store.manifest(step).files)
-    except DamagedCheckpoint as damage:
-        store.mark_damaged(step, str(damage))
-        return False
-    return True
-
-
-def _export(plan: Plan, store: CheckpointStore, recorder: Recorder) -> str | None:
+def _export(plan: Plan, store: CheckpointStore, recorder: Recorder, lease: Lease) -> str | None:
     """Writes the final weights to `<run>/model`, for MLflow to pick up. Returns the model's sample."""
-    step = store.latest
+    step, run = store.latest, recorder.run
     assert step is not None
     if plan.parameters > MOST_PARAMETERS_TO_EXPORT:
         recorder.console.say(f"A model above {MOST_PARAMETERS_TO_EXPORT:,} parameters is left to `raynpu export`.")
         return None
     try:
-        with tempfile.TemporaryDirectory(prefix="raynpu-") as folder:
-            weights = write_model(plan.task, Source({}, store.folder(step), step=step), Path(folder))
-            Location.parse(folder).copy_to(recorder.run.location / "model")
-        recorder.run.event("model_exported", step=step, loader_module=plan.task._loader_module)
-        is_small = plan.parameters <= MOST_PARAMETERS_TO_SAMPLE and not plan.config.engine.shards_weights
-        return plan.task._sample(weights) if is_small else None
-    except (OSError, MemoryError, RuntimeError, DamagedCheckpoint) as error:
+        weights = lease.outlast(lambda: final_model.write(plan.task, run.location, store.folder(step), step))
+    except (OSError, SafetensorError, DamagedCheckpoint) as error:
+        way_out = "Training has ended and is saved. Run the job again to export it."
+        raise RunFailed(lease.verdict or f"The final model could not be exported: {error}. {way_out}") from None
+    except (MemoryError, RuntimeError) as error:
         recorder.warn("warning", f"The final model could not be exported: {error}")
+        final_model.set_aside(run.location)
+        return None
+    run.event("model_exported", step=step, loader_module=plan.task._loader_module)
+    if plan.parameters > MOST_PARAMETERS_TO_SAMPLE or plan.config.engine.shards_weights:
+        return None
+    try:
+        return plan.task._sample(weights)
+    except Exception as error:  # The run is complete, and some families cannot generate.
+        recorder.warn("warning", f"The final model gave no sample: {error}")
         return None

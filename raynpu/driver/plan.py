@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +13,7 @@ from raynpu.config.deepspeed_json import DeepSpeedFile
 from raynpu.config.epochs import in_steps
 from raynpu.config.schema import Config
 from raynpu.data.layout import BatchLayout
+from raynpu.data.stamps import Stamps
 from raynpu.driver import memory
 from raynpu.driver.source import Source, open_source
 from raynpu.engines.base import stored_buffers
@@ -24,6 +26,8 @@ if TYPE_CHECKING:
     from torch import nn
 
     from raynpu.tasks.base import SampleCost, Task
+
+_DIGESTS = "the sources of the training data"
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,8 @@ class Plan:
     size: memory.ModelSize
     deepspeed: DeepSpeedFile | None
     task_code: str | None
+    digests: dict[str, str]
+    stamps: Stamps
 
     @property
     def parameters(self) -> int:
@@ -57,6 +63,7 @@ class Plan:
             "train.batch_size": config.train.batch_size,
             "optimizer.name": config.optimizer.name,
             "the training data": self.fingerprint,
+            _DIGESTS: list(self.digests.values()),
             **self.task._architecture(),
         }
 
@@ -65,8 +72,9 @@ class Plan:
         changes = [
             f"{key} was {stored[key]} and is now {now}"
             for key, now in self.identity.items()
-            if stored.get(key, now) != now
+            if stored.get(key, now) != now and key != _DIGESTS
         ]
+        changes += self._changed_data(stored)
         changes += filter(None, [shape_change(manifest, self.shapes)])
         if not changes and (missing := sorted(self.optimizer_state - manifest.tensors.keys())):
             changes.append(f"the checkpoint has no {missing[0]}")
@@ -75,6 +83,14 @@ class Plan:
                 f"The run {self.config.run.name} cannot resume from step {manifest.step}: {'; '.join(changes)}.\n"
                 "Undo the change, or choose a new run.name and set train.init_from to start from these weights."
             )
+
+    def _changed_data(self, stored: dict[str, Any]) -> list[str]:
+        if len(stored.get(_DIGESTS, ())) == len(self.digests):
+            pairs = zip(self.digests.items(), stored.get(_DIGESTS, ()), strict=True)
+            if changed := [f"{path} holds other data than it did" for (path, now), then in pairs if now != then]:
+                return changed
+        is_same = stored.get("the training data", self.fingerprint) == self.fingerprint
+        return [f"the data is read from {', '.join(self.digests)}"] if self.digests and not is_same else []
 
     def initial_weights(self) -> Source | None:
         """What `train.init_from` names, once it is known to fit."""
@@ -150,13 +166,16 @@ def make_plan(config: Config[Any, Any]) -> Plan:
     if config.task not in BUILT_IN:
         contract.check(task)
     task._check_tensor_parallel()
-    task._check_data(["train", config.eval.split] if config.eval.enabled else ["train"])
+    splits = ["train", config.eval.split] if config.eval.enabled else ["train"]
+    task._check_data(splits)
+    stamps = Stamps(task._data_files(splits))
     samples = task.dataset("train")
     if samples is None or not len(samples):
         raise InputError("There is nothing to train on. Set data.train, such as data.train=corpus.txt.")
     if config.eval.enabled and config.eval.split == "test" and task.dataset("test") is None:
         raise InputError("eval.split=test, and the data has no test part. Set data.split, such as data.split=98,1,1.")
     outline = task._outline()
+    task._check_model(outline)
     roles = task._roles(outline)
     states = {
         f"optimizer/{key}/{name}": parameter.numel()
@@ -174,8 +193,12 @@ def make_plan(config: Config[Any, Any]) -> Plan:
         optimizer_state=set(states),
         size=memory.size_of(task, outline, sum(states.values())),
         task_code=cell.packed(config.task),
+        digests=task._data_digests(),
+        stamps=stamps,
         deepspeed=DeepSpeedFile(config.engine.deepspeed_config) if config.engine.deepspeed_config else None,
     )
+    for note in plan.deepspeed.assumptions(config) if plan.deepspeed else ():
+        logging.getLogger("raynpu").warning(note)
     if config.profile.steps and config.profile.steps[0] > plan.steps:
         raise InputError(f"profile.steps starts at {config.profile.steps[0]}, and the run has {plan.steps} steps.")
     if config.cluster.worker_range:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import shlex
 import subprocess
 import tempfile
 import time
+import uuid
 from contextlib import suppress
 from pathlib import Path
 from threading import Thread
@@ -12,6 +14,8 @@ from typing import Any
 
 from raynpu.accelerators.npu.node_checks import compare_versions, versions
 from raynpu.distributed.seat import Seat
+from raynpu.driver import final_model
+from raynpu.driver.changes import changed_settings, describe_changes
 from raynpu.driver.plan import Plan
 from raynpu.storage import Location
 from raynpu.tracking.console import Console
@@ -33,29 +37,34 @@ class Recorder:
         self.goodput = Goodput(self.result.get("seconds", {}), started)
         self.mlflow_uri = tracking_uri(plan.config.mlflow, run) if plan.config.mlflow.enabled else None
         self.is_open = False
-        self._board = TensorBoard(run.live / "tensorboard") if plan.config.log.tensorboard else None
+        # False while the run folder lacks a part of the result.
+        self.is_stored = True
+        self._board = TensorBoard(run.live / "tensorboard", run.location.guard) if plan.config.log.tensorboard else None
         self._courier: Courier | None = None
         self._warming: Thread | None = None
         self._node_versions: dict[str, dict[str, str]] = {}
         self._warned: set[str] = set()
         self._written_at = 0.0
-        self._readings = sum(1 for _ in run.system.read())
+        self._readings = next((reading["step"] + 1 for reading in run.system.backwards()), 0)
+        # Whether the result holds metrics of steps that the run has since gone back from.
+        self._went_back = False
 
     def open(self) -> None:
         """Until the ranks have accepted the config, an earlier job's config and result stay as they are."""
         if self.is_open:
             return
-        self.is_open = True
         self.run.write_config(self._plan.config.plain())
-        self.run.event(
-            "job_started", versions=self.versions, git_commit=_git_commit(), parameters=self._plan.parameters
-        )
         with tempfile.TemporaryDirectory(prefix="raynpu-") as folder:
             self._plan.task._keep_with_run(Path(folder))
             Location.parse(folder).copy_to(self.run.location)
+        self.is_open = True
+        facts = {"versions": self.versions, "git_commit": _git_commit(), "parameters": self._plan.parameters}
+        self.run.event("job_started", job=uuid.uuid4().hex, folder=str(self.run.location), **facts)
         self.result.pop("error", None)
         self.result["mlflow_uri"] = self.mlflow_uri or self.result.get("mlflow_uri")
         self.set_status("running")
+        # A job that MLflow knows and the storage does not would make this folder look like a copy.
+        self._upload()
         self.start_delivery()
 
     def prepare_delivery(self) -> None:
@@ -100,7 +109,15 @@ class Recorder:
                 f"{self._plan.config.engine.label}, {facts['precision']}{fused}{peak}."
             )
 
-    def resumed(self, step: int, then: dict[str, Any], now: dict[str, Any]) -> None:
+    def starts_at(self, step: int) -> None:
+        if step != self.result["step"] or step < self._plan.steps:
+            final_model.set_aside(self.run.location)
+        # A result that was damaged, or that a killed job left behind, is out of step too.
+        self._went_back |= step != self.result["step"]
+        self.result["step"] = step
+
+    def resumed(self, checkpoint: Message, now: dict[str, Any]) -> None:
+        step, then = checkpoint["step"], checkpoint["layout"]
         changes = ", ".join(
             f"{name} {then.get(name)} -> {value}" for name, value in now.items() if then.get(name) != value
         )
@@ -108,9 +125,9 @@ class Recorder:
             f" The layout has changed ({changes}). Samples and state are the same, and results agree to rounding;"
             " with dropout or per-rank BatchNorm statistics the trajectory differs."
         )
-        self.note(
-            "resumed", f"Resumed from step {step}.{caveat if changes else ''}", step=step, same_layout=not changes
-        )
+        text = f"Resumed from step {step}.{describe_changes(checkpoint['config'], self._plan, step)}"
+        changed = changed_settings(checkpoint["config"], self._plan)
+        self.note("resumed", text + (caveat if changes else ""), step=step, same_layout=not changes, changed=changed)
 
     def progress(self, message: Message) -> None:
         step, metrics = message["step"], finite(message["metrics"])
@@ -142,6 +159,8 @@ class Recorder:
         if self._board:
             self._board.close()
         if self.is_open:
+            if self._went_back:
+                self._rebuild_metrics()
             share = self.goodput.share()
             if self.result["step"]:
                 self.run.metrics.append({"step": self.result["step"], "time": time.time(), "perf/goodput": share})
@@ -151,15 +170,37 @@ class Recorder:
             self.set_status(status)
             self._upload()
         if self._warming and not self._courier:
-            # An exit now would leave a database half made.
+            # Python cannot exit cleanly while a thread is importing.
             self._warming.join()
         if self._courier:
             patience_s = self._plan.config.mlflow.flush_timeout_s
             if not self._courier.close(min(patience_s, 5) if status == "interrupted" else patience_s):
-                self.console.warn(f"MLflow lacks some records. Deliver them with: raynpu sync {self.run.location}")
+                command = f"raynpu sync {shlex.quote(str(self.run.location))}"
+                self.console.warn(f"MLflow lacks some records. Deliver them with: {command}")
             if self._courier.run_id not in (None, self.result["mlflow_run_id"]):
                 self._write_result(timed=False)
             self._upload()
+
+    def abandon(self) -> None:
+        """The run folder is no longer this job's, and neither is its MLflow run."""
+        self.is_stored = False
+        if self._courier:
+            self._courier.abandon()
+
+    def _rebuild_metrics(self) -> None:
+        """From the rows that lead up to the result's step. Going backwards, a higher step is one that was undone."""
+        with suppress(OSError):
+            self.run.metrics.flush()
+            reached = self.result["step"]
+            metrics: dict[str, float] = {}
+            self.result.pop("best", None)
+            for row in self.run.metrics.backwards():
+                if row["step"] <= reached:
+                    reached = row.pop("step")
+                    outdated = ("time", "train/skipped") if "train/lr" in metrics else ("time",)
+                    metrics = {name: value for name, value in row.items() if name not in outdated} | metrics
+                    self._note_best(reached, row)
+            self.result["metrics"] = metrics
 
     def _note_best(self, step: int, metrics: dict[str, float]) -> None:
         task, best = self._plan.task, self.result.get("best")
@@ -172,6 +213,7 @@ class Recorder:
         try:
             self.run.flush()
         except OSError as error:
+            self.is_stored = False
             self.console.warn(f"The run's records could not be stored in {self.run.location}: {error}")
 
     def _write_result(self, timed: bool = True) -> None:
@@ -180,8 +222,10 @@ class Recorder:
             self.result["seconds"] = self.goodput.seconds()
         self._written_at = time.monotonic()
         # On a full disk the next write may succeed, and a failed checkpoint says what is wrong.
+        self.is_stored = False
         with suppress(OSError):
             self.run.write("result.json", self.result)
+            self.is_stored = True
 
 
 def _installed(found: dict[str, str]) -> dict[str, str]:

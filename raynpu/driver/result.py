@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -32,12 +31,17 @@ class Result:
         from pandas import DataFrame
 
         from raynpu.storage import Location
+        from raynpu.tracking.journal import parse_line
 
         try:
-            lines = (Location.parse(str(self.folder)) / "metrics.jsonl").read().split(b"\n")[:-1]
+            file = Location.parse(str(self.folder)) / "metrics.jsonl"
+            lines = file.read().split(b"\n")[:-1]
         except OSError:
             raise InputError(f"The history is in {self.folder}, which this machine does not reach.") from None
-        return DataFrame(map(json.loads, lines)).groupby("step").last()
+        rows = (parse_line(line, str(file)) for line in lines)
+        return (
+            DataFrame(row for row in rows if row and row["step"] <= (self.step or row["step"])).groupby("step").last()
+        )
 
     def _rows(self) -> dict[str, str | None]:
         from raynpu.tracking.console import format_metrics

@@ -30,6 +30,7 @@ def run_evaluation(source: Source, config: Config[Any, Any], fleet: Fleet) -> Re
     console, run = Console(), open_run(config)
     _check(source, config, run)
     with run.removed_unless_used(lambda: bool(run.read("result.json"))), Lease(run.location, console.say) as lease:
+        run.hold(lease)
         run.open()
         metrics = finite(_score(source, config, fleet, run, lease, console))
         run.write_config(config.plain())
@@ -59,7 +60,9 @@ def _check(source: Source, config: Config[Any, Any], run: RunFolder) -> None:
     task._check_data([split])
     if not len(task.dataset(split) or ()):
         raise InputError(f"There is nothing to score: eval.split={split} is empty. Set data.val or data.split.")
-    if source.checkpoint and (change := shape_change(read_manifest(source.checkpoint), shapes_of(task._outline()))):
+    outline = task._outline()
+    task._check_model(outline)
+    if source.checkpoint and (change := shape_change(read_manifest(source.checkpoint), shapes_of(outline))):
         raise InputError(f"{source} does not fit this config: {change}.")
 
 

@@ -1,9 +1,11 @@
-"""Turns Ctrl-C and SIGTERM into a request to stop, for as long as there is work to save."""
+"""Turns Ctrl-C, SIGTERM and a hang-up into a request to stop, for as long as there is work to save."""
 
 import signal
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+
+from raynpu.training.link import stop_signals
 
 
 @contextmanager
@@ -16,10 +18,22 @@ def stop_requests() -> Iterator[Callable[[], bool]]:
             raise KeyboardInterrupt
         received.append(number)
 
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    earlier = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM) if in_main_thread}
-    try:
+    with _handling(stop_signals(), handle):
         yield lambda: bool(received)
+
+
+def as_interrupts() -> AbstractContextManager[None]:
+    """For Ray Tune, which ends in good order on Ctrl-C alone."""
+    others = [number for number in stop_signals() if number != signal.SIGINT]
+    return _handling(others, lambda *_: signal.raise_signal(signal.SIGINT))
+
+
+@contextmanager
+def _handling(numbers: Iterable[signal.Signals], handle: Callable[..., None]) -> Iterator[None]:
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    earlier = {number: signal.signal(number, handle) for number in numbers if in_main_thread}
+    try:
+        yield
     finally:
         for number, handler in earlier.items():
             signal.signal(number, handler)

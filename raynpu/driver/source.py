@@ -21,8 +21,9 @@ from raynpu.config.text import read_json_object
 from raynpu.errors import InputError
 from raynpu.storage import Location
 from raynpu.tasks import BUILT_IN, section_types, task_class
-from raynpu.tracking.courier import configure_mlflow, tracking_uri
+from raynpu.tracking.courier import tracking_uri
 from raynpu.tracking.run_folder import RunFolder
+from raynpu.tracking.side_files import read_side_file
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -58,8 +59,7 @@ class Source:
     @property
     def tracked_in(self) -> dict[str, Any]:
         """The `uri` and `run_id` of its MLflow run, as far as they are known."""
-        record = self.checkpoint and self.checkpoint.parent.parent / "mlflow.json"
-        return dict(record.read_json()) if record and record.exists() else {}
+        return read_side_file(self.checkpoint.parent.parent / "mlflow.json") if self.checkpoint else {}
 
     def weights(self, task: Task) -> Mapping[str, Tensor]:
         from raynpu.checkpoint.shards import read_weights
@@ -73,7 +73,12 @@ class Source:
         stored = self.config.get("task", "lm")
         if stored not in BUILT_IN and collect(layers).tree.get("task") != stored:
             raise InputError(f"{self} was made by task={stored}. Add task={stored} to allow importing that code.")
-        return self.config
+        user = collect(layers).tree
+        if stored != "lm" or user.get("task", "lm") != "lm" or "model" not in self.config:
+            return self.config
+        from raynpu.tasks.lm.overrides import restated
+
+        return self.config | {"model": restated(self.config["model"], user.get("model"))}
 
     def model_only(self, layers: Iterable[Layer]) -> Tree:
         """What `train.init_from` takes over: the model, and what its inputs and outputs mean."""
@@ -82,7 +87,7 @@ class Source:
         return {"task": config["task"], "model": config.get("model", {}), "data": data}
 
 
-_DATA_OF_THE_MODEL = ("tokenizer", "classes", "mean", "std")
+_DATA_OF_THE_MODEL = ("tokenizer", "special_tokens", "classes", "mean", "std")
 
 
 def open_source(name: str, common: Config[Any, Any]) -> Source:
@@ -110,13 +115,28 @@ def open_source(name: str, common: Config[Any, Any]) -> Source:
     return _from_export(folder.path)
 
 
-def starting_point(common: Config[Any, Any]) -> Source:
-    """The SOURCE of `train.init_from`, or the run itself once it has a checkpoint and so needs that no more."""
-    own = CheckpointStore(Location.parse(common.run.storage) / str(common.run.name))
-    if common.run.name and own.scan():
-        manifest = own.manifest(own.latest or 0)
-        return Source(manifest.config)
-    return open_source(str(common.train.init_from), common)
+def own_config(common: Config[Any, Any]) -> Tree | None:
+    """What the run's newest checkpoint was saved with, once it has one."""
+    if not common.run.name:
+        return None
+    run = Location.parse(common.run.storage) / common.run.name
+    if (manifest := CheckpointStore(run).newest_manifest()) is None:
+        return None
+    config, copy = _as_trained(manifest.config), run / "tokenizer"
+    name = config.get("data", {}).get("tokenizer", "bytes") if config.get("task") == "lm" else "bytes"
+    is_gone = os.path.isabs(name) and not os.path.exists(name)
+    # An export's tokenizer was once read with its family's rules, and the copy holds those.
+    was_misread = name != "bytes" and config is not manifest.config and os.path.exists(os.path.join(name, DESCRIPTION))
+    if (is_gone or was_misread or "://" in name) and copy.exists():
+        config = merge(config, {"data": {"tokenizer": copy.address}})
+    return config
+
+
+def _as_trained(config: Tree) -> Tree:
+    """A config from before `data.special_tokens` is of a model that saw none."""
+    if config.get("task") != "lm" or "special_tokens" in config.get("data", {}):
+        return config
+    return merge(config, {"data": {"special_tokens": False}})
 
 
 def open_task(name: str, layers: list[Layer]) -> tuple[Source, Task]:
@@ -136,9 +156,9 @@ def reusable(config: Tree) -> Tree:
 
 def _from_checkpoint(folder: Location) -> Source:
     manifest = read_manifest(folder)
-    config, tokenizer = reusable(manifest.config), folder.parent.parent / "tokenizer"
-    if tokenizer.is_local and tokenizer.exists():
-        config = merge(config, {"data": {"tokenizer": tokenizer.path}})
+    config, tokenizer = reusable(_as_trained(manifest.config)), folder.parent.parent / "tokenizer"
+    if config.get("task") == "lm" and tokenizer.exists():
+        config = merge(config, {"data": {"tokenizer": tokenizer.address}})
     return Source(_with_trained_positions(config), checkpoint=folder, step=manifest.step)
 
 
@@ -152,10 +172,22 @@ def _from_export(folder: str) -> Source:
     if not isinstance(config, dict) or "task" not in config:
         raise InputError(f"{path} is damaged: it holds no config.")
     # An edited description must not choose the cluster or the MLflow server.
-    config = reusable(config)
+    config = reusable(_as_trained(config))
+    if config["task"] == "lm":
+        config["model"] = _as_in_folder(config, folder)
     if config.get("data", {}).get("tokenizer", "bytes") != "bytes":
         config = merge(config, {"data": {"tokenizer": folder}})
     return Source(_with_trained_positions(config), pretrained=folder, step=description.get("step", 0))
+
+
+def _as_in_folder(config: Tree, folder: str) -> Tree:
+    """The `model` section from the files that transformers reads, since people edit those."""
+    described, found = config.get("model", {}), task_class("lm")._pretrained_config(folder)["model"]
+    # A length that merely followed data.seq_len goes on doing so.
+    length, seq_len = "max_position_embeddings", config.get("data", {}).get("seq_len")
+    if length not in described.get("config", {}) and found["config"].get(length, 0) == seq_len:
+        del found["config"][length]
+    return dict(described | found)
 
 
 def _with_trained_positions(config: Tree) -> Tree:
@@ -167,7 +199,6 @@ def _with_trained_positions(config: Tree) -> Tree:
 
 
 def _through_mlflow(address: str, common: Config[Any, Any]) -> str:
-    configure_mlflow()
     from raynpu.tracking.mlflow_models import locate
 
     run = RunFolder(Location.parse(common.run.storage) / "source")

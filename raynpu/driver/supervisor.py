@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import copy
+import shlex
 import uuid
 from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
+from raynpu import rules
 from raynpu.checkpoint.store import CheckpointStore
 from raynpu.cluster.attempt import Attempt, Failure
 from raynpu.cluster.fleet import Fleet
@@ -14,8 +17,9 @@ from raynpu.distributed.seat import Seat
 from raynpu.driver.committer import Committer
 from raynpu.driver.plan import Plan
 from raynpu.driver.recorder import Recorder
+from raynpu.driver.rollback import Start, choose_start, record_rollback
 from raynpu.driver.source import Source
-from raynpu.errors import Interrupted, RunFailed
+from raynpu.errors import InputError, Interrupted, RunFailed
 from raynpu.tracking.lease import Lease
 from raynpu.training.job import Job, TrainArguments
 from raynpu.training.link import Message
@@ -33,8 +37,10 @@ class Supervisor:
     ) -> None:
         self._plan, self._fleet, self._store, self._recorder, self._lease = plan, fleet, store, recorder, lease
         self._initial_weights, self._recovery = initial_weights, plan.config.recovery
-        self._committer = Committer(store, plan, recorder, may_write=lambda: not lease.lost)
-        self._skips = recorder.run.location / "skipped_steps.json"
+        self._committer = Committer(store, plan, recorder, lease)
+        self._start, self._tag = Start([], [], []), ""
+        # The step of a spike that the run has yet to go back from.
+        self._spike: int | None = None
         self._failures: list[Failure] = []
         self._rollbacks, self._has_trained, self._sound = 0, False, True
         self._seats: list[Seat] = []
@@ -46,6 +52,9 @@ class Supervisor:
         try:
             while not self._attempt(interrupted):
                 pass
+        except OSError:
+            self._end_if_hopeless()
+            raise
         finally:
             self._committer.close()
 
@@ -54,31 +63,47 @@ class Supervisor:
         self._seats = self._fleet.await_seats(lambda text: recorder.note("waiting", text), interrupted)
         if not self._has_trained:
             self._plan.check_workers(len(self._seats))
+        self._lease.outlast(self._choose_start)
         attempt, self._resumed = Attempt(self._fleet, self._seats, self._job()), None
-
         self._unannounced.clear()
 
         def should_stop() -> bool:
+            if self._lease.verdict or self._committer.verdict:
+                attempt.abandon()
             if interrupted() and recorder.is_open and recorder.result["status"] == "running":
                 recorder.console.say(
                     "Stopping at the end of this step, with a checkpoint. Interrupt again to quit now."
                 )
                 # The job may be killed before the save ends.
                 recorder.set_status("interrupted")
-            return interrupted() or self._lease.lost
+            return interrupted()
 
-        attempt.run(self._on_message, should_stop)
+        try:
+            attempt.run(self._on_message, should_stop)
+        except OSError:
+            attempt.abandon()
+            raise
+        was_away = self._lease.is_away
         self._committer.settle()
-        if self._lease.lost:
-            raise RunFailed("Another job has taken this run over, since this one did not renew its lease in time.")
+        self._end_if_hopeless()
+        if attempt.failure and was_away and self._fleet.restarts and not interrupted():
+            # The ranks could not read either, which is no fault of theirs.
+            return False
         if attempt.failure:
             self._on_failure(attempt.failure, interrupted())
             return False
         ending = attempt.outcomes.get(0, {"outcome": "not started"})
         if ending["outcome"] == "spike":
-            self._roll_back(ending["step"])
+            self._on_spike(ending["step"])
+        if ending["outcome"] in ("spike", "damaged"):
             return False
         return self._on_orderly_end(ending, interrupted())
+
+    def _end_if_hopeless(self) -> None:
+        if self._lease.verdict:
+            raise RunFailed(self._lease.verdict) from None
+        if self._committer.verdict:
+            raise RunFailed(f"{self._committer.verdict} {self._way_back()}") from None
 
     def _on_orderly_end(self, ending: Message, interrupted: bool) -> bool:
         step = ending.get("step")
@@ -121,37 +146,36 @@ class Supervisor:
         count = f"{len(self._failures)}" + (f" of {limit}" if limit is not None else "")
         recorder.note("restarting", f"Restarting the workers (restart {count}).", step=failure.step)
 
-    def _roll_back(self, spike: int) -> None:
-        guard = self._recovery.spike_guard
-        self._rollbacks += 1
-        if self._rollbacks > guard.max_rollbacks:
-            raise RunFailed(
-                f"The loss spiked at step {spike}, after recovery.spike_guard.max_rollbacks={guard.max_rollbacks}."
-            )
-        # Steps before the oldest checkpoint can be undone only by starting again, which is not worth it.
-        first = max(spike - guard.skip, min(self._store.scan(), default=0)) + 1
-        self._skips.write_json(sorted({*self._skipped_steps(), *range(first, spike + 1)}), indent=None)
-        text = f"The loss spiked at step {spike}. Rolling back, and skipping steps {first} to {spike}."
-        self._recorder.warn("rolled_back", text, step=spike, skipped=[first, spike])
+    def _on_spike(self, step: int) -> None:
+        limit = self._recovery.spike_guard.max_rollbacks
+        self._spike, self._rollbacks = step, self._rollbacks + 1
+        if self._rollbacks > limit:
+            raise RunFailed(f"The loss spiked at step {step}, after recovery.spike_guard.max_rollbacks={limit}.")
 
-    def _skipped_steps(self) -> list[int]:
-        return list(self._skips.read_json()) if self._skips.exists() else []
+    def _choose_start(self) -> None:
+        # A scan of a storage that is away would find every checkpoint missing, so it is kept only if it was there.
+        store, earlier = self._store, copy.deepcopy(self._store.held)
+        store.scan()
+        if self._lease.is_away:
+            store.held = earlier
+            return
+        try:
+            self._plan.stamps.check()
+        except InputError as error:
+            raise RunFailed(f"{error} {self._way_back()}") from None
+        self._start = choose_start(store.held, self._recorder, self._spike, self._recovery.spike_guard.skip)
+        rules.check_start(store.held, self._start.checkpoints, str(self._recorder.run.location))
 
     def _job(self) -> Job:
-        plan, skipped, usable = self._plan, self._skipped_steps(), self._store.scan()
-        for step, saved in list(usable.items()):
-            # It took a step that the spike guard has since struck out.
-            if any(skip <= step and skip not in saved.skipped_steps for skip in skipped):
-                self._store.delete(step)
-                self._recorder.run.event("checkpoint_deleted", step=step)
-                del usable[step]
+        plan, self._tag = self._plan, uuid.uuid4().hex[:8]
         arguments = TrainArguments(
             steps=plan.steps,
             fingerprint=plan.fingerprint,
+            data_keys=plan.task._data_keys(),
             lease=self._lease.token,
-            tag=uuid.uuid4().hex[:8],
-            checkpoints=sorted(usable, reverse=True),
-            skipped_steps=skipped,
+            tag=self._tag,
+            checkpoints=self._start.checkpoints,
+            skipped_steps=self._start.skipped_steps,
             init_from=self._initial_weights.for_workers if self._initial_weights else None,
             deepspeed_tuning=plan.deepspeed.tuning() if plan.deepspeed else {},
             sample_tokens=plan.cost.tokens,
@@ -174,9 +198,13 @@ class Supervisor:
                 self._announce()
                 recorder.goodput.begin_training(is_restart=self._has_trained)
                 self._has_trained = True
-                self._committer.begin(message["layout"])
+                if self._spike is not None:
+                    self._lease.outlast(lambda: record_rollback(self._start, recorder))
+                    self._spike = None
+                self._committer.begin(message["layout"], self._tag, self._start.struck)
+                self._lease.outlast(lambda: recorder.starts_at(message["step"]))
                 if self._resumed:
-                    recorder.resumed(message["step"], self._resumed["layout"], message["layout"])
+                    recorder.resumed(self._resumed, message["layout"])
             case "progress":
                 recorder.progress(message)
                 self._sound = message["sound"]
@@ -198,7 +226,8 @@ class Supervisor:
 
     def _announce(self) -> None:
         """The records open only once the ranks have built their engines, which can still refuse the config."""
-        self._recorder.open()
+        if not self._recorder.is_open:
+            self._lease.outlast(self._recorder.open)
         while self._unannounced:
             message = self._unannounced.pop(0)
             self._recorder.worker_started(self._seats[message["rank"]], message)
@@ -208,5 +237,5 @@ class Supervisor:
         return (
             "There is no checkpoint yet."
             if step is None
-            else f"Run it with run.name={name} to resume from step {step}."
+            else f"Run it with {shlex.quote(f'run.name={name}')} to resume from step {step}."
         )

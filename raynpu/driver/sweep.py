@@ -6,6 +6,7 @@ import json
 import math
 import os
 import random
+import shlex
 import sys
 from collections.abc import Callable, Mapping
 from itertools import product
@@ -15,10 +16,11 @@ from raynpu.config.layers import Layer, as_overrides
 from raynpu.config.schema import Config
 from raynpu.driver.job import open_run
 from raynpu.driver.plan import make_plan
+from raynpu.driver.signals import as_interrupts
 from raynpu.errors import InputError, Interrupted
 from raynpu.tasks import cell
 from raynpu.tracking.console import Console
-from raynpu.tracking.courier import configure_mlflow, tracking_uri
+from raynpu.tracking.courier import tracking_uri
 from raynpu.tracking.lease import Lease
 from raynpu.tracking.run_folder import RunFolder
 
@@ -69,10 +71,10 @@ def run_sweep(
     plans, home = [make_plan(load(own)) for own in arguments], open_run(config)
     runs, task = [open_run(plan.config) for plan in plans], plans[0].task
     metric = f"{config.eval.split}/{task.best_metric}"
-    with Lease(home.location, console.say):
-        record = _open_record(home, points)
+    with Lease(home.location, console.say) as lease:
+        record, file = _open_record(home, points), home.location.guarded(lease.check) / "sweep.json"
         parent = record["mlflow_run_id"] = _tell_mlflow(config, home, record, "RUNNING", console)
-        (home.location / "sweep.json").write_json(record)
+        file.write_json(record)
         home.live.mkdir(parents=True, exist_ok=True)
         states = record["states"]
 
@@ -81,7 +83,7 @@ def run_sweep(
                 # A quick trial can be over by the time that Tune decides against it.
                 status = 0 if runs[index].read("result.json").get("status") == "finished" and status is None else status
                 states[index] = {None: "stopped", 0: "finished", 130: "pending"}.get(status, "failed")
-                (home.location / "sweep.json").write_json(record)
+                file.write_json(record)
                 log = f" See {trials[index].log}." if states[index] == "failed" else ""
                 console.say(f"{runs[index].name} {json.dumps(points[index])}: {states[index]}.{log}")
 
@@ -102,10 +104,11 @@ def run_sweep(
             )
             # The trials must find a task wherever this process did.
             path = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-            run_trials(config, trials, ranking, parallel, cell.environment_for(config.task) | path, on_end)
+            with as_interrupts():
+                run_trials(config, trials, ranking, parallel, cell.environment_for(config.task) | path, on_end)
         _tell_mlflow(config, home, record, "KILLED" if "pending" in states else "FINISHED", console)
     if "pending" in states:
-        raise Interrupted(f"Interrupted. Run the sweep with run.name={home.name} to go on.")
+        raise Interrupted(f"Interrupted. Run the sweep with {shlex.quote(f'run.name={home.name}')} to go on.")
     rows = [_row(run, point, state, metric) for run, point, state in zip(runs, points, states, strict=True)]
     return sorted(rows, key=lambda row: (row[metric] is None, task._score(row) if row[metric] is not None else 0))
 
@@ -121,9 +124,15 @@ def _open_record(home: RunFolder, points: list[dict[str, Any]]) -> dict[str, Any
             "states": ["pending"] * len(points),
             "mlflow_run_id": None,
         }
-    record = dict(file.read_json())
-    if record["format_version"] > FORMAT_VERSION:
-        raise InputError(f"{file} was written by a newer raynpu. Upgrade raynpu to open it.")
+    try:
+        record = dict(file.read_json())
+        if record["format_version"] > FORMAT_VERSION:
+            raise InputError(f"{file} was written by a newer raynpu. Upgrade raynpu to open it.")
+        is_whole = len(record["states"]) == len(record["trials"]) and "mlflow_run_id" in record
+    except (ValueError, TypeError, KeyError, RecursionError):
+        is_whole = False
+    if not is_whole:
+        raise InputError(f"{file} is damaged. Delete it and run the sweep again; each trial goes on from where it is.")
     if record["trials"] != points:
         raise InputError(f"The sweep {home.name} began with other trials. Undo the change, or choose a new run.name.")
     return record
@@ -135,7 +144,6 @@ def _tell_mlflow(
     """The parent run's id. Without MLflow the trials still run."""
     if not config.mlflow.enabled:
         return None
-    configure_mlflow()
     from raynpu.tracking.mlflow_models import parent_run
 
     uri = tracking_uri(config.mlflow, home)
@@ -148,5 +156,5 @@ def _tell_mlflow(
 
 def _row(run: RunFolder, point: dict[str, Any], state: str, metric: str) -> dict[str, Any]:
     result = run.read("result.json")
-    facts = {"state": state, "step": result.get("step"), metric: result.get("best", {}).get("value")}
+    facts = {"state": state, "step": result.get("step"), metric: (result.get("best") or {}).get("value")}
     return {"name": run.name, **point, **facts, "mlflow_run_id": result.get("mlflow_run_id")}

@@ -13,9 +13,10 @@ from raynpu.tracking.run_folder import RunFolder
 
 def sync_run(address: str, overrides: list[str]) -> str:
     run, console = RunFolder(Location.parse(address)), Console()
-    if not run.identity:
+    if not (run.location / "run.json").exists():
         raise InputError(f"{run.location} is not a run folder.")
-    with Lease(run.location, console.say):
+    with Lease(run.location, console.say) as lease:
+        run.hold(lease)
         run.open()
         draft = collect([{"mlflow": read_mapping(run.live / "config.yaml").get("mlflow")}, *overrides])
         options = validate(draft).mlflow
@@ -28,6 +29,7 @@ def sync_run(address: str, overrides: list[str]) -> str:
             raise RunFailed(
                 f"MLflow at {courier.uri} did not take the records: {courier.error or 'it does not answer'}"
             )
-        run.write("result.json", result | {"mlflow_run_id": courier.run_id})
+        if result:
+            run.write("result.json", result | {"mlflow_run_id": courier.run_id})
         run.flush()
         return courier.run_id

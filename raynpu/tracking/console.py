@@ -27,9 +27,7 @@ class Console:
                 # A notebook shows standard error as an alarm.
                 print(redact(text), file=sys.stdout if self._rich.is_jupyter else sys.stderr, flush=True)
         except OSError:
-            # Ctrl-C also ends a `tee` that reads this, and the run must still get to save.
-            with open(os.devnull, "w") as nowhere:
-                os.dup2(nowhere.fileno(), sys.stderr.fileno())
+            _fall_silent()
 
     def warn(self, text: str) -> None:
         self.say(f"Warning: {text}")
@@ -58,7 +56,10 @@ class Console:
         if self._view:
             self._view.draw()
         if self._bar:
-            self._bar[0].stop()
+            try:
+                self._bar[0].stop()
+            except OSError:
+                _fall_silent()
             self._bar = None
 
     def _describe(self, step: int, last_step: int, loss: float | None) -> str:
@@ -74,6 +75,12 @@ class Console:
                 f"{known['perf/peak_memory_mb']:,.0f} MB",
             ]
         return "  ".join(parts + ([f"MFU {known['perf/mfu']:.1%}"] if "perf/mfu" in known else []))
+
+
+def _fall_silent() -> None:
+    """Ctrl-C also ends a `tee` that reads this, and a hang-up ends the terminal. The run must still get to save."""
+    with open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), sys.stderr.fileno())
 
 
 def format_metrics(metrics: dict[str, float]) -> str:

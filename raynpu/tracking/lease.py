@@ -10,15 +10,17 @@ import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import psutil
 
+from raynpu import rules
 from raynpu.errors import InputError
 from raynpu.storage import Location
 
 RENEW_S = 2.0
 EXPIRY_S = 20.0
+T = TypeVar("T")
 
 
 def holds_lease(run: Location, token: str) -> bool:
@@ -30,6 +32,20 @@ def holds_lease(run: Location, token: str) -> bool:
     return False
 
 
+def await_lease(run: Location, token: str, patience_s: float, gives_up: Callable[[], bool]) -> None:
+    """A rank's guard. It waits while the run folder is away, and raises OSError unless its driver holds the lease."""
+    started = time.monotonic()
+    while True:
+        try:
+            return _check(run, token)
+        except OSError as error:
+            # On NFS, a file that another node has just replaced can be missing for a moment.
+            limit_s = RENEW_S if isinstance(error, rules.LeaseLost) else patience_s
+            if time.monotonic() - started > limit_s or gives_up():
+                raise
+        time.sleep(0.2)
+
+
 def is_renewed(run: Location) -> bool:
     """Whether a job seems to hold the run. It compares clocks, so it is for showing and never for deciding."""
     written = run.filesystem.get_file_info((run / "lease.json").path).mtime
@@ -37,18 +53,23 @@ def is_renewed(run: Location) -> bool:
 
 
 class Lease:
-    def __init__(self, run: Location, say: Callable[[str], None]) -> None:
-        self._run, self._say = run, say
+    def __init__(self, run: Location, say: Callable[[str], None], patience_s: float = 0) -> None:
+        """`patience_s` is how long `outlast` waits for a storage that is away."""
+        self._run, self._say, self._patience_s = run, say, patience_s
         self.token = uuid.uuid4().hex
         # Set when another job has taken over, which happens if this one was suspended beyond the expiry.
         self.lost = False
+        self._renewed_at = 0.0
+        self._gone_at: float | None = None
+        # Why the lease could not be read, while that lasts.
+        self._trouble: OSError | None = None
         self._released = threading.Event()
         self._renewing = threading.Thread(target=self._renew, name="raynpu-lease", daemon=True)
 
     def __enter__(self) -> Self:
         try:
             self._outwait(_read(self._run))
-            self._write(0)
+            self._write(self._run, 0)
             # Of two jobs that start together, the one that wrote last goes on.
             time.sleep(0.1 if self._run.is_local else 1)
             if (holder := _read(self._run)).get("token") != self.token:
@@ -64,6 +85,60 @@ class Lease:
         with suppress(OSError):
             if _read(self._run).get("token") == self.token:
                 (self._run / "lease.json").delete()
+
+    def check(self) -> None:
+        """The driver's guard: raises OSError unless it may write now. It never waits for a remote store."""
+        if self.lost or self._released.is_set():
+            rules.check_lease("another", self.token, (), str(self._run))
+        elif self._run.is_local:
+            self._confirm()
+        elif self._trouble or abs(time.time() - self._renewed_at) > 0.75 * EXPIRY_S:
+            raise OSError(str(self._trouble or f"The lease in {self._run} could not be renewed"))
+
+    @property
+    def is_away(self) -> bool:
+        try:
+            self.check()
+        except OSError:
+            return not self.lost
+        return False
+
+    @property
+    def verdict(self) -> str | None:
+        """Why the job must end without another write, if it must."""
+        if self.lost:
+            return f"{self._trouble}. This job has written nothing since."
+        if self._gone_at is not None and time.monotonic() - self._gone_at > self._patience_s:
+            return f"{self._trouble}. It did not come back within recovery.storage_timeout_s={self._patience_s:g} s."
+        return None
+
+    def outlast(self, work: Callable[[], T]) -> T:
+        """Do `work` while the storage is there from start to end, repeating it if need be. Raises OSError."""
+        deadline = time.monotonic() + self._patience_s
+        while True:
+            try:
+                self.check()
+                result = work()
+                self.check()
+                return result
+            except OSError:
+                if not self.is_away or self.verdict or time.monotonic() > deadline:
+                    raise
+            time.sleep(0.2)
+
+    def _confirm(self) -> None:
+        try:
+            _check(self._run, self.token)
+        except OSError as error:
+            self._trouble = error
+            self.lost |= isinstance(error, rules.LeaseLost)
+            if isinstance(error, rules.FolderGone) and self._gone_at is None:
+                self._gone_at = time.monotonic()
+                self._say(f"Warning: {error}. Nothing is written there until it is back.")
+            raise
+        if self._gone_at is not None:
+            self._say("The run folder is back.")
+        self._trouble = self._gone_at = None
 
     def _outwait(self, holder: dict[str, Any]) -> None:
         if not holder or (holder.get("process_space") == _process_space() and not _is_alive(holder.get("pid"))):
@@ -83,25 +158,33 @@ class Lease:
             f"Stop that job or choose another run.name. A killed job's lease expires after {EXPIRY_S:g} s."
         )
 
-    def _write(self, beat: int) -> None:
+    def _write(self, run: Location, beat: int) -> None:
+        started = time.time()
         holder = {"host": socket.gethostname(), "pid": os.getpid(), "process_space": _process_space()}
-        (self._run / "lease.json").write_json({"token": self.token, "beat": beat, "expiry_s": EXPIRY_S, **holder})
+        (run / "lease.json").write_json({"token": self.token, "beat": beat, "expiry_s": EXPIRY_S, **holder})
+        self._renewed_at = started
 
     def _renew(self) -> None:
         beat = 0
-        while not self._released.wait(RENEW_S):
-            # A storage outage is reported by whoever loses something to it.
+        while not self._released.wait(RENEW_S) and not self.lost:
+            # Whoever has something to write meets the same error, and reports it.
             with suppress(OSError):
-                if _read(self._run).get("token", self.token) != self.token:
-                    self.lost = True
-                    return
-                self._write(beat := beat + 1)
+                self._write(self._run.guarded(self._confirm), beat := beat + 1)
+
+
+def _check(run: Location, token: str) -> None:
+    holder = _read(run).get("token")
+    entries = run.sizes() if holder is None else {}
+    if "lease.json" in entries:
+        # The storage may have come back between the two looks.
+        holder = _read(run).get("token")
+    rules.check_lease(holder, token, entries, str(run))
 
 
 def _read(run: Location) -> dict[str, Any]:
     try:
         return dict((run / "lease.json").read_json())
-    except (FileNotFoundError, ValueError):
+    except (FileNotFoundError, ValueError, TypeError, RecursionError):
         return {}
 
 
@@ -115,5 +198,5 @@ def _process_space() -> str:
 def _is_alive(pid: Any) -> bool:
     try:
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
+    except (psutil.NoSuchProcess, TypeError, ValueError):
         return False

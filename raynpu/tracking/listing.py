@@ -2,8 +2,10 @@
 
 from typing import Any
 
+from raynpu.errors import InputError
 from raynpu.storage import Location
 from raynpu.tracking.lease import is_renewed
+from raynpu.tracking.side_files import read_side_file
 
 
 def list_runs(storage: Location) -> list[dict[str, Any]]:
@@ -13,11 +15,12 @@ def list_runs(storage: Location) -> list[dict[str, Any]]:
 
 def _describe(folder: Location) -> dict[str, Any]:
     try:
-        result = dict((folder / "result.json").read_json())
-    except (OSError, ValueError, TypeError):
-        result = {"status": "unreadable"}
+        result = read_side_file(folder / "result.json")
+    except InputError:
+        result = {}
+    result = result or {"status": "unreadable"}
     # A job that is killed has no chance to say so.
     state = "killed" if result.get("status") == "running" and not is_renewed(folder) else result.get("status")
-    best = result.get("best", {})
+    best = result.get("best") or {}
     scores = {"metric": best.get("metric"), "best": best.get("value"), "best_step": best.get("step")}
     return {"name": folder.name, "state": state, "step": result.get("step"), **scores}

@@ -2,128 +2,146 @@
 
 from __future__ import annotations
 
-import re
 import tempfile
-from collections import defaultdict
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
 from typing import Any
 
-from mlflow import MlflowClient
 from mlflow.entities import LoggedModelOutput, Metric, Param, RunTag
 from mlflow.exceptions import MlflowException
 
 from raynpu.config.layers import flatten
 from raynpu.config.text import read_mapping
+from raynpu.errors import Refusal
 from raynpu.redaction import redact
 from raynpu.storage import Location
-from raynpu.tracking.journal import Journal
-from raynpu.tracking.mlflow_models import experiment_named, upload
+from raynpu.tracking.mlflow_client import as_refusal, connect, own_calls
+from raynpu.tracking.mlflow_models import upload
+from raynpu.tracking.mlflow_points import Points, valid_key
+from raynpu.tracking.mlflow_runs import check_active, live_run, run_for
 from raynpu.tracking.run_folder import RunFolder
+from raynpu.tracking.side_files import read_side_file
 
 _STATUS = {"running": "RUNNING", "finished": "FINISHED", "failed": "FAILED", "interrupted": "KILLED"}
 _LONGEST_VALUE = 6000
-_LINES_IN_A_BATCH = 80
+LONGEST_WAIT_S = 300.0
 
 
-def ping(uri: str) -> None:
-    """Raises whatever MLflow raises."""
-    MlflowClient(uri).search_experiments(max_results=1)
-
-
-def open_store(uri: str) -> None:
-    """The database is created if need be."""
-    MlflowClient(uri)
+@dataclass(frozen=True)
+class _Setback:
+    error: Exception
+    wait_s: float
+    since: float
 
 
 class MlflowMirror:
-    def __init__(self, run: RunFolder, uri: str, experiment: str, on_progress: Callable[[bool], None]) -> None:
+    def __init__(
+        self, run: RunFolder, uri: str, experiment: str, on_progress: Callable[[bool], None], say: Callable[[str], None]
+    ) -> None:
         """`on_progress` is called as work goes on, with whether the next step is an upload of any length."""
-        self._run, self._on_progress = run, on_progress
-        self._client = MlflowClient(uri)
+        self._run, self._on_progress, self._say = run, on_progress, say
+        self._client = connect(uri)
         stored = run.read("mlflow.json")
-        self._state = stored if stored.get("uri") == redact(uri) and self._is_live(stored.get("run_id")) else {}
-        if not self._state:
-            self._state = {"uri": redact(uri), "run_id": self._find_or_create_run(experiment)}
-            self._save_state()
-        self.run_id: str = self._state["run_id"]
-        info = self._client.get_run(self.run_id).info
+        known_id = stored["run_id"] if stored.get("uri") == redact(uri) else None
+        info = run_for(self._client, run, known_id, experiment).info
+        self.run_id: str = info.run_id
         self._experiment_id, self._status = info.experiment_id, info.status
+        self._state = stored if known_id == self.run_id else {"uri": redact(uri), "run_id": self.run_id}
+        if self._state is not stored:
+            self._save_state()
+        if self._state.get("events", 0) > run.events.size:
+            del self._state["events"]
+        self._points = {
+            name: Points(journal, self._state.get(name, 0), self._state.get(f"{name}_step"))
+            for name, journal in (("metrics", run.metrics), ("system", run.system))
+        }
+        # By the offset of their events.
         self._events_sent: set[int] = set()
-        # MLflow cannot overwrite a point, so of a replayed step it gets the first.
-        self._steps_sent: defaultdict[str, set[int]] = defaultdict(set)
-        self._points_at: defaultdict[int, list[Metric]] = defaultdict(list)
-        for record, offset in run.metrics.read():
-            if offset > self._state.get("metrics", 0):
-                break
-            self._note_sent(self._new_points([record]))
+        self._setbacks: dict[int, _Setback] = {}
 
-    def deliver(self) -> None:
-        """Raises whatever MLflow raises. The next call goes on from there."""
-        status = _STATUS[self._run.read("result.json").get("status", "running")]
+    def deliver(self, is_last: bool) -> Exception | None:
+        """Raises whatever stops all delivery, and returns what holds up only an event. The next call goes on."""
+        try:
+            return self._deliver(is_last)
+        except MlflowException as error:
+            if as_refusal(error) and (info := self._client.get_run(self.run_id).info).lifecycle_stage != "active":
+                check_active(self._client.get_experiment(info.experiment_id))
+                raise Refusal(
+                    f"The run was deleted. `mlflow runs restore --run-id {self.run_id}` undoes that."
+                ) from None
+            raise
+
+    def _deliver(self, is_last: bool) -> Exception | None:
+        status = _STATUS.get(self._run.read("result.json").get("status", ""), "RUNNING")
         # An interrupted job may have only seconds, and its status matters most.
         if status in ("RUNNING", "KILLED"):
             self._set_status(status)
         # Events are read first, so that the metrics of each checkpoint are sent before it.
         events = list(self._run.events.read(self._state.get("events", 0)))
-        self._send_metrics("metrics", self._run.metrics)
-        self._send_metrics("system", self._run.system)
-        refusal = None
+        for name in self._points:
+            self._send_metrics(name)
         for event, offset in events:
-            try:
-                if offset not in self._events_sent and (handler := getattr(self, f"_on_{event['event']}", None)):
-                    handler(event)
-                self._events_sent.add(offset)
-            except Exception as error:
-                # If the server still answers, it refuses this one, which must not hold up the rest.
-                self._client.get_run(self.run_id)
-                refusal = refusal or error
-            if refusal is None:
-                self._advance("events", offset)
+            setback = self._setbacks.get(offset)
+            is_due = setback is None or is_last or time.monotonic() > setback.since + setback.wait_s
+            if offset not in self._events_sent and is_due:
+                self._send_event(event, offset)
+            if not self._setbacks:
+                self._state["events"] = offset
+        if events and not self._setbacks:
+            self._save_state()
         self._set_status(status)
-        if refusal:
-            raise refusal
+        return next((setback.error for setback in self._setbacks.values()), None)
+
+    def _send_event(self, event: dict[str, Any], offset: int) -> None:
+        earlier = self._setbacks.get(offset)
+        try:
+            if handler := getattr(self, f"_on_{event.get('event')}", None):
+                handler(event)
+                if not earlier:
+                    self._on_progress(False)
+        except Exception as error:
+            # If the server still answers, the trouble is with this one, which must not hold up the rest.
+            if live_run(self._client, self.run_id) is None:
+                raise
+            wait_s = LONGEST_WAIT_S if as_refusal(error) else min(2 * earlier.wait_s if earlier else 1, LONGEST_WAIT_S)
+            self._setbacks[offset] = _Setback(error, wait_s, time.monotonic())
+        else:
+            self._events_sent.add(offset)
+            self._setbacks.pop(offset, None)
 
     def _set_status(self, status: str) -> None:
         if status != self._status:
             (self._client.update_run if status == "RUNNING" else self._client.set_terminated)(self.run_id, status)
             self._status = status
 
-    def _send_metrics(self, name: str, journal: Journal) -> None:
-        while lines := list(islice(journal.read(self._state.get(name, 0)), _LINES_IN_A_BATCH)):
-            points = self._new_points([record for record, _ in lines])
-            self._client.log_batch(self.run_id, metrics=points)
-            self._note_sent(points)
-            self._advance(name, lines[-1][1])
+    def _send_metrics(self, name: str) -> None:
+        points = self._points[name]
 
-    def _new_points(self, records: list[dict[str, Any]]) -> list[Metric]:
-        points: dict[tuple[str, int], Metric] = {}
-        for record in records:
-            step = record["step"]
-            for name, value in record.items():
-                if name not in ("step", "time") and step not in self._steps_sent[key := _key(name)]:
-                    points.setdefault((key, step), Metric(key, value, int(record["time"] * 1000), step))
-        return list(points.values())
+        def save_progress() -> None:
+            if points.offset != self._state.get(name, 0):
+                self._state |= {name: points.offset, f"{name}_step": points.highest_step}
+                self._save_state()
 
-    def _note_sent(self, points: list[Metric]) -> None:
-        for point in points:
-            self._steps_sent[point.key].add(point.step)
-            if point.key.startswith(("val/", "test/")) and point.key.count("/") == 1:
-                self._points_at[point.step].append(point)
+        for batch in points.batches():
+            save_progress()
+            self._client.log_batch(self.run_id, metrics=batch)
+            self._on_progress(False)
+        save_progress()
 
     def _on_job_started(self, event: dict[str, Any]) -> None:
         config = self._run.live / "config.yaml"
         logged = self._client.get_run(self.run_id).data.params
-        values = {_key(name): str(value)[:_LONGEST_VALUE] for name, value in flatten(read_mapping(config))}
+        values = {valid_key(name): str(value)[:_LONGEST_VALUE] for name, value in flatten(read_mapping(config))}
         self._client.log_batch(self.run_id, params=[Param(k, v) for k, v in values.items() if k not in logged])
         # Parameters cannot change, so a resumed run's new values become tags.
         tags = {f"changed.{name}": value for name, value in values.items() if logged.get(name, value) != value}
         tags |= {f"version.{name}": version for name, version in event["versions"].items()}
         tags |= {"raynpu.folder": str(self._run.location), "mlflow.source.git.commit": event["git_commit"]}
         tags["mlflow.parentRunId"] = (read_mapping(config).get("mlflow") or {}).get("parent_run_id") or ""
-        self._tag(tags | {"raynpu.parameters": event["parameters"]})
+        self._tag(tags | {"raynpu.parameters": event["parameters"], "raynpu.job": event.get("job")})
         self._client.log_artifact(self.run_id, str(config))
 
     def _on_worker_started(self, event: dict[str, Any]) -> None:
@@ -142,9 +160,12 @@ class MlflowMirror:
         self._tag({f"raynpu.seconds.{name}": round(seconds, 1) for name, seconds in event["seconds"].items()})
 
     def _on_checkpoint_saved(self, event: dict[str, Any]) -> None:
+        if self._models is None:
+            return
         tags = {
             "step": str(event["step"]),
-            "address": event["path"],
+            # The event has the address from before a move or a copy.
+            "address": str(self._run.location / "checkpoints" / f"step-{event['step']:08d}"),
             "state": "stored",
             "mlflow.model.isExternal": "true",
         }
@@ -154,15 +175,17 @@ class MlflowMirror:
         self._client.finalize_logged_model(model_id, "READY")
 
     def _on_checkpoint_deleted(self, event: dict[str, Any]) -> None:
-        if model_id := self._models.get(_checkpoint_name(event["step"])):
+        if model_id := (self._models or {}).get(_checkpoint_name(event["step"])):
             self._client.set_logged_model_tags(model_id, {"state": "deleted"})
 
     def _on_model_exported(self, event: dict[str, Any]) -> None:
-        # A later job has written other weights there since.
-        if any(
-            e["event"] == event["event"] and e["step"] != event["step"] and e["time"] > event["time"]
-            for e, _ in self._run.events.read()
-        ):
+        # A later job has gone on since.
+        if read_side_file(self._run.location / "model" / "raynpu.json").get("step") != event["step"]:
+            return
+        if self._models is None:
+            with self._fetched("model") as folder:
+                self._client.log_artifacts(self.run_id, folder, "model")
+            self._tag({"raynpu.model": f"runs:/{self.run_id}/model"})
             return
         model_id = self._logged_model(f"model-{event['step']:08d}", event["step"], "final")
         self._client.set_logged_model_tags(model_id, {"step": str(event["step"])})
@@ -173,8 +196,8 @@ class MlflowMirror:
 
     def _on_evaluated(self, event: dict[str, Any]) -> None:
         self._tag({"raynpu.source": event["source"], "raynpu.source_run_id": event["source_run_id"]})
-        if self._is_live(event["source_run_id"]) and (
-            model_id := self._models_of(event["source_run_id"]).get(_checkpoint_name(event["step"]))
+        if live_run(self._client, event["source_run_id"]) and (
+            model_id := (self._models_of(event["source_run_id"]) or {}).get(_checkpoint_name(event["step"]))
         ):
             self._link_metrics(model_id, event["step"])
 
@@ -187,7 +210,7 @@ class MlflowMirror:
         """A folder of the run as a local one. It is empty if the user has deleted it."""
         source = self._run.location / path
         self._on_progress(True)
-        with tempfile.TemporaryDirectory(prefix="raynpu-") as copy:
+        with tempfile.TemporaryDirectory(prefix="raynpu-") as copy, own_calls(transfer=True):
             if source.exists() and not source.is_local:
                 source.copy_to(Location.parse(copy))
             yield source.path if source.is_local and source.exists() else copy
@@ -195,12 +218,14 @@ class MlflowMirror:
 
     def _link_metrics(self, model_id: str, step: int) -> None:
         """Sends the run's own points again, since only an identical point does not show twice in its curve."""
-        points = self._points_at.get(step, [])
+        points = self._points["metrics"].scores_at(step)
         linked = [Metric(point.key, point.value, point.timestamp, step, model_id=model_id) for point in points]
         self._client.log_batch(self.run_id, metrics=linked)
 
     def _logged_model(self, name: str, step: int, kind: str) -> str:
-        if name not in self._models:
+        models = self._models
+        assert models is not None
+        if name not in models:
             try:
                 model = self._client.create_logged_model(self._experiment_id, name, self.run_id, model_type=kind)
                 self._client.log_outputs(self.run_id, [LoggedModelOutput(model.model_id, step)])
@@ -208,68 +233,49 @@ class MlflowMirror:
                 # The server may have made it all the same.
                 del self._models
                 raise
-            self._models[name] = model.model_id
-        return self._models[name]
+            models[name] = model.model_id
+        return models[name]
 
     @cached_property
-    def _models(self) -> dict[str, str]:
-        return self._models_of(self.run_id)
+    def _models(self) -> dict[str, str] | None:
+        models = self._models_of(self.run_id)
+        if models is None:
+            self._say(
+                "Warning: this MLflow server has no logged models, which came with MLflow 3. It gets no checkpoints, "
+                "and the final model as an artifact of the run. Upgrade the server to have both."
+            )
+        return models
 
-    def _models_of(self, run_id: str) -> dict[str, str]:
+    def _models_of(self, run_id: str) -> dict[str, str] | None:
+        """Their ids by their names, or None on a server that has no such thing."""
         models: dict[str, str] = {}
         token = None
         info = self._client.get_run(run_id).info
         while True:
             query = f"source_run_id = '{info.run_id}'"
-            page = self._client.search_logged_models([info.experiment_id], query, page_token=token)
+            try:
+                page = self._client.search_logged_models([info.experiment_id], query, page_token=token)
+            except MlflowException as error:
+                if error.error_code in ("ENDPOINT_NOT_FOUND", "NOT_IMPLEMENTED"):
+                    return None
+                raise
             models |= {model.name: model.model_id for model in page}
             if not (token := page.token):
                 return models
 
     def _tag(self, tags: dict[str, Any]) -> None:
         given = [
-            RunTag(_key(name), str(value)[:_LONGEST_VALUE])
+            RunTag(valid_key(name), str(value)[:_LONGEST_VALUE])
             for name, value in tags.items()
             if value not in (None, [], "")
         ]
         self._client.log_batch(self.run_id, tags=given)
-
-    def _advance(self, journal: str, offset: int) -> None:
-        self._state[journal] = offset
-        self._save_state()
-        self._on_progress(False)
 
     def _save_state(self) -> None:
         # Without it, the same records are merely sent again.
         with suppress(OSError):
             self._run.write("mlflow.json", self._state)
 
-    def _is_live(self, run_id: str | None) -> bool:
-        try:
-            return bool(run_id and self._client.get_run(run_id).info.lifecycle_stage == "active")
-        except MlflowException as error:
-            if error.error_code == "RESOURCE_DOES_NOT_EXIST":
-                return False
-            raise
-
-    def _find_or_create_run(self, name: str) -> str:
-        experiment_id = experiment_named(self._client, name)
-        own_id = re.sub(r"\W", "", self._run.identity["id"])
-        found = self._client.search_runs([experiment_id], f"tags.`raynpu.id` = '{own_id}'", max_results=1)
-        started = next((int(event["time"] * 1000) for event, _ in self._run.events.read()), None)
-        run = (
-            found[0]
-            if found
-            else self._client.create_run(experiment_id, started, {"raynpu.id": own_id}, self._run.name)
-        )
-        return str(run.info.run_id)
-
 
 def _checkpoint_name(step: int) -> str:
     return f"checkpoint-{step:08d}"
-
-
-def _key(name: str) -> str:
-    """MLflow takes few characters in a key, and no part that reads as a relative path."""
-    parts = re.sub(r"[^\w\-. /:]", "_", name)[:250].split("/")
-    return "/".join(part if part and not part.startswith(".") else f"_{part[1:]}" for part in parts)

@@ -1,4 +1,4 @@
-"""What MLflow holds beside a run's records: experiments, a sweep's parent run, and models."""
+"""What MLflow holds beside a run's records: a sweep's parent run, and models."""
 
 import os
 import shutil
@@ -12,9 +12,11 @@ from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 
 from raynpu.config.text import dump_yaml
-from raynpu.errors import InputError, RaynpuError, RunFailed
+from raynpu.errors import InputError, RaynpuError, Refusal, RunFailed
 from raynpu.redaction import redact
 from raynpu.storage import Location
+from raynpu.tracking.mlflow_client import connect, own_calls
+from raynpu.tracking.mlflow_runs import experiment_named
 
 _URI_VARIABLE = "MLFLOW_TRACKING_URI"
 
@@ -22,7 +24,7 @@ _URI_VARIABLE = "MLFLOW_TRACKING_URI"
 def locate(address: str, uri: str, downloads: Path) -> str:
     """The run, checkpoint or downloaded folder that a `runs:/` or `models:/` address stands for."""
     with _failing_as(InputError, f"MLflow at {uri} does not give {address}"):
-        client = MlflowClient(uri, uri)
+        client = connect(uri)
         scheme, _, path = address.partition(":/")
         first, _, rest = path.strip("/").partition("/")
         if scheme == "runs":
@@ -35,8 +37,8 @@ def locate(address: str, uri: str, downloads: Path) -> str:
             return str(stored_at)
         shutil.rmtree(downloads, ignore_errors=True)
         downloads.mkdir(parents=True)
-        with _as_default(uri):
-            return str(mlflow.artifacts.download_artifacts(address, dst_path=str(downloads), registry_uri=uri))
+        with _as_default(uri), own_calls(transfer=True):
+            return str(mlflow.artifacts.download_artifacts(address, dst_path=str(downloads)))
 
 
 @contextmanager
@@ -56,36 +58,32 @@ def _as_default(uri: str) -> Iterator[None]:
 
 def upload(client: MlflowClient, model_id: str, folder: str, loader_module: str | None) -> None:
     flavors = {"python_function": {"loader_module": loader_module}} if loader_module else {}
-    with tempfile.TemporaryDirectory() as extra:
+    with tempfile.TemporaryDirectory() as extra, own_calls(transfer=True):
         Path(extra, "MLmodel").write_text(dump_yaml({"flavors": flavors, "model_id": model_id}))
         for part in (folder, extra):
             client.log_model_artifacts(model_id, part)
     client.finalize_logged_model(model_id, "READY")
 
 
-def experiment_named(client: MlflowClient, name: str) -> str:
-    if experiment := client.get_experiment_by_name(name):
-        return str(experiment.experiment_id)
-    # MLflow would put a SQLite store's artifacts under the current folder.
-    is_sqlite = client.tracking_uri.startswith("sqlite:")
-    database = Path(client._tracking_client.store.engine.url.database).absolute() if is_sqlite else None
-    # Without the tag, MLflow's pages open on its view for traces of language-model applications.
-    tags = {"mlflow.experimentKind": "custom_model_development"}
-    return str(client.create_experiment(name, database and database.with_name("mlflow-artifacts").as_uri(), tags))
+def ping(uri: str) -> None:
+    """Raises whatever MLflow raises."""
+    with own_calls():
+        connect(uri).search_experiments(max_results=1)
 
 
 def parent_run(uri: str, experiment: str, name: str, run_id: str | None, status: str) -> str:
     """Sets the status of a sweep's run, which is created if it has no id yet."""
-    client = MlflowClient(uri)
-    run_id = run_id or client.create_run(experiment_named(client, experiment), run_name=name).info.run_id
-    (client.update_run if status == "RUNNING" else client.set_terminated)(run_id, status)
+    with own_calls():
+        client = connect(uri)
+        run_id = run_id or client.create_run(experiment_named(client, experiment), run_name=name).info.run_id
+        (client.update_run if status == "RUNNING" else client.set_terminated)(run_id, status)
     return str(run_id)
 
 
 def register(uri: str, experiment: str, name: str, folder: str, loader_module: str | None, run_id: str | None) -> str:
     """Add the folder as a new version of the registered model `name`. Returns its address."""
     with _failing_as(RunFailed, f"MLflow at {uri} did not register {name}"):
-        client = MlflowClient(uri, uri)
+        client = connect(uri)
         model = client.create_logged_model(experiment_named(client, experiment), "export", run_id, model_type="export")
         upload(client, model.model_id, folder, loader_module)
         try:
@@ -100,6 +98,7 @@ def register(uri: str, experiment: str, name: str, folder: str, loader_module: s
 @contextmanager
 def _failing_as(kind: type[RaynpuError], what: str) -> Iterator[None]:
     try:
-        yield
-    except MlflowException as error:
+        with own_calls():
+            yield
+    except (MlflowException, Refusal) as error:
         raise kind(redact(f"{what}: {' '.join(str(error).split())[:300]}")) from None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
@@ -18,6 +19,8 @@ from raynpu.errors import InputError
 from raynpu.redaction import redact_all
 from raynpu.storage import Location
 from raynpu.tracking.journal import Journal
+from raynpu.tracking.lease import Lease
+from raynpu.tracking.side_files import read_side_file
 
 FORMAT_VERSION = 1
 _RECORDS = ("config.yaml", "metrics.jsonl", "events.jsonl", "system.jsonl", "result.json", "mlflow.json", "run.json")
@@ -25,26 +28,36 @@ _RECORDS = ("config.yaml", "metrics.jsonl", "events.jsonl", "system.jsonl", "res
 
 class RunFolder:
     def __init__(self, location: Location) -> None:
-        """Reads only. `open` comes before any writing."""
+        """Reads only. `hold` and `open` come before any writing."""
         self.location, self.name = location, location.name
         self.live = Path(location.path) if location.is_local else _mirror_of(location)
         self.metrics, self.events, self.system = (
             Journal(self.live / f"{n}.jsonl") for n in ("metrics", "events", "system")
         )
-        self._is_ours = False
-        self.identity = self._read_json(location / "run.json")
+        self._live = Location.parse(self.live)
+        self._lease: Lease | None = None
+        # The size and time of each live file at its last upload.
+        self._uploaded: dict[str, tuple[int, int]] = {}
+        self._uploading = threading.Lock()
+        self.identity = read_side_file(location / "run.json")
         if self.identity.get("format_version", 1) > FORMAT_VERSION:
             raise InputError(f"{location} was written by a newer raynpu. Upgrade raynpu to open it.")
         if location.is_local and self.identity.get("mirror_of"):
             raise InputError(f"{location} holds the live logs of {self.identity['mirror_of']}. Use that address.")
 
-    def open(self) -> None:
-        """Call this while holding the lease."""
-        self._is_ours = True
-        self.live.mkdir(parents=True, exist_ok=True)
+    def hold(self, lease: Lease) -> None:
+        """From here on, every write is refused unless the lease is still this job's."""
+        self._lease, self.identity = lease, read_side_file(self.location / "run.json")
         if not self.location.is_local:
+            self.live.mkdir(parents=True, exist_ok=True)
             self._refresh_mirror()
-        if not self.identity:
+        self.location, self._live = self.location.guarded(lease.check), self._live.guarded(lease.check)
+        for journal in (self.metrics, self.events, self.system):
+            journal.guard = lease.check
+
+    def open(self, anew: bool = False) -> None:
+        """Gives the run its id, if it has none or is to be a run of its own."""
+        if anew or not self.identity.get("id"):
             self.identity = {"format_version": FORMAT_VERSION, "id": uuid.uuid4().hex}
             (self.location / "run.json").write_json(self.identity)
         if not self.location.is_local:
@@ -53,54 +66,61 @@ class RunFolder:
     @contextmanager
     def removed_unless_used(self, is_used: Callable[[], bool]) -> Iterator[None]:
         """Bad input leaves no new folder behind."""
-        is_new = not self.location.exists()
+        folders, is_new = (self.location, self._live), not self.location.exists()
         try:
             yield
         except InputError:
-            if is_new and self._is_ours and not is_used():
-                self.location.delete()
-                Location.parse(self.live).delete()
+            if is_new and self._lease and not self._lease.lost and not is_used():
+                for folder in folders:
+                    folder.delete()
             raise
 
     def read(self, name: str) -> dict[str, Any]:
-        return self._read_json(Location.parse(self.live / name))
+        return read_side_file(self._live / name)
 
     def write(self, name: str, value: dict[str, Any]) -> None:
-        Location.parse(self.live / name).write_json(redact_all(value))
+        (self._live / name).write_json(redact_all(value))
 
     def write_config(self, config: dict[str, Any]) -> None:
-        Location.parse(self.live / "config.yaml").write([dump_yaml(redact_all(config)).encode()])
+        (self._live / "config.yaml").write([dump_yaml(redact_all(config)).encode()])
 
     def event(self, event: str, **fields: Any) -> None:
         self.events.append({"time": time.time(), "event": event, **fields})
+
+    def events_named(self, *names: str) -> list[dict[str, Any]]:
+        return [event for event, _ in self.events.read() if event.get("event") in names]
 
     def flush(self) -> None:
         """Raises OSError unless the records so far are safe in the run's storage."""
         self.metrics.flush()
         self.events.flush()
-        for name in () if self.location.is_local else _RECORDS[:-1]:
-            if (self.live / name).exists():
-                Location.parse(self.live / name).copy_to(self.location / name)
+        if not self.location.is_local:
+            boards = [f"tensorboard/{name}" for name in (self._live / "tensorboard").sizes()]
+            with self._uploading:
+                for name in (*_RECORDS[:-1], *boards):
+                    self._upload(name)
+
+    def _upload(self, name: str) -> None:
+        if (self.live / name).exists():
+            status = (self.live / name).stat()
+            if self._uploaded.get(name) != (stamp := (status.st_size, status.st_mtime_ns)):
+                (self._live / name).copy_to(self.location / name)
+                self._uploaded[name] = stamp
 
     def _refresh_mirror(self) -> None:
         """The job may have last run on another machine, or the mirror may be of a run that was deleted since."""
         stored = self.location.sizes()
-        events = self.events.path.stat().st_size if self.events.path.exists() else 0
-        if self.read("run.json").get("id") == self.identity.get("id") and events >= (stored.get("events.jsonl") or 0):
-            return
-        for name in _RECORDS:
-            (self.live / name).unlink(missing_ok=True)
-            if name in stored:
-                (self.location / name).copy_to(Location.parse(self.live / name))
-
-    @staticmethod
-    def _read_json(file: Location) -> dict[str, Any]:
-        try:
-            return dict(file.read_json())
-        except (FileNotFoundError, ValueError):
-            return {}
-        except OSError as error:
-            raise InputError(f"Cannot read {file}: {error}") from None
+        is_same = self.read("run.json").get("id") == self.identity.get("id")
+        if not is_same or self.events.size < (stored.get("events.jsonl") or 0):
+            (self._live / "tensorboard").delete()
+            for name in _RECORDS:
+                (self.live / name).unlink(missing_ok=True)
+                if name in stored:
+                    (self.location / name).copy_to(self._live / name)
+        # A journal only grows, so one of the stored size needs no upload.
+        for journal in (self.metrics, self.events, self.system):
+            if journal.size and journal.size == stored.get(journal.path.name):
+                self._uploaded[journal.path.name] = journal.size, journal.path.stat().st_mtime_ns
 
 
 def finite(metrics: dict[str, float]) -> dict[str, float]:
@@ -114,6 +134,6 @@ def _address(location: Location) -> str:
 
 def _mirror_of(location: Location) -> Path:
     plain = Path(HOME_STORAGE).expanduser() / location.name
-    owner = RunFolder._read_json(Location.parse(plain / "run.json")).get("mirror_of")
+    owner = read_side_file(Location.parse(plain / "run.json")).get("mirror_of")
     distinct = plain.with_name(f"{plain.name}-{xxhash.xxh32_hexdigest(_address(location).encode())}")
     return plain if owner == _address(location) or not (plain.exists() or distinct.exists()) else distinct

@@ -22,6 +22,8 @@ class Job:
 class TrainArguments:
     steps: int
     fingerprint: str
+    # What `Task._data_keys` gave in the driver.
+    data_keys: dict[str, str]
     # The lease's token, which each node must see in the run folder.
     lease: str
     # Makes this attempt's shard names differ from those of any other.

@@ -3,6 +3,7 @@
 import ctypes
 import json
 import queue
+import signal
 import sys
 import threading
 import time
@@ -14,6 +15,12 @@ from typing import Any
 
 Message = dict[str, Any]
 BEAT_S = 0.5
+
+
+def stop_signals() -> list[signal.Signals]:
+    """Those that ask a job to save and stop. Under `nohup` a hang-up stays ignored."""
+    is_ignored = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return [signal.SIGINT, signal.SIGTERM, *([] if is_ignored else [signal.SIGHUP])]
 
 
 def send(connection: Connection, message: Message) -> None:

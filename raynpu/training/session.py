@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -24,7 +25,7 @@ from raynpu.errors import InputError
 from raynpu.storage import Location
 from raynpu.tasks import cell, section_types, task_class
 from raynpu.tasks.base import Task
-from raynpu.tracking.lease import holds_lease
+from raynpu.tracking.lease import await_lease, holds_lease
 from raynpu.training.average import Average
 from raynpu.training.evaluation import evaluate
 from raynpu.training.job import TrainArguments
@@ -36,9 +37,11 @@ _TELEMETRY_EVERY_S = 10
 
 def train(worker: Worker) -> dict[str, Any]:
     arguments = TrainArguments(**worker.job.arguments)
-    run, task = _run_folder(worker, arguments.lease), _open_task(worker)
+    run, task = _run_folder(worker, arguments.lease), _open_task(worker, arguments.data_keys)
     if task.fingerprint() != arguments.fingerprint:
-        raise InputError(f"The training data on node {worker.seat.node} differs from the driver's.")
+        files = ", ".join(task._data_digests())
+        where = f" It is read from {files}." if files else ""
+        raise InputError(f"The training data on node {worker.seat.node} differs from the driver's.{where}")
     task.config = in_steps(task.config, len(task.dataset("train") or ()))
     task._starts_fresh = not task.config.train.init_from
     model, options, initial = _prepare(worker, task, arguments.deepspeed_tuning)
@@ -46,9 +49,9 @@ def train(worker: Worker) -> dict[str, Any]:
     average = Average(engine)
     worker.link.mark("restore", slow=True)
     resumed = _resume(worker, engine, average, run, arguments.checkpoints)
+    if resumed is None and arguments.checkpoints:
+        return {"outcome": "damaged"}
     if resumed is None:
-        if task.config.train.init_from and not arguments.init_from:
-            raise InputError("Every checkpoint is damaged, and train.init_from no longer opens.")
         _load_weights(engine, task, initial, **arguments.init_from or {})
         average.restart()
     del initial
@@ -60,7 +63,7 @@ def train(worker: Worker) -> dict[str, Any]:
 
 def score(worker: Worker) -> dict[str, Any]:
     arguments = worker.job.arguments
-    run, task = _run_folder(worker, arguments["lease"]), _open_task(worker)
+    run, task = _run_folder(worker, arguments["lease"]), _open_task(worker, {})
     task._starts_fresh = False
     model, options, initial = _prepare(worker, task, {})
     replica = create_replica(model, options)
@@ -76,13 +79,15 @@ def _run_folder(worker: Worker, lease: str) -> Location:
             f"run.storage={run.parent} is not shared: node {worker.seat.node} does not see the run there.\n"
             "Use a path that every node mounts, or a URI such as s3://bucket/runs."
         )
-    return run
+    patience_s = worker.config.recovery.storage_timeout_s
+    return run.guarded(partial(await_lease, run, lease, patience_s, lambda: worker.link.closed))
 
 
-def _open_task(worker: Worker) -> Task:
+def _open_task(worker: Worker, data_keys: dict[str, str]) -> Task:
     cell.find(worker.config.task, worker.job.task_code)
     config = validate(Draft(worker.job.config), *section_types(worker.config.task))
     task = task_class(config.task)(config)
+    task._use_data_keys(data_keys)
     # Any preparing of data happens now, before a peer can be waiting in a collective.
     task.dataset(config.eval.split)
     return task
@@ -103,13 +108,13 @@ def _prepare(
     if task._channels_last and config.engine.label == "DDP" and accelerator.kind != "npu":
         model.to(memory_format=torch.channels_last)
     kernels = accelerator.kernels(precision, worker.link.warn) if task._uses_kernels else Kernels()
-    worker.cleanup.enter_context(task._tuned(model, kernels))
+    fused = worker.cleanup.enter_context(task._tuned(model, kernels))
     if config.engine.activation_checkpointing:
         task._checkpoint_activations(model)
     if config.engine.compile:
         task._compile(model, accelerator.compile_backend)
     peak_tflops = config.cluster.peak_tflops or accelerator.known_peak_tflops(precision)
-    worker.announce(precision=precision, fused_ops=kernels.names(), peak_tflops=peak_tflops)
+    worker.announce(precision=precision, fused_ops=fused, peak_tflops=peak_tflops)
     layout = BatchLayout(config.train.batch_size, world.dp_size, config.train.micro_batch_size)
     plan = task._tensor_parallel_plan(model) if world.tensor_parallel > 1 else {}
     options = EngineOptions(
@@ -145,6 +150,7 @@ def _load_weights(
 def _resume(worker: Worker, engine: Engine, average: Average, run: Location, steps: list[int]) -> Manifest | None:
     for step in steps:
         folder = checkpoint_folder(run, step)
+        run.guard()
         manifest = read_manifest(folder)
         if damage := _damage(folder, manifest, engine.world):
             worker.link.send("damaged", step=step, reason=damage)
@@ -155,7 +161,7 @@ def _resume(worker: Worker, engine: Engine, average: Average, run: Location, ste
         average.restart()
         fill([piece for piece in average.pieces if piece.name in manifest.tensors], folder, manifest)
         if engine.world.rank == 0:
-            worker.link.send("resumed", step=step, layout=manifest.layout)
+            worker.link.send("resumed", step=step, layout=manifest.layout, config=manifest.config)
         return manifest
     return None
 

@@ -1,0 +1,48 @@
+"""What a resumed run does differently from the job that saved its checkpoint."""
+
+from typing import Any
+
+from pydantic import ValidationError
+
+from raynpu.config.epochs import in_steps
+from raynpu.config.layers import Tree, flatten
+from raynpu.config.schema import Config
+from raynpu.driver.plan import Plan
+from raynpu.optim.schedules import rate_factor
+from raynpu.redaction import redact_all
+
+_MOST_CHARACTERS = 80
+
+
+def changed_settings(stored: Tree, plan: Plan) -> dict[str, list[Any]]:
+    """Each key's earlier and present value. A key that an earlier release lacked has not changed."""
+    then, now = dict(flatten(stored)), dict(flatten(redact_all(plan.config.plain())))
+    one_sided = [key for key in [*then, *now] if key.startswith(("model.config.", "schedule.", "optimizer."))]
+    keys = [key for key in now if key in then] + one_sided
+    return {key: [then.get(key), now.get(key)] for key in keys if then.get(key) != now.get(key)}
+
+
+def describe_changes(stored: Tree, plan: Plan, step: int) -> str:
+    changes = changed_settings(stored, plan)
+    if not changes:
+        return ""
+    listed = ", ".join(f"{key} {_short(then)} -> {_short(now)}" for key, (then, now) in changes.items())
+    return f" Changed settings: {listed}.{_rate_jump(stored, plan, step + 1)}"
+
+
+def _rate_jump(stored: Tree, plan: Plan, step: int) -> str:
+    def rate(config: Config[Any, Any]) -> float:
+        config = in_steps(config, plan.samples)
+        return config.optimizer.lr * rate_factor(config.schedule, step, config.train.steps or 0)
+
+    try:
+        then, now = rate(Config.model_validate(stored)), rate(plan.config)
+    except ValidationError:
+        return ""
+    is_jump = f"{then:.3g}" != f"{now:.3g}" and step <= plan.steps
+    return f" The learning rate of step {step} is {now:.3g}, where it would have been {then:.3g}." if is_jump else ""
+
+
+def _short(value: Any) -> str:
+    text = "null" if value is None else str(value)
+    return text if len(text) <= _MOST_CHARACTERS else f"...{text[-_MOST_CHARACTERS:]}"

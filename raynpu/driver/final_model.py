@@ -1,0 +1,69 @@
+"""`<run>/model`. It holds the weights of the step that the result names, or it is not there."""
+
+import tempfile
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from torch import Tensor
+
+from raynpu import rules
+from raynpu.driver.export import write_model
+from raynpu.driver.source import DESCRIPTION, Source
+from raynpu.storage import Location
+from raynpu.tasks.base import Task
+from raynpu.tracking.run_folder import RunFolder
+from raynpu.tracking.side_files import read_side_file
+
+_SET_ASIDE = "model-step-"
+
+
+def is_current(run: RunFolder, step: int) -> bool:
+    # An earlier release wrote over the files one by one, so the description alone proves nothing.
+    exported = run.events_named("model_exported")
+    return rules.model_is_current([_step_of(run.location / "model"), exported[-1]["step"] if exported else None], step)
+
+
+def set_aside(run: Location) -> None:
+    """Training goes on, so the model is about to be out of date. It stays at hand until there is a newer one."""
+    model = run / "model"
+    if model.is_folder() and model.sizes():
+        target = run / f"{_SET_ASIDE}{_step_of(model) or 0:08d}"
+        while target.exists() and target.sizes():
+            target = run / f"{target.name}_"
+        model.rename(target)
+
+
+def write(task: Task, run: Location, checkpoint: Location, step: int) -> Mapping[str, Tensor]:
+    with tempfile.TemporaryDirectory(prefix="raynpu-") as folder:
+        weights, written = write_model(task, Source({}, checkpoint, step=step), Path(folder)), Location.parse(folder)
+        set_aside(run)
+        # An object store renames nothing, and there the description comes last.
+        names, draft = sorted(written.sizes(), key=DESCRIPTION.__eq__), run / (".model" if run.is_local else "model")
+        try:
+            draft.delete()
+            for name in names:
+                (written / name).copy_to(draft / name)
+        except BaseException:
+            with suppress(OSError):
+                draft.delete()
+            raise
+    if run.is_local:
+        draft.rename(run / "model")
+    _remove_older(run, step, names)
+    return weights
+
+
+def _remove_older(run: Location, step: int, names: list[str]) -> None:
+    """Only the files that the new model replaces. What the user has put beside them stays."""
+    for entry in run.sizes():
+        number = entry.removeprefix(_SET_ASIDE).rstrip("_")
+        if entry.startswith(_SET_ASIDE) and number.isdecimal() and int(number) <= step:
+            for name in names:
+                (run / entry / name).delete()
+            if not (run / entry).sizes():
+                (run / entry).delete()
+
+
+def _step_of(model: Location) -> int | None:
+    return read_side_file(model / DESCRIPTION).get("step")

@@ -1,0 +1,82 @@
+"""The small JSON files of a run folder. One that is damaged is skipped with a warning, and written anew in time."""
+
+import json
+import logging
+from functools import cache
+from typing import Any
+
+from pydantic import BaseModel, NonNegativeInt, ValidationError
+
+from raynpu.errors import InputError
+from raynpu.storage import Location
+
+_MOST_BYTES = 1 << 24
+
+
+class _Best(BaseModel):
+    metric: str
+    value: float
+    step: int
+
+
+class _Result(BaseModel):
+    status: str = "running"
+    step: NonNegativeInt = 0
+    metrics: dict[str, float] = {}
+    seconds: dict[str, float] = {}
+    best: _Best | None = None
+    mlflow_run_id: str | None = None
+    mlflow_uri: str | None = None
+
+
+class _Identity(BaseModel):
+    format_version: int = 1
+    id: str = ""
+    mirror_of: str = ""
+
+
+class _Delivery(BaseModel):
+    uri: str
+    run_id: str
+    # The bytes of each journal that MLflow has.
+    metrics: NonNegativeInt = 0
+    system: NonNegativeInt = 0
+    events: NonNegativeInt = 0
+    metrics_step: int | None = None
+    system_step: int | None = None
+
+
+class _Description(BaseModel):
+    step: NonNegativeInt = 0
+
+
+_FORMS: dict[str, type[BaseModel]] = {
+    "result.json": _Result,
+    "run.json": _Identity,
+    "mlflow.json": _Delivery,
+    "raynpu.json": _Description,
+}
+
+
+def read_side_file(file: Location) -> dict[str, Any]:
+    """Empty if the file is missing or damaged."""
+    try:
+        with file.open() as opened:
+            text = bytes(opened.read(min(opened.size(), _MOST_BYTES)))
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    except OSError as error:
+        raise InputError(f"Cannot read {file}: {error}") from None
+    try:
+        _FORMS[file.name].model_validate_json(text, strict=True)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        warn_of_damage(str(file), " ".join([*map(str, problem["loc"]), problem["msg"]]))
+        return {}
+    return dict(json.loads(text))
+
+
+@cache
+def warn_of_damage(what: str, reason: str) -> None:
+    """Once in a process, however often the file is read."""
+    logging.getLogger("raynpu").warning("Warning: %s is damaged, and is skipped (%s).", what, reason)
