@@ -1,4 +1,4 @@
-PYTHON ?= python3.11
+PYTHON ?= python3
 BIN := .venv/bin
 # Not empty on a host that has CANN.
 CANN ?= $(ASCEND_HOME_PATH)$(wildcard /usr/local/Ascend/cann /usr/local/Ascend/ascend-toolkit)
@@ -6,12 +6,14 @@ CANN ?= $(ASCEND_HOME_PATH)$(wildcard /usr/local/Ascend/cann /usr/local/Ascend/a
 TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 INSTALLED := .venv/installed-$(if $(CANN),npu,default)
 
-.PHONY: install run compiled test test-showcase test-quick bench lint references docs
+.PHONY: install run compiled test test-all test-rest test-showcase test-quick test-device device-wheels bench lint references docs
 
 install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt constraints-npu.txt
-	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	@test -x $(BIN)/python || $(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "$(PYTHON) is not Python 3.11 or later. Name one, as in: make PYTHON=python3.12 install"; exit 2; }
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 ifeq ($(CANN),)
 	$(BIN)/pip install -c constraints.txt -e '.[dev]'
 else
@@ -32,13 +34,30 @@ compiled: install
 	$(BIN)/python -m compileall -q raynpu tests benchmarks
 
 test: compiled
-	$(PYTEST) -m 'not showcase' $(ARGS)
+	$(PYTEST) -m 'not thorough and not showcase' $(ARGS)
+
+test-all: compiled
+	$(PYTEST) $(ARGS)
+
+test-rest: compiled
+	$(PYTEST) -m 'thorough or showcase' $(ARGS)
 
 test-showcase: compiled
 	$(PYTEST) -m showcase $(ARGS)
 
 test-quick: compiled
-	$(PYTEST) -m 'not slow' $(ARGS)
+	$(PYTEST) -m 'not slow and not thorough' $(ARGS)
+
+# For a machine without a network, so it installs nothing into .venv and can do without one.
+test-device:
+	$(if $(filter file,$(origin PYTHON)),$(or $(wildcard $(BIN)/python),$(PYTHON)),$(PYTHON)) -m tests.device $(ARGS)
+
+# What `test-device` needs beyond torch and transformers, to be carried to such a machine.
+DEVICE_PYTHON ?= 3.12
+DEVICE_ARCH ?= $(shell uname -m)
+device-wheels:
+	$(PYTHON) -m pip download --quiet --only-binary :all: --dest .wheels -c constraints.txt -r tests/device/requirements.txt \
+		--python-version $(DEVICE_PYTHON) $(foreach glibc,2014 _2_28,--platform manylinux$(glibc)_$(DEVICE_ARCH))
 
 # Trainer needs accelerate. It stays out of the environment, where transformers would import it at every start.
 .venv/peers: | $(INSTALLED)

@@ -7,6 +7,7 @@ from benchmarks import throughput
 from benchmarks.learning import final_loss, time_to_loss
 from benchmarks.overhead import overhead
 from benchmarks.segmentation import segmentation
+from benchmarks.sync import sync
 
 PARTS = [
     throughput.large_vocabulary,
@@ -16,6 +17,7 @@ PARTS = [
     final_loss,
     segmentation,
     overhead,
+    sync,
 ]
 NAMED = {part.__name__: part for part in PARTS}
 

@@ -62,17 +62,16 @@ class Trial:
         return self.at(1) - self.started
 
 
-def trial(contestant, folder, steps, until="train/loss"):
+def trial(contestant, folder, steps, until="train/loss", timeout_s=3600):
     """The job is ended as soon as it has logged `until` for its last step."""
     folder.mkdir()
     command, run, log = contestant(folder), Run(folder), folder.with_suffix(".log")
     started = time.time()
     with background(command, log, ENVIRONMENT) as job:
         try:
-            wait_until(lambda: time.sleep(0.5) or steps in run.curve(until), "its last step", job, timeout_s=3600)
-        except AssertionError:
-            print(log.read_text()[-3000:], file=sys.stderr)
-            raise
+            wait_until(lambda: time.sleep(0.5) or steps in run.curve(until), "its last step", job, timeout_s)
+        except AssertionError as error:
+            raise AssertionError(f"{error}\n{log.read_text()[-3000:]}") from None
     return Trial(started, run.lines("metrics.jsonl"))
 
 

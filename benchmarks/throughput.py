@@ -82,8 +82,12 @@ def small_vocabulary(rounds):
     )
 
 
+def gpt2_124m(text, device):
+    return Work("gpt2", GPT2_124M | NO_DROPOUT, 20, 70, 10, text, 1024, 32, 1, device)
+
+
 def on_device(rounds, device):
-    work = Work("gpt2", GPT2_124M | NO_DROPOUT, 20, 70, 10, shakespeare(), 1024, 32, 1, device)
+    work = gpt2_124m(shakespeare(), device)
     own = work.ours(
         {"engine": {"compile": True, "precision": "bf16"}, "cluster.launcher": "local", "mlflow.enabled": False}
     )

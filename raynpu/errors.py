@@ -1,4 +1,4 @@
-"""The three ways in which a command ends badly, each with its exit status."""
+"""The ways in which a command ends badly, each with its exit status."""
 
 
 class RaynpuError(Exception):

@@ -90,6 +90,7 @@ def test_ranks_started_by_a_launcher_join(train, tmp_path, launcher):
     assert largest_difference(run.tensors(), train(TOY, workers=2).tensors()) == 0
 
 
+@pytest.mark.thorough
 def test_under_torchrun_a_hang_is_named_and_fails_the_job(tmp_path):
     stuck = {"data.faults": [{"kind": "hang", "at": 3, "rank": 1}], "recovery.hang_timeout_s": 3}
     command = [

@@ -19,6 +19,7 @@ from tests.runs import (
     Run,
     background,
     descendants,
+    heed_signals,
     is_alive,
     raynpu_command,
     run_raynpu,
@@ -30,7 +31,8 @@ from tests.services import BIN, RayCluster
 pytestmark = pytest.mark.slow
 
 
-def test_an_embedded_cluster_listens_on_loopback_and_leaves_nothing_behind(tmp_path):
+@pytest.mark.parametrize("stop", [signal.SIGINT, pytest.param(signal.SIGHUP, marks=pytest.mark.thorough)])
+def test_an_embedded_cluster_listens_on_loopback_and_leaves_nothing_behind(tmp_path, stop):
     (tmp_path / "ray").mkdir()
     (tmp_path / "ray/ray_current_cluster").write_text("127.0.0.1:9")
     short = f"/tmp/ray{os.getpid()}"
@@ -38,13 +40,14 @@ def test_an_embedded_cluster_listens_on_loopback_and_leaves_nothing_behind(tmp_p
     run, env = Run(tmp_path / "run"), {"RAY_TMPDIR": short, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
     options = stored_in(tmp_path, TOY, {"cluster.workers": 3, "train.steps": 10_000, "data.step_s": 0.05})
     try:
-        with background(raynpu_command("train", *options), tmp_path / "log", env, start_new_session=True) as job:
+        command = raynpu_command("train", *options)
+        with background(command, tmp_path / "log", env, start_new_session=True, preexec_fn=heed_signals) as job:
             wait_until(lambda: run.last_step > 3, "some steps", job)
             family = descendants(job.pid)
             sockets = [
                 (p.name(), c) for p in family if is_alive(p) for c in p.net_connections() if c.status == "LISTEN"
             ]
-            os.killpg(job.pid, signal.SIGINT)
+            os.killpg(job.pid, stop)
             assert job.wait(120) == 130, (tmp_path / "log").read_text()
             wait_until(lambda: not any(map(is_alive, family)), "Ray to end", timeout_s=60)
     finally:
@@ -55,6 +58,7 @@ def test_an_embedded_cluster_listens_on_loopback_and_leaves_nothing_behind(tmp_p
     assert len({event["pid"] for event in run.events("worker_started")}) == 3
 
 
+@pytest.mark.thorough
 class TestJobSubmission:
     @pytest.fixture(scope="class")
     @classmethod

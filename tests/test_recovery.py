@@ -82,6 +82,7 @@ def test_a_stuck_rank_is_named_with_its_step_and_stack(train, undisturbed, capsy
     assert largest_difference(run.tensors(), undisturbed.tensors()) == 0
 
 
+@pytest.mark.thorough
 def test_a_slow_first_step_or_evaluation_is_no_hang(train):
     slow = {**faults({"kind": "slow", "seconds": 4, "rank": 1}), "data.eval_s": 4, "data.val_samples": 2}
     assert not train(*BASE, slow, "recovery.hang_timeout_s=2", workers=2).events("failure")

@@ -24,6 +24,7 @@ def stopped_at(step, run, train, name="run"):
 @pytest.mark.parametrize("workers", [1, 3])
 @pytest.mark.parametrize("resuming", ENGINES)
 @pytest.mark.parametrize("saving", ENGINES)
+@pytest.mark.thorough
 def test_any_engine_resumes_any_other_on_another_worker_count(train, uninterrupted, saving, resuming, workers):
     whole = uninterrupted[saving]
     stopped_at(5, whole, train)

@@ -82,6 +82,7 @@ def plain_loop(config):
     ],
     ids=str,
 )
+@pytest.mark.thorough
 def test_four_ranks_follow_one_process(train, family, options):
     weights, losses = plain_loop(train.config(*lm(family)))
     run = train(*lm(family), fsdp(**options), workers=4)
@@ -94,6 +95,7 @@ def test_four_ranks_follow_one_process(train, family, options):
     [ENGINES["zero3"], fsdp(activation_checkpointing=True), fsdp(tensor_parallel=2)],
     ids=["zero3", "fsdp", "tensor parallel"],
 )
+@pytest.mark.thorough
 def test_layers_large_enough_for_the_cpus_faster_products_follow_one_process(train, engine):
     large = {"model.config": {"hidden_size": 128, "intermediate_size": 160}, "data.seq_len": 80, "eval.enabled": False}
     layers = [*lm("gpt_neox"), large]
@@ -131,6 +133,7 @@ def test_a_checkpoint_crosses_tensor_parallelism_with_its_optimizer(train, whole
 
 
 @pytest.mark.parametrize(("degree", "workers"), [(1, 1), (1, 3), (2, 4), (4, 4)])
+@pytest.mark.thorough
 def test_every_degree_evaluates_alike(train, whole, degree, workers):
     scored = train.evaluate(whole["tp2"].folder, f"engine.tensor_parallel={degree}", workers=workers).metrics
     expected = whole["ddp"].result["metrics"]
@@ -146,6 +149,7 @@ def test_tensor_parallelism_resumes_bit_for_bit_in_bf16_with_dropout(train):
 
 
 @pytest.mark.parametrize("engine", [offloaded(1), offloaded(2), offloaded(3), offloaded(3, parameters=True)], ids=str)
+@pytest.mark.thorough
 def test_offload_saves_and_resumes_with_the_same_numbers(train, engine):
     options = [TOY, {"schedule.name": "constant", "train": {"grad_clip": 0.2, "micro_batch_size": 2}}]
     plain = train(*options, name="plain")
@@ -160,6 +164,7 @@ def test_offload_saves_and_resumes_with_the_same_numbers(train, engine):
     [(lm("gpt2"), ENGINES["zero3"]), (lm("llama"), fsdp(tensor_parallel=2)), ([TOY], ENGINES["zero2"])],
     ids=["zero3", "tp2", "own task"],
 )
+@pytest.mark.thorough
 def test_a_seed_gives_the_same_first_weights_on_every_layout(train, task, engine):
     options = [*task, {"train.steps": 1, "optimizer.lr": 0, "run.seed": 7, "eval.enabled": False}]
     first = train(*options, name="one").weights()
@@ -188,6 +193,7 @@ def test_first_weights_made_one_by_one_are_drawn_as_transformers_draws_them(fami
     [("gpt_neox", fsdp(tensor_parallel=2)), ("gpt2", ENGINES["zero3"]), ("mixtral", fsdp())],
     ids=str,
 )
+@pytest.mark.thorough
 def test_weights_come_from_and_go_to_several_hugging_face_files(train, tmp_path, monkeypatch, family, engine):
     config = LanguageModelTask(train.config(TINY_LM, f"model.family={family}")).model_config
     theirs = AutoModelForCausalLM.from_config(config)

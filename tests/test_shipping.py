@@ -86,6 +86,7 @@ def test_a_used_checkout_uploads_only_code_and_configs(checkout, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.thorough
 def test_an_install_trains_from_an_empty_folder(checkout, tmp_path, source):
     """The new environment borrows this one's dependencies, and nothing of raynpu."""
 

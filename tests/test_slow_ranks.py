@@ -8,7 +8,7 @@ import pytest
 from tests.ascend.test_training import selftest
 from tests.test_recovery import BASE, faults
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.thorough]
 
 
 def test_the_self_test_passes_on_eight():

@@ -10,7 +10,7 @@ from raynpu import InputError
 from raynpu.driver.sweep import settings_of
 from raynpu.storage import Location
 from raynpu.tracking.listing import list_runs
-from tests.runs import TOY, Run, background, raynpu_command, run_raynpu, stored_in, wait_until
+from tests.runs import TOY, Run, background, heed_signals, raynpu_command, run_raynpu, stored_in, wait_until
 
 
 def test_lists_combine_and_ranges_are_drawn_by_the_seed():
@@ -38,13 +38,14 @@ def test_a_bad_space_is_refused(space, said):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_an_interrupted_sweep_resumes_and_stops_the_worse_trial_early(tmp_path):
     options = {"train.steps": 400, "eval.every": 50, "data.step_s": 0.03, "cluster.workers": 2, "mlflow.enabled": True}
     arguments = ["sweep", *stored_in(tmp_path, TOY, options), "--over", "optimizer.lr=[0.01, 0]", "--json"]
     good, bad = Run(tmp_path / "run-000"), Run(tmp_path / "run-001")
-    with background(raynpu_command(*arguments), tmp_path / "log") as job:
+    with background(raynpu_command(*arguments), tmp_path / "log", preexec_fn=heed_signals) as job:
         wait_until(lambda: bad.last_step > 3, "the second trial", job, timeout_s=600)
-        job.send_signal(signal.SIGINT)
+        job.send_signal(signal.SIGHUP)
         assert job.wait(120) == 130, (tmp_path / "log").read_text()
     finished = (good.folder / "events.jsonl").read_bytes()
     done = run_raynpu(*arguments)

@@ -79,6 +79,7 @@ class TestSqlite:
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 class TestServer:
     @pytest.fixture(scope="class")
     @classmethod

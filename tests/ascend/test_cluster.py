@@ -80,6 +80,7 @@ class TestTwoNodesAndAHeadWithoutNpus:
         assert largest_difference(run.curve(), on_cpu.curve()) < 1e-5
         assert largest_difference(run.tensors(), on_cpu.tensors()) < 1e-5
 
+    @pytest.mark.thorough
     def test_tensor_parallelism_and_offload_continue_one_run(self, cluster, train, tmp_path):
         """The groups and the shards stay within each node, and the two copies exchange gradients."""
         options = [*lm("llama"), {"eval.max_samples": 3}]
@@ -95,6 +96,7 @@ class TestTwoNodesAndAHeadWithoutNpus:
         assert largest_difference(run.curve("val/loss"), on_cpu.curve("val/loss")) < 1e-5
         assert largest_difference(run.tensors(), on_cpu.tensors()) < 1e-5
 
+    @pytest.mark.thorough
     def test_segmentation_trains_under_ddp_and_zero_2_and_in_fp16(self, cluster, train, tmp_path):
         options = [SMALL, {"optimizer": {"name": "sgd", "lr": 0.01}, "schedule.name": "constant", "cluster.workers": 2}]
         half = {"engine": {"precision": "fp16", "loss_scale": 128}, "eval": {"enabled": True, "max_samples": 2}}
@@ -106,6 +108,7 @@ class TestTwoNodesAndAHeadWithoutNpus:
         assert run.curve()[3] == pytest.approx(on_cpu.curve()[3], abs=5e-3) and not run.curve("train/skipped")
         assert run.curve("train/loss_scale") == {3: 128} and 3 in run.curve("val/miou")
 
+    @pytest.mark.thorough
     def test_the_drivers_variables_reach_the_ranks_and_a_drained_node_is_left_with_a_checkpoint(
         self, cluster, tmp_path
     ):
@@ -128,6 +131,7 @@ class TestTwoNodesAndAHeadWithoutNpus:
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 class TestANodeThatDiffers:
     """Its storage folder is its own, and it has another transformers, an npu-smi and an hccn.conf."""
 
@@ -182,6 +186,7 @@ class TestANodeThatDiffers:
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_run_grows_and_shrinks_with_the_autoscaler(train, tmp_path):
     """Ray's real autoscaler, on its provider of fake nodes. It rereads its config, which is how nodes come and go."""
 

@@ -84,12 +84,14 @@ def test_hccl_gets_a_table_that_matches_the_placement(tmp_path, shared_data):
     assert done.returncode == 2 and "cluster.rank_table" in done.stderr and "15" in done.stderr
 
 
+@pytest.mark.thorough
 def test_a_compiled_graph_gives_the_eager_results(train, tmp_path):
     done, run = train_on_npus(tmp_path, TOY, {"engine": {"compile": True, "precision": "fp32"}, "cluster.workers": 1})
     assert done.returncode == 0, done.stderr
     assert largest_difference(run.tensors(), train(TOY).tensors()) < 1e-5
 
 
+@pytest.mark.thorough
 def test_fp16_under_zero_follows_the_same_loss_scale_as_ddp(train, tmp_path):
     scale = {"engine": {"precision": "fp16", "initial_loss_scale": 2.0**20, "loss_scale_window": 3}}
     done, run = train_on_npus(tmp_path, TOY, scale, {"engine.name": "deepspeed", "cluster.workers": 2})
@@ -115,6 +117,7 @@ def test_what_the_chip_cannot_do_is_refused_with_nothing_written(tmp_path, overr
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.thorough
 def test_the_self_test_names_a_rank_that_never_joins():
     status, report = selftest(3, "recovery.slow_phase_timeout_s=25", env={"EMULATED_NPU_DEAD_DEVICE": "2"})
     (problem,) = report["problems"]

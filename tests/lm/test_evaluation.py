@@ -23,6 +23,7 @@ BYTES = load_tokenizer("bytes")
 
 
 @pytest.mark.parametrize("workers", [1, 2, 3])
+@pytest.mark.thorough
 def test_pythia_scores_wikitext_as_with_transformers_alone(train, shared_data, pythia_14m, tmp_path, workers):
     with open(shared_data / "text/wikitext-2-raw/wiki.test.raw", "rb") as file:
         (tmp_path / "wiki.txt").write_bytes(b"".join(file.readlines()[:200]))

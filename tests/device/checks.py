@@ -1,0 +1,130 @@
+"""The checks of `make test-device`, most telling first. The report is rewritten after each."""
+
+import importlib.util
+import json
+import math
+import subprocess
+import sys
+import time
+from functools import cached_property, partial
+
+from benchmarks.contest import trial
+from benchmarks.throughput import gpt2_124m
+from tests.runs import ENGINES, QUIET, TINY_LM, Run, background, largest_difference, overrides, raynpu_command
+
+LLAMA = [TINY_LM, {"model.family": "llama", "train": {"steps": 8, "micro_batch_size": 2}}]
+# The same as in tests/test_gpu.py.
+TOLERANCES = {"fp32": 1e-4, "bf16": 0.02, "fp16": 0.003}
+# One check that hangs must leave time for the others.
+LONGEST_JOB_S = 150
+
+
+class Checks:
+    def __init__(self, scratch, device, deadline):
+        self.scratch, self.device, self.deadline = scratch, device, deadline
+
+    def patience_s(self):
+        if (left := self.deadline - time.monotonic()) <= 0:
+            raise TimeoutError("no time was left")
+        return min(left, LONGEST_JOB_S)
+
+    def train(self, name, *layers):
+        cluster = {"launcher": "local", "device": self.device["kind"], "workers": 1}
+        place = {"run": {"name": name, "storage": str(self.scratch)}, "cluster": cluster}
+        log, patience_s = self.scratch / f"{name}.log", self.patience_s()
+        with background(raynpu_command("train", *overrides(QUIET, place, *layers)), log) as job:
+            try:
+                assert job.wait(patience_s) == 0, log.read_text()[-3000:]
+            except subprocess.TimeoutExpired:
+                raise TimeoutError(f"no end after {patience_s:.0f} s: {log.read_text()[-3000:]}") from None
+        return Run(self.scratch / name)
+
+    @cached_property
+    def on_the_cpu(self):
+        return self.train("cpu", *LLAMA, {"cluster.device": "cpu", "engine.precision": "fp32"}).curve()
+
+    def follows_the_cpu(self, engine, precision):
+        workers = 1 if engine == "ddp" else min(self.device["count"], 2)
+        options = {"engine": {"precision": precision, "initial_loss_scale": 1024}, "cluster.workers": workers}
+        run = self.train(f"{engine}-{precision}", *LLAMA, ENGINES[engine], options)
+        difference, tolerance = largest_difference(run.curve(), self.on_the_cpu), TOLERANCES[precision]
+        assert difference < tolerance, f"the losses differ from the CPU's by {difference:g}, and may by {tolerance:g}"
+        started = run.events("worker_started")[0]
+        return {"largest_loss_difference": difference} | {k: started[k] for k in ("workers", "backend", "fused_ops")}
+
+    def resumes_bit_for_bit(self):
+        options = {"model.config.hidden_dropout": 0.1, "schedule.name": "constant", "engine.deterministic": True}
+        self.train("resumed", TINY_LM, options, {"train.steps": 3})
+        resumed, whole = (self.train(name, TINY_LM, options, {"train.steps": 8}) for name in ("resumed", "whole"))
+        assert [event["step"] for event in resumed.events("resumed")] == [3], "it did not resume from step 3"
+        difference = largest_difference(resumed.tensors(), whole.tensors())
+        assert difference == 0, f"the state differs from an unbroken run's by {difference:g}"
+        return {"largest_state_difference": difference}
+
+    @cached_property
+    def work(self):
+        text = self.scratch / "squares.txt"
+        text.write_text("".join(f"The square of {number} is {number**2}.\n" for number in range(100_000)))
+        work = gpt2_124m(str(text), self.device["kind"])
+        if self.device["fp32_tflops"] < 1:
+            # An emulated device. The whole model still runs, and the report shows on how little.
+            work.seq_len, work.batch, work.warm, work.steps, work.log_every = 32, 1, 1, 3, 1
+        return work
+
+    def benchmark(self, name):
+        work, local = self.work, {"cluster.launcher": "local", "mlflow.enabled": False}
+        engine = {"engine": {"precision": "bf16", "compile": name == "compiled"}}
+        contestant, steps = work.peer("ddp") if name == "peer" else work.ours(local, engine)
+        timed = trial(contestant, self.scratch / name, steps, timeout_s=self.patience_s())
+        assert math.isfinite(loss := timed.at(steps, "train/loss")), f"the loss is {loss}"
+        last = next(row for row in timed.rows if row["step"] == steps)
+        figures = {"tokens_per_s": work.tokens_per_s(timed), "mfu": last.get("perf/mfu")}
+        return figures | {"batch": work.batch, "seq_len": work.seq_len, "timed_steps": work.steps - work.warm}
+
+    def in_order(self):
+        checks = {
+            "bf16": partial(self.follows_the_cpu, "ddp", "bf16"),
+            "fp16": partial(self.follows_the_cpu, "ddp", "fp16"),
+            "FSDP": partial(self.follows_the_cpu, "fsdp", "fp32"),
+            "resume": self.resumes_bit_for_bit,
+            "GPT-2 124M": partial(self.benchmark, "eager"),
+            "GPT-2 124M, compiled": partial(self.benchmark, "compiled"),
+            "GPT-2 124M, a plain compiled loop": partial(self.benchmark, "peer"),
+        }
+        if importlib.util.find_spec("deepspeed"):
+            checks["ZeRO-2"] = partial(self.follows_the_cpu, "zero2", "bf16")
+        return checks
+
+
+def outcome_of(check):
+    started = time.monotonic()
+    try:
+        outcome = {"passed": True, **check()}
+    except Exception as error:
+        outcome = {"passed": False, "error": f"{type(error).__name__}: {error}"}
+    return outcome | {"seconds": round(time.monotonic() - started, 1)}
+
+
+def probe():
+    command = [sys.executable, "-m", "tests.device.probe"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=LONGEST_JOB_S)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def run_checks(scratch, path, deadline):
+    report = {"format_version": 1, "passed": False, "checks": {}}
+
+    def record(name, check):
+        report["checks"][name] = outcome = outcome_of(check)
+        print(f"{'ok' if outcome['passed'] else 'FAILED'}  {name}: {outcome.get('error') or outcome}", flush=True)
+        path.write_text(json.dumps(report, indent=2))
+        return outcome
+
+    if (device := record("device", probe))["passed"]:
+        for name, check in Checks(scratch, device, deadline).in_order().items():
+            record(name, check)
+    report["passed"] = all(outcome["passed"] for outcome in report["checks"].values())
+    path.write_text(json.dumps(report, indent=2))
+    print(f"The report is {path}.")
+    return 0 if report["passed"] else 1
