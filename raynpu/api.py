@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from raynpu.accelerators.kinds import without_torch_npu
 from raynpu.cluster import external
-from raynpu.cluster.fleet import open_fleet
+from raynpu.cluster.choice import open_launcher
 from raynpu.config.layers import Layer, collect
 from raynpu.config.loading import load_config
 from raynpu.config.schema import Config
@@ -43,8 +43,8 @@ def evaluate(source: str | os.PathLike[str] | Result, *overrides: Layer) -> Resu
 
         opened = open_source(str(source.checkpoint if isinstance(source, Result) else source), common)
         config = load_config(layers, section_types, [opened.base_for(layers)])
-        with open_fleet(config) as fleet:
-            return run_evaluation(opened, config, fleet)
+        with open_launcher(config) as launcher:
+            return run_evaluation(opened, config, launcher)
 
 
 def submit(config: Layer, *overrides: Layer, working_dir: str | None = None) -> str:
@@ -96,11 +96,11 @@ def run_training(layers: list[Layer], defaults: Iterable[Layer] = ()) -> Result:
     if common.cluster.launcher == "ray" and remote.is_job_server(common.cluster.address):
         return attach(submit(*defaults, *layers), common.cluster.address)
     external.follow_unless_first(common)
-    # A local fleet starts its own imports now, beside the driver's.
-    with open_fleet(common) as fleet, driver_imports(common):
+    # A local launcher starts its own imports now, beside the driver's.
+    with remote.reporting_errors(), open_launcher(common) as launcher, driver_imports(common):
         from raynpu.driver.job import run_job
 
-        return run_job(training_config(layers, defaults), fleet, started)
+        return run_job(training_config(layers, defaults), launcher, started)
 
 
 def training_config(layers: list[Layer], defaults: Iterable[Layer] = ()) -> Config[Any, Any]:

@@ -100,6 +100,9 @@ class Location:
     def open(self) -> pyarrow.NativeFile:
         return self.filesystem.open_input_file(self.path)
 
+    def open_entry(self, name: str) -> pyarrow.NativeFile:
+        return (self / name).open()
+
     def read(self) -> bytes:
         with self.open() as file:
             return bytes(file.read())

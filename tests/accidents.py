@@ -11,7 +11,7 @@ def at_step(monkeypatch, step, accident):
     usual, pending = Recorder.progress, [accident]
 
     def progress(recorder, message):
-        if message["step"] >= step and pending:
+        if message.step >= step and pending:
             pending.pop()()
         usual(recorder, message)
 

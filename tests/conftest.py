@@ -24,7 +24,7 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.name not in ON_CLUSTERS)
     items.sort(key=lambda item: item.path.name in ALONE)
     for item in items:
-        if "warm_host" in item.fixturenames:
+        if "warm_spawner" in item.fixturenames:
             item.add_marker(pytest.mark.slow)
 
 
@@ -86,18 +86,18 @@ def either_library(request, monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def warm_host(isolated_environment):
-    host = runs.SharedHost()
+def warm_spawner(isolated_environment):
+    host = runs.SharedSpawner()
     yield host
     host.end()
 
 
 @pytest.fixture
-def train(warm_host, tmp_path):
+def train(warm_spawner, tmp_path):
     """`train(*layers)` runs a job on local ranks, forked from one host that all tests share."""
-    return runs.Trainer(warm_host, tmp_path / "runs")
+    return runs.Trainer(warm_spawner, tmp_path / "runs")
 
 
 @pytest.fixture(scope="module")
-def module_train(warm_host, tmp_path_factory):
-    return runs.Trainer(warm_host, tmp_path_factory.mktemp("runs"))
+def module_train(warm_spawner, tmp_path_factory):
+    return runs.Trainer(warm_spawner, tmp_path_factory.mktemp("runs"))

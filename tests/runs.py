@@ -12,11 +12,13 @@ from pathlib import Path
 import psutil
 
 from raynpu.api import training_config
-from raynpu.cluster.fleet import preload_for
-from raynpu.cluster.host import Host
-from raynpu.cluster.local import SpawnedFleet, local_seat
+from raynpu.cluster.local import local_pool
+from raynpu.cluster.pool import PoolLauncher
+from raynpu.cluster.spawner import RankSpawner
 from raynpu.config.layers import as_overrides
 from raynpu.config.loading import load_config
+from raynpu.training.imports import node_modules
+from raynpu.training.messages import Preload, encode
 
 ROOT = Path(__file__).resolve().parents[1]
 ENGINES = {
@@ -34,12 +36,13 @@ TINY_LM = {
 }
 
 
-class SharedHost(Host):
+class SharedSpawner(RankSpawner):
     def __init__(self):
+        super().__init__("cpu", dict(os.environ))
         models = [f"transformers.models.{name}.modeling_{name}" for name in ("gpt_neox", "llama", "gpt2")]
         models += ["raynpu.tasks.segmentation.task", "matplotlib.figure", "raynpu.engines.fsdp"]
-        preload = preload_for(load_config(["engine.name=deepspeed"]), "cpu") + models
-        super().__init__("cpu", preload, dict(os.environ))
+        modules = node_modules(load_config(["engine.name=deepspeed"]), "cpu") + models
+        self.send(encode(Preload(device="cpu", modules=modules)))
 
     def close(self):
         """It serves the next test too."""
@@ -49,24 +52,23 @@ class SharedHost(Host):
 
 
 class Trainer:
-    def __init__(self, host, storage):
-        self.host, self.storage = host, storage
+    def __init__(self, spawner, storage):
+        self.spawner, self.storage = spawner, storage
 
     def config(self, *layers, name="run", workers=1):
         cluster = {"launcher": "local", "device": "cpu", "workers": workers}
         base = {"run": {"name": name, "storage": str(self.storage)}, "cluster": cluster}
         return training_config([base, QUIET, *layers])
 
-    def fleet(self, config):
-        workers = config.cluster.workers
-        return SpawnedFleet(config, [local_seat("cpu", rank, workers) for rank in range(workers)], self.host)
+    def launcher(self, config):
+        return PoolLauncher(config, "cpu", local_pool("cpu", config.cluster.workers), lambda node: self.spawner)
 
     def __call__(self, *layers, name="run", workers=1):
         from raynpu.driver.job import run_job
 
         config = self.config(*layers, name=name, workers=workers)
-        with self.fleet(config) as fleet:
-            result = run_job(config, fleet, time.monotonic())
+        with self.launcher(config) as launcher:
+            result = run_job(config, launcher, time.monotonic())
         run = self.run(name)
         run.returned = result
         return run
@@ -78,7 +80,8 @@ class Trainer:
         cluster = {"launcher": "local", "device": "cpu", "workers": workers}
         base = {"run": {"name": f"eval-{time.time_ns()}", "storage": str(self.storage)}, "cluster": cluster}
         opened, task = open_task(str(source), [base, QUIET, *layers])
-        return run_evaluation(opened, task.config, self.fleet(task.config))
+        with self.launcher(task.config) as launcher:
+            return run_evaluation(opened, task.config, launcher)
 
     def run(self, name="run"):
         return Run(self.storage / name)

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from raynpu.cluster.ray_cluster import WITHOUT_MONITORING
+from raynpu.cluster.ray.connection import WITHOUT_MONITORING
 from tests.runs import background, descendants, kill_tree, wait_until
 
 BIN = Path(sys.executable).parent

@@ -15,8 +15,9 @@ import pytest
 from PIL import Image
 
 from raynpu import api, cli
-from raynpu.cluster import ray_sweep
-from raynpu.cluster.local import SpawnedFleet, local_seat
+from raynpu.cluster.local import local_pool
+from raynpu.cluster.pool import PoolLauncher
+from raynpu.cluster.ray import sweep as ray_sweep
 from raynpu.config.layers import nest
 from raynpu.tasks.segmentation.datasets import Shapes
 from tests.lm.conftest import cached_model
@@ -63,12 +64,12 @@ def added_to(words, page):
 
 
 @pytest.fixture
-def desk(tmp_path, monkeypatch, warm_host):
-    def open_fleet(config):
+def desk(tmp_path, monkeypatch, warm_spawner):
+    def open_launcher(config):
         workers = (config.cluster.worker_range or (1,))[0]
-        return SpawnedFleet(config, [local_seat("cpu", rank, workers) for rank in range(workers)], warm_host)
+        return PoolLauncher(config, "cpu", local_pool("cpu", workers), lambda node: warm_spawner)
 
-    monkeypatch.setattr(api, "open_fleet", open_fleet)
+    monkeypatch.setattr(api, "open_launcher", open_launcher)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.delenv("RAYNPU_STORAGE")

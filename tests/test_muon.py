@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from raynpu import InputError
-from raynpu.config.schema import MuonConfig
+from raynpu.config.optimization import MuonConfig
 from raynpu.optim.muon import Muon, orthogonalized
 from tests.runs import ENGINES, TINY_LM, TOY, largest_difference
 from tests.test_engines import plain_loop

@@ -8,7 +8,8 @@ from raynpu import RunFailed
 from raynpu.data.order import sample_at
 from tests.runs import ENGINES, TOY, largest_difference
 
-BASE = [TOY, {"checkpoint": {"every": 3, "background": False}, "model.dropout": 0.2}]
+# Without snapshots, so that the step which a run resumes from does not depend on the machine's speed.
+BASE = [TOY, {"checkpoint": {"every": 3, "background": False}, "model.dropout": 0.2, "recovery.snapshot_every": 0}]
 
 
 def faults(*given):
@@ -130,8 +131,8 @@ def test_the_spike_guard_rolls_back_and_a_resume_repeats_it(train):
 
 
 def test_the_wait_for_workers_is_visible_and_has_a_deadline(train):
-    fleet, said = train.fleet(train.config(TOY, "cluster.wait_timeout_s=0.3")), []
-    fleet.shortage = lambda: "The job needs 8 NPU."
+    launcher, said = train.launcher(train.config(TOY, "cluster.wait_timeout_s=0.3")), []
+    launcher.arrange, launcher.shortage = lambda: None, lambda: "The job needs 8 NPU."
     with pytest.raises(RunFailed, match=r"cluster\.wait_timeout_s=0\.3 s\. The job needs 8 NPU"):
-        fleet.await_seats(said.append, lambda: False)
+        launcher.await_ranks(said.append, lambda: False)
     assert len(said) == 1 and "Waiting for workers" in said[0]

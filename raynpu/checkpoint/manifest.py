@@ -13,12 +13,15 @@ from pydantic import (
     model_validator,
 )
 
+from raynpu.checkpoint.index import Index, Run
 from raynpu.errors import InputError, RaynpuError
 from raynpu.storage import Location
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
-# A 7B model on 1,024 ranks takes some 20 MB.
+# Up to this many pieces are listed one by one, which is version 1 and is the simplest for other tools to read.
+MOST_PIECES_TO_LIST = 20_000
+# In version 1, a 7B model on 1,024 ranks takes some 20 MB.
 MOST_MANIFEST_BYTES = 1 << 29
 DType = Literal["F32", "F64", "I64", "I32", "I16", "I8", "U8", "BOOL"]
 
@@ -40,10 +43,17 @@ class ShardFile(Record):
 class StoredTensor(Record):
     shape: tuple[NonNegativeInt, ...]
     dtype: DType
-    # Each is (index into `files`, start, stop), in the tensor's row-major elements.
-    pieces: list[tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt]]
+    # Each is (index into `files`, start, stop), in the tensor's row-major elements, or from version 2 a whole `Run`.
+    pieces: list[
+        tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt]
+        | tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt, PositiveInt, PositiveInt]
+    ]
     # Above 1, the elements are those of so many equal blocks of a matrix's columns, one block after the other.
     column_blocks: PositiveInt = 1
+
+    @property
+    def runs(self) -> list[Run]:
+        return [Run(*piece) for piece in self.pieces]
 
 
 class Progress(Record):
@@ -85,16 +95,30 @@ class Manifest(Record):
             if tensor.column_blocks > 1 and (len(tensor.shape) != 2 or tensor.shape[1] % tensor.column_blocks):
                 raise ValueError(f"the columns of {name} do not form its blocks")
             reached = 0
-            for file, start, stop in sorted(tensor.pieces, key=lambda piece: piece[1]):
-                if start != reached or stop <= start or file >= len(self.files):
+            for run in sorted(tensor.runs, key=lambda run: run.start):
+                is_even = run.length > 0 and run.start + run.length * run.pieces == run.stop
+                if run.start != reached or not is_even or run.last_file >= len(self.files):
                     raise ValueError(f"the pieces of {name} do not fit together")
-                reached = stop
+                reached = run.stop
             if reached != math.prod(tensor.shape):
                 raise ValueError(f"a piece of {name} is missing")
         return self
 
     def weights(self) -> dict[str, StoredTensor]:
         return {name.removeprefix("model/"): t for name, t in self.tensors.items() if name.startswith("model/")}
+
+
+def build_manifest(index: Index, files: list[ShardFile], **facts: Any) -> Manifest:
+    """`files` are in rank order, and `facts` are the manifest's other fields."""
+    is_small = sum(run.pieces for entry in index.values() for run in entry.runs) <= MOST_PIECES_TO_LIST
+    tensors = {}
+    for name, (shape, dtype, column_blocks, runs) in index.items():
+        pieces: list[Any] = runs
+        if is_small:
+            pieces = [piece for run in runs for piece in run.within(run.start, run.stop)]
+        tensors[name] = {"shape": shape, "dtype": dtype, "column_blocks": column_blocks, "pieces": pieces}
+    version = 1 if is_small else FORMAT_VERSION
+    return Manifest.model_validate({"format_version": version, "files": files, "tensors": tensors, **facts})
 
 
 def read_manifest(folder: Location) -> Manifest:
@@ -105,17 +129,22 @@ def read_manifest(folder: Location) -> Manifest:
     if (size := sizes[MANIFEST]) is None or size > MOST_MANIFEST_BYTES:
         limit = f"{MOST_MANIFEST_BYTES >> 20} MiB"
         raise DamagedCheckpoint(f"{folder} is damaged: its {MANIFEST} is no file of at most {limit}")
-    try:
-        content = (folder / MANIFEST).read_json()
-        version = content["format_version"]
-        if version > FORMAT_VERSION:
-            raise InputError(f"{folder} has format version {version}, from a newer raynpu. Upgrade raynpu to open it.")
-        manifest = Manifest.model_validate(content)
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
-        reason = error.errors()[0]["msg"] if isinstance(error, ValidationError) else repr(error)
-        raise DamagedCheckpoint(f"{folder} is damaged: its {MANIFEST} is unreadable ({reason})") from None
+    manifest = parse_manifest(folder)
     for file in manifest.files:
         if sizes.get(file.name) != file.size:
             state = f"has {sizes[file.name]} bytes instead of {file.size}" if file.name in sizes else "is missing"
             raise DamagedCheckpoint(f"{folder} is damaged: {file.name} {state}")
     return manifest
+
+
+def parse_manifest(folder: Location) -> Manifest:
+    """For a rank. The driver has listed the folder, which would cost a look at every other rank's shard."""
+    try:
+        content = (folder / MANIFEST).read_json()
+        version = content["format_version"]
+        if version > FORMAT_VERSION:
+            raise InputError(f"{folder} has format version {version}, from a newer raynpu. Upgrade raynpu to open it.")
+        return Manifest.model_validate(content)
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        reason = error.errors()[0]["msg"] if isinstance(error, ValidationError) else repr(error)
+        raise DamagedCheckpoint(f"{folder} is damaged: its {MANIFEST} is unreadable ({reason})") from None

@@ -7,9 +7,9 @@ the snapshot itself, on any filesystem, without holding the GIL.
 import json
 import struct
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import closing
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import xxhash
@@ -31,40 +31,62 @@ DTYPES: dict[DType, torch.dtype] = {
 }
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _BLOCK_BYTES = 1 << 24
+# A process may commonly have 1,024 open, and a checkpoint may have as many shards.
+_MOST_OPEN_FILES = 256
 
 
-def write_shard(target: Location, tensors: dict[str, torch.Tensor]) -> ShardFile:
+class ShardFolder(Protocol):
+    """A checkpoint's folder, or a snapshot in the nodes' memory."""
+
+    def open_entry(self, name: str) -> Any: ...
+
+
+def shard_blocks(tensors: dict[str, torch.Tensor]) -> Iterator[memoryview]:
+    """The bytes of a shard of these flat host tensors."""
+    # The widest types go first, so that every tensor in the file is aligned.
+    ordered = sorted((item for item in tensors.items() if item[1].numel()), key=lambda item: -item[1].itemsize)
     header, size = {}, 0
-    for name, tensor in tensors.items():
+    for name, tensor in ordered:
         offsets = [size, size := size + tensor.nbytes]
         header[name] = {"dtype": DTYPE_NAMES[tensor.dtype], "shape": [tensor.numel()], "data_offsets": offsets}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
-    checksum = xxhash.xxh3_64()
+    yield memoryview(struct.pack("<Q", len(text)) + text)
+    for part in (_bytes_of(tensor) for _, tensor in ordered):
+        for start in range(0, len(part), _BLOCK_BYTES):
+            yield part[start : start + _BLOCK_BYTES]
 
-    def blocks() -> Iterator[Any]:
-        for part in (memoryview(struct.pack("<Q", len(text)) + text), *map(_bytes_of, tensors.values())):
-            for start in range(0, len(part), _BLOCK_BYTES):
-                checksum.update(block := part[start : start + _BLOCK_BYTES])
-                yield block
+
+def write_shard(target: Location, tensors: dict[str, torch.Tensor]) -> ShardFile:
+    checksum, sizes = xxhash.xxh3_64(), []
+
+    def blocks() -> Iterator[memoryview]:
+        for block in shard_blocks(tensors):
+            checksum.update(block)
+            sizes.append(len(block))
+            yield block
 
     target.write(blocks())
-    return ShardFile(name=target.name, size=8 + len(text) + size, xxh3_64=checksum.hexdigest())
+    return ShardFile(name=target.name, size=sum(sizes), xxh3_64=checksum.hexdigest())
+
+
+def checksum_of(file: Any) -> str:
+    checksum = xxhash.xxh3_64()
+    while block := file.read(_BLOCK_BYTES):
+        checksum.update(block)
+    return checksum.hexdigest()
 
 
 def verify_shards(folder: Location, files: Iterable[ShardFile]) -> None:
     for shard in files:
-        checksum = xxhash.xxh3_64()
-        with (folder / shard.name).open() as file:
-            while block := file.read(_BLOCK_BYTES):
-                checksum.update(block)
-        if checksum.hexdigest() != shard.xxh3_64:
-            raise DamagedCheckpoint(f"{folder} is damaged: {shard.name} does not match its checksum")
+        with folder.open_entry(shard.name) as file:
+            if checksum_of(file) != shard.xxh3_64:
+                raise DamagedCheckpoint(f"{folder} is damaged: {shard.name} does not match its checksum")
 
 
-def fill(pieces: Iterable[Piece], folder: Location, manifest: Manifest) -> None:
+def fill(pieces: Iterable[Piece], folder: ShardFolder, manifest: Manifest) -> None:
     """Overwrite each piece with its stored values. Only the rows that the pieces touch are read."""
-    with _Reader(folder, manifest) as reader:
+    with closing(_Reader(folder, manifest)) as reader:
         for piece in (piece for piece in pieces if piece.data.numel()):
             stored = manifest.tensors[piece.name]
             if stored.column_blocks == piece.column_blocks:
@@ -79,31 +101,40 @@ def fill(pieces: Iterable[Piece], folder: Location, manifest: Manifest) -> None:
             )
 
 
-class _Reader(ExitStack):
-    def __init__(self, folder: Location, manifest: Manifest) -> None:
-        super().__init__()
+class _Reader:
+    def __init__(self, folder: ShardFolder, manifest: Manifest) -> None:
         self._folder, self._manifest = folder, manifest
-        self._opened: dict[str, tuple[Any, dict[str, Any], int]] = {}
+        self._opened: dict[str, Any] = {}
+        # For each shard, where each tensor's bytes begin.
+        self._offsets: dict[str, dict[str, int]] = {}
 
     def read(self, name: str, first: int, count: int) -> torch.Tensor:
         stored = self._manifest.tensors[name]
         values = torch.empty(count, dtype=DTYPES[stored.dtype])
-        for index, start, stop in stored.pieces:
+        for index, start, stop in (piece for run in stored.runs for piece in run.within(first, first + count)):
             low, high, shard = max(start, first), min(stop, first + count), self._manifest.files[index].name
-            if low < high:
-                file, header, body = self._open(shard)
-                file.seek(body + header[name]["data_offsets"][0] + (low - start) * values.itemsize)
-                target = _bytes_of(values[low - first : high - first])
-                if file.readinto(target) != len(target):
-                    raise DamagedCheckpoint(f"{self._folder} is damaged: {shard} ends too early")
+            file = self._open(shard)
+            file.seek(self._offsets[shard][name] + (low - start) * values.itemsize)
+            target = _bytes_of(values[low - first : high - first])
+            if file.readinto(target) != len(target):
+                raise DamagedCheckpoint(f"{self._folder} is damaged: {shard} ends too early")
         return values
 
-    def _open(self, shard: str) -> tuple[Any, dict[str, Any], int]:
+    def close(self) -> None:
+        while self._opened:
+            self._opened.popitem()[1].close()
+
+    def _open(self, shard: str) -> Any:
         if shard not in self._opened:
-            file = self.enter_context((self._folder / shard).open())
+            if len(self._opened) >= _MOST_OPEN_FILES:
+                self._opened.popitem()[1].close()
+            self._opened[shard] = self._folder.open_entry(shard)
+        file = self._opened[shard]
+        if shard not in self._offsets:
             (length,) = struct.unpack("<Q", file.read(8))
-            self._opened[shard] = file, json.loads(file.read(length)), 8 + length
-        return self._opened[shard]
+            header = json.loads(file.read(length))
+            self._offsets[shard] = {name: 8 + length + entry["data_offsets"][0] for name, entry in header.items()}
+        return file
 
 
 def fill_with_weights(pieces: list[Piece], folder: Location, manifest: Manifest) -> None:

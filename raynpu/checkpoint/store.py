@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import PositiveInt, TypeAdapter, ValidationError
 
-from raynpu.checkpoint.manifest import MANIFEST, DamagedCheckpoint, Manifest, ShardFile, StoredTensor, read_manifest
+from raynpu.checkpoint.manifest import MANIFEST, DamagedCheckpoint, Manifest, read_manifest
 from raynpu.errors import InputError
 from raynpu.rules import Holdings, Saved
 from raynpu.storage import Location
@@ -20,6 +20,11 @@ STEP_LIST = TypeAdapter(list[PositiveInt])
 
 def checkpoint_folder(run: Location, step: int) -> Location:
     return run / "checkpoints" / f"step-{step:08d}"
+
+
+def shard_name(rank: int, tag: str) -> str:
+    """The `tag` is an attempt's, so that no two attempts write the same file."""
+    return f"rank{rank:05d}-{tag}.safetensors"
 
 
 class CheckpointStore:
@@ -93,17 +98,8 @@ class CheckpointStore:
             (self._run / _PINS).write_json(sorted(pins), indent=None)
             self._written_pins = pins
 
-    def commit(self, shards: list[dict[str, Any]], **facts: Any) -> Manifest:
-        """Write the manifest for the shards that the ranks reported, in rank order."""
-        tensors: dict[str, StoredTensor] = {}
-        for file, shard in enumerate(shards):
-            for name, (shape, dtype, start, count, blocks) in shard["index"].items():
-                tensor = tensors.setdefault(
-                    name, StoredTensor(shape=shape, dtype=dtype, pieces=[], column_blocks=blocks)
-                )
-                if count:
-                    tensor.pieces.append((file, start, start + count))
-        manifest = Manifest(files=[ShardFile(**shard["file"]) for shard in shards], tensors=tensors, **facts)
+    def commit(self, manifest: Manifest) -> None:
+        """Write the manifest, which makes the shards that it lists a checkpoint."""
         folder = self.folder(manifest.step)
         sizes = folder.sizes()
         for shard_file in manifest.files:
@@ -118,7 +114,6 @@ class CheckpointStore:
             if _SHARD.fullmatch(name):
                 with suppress(OSError):
                     (folder / name).delete()
-        return manifest
 
     def delete(self, step: int) -> None:
         # The manifest goes first, so that a deletion cut short leaves no checkpoint that looks whole.
@@ -135,10 +130,10 @@ class CheckpointStore:
             (self.folder(step) / name).delete()
 
     def discard(self, step: int, tag: str) -> None:
-        """Remove what a failed save wrote. A damaged checkpoint of that step stays."""
+        """Remove what a failed save wrote. Another checkpoint of that step stays, even if it is damaged."""
         folder = self.folder(step)
         entries = folder.sizes()
-        if MANIFEST in entries and step not in self.held.damaged:
+        if MANIFEST in entries and step not in self.held.damaged and f"-{tag}." in self.manifest(step).files[0].name:
             return
         own = [name for name in entries if f"-{tag}." in name]
         for target in [folder] if len(own) == len(entries) else [folder / name for name in own]:

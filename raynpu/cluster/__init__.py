@@ -1,1 +1,1 @@
-"""Gets devices, starts ranks on them and watches them. Only the `ray_*` modules import Ray."""
+"""Gets devices, starts ranks on them and watches them. Only the `ray` folder imports Ray."""

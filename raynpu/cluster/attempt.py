@@ -5,79 +5,72 @@ from __future__ import annotations
 import signal
 import time
 import uuid
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any
 
 from raynpu.accelerators.npu import rank_table
-from raynpu.cluster.fleet import Departure, Fleet
+from raynpu.cluster.failure import Failure
+from raynpu.cluster.launcher import Launcher
 from raynpu.cluster.placement import check_tensor_groups
 from raynpu.cluster.watchdog import Hang, Stragglers, Watchdog
-from raynpu.distributed.seat import Seat
-from raynpu.errors import InputError, RaynpuError, RunFailed
+from raynpu.distributed.rank_info import Place, RankInfo
+from raynpu.errors import InputError
+from raynpu.training import messages
 from raynpu.training.job import Job
-from raynpu.training.link import Message
+from raynpu.training.messages import Cause, Message
 
-_KILL_TIMEOUT_S = 10
-
-
-@dataclass(frozen=True)
-class Failure:
-    # "input", "memory", "error", "killed", "hang", "lost", or "peer" for the effect of another rank's failure.
-    cause: str
-    text: str
-    seat: Seat | None = None
-    step: int = 0
-    detail: str = ""
-    # Whether a restart would only meet it again.
-    repeats: bool = False
-
-    def __str__(self) -> str:
-        if self.seat is None or self.cause == "input" or (self.repeats and not self.detail):
-            return f"{self.text}\n{self.detail}".strip()
-        when = f"at step {self.step}" if self.step else "while starting"
-        what = "is stuck" if self.cause == "hang" else "failed"
-        return f"Worker {self.seat} {what} {when}: {self.text}\n{self.detail}".strip()
-
-    def as_error(self) -> RaynpuError:
-        return (InputError if self.cause == "input" and self.step <= 1 else RunFailed)(str(self))
+OnMessage = Callable[[RankInfo, Message], None]
 
 
 class Attempt:
-    def __init__(self, fleet: Fleet, seats: list[Seat], job: Job) -> None:
-        check_tensor_groups(seats, fleet.config.engine.tensor_parallel)
-        self._fleet, self.seats, self._job = fleet, seats, job
-        self._id = uuid.uuid4().hex
-        self._recovery = fleet.config.recovery
-        self._watchdog, self._stragglers = Watchdog(len(seats), self._recovery), Stragglers()
-        self._arrivals: dict[int, Message] = {}
+    def __init__(self, launcher: Launcher, ranks: list[RankInfo], job: Job, keeps_standby: bool = False) -> None:
+        check_tensor_groups(ranks, launcher.config.engine.tensor_parallel)
+        self._launcher, self.ranks, self._job = launcher, ranks, job
+        self._id = uuid.uuid4().hex[:12]
+        self._nodes = {info.node for info in ranks}
+        self._recovery = launcher.config.recovery
+        self._watchdog, self._stragglers = Watchdog(len(ranks), self._recovery), Stragglers()
+        self._needs_standby = keeps_standby
         self._exited: set[int] = set()
         self._failures: list[Failure] = []
         self._stop_deadline: float | None = None
         self._kill_deadline: float | None = None
         self._has_work_to_save = self._hang_reported = False
-        # Each rank's last word, if it ended well.
-        self.outcomes: dict[int, Message] = {}
+        self.arrivals: dict[int, messages.Arrived] = {}
+        # What each rank returned, if it ended well.
+        self.outcomes: dict[int, dict[str, Any]] = {}
+        # Of each rank that raised an error or was killed on order.
+        self._stacks: dict[int, str] = {}
 
     @property
     def failure(self) -> Failure | None:
-        """The first failure that is not merely a broken connection to the rank that failed."""
-        if len(self.outcomes) == len(self.seats):
+        """Proof against devices, or else the first failure that is not merely a broken connection to another rank."""
+        if len(self.outcomes) == len(self.ranks) or not self._failures:
             return None
-        return min(self._failures, key=lambda failure: failure.cause == "peer", default=None)
+        proofs = [failure for failure in self._failures if failure.cause == "device"]
+        first = min(proofs or self._failures, key=lambda failure: failure.cause == "peer")
+        suspects = first.suspects.union(*(proof.suspects for proof in proofs))
+        if first.rank is None:
+            return replace(first, suspects=suspects)
+        arrival = self.arrivals.get(first.rank.rank)
+        detail = self.stacks.get(first.rank.rank, "") if first.is_hang else first.detail
+        return replace(first, suspects=suspects, detail=detail, cann_log=arrival.cann_log if arrival else None)
 
-    def run(self, on_message: Callable[[Message], None], should_stop: Callable[[], bool]) -> None:
-        job = asdict(self._job)
-        self._fleet.start([{"order": "start", "attempt": self._id, "job": job, "seat": asdict(s)} for s in self.seats])
+    @property
+    def stacks(self) -> dict[int, str]:
+        return self._watchdog.stacks | self._stacks
+
+    def run(self, on_message: OnMessage, should_stop: Callable[[], bool]) -> None:
+        self._launcher.start(self._id, self._job, self.ranks)
         ticked = compared = time.monotonic()
-        while len(self._exited) < len(self.seats):
-            for message in self._fleet.poll(0.2):
-                if message.get("attempt") == self._id:
-                    self._handle(message, on_message)
-            now, departure = time.monotonic(), self._fleet.departure
-            if departure and not departure.planned:
-                self._failures.append(Failure("lost", departure.reason, step=self._watchdog.beats[0]["step"]))
-                return
-            if should_stop() or departure:
+        while len(self._exited) < len(self.ranks):
+            for attempt, rank, message in self._launcher.poll(0.2):
+                if attempt == self._id:
+                    self._handle(self.ranks[rank], message, on_message)
+            now, change = time.monotonic(), self._launcher.change
+            self._note_losses()
+            if should_stop() or change:
                 self._stop(now)
             if self._kill_deadline is not None:
                 if now > self._kill_deadline:
@@ -87,96 +80,135 @@ class Attempt:
                 self._on_hang(hang, on_message)
             elif now - compared > 0.5:
                 compared = now
-                for rank, ratio in self._stragglers.check(self._watchdog.beats):
-                    on_message({"kind": "straggler", "rank": rank, "ratio": ratio})
+                for rank, slowest in self._stragglers.check(self._watchdog.beats):
+                    on_message(self.ranks[rank], slowest)
             ticked = now
 
     def abandon(self) -> None:
         """End the ranks without a save."""
         self._kill()
 
-    def _handle(self, message: Message, on_message: Callable[[Message], None]) -> None:
-        rank = message["rank"]
-        match message["kind"]:
-            case "beat":
-                self._watchdog.hear(message)
-            case "frozen":
-                self._watchdog.set_frozen(rank, message["frozen"])
-            case "arrived":
-                self._arrivals[rank] = message
-                if len(self._arrivals) == len(self.seats):
+    def _handle(self, info: RankInfo, message: Message, on_message: OnMessage) -> None:
+        match message:
+            case messages.Beat():
+                self._watchdog.hear(info.rank, message)
+            case messages.Frozen():
+                self._watchdog.set_frozen(info.rank, message.frozen)
+            case messages.Arrived():
+                self.arrivals[info.rank] = message
+                if len(self.arrivals) == len(self.ranks):
                     self._introduce()
-            case "done":
-                self.outcomes[rank] = message
-            case "failed":
-                fields = {name: message[name] for name in message.keys() - {"kind", "attempt", "rank"}}
-                self._fail(Failure(seat=self.seats[rank], **fields))
-            case "exited":
-                self._on_exit(rank, message)
-            case kind:
-                self._has_work_to_save |= kind == "training"
-                on_message(message)
+            case messages.Done():
+                self.outcomes[info.rank] = message.outcome
+            case messages.Failed():
+                self._stacks[info.rank] = f"{message.detail}{message.text}"
+                suspects = self._places(message.suspects or [info.rank])
+                self._fail(
+                    Failure(message.cause, message.text, info, message.step, message.detail, message.repeats, suspects)
+                )
+            case messages.Exited():
+                self._on_exit(info, message)
+            case _:
+                self._has_work_to_save |= isinstance(message, messages.Training)
+                # Not earlier, since their imports would hold up the first step.
+                if self._needs_standby and isinstance(message, messages.Stepped):
+                    self._needs_standby = False
+                    self._launcher.send(messages.StandBy(), self._nodes)
+                on_message(info, message)
 
     def _introduce(self) -> None:
-        first, path, table = self._arrivals[0], self._fleet.config.cluster.rank_table, None
-        if path and self.seats[0].device == "npu":
-            arrivals = [self._arrivals[seat.rank] for seat in self.seats]
-            slots = [(s.address, a["host_name"], a["physical_id"]) for s, a in zip(self.seats, arrivals, strict=True)]
+        first, path, table = self.arrivals[0], self._launcher.config.cluster.rank_table, None
+        if path and self.ranks[0].device == "npu":
+            arrivals = [self.arrivals[info.rank] for info in self.ranks]
+            slots = [(info.address, a.host_name, a.physical_id) for info, a in zip(self.ranks, arrivals, strict=True)]
             try:
                 table = rank_table.align(rank_table.load(path), slots).to_json()
             except InputError as error:
                 self._fail(Failure("input", f"cluster.rank_table={path}: {error}", repeats=True))
                 return
-        meeting = {"address": self.seats[0].address, "port": first["port"], "first_device": first["physical_id"]}
-        self._fleet.tell({"order": "meet", "rank_table": table, **meeting})
+        assert first.port is not None
+        address = self.ranks[0].address
+        meeting = messages.Meet(address=address, port=first.port, first_device=first.physical_id, rank_table=table)
+        self._launcher.send(meeting, self._nodes)
 
-    def _on_exit(self, rank: int, message: Message) -> None:
-        self._exited.add(rank)
-        self._watchdog.set_ended(rank)
-        seat, code = self.seats[rank], message["code"]
-        step = message.get("step") or self._watchdog.beats[rank]["step"]
-        if message["stack"]:
-            latest = {"step": step, "detail": message["stack"]}
-            self._failures = [replace(f, **latest) if f.seat == seat else f for f in self._failures]
-        if not message["on_order"] and rank not in self.outcomes and all(f.seat != seat for f in self._failures):
+    def _on_exit(self, info: RankInfo, exited: messages.Exited) -> None:
+        self._exited.add(info.rank)
+        self._watchdog.set_ended(info.rank)
+        code, step = exited.code, exited.step or self._watchdog.beats[info.rank].step
+        if exited.stack:
+            self._stacks.setdefault(info.rank, exited.stack)
+            self._failures = [replace(f, step=step) if f.rank is info else f for f in self._failures]
+        if not exited.on_order and info.rank not in self.outcomes and all(f.rank is not info for f in self._failures):
             how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"ended with status {code}"
-            hint = " The kernel does that when the node runs out of memory." if code == -signal.SIGKILL else ""
-            self._fail(Failure("killed", f"its process {how}.{hint}", seat, step))
+            by_signal = code == -signal.SIGKILL
+            hint = " The kernel does that when the node runs out of memory." if by_signal else ""
+            text, suspects = f"its process {how}.{hint}", self._places([info.rank])
+            self._fail(Failure("killed", text, info, step, suspects=suspects, from_outside=by_signal))
 
-    def _on_hang(self, hang: Hang, on_message: Callable[[Message], None]) -> None:
-        seat, beat, others = self.seats[hang.ranks[0]], hang.beat, hang.ranks[1:]
-        sign = "heartbeat" if hang.silent else f"progress in {beat['phase']}"
+    def _note_losses(self) -> None:
+        change, step = self._launcher.change, self._watchdog.beats[0].step
+        for node in self._nodes & self._launcher.lost_nodes.keys():
+            self._nodes.remove(node)
+            own = [info for info in self.ranks if info.node == node]
+            self._exited.update(info.rank for info in own)
+            text = f"its node was lost: {self._launcher.lost_nodes[node]}"
+            # Ranks that died with it may have been reported first.
+            self._failures = [f for f in self._failures if not (f.from_outside and f.rank in own)]
+            self._fail(Failure("lost", text, own[0], step))
+        if change and not change.planned and self._kill_deadline is None:
+            self._fail(Failure("lost", change.reason, step=step))
+
+    def _on_hang(self, hang: Hang, on_message: OnMessage) -> None:
+        info, beat, others = self.ranks[hang.ranks[0]], hang.beat, hang.ranks[1:]
+        on_device = beat.patience == "device" and not hang.frozen
+        sign = "heartbeat" if hang.silent and not on_device else f"progress in {beat.phase}"
         text = f"no {sign} for {hang.seconds:.0f} s."
         if others:
             text += f" The same goes for ranks {', '.join(map(str, others[:16]))}{', ...' if len(others) > 16 else ''}."
-        failure = Failure("hang", text, seat, beat["step"], beat["stack"] or "")
-        if self._fleet.restarts or len(self.seats) > 1:
-            self._fail(failure, dump=hang.ranks[:1] if hang.silent else [])
+        is_proof = on_device and beat.phase == messages.OPENING and self._is_local_fault(hang.ranks)
+        cause: Cause = "device" if is_proof else "hang"
+        suspects = self._places(hang.ranks)
+        failure = Failure(cause, text, info, beat.step, suspects=suspects, from_outside=hang.frozen, is_hang=True)
+        if self._launcher.restarts or len(self.ranks) > 1:
+            self._fail(failure)
         elif not self._hang_reported:
             # The only rank shares the driver's process, where it may be paused in a debugger.
             self._hang_reported = True
-            on_message({"kind": "warning", "rank": 0, "text": str(failure)})
+            on_message(info, messages.Warned(text=str(replace(failure, detail=self.stacks.get(0, "")))))
 
     def _stop(self, now: float) -> None:
         if not self._has_work_to_save:
             self._kill()
         elif self._stop_deadline is None:
             self._stop_deadline = now + self._recovery.stop_timeout_s
-            self._fleet.tell({"order": "stop"})
+            self._launcher.send(messages.Stop(), self._nodes)
         elif now > self._stop_deadline and self._kill_deadline is None:
             limit = self._recovery.stop_timeout_s
             self._fail(Failure("hang", f"The workers did not save within recovery.stop_timeout_s={limit:g} s."))
 
-    def _fail(self, failure: Failure, dump: list[int] | None = None) -> None:
+    def _fail(self, failure: Failure) -> None:
         self._failures.append(failure)
-        self._kill(dump)
+        self._kill()
 
-    def _kill(self, dump: list[int] | None = None) -> None:
+    def _kill(self) -> None:
         if self._kill_deadline is None:
-            self._kill_deadline = time.monotonic() + _KILL_TIMEOUT_S
-            self._fleet.tell({"order": "kill", "dump": dump or []})
+            # A process ends only once its device's driver has let it go.
+            self._kill_deadline = time.monotonic() + self._recovery.device_timeout_s
+            self._launcher.send(messages.Kill(), self._nodes)
 
     def _give_up(self) -> None:
-        seat = next(seat for seat in self.seats if seat.rank not in self._exited)
-        self._failures.append(Failure("lost", f"Worker {seat} does not answer; its node may be lost."))
-        self._fleet.departure = Departure(planned=False, reason=self._failures[-1].text)
+        left = [info for info in self.ranks if info.rank not in self._exited]
+        answered = {info.node for info in self.ranks if info.rank in self._exited}
+        suspects = frozenset(info.place if info.node in answered else Place(info.node) for info in left)
+        text = f"Worker {left[0]} has not ended {self._recovery.device_timeout_s:g} s after it was killed."
+        is_proof = self._is_local_fault([info.rank for info in left])
+        self._failures.append(Failure("device" if is_proof else "lost", text, suspects=suspects))
+        for node in self._nodes - answered:
+            self._launcher.drop_node(node, "it does not answer")
+
+    def _is_local_fault(self, ranks: list[int]) -> bool:
+        """What strikes most of several ranks at once lies in the software, the storage or the network."""
+        return 2 * len(ranks) <= len(self.ranks) + 1
+
+    def _places(self, ranks: Iterable[int]) -> frozenset[Place]:
+        return frozenset(self.ranks[rank].place for rank in ranks)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ipaddress
 import itertools
 import json
 import os
@@ -16,12 +17,15 @@ from datetime import timedelta
 from multiprocessing.connection import Client, Listener
 from typing import Any
 
-from raynpu.cluster.local import InProcessFleet, local_devices, local_seat, serve_attempts
+from raynpu.cluster.in_process import InProcessLauncher, serve_attempts
+from raynpu.cluster.local import local_devices, local_rank_info
+from raynpu.cluster.ray.address import will_embed
 from raynpu.config.environment import scoped_environment
 from raynpu.config.schema import Config
-from raynpu.distributed.seat import Seat
+from raynpu.distributed.rank_info import RankInfo
 from raynpu.errors import InputError, RunFailed
-from raynpu.training.link import Link, receive, send, stop_signals
+from raynpu.snapshots.segments import clear_abandoned
+from raynpu.training.channel import DriverChannel, stop_signals
 
 _jobs_in_this_process = itertools.count()
 
@@ -47,25 +51,25 @@ def launch() -> Launch | None:
     return None
 
 
-class ExternalFleet(InProcessFleet):
+class ExternalLauncher(InProcessLauncher):
     def __init__(self, config: Config[Any, Any]) -> None:
-        seat, self._store = _join(config)
+        info, self._store = _join(config)
         secret = secrets.token_bytes(32)
-        with Listener((seat.address, 0), authkey=secret, backlog=seat.size) as listener:
+        with Listener((info.address, 0), authkey=secret, backlog=info.size) as listener:
             self._store.set("driver", json.dumps([listener.address, secret.hex()]))
             listener._listener._socket.settimeout(config.recovery.slow_phase_timeout_s)  # type: ignore[attr-defined]
             try:
-                followers = [listener.accept() for _ in range(seat.size - 1)]
+                followers = [listener.accept() for _ in range(info.size - 1)]
             except TimeoutError:
-                raise RunFailed(f"Not all {seat.size} ranks joined rank 0. The others' output says why.") from None
-        others = {connection: Seat(**receive(connection)) for connection in followers}
-        seats = sorted([seat, *others.values()], key=lambda seat: seat.rank)
-        nodes = [seat.node for seat in seats]
+                raise RunFailed(f"Not all {info.size} ranks joined rank 0. The others' output says why.") from None
+        others = {connection: RankInfo(**json.loads(connection.recv_bytes())) for connection in followers}
+        ranks = sorted([info, *others.values()], key=lambda info: info.rank)
+        nodes = [info.node for info in ranks]
         order = list(dict.fromkeys(nodes))
         super().__init__(
-            config, [replace(s, local_size=nodes.count(s.node), node_rank=order.index(s.node)) for s in seats]
+            config, [replace(s, local_size=nodes.count(s.node), node_rank=order.index(s.node)) for s in ranks]
         )
-        self._ranks |= {connection: other.rank for connection, other in others.items()}
+        self._connections |= {connection: other.rank for connection, other in others.items()}
 
 
 def follow_unless_first(config: Config[Any, Any]) -> None:
@@ -74,18 +78,21 @@ def follow_unless_first(config: Config[Any, Any]) -> None:
     if place is None or (place.rank == 0 and config.cluster.launcher == "local"):
         return
     if config.cluster.launcher == "ray":
-        if place.size == 1:
+        # `ray symmetric-run` under srun starts Ray on every node, and the job on the head alone.
+        if place.size == 1 or (not os.environ.get("RANK") and not will_embed(config.cluster)):
             return
         raise InputError(f"This process is one of {place.size} ranks of torchrun or Slurm. Set cluster.launcher=local.")
-    seat, store = _join(config)
+    if place.local_rank == 0:
+        clear_abandoned()
+    info, store = _join(config)
     address, secret = json.loads(store.get("driver"))
     connection = Client(tuple(address), authkey=bytes.fromhex(secret))
-    send(connection, asdict(seat))
+    connection.send_bytes(json.dumps(asdict(info)).encode())
     ended: queue.SimpleQueue[int] = queue.SimpleQueue()
-    link = Link(connection, on_exit=ended.put)
+    channel = DriverChannel(connection, on_exit=ended.put)
     for number in stop_signals():
-        signal.signal(number, lambda *_: setattr(link, "stop_requested", True))
-    rank = threading.Thread(target=serve_attempts, args=[link], name="raynpu-rank", daemon=True)
+        signal.signal(number, lambda *_: setattr(channel, "stop_requested", True))
+    rank = threading.Thread(target=serve_attempts, args=[channel], name="raynpu-rank", daemon=True)
     rank.start()
     status = ended.get()
     rank.join(5)
@@ -95,7 +102,7 @@ def follow_unless_first(config: Config[Any, Any]) -> None:
     raise SystemExit(status)
 
 
-def _join(config: Config[Any, Any]) -> tuple[Seat, Any]:
+def _join(config: Config[Any, Any]) -> tuple[RankInfo, Any]:
     import torch.distributed as dist
 
     place = launch()
@@ -112,10 +119,19 @@ def _join(config: Config[Any, Any]) -> tuple[Seat, Any]:
     device, count = local_devices(config)
     # Slurm can show each task only its own device.
     index = 0 if device != "cpu" and count == 1 and "SLURM_LOCALID" in os.environ else place.local_rank
-    address = _address_towards(master["MASTER_ADDR"])
-    return local_seat(device, index, 1, rank=place.rank, size=place.size, address=address), dist.PrefixStore(
-        prefix, store
-    )
+    store = dist.PrefixStore(prefix, store)
+    address = _own_address(store, place, master["MASTER_ADDR"])
+    return local_rank_info(device, index, 1, rank=place.rank, size=place.size, address=address), store
+
+
+def _own_address(store: Any, place: Launch, master: str) -> str:
+    """On the master's node its name may map to 127.0.1.1, as on Debian. The other nodes know its real address."""
+    address, master_address = _route_to(master)
+    store.set(f"master/{place.rank}", master_address)
+    if not ipaddress.ip_address(address).is_loopback:
+        return address
+    seen = (store.get(f"master/{rank}").decode() for rank in reversed(range(place.size)))
+    return next((other for other in seen if not ipaddress.ip_address(other).is_loopback), address)
 
 
 def _first_slurm_node() -> str:
@@ -127,8 +143,9 @@ def _first_slurm_node() -> str:
     return subprocess.check_output(["scontrol", "show", "hostnames", nodes], text=True).split()[0]
 
 
-def _address_towards(host: str) -> str:
+def _route_to(host: str) -> tuple[str, str]:
+    """This node's address on the way there, and the host's."""
     # Connecting a datagram socket picks a route and sends nothing.
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         probe.connect((host, 9))
-        return str(probe.getsockname()[0])
+        return str(probe.getsockname()[0]), str(probe.getpeername()[0])

@@ -1,46 +1,47 @@
-"""From where Ray put the workers to ranks and device indices."""
+"""From where the workers are to ranks and device indices."""
 
 import math
 from dataclasses import dataclass
 from itertools import groupby
 
 from raynpu.accelerators.kinds import KINDS
-from raynpu.cluster.nodes import node_name
-from raynpu.distributed.seat import Seat
+from raynpu.distributed.rank_info import Place, RankInfo
 from raynpu.errors import InputError
 
 
 @dataclass(frozen=True)
 class Placed:
-    node_id: str
-    host_name: str
+    node: str
     address: str
     cores: int
     device_id: str | None
 
+    @property
+    def place(self) -> Place:
+        return Place(self.node, self.device_id)
 
-def seats_for(workers: list[Placed], device: str) -> list[Seat]:
-    """One seat for each worker, in the workers' order.
+
+def rank_infos(workers: list[Placed], device: str) -> list[RankInfo]:
+    """One for each worker, in the order of the ranks.
 
     Ray shows each NPU worker only its own device, so all would be `npu:0` while DeepSpeed binds LOCAL_RANK. Here the
     workers of a node see the same devices, in the ascending order that torch_npu requires, and ranks follow that order.
     """
-    nodes: dict[str, list[int]] = {}
-    for index, worker in enumerate(workers):
-        nodes.setdefault(worker.node_id, []).append(index)
-    seats: dict[int, Seat] = {}
-    for node_rank, indices in enumerate(nodes.values()):
-        indices.sort(key=lambda index: _numerically(workers[index].device_id or ""))
+    nodes: dict[str, list[Placed]] = {}
+    for worker in workers:
+        nodes.setdefault(worker.node, []).append(worker)
+    ranks: list[RankInfo] = []
+    for node_rank, own in enumerate(nodes.values()):
+        own.sort(key=lambda worker: _numerically(worker.device_id or ""))
         variable = KINDS[device].visible_devices
-        mask = {variable: ",".join(str(workers[index].device_id) for index in indices)} if variable else {}
-        for local_rank, index in enumerate(indices):
-            worker = workers[index]
-            seats[index] = Seat(
-                rank=len(seats),
+        mask = {variable: ",".join(str(worker.device_id) for worker in own)} if variable else {}
+        for local_rank, worker in enumerate(own):
+            info = RankInfo(
+                rank=len(ranks),
                 size=len(workers),
                 local_rank=local_rank,
-                local_size=len(indices),
-                node=node_name(worker.host_name, worker.node_id),
+                local_size=len(own),
+                node=worker.node,
                 node_rank=node_rank,
                 address=worker.address,
                 device=device,
@@ -48,12 +49,18 @@ def seats_for(workers: list[Placed], device: str) -> list[Seat]:
                 device_id=worker.device_id,
                 environment=mask,
             )
-    return [seats[index] for index in range(len(workers))]
+            ranks.append(info)
+    return ranks
 
 
-def check_tensor_groups(seats: list[Seat], degree: int) -> None:
+def node_name(host_name: str, node_id: str) -> str:
+    """Several Ray nodes can share a host name."""
+    return f"{host_name}/{node_id[:8]}"
+
+
+def check_tensor_groups(ranks: list[RankInfo], degree: int) -> None:
     """Neighbouring ranks form a group. They talk in every layer, which is too often to cross a network."""
-    runs = [len(list(ranks)) for _, ranks in groupby(seats, lambda seat: seat.node_rank)]
+    runs = [len(list(own)) for _, own in groupby(ranks, lambda info: info.node_rank)]
     if (common := math.gcd(*runs)) % degree:
         allowed = ", ".join(str(n) for n in range(1, common + 1) if common % n == 0)
         raise InputError(

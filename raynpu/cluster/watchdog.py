@@ -5,7 +5,8 @@ from collections import deque
 from dataclasses import dataclass
 
 from raynpu.config.schema import RecoveryConfig
-from raynpu.training.link import BEAT_S, Message
+from raynpu.training.channel import BEAT_S
+from raynpu.training.messages import Beat, Pace, Slowest
 
 _LEAST_AUTO_LIMIT_S = 60
 
@@ -14,10 +15,12 @@ _LEAST_AUTO_LIMIT_S = 60
 class Hang:
     ranks: list[int]
     seconds: float
-    # Whether those ranks have stopped sending heartbeats, so that their stacks must be taken from outside.
+    # Whether those ranks have stopped sending heartbeats.
     silent: bool
+    # Whether the first one was stopped by a signal, which is no fault of its device.
+    frozen: bool
     # The first one's last heartbeat.
-    beat: Message
+    beat: Beat
 
 
 class Watchdog:
@@ -25,20 +28,27 @@ class Watchdog:
 
     def __init__(self, ranks: int, recovery: RecoveryConfig) -> None:
         self._recovery = recovery
-        first = {"mark": -1, "collectives": 0, "step": 0, "phase": "start-up", "slow": True, "stack": None}
-        self.beats: list[Message] = [first] * ranks
+        self.beats = [Beat(mark=-1)] * ranks
+        # Of the place where each rank is now, if it has sent one.
+        self.stacks: dict[int, str] = {}
         self._heard_at = [0.0] * ranks
-        self._slow, self._frozen, self._ended = set(range(ranks)), set[int](), set[int]()
+        self._slow, self._on_device = set(range(ranks)), set[int]()
+        self._frozen, self._ended = set[int](), set[int]()
         self._step_times: deque[float] = deque(maxlen=20)
         self._clock = self._advanced_at = 0.0
 
-    def hear(self, beat: Message) -> None:
-        rank = beat["rank"]
-        if beat["mark"] != self.beats[rank]["mark"]:
+    def hear(self, rank: int, beat: Beat) -> None:
+        earlier = self.beats[rank]
+        if beat.mark != earlier.mark:
             self._advanced_at = self._clock
-            if rank == 0 and "step_s" in beat:
-                self._step_times.append(beat["step_s"])
-        (self._slow.add if beat["slow"] else self._slow.discard)(rank)
+            self.stacks.pop(rank, None)
+            if rank == 0 and beat.pace:
+                self._step_times.append(beat.pace.last_step_s)
+        if beat.patience != earlier.patience:
+            (self._slow.add if beat.patience == "slow" else self._slow.discard)(rank)
+            (self._on_device.add if beat.patience == "device" else self._on_device.discard)(rank)
+        if beat.stack:
+            self.stacks[rank] = beat.stack
         self.beats[rank], self._heard_at[rank] = beat, self._clock
 
     def set_frozen(self, rank: int, frozen: bool) -> None:
@@ -50,16 +60,21 @@ class Watchdog:
     def tick(self, seconds: float) -> Hang | None:
         self._clock += min(seconds, 1.0)
         stalled = self._clock - self._advanced_at
-        running = [rank for rank in range(len(self.beats)) if rank not in self._ended] if stalled > 1 else []
-        if not running or stalled <= self._limit():
+        if stalled <= max(self._limit(), 1):
             return None
-        silent = [
-            r for r in running if r in self._frozen or self._clock - self._heard_at[r] > max(stalled / 2, 4 * BEAT_S)
-        ]
-        places = {rank: (self.beats[rank]["mark"], self.beats[rank]["collectives"]) for rank in running}
+        if not (running := [rank for rank in range(len(self.beats)) if rank not in self._ended]):
+            return None
+        quiet_s = max(stalled / 2, 4 * BEAT_S)
+        silent = [rank for rank in running if rank in self._frozen or self._clock - self._heard_at[rank] > quiet_s]
+        places = {rank: (self.beats[rank].mark, self.beats[rank].collectives) for rank in running}
         hindmost = min(places.values())
-        stuck = silent or [rank for rank in running if places[rank] == hindmost]
-        return Hang(stuck, stalled, bool(silent), self.beats[stuck[0]])
+        stuck = (
+            sorted(self._frozen - self._ended)
+            or sorted(self._on_device - self._ended)
+            or silent
+            or [rank for rank in running if places[rank] == hindmost]
+        )
+        return Hang(stuck, stalled, stuck[0] in silent, stuck[0] in self._frozen, self.beats[stuck[0]])
 
     def _limit(self) -> float:
         limit = self._recovery.hang_timeout_s
@@ -67,7 +82,11 @@ class Watchdog:
             limit = max(_LEAST_AUTO_LIMIT_S, 10 * max(self._step_times, default=0))
         patient = self._recovery.slow_phase_timeout_s
         # A stopped process is not merely slow, whatever it was doing.
-        return min(limit, patient) if self._frozen else patient if self._slow else limit
+        if self._frozen:
+            return min(limit, patient)
+        if self._on_device:
+            return min(self._recovery.device_timeout_s, patient)
+        return patient if self._slow else limit
 
 
 class Stragglers:
@@ -76,29 +95,31 @@ class Stragglers:
     RATIO, SHARE_OF_STEP, WINDOWS, WINDOW_STEPS = 1.5, 0.1, 3, 5
 
     def __init__(self) -> None:
-        self._earlier: list[Message] = []
+        self._earlier: list[Pace] = []
         self._streaks: dict[int, int] = {}
         self._named: set[int] = set()
 
-    def check(self, beats: list[Message]) -> list[tuple[int, float]]:
-        """Each rank that newly counts as slow, with how many times the others' time it takes."""
-        if len(beats) < 2 or any("paced" not in beat for beat in beats):
+    def check(self, beats: list[Beat]) -> list[tuple[int, Slowest]]:
+        """At the end of a window: each rank that newly counts as a straggler, and then the slowest of all."""
+        paces = [beat.pace for beat in beats if beat.pace]
+        if len(beats) < 2 or len(paces) < len(beats):
             return []
-        self._earlier = self._earlier or list(beats)
-        steps = [now["paced"] - then["paced"] for now, then in zip(beats, self._earlier, strict=True)]
+        self._earlier = self._earlier or paces
+        steps = [now.step - then.step for now, then in zip(paces, self._earlier, strict=True)]
         if min(steps) < self.WINDOW_STEPS:
             return []
-        busy = [(now["busy_s"] - then["busy_s"]) / n for now, then, n in zip(beats, self._earlier, steps, strict=True)]
-        step_s = (beats[0]["stepping_s"] - self._earlier[0]["stepping_s"]) / steps[0]
-        self._earlier = list(beats)
-        usual_s, usual_samples = statistics.median_low(busy), statistics.median_low(b["samples"] for b in beats)
-        found = []
+        busy = [(now.busy_s - then.busy_s) / n for now, then, n in zip(paces, self._earlier, steps, strict=True)]
+        step_s = (paces[0].stepping_s - self._earlier[0].stepping_s) / steps[0]
+        self._earlier = paces
+        usual_s, usual_samples = statistics.median_low(busy), statistics.median_low(pace.samples for pace in paces)
+        found, ratios = [], []
         for rank, seconds in enumerate(busy):
             # A rank with more samples than the others may take longer.
-            expected = max(usual_s * max(beats[rank]["samples"] / usual_samples, 1), 1e-6)
+            expected = max(usual_s * max(paces[rank].samples / usual_samples, 1), 1e-6)
+            ratios.append(seconds / expected)
             slow = seconds > self.RATIO * expected and seconds - expected > self.SHARE_OF_STEP * step_s
             self._streaks[rank] = self._streaks.get(rank, 0) + 1 if slow else 0
             if self._streaks[rank] >= self.WINDOWS and rank not in self._named:
                 self._named.add(rank)
-                found.append((rank, seconds / expected))
-        return found
+                found.append((rank, Slowest(ratio=ratios[rank], is_new_straggler=True)))
+        return [*found, (ratios.index(max(ratios)), Slowest(ratio=max(ratios), is_new_straggler=False))]

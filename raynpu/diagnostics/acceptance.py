@@ -4,8 +4,8 @@ import secrets
 import time
 from typing import Any
 
-from raynpu.cluster.fleet import Fleet
-from raynpu.cluster.local import spawned_fleet
+from raynpu.cluster.launcher import Launcher
+from raynpu.cluster.local import SpawnedLauncher
 from raynpu.config.layers import Layer
 from raynpu.config.loading import load_config
 from raynpu.config.schema import Config
@@ -34,7 +34,7 @@ _RUN = {
 }
 
 
-def train_beside_cpu(layers: list[Layer], fleet: Fleet, workers: int) -> list[dict[str, Any]]:
+def train_beside_cpu(layers: list[Layer], launcher: Launcher, workers: int) -> list[dict[str, Any]]:
     name = f"acceptance-{secrets.token_hex(4)}"
 
     def config_for(suffix: str, steps: int, *changes: Layer) -> Config[Any, Any]:
@@ -48,11 +48,11 @@ def train_beside_cpu(layers: list[Layer], fleet: Fleet, workers: int) -> list[di
     )
     stages = []
     try:
-        with spawned_fleet(on_cpu, "cpu", 1) as cpu:
+        with SpawnedLauncher(on_cpu, "cpu", 1) as cpu:
             reference = _losses(on_cpu, cpu)
         for index, (engine, tolerance) in enumerate(_STAGES):
             config = config_for("", _STEPS * (index + 1), {"engine": engine})
-            stages.append(_stage(config, fleet, reference, tolerance))
+            stages.append(_stage(config, launcher, reference, tolerance))
     finally:
         for suffix in ("", "-cpu"):
             run = open_run(config_for(suffix, 1))
@@ -61,11 +61,13 @@ def train_beside_cpu(layers: list[Layer], fleet: Fleet, workers: int) -> list[di
     return stages
 
 
-def _stage(config: Config[Any, Any], fleet: Fleet, reference: dict[int, float], tolerance: float) -> dict[str, Any]:
+def _stage(
+    config: Config[Any, Any], launcher: Launcher, reference: dict[int, float], tolerance: float
+) -> dict[str, Any]:
     label = f"{config.engine.label} {config.engine.precision}"
     stage: dict[str, Any] = {"engine": label, "tolerance": tolerance, "loss_difference": None, "fault": None}
     try:
-        losses = _losses(config, fleet)
+        losses = _losses(config, launcher)
     except (InputError, RunFailed) as error:
         return stage | {"fault": f"Training under {label} failed: {error}"}
     steps = range(max(losses, default=0) - _STEPS + 1, (config.train.steps or 0) + 1)
@@ -79,6 +81,6 @@ def _stage(config: Config[Any, Any], fleet: Fleet, reference: dict[int, float], 
     return stage
 
 
-def _losses(config: Config[Any, Any], fleet: Fleet) -> dict[int, float]:
-    run_job(config, fleet, time.monotonic(), keep_fleet=True)
+def _losses(config: Config[Any, Any], launcher: Launcher) -> dict[int, float]:
+    run_job(config, launcher, time.monotonic(), keep_devices=True)
     return {row["step"]: row["train/loss"] for row, _ in open_run(config).metrics.read() if "train/loss" in row}

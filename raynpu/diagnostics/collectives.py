@@ -44,13 +44,13 @@ def run(worker: Worker) -> dict[str, Any]:
     precision = accelerator.default_precision()
     fused: dict[str, str | None] = {}
     if worker.job.arguments["acceptance"]:
-        worker.link.mark("checking fused operators", slow=True)
+        worker.channel.mark("checking fused operators", slow=True)
         fused = {
             f"{name} {label}": fault for label in dtypes for name, fault in accelerator.kernel_faults(label).items()
         }
     return {
         "checks": checks,
-        "timings": [timing for name in BUS_FACTORS for timing in test.time(name)] if worker.seat.size > 1 else [],
+        "timings": [timing for name in BUS_FACTORS for timing in test.time(name)] if worker.info.size > 1 else [],
         "link_s": test.time_link(),
         "tflops": {name: test.time_products(DTYPES[name]) for name in dict.fromkeys(["fp32", precision])},
         "fused": fused,
@@ -59,7 +59,7 @@ def run(worker: Worker) -> dict[str, Any]:
 
 class _RankTest:
     def __init__(self, worker: Worker) -> None:
-        self._link, self._world, self._accelerator = worker.link, worker.world, worker.accelerator
+        self._channel, self._world, self._accelerator = worker.channel, worker.world, worker.accelerator
         self._rank, self._size, self._device = self._world.rank, self._world.size, worker.accelerator.device
         # Small whole numbers that differ by rank and position. Their sums are exact even in bf16, in any order.
         self._patterns = torch.randint(-2, 3, (self._size, _PERIOD), generator=torch.Generator().manual_seed(0))
@@ -128,11 +128,11 @@ class _RankTest:
 
     def time_products(self, dtype: torch.dtype) -> float:
         """A node's ranks take turns, since they may share cores or a power budget."""
-        seat, tflops = self._world.seat, 0.0
-        for turn in range(max(self._world.gather(seat.local_size))):
-            self._link.mark("timing matrix products", slow=True)
+        info, tflops = self._world.info, 0.0
+        for turn in range(max(self._world.gather(info.local_size))):
+            self._channel.mark("timing matrix products", slow=True)
             width = 64
-            while turn == seat.local_rank and width < 8192:
+            while turn == info.local_rank and width < 8192:
                 width *= 2
                 matrix = torch.randn(width, width).to(self._device, dtype)
                 seconds = self._best_of(5, partial(torch.mm, matrix, matrix))
@@ -182,7 +182,7 @@ class _RankTest:
 
     def _mark(self, name: str, phase: str) -> None:
         """A collective's first use sets up its connections, which takes long."""
-        self._link.mark(phase, slow=name not in self._seen)
+        self._channel.mark(phase, slow=name not in self._seen)
         self._seen.add(name)
 
     @staticmethod

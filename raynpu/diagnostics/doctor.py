@@ -10,7 +10,8 @@ from typing import Any
 
 from raynpu.accelerators.check import Check
 from raynpu.accelerators.npu import installation, node_checks
-from raynpu.cluster.nodes import Answer, Node, ask_each_node
+from raynpu.cluster.answers import Answer, Node
+from raynpu.cluster.nodes import ask_each_node
 from raynpu.config.paths import in_job_upload
 from raynpu.config.schema import Config
 from raynpu.errors import InputError

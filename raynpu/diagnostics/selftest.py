@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 import socket
 import statistics
@@ -10,43 +11,46 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+from raynpu.accelerators.npu import environment
 from raynpu.api import driver_imports
 from raynpu.cluster import external
 from raynpu.cluster.attempt import Attempt
-from raynpu.cluster.fleet import open_fleet
+from raynpu.cluster.choice import open_launcher
 from raynpu.config.layers import Layer
 from raynpu.config.loading import load_config
-from raynpu.distributed.seat import Seat
+from raynpu.distributed.rank_info import RankInfo
 from raynpu.driver.signals import stop_requests
 from raynpu.errors import Interrupted
 from raynpu.redaction import redact_all
 from raynpu.tracking.console import Console
 from raynpu.training.job import Job
-from raynpu.training.link import Message
+from raynpu.training.messages import Message, Started, Warned
 
 # The batch bounds `workers: auto`, which should take every device here.
-_DEFAULTS = {"recovery": {"hang_timeout_s": 60, "slow_phase_timeout_s": 300}, "train.batch_size": 2**20}
+_DEFAULTS = {"recovery.hang_timeout_s": 60, "train.batch_size": 2**20}
 _SLOW_DEVICE, _SLOW_LINK, _NOTICEABLE_S = 0.5, 5.0, 0.01
 
 
 def selftest(layers: list[Layer], acceptance: bool) -> dict[str, Any]:
-    config, console = load_config(layers, defaults=[_DEFAULTS]), Console()
+    # HCCL's own error names the cause of a failed connection, so the test waits for that.
+    patience = {"recovery.slow_phase_timeout_s": environment.connect_timeout_s(os.environ) + 60}
+    config, console = load_config(layers, defaults=[_DEFAULTS, patience]), Console()
     external.follow_unless_first(config)
-    started: dict[int, Message] = {}
+    started: dict[int, dict[str, Any]] = {}
 
-    def on_message(message: Message) -> None:
-        if message["kind"] == "started":
-            started[message["rank"]] = message
-        elif message["kind"] == "warning":
-            console.warn(message["text"])
+    def on_message(info: RankInfo, message: Message) -> None:
+        if isinstance(message, Started):
+            started[info.rank] = message.model_dump()
+        elif isinstance(message, Warned):
+            console.warn(message.text)
 
-    with open_fleet(config) as fleet:
-        fleet.request()
+    with open_launcher(config) as launcher:
+        launcher.request()
         with stop_requests() as interrupted:
-            seats = fleet.await_seats(console.say, interrupted)
-            console.say(f"Testing {len(seats)} x {seats[0].device}.")
+            ranks = launcher.await_ranks(console.say, interrupted)
+            console.say(f"Testing {len(ranks)} x {ranks[0].device}.")
             attempt = Attempt(
-                fleet, seats, Job("raynpu.diagnostics.collectives:run", config.plain(), {"acceptance": acceptance})
+                launcher, ranks, Job("raynpu.diagnostics.collectives:run", config.plain(), {"acceptance": acceptance})
             )
             attempt.run(on_message, interrupted)
             if interrupted():
@@ -58,7 +62,7 @@ def selftest(layers: list[Layer], acceptance: bool) -> dict[str, Any]:
             with driver_imports(config):
                 from raynpu.diagnostics.acceptance import train_beside_cpu
 
-                report["training"] = train_beside_cpu(layers, fleet, len(seats))
+                report["training"] = train_beside_cpu(layers, launcher, len(ranks))
             report["problems"] += [
                 _problem(None, "training", run["fault"]) for run in report["training"] if run["fault"]
             ]
@@ -79,29 +83,29 @@ def without_names(report: dict[str, Any]) -> dict[str, Any]:
     return dict(json.loads(re.sub(addresses, "ADDRESS", text))) | {"versions": report["versions"]}
 
 
-def _report(attempt: Attempt, started: dict[int, Message]) -> dict[str, Any]:
-    seats, failure = attempt.seats, attempt.failure
-    results = [] if failure else [attempt.outcomes[seat.rank] for seat in seats]
+def _report(attempt: Attempt, started: dict[int, dict[str, Any]]) -> dict[str, Any]:
+    ranks, failure = attempt.ranks, attempt.failure
+    results = [] if failure else [attempt.outcomes[info.rank] for info in ranks]
     devices = [
-        {name: getattr(seat, name) for name in ("rank", "node", "node_rank", "device_id")}
-        | {name: started.get(seat.rank, {}).get(name) for name in ("device", "chip")}
-        | (_speeds(results[seat.rank]) if results else {})
-        for seat in seats
+        {name: getattr(info, name) for name in ("rank", "node", "node_rank", "device_id")}
+        | {name: started.get(info.rank, {}).get(name) for name in ("device", "chip")}
+        | (_speeds(results[info.rank]) if results else {})
+        for info in ranks
     ]
     first = started.get(0, {})
     report = {
-        "workers": len(seats),
+        "workers": len(ranks),
         "backend": first.get("backend"),
         "versions": first.get("versions"),
         "devices": devices,
     }
     if failure:
-        kind = "stuck" if failure.cause == "hang" else "failed"
+        kind = "stuck" if failure.is_hang else "failed"
         return report | {
             "checks": [],
             "timings": [],
             "fused": {},
-            "problems": [_problem(failure.seat, kind, str(failure))],
+            "problems": [_problem(failure.rank, kind, str(failure))],
         }
     checks = [
         {
@@ -112,12 +116,12 @@ def _report(attempt: Attempt, started: dict[int, Message]) -> dict[str, Any]:
         for i, check in enumerate(results[0]["checks"])
     ]
     fused = [
-        _problem(seat, "fused", f"On {seat}, the fused {name} would be switched off: {fault}.")
-        for seat, result in zip(seats, results, strict=True)
+        _problem(info, "fused", f"On {info}, the fused {name} would be switched off: {fault}.")
+        for info, result in zip(ranks, results, strict=True)
         for name, fault in result["fused"].items()
         if fault
     ]
-    problems = _wrong_ranks(seats, results) + _slow_ranks(seats, results) + fused
+    problems = _wrong_ranks(ranks, results) + _slow_ranks(ranks, results) + fused
     return report | {
         "checks": checks,
         "timings": results[0]["timings"],
@@ -126,11 +130,11 @@ def _report(attempt: Attempt, started: dict[int, Message]) -> dict[str, Any]:
     }
 
 
-def _speeds(result: Message) -> dict[str, Any]:
+def _speeds(result: dict[str, Any]) -> dict[str, Any]:
     return {f"{name}_tflops": rate for name, rate in result["tflops"].items()} | {"link_s": result["link_s"]}
 
 
-def _wrong_ranks(seats: list[Seat], results: list[Message]) -> list[dict[str, Any]]:
+def _wrong_ranks(ranks: list[RankInfo], results: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """A rank whose data reaches everyone wrong is at fault. Failing that, those that received something wrong are."""
     receivers_of: defaultdict[int, set[int]] = defaultdict(set)
     failed: defaultdict[int, list[str]] = defaultdict(list)
@@ -139,37 +143,37 @@ def _wrong_ranks(seats: list[Seat], results: list[Message]) -> list[dict[str, An
             failed[rank] += [f"{check['collective']} in {check['dtype']}"] * bool(check["wrong"])
             for source in check["wrong"] if check["collective"] in ("all_gather", "all_to_all") else ():
                 receivers_of[source].add(rank)
-    everyone = set(range(len(seats)))
+    everyone = set(range(len(ranks)))
     # With two ranks, one wrong arrival could be either end's fault, so the sender's own copy must be wrong too.
     senders = [s for s, receivers in receivers_of.items() if len(receivers) > 1 and receivers | {s} == everyone]
     if senders:
         return [
-            _problem(seats[rank], "wrong", f"Worker {seats[rank]} sends wrong data to every rank.") for rank in senders
+            _problem(ranks[rank], "wrong", f"Worker {ranks[rank]} sends wrong data to every rank.") for rank in senders
         ]
     return [
-        _problem(seats[rank], "wrong", f"Worker {seats[rank]} got wrong data in {len(names)} checks, first {names[0]}.")
+        _problem(ranks[rank], "wrong", f"Worker {ranks[rank]} got wrong data in {len(names)} checks, first {names[0]}.")
         for rank, names in failed.items()
         if names
     ]
 
 
-def _slow_ranks(seats: list[Seat], results: list[Message]) -> list[dict[str, Any]]:
+def _slow_ranks(ranks: list[RankInfo], results: list[dict[str, Any]]) -> list[dict[str, Any]]:
     usual = {name: statistics.median_high(r["tflops"].get(name, 0) for r in results) for name in results[0]["tflops"]}
     links = [result["link_s"] or 0.0 for result in results]
     slow_link = max(_SLOW_LINK * statistics.median_low(links), _NOTICEABLE_S)
     problems = []
-    for seat, result in zip(seats, results, strict=True):
+    for info, result in zip(ranks, results, strict=True):
         share = min(rate / (usual.get(name) or rate) for name, rate in result["tflops"].items())
         if share < _SLOW_DEVICE:
             problems.append(
-                _problem(seat, "slow", f"Worker {seat} multiplies matrices at {share:.0%} of the usual rate.")
+                _problem(info, "slow", f"Worker {info} multiplies matrices at {share:.0%} of the usual rate.")
             )
         # One slow link is what a node's edge looks like. Both slow is the rank.
-        elif min(links[seat.rank], links[seat.rank - 1]) > slow_link:
-            problems.append(_problem(seat, "slow", f"Worker {seat} has slow links to both of its neighbours."))
+        elif min(links[info.rank], links[info.rank - 1]) > slow_link:
+            problems.append(_problem(info, "slow", f"Worker {info} has slow links to both of its neighbours."))
     return problems
 
 
-def _problem(seat: Seat | None, kind: str, text: str) -> dict[str, Any]:
-    place = {"rank": seat.rank, "node": seat.node, "device_id": seat.device_id} if seat else {}
+def _problem(info: RankInfo | None, kind: str, text: str) -> dict[str, Any]:
+    place = {"rank": info.rank, "node": info.node, "device_id": info.device_id} if info else {}
     return {"kind": kind, "text": text, **place}

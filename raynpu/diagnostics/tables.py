@@ -4,7 +4,8 @@ import os
 from functools import partial
 
 from raynpu.accelerators.npu import hccn, rank_table, smi
-from raynpu.cluster.nodes import Node, ask_each_node
+from raynpu.cluster.answers import Node
+from raynpu.cluster.nodes import ask_each_node
 from raynpu.config.schema import ClusterConfig
 from raynpu.errors import InputError
 

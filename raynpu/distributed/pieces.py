@@ -19,6 +19,8 @@ class Piece:
     spread: Literal["sharded", "spare", "replicated", "own"] = "replicated"
     # Above 1, the order is that of so many equal blocks of columns, laid end to end. A piece lies in one block.
     column_blocks: int = 1
+    # Where several ranks hold these same elements of a sharded tensor: which of how many this one is.
+    copy: tuple[int, int] = (0, 1)
 
     @property
     def rows(self) -> range:

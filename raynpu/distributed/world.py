@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -11,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from raynpu.accelerators.base import Accelerator
-from raynpu.distributed.seat import Seat
+from raynpu.distributed.rank_info import RankInfo
 
 T = TypeVar("T")
 
@@ -21,17 +23,17 @@ warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", Fu
 
 class World:
     def __init__(
-        self, seat: Seat, accelerator: Accelerator, store: dist.Store, timeout_s: float, tensor_parallel: int
+        self, info: RankInfo, accelerator: Accelerator, store: dist.Store, timeout_s: float, tensor_parallel: int
     ) -> None:
-        self.seat, self.accelerator = seat, accelerator
-        self.rank, self.size = seat.rank, seat.size
+        self.info, self.accelerator = info, accelerator
+        self.rank, self.size = info.rank, info.size
         # The ranks of a tensor-parallel group are neighbours, and take the same samples.
-        self.tensor_parallel, self.dp_size = tensor_parallel, seat.size // tensor_parallel
-        self.dp_rank, self.tensor_rank = divmod(seat.rank, tensor_parallel)
+        self.tensor_parallel, self.dp_size = tensor_parallel, info.size // tensor_parallel
+        self.dp_rank, self.tensor_rank = divmod(info.rank, tensor_parallel)
         # DeepSpeed reads these, and binds device LOCAL_RANK.
-        os.environ.update(RANK=str(seat.rank), WORLD_SIZE=str(seat.size), LOCAL_RANK=str(seat.local_rank))
+        os.environ.update(RANK=str(info.rank), WORLD_SIZE=str(info.size), LOCAL_RANK=str(info.local_rank))
         self._timeout = timeout = timedelta(seconds=timeout_s)
-        dist.init_process_group(accelerator.backend, store=store, rank=seat.rank, world_size=seat.size, timeout=timeout)
+        dist.init_process_group(accelerator.backend, store=store, rank=info.rank, world_size=info.size, timeout=timeout)
         self._group: Any = dist.group.WORLD
         self._control: Any = (
             self._group if accelerator.backend == "gloo" else dist.new_group(backend="gloo", timeout=timeout)
@@ -84,6 +86,27 @@ class World:
         values: list[Any] = [None] * self.size
         dist.all_gather_object(values, value, group=self._control)
         return values
+
+    def reduce(self, value: T, combine: Callable[[T, T], T]) -> T | None:
+        """All ranks' values combined in rank order, on rank 0. In a tree, so that no rank receives more than a few."""
+        distance = 1
+        while distance < self.size:
+            if self.rank % (2 * distance):
+                dist.send_object_list([value], self.rank - distance, group=self._control)
+                return None
+            if self.rank + distance < self.size:
+                received: list[Any] = [None]
+                dist.recv_object_list(received, self.rank + distance, group=self._control)
+                value = combine(value, received[0])
+            distance *= 2
+        return value
+
+    @contextmanager
+    def subgroup(self, members: list[list[int]]) -> Iterator[Any]:
+        """This rank's group among `members`, on the device's backend."""
+        group = dist.new_subgroups_by_enumeration(members, self._timeout)[0]
+        yield group
+        dist.destroy_process_group(group)
 
 
 class PendingSum:

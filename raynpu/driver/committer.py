@@ -3,13 +3,18 @@
 Only the driver commits, so workers that outlive it can change nothing that a later job relies on.
 """
 
+import math
+import time
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 from raynpu import rules
-from raynpu.checkpoint.manifest import DamagedCheckpoint
+from raynpu.checkpoint.index import Index
+from raynpu.checkpoint.manifest import DamagedCheckpoint, Manifest, ShardFile, build_manifest
 from raynpu.checkpoint.store import CheckpointStore
 from raynpu.driver.plan import Plan
 from raynpu.driver.recorder import Recorder
@@ -17,7 +22,25 @@ from raynpu.errors import InputError
 from raynpu.redaction import redact_all
 from raynpu.tracking.lease import Lease
 from raynpu.tracking.run_folder import finite
-from raynpu.training.link import Message
+from raynpu.training.messages import ShardWritten, StateCopied
+
+# A run folder on a remote store gets its records at least this often, for `raynpu status`.
+_PUBLISH_EVERY_S = 30
+
+
+@dataclass(frozen=True)
+class SavedState:
+    """All that a manifest needs beside the shards."""
+
+    tag: str
+    ranks: int
+    layout: dict[str, Any]
+    index: Index
+    copied: StateCopied
+
+    @property
+    def step(self) -> int:
+        return self.copied.progress.step
 
 
 class Committer:
@@ -26,26 +49,62 @@ class Committer:
         # Storage can be slow, and the driver must go on hearing heartbeats.
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="raynpu-commit")
         self._tasks: list[Future[None]] = []
-        self._shards: defaultdict[int, dict[int, Message]] = defaultdict(dict)
-        self._layout: dict[str, Any] = {}
-        self._tag = ""
+        self._states: dict[int, SavedState] = {}
+        self._shards: defaultdict[int, dict[int, ShardWritten]] = defaultdict(dict)
         self._unproven: int | None = None
         self._failed_saves = 0
+        self._published_at = -math.inf
         # Why the job must not go on, if it must not.
         self.verdict: str | None = None
 
-    def begin(self, layout: dict[str, Any], tag: str, struck: list[int]) -> None:
+    def begin(self, struck: list[int]) -> None:
         """The ranks have their state, so the checkpoints that a rollback has `struck` out can go."""
-        self._layout, self._tag = layout, tag
         self._submit(self._try, self._store.write_pins)
         self._submit(self._try, lambda: self._delete(struck, self._store.withdraw))
 
-    def add(self, shard: Message, ranks: int) -> None:
-        step = shard["step"]
-        self._shards[step][shard["rank"]] = shard
-        if len(self._shards[step]) == ranks:
-            shards = self._shards.pop(step)
-            self._submit(self._commit, step, [shards[rank] for rank in range(ranks)], self._layout)
+    def expect(self, state: SavedState) -> None:
+        self._states[state.step] = state
+        self._commit_if_whole(state.step)
+
+    def add(self, rank: int, shard: ShardWritten) -> None:
+        self._shards[shard.step][rank] = shard
+        self._commit_if_whole(shard.step)
+
+    def commit_snapshot(self, state: SavedState, files: list[ShardFile], error: str | None) -> None:
+        """The nodes have written these files from their memory."""
+
+        def commit() -> None:
+            if state.step <= (self._store.latest or 0):
+                self._try(lambda: self._store.discard(state.step, state.tag))
+            else:
+                self._commit(state, files, error)
+
+        self._submit(commit)
+
+    def manifest(self, state: SavedState, files: list[ShardFile]) -> Manifest:
+        metrics = None if state.copied.metrics is None else finite(state.copied.metrics)
+        return build_manifest(
+            state.index,
+            files,
+            step=state.step,
+            progress=state.copied.progress,
+            metrics=metrics,
+            score=self._plan.task._score(metrics),
+            identity=self._plan.identity,
+            layout=state.layout,
+            config=redact_all(self._plan.config.plain()),
+            versions=self._recorder.versions,
+        )
+
+    def publish_records(self) -> None:
+        def publish() -> None:
+            # The next commit meets the same error, and reports it.
+            with suppress(OSError):
+                self._recorder.run.flush()
+
+        if not self._recorder.run.location.is_local and time.monotonic() - self._published_at > _PUBLISH_EVERY_S:
+            self._published_at = time.monotonic()
+            self._submit(publish)
 
     def note_sound_step(self, step: int) -> None:
         """Older checkpoints go only after the newest one's weights have given a finite gradient."""
@@ -58,6 +117,7 @@ class Committer:
 
     def settle(self) -> None:
         """Finish what can be finished of an attempt that has ended."""
+        self._states.clear()
         self._shards.clear()
         while self._tasks:
             self._tasks.pop(0).result()
@@ -70,28 +130,22 @@ class Committer:
             self._tasks.pop(0).result()
         self._tasks.append(self._thread.submit(lambda: None if self._lease.verdict else task(*arguments)))
 
-    def _commit(self, step: int, shards: list[Message], layout: dict[str, Any]) -> None:
-        facts, task = shards[0]["facts"], self._plan.task
-        metrics = None if facts["metrics"] is None else finite(facts["metrics"])
+    def _commit_if_whole(self, step: int) -> None:
+        if step in self._states and len(self._shards[step]) == self._states[step].ranks:
+            shards = sorted(self._shards.pop(step).items(), key=lambda item: item[0])
+            error = next((f"rank {rank}: {shard.error}" for rank, shard in shards if shard.file is None), None)
+            self._submit(self._commit, self._states.pop(step), [shard.file for _, shard in shards], error)
+
+    def _commit(self, state: SavedState, files: list[ShardFile], write_error: str | None) -> None:
+        step = state.step
 
         def commit() -> None:
             self._recorder.run.flush()
-            self._store.commit(
-                shards,
-                step=step,
-                progress=facts["progress"],
-                metrics=metrics,
-                score=task._score(metrics),
-                identity=self._plan.identity,
-                layout=layout,
-                config=redact_all(self._plan.config.plain()),
-                versions=self._recorder.versions,
-            )
+            self._store.commit(self.manifest(state, files))
 
         try:
-            for shard in shards:
-                if "error" in shard:
-                    raise OSError(f"rank {shard['rank']}: {shard['error']}")
+            if write_error:
+                raise OSError(write_error)
             self._lease.outlast(lambda: None)
             self._plan.stamps.check()
             self._lease.outlast(commit)
@@ -103,7 +157,7 @@ class Committer:
             self._recorder.checkpoint_saved(step, self._store.folder(step))
             self._unproven, self._failed_saves = step, 0
             return
-        self._try(lambda: self._store.discard(step, self._tag))
+        self._try(lambda: self._store.discard(step, state.tag))
 
     def _on_failed_save(self, step: int, error: OSError) -> None:
         text = f"The checkpoint of step {step} was not saved: {error}. Earlier ones are untouched."

@@ -11,12 +11,13 @@ from raynpu import rules
 from raynpu.checkpoint.manifest import DamagedCheckpoint
 from raynpu.checkpoint.shards import verify_shards
 from raynpu.checkpoint.store import CheckpointStore
-from raynpu.cluster.fleet import Fleet
+from raynpu.cluster.launcher import Launcher
 from raynpu.config.paths import in_job_upload
 from raynpu.config.schema import Config
 from raynpu.driver import final_model
 from raynpu.driver.plan import Plan, make_plan
 from raynpu.driver.recorder import Recorder
+from raynpu.driver.remote import job_console
 from raynpu.driver.result import Result
 from raynpu.driver.signals import stop_requests
 from raynpu.driver.source import Source
@@ -24,7 +25,6 @@ from raynpu.driver.supervisor import Supervisor
 from raynpu.errors import InputError, Interrupted, RunFailed
 from raynpu.redaction import redact
 from raynpu.storage import Location
-from raynpu.tracking.console import Console
 from raynpu.tracking.courier import tracking_uri
 from raynpu.tracking.lease import Lease
 from raynpu.tracking.run_folder import RunFolder
@@ -35,12 +35,12 @@ MOST_PARAMETERS_TO_EXPORT = 2_000_000_000
 MOST_PARAMETERS_TO_SAMPLE = 200_000_000
 
 
-def run_job(config: Config[Any, Any], fleet: Fleet, started: float, keep_fleet: bool = False) -> Result:
+def run_job(config: Config[Any, Any], launcher: Launcher, started: float, keep_devices: bool = False) -> Result:
     """`config` has a name, and `started` is the command's `time.monotonic()`.
 
-    The fleet's devices are given up as soon as training ends, unless `keep_fleet` says that it has more to do.
+    The launcher's devices are given up as soon as training ends, unless `keep_devices` says that it has more to do.
     """
-    console, plan, run = Console(), make_plan(config), open_run(config)
+    console, plan, run = job_console(), make_plan(config), open_run(config)
     recorder = None
     with (
         run.removed_unless_used(lambda: bool(recorder and recorder.is_open)),
@@ -51,7 +51,7 @@ def run_job(config: Config[Any, Any], fleet: Fleet, started: float, keep_fleet: 
         initial_weights = plan.initial_weights() if store.latest is None else None
         run.open()
         recorder = Recorder(plan, run, console, started)
-        return _conduct(plan, fleet, store, recorder, lease, initial_weights, keep_fleet)
+        return _conduct(plan, launcher, store, recorder, lease, initial_weights, keep_devices)
 
 
 def _open_store(plan: Plan, run: RunFolder) -> CheckpointStore:
@@ -95,12 +95,12 @@ def open_run(config: Config[Any, Any]) -> RunFolder:
 
 def _conduct(
     plan: Plan,
-    fleet: Fleet,
+    launcher: Launcher,
     store: CheckpointStore,
     recorder: Recorder,
     lease: Lease,
     initial_weights: Source | None,
-    keep_fleet: bool,
+    keep_devices: bool,
 ) -> Result:
     def on_damage(step: int, reason: str) -> None:
         recorder.warn("checkpoint_skipped", f"Skipping a checkpoint: {reason}.", step=step)
@@ -120,16 +120,15 @@ def _conduct(
             recorder.start_delivery()
         else:
             recorder.console.say(f"Run {recorder.run.name}, in {recorder.run.location}")
-            if fleet.seats is None:
-                fleet.request()
+            launcher.request()
             # A rank in this process would only compete with it.
-            if fleet.restarts:
+            if launcher.restarts:
                 recorder.prepare_delivery()
             with stop_requests() as interrupted:
-                Supervisor(plan, fleet, store, recorder, lease, initial_weights).run(interrupted)
+                Supervisor(plan, launcher, store, recorder, lease, initial_weights).run(interrupted)
             recorder.console.close()
-            if not keep_fleet:
-                fleet.close(0)
+            if not keep_devices:
+                launcher.close(0)
             sample = _export(plan, store, recorder, lease)
         status = "finished"
     except BaseException as problem:

@@ -49,7 +49,7 @@ def prepare(arguments: list[str], tokenizer_name: str | None, output: str) -> di
         if config.cluster.launcher == "local":
             bundles: Iterator[list[Encoded]] = map(partial(_encode, encoder), read())
         else:
-            from raynpu.cluster.ray_prepare import map_in_order
+            from raynpu.cluster.ray.prepare import map_in_order
 
             # Compression may hide several chunks in a chunk's worth of bytes.
             most_useful = 1 + 8 * size // CHUNK_CHARACTERS

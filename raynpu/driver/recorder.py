@@ -13,7 +13,7 @@ from threading import Thread
 from typing import Any
 
 from raynpu.accelerators.npu.node_checks import compare_versions, versions
-from raynpu.distributed.seat import Seat
+from raynpu.distributed.rank_info import RankInfo
 from raynpu.driver import final_model
 from raynpu.driver.changes import changed_settings, describe_changes
 from raynpu.driver.plan import Plan
@@ -23,7 +23,7 @@ from raynpu.tracking.courier import Courier, tracking_uri, warm_up
 from raynpu.tracking.goodput import Goodput
 from raynpu.tracking.run_folder import RunFolder, finite
 from raynpu.tracking.tensorboard import TensorBoard
-from raynpu.training.link import Message
+from raynpu.training.messages import Resumed, Slowest, Started, Stepped
 
 _RESULT_EVERY_S = 5
 
@@ -45,6 +45,7 @@ class Recorder:
         self._node_versions: dict[str, dict[str, str]] = {}
         self._warned: set[str] = set()
         self._written_at = 0.0
+        self._snapshot_step: int | None = None
         self._readings = next((reading["step"] + 1 for reading in run.system.backwards()), 0)
         # Whether the result holds metrics of steps that the run has since gone back from.
         self._went_back = False
@@ -60,7 +61,9 @@ class Recorder:
         self.is_open = True
         facts = {"versions": self.versions, "git_commit": _git_commit(), "parameters": self._plan.parameters}
         self.run.event("job_started", job=uuid.uuid4().hex, folder=str(self.run.location), **facts)
-        self.result.pop("error", None)
+        for of_earlier_job in ("error", "slowest_rank", "snapshot"):
+            self.result.pop(of_earlier_job, None)
+        self.result["steps"] = self._plan.steps
         self.result["mlflow_uri"] = self.mlflow_uri or self.result.get("mlflow_uri")
         self.set_status("running")
         # A job that MLflow knows and the storage does not would make this folder look like a copy.
@@ -92,20 +95,20 @@ class Recorder:
             self.run.event(event, text=text, **fields)
             self.console.warn(text)
 
-    def worker_started(self, seat: Seat, message: Message) -> None:
-        facts = {name: message[name] for name in message.keys() - {"kind", "attempt", "versions"}}
-        facts |= {"versions": _installed(message["versions"])} if seat.rank == 0 else {}
-        self.run.event("worker_started", node=seat.node, device_id=seat.device_id, workers=seat.size, **facts)
-        if seat.local_rank == 0:
-            self._node_versions[seat.node] = message["versions"]
+    def worker_started(self, info: RankInfo, started: Started) -> None:
+        facts = {"rank": info.rank, **started.model_dump(exclude={"versions"})}
+        facts |= {"versions": _installed(started.versions or {})} if info.rank == 0 else {}
+        self.run.event("worker_started", node=info.node, device_id=info.device_id, workers=info.size, **facts)
+        if started.versions and started.versions != self._node_versions.get(info.node):
+            self._node_versions[info.node] = started.versions
             if (check := compare_versions(self._node_versions)).status != "ok":
                 self.warn("warning", f"The nodes differ: {check.detail}. {check.fix}")
-        if seat.rank == 0:
+        if info.rank == 0:
             self.versions = facts["versions"]
             peak = f", MFU against {facts['peak_tflops']:g} TFLOPS" if facts["peak_tflops"] else ""
             fused = f", fused {', '.join(facts['fused_ops'])}" if facts["fused_ops"] else ""
             self.console.say(
-                f"Training {self._plan.parameters:,} parameters on {seat.size} x {facts['chip']} ({facts['backend']}), "
+                f"Training {self._plan.parameters:,} parameters on {info.size} x {facts['chip']} ({facts['backend']}), "
                 f"{self._plan.config.engine.label}, {facts['precision']}{fused}{peak}."
             )
 
@@ -114,10 +117,10 @@ class Recorder:
             final_model.set_aside(self.run.location)
         # A result that was damaged, or that a killed job left behind, is out of step too.
         self._went_back |= step != self.result["step"]
-        self.result["step"] = step
+        self.result["step"], self._snapshot_step = step, None
 
-    def resumed(self, checkpoint: Message, now: dict[str, Any]) -> None:
-        step, then = checkpoint["step"], checkpoint["layout"]
+    def resumed(self, checkpoint: Resumed, now: dict[str, Any]) -> None:
+        step, then = checkpoint.step, checkpoint.layout
         changes = ", ".join(
             f"{name} {then.get(name)} -> {value}" for name, value in now.items() if then.get(name) != value
         )
@@ -125,28 +128,46 @@ class Recorder:
             f" The layout has changed ({changes}). Samples and state are the same, and results agree to rounding;"
             " with dropout or per-rank BatchNorm statistics the trajectory differs."
         )
-        text = f"Resumed from step {step}.{describe_changes(checkpoint['config'], self._plan, step)}"
-        changed = changed_settings(checkpoint["config"], self._plan)
-        self.note("resumed", text + (caveat if changes else ""), step=step, same_layout=not changes, changed=changed)
+        source = "memory" if checkpoint.from_memory else "storage"
+        text = f"Resumed from step {step}{', in memory' if checkpoint.from_memory else ''}."
+        text += describe_changes(checkpoint.config, self._plan, step) + (caveat if changes else "")
+        changed = changed_settings(checkpoint.config, self._plan)
+        self.note("resumed", text, step=step, source=source, same_layout=not changes, changed=changed)
 
-    def progress(self, message: Message) -> None:
-        step, metrics = message["step"], finite(message["metrics"])
-        self.goodput.report(message["spent"], message["kept_s"])
+    def progress(self, stepped: Stepped) -> None:
+        step, metrics = stepped.step, finite(stepped.metrics)
+        self.goodput.report(stepped.spent, stepped.kept_s)
         if metrics:
-            self.run.metrics.append({"step": step, "time": message["time"], **metrics})
+            self.run.metrics.append({"step": step, "time": stepped.time, **metrics})
             if self._board:
-                self._board.write(step, message["time"], metrics)
+                self._board.write(step, stepped.time, metrics)
         if "train/lr" in metrics:
             self.result["metrics"].pop("train/skipped", None)
         self.result |= {"step": step, "metrics": self.result["metrics"] | metrics}
         self._note_best(step, metrics)
-        self.console.progress(step, self._plan.steps, message["smoothed_loss"], metrics)
+        self.console.progress(step, self._plan.steps, stepped.smoothed_loss, metrics)
         is_evaluation = bool(metrics) and "train/lr" not in metrics
         if is_evaluation or time.monotonic() - self._written_at > _RESULT_EVERY_S:
             self._write_result()
 
-    def telemetry(self, seat: Seat, readings: dict[str, float]) -> None:
-        prefix = "system/" if seat.local_size == seat.size else f"system/node_{seat.node_rank}/"
+    def slowest(self, info: RankInfo, slowest: Slowest) -> str | None:
+        """Returns the warning, if this makes the rank a straggler."""
+        facts = {"rank": info.rank, "node": info.node, "ratio": slowest.ratio}
+        self.result["slowest_rank"] = facts | {"device": info.device_id}
+        if not slowest.is_new_straggler:
+            return None
+        text = f"Worker {info} is a straggler: its own work takes {slowest.ratio:.1f} times the others'."
+        self.warn("straggler", text, **facts)
+        return text
+
+    def snapshot_in_memory(self, step: int, held_s: float) -> None:
+        earlier = self._snapshot_step
+        every = step - earlier if earlier is not None else (self.result.get("snapshot") or {}).get("every_steps")
+        self.result["snapshot"] = {"step": step, "every_steps": every, "held_s": held_s}
+        self._snapshot_step = step
+
+    def telemetry(self, info: RankInfo, readings: dict[str, float]) -> None:
+        prefix = "system/" if info.local_size == info.size else f"system/node_{info.node_rank}/"
         self.run.system.append(
             {"step": self._readings, "time": time.time()} | {prefix + k: v for k, v in readings.items()}
         )

@@ -1,18 +1,24 @@
 """A run as a job on a cluster that this process is no part of."""
 
 import json
+import math
 import os
-import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from raynpu.config.layers import Layer, as_overrides
 from raynpu.config.schema import Config
 from raynpu.driver.result import Result
-from raynpu.errors import InputError, Interrupted, RunFailed
+from raynpu.errors import InputError, Interrupted, RaynpuError, RunFailed
+from raynpu.redaction import redact
 from raynpu.tasks import cell
 from raynpu.tracking.console import Console
+from raynpu.training.messages import JobFailed, Message, ProgressLine, decode, encode
 
-_PROGRESS = re.compile(r"step (\d+)/(\d+)  loss (\d+\.\d+)")
+# Set for a submitted job, which then writes messages for `attach` into its log, each on a line with this prefix.
+_FOLLOWED, _PREFIX = "RAYNPU_SUBMITTED", "raynpu: "
 _LOCAL_SERVER = "http://127.0.0.1:8265"
 
 
@@ -24,17 +30,44 @@ def submit(layers: list[Layer], common: Config[Any, Any], working_dir: str | Non
     """Paths are sent as they were written, and mean what they mean on the cluster."""
     settings = as_overrides([*layers, "cluster.address=null"])
     command = ["python", "-m", "raynpu", "train", *settings, "--json"]
-    _jobs(common.cluster.address).submit(str(common.run.name), command, cell.environment_for(common.task), working_dir)
+    # Ray kills a stopped job after 3 s, which is too soon to save.
+    environment = {_FOLLOWED: "1", "RAY_JOB_STOP_WAIT_TIME_S": str(math.ceil(common.recovery.stop_timeout_s))}
+    environment |= cell.environment_for(common.task)
+    _jobs(common.cluster.address).submit(str(common.run.name), command, environment, working_dir)
+
+
+def job_console() -> Console:
+    return _RelayingConsole() if os.environ.get(_FOLLOWED) else Console()
+
+
+@contextmanager
+def reporting_errors() -> Iterator[None]:
+    try:
+        yield
+    except RaynpuError as error:
+        if os.environ.get(_FOLLOWED):
+            print(_PREFIX + encode(JobFailed(text=redact(str(error)))).decode(), file=sys.stderr, flush=True)
+        raise
+
+
+class _RelayingConsole(Console):
+    def show(self, step: int, last_step: int, text: str, metrics: dict[str, float], is_record: bool) -> None:
+        if metrics:
+            line = ProgressLine(step=step, last_step=last_step, text=text, metrics=metrics, is_record=is_record)
+            self.say(_PREFIX + encode(line).decode())
 
 
 def attach(name: str, address: str | None) -> Result:
-    jobs, console = _jobs(address), Console()
+    jobs, console, reason = _jobs(address), Console(), None
     try:
         for line in jobs.lines(name):
-            if match := _PROGRESS.match(line):
-                console.show(int(match[1]), int(match[2]), line, {"train/loss": float(match[3])}, is_record=True)
-            elif not line.startswith("{"):
-                console.say(line)
+            match message := _message_in(line):
+                case ProgressLine():
+                    console.show(message.step, message.last_step, message.text, message.metrics, message.is_record)
+                case JobFailed():
+                    reason = message.text
+                case None if not line.startswith("{"):
+                    console.say(line)
     except KeyboardInterrupt:
         raise Interrupted(f"Detached. The job goes on, and raynpu.attach({name!r}) follows it again.") from None
     finally:
@@ -44,12 +77,20 @@ def attach(name: str, address: str | None) -> Result:
         return Result(**json.loads(log[log.rindex('{"metrics": ') :].splitlines()[0]))
     if state == "STOPPED" or status == Interrupted.exit_status:
         raise Interrupted(f"The job of {name} was stopped. Submit it again to resume.")
-    reason = log.rpartition("\nError: ")[2][-2000:].strip()
+    # A job that crashed, or that an earlier release runs, has only its log to show.
+    reason = reason or log[-2000:].strip()
     raise InputError(reason) if status == InputError.exit_status else RunFailed(reason)
 
 
+def _message_in(line: str) -> Message | None:
+    try:
+        return decode(line.removeprefix(_PREFIX).encode()) if line.startswith(_PREFIX) else None
+    except (KeyError, ValueError):
+        return None
+
+
 def _jobs(address: str | None) -> Any:
-    from raynpu.cluster.ray_jobs import Jobs
+    from raynpu.cluster.ray.jobs import Jobs
 
     if address and not is_job_server(address):
         raise InputError(f"A job is submitted to the head's dashboard, such as {_LOCAL_SERVER}. Set cluster.address.")

@@ -8,8 +8,9 @@ from typing import Any
 from raynpu.accelerators.npu.node_checks import versions
 from raynpu.checkpoint.manifest import read_manifest
 from raynpu.cluster.attempt import Attempt
-from raynpu.cluster.fleet import Fleet
+from raynpu.cluster.launcher import Launcher
 from raynpu.config.schema import Config
+from raynpu.distributed.rank_info import RankInfo
 from raynpu.driver.job import open_run
 from raynpu.driver.plan import shape_change, shapes_of
 from raynpu.driver.result import Result
@@ -22,17 +23,17 @@ from raynpu.tracking.console import Console
 from raynpu.tracking.courier import Courier, tracking_uri
 from raynpu.tracking.lease import Lease
 from raynpu.tracking.run_folder import RunFolder, finite
+from raynpu.training import messages
 from raynpu.training.job import Job
-from raynpu.training.link import Message
 
 
-def run_evaluation(source: Source, config: Config[Any, Any], fleet: Fleet) -> Result:
+def run_evaluation(source: Source, config: Config[Any, Any], launcher: Launcher) -> Result:
     console, run = Console(), open_run(config)
     _check(source, config, run)
     with run.removed_unless_used(lambda: bool(run.read("result.json"))), Lease(run.location, console.say) as lease:
         run.hold(lease)
         run.open()
-        metrics = finite(_score(source, config, fleet, run, lease, console))
+        metrics = finite(_score(source, config, launcher, run, lease, console))
         run.write_config(config.plain())
         run.event("job_started", versions=versions(), git_commit=None, parameters=None)
         run.metrics.append({"step": source.step, "time": time.time(), **metrics})
@@ -67,28 +68,29 @@ def _check(source: Source, config: Config[Any, Any], run: RunFolder) -> None:
 
 
 def _score(
-    source: Source, config: Config[Any, Any], fleet: Fleet, run: RunFolder, lease: Lease, console: Console
+    source: Source, config: Config[Any, Any], launcher: Launcher, run: RunFolder, lease: Lease, console: Console
 ) -> dict[str, float]:
-    def on_message(message: Message) -> None:
-        if message["kind"] == "started":
-            facts = {name: message[name] for name in message.keys() - {"kind", "attempt"}}
-            run.event("worker_started", node=seats[message["rank"]].node, workers=len(seats), **facts)
-        elif message["kind"] == "artifact":
-            run.event("artifact", path=message["path"])
-        elif message["kind"] == "warning" and message["rank"] == 0:
-            console.warn(message["text"])
+    def on_message(info: RankInfo, message: messages.Message) -> None:
+        match message:
+            case messages.Started():
+                facts = message.model_dump() | {"versions": message.versions or {}}
+                run.event("worker_started", node=info.node, workers=info.size, rank=info.rank, **facts)
+            case messages.Artifact():
+                run.event("artifact", path=message.path)
+            case messages.Warned() if info.rank == 0:
+                console.warn(message.text)
 
-    fleet.request()
+    launcher.request()
     with stop_requests() as interrupted:
         # A drain or a resize ends an attempt in good order, with no result.
         while True:
-            seats = fleet.await_seats(console.say, interrupted)
-            console.say(f"Scoring {source} on {len(seats)} x {seats[0].device}.")
+            ranks = launcher.await_ranks(console.say, interrupted)
+            console.say(f"Scoring {source} on {len(ranks)} x {ranks[0].device}.")
             arguments = {"lease": lease.token, "weights": source.for_workers, "step": source.step}
             job = Job("raynpu.training.session:score", config.plain(), arguments, cell.packed(config.task))
-            attempt = Attempt(fleet, seats, job)
+            attempt = Attempt(launcher, ranks, job)
             attempt.run(on_message, interrupted)
-            if attempt.outcomes or attempt.failure or not fleet.departure:
+            if attempt.outcomes or attempt.failure or not launcher.change:
                 break
     if attempt.failure:
         raise attempt.failure.as_error()

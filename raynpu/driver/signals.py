@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
-from raynpu.training.link import stop_signals
+from raynpu.training.channel import stop_signals
 
 
 @contextmanager

@@ -1,51 +1,78 @@
-"""Starts attempts until the run has finished, and decides what each bad ending calls for."""
+"""Starts attempts until the run has finished, and acts on how each one ends."""
 
 from __future__ import annotations
 
 import copy
 import shlex
+import time
 import uuid
 from collections.abc import Callable
-from dataclasses import asdict
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 from raynpu import rules
+from raynpu.checkpoint.index import Index
 from raynpu.checkpoint.store import CheckpointStore
-from raynpu.cluster.attempt import Attempt, Failure
-from raynpu.cluster.fleet import Fleet
-from raynpu.distributed.seat import Seat
-from raynpu.driver.committer import Committer
+from raynpu.cluster.attempt import Attempt
+from raynpu.cluster.failure import Failure
+from raynpu.cluster.launcher import Launcher, NoWorkers
+from raynpu.distributed.rank_info import RankInfo
+from raynpu.driver import failure_report
+from raynpu.driver.committer import Committer, SavedState
 from raynpu.driver.plan import Plan
+from raynpu.driver.policy import Setback
 from raynpu.driver.recorder import Recorder
+from raynpu.driver.recovery import Recovery
 from raynpu.driver.rollback import Start, choose_start, record_rollback
+from raynpu.driver.snapshots import Snapshots
 from raynpu.driver.source import Source
-from raynpu.errors import InputError, Interrupted, RunFailed
+from raynpu.errors import InputError, Interrupted, RaynpuError, RunFailed
 from raynpu.tracking.lease import Lease
+from raynpu.training import messages
 from raynpu.training.job import Job, TrainArguments
-from raynpu.training.link import Message
+
+_BUSY_PAUSE_S = 2
+
+
+@dataclass
+class _Heard:
+    """What the present attempt's ranks have said."""
+
+    ranks: list[RankInfo]
+    tag: str = field(default_factory=lambda: uuid.uuid4().hex[:8])
+    unannounced: list[tuple[RankInfo, messages.Started]] = field(default_factory=list)
+    resumed: messages.Resumed | None = None
+    training: messages.Training | None = None
+    index: Index = field(default_factory=dict)
+    reached: int | None = None
 
 
 class Supervisor:
     def __init__(
         self,
         plan: Plan,
-        fleet: Fleet,
+        launcher: Launcher,
         store: CheckpointStore,
         recorder: Recorder,
         lease: Lease,
         initial_weights: Source | None,
     ) -> None:
-        self._plan, self._fleet, self._store, self._recorder, self._lease = plan, fleet, store, recorder, lease
-        self._initial_weights, self._recovery = initial_weights, plan.config.recovery
+        self._plan, self._launcher, self._store, self._recorder, self._lease = plan, launcher, store, recorder, lease
+        self._initial_weights, self._options = initial_weights, plan.config.recovery
         self._committer = Committer(store, plan, recorder, lease)
-        self._start, self._tag = Start([], [], []), ""
+        self._snapshots = Snapshots(launcher, store, self._committer, recorder.run.location.address, lease.token)
+        self._recovery = Recovery(launcher, recorder)
+        self._start, self._heard = Start([], [], []), _Heard([])
         # The step of a spike that the run has yet to go back from.
         self._spike: int | None = None
-        self._failures: list[Failure] = []
         self._rollbacks, self._has_trained, self._sound = 0, False, True
-        self._seats: list[Seat] = []
-        self._unannounced: list[Message] = []
-        self._resumed: Message | None = None
+        self._failed: Attempt | None = None
+        # The ranks whose collectives have passed their check, and have given no cause for doubt since.
+        self._checked: list[RankInfo] = []
+        self._pair_checks = 0
+        # When other ranks may last have held the devices.
+        self._devices_used_at: float | None = None
 
     def run(self, interrupted: Callable[[], bool]) -> None:
         """Returns when the run's last checkpoint is committed."""
@@ -55,17 +82,21 @@ class Supervisor:
         except OSError:
             self._end_if_hopeless()
             raise
+        except RunFailed as error:
+            raise RunFailed(f"{error}{self._write_report(error)}") from None
         finally:
             self._committer.close()
 
     def _attempt(self, interrupted: Callable[[], bool]) -> bool:
         recorder = self._recorder
-        self._seats = self._fleet.await_seats(lambda text: recorder.note("waiting", text), interrupted)
+        ranks = self._await_ranks(interrupted)
         if not self._has_trained:
-            self._plan.check_workers(len(self._seats))
+            self._plan.check_workers(len(ranks))
         self._lease.outlast(self._choose_start)
-        attempt, self._resumed = Attempt(self._fleet, self._seats, self._job()), None
-        self._unannounced.clear()
+        self._heard, self._failed = _Heard(ranks), None
+        attempt = Attempt(self._launcher, ranks, self._job(), keeps_standby=self._launcher.restarts)
+        self._devices_used_at = self._devices_used_at or time.monotonic()
+        began_early = time.monotonic() - self._devices_used_at < self._options.device_timeout_s
 
         def should_stop() -> bool:
             if self._lease.verdict or self._committer.verdict:
@@ -83,15 +114,17 @@ class Supervisor:
         except OSError:
             attempt.abandon()
             raise
-        was_away = self._lease.is_away
+        was_away, failure = self._lease.is_away, attempt.failure
         self._committer.settle()
         self._end_if_hopeless()
-        if attempt.failure and was_away and self._fleet.restarts and not interrupted():
+        if failure and was_away and self._launcher.restarts and not interrupted():
             # The ranks could not read either, which is no fault of theirs.
             return False
-        if attempt.failure:
-            self._on_failure(attempt.failure, interrupted())
+        if failure:
+            self._failed = attempt
+            self._on_failure(failure, began_early, interrupted())
             return False
+        self._devices_used_at = time.monotonic()
         ending = attempt.outcomes.get(0, {"outcome": "not started"})
         if ending["outcome"] == "spike":
             self._on_spike(ending["step"])
@@ -99,14 +132,23 @@ class Supervisor:
             return False
         return self._on_orderly_end(ending, interrupted())
 
+    def _await_ranks(self, interrupted: Callable[[], bool]) -> list[RankInfo]:
+        try:
+            return self._recovery.await_ranks(interrupted)
+        except (NoWorkers, Interrupted) as error:
+            if not self._has_trained:
+                raise
+            raise type(error)(f"{error} {self._save_and_say_way_back()}") from None
+
     def _end_if_hopeless(self) -> None:
         if self._lease.verdict:
             raise RunFailed(self._lease.verdict) from None
         if self._committer.verdict:
             raise RunFailed(f"{self._committer.verdict} {self._way_back()}") from None
 
-    def _on_orderly_end(self, ending: Message, interrupted: bool) -> bool:
+    def _on_orderly_end(self, ending: dict[str, Any], interrupted: bool) -> bool:
         step = ending.get("step")
+        self._snapshots.await_stored()
         saved = self._store.latest == step
         if saved and self._sound:
             self._committer.prune()
@@ -114,45 +156,57 @@ class Supervisor:
         if step is not None and not saved and (interrupted or ending["outcome"] == "finished"):
             raise RunFailed(f"The checkpoint of step {step} could not be saved. {self._way_back()}")
         if ending["outcome"] == "finished":
+            # No later step can disprove a suspicion.
+            self._recovery.on_step(2**63)
             return True
-        if interrupted or not self._fleet.restarts:
-            raise Interrupted(f"Interrupted. {self._way_back()}")
-        reason = self._fleet.departure.reason if self._fleet.departure else "a worker was asked to stop"
+        if interrupted or not self._launcher.restarts:
+            raise Interrupted(f"Interrupted. {self._save_and_say_way_back()}")
+        reason = self._launcher.change.reason if self._launcher.change else "a worker was asked to stop"
         self._recorder.note("restarting", f"Restarting the workers: {reason}.", step=step)
         return False
 
-    def _on_failure(self, failure: Failure, interrupted: bool) -> None:
-        recorder, limit = self._recorder, self._recovery.max_failures
+    def _on_failure(self, failure: Failure, began_early: bool, interrupted: bool) -> None:
+        recorder, heard = self._recorder, self._heard
         if failure.cause == "input" and not self._has_trained:
             raise failure.as_error()
         self._announce()
-        place = {"rank": failure.seat.rank, "node": failure.seat.node} if failure.seat else {}
+        setback = Setback(failure, heard.training.step if heard.training else None, heard.reached, began_early)
+        decision = self._recovery.on_failure(setback)
+        if decision.action == "wait" and self._launcher.restarts and not interrupted:
+            recorder.note("waiting", f"A process that has ended still holds a device. {failure.headline}")
+            time.sleep(_BUSY_PAUSE_S)
+            return
+        self._devices_used_at = time.monotonic()
+        place = {"rank": failure.rank.rank, "node": failure.rank.node} if failure.rank else {}
         recorder.run.event("failure", cause=failure.cause, step=failure.step, text=str(failure), **place)
-        previous = self._failures[-1] if self._failures else None
-        self._failures.append(failure)
         if interrupted:
-            raise Interrupted(f"Interrupted, and the workers could not save: {failure}\n{self._way_back()}")
-        if failure.repeats or not self._fleet.restarts:
+            way_back = self._save_and_say_way_back()
+            raise Interrupted(f"Interrupted, and the workers could not save: {failure}\n{way_back}")
+        if not self._launcher.restarts:
             raise failure.as_error()
-        if (
-            previous
-            and failure.cause in ("error", "memory")
-            and (previous.text, previous.step) == (failure.text, failure.step)
-        ):
-            raise RunFailed(f"{failure}\nIt failed in the same way after a restart, so it is not tried again.")
-        if limit is not None and len(self._failures) > limit:
-            raise RunFailed(f"{failure}\nThat is more failures than recovery.max_failures={limit}. {self._way_back()}")
+        if decision.action == "stop":
+            self._recovery.carry_out(decision)
+            way_back = self._save_and_say_way_back()
+            raise RunFailed(f"{failure}\n{decision.remark} {way_back}") if decision.remark else failure.as_error()
         recorder.console.warn(str(failure))
-        count = f"{len(self._failures)}" + (f" of {limit}" if limit is not None else "")
-        recorder.note("restarting", f"Restarting the workers (restart {count}).", step=failure.step)
+        self._recovery.carry_out(decision)
+        recorder.note("restarting", f"Restarting the workers ({decision.remark}).", step=failure.step)
+        if not failure.from_outside:
+            self._checked = []
+        # The wait for devices may be long, and storage is written meanwhile.
+        if self._launcher.change or self._launcher.lost_nodes or self._launcher.excluded:
+            self._snapshots.secure(drop_others=False)
 
     def _on_spike(self, step: int) -> None:
-        limit = self._recovery.spike_guard.max_rollbacks
+        limit = self._options.spike_guard.max_rollbacks
+        self._snapshots.forget()
+        self._snapshots.await_stored()
         self._spike, self._rollbacks = step, self._rollbacks + 1
         if self._rollbacks > limit:
             raise RunFailed(f"The loss spiked at step {step}, after recovery.spike_guard.max_rollbacks={limit}.")
 
     def _choose_start(self) -> None:
+        self._committer.settle()
         # A scan of a storage that is away would find every checkpoint missing, so it is kept only if it was there.
         store, earlier = self._store, copy.deepcopy(self._store.held)
         store.scan()
@@ -163,74 +217,119 @@ class Supervisor:
             self._plan.stamps.check()
         except InputError as error:
             raise RunFailed(f"{error} {self._way_back()}") from None
-        self._start = choose_start(store.held, self._recorder, self._spike, self._recovery.spike_guard.skip)
+        self._start = choose_start(store.held, self._recorder, self._spike, self._options.spike_guard.skip)
         rules.check_start(store.held, self._start.checkpoints, str(self._recorder.run.location))
+        self._snapshots.secure()
 
     def _job(self) -> Job:
-        plan, self._tag = self._plan, uuid.uuid4().hex[:8]
+        plan, ranks, pair_check = self._plan, self._heard.ranks, None
+        if len(ranks) > 1 and ranks[0].device != "cpu" and ranks != self._checked:
+            pair_check, self._pair_checks = self._pair_checks, self._pair_checks + 1
         arguments = TrainArguments(
             steps=plan.steps,
             fingerprint=plan.fingerprint,
             data_keys=plan.task._data_keys(),
             lease=self._lease.token,
-            tag=self._tag,
+            tag=self._heard.tag,
             checkpoints=self._start.checkpoints,
             skipped_steps=self._start.skipped_steps,
             init_from=self._initial_weights.for_workers if self._initial_weights else None,
             deepspeed_tuning=plan.deepspeed.tuning() if plan.deepspeed else {},
             sample_tokens=plan.cost.tokens,
             sample_flops=plan.cost.flops,
+            pair_check=pair_check,
+            snapshots=self._snapshots.plan(ranks),
         )
-        return Job("raynpu.training.session:train", plan.config.plain(), asdict(arguments), plan.task_code)
+        return Job("raynpu.training.session:train", plan.config.plain(), arguments.model_dump(), plan.task_code)
 
-    def _on_message(self, message: dict[str, Any]) -> None:
-        recorder, seat = self._recorder, self._seats[message["rank"]]
-        match message["kind"]:
-            case "started":
-                self._unannounced.append(message)
+    def _on_message(self, info: RankInfo, message: messages.Message) -> None:
+        recorder, heard = self._recorder, self._heard
+        match message:
+            case messages.Started():
+                heard.unannounced.append((info, message))
                 if recorder.is_open:
                     self._announce()
-            case "damaged":
-                self._store.mark_damaged(message["step"], message["reason"])
-            case "resumed":
-                self._resumed = message
-            case "training":
-                self._announce()
-                recorder.goodput.begin_training(is_restart=self._has_trained)
-                self._has_trained = True
-                if self._spike is not None:
-                    self._lease.outlast(lambda: record_rollback(self._start, recorder))
-                    self._spike = None
-                self._committer.begin(message["layout"], self._tag, self._start.struck)
-                self._lease.outlast(lambda: recorder.starts_at(message["step"]))
-                if self._resumed:
-                    recorder.resumed(self._resumed, message["layout"])
-            case "progress":
-                recorder.progress(message)
-                self._sound = message["sound"]
-                if self._sound:
-                    self._committer.note_sound_step(message["step"])
-            case "snapshot":
-                recorder.run.event("snapshot_taken", step=message["step"], held_s=message["held_s"])
-            case "shard":
-                self._committer.add(message, len(self._seats))
-            case "straggler":
-                text = f"Worker {seat} is a straggler: its own work takes {message['ratio']:.1f} times the others'."
-                recorder.warn("straggler", text, rank=seat.rank, node=seat.node, ratio=message["ratio"])
-            case "telemetry":
-                recorder.telemetry(seat, message["readings"])
-            case "artifact":
-                recorder.run.event("artifact", path=message["path"])
-            case "warning":
-                recorder.warn("warning", message["text"])
+            case messages.Damaged():
+                self._store.mark_damaged(message.step, message.reason)
+            case messages.SnapshotUnusable():
+                self._snapshots.forget()
+                recorder.warn("warning", f"The snapshot of step {message.step} is damaged or gone, and is skipped.")
+            case messages.Resumed():
+                heard.resumed = message
+            case messages.Training():
+                self._on_training(message)
+            case messages.Stepped():
+                self._on_step(message)
+            case messages.ShardIndex():
+                heard.index = message.index
+            case messages.StateCopied():
+                self._on_state_copied(message)
+            case messages.ShardWritten():
+                self._committer.add(info.rank, message)
+            case messages.Slowest():
+                if straggler := recorder.slowest(info, message):
+                    self._recovery.on_straggler(info, straggler)
+            case messages.Telemetry():
+                recorder.telemetry(info, message.readings)
+            case messages.Artifact():
+                recorder.run.event("artifact", path=message.path)
+            case messages.Warned():
+                recorder.warn("warning", message.text)
+
+    def _on_training(self, training: messages.Training) -> None:
+        recorder = self._recorder
+        self._announce()
+        recorder.goodput.begin_training(is_restart=self._has_trained)
+        self._has_trained, self._heard.training, self._checked = True, training, self._heard.ranks
+        if self._spike is not None:
+            self._lease.outlast(lambda: record_rollback(self._start, recorder))
+            self._spike = None
+        self._committer.begin(self._start.struck)
+        self._lease.outlast(lambda: recorder.starts_at(training.step))
+        if self._heard.resumed:
+            recorder.resumed(self._heard.resumed, training.layout)
+
+    def _on_step(self, stepped: messages.Stepped) -> None:
+        self._recorder.progress(stepped)
+        self._heard.reached, self._sound = stepped.step, stepped.sound
+        if self._sound:
+            self._committer.note_sound_step(stepped.step)
+        self._recovery.on_step(stepped.step)
+        self._snapshots.tidy(self._heard.tag)
+        self._committer.publish_records()
+
+    def _on_state_copied(self, copied: messages.StateCopied) -> None:
+        heard = self._heard
+        assert heard.training is not None
+        state = SavedState(heard.tag, len(heard.ranks), heard.training.layout, heard.index, copied)
+        if copied.to == "memory":
+            self._snapshots.note(state)
+            self._recorder.snapshot_in_memory(state.step, copied.held_s)
+        else:
+            self._recorder.run.event("snapshot_taken", step=state.step, held_s=copied.held_s)
+            self._committer.expect(state)
 
     def _announce(self) -> None:
         """The records open only once the ranks have built their engines, which can still refuse the config."""
         if not self._recorder.is_open:
             self._lease.outlast(self._recorder.open)
-        while self._unannounced:
-            message = self._unannounced.pop(0)
-            self._recorder.worker_started(self._seats[message["rank"]], message)
+        started, self._heard.unannounced = self._heard.unannounced, []
+        for info, message in started:
+            self._recorder.worker_started(info, message)
+
+    def _write_report(self, error: RaynpuError) -> str:
+        """Returns the line that points to it, if there is one."""
+        if self._failed is not None and not self._lease.verdict:
+            file = self._recorder.run.location / failure_report.NAME
+            with suppress(OSError):
+                text = failure_report.render(str(file.parent), str(error), self._failed, self._recovery.history)
+                file.write([text.encode(errors="backslashreplace")])
+                return f"\nEach rank's stack is in {file}"
+        return ""
+
+    def _save_and_say_way_back(self) -> str:
+        self._snapshots.store_newest()
+        return self._way_back()
 
     def _way_back(self) -> str:
         step, name = self._store.latest, self._plan.config.run.name

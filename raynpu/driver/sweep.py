@@ -59,7 +59,7 @@ def run_sweep(
     stop_early: bool,
 ) -> list[dict[str, Any]]:
     """Returns a row for each trial, the best first. `load` turns layers into a checked config."""
-    from raynpu.cluster.ray_sweep import Ranking, Trial, run_trials
+    from raynpu.cluster.ray.sweep import Ranking, Trial, run_trials
 
     config, console = load(layers), Console()
     if parallel < 1 or not config.eval.enabled:

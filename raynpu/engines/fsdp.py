@@ -31,7 +31,7 @@ class ShardedReplica(Replica):
         for name in (name for name, shape in self._shapes.items() if not shape):
             raise InputError(f"engine.name=fsdp cannot shard {name}, which has no axis. Give it the shape [1].")
         world, options = self.world, self.options
-        on_every_node = math.gcd(*world.gather(world.seat.local_size))
+        on_every_node = math.gcd(*world.gather(world.info.local_size))
         span, degree = options.config.engine.shard_span(world.size, on_every_node), world.tensor_parallel
         # Weights that tensor parallelism leaves whole are sharded over its ranks too, so that none is held twice.
         whole_mesh = block_mesh = world.mesh(copy=world.size // span, shard=span)
@@ -69,9 +69,14 @@ class ShardedReplica(Replica):
         first_row = min(place["shard"] * -(-rows // mesh.size(mesh.mesh_dim_names.index("shard"))), rows)
         # Within a divided block, each rank of the group has its own copy of what is not divided.
         is_in_block = "tensor" in place or mesh.size() < self.world.size
-        is_spare = place.get("copy") or (is_in_block and axis is None and self.world.tensor_rank)
+        copy, copies = place.get("copy", 0), mesh.size(0) if "copy" in place else 1
+        if is_in_block and axis is None:
+            degree = self.world.tensor_parallel
+            copy, copies = copy * degree + self.world.tensor_rank, copies * degree
         start, column_blocks = part * size + first_row * (size // rows), parts if axis == 1 else 1
-        return Piece(f"{prefix}/{name}", shape, data, start, "spare" if is_spare else "sharded", column_blocks)
+        return Piece(
+            f"{prefix}/{name}", shape, data, start, "spare" if copy else "sharded", column_blocks, (copy, copies)
+        )
 
 
 class FsdpEngine(ShardedReplica, Engine):

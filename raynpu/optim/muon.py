@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from raynpu.config.schema import MuonConfig
+from raynpu.config.optimization import MuonConfig
 
 # The published quintic. It takes every singular value to about 1 in five rounds.
 _COEFFICIENTS = (3.4445, -4.7750, 2.0315)

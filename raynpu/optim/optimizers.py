@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from raynpu.config.schema import AdadeltaConfig, AdamConfig, MuonConfig, OptimizerConfig, RmspropConfig, SgdConfig
+from raynpu.config.optimization import AdadeltaConfig, AdamConfig, MuonConfig, OptimizerConfig, RmspropConfig, SgdConfig
 from raynpu.distributed.world import World
 from raynpu.optim.muon import Muon
 

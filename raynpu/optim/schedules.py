@@ -2,7 +2,7 @@
 
 import math
 
-from raynpu.config.schema import ConstantSchedule, ScheduleConfig, StepSchedule, WsdSchedule
+from raynpu.config.optimization import ConstantSchedule, ScheduleConfig, StepSchedule, WsdSchedule
 
 
 def rate_factor(schedule: ScheduleConfig, step: int, total_steps: int) -> float:

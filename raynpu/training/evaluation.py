@@ -14,21 +14,22 @@ from raynpu.data.loader import Batches, prefetch
 from raynpu.engines.base import Replica
 from raynpu.storage import Location
 from raynpu.tasks.base import Task
-from raynpu.training.link import Link
+from raynpu.training.channel import DriverChannel
+from raynpu.training.messages import Artifact
 
 
-def evaluate(task: Task, replica: Replica, link: Link, run: Location, step: int) -> dict[str, float] | None:
+def evaluate(task: Task, replica: Replica, channel: DriverChannel, run: Location, step: int) -> dict[str, float] | None:
     """The task's metrics under the split's name, or None if the job was asked to stop meanwhile."""
-    link.mark("evaluation", slow=True)
+    channel.mark("evaluation", slow=True)
     replica.share_buffers()
     training_modes = [(module, module.training) for module in replica.model.modules()]
     replica.model.eval()
-    sums = _sums(task, replica, link)
+    sums = _sums(task, replica, channel)
     if sums is not None:
         with tempfile.TemporaryDirectory(prefix="raynpu-") as folder:
             task._illustrate(partial(_on_device, replica), sums, Path(folder))
             if replica.world.rank == 0 and any(Path(folder).iterdir()):
-                publish(link, Path(folder), run, f"{task.config.eval.split}/step-{step:08d}")
+                publish(channel, Path(folder), run, f"{task.config.eval.split}/step-{step:08d}")
     for module, training in training_modes:
         module.training = training
     if sums is None:
@@ -36,17 +37,17 @@ def evaluate(task: Task, replica: Replica, link: Link, run: Location, step: int)
     return {f"{task.config.eval.split}/{name}": value for name, value in task.summarize(sums).items()}
 
 
-def publish(link: Link, folder: Path, run: Location, name: str) -> None:
+def publish(channel: DriverChannel, folder: Path, run: Location, name: str) -> None:
     """Copy a local folder to the run's artifacts, from where the driver sends it to MLflow."""
     try:
         Location.parse(folder).copy_to(run / "artifacts" / name)
     except OSError as error:
-        link.warn(f"The artifact {name} could not be stored: {error}")
+        channel.warn(f"The artifact {name} could not be stored: {error}")
     else:
-        link.send("artifact", path=name)
+        channel.send(Artifact(path=name))
 
 
-def _sums(task: Task, replica: Replica, link: Link) -> dict[str, Tensor] | None:
+def _sums(task: Task, replica: Replica, channel: DriverChannel) -> dict[str, Tensor] | None:
     config, world, layout = task.config, replica.world, replica.options.layout
     samples = task.dataset(config.eval.split)
     assert samples is not None
@@ -55,14 +56,14 @@ def _sums(task: Task, replica: Replica, link: Link) -> dict[str, Tensor] | None:
     totals: dict[str, Tensor] = {}
     with closing(prefetch(batches, range(-(-count // layout.batch_size)), config.train.loader_workers)) as loader:
         for micro_batches in loader:
-            link.mark("evaluation", slow=True)
+            channel.mark("evaluation", slow=True)
             for micro_batch in micro_batches:
                 for name, value in _on_device(replica, task.evaluate, micro_batch.data).items():
                     wide = value.cpu().to(torch.float64 if value.is_floating_point() else torch.int64)
                     total = totals.setdefault(name, torch.zeros_like(wide))
                     if micro_batch.samples and world.tensor_rank == 0:
                         total += wide
-            if world.start_sum(torch.tensor([int(link.stop_requested)])).result()[0]:
+            if world.start_sum(torch.tensor([int(channel.stop_requested)])).result()[0]:
                 return None
     return {name: world.sum_on_host(totals[name]) for name in sorted(totals)}
 

@@ -5,6 +5,10 @@ import sys
 from dataclasses import dataclass, field
 from typing import Any
 
+from pydantic import BaseModel
+
+from raynpu.snapshots.plan import SnapshotPlan
+
 
 @dataclass(frozen=True)
 class Job:
@@ -18,8 +22,7 @@ class Job:
     python_path: list[str] = field(default_factory=lambda: [os.path.abspath(entry) for entry in sys.path])
 
 
-@dataclass(frozen=True)
-class TrainArguments:
+class TrainArguments(BaseModel):
     steps: int
     fingerprint: str
     # What `Task._data_keys` gave in the driver.
@@ -36,3 +39,6 @@ class TrainArguments:
     deepspeed_tuning: dict[str, Any]
     sample_tokens: int | None
     sample_flops: float | None
+    # Whether to test the collectives in pairs before training, and which pairing comes first.
+    pair_check: int | None
+    snapshots: SnapshotPlan | None

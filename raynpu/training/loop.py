@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from contextlib import closing
 from functools import partial
 from typing import Any
@@ -10,8 +9,6 @@ from typing import Any
 import torch
 
 from raynpu.checkpoint.manifest import Progress
-from raynpu.checkpoint.store import checkpoint_folder
-from raynpu.checkpoint.writer import ShardWriter
 from raynpu.data.loader import Batches, prefetch
 from raynpu.engines.base import Engine
 from raynpu.optim.schedules import rate_factor
@@ -21,8 +18,10 @@ from raynpu.training.average import Average
 from raynpu.training.evaluation import evaluate
 from raynpu.training.guards import Guards
 from raynpu.training.job import TrainArguments
+from raynpu.training.messages import Training
 from raynpu.training.meter import Meter
 from raynpu.training.profiling import Profiler
+from raynpu.training.saving import Saver
 from raynpu.training.step import Stepper
 from raynpu.training.worker import Worker
 
@@ -39,28 +38,26 @@ class Trainer:
         progress: Progress,
     ) -> None:
         self.task, self.engine, self.run_folder, self.arguments, self.progress = task, engine, run, arguments, progress
-        self.config, self.link, self.world = task.config, worker.link, engine.world
+        self.config, self.channel, self.world = task.config, worker.channel, engine.world
         self.average = average
         self.guards = Guards(self.config, engine.options.precision, progress, arguments.steps)
-        self.meter = Meter(self.link, engine, arguments, progress)
+        self.meter = Meter(self.channel, engine, arguments, progress)
         self.profiler = Profiler(worker, run)
-        self.writer = ShardWriter(self.world)
-        worker.cleanup.callback(self.writer.close)
-        self._saved_at = time.monotonic()
+        self.saver = Saver(worker, engine, average, run, arguments)
 
     def run(self, evaluated: dict[str, float] | None) -> dict[str, Any]:
         """`evaluated` is what the checkpoint that the run resumes from says of its step."""
         if self.world.rank == 0:
-            self.link.send("training", step=self.progress.step, layout=self._layout())
+            self.channel.send(Training(step=self.progress.step, layout=self._layout()))
         stopped = False
         if self.progress.step and evaluated is None and self._evaluation_is_due():
             stopped = self._close_step(stop=False, save=True)
         elif self.progress.step == self.arguments.steps:
             self.meter.report(evaluated)
         outcome = "stopped" if stopped else self._train()
-        self.link.mark("saving", slow=True)
+        self.channel.mark("saving", slow=True)
         with self.meter.timing("checkpoints"):
-            self.writer.wait()
+            self.saver.wait()
         self.meter.report()
         return {"outcome": outcome, "step": self.progress.step}
 
@@ -77,17 +74,16 @@ class Trainer:
             augment=self.task._augment,
         )
         with closing(prefetch(batches, range(progress.step, last_step), config.train.loader_workers)) as loader:
-            stepper, save = Stepper(self.task, self.engine, self.link, loader), False
+            stepper, save = Stepper(self.task, self.engine, self.channel, loader), False
             for step in range(first_step, last_step + 1):
                 rate = config.optimizer.lr * rate_factor(config.schedule, step, last_step)
                 self.engine.optimizer.set_rate(rate)
                 scale, skip = self.guards.loss_scale, step in self.arguments.skipped_steps
                 self.profiler.before(step)
                 with self.meter.timing("steps"):
-                    result = stepper.run(
-                        step, scale, self._flags, skip, step == first_step or self.profiler.covers(step)
-                    )
-                stop, timer_rang = result.flags
+                    is_slow = step == first_step or self.profiler.covers(step)
+                    result = stepper.run(step, scale, partial(self._flags, step), skip, is_slow)
+                stop, timer_rang, no_snapshot = result.flags
                 progress.step = step
                 if result.loss is None or result.grad_norm is None:
                     progress.skipped_steps.append(step)
@@ -99,31 +95,32 @@ class Trainer:
                 self.profiler.after(step, last=stop or step == last_step)
                 # A save waits out a streak of non-finite gradients, whose weights may be the cause.
                 save |= timer_rang or _is_multiple(step, config.checkpoint.every) or step in config.checkpoint.at
-                if self._close_step(stop, save and not progress.nonfinite_streak):
+                is_sound = not progress.nonfinite_streak
+                if self._close_step(stop, save and is_sound, snapshot=is_sound and not no_snapshot):
                     return "stopped"
                 save &= bool(progress.nonfinite_streak)
         return "finished"
 
-    def _flags(self) -> list[bool]:
-        minutes = self.config.checkpoint.every_minutes
-        timer_rang = self.world.rank == 0 and minutes is not None and time.monotonic() - self._saved_at > 60 * minutes
-        return [self.link.stop_requested, timer_rang]
+    def _flags(self, step: int) -> list[bool]:
+        return [self.channel.stop_requested, self.saver.timer_rang, self.saver.objects_to_snapshot(step)]
 
-    def _close_step(self, stop: bool, save: bool) -> bool:
+    def _close_step(self, stop: bool, save: bool, snapshot: bool = False) -> bool:
         """Evaluate and save where due. Returns whether the run stops short of its end."""
         metrics = None
         if self._evaluation_is_due() and not stop:
             with self.meter.timing("evaluation"), self.average.applied():
-                metrics = evaluate(self.task, self.engine, self.link, self.run_folder, self.progress.step)
+                metrics = evaluate(self.task, self.engine, self.channel, self.run_folder, self.progress.step)
             save |= self._is_best(metrics) and self.task._saves_best
             stop = metrics is None
             self.meter.report(metrics)
         if save or stop or self.progress.step == self.arguments.steps:
-            self.link.mark("saving", slow=True)
+            self.channel.mark("saving", slow=True)
             with self.meter.timing("checkpoints"):
-                self._save(metrics)
-            if self.world.rank == 0:
-                self.link.send("snapshot", step=self.progress.step, held_s=self.meter.last_span_s)
+                self.saver.save(self.progress, metrics)
+        elif snapshot:
+            self.channel.mark("snapshot")
+            with self.meter.timing("checkpoints"):
+                self.saver.snapshot(self.progress, metrics)
         return stop
 
     def _is_best(self, metrics: dict[str, float] | None) -> bool:
@@ -137,18 +134,6 @@ class Trainer:
         options, step = self.config.eval, self.progress.step
         due = step == self.arguments.steps or _is_multiple(step, options.every)
         return due and options.enabled and self.task.dataset(options.split) is not None
-
-    def _save(self, metrics: dict[str, float] | None) -> None:
-        step = self.progress.step
-        facts = {"progress": self.progress.model_dump(), "metrics": metrics} if self.world.rank == 0 else None
-        shard = checkpoint_folder(self.run_folder, step) / f"rank{self.world.rank:05d}-{self.arguments.tag}.safetensors"
-        # The driver commits, once it has every rank's report and so every metric up to this step.
-        self.writer.save(
-            self.engine.pieces() + self.average.pieces, shard, partial(self.link.send, "shard", step=step, facts=facts)
-        )
-        if not self.config.checkpoint.background:
-            self.writer.wait()
-        self._saved_at = time.monotonic()
 
     def _layout(self) -> dict[str, Any]:
         options = self.engine.options

@@ -8,8 +8,9 @@ from contextlib import contextmanager
 
 from raynpu.checkpoint.manifest import Progress
 from raynpu.engines.base import Engine
+from raynpu.training.channel import DriverChannel
 from raynpu.training.job import TrainArguments
-from raynpu.training.link import Link
+from raynpu.training.messages import Pace, Stepped
 from raynpu.training.step import StepResult
 
 _PROGRESS_EVERY_S = 0.25
@@ -17,8 +18,8 @@ _SMOOTHING = 0.9
 
 
 class Meter:
-    def __init__(self, link: Link, engine: Engine, arguments: TrainArguments, progress: Progress) -> None:
-        self._link, self._world, self._arguments, self._progress = link, engine.world, arguments, progress
+    def __init__(self, channel: DriverChannel, engine: Engine, arguments: TrainArguments, progress: Progress) -> None:
+        self._channel, self._world, self._arguments, self._progress = channel, engine.world, arguments, progress
         self._config, self._precision = engine.options.config, engine.options.precision
         self._own_samples = max(sum(map(len, engine.options.layout.slots(self._world.dp_rank))), 1)
         # Seconds by activity in this attempt, and the same since the last record.
@@ -41,8 +42,13 @@ class Meter:
             earlier = result.loss if progress.smoothed_loss is None else progress.smoothed_loss
             progress.smoothed_loss = _SMOOTHING * earlier + (1 - _SMOOTHING) * result.loss
         self._busy_s += result.busy_s
-        pace = {"step_s": step_s, "busy_s": self._busy_s, "stepping_s": self._spent["steps"], "paced": progress.step}
-        self._link.status = {**self._link.status, **pace, "samples": self._own_samples}
+        self._channel.pace = Pace(
+            step=progress.step,
+            last_step_s=step_s,
+            stepping_s=self._spent["steps"],
+            busy_s=self._busy_s,
+            samples=self._own_samples,
+        )
         self._window.update({"steps": 1, "seconds": step_s, "data_wait": result.data_wait_s})
         applied = result.grad_norm is not None and math.isfinite(result.grad_norm)
         if self._world.rank != 0:
@@ -59,8 +65,7 @@ class Meter:
     def report(self, metrics: dict[str, float] | None = None) -> None:
         if self._world.rank == 0:
             progress = self._progress
-            self._link.send(
-                "progress",
+            message = Stepped(
                 step=progress.step,
                 time=time.time(),
                 metrics=metrics or {},
@@ -69,6 +74,7 @@ class Meter:
                 kept_s=progress.step_seconds,
                 spent=self._spent,
             )
+            self._channel.send(message)
             self._reported_at = time.monotonic()
 
     def _performance(self) -> dict[str, float | None]:

@@ -20,14 +20,14 @@ class Profiler:
 
     def before(self, step: int) -> None:
         if self.covers(step) and self._recording is None:
-            self._worker.link.mark("profiling", slow=True)
+            self._worker.channel.mark("profiling", slow=True)
             self._recording = ExitStack()
-            if self._worker.seat.rank in self._options.ranks:
-                self._recording.enter_context(self._record(f"rank{self._worker.seat.rank}-step{step}"))
+            if self._worker.info.rank in self._options.ranks:
+                self._recording.enter_context(self._record(f"rank{self._worker.info.rank}-step{step}"))
 
     def after(self, step: int, last: bool) -> None:
         if self._recording is not None and (last or not self.covers(step + 1)):
-            self._worker.link.mark("profiling", slow=True)
+            self._worker.channel.mark("profiling", slow=True)
             self._recording.close()
             self._recording = None
 
@@ -36,4 +36,4 @@ class Profiler:
         with tempfile.TemporaryDirectory(prefix="raynpu-") as folder:
             with self._worker.accelerator.profile(self._options, folder, name):
                 yield
-            publish(self._worker.link, Path(folder), self._run, f"profile/{name}")
+            publish(self._worker.channel, Path(folder), self._run, f"profile/{name}")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Mapping
+from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -11,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from raynpu.accelerators.kernels import Kernels
-from raynpu.checkpoint.manifest import DamagedCheckpoint, Manifest, Progress, read_manifest
-from raynpu.checkpoint.shards import fill, fill_with_weights, verify_shards
+from raynpu.checkpoint.manifest import DamagedCheckpoint, Manifest, Progress, parse_manifest, read_manifest
+from raynpu.checkpoint.shards import ShardFolder, fill, fill_with_weights, verify_shards
 from raynpu.checkpoint.store import checkpoint_folder
 from raynpu.config.epochs import in_steps
 from raynpu.config.layers import Draft
@@ -22,40 +23,47 @@ from raynpu.data.order import derive_seed
 from raynpu.distributed.world import World
 from raynpu.engines.base import Engine, EngineOptions, Replica, create_engine, create_replica
 from raynpu.errors import InputError
+from raynpu.snapshots.plan import SnapshotPlan
+from raynpu.snapshots.reader import SnapshotReader
 from raynpu.storage import Location
 from raynpu.tasks import cell, section_types, task_class
 from raynpu.tasks.base import Task
 from raynpu.tracking.lease import await_lease, holds_lease
 from raynpu.training.average import Average
+from raynpu.training.device_check import check_pairs
 from raynpu.training.evaluation import evaluate
 from raynpu.training.job import TrainArguments
 from raynpu.training.loop import Trainer
+from raynpu.training.messages import Damaged, Resumed, SnapshotUnusable, Telemetry
 from raynpu.training.worker import Worker
 
 _TELEMETRY_EVERY_S = 10
 
 
 def train(worker: Worker) -> dict[str, Any]:
-    arguments = TrainArguments(**worker.job.arguments)
+    arguments = TrainArguments.model_validate(worker.job.arguments)
     run, task = _run_folder(worker, arguments.lease), _open_task(worker, arguments.data_keys)
     if task.fingerprint() != arguments.fingerprint:
         files = ", ".join(task._data_digests())
         where = f" It is read from {files}." if files else ""
-        raise InputError(f"The training data on node {worker.seat.node} differs from the driver's.{where}")
+        raise InputError(f"The training data on node {worker.info.node} differs from the driver's.{where}")
     task.config = in_steps(task.config, len(task.dataset("train") or ()))
     task._starts_fresh = not task.config.train.init_from
+    if arguments.pair_check is not None:
+        check_pairs(worker.world, worker.channel, arguments.pair_check)
     model, options, initial = _prepare(worker, task, arguments.deepspeed_tuning)
     engine = create_engine(model, options)
     average = Average(engine)
-    worker.link.mark("restore", slow=True)
-    resumed = _resume(worker, engine, average, run, arguments.checkpoints)
+    worker.channel.mark("restore", slow=True)
+    resumed = _resume_from_memory(worker, engine, average, arguments.snapshots)
+    resumed = resumed or _resume(worker, engine, average, run, arguments.checkpoints)
     if resumed is None and arguments.checkpoints:
         return {"outcome": "damaged"}
     if resumed is None:
         _load_weights(engine, task, initial, **arguments.init_from or {})
         average.restart()
     del initial
-    if worker.seat.device == "npu" and worker.seat.local_rank == 0:
+    if worker.info.device == "npu" and worker.info.local_rank == 0:
         _report_telemetry(worker)
     trainer = Trainer(worker, task, engine, average, run, arguments, resumed.progress if resumed else Progress())
     return trainer.run(evaluated=resumed.metrics if resumed else None)
@@ -69,18 +77,18 @@ def score(worker: Worker) -> dict[str, Any]:
     replica = create_replica(model, options)
     _load_weights(replica, task, initial, **arguments["weights"])
     del initial
-    return {"metrics": evaluate(task, replica, worker.link, run, arguments["step"])}
+    return {"metrics": evaluate(task, replica, worker.channel, run, arguments["step"])}
 
 
 def _run_folder(worker: Worker, lease: str) -> Location:
     run = Location.parse(worker.config.run.storage) / str(worker.config.run.name)
     if not holds_lease(run, lease):
         raise InputError(
-            f"run.storage={run.parent} is not shared: node {worker.seat.node} does not see the run there.\n"
+            f"run.storage={run.parent} is not shared: node {worker.info.node} does not see the run there.\n"
             "Use a path that every node mounts, or a URI such as s3://bucket/runs."
         )
     patience_s = worker.config.recovery.storage_timeout_s
-    return run.guarded(partial(await_lease, run, lease, patience_s, lambda: worker.link.closed))
+    return run.guarded(partial(await_lease, run, lease, patience_s, lambda: worker.channel.closed))
 
 
 def _open_task(worker: Worker, data_keys: dict[str, str]) -> Task:
@@ -100,14 +108,14 @@ def _prepare(
     precision = accelerator.precision(config.engine)
     worker.cleanup.enter_context(accelerator.allocating(favour_memory=config.engine.shards_weights))
     world = worker.world
-    worker.link.mark("building the model", slow=True)
+    worker.channel.mark("building the model", slow=True)
     accelerator.seed(derive_seed("weights", config.run.seed))
     model, initial = task._start()
     model.train()
     # Sharded weights are flat, and an NPU has layouts of its own.
     if task._channels_last and config.engine.label == "DDP" and accelerator.kind != "npu":
         model.to(memory_format=torch.channels_last)
-    kernels = accelerator.kernels(precision, worker.link.warn) if task._uses_kernels else Kernels()
+    kernels = accelerator.kernels(precision, worker.channel.warn) if task._uses_kernels else Kernels()
     fused = worker.cleanup.enter_context(task._tuned(model, kernels))
     if config.engine.activation_checkpointing:
         task._checkpoint_activations(model)
@@ -147,23 +155,43 @@ def _load_weights(
     replica.refresh()
 
 
+def _resume_from_memory(worker: Worker, engine: Engine, average: Average, plan: SnapshotPlan | None) -> Manifest | None:
+    if plan is None or plan.resume is None:
+        return None
+    with closing(SnapshotReader(plan.resume, plan.holders, engine.world)) as snapshot:
+        if snapshot.verify():
+            _restore(worker, engine, average, snapshot, snapshot.manifest)
+            return snapshot.manifest
+    if engine.world.rank == 0:
+        worker.channel.send(SnapshotUnusable(step=snapshot.manifest.step))
+    return None
+
+
 def _resume(worker: Worker, engine: Engine, average: Average, run: Location, steps: list[int]) -> Manifest | None:
     for step in steps:
         folder = checkpoint_folder(run, step)
         run.guard()
-        manifest = read_manifest(folder)
+        manifest = parse_manifest(folder)
         if damage := _damage(folder, manifest, engine.world):
-            worker.link.send("damaged", step=step, reason=damage)
+            if engine.world.rank == 0:
+                worker.channel.send(Damaged(step=step, reason=damage))
             continue
-        fill(engine.pieces(), folder, manifest)
-        engine.optimizer.set_updates(manifest.progress.updates)
-        engine.refresh()
-        average.restart()
-        fill([piece for piece in average.pieces if piece.name in manifest.tensors], folder, manifest)
-        if engine.world.rank == 0:
-            worker.link.send("resumed", step=step, layout=manifest.layout, config=manifest.config)
+        _restore(worker, engine, average, folder, manifest)
         return manifest
     return None
+
+
+def _restore(worker: Worker, engine: Engine, average: Average, folder: ShardFolder, manifest: Manifest) -> None:
+    fill(engine.pieces(), folder, manifest)
+    engine.optimizer.set_updates(manifest.progress.updates)
+    engine.refresh()
+    average.restart()
+    fill([piece for piece in average.pieces if piece.name in manifest.tensors], folder, manifest)
+    if engine.world.rank == 0:
+        from_memory = isinstance(folder, SnapshotReader)
+        worker.channel.send(
+            Resumed(step=manifest.step, layout=manifest.layout, config=manifest.config, from_memory=from_memory)
+        )
 
 
 def _damage(folder: Location, manifest: Manifest, world: World) -> str | None:
@@ -183,7 +211,7 @@ def _report_telemetry(worker: Worker) -> None:
     def report() -> None:
         while not ended.is_set():
             if readings := worker.accelerator.telemetry():
-                worker.link.send("telemetry", readings=readings)
+                worker.channel.send(Telemetry(readings=readings))
             ended.wait(_TELEMETRY_EVERY_S)
 
     threading.Thread(target=report, name="raynpu-telemetry", daemon=True).start()

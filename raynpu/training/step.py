@@ -18,7 +18,7 @@ from raynpu.distributed.world import PendingSum
 from raynpu.engines.base import Engine
 from raynpu.tasks.base import Task
 from raynpu.tasks.contract import check_loss
-from raynpu.training.link import Link
+from raynpu.training.channel import DriverChannel
 
 
 @dataclass(frozen=True)
@@ -41,8 +41,8 @@ class _Batch:
 
 
 class Stepper:
-    def __init__(self, task: Task, engine: Engine, link: Link, batches: Iterator[list[MicroBatch]]) -> None:
-        self._task, self._engine, self._link, self._batches = task, engine, link, batches
+    def __init__(self, task: Task, engine: Engine, channel: DriverChannel, batches: Iterator[list[MicroBatch]]) -> None:
+        self._task, self._engine, self._channel, self._batches = task, engine, channel, batches
         self._world, self._accelerator = engine.world, engine.world.accelerator
         # A tensor-parallel group's samples count once.
         self._is_counted = self._world.tensor_rank == 0
@@ -51,7 +51,7 @@ class Stepper:
     def run(self, step: int, loss_scale: float, flags: Callable[[], list[bool]], skip: bool, slow: bool) -> StepResult:
         batch = self._upcoming
         assert batch is not None
-        self._link.mark("loading data", slow, step=step)
+        self._channel.mark("loading data", slow, step=step)
         started = time.perf_counter()
         # The next step's targets are counted over the ranks while this step computes.
         self._upcoming = self._load()
@@ -59,14 +59,14 @@ class Stepper:
         counts = [max(count, 1) for count in batch.counts.result()]
         local_loss, forward_spans = torch.zeros(1, device=self._accelerator.device), []
         for micro_batch in [] if skip else batch.micro_batches:
-            self._link.mark("forward and backward", slow)
+            self._channel.mark("forward and backward", slow)
             weights = {term: bool(micro_batch.samples) / count for term, count in zip(batch.terms, counts, strict=True)}
             loss, span = self._accumulate(
                 micro_batch, step, weights, loss_scale, micro_batch is batch.micro_batches[-1]
             )
             local_loss += loss
             forward_spans.append(span)
-        self._link.mark("update", slow)
+        self._channel.mark("update", slow)
         raised = self._accelerator.to_device(torch.tensor(flags(), dtype=torch.float32))
         totals = self._world.start_sum(torch.cat([local_loss * self._is_counted, raised]))
         totals.fetch()

@@ -1,4 +1,4 @@
-"""A rank's life: take an order, meet the other ranks, bind the device, run the job, report how it ended."""
+"""A rank's life: take an order, meet the other ranks, open the device, run the job, report how it ended."""
 
 from __future__ import annotations
 
@@ -8,60 +8,75 @@ import os
 import socket
 import sys
 import tempfile
+import time
 from contextlib import ExitStack, suppress
 from datetime import timedelta
-from functools import cached_property
+from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any
 
 from raynpu.accelerators.npu import environment, node_checks, smi
 from raynpu.config.environment import scoped_environment
 from raynpu.config.schema import Config
-from raynpu.distributed.seat import Seat
+from raynpu.distributed.rank_info import RankInfo
 from raynpu.errors import InputError, Interrupted
 from raynpu.training import failures
+from raynpu.training.channel import DriverChannel
+from raynpu.training.failures import DeviceFault, PeerFault
+from raynpu.training.imports import import_ahead, rank_modules
 from raynpu.training.job import Job
-from raynpu.training.link import Link, Message
+from raynpu.training.messages import OPENING, Arrived, Done, Meet, Start, Started
 
 if TYPE_CHECKING:
     from raynpu.accelerators.base import Accelerator
     from raynpu.distributed.world import World
 
+_BUSY_RETRY_S = 0.25
 
-def run_attempt(link: Link, order: Message) -> None:
-    seat, job = Seat(**order["seat"]), Job(**order["job"])
-    link.begin(order["attempt"], seat.rank)
+
+def stand_by(info: RankInfo, job: Job) -> None:
+    """All of a rank's start that needs no device, and no peers."""
+    with suppress(InputError):
+        config = _settle_process(info, job)
+        import_ahead(rank_modules(config, info.device))
+
+
+def standby_key(info: RankInfo, job: Job) -> tuple[Any, ...]:
+    """A process on standby can become any rank that has its key."""
+    process = job.folder, job.python_path, job.config["task"], job.config["engine"]["compile"]
+    return info.device, info.device_id, info.environment, *process
+
+
+def run_attempt(channel: DriverChannel, order: Start) -> None:
+    (info,) = order.ranks
+    channel.begin(order.attempt, info.rank)
     try:
         with ExitStack() as cleanup:
-            worker = Worker(link, seat, job, cleanup)
-            module, _, function = job.entry.partition(":")
+            worker = Worker(channel, info, order.job, cleanup)
+            module, _, function = order.job.entry.partition(":")
             outcome = getattr(importlib.import_module(module), function)(worker)
-        link.send("done", **outcome)
+        channel.send(Done(outcome=outcome))
     except BaseException as error:
-        link.send("failed", step=link.status["step"], **failures.describe(error, "step_s" in link.status))
-    link.end()
+        channel.send(failures.describe(error, channel.step, has_stepped=channel.pace is not None))
+    channel.end()
 
 
 class Worker:
-    def __init__(self, link: Link, seat: Seat, job: Job, cleanup: ExitStack) -> None:
-        """Settles the environment. Importing a model touches the device, so nothing may do that earlier."""
-        self.link, self.seat, self.job, self.cleanup = link, seat, job, cleanup
-        self.config: Config[Any, Any] = Config.model_validate(job.config)
-        cleanup.enter_context(scoped_environment(seat.environment))
-        with suppress(OSError):
-            os.chdir(job.folder)
-        sys.path += [entry for entry in job.python_path if entry not in sys.path and "-packages" not in entry]
+    def __init__(self, channel: DriverChannel, info: RankInfo, job: Job, cleanup: ExitStack) -> None:
+        self.channel, self.info, self.job, self.cleanup = channel, info, job, cleanup
+        cleanup.enter_context(scoped_environment({}))
+        self.config = _settle_process(info, job)
         self._forward_warnings()
-        self._listener = cleanup.enter_context(_listen(seat.address)) if seat.rank == 0 else None
-        chip = self._chip()
-        self._meeting = self._meet(chip)
-        if interface := environment.interface_of(seat.address):
+        self._listener = cleanup.enter_context(_listen(info.address)) if info.rank == 0 else None
+        self._meeting = self._meet()
+        if interface := environment.interface_of(info.address):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-        if seat.device == "npu":
-            self._configure_hccl(chip, interface)
+        if info.device == "npu":
+            self._configure_hccl(interface)
         if self.config.engine.deterministic:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             os.environ.setdefault("HCCL_DETERMINISTIC", "true")
         self.accelerator = self._bind()
+        self._configure_torch()
 
     @cached_property
     def world(self) -> World:
@@ -70,94 +85,162 @@ class Worker:
 
         from raynpu.distributed.world import World
 
-        self.link.mark("rendezvous", slow=True)
+        self.channel.mark("rendezvous", slow=True)
         patience_s = self.config.recovery.slow_phase_timeout_s + 60
         store = dist.TCPStore(
-            self._meeting["address"],
-            self._meeting["port"],
-            self.seat.size,
+            self._meeting.address,
+            self._meeting.port,
+            self.info.size,
             is_master=self._listener is not None,
             timeout=timedelta(seconds=patience_s),
             master_listen_fd=self._listener.detach() if self._listener else None,
         )
-        if self.seat.device == "npu":
+        if self.info.device == "npu":
             patience_s = max(patience_s, environment.group_timeout_s(os.environ))
-        world = World(self.seat, self.accelerator, store, patience_s, self.config.engine.tensor_parallel)
+        world = World(self.info, self.accelerator, store, patience_s, self.config.engine.tensor_parallel)
         self.cleanup.push(lambda failed, *_: world.close(wait=not failed))
-        self.link.count_collectives = world.collectives_started
+        self.channel.count_collectives = world.collectives_started
         return world
 
     def announce(self, **facts: Any) -> None:
         accelerator = self.accelerator
-        device = {"device": str(accelerator.device), "backend": accelerator.backend, "chip": accelerator.chip}
-        self.link.send("started", pid=os.getpid(), versions=node_checks.versions(), **device, **facts)
+        device: dict[str, Any] = {
+            "device": str(accelerator.device),
+            "backend": accelerator.backend,
+            "chip": accelerator.chip,
+        }
+        versions = node_checks.versions() if self.info.local_rank == 0 else None
+        self.channel.send(Started(pid=os.getpid(), versions=versions, **device, **facts))
 
-    def _meet(self, chip: smi.Chip | None) -> Message:
+    def _meet(self) -> Meet:
         """Through the driver, so the address is rank 0's own wherever that runs."""
-        logical_id = int(self.seat.device_id or 0) if self.seat.device == "npu" else 0
-        self.link.send(
-            "arrived",
-            port=self._listener.getsockname()[1] if self._listener else None,
-            host_name=socket.gethostname(),
-            physical_id=logical_id if chip is None or chip.physical_id is None else chip.physical_id,
+        chip, is_npu = _chip_of(self.info), self.info.device == "npu"
+        logical_id = int(self.info.device_id or 0) if is_npu else 0
+        self.channel.send(
+            Arrived(
+                port=self._listener.getsockname()[1] if self._listener else None,
+                host_name=socket.gethostname(),
+                physical_id=logical_id if chip is None or chip.physical_id is None else chip.physical_id,
+                cann_log=environment.log_pattern(os.environ, os.getpid()) if is_npu else None,
+            )
         )
-        self.link.mark("start-up", slow=True)
-        meeting = self.link.next_order()
-        if meeting["order"] != "meet":
+        self.channel.mark("start-up", slow=True)
+        meeting = self.channel.next_order()
+        if not isinstance(meeting, Meet):
             raise Interrupted("The job ended before the ranks met.")
         return meeting
 
-    def _chip(self) -> smi.Chip | None:
-        if self.seat.device == "npu":
-            with suppress(smi.SmiError):
-                return next((chip for chip in smi.query_chips() if str(chip.logical_id) == self.seat.device_id), None)
-        return None
-
-    def _configure_hccl(self, chip: smi.Chip | None, interface: str | None) -> None:
-        if self._meeting["rank_table"]:
+    def _configure_hccl(self, interface: str | None) -> None:
+        if self._meeting.rank_table:
             folder = self.cleanup.enter_context(tempfile.TemporaryDirectory(prefix="raynpu-"))
             # HCCL refuses a path with a symbolic link in it.
             os.environ["RANK_TABLE_FILE"] = path = os.path.join(os.path.realpath(folder), "rank_table.json")
             with open(path, "w") as file:
-                file.write(self._meeting["rank_table"])
+                file.write(self._meeting.rank_table)
+        chip = _chip_of(self.info)
         os.environ |= environment.hccl_defaults(
             os.environ,
             rank_table="RANK_TABLE_FILE" in os.environ,
             interface=interface,
-            first_device=self._meeting["first_device"],
+            first_device=self._meeting.first_device,
             chip_name=chip.name if chip else None,
-            eager=chip is not None and not self.config.engine.compile,
         )
 
     def _bind(self) -> Accelerator:
-        is_first_npu = self.seat.device == "npu" and self.seat.local_rank == 0
+        is_first_npu = self.info.device == "npu" and self.info.local_rank == 0
         checks = node_checks.check_node(quick=True) if is_first_npu else []
         problems = [f"{check.name}: {check.detail}. {check.fix}" for check in checks if check.status == "fail"]
         try:
-            import torch
-
             from raynpu.accelerators.base import accelerator_class
 
-            accelerator = accelerator_class(self.seat.device)(self.seat.local_rank, self.config.npu)
+            kind = accelerator_class(self.info.device)
         except (InputError, RuntimeError, ImportError, OSError) as error:
             if not problems:
                 raise
             raise InputError("\n".join([str(error).strip(), *problems])) from None
+        try:
+            accelerator = self._open_when_free(kind)
+        except DeviceFault as fault:
+            raise DeviceFault("\n".join([str(fault), *problems])) from None
+        self.channel.mark("start-up", slow=True)
         for problem in problems:
-            self.link.warn(f"{self.seat.node}: {problem}")
+            self.channel.warn(f"{self.info.node}: {problem}")
+        return accelerator
+
+    def _open_when_free(self, kind: type[Accelerator]) -> Accelerator:
+        """A killed rank's chip and memory stay taken for some seconds."""
+        deadline = time.monotonic() + self.config.recovery.device_timeout_s
+        while True:
+            self.channel.mark_device_work(OPENING)
+            try:
+                return self._open(kind)
+            except RuntimeError as error:
+                is_taken = failures.is_busy(error) or failures.is_out_of_memory(error)
+                if not is_taken or time.monotonic() > deadline:
+                    raise DeviceFault(f"its device does not open: {failures.text_of(error)}") from None
+            time.sleep(_BUSY_RETRY_S)
+
+    def _open(self, kind: type[Accelerator]) -> Accelerator:
+        from raynpu.training.device_check import check_product
+
+        count, index = kind.count(), self.info.local_rank
+        # Without a mask it was torchrun or Slurm that chose the device, and one too many is bad input.
+        if self.info.device == "cpu" or (index >= count and not self.info.environment):
+            return kind(index, self.config.npu)
+        # The runtime cuts the visible devices short at the first one that is missing.
+        if index > count:
+            raise PeerFault("a device before this rank's is missing")
+        if index == count:
+            mask = "".join(f" with {name}={value}" for name, value in self.info.environment.items())
+            raise DeviceFault(f"its device has vanished: torch sees {count}{mask}.")
+        accelerator = kind(index, self.config.npu)
+        if self.config.npu.jit_compile:
+            self.channel.mark("compiling a product", slow=True)
+        check_product(accelerator)
+        return accelerator
+
+    def _configure_torch(self) -> None:
+        import torch
+
         threads = os.environ.get("OMP_NUM_THREADS", "")
         self.cleanup.callback(torch.set_num_threads, torch.get_num_threads())
-        torch.set_num_threads(int(threads) if threads.isdigit() else max(self.seat.cores // self.seat.local_size, 1))
+        torch.set_num_threads(int(threads) if threads.isdigit() else max(self.info.cores // self.info.local_size, 1))
         if self.config.engine.deterministic:
             self.cleanup.callback(torch.use_deterministic_algorithms, False)
             torch.use_deterministic_algorithms(True)
-        return accelerator
 
     def _forward_warnings(self) -> None:
         handler, logger = logging.Handler(logging.WARNING), logging.getLogger("raynpu")
-        handler.emit = lambda record: self.link.warn(record.getMessage())  # type: ignore[method-assign]
+        handler.emit = lambda record: self.channel.warn(record.getMessage())  # type: ignore[method-assign]
         logger.addHandler(handler)
         self.cleanup.callback(logger.removeHandler, handler)
+
+
+def _settle_process(info: RankInfo, job: Job) -> Config[Any, Any]:
+    """Importing a model asks the runtime for its devices, which fixes its settings. So this comes first."""
+    config: Config[Any, Any] = Config.model_validate(job.config)
+    os.environ |= info.environment
+    with suppress(OSError):
+        os.chdir(job.folder)
+    sys.path += [entry for entry in job.python_path if entry not in sys.path and "-packages" not in entry]
+    if info.device == "npu":
+        chip = _chip_of(info)
+        eager = chip is not None and not config.engine.compile
+        os.environ |= environment.runtime_defaults(os.environ, chip_name=chip.name if chip else None, eager=eager)
+    return config
+
+
+def _chip_of(info: RankInfo) -> smi.Chip | None:
+    return _chips().get(info.device_id) if info.device == "npu" else None
+
+
+@cache
+def _chips() -> dict[str | None, smi.Chip]:
+    """npu-smi takes seconds, which a process on standby has spent already."""
+    try:
+        return {str(chip.logical_id): chip for chip in smi.query_chips()}
+    except smi.SmiError:
+        return {}
 
 
 def _listen(address: str) -> socket.socket:

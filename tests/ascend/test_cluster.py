@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from raynpu.cluster.placement import Placed, seats_for
+from raynpu.cluster.placement import Placed, rank_infos
 from tests import emulator
 from tests.runs import (
     ENGINES,
@@ -36,9 +36,9 @@ import json, sys, time
 from raynpu import api
 from raynpu.driver.job import run_job
 configs = [api.training_config(job) for job in json.loads(sys.argv[1])]
-with api.open_fleet(configs[0]) as fleet:
+with api.open_launcher(configs[0]) as launcher:
     for config in configs:
-        run_job(config, fleet, time.monotonic(), keep_fleet=True)
+        run_job(config, launcher, time.monotonic(), keep_devices=True)
 assert "deepspeed" not in sys.modules and "torch_npu" not in sys.modules
 """
 
@@ -49,11 +49,12 @@ def on_npus(tmp_path, *layers):
 
 def test_each_nodes_devices_are_shared_in_numeric_order_and_ranks_follow_them():
     placed = [("a", "10"), ("b", "5"), ("a", "8"), ("a", "11"), ("b", "4"), ("a", "9")]
-    seats = seats_for([Placed(node, node, node, 8, device) for node, device in placed], "npu")
-    assert [(seat.rank, seat.local_rank) for seat in seats] == [(2, 2), (5, 1), (0, 0), (3, 3), (4, 0), (1, 1)]
-    for seat, (node, device) in zip(seats, placed, strict=True):
-        mask = seat.environment["ASCEND_RT_VISIBLE_DEVICES"]
-        assert mask == {"a": "8,9,10,11", "b": "4,5"}[node] and mask.split(",")[seat.local_rank] == device
+    ranks = rank_infos([Placed(node, node, 8, device) for node, device in placed], "npu")
+    assert [(info.node, info.device_id) for info in ranks] == sorted(placed, key=lambda pair: (pair[0], int(pair[1])))
+    assert [(info.rank, info.local_rank) for info in ranks] == [(0, 0), (1, 1), (2, 2), (3, 3), (4, 0), (5, 1)]
+    for info in ranks:
+        mask = info.environment["ASCEND_RT_VISIBLE_DEVICES"]
+        assert mask == {"a": "8,9,10,11", "b": "4,5"}[info.node] and mask.split(",")[info.local_rank] == info.device_id
 
 
 @pytest.mark.slow

@@ -2,15 +2,23 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from raynpu.accelerators.npu.environment import group_timeout_s, hccl_defaults, interface_of
+from raynpu.accelerators.npu.environment import (
+    group_timeout_s,
+    hccl_defaults,
+    interface_of,
+    log_pattern,
+    runtime_defaults,
+)
 from raynpu.errors import InputError
 
 CONNECT, EXECUTE = "HCCL_CONNECT_TIMEOUT", "HCCL_EXEC_TIMEOUT"
 RANGES = ("HCCL_HOST_SOCKET_PORT_RANGE", "HCCL_NPU_SOCKET_PORT_RANGE")
 
 
-def defaults(env=None, **options):
-    return hccl_defaults(env or {}, **{"rank_table": False, "interface": "eth1", "first_device": 0} | options)
+def defaults(env=None, eager=False, **options):
+    of_runtime = runtime_defaults(env or {}, chip_name=options.get("chip_name"), eager=eager)
+    options = {"rank_table": False, "interface": "eth1", "first_device": 0} | options
+    return of_runtime | hccl_defaults(env or {}, **options)
 
 
 def test_defaults():
@@ -23,6 +31,7 @@ def test_defaults():
         "HCCL_SOCKET_IFNAME": "=eth1",
         "PYTORCH_NPU_ALLOC_CONF": "expandable_segments:True",
         "TASK_QUEUE_ENABLE": "1",
+        "CPU_AFFINITY_CONF": "1",
     }
 
 
@@ -108,6 +117,19 @@ def test_a_default_gives_way_to_a_related_variable(name, value, left_out):
 def test_a_value_that_hccl_would_refuse(name, value):
     with pytest.raises(InputError, match=f"{name}='{value}' must be"):
         defaults({name: value})
+
+
+@pytest.mark.parametrize(
+    ("env", "folder"),
+    [
+        ({}, "/home/ada/ascend/log"),
+        ({"ASCEND_WORK_PATH": "/work"}, "/work/log"),
+        ({"ASCEND_WORK_PATH": "/work", "ASCEND_PROCESS_LOG_PATH": "/logs"}, "/logs"),
+    ],
+)
+def test_where_cann_writes_a_process_log(monkeypatch, env, folder):
+    monkeypatch.setenv("HOME", "/home/ada")
+    assert log_pattern(env, 42) == f"{folder}/*/plog/plog-42_*.log"
 
 
 def test_interface_of():

@@ -2,12 +2,12 @@
 
 import json
 
-from raynpu.cluster.local import local_seat
-from raynpu.cluster.nodes import Answer, Node
+from raynpu.cluster.answers import Answer, Node
+from raynpu.cluster.local import local_rank_info
 from raynpu.diagnostics import doctor, selftest
 from tests.runs import run_raynpu
 
-SEATS = [local_seat("npu", rank, 4) for rank in range(4)]
+SEATS = [local_rank_info("npu", rank, 4) for rank in range(4)]
 
 
 def test_a_rank_that_sends_wrong_data_is_blamed_and_not_its_receivers():

@@ -1,6 +1,7 @@
 """The environment that HCCL and torch_npu get in a worker. The user's own variables always win."""
 
 import math
+import os
 import re
 from collections.abc import Mapping
 from itertools import pairwise
@@ -37,23 +38,30 @@ _RIVALS = {
 }
 
 
+def runtime_defaults(env: Mapping[str, str], *, chip_name: str | None = None, eager: bool = False) -> dict[str, str]:
+    """The variables to add to the user's `env` before torch_npu is imported.
+
+    `eager` promises that no graph is captured, which allows the faster task queue.
+    """
+    first_generation = _is_first_generation(chip_name or "")
+    _validate(env, first_generation)
+    defaults = {
+        "PYTORCH_NPU_ALLOC_CONF": "expandable_segments:True",  # less fragmentation
+        "TASK_QUEUE_ENABLE": "2" if eager and not first_generation else "1",
+        "CPU_AFFINITY_CONF": "1",  # each rank stays on its share of the cores, as in Huawei's launch scripts
+    }
+    return _without_the_users(defaults, env)
+
+
 def hccl_defaults(
-    env: Mapping[str, str],
-    *,
-    rank_table: bool,
-    interface: str | None,
-    first_device: int,
-    chip_name: str | None = None,
-    eager: bool = False,
+    env: Mapping[str, str], *, rank_table: bool, interface: str | None, first_device: int, chip_name: str | None = None
 ) -> dict[str, str]:
-    """The variables to add to the user's `env`. Raises InputError for a value of theirs that HCCL would refuse.
+    """HCCL's variables to add to the user's `env`. Raises InputError for a value of theirs that HCCL would refuse.
 
     Give every rank the same `first_device` and `chip_name`: the physical id and name of rank 0's chip. The id picks
     a block of ports. Blocks are explicit, not `auto`, so that a firewall can allow them and first-generation chips,
     which know only a base port, get one too. Two jobs that start at the same id on different nodes get the same
     block, and must share it on any node that they have in common. An unnamed chip is taken as 910B1 or later.
-
-    `eager` promises that no graph is captured, which allows the faster task queue.
     """
     first_generation = _is_first_generation(chip_name or "")
     _validate(env, first_generation)
@@ -63,15 +71,20 @@ def hccl_defaults(
         _CONNECT: f"{connect:.0f}",
         _EXECUTE: f"{execute:.0f}",
         _BASE_PORT: str(_FIRST_HOST_PORT + offset),
-        "PYTORCH_NPU_ALLOC_CONF": "expandable_segments:True",  # less fragmentation
-        "TASK_QUEUE_ENABLE": "2" if eager and not first_generation else "1",
     }
     if not first_generation:
         for name, first in ((_HOST_PORTS, _FIRST_HOST_PORT + offset), (_NPU_PORTS, _FIRST_NPU_PORT + offset)):
             defaults[name] = f"{first}-{first + _PORTS_PER_BLOCK - 1}"
     if interface:
         defaults["HCCL_SOCKET_IFNAME"] = f"={interface}"  # without "=" it is a prefix: eth1 would match eth10
-    return {name: value for name, value in defaults.items() if name not in env and _RIVALS.get(name, name) not in env}
+    return _without_the_users(defaults, env)
+
+
+def log_pattern(env: Mapping[str, str], pid: int) -> str:
+    """Where CANN writes the log of that process, as a pattern for the shell."""
+    in_work_path = env.get("ASCEND_WORK_PATH") and os.path.join(env["ASCEND_WORK_PATH"], "log")
+    folder = env.get("ASCEND_PROCESS_LOG_PATH") or in_work_path or os.path.expanduser("~/ascend/log")
+    return os.path.join(os.path.abspath(folder), "*", "plog", f"plog-{pid}_*.log")
 
 
 def group_timeout_s(env: Mapping[str, str]) -> float:
@@ -84,12 +97,22 @@ def group_timeout_s(env: Mapping[str, str]) -> float:
     return float(max(connect, execute or _NEVER_S) + 120)
 
 
+def connect_timeout_s(env: Mapping[str, str]) -> float:
+    """How long HCCL tries to connect the ranks. `env` may be with or without the defaults."""
+    _validate(env, first_generation=False)
+    return _timeouts(env, rank_table=True)[0]
+
+
 def interface_of(address: str) -> str | None:
     """The network interface that has this address. HCCL would take the first by name, whatever it leads to."""
     for name, entries in psutil.net_if_addrs().items():
         if any(entry.address.partition("%")[0] == address for entry in entries):
             return name
     return None
+
+
+def _without_the_users(defaults: dict[str, str], env: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in defaults.items() if name not in env and _RIVALS.get(name, name) not in env}
 
 
 def _is_first_generation(chip_name: str) -> bool:

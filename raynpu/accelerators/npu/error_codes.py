@@ -56,7 +56,11 @@ _EXPLANATIONS = {
 _CODE = re.compile(r"\b(E[A-Z]\d{4})\b|(?i:code|error|result|ret)(?: is|\W){0,4}(\d{6})\b")
 
 
+def codes_in(text: str) -> list[str]:
+    """In order of first appearance."""
+    return list(dict.fromkeys(named or number for named, number in _CODE.findall(text)))
+
+
 def explain(text: str) -> list[str]:
-    """One line for each known code in an error text, in order of first appearance."""
-    codes = dict.fromkeys(named or number for named, number in _CODE.findall(text))
-    return [f"{code}: {_EXPLANATIONS[code]}" for code in codes if code in _EXPLANATIONS]
+    """One line for each known code in an error text."""
+    return [f"{code}: {_EXPLANATIONS[code]}" for code in codes_in(text) if code in _EXPLANATIONS]

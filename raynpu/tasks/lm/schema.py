@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, TypeAdapter, field_validator, model_validator
 
 from raynpu.config.paths import AnchoredPath, anchored
-from raynpu.config.schema import Section, key
+from raynpu.config.section import Section, key
 
 InitScheme = Literal[
     "normal",

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from raynpu.config.paths import AnchoredPath
-from raynpu.config.schema import Fraction, Section, key
+from raynpu.config.section import Fraction, Section, key
 
 MOST_CLASSES = 4096
 Byte = Annotated[int, Field(ge=0, le=255)]

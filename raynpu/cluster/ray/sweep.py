@@ -17,7 +17,7 @@ from typing import Any
 import ray
 from ray import tune
 
-from raynpu.cluster.ray_cluster import connection
+from raynpu.cluster.ray.connection import connection
 from raynpu.config.environment import scoped_environment
 from raynpu.config.schema import Config
 from raynpu.tracking.journal import Journal

@@ -51,8 +51,13 @@ class Jobs:
 
         # A notebook's own thread already runs an event loop.
         threading.Thread(target=asyncio.run, args=[follow()], daemon=True).start()
+        # A chunk may end in the middle of a line.
+        rest = ""
         while isinstance(chunk := chunks.get(), str):
-            yield from chunk.splitlines()
+            *whole, rest = (rest + chunk).split("\n")
+            yield from whole
+        if rest:
+            yield rest
         if chunk is not None:
             raise RunFailed(f"The log of {name} broke off, and the job may still be running: {chunk}")
 

@@ -1,10 +1,26 @@
 """A rank's place in the cluster."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
-class Seat:
+class Place:
+    """One device, or with no `device_id` a whole node."""
+
+    node: str
+    device_id: str | None = None
+
+    def covers(self, other: Place) -> bool:
+        return self.node == other.node and self.device_id in (None, other.device_id)
+
+    def __str__(self) -> str:
+        return f"node {self.node}" if self.device_id is None else f"device {self.device_id} of node {self.node}"
+
+
+@dataclass(frozen=True)
+class RankInfo:
     rank: int
     size: int
     # Also the index of the rank's device among the visible ones.
@@ -19,6 +35,10 @@ class Seat:
     # The node's id for the rank's device, such as 9 for the second device of the mask "8,9".
     device_id: str | None = None
     environment: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def place(self) -> Place:
+        return Place(self.node, self.device_id)
 
     def __str__(self) -> str:
         device = self.device if self.device_id is None else f"{self.device} {self.device_id}"

@@ -12,9 +12,11 @@ import numpy as np
 import ray
 import ray.data
 
-from raynpu.cluster.ray_cluster import connection
+from raynpu.cluster.ray import private
+from raynpu.cluster.ray.connection import connection, live_nodes
 from raynpu.config.schema import ClusterConfig
 from raynpu.errors import InputError, RunFailed
+from raynpu.tracking.console import Console
 
 # What may wait in Ray's object store for each encoder. Unbounded, the reader would put the whole corpus there.
 _WAITING_BYTES = 16 << 20
@@ -27,10 +29,8 @@ def map_in_order(
 ) -> Iterator[Iterator[Any]]:
     """`map(work, read())`. `read` runs on this node, so the others need not see its files."""
     with connection(cluster) as is_embedded:
-        cores = int(ray.cluster_resources().get("CPU", 0))
-        least, most = cluster.worker_range or (1, int(ray.available_resources().get("CPU", 0)) or cores)
-        if least > cores:
-            raise InputError(f"The job needs {least} CPU, and the cluster has {cores}. Lower cluster.workers.")
+        cores = _await_cores(cluster, may_autoscale=not is_embedded)
+        _, most = cluster.worker_range or (1, int(ray.available_resources().get("CPU", 0)) or cores)
         workers = min(most, cores, most_useful)
         here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
         pool = ray.data.ActorPoolStrategy(size=workers, max_tasks_in_flight_per_actor=_TASKS_AHEAD)
@@ -50,14 +50,34 @@ def map_in_order(
             raise RunFailed(f"Encoding failed on the cluster: {str(error).strip().splitlines()[-1]}") from None
 
 
+def _await_cores(cluster: ClusterConfig, may_autoscale: bool) -> int:
+    """A cluster that has scaled to zero is asked for nodes first."""
+
+    def cores() -> int:
+        return int(sum(node["Resources"].get("CPU", 0) for node in live_nodes()))
+
+    least = (cluster.worker_range or (1, 1))[0]
+    if least > cores():
+        need = f"The job needs {least} CPU, and the cluster has {cores()}"
+        if not (may_autoscale and private.has_autoscaler(patience_s=12)):
+            raise InputError(f"{need}. Lower cluster.workers.")
+        Console().say(f"{need}. Waiting for the autoscaler.")
+        request = ray.util.placement_group([{"CPU": 1}] * least)
+        try:
+            if not request.wait(cluster.wait_timeout_s):
+                raise RunFailed(f"No workers after cluster.wait_timeout_s={cluster.wait_timeout_s:g} s. {need}.")
+        finally:
+            ray.util.remove_placement_group(request)
+    return cores()
+
+
 def _configure(context: Any, workers: int) -> None:
     context.execution_options.preserve_order = True
     limits = context.execution_options.resource_limits
     context.execution_options.resource_limits = limits.copy(object_store_memory=(workers + 2) * _WAITING_BYTES)
     # Each item is a block of its own, and is passed on at once.
     context.target_min_block_size = context.target_max_block_size = 1
-    # Ray Data collects the reader's output ten times a second, and by default lets it get only two blocks ahead.
-    context._max_num_blocks_in_streaming_gen_buffer = workers * _TASKS_AHEAD
+    private.let_reader_run_ahead(context, workers * _TASKS_AHEAD)
     context.enable_progress_bars = context.print_on_execution_start = False
 
 

@@ -1,0 +1,21 @@
+"""A node, and what it answered when all were asked."""
+
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    address: str
+    # Ray's count of the node's NPUs; None without Ray.
+    npus: int | None
+
+
+@dataclass(frozen=True)
+class Answer(Generic[T]):
+    node: Node
+    value: T | None = None
+    error: str | None = None

@@ -1,0 +1,51 @@
+"""Why an attempt ended badly."""
+
+import re
+from dataclasses import dataclass
+
+from raynpu.accelerators.npu.error_codes import codes_in
+from raynpu.distributed.rank_info import Place, RankInfo
+from raynpu.errors import InputError, RaynpuError, RunFailed
+from raynpu.training.messages import Cause
+
+_NUMBER = re.compile(r"0x[0-9a-f]+|\d+")
+
+
+@dataclass(frozen=True)
+class Failure:
+    cause: Cause
+    text: str
+    rank: RankInfo | None = None
+    step: int = 0
+    detail: str = ""
+    # Whether a restart would only meet it again.
+    repeats: bool = False
+    # Where the fault may lie. With the cause "device", it lies in each of these.
+    suspects: frozenset[Place] = frozenset()
+    # Whether a signal caused it that only another process sends.
+    from_outside: bool = False
+    cann_log: str | None = None
+    # Also true of a device that has hung while it was opened.
+    is_hang: bool = False
+
+    @property
+    def signature(self) -> str:
+        """Equal for the same error. Numbers are left out, since torch_npu adds a time and a process id."""
+        if self.cause == "hang":
+            return self.cause
+        return " ".join([self.cause, _NUMBER.sub("#", self.text), *codes_in(self.text)])
+
+    @property
+    def headline(self) -> str:
+        return str(self).partition("\n")[0]
+
+    def __str__(self) -> str:
+        if self.rank is None or self.cause == "input" or (self.repeats and not self.detail):
+            return f"{self.text}\n{self.detail}".strip()
+        when = f"at step {self.step}" if self.step else "while starting"
+        what = "is stuck" if self.is_hang else "failed"
+        log = f"CANN's log of this rank is {self.cann_log} on that node." if self.cann_log else ""
+        return "\n".join(filter(None, [f"Worker {self.rank} {what} {when}: {self.text}", self.detail.rstrip(), log]))
+
+    def as_error(self) -> RaynpuError:
+        return (InputError if self.cause == "input" and self.step <= 1 else RunFailed)(str(self))

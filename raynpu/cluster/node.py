@@ -1,0 +1,194 @@
+"""The node process, which forks all of a job's ranks on one node and outlives them.
+
+It does the slow imports once, and keeps a process on standby for each rank. It can stop a rank that no longer answers.
+It has one thread, which keeps forking safe, and it never touches a device.
+"""
+
+from __future__ import annotations
+
+import gc
+import os
+import signal
+import sys
+import time
+from contextlib import nullcontext, suppress
+from functools import partial
+from multiprocessing.connection import Connection, wait
+from typing import NoReturn
+
+from raynpu.cluster.keeper import keep_segments
+from raynpu.cluster.rank_process import RankProcess, fork
+from raynpu.config.environment import scoped_environment
+from raynpu.training import messages
+from raynpu.training.channel import stop_signals
+from raynpu.training.imports import import_ahead
+from raynpu.training.messages import Message, Start, decode, encode, encode_report, type_of_report
+from raynpu.training.worker import standby_key
+
+_STACK_WAIT_S = 0.25
+
+
+def serve(descriptor: int) -> NoReturn:
+    for number in stop_signals():
+        signal.signal(number, lambda *_: None)
+    node = Node(Connection(descriptor))
+    try:
+        with suppress(EOFError, ConnectionError):
+            while True:
+                node.work()
+    except Exception:
+        sys.excepthook(*sys.exc_info())
+    finally:
+        node.kill_all()
+        os._exit(0)
+
+
+class Node:
+    def __init__(self, owner: Connection) -> None:
+        self._owner = owner
+        self._processes: list[RankProcess] = []
+        self._keeper: tuple[int, Connection] | None = None
+        self._name = ""
+        self._start: Start | None = None
+        self._batch: list[bytes] = []
+        self._batch_due = float("inf")
+
+    def work(self) -> None:
+        open_lines = [process.connection for process in self._processes if not process.connection.closed]
+        # A process whose connection has closed is about to end. Otherwise only a frozen one needs looking for.
+        timeout_s = 0.25 if len(open_lines) == len(self._processes) else 0.005
+        ready = wait(self._connections(), min(timeout_s, self._batch_due - time.monotonic()))
+        for connection in open_lines:
+            if connection in ready:
+                self._relay(connection)
+        if self._keeper and self._keeper[1] in ready:
+            self._report(self._keeper[1].recv_bytes())
+        if self._owner in ready:
+            self._obey(decode(self._owner.recv_bytes()))
+        self._reap()
+        if time.monotonic() >= self._batch_due:
+            self._owner.send_bytes(b"\n".join(self._batch))
+            self._batch, self._batch_due = [], float("inf")
+
+    def kill_all(self) -> None:
+        for process in self._processes:
+            process.kill()
+
+    def _obey(self, order: Message) -> None:
+        match order:
+            case messages.Preload():
+                _preload(order)
+            case messages.OpenNode():
+                self._name, self._keeper = order.node, fork(partial(keep_segments, order), self._connections())
+            case messages.CloseNode():
+                self._close()
+            case Start():
+                self._start_ranks(order)
+            case messages.StandBy() if self._start:
+                for info in self._start.ranks:
+                    self._processes.append(RankProcess(self._connections(), (info, self._start.job)))
+            case messages.Kill():
+                self._kill_ranks()
+            case messages.ListSegments() | messages.KeepSegments() | messages.StoreSegments() if self._keeper:
+                self._keeper[1].send_bytes(encode(order))
+            case messages.Meet() | messages.Stop():
+                for process in self._ranks():
+                    process.send(order)
+
+    def _start_ranks(self, order: Start) -> None:
+        self._start = order
+        standbys = [process for process in self._processes if process.key and not process.has_ended]
+        for info in order.ranks:
+            key = standby_key(info, order.job)
+            process = next((standby for standby in standbys if standby.key == key), None)
+            if process is None:
+                self._processes.append(process := RankProcess(self._connections()))
+            process.key = None
+            process.start(order.model_copy(update={"ranks": [info]}))
+        for standby in standbys:
+            if standby.key:
+                standby.key = None
+                standby.kill()
+
+    def _ranks(self) -> list[RankProcess]:
+        """Those of the latest attempt. An earlier one's may be stuck in the device's driver."""
+        attempt = self._start and self._start.attempt
+        return [process for process in self._processes if process.order and process.order.attempt == attempt]
+
+    def _kill_ranks(self) -> None:
+        ranks, deadline = self._ranks(), time.monotonic() + _STACK_WAIT_S
+        for rank in ranks:
+            rank.ask_for_stack()
+        while time.monotonic() < deadline and not all(rank.has_written_stack or rank.has_ended for rank in ranks):
+            time.sleep(0.005)
+        for rank in ranks:
+            rank.kill()
+
+    def _close(self) -> None:
+        self.kill_all()
+        for process in self._processes:
+            process.key = process.order = None
+        if self._keeper:
+            pid, connection = self._keeper
+            connection.send_bytes(encode(messages.CloseNode()))
+            os.waitpid(pid, 0)
+            connection.close()
+        self._keeper = self._start = None
+        self._report(encode_report(messages.NodeClosed(node=self._name)))
+
+    def _connections(self) -> list[Connection]:
+        lines = [process.connection for process in self._processes if not process.connection.closed]
+        return [self._owner, *lines, *([self._keeper[1]] if self._keeper else [])]
+
+    def _relay(self, connection: Connection) -> None:
+        try:
+            line = connection.recv_bytes()
+        except (EOFError, OSError):
+            connection.close()
+            return
+        # After CloseNode the owner has stopped listening.
+        if self._keeper:
+            self._report(line)
+
+    def _report(self, line: bytes) -> None:
+        """Under Ray each batch is a call to the driver, so heartbeats and metrics wait for others."""
+        delay_s = self._start.batch_s if self._start and type_of_report(line).is_routine else 0
+        self._batch.append(line)
+        self._batch_due = min(self._batch_due, time.monotonic() + delay_s)
+
+    def _reap(self) -> None:
+        for process in list(self._processes):
+            pid, status = os.waitpid(process.pid, os.WNOHANG | os.WUNTRACED | os.WCONTINUED)
+            if not pid:
+                continue
+            news: Message
+            if os.WIFSTOPPED(status) or os.WIFCONTINUED(status):
+                news = messages.Frozen(frozen=os.WIFSTOPPED(status))
+            else:
+                self._processes.remove(process)
+                # Its loading processes end with it.
+                with suppress(OSError):
+                    os.killpg(pid, signal.SIGKILL)
+                while not process.connection.closed and process.connection.poll():
+                    self._relay(process.connection)
+                news = process.close(status)
+            if process.order:
+                self._report(encode_report(news, process.order.attempt, process.order.ranks[0].rank))
+            elif os.WIFSTOPPED(status):
+                process.key = None
+                process.kill()
+
+
+def _preload(order: messages.Preload) -> None:
+    if order.device == "cpu":
+        sys.modules["torch_npu"] = None  # type: ignore[assignment]
+    os.environ["DS_ACCELERATOR"] = order.device
+    gc.disable()
+    # A module that asks whether there is a GPU must not start CUDA's runtime here.
+    with scoped_environment({"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}) if order.device == "cuda" else nullcontext():
+        import_ahead(order.modules)
+    # The collector then leaves these objects alone, and their pages stay shared with the ranks.
+    gc.freeze()
+    gc.enable()
+    # A rank on a GPU or NPU has more imports to do.
+    gc.set_threshold(100_000)

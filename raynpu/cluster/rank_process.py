@@ -1,0 +1,110 @@
+"""A rank's process, forked by its node: on standby first if there is time, then as the rank of one attempt."""
+
+from __future__ import annotations
+
+import ctypes
+import faulthandler
+import mmap
+import os
+import signal
+import sys
+import tempfile
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+
+from raynpu.distributed.rank_info import RankInfo
+from raynpu.training.channel import DriverChannel, stop_signals
+from raynpu.training.job import Job
+from raynpu.training.messages import Exited, Message, Start, encode
+from raynpu.training.worker import run_attempt, stand_by, standby_key
+
+_PR_SET_PDEATHSIG = 1
+
+
+def fork(work: Callable[[Connection], None], inherited: Iterable[Connection]) -> tuple[int, Connection]:
+    """A child in a process group of its own, with a connection to this process and none of the `inherited`."""
+    ours, theirs = Pipe()
+    if pid := os.fork():
+        theirs.close()
+        return pid, ours
+    try:
+        for connection in (ours, *inherited):
+            connection.close()
+        os.setpgid(0, 0)
+        work(theirs)
+    except Exception:
+        sys.excepthook(*sys.exc_info())
+    finally:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(0)
+
+
+class RankProcess:
+    def __init__(self, inherited: Iterable[Connection], standby_for: tuple[RankInfo, Job] | None = None) -> None:
+        self._standby_for = standby_for
+        self.key = standby_key(*standby_for) if standby_for else None
+        self._stacks = tempfile.TemporaryFile("w+")  # noqa: SIM115
+        self._step = ctypes.c_int64.from_buffer(mmap.mmap(-1, 8))
+        # None while it stands by.
+        self.order: Start | None = None
+        self._was_killed = False
+        self.pid, self.connection = fork(self._run, inherited)
+
+    def start(self, order: Start) -> None:
+        self.order = order
+        self.send(order)
+
+    def send(self, order: Message) -> None:
+        with suppress(OSError):
+            self.connection.send_bytes(encode(order))
+
+    @property
+    def has_ended(self) -> bool:
+        return os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
+
+    @property
+    def has_written_stack(self) -> bool:
+        """The main thread's comes last, and begins in the node's code."""
+        return b" in serve" in os.pread(self._stacks.fileno(), 1 << 20, 0)
+
+    def ask_for_stack(self) -> None:
+        """This works even if the process is stopped or holds the GIL."""
+        self._was_killed = not self.has_ended
+        # After a plain `kill`, any thread of a stopped process may take the signal while the main one runs on.
+        # By number, since glibc names tgkill only from 2.30.
+        if sys.platform == "linux":
+            tgkill = {"x86_64": 234, "aarch64": 131}[os.uname().machine]
+            ctypes.CDLL(None).syscall(tgkill, self.pid, self.pid, int(signal.SIGUSR1))
+        os.kill(self.pid, signal.SIGCONT)
+
+    def kill(self) -> None:
+        os.kill(self.pid, signal.SIGKILL)
+
+    def close(self, wait_status: int) -> Exited:
+        """For a process that has been reaped."""
+        self.connection.close()
+        with self._stacks:
+            self._stacks.seek(0)
+            stack = "".join(self._stacks.read().split("\n\n")[-1].splitlines(keepends=True)[1:21])
+        code = os.waitstatus_to_exitcode(wait_status)
+        return Exited(code=code, on_order=self._was_killed, step=self._step.value, stack=stack)
+
+    def _run(self, connection: Connection) -> None:
+        if sys.platform == "linux":
+            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        # The ranks would otherwise all draw what their node's process was about to.
+        if numpy_random := sys.modules.get("numpy.random"):
+            numpy_random.seed()
+        faulthandler.enable()
+        faulthandler.register(signal.SIGUSR1, self._stacks)
+        channel = DriverChannel(connection, os._exit, self._step)
+        for number in stop_signals():
+            signal.signal(number, lambda *_: setattr(channel, "stop_requested", True))
+        if self._standby_for:
+            stand_by(*self._standby_for)
+        order = channel.next_order()
+        assert isinstance(order, Start)
+        run_attempt(channel, order)

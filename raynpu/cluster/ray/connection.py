@@ -1,0 +1,78 @@
+"""Connects to a Ray cluster, or starts an embedded one."""
+
+import logging
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import ray
+
+from raynpu.cluster.launcher import usable_cores
+from raynpu.cluster.placement import node_name
+from raynpu.cluster.ray import private
+from raynpu.cluster.ray.address import EMBEDDED, address_of
+from raynpu.config.environment import scoped_environment
+from raynpu.config.schema import ClusterConfig
+from raynpu.errors import InputError
+from raynpu.redaction import redact
+
+# An embedded cluster has no dashboard to read these, and gathering them takes a tenth of a core.
+WITHOUT_MONITORING = {
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_event_stats": "0",
+    "RAY_enable_timeline": "0",
+    "RAY_io_context_event_loop_lag_collection_interval_ms": "-1",
+    "RAY_TRAIN_METRICS_ENABLED": "0",
+    "REPORTER_UPDATE_INTERVAL_MS": "600000",
+}
+# Ray's memory monitor does not count the ranks' memory as a worker's, so it would kill every actor and free nothing.
+_WHEN_EMBEDDED = WITHOUT_MONITORING | {"RAY_worker_niceness": "0", "RAY_memory_monitor_refresh_ms": "0"}
+
+
+@contextmanager
+def connection(cluster: ClusterConfig, least_workers: int = 1) -> Iterator[bool]:
+    """Yields whether the cluster is an embedded one. A connection that the caller made is used, and left open."""
+    if ray.is_initialized():
+        yield False
+        return
+    address = address_of(cluster)
+    is_embedded = address == EMBEDDED
+    options: dict[str, Any] = {"logging_level": logging.ERROR}
+    if is_embedded:
+        most_workers = (cluster.worker_range or (1, 1))[1]
+        options |= {"num_cpus": max(usable_cores(), least_workers, most_workers), "include_dashboard": False}
+    with private.loopback_only() if is_embedded else nullcontext():
+        try:
+            try:
+                with scoped_environment(_WHEN_EMBEDDED | dict(os.environ) if is_embedded else {}), _as_nohup():
+                    ray.init(address, **options)
+            except (ConnectionError, ray.exceptions.AuthenticationError) as error:
+                raise InputError(f"Cannot join the Ray cluster at {redact(address)}: {error}") from None
+            yield is_embedded
+        finally:
+            ray.shutdown()
+
+
+@contextmanager
+def _as_nohup() -> Iterator[None]:
+    """A hang-up reaches the whole process group, and an embedded cluster must last until the job has saved."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    earlier = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGHUP, earlier)
+
+
+def live_nodes() -> list[dict[str, Any]]:
+    return [node for node in ray.nodes() if node["Alive"]]
+
+
+def name_of(node: dict[str, Any]) -> str:
+    return node_name(node["NodeManagerHostname"], node["NodeID"])

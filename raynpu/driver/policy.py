@@ -1,0 +1,216 @@
+"""The recovery policy: a function from what has happened to what to do next. docs/recovery.md has it in words."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from raynpu.accelerators.npu.error_codes import codes_in
+from raynpu.cluster.failure import Failure
+from raynpu.distributed.rank_info import Place
+
+# With `recovery.max_failures=auto`: the restarts that may follow each other while the run gets no further.
+RESTARTS_WITHOUT_PROGRESS = 5
+
+CanDoWithout = Callable[[Collection[Place]], bool]
+
+
+@dataclass(frozen=True)
+class Setback:
+    """A failure, and the attempt that it ended."""
+
+    failure: Failure
+    # The step that the attempt began from, and the last one that it finished. Both are None if it never trained.
+    resumed_from: int | None = None
+    reached: int | None = None
+    # Whether it began so soon after other ranks had ended that those may still have held the devices.
+    began_early: bool = False
+
+
+@dataclass(frozen=True)
+class Exclusion:
+    place: Place
+    reason: str
+    signature: str
+    # While it is only a suspicion: the step which the run must finish elsewhere, without that failure, to prove it.
+    proven_at: int | None = None
+    # Whether the device's own check has failed, which nothing later disproves.
+    is_certain: bool = False
+
+
+@dataclass(frozen=True)
+class History:
+    setbacks: tuple[Setback, ...] = ()
+    exclusions: tuple[Exclusion, ...] = ()
+    # The signatures of failures that have followed the run to another place, and so lie in the data or the code.
+    acquitted: frozenset[str] = frozenset()
+
+    @property
+    def places(self) -> frozenset[Place]:
+        return frozenset(exclusion.place for exclusion in self.exclusions)
+
+
+@dataclass(frozen=True)
+class Decision:
+    history: History
+    # "wait" is a restart after a pause, which counts as no failure.
+    action: Literal["restart", "wait", "stop"]
+    # For a stop, why. For a restart, how much of the budget it takes.
+    remark: str = ""
+
+
+def after_failure(
+    history: History, setback: Setback, max_failures: Literal["auto"] | int | None, can_do_without: CanDoWithout
+) -> Decision:
+    failure = setback.failure
+    if _is_waiting_for_devices(history, setback):
+        return Decision(history, "wait")
+    earlier = history.setbacks[-1].failure if history.setbacks else None
+    history = replace(history, setbacks=(*history.setbacks, setback))
+    if failure.repeats:
+        return Decision(history, "stop")
+    if failure.cause == "device":
+        history = _exclude_proven(history, failure, can_do_without)
+        if not can_do_without(history.places):
+            return Decision(history, "stop", "There is no spare device, and cluster.workers allows no fewer.")
+    else:
+        before = history
+        history = _follow_up(history, failure, can_do_without) or _suspect(history, can_do_without)
+        is_same = earlier and (earlier.signature, earlier.step) == (failure.signature, failure.step)
+        has_moved = bool(history.places - before.places)
+        has_followed = bool(before.places - history.places) and not has_moved
+        if is_same and has_followed:
+            return Decision(history, "stop", "It failed in the same way on other devices, so they are not to blame.")
+        if is_same and not has_moved and failure.cause in ("error", "memory"):
+            return Decision(history, "stop", "It failed in the same way after a restart, so it is not tried again.")
+    return _within_budget(history, max_failures)
+
+
+def after_step(history: History, step: int) -> History:
+    """A suspicion is proven once the run has got far enough without that place."""
+    exclusions = [replace(e, proven_at=None) if e.proven_at and step >= e.proven_at else e for e in history.exclusions]
+    return replace(history, exclusions=tuple(exclusions))
+
+
+def after_straggler(history: History, rank: int, place: Place, text: str, can_do_without: CanDoWithout) -> History:
+    """A rank that is slow on a second device too has slower work, and its first device comes back."""
+    signature = f"straggler {rank}"
+    if any(exclusion.signature == signature for exclusion in history.exclusions):
+        return _acquit(history, signature)
+    if signature in history.acquitted or not can_do_without(history.places | {place}):
+        return history
+    return replace(history, exclusions=(*history.exclusions, Exclusion(place, text, signature)))
+
+
+def without_suspicions(history: History) -> History:
+    return replace(history, exclusions=tuple(e for e in history.exclusions if e.proven_at is None))
+
+
+def _is_waiting_for_devices(history: History, setback: Setback) -> bool:
+    """Memory that runs out at the start may be a killed rank's, but only if the model has fitted before."""
+    if not setback.began_early:
+        return False
+    has_fitted = any(earlier.reached is not None for earlier in history.setbacks)
+    failure = setback.failure
+    return failure.cause == "busy" or (failure.cause == "memory" and failure.repeats and has_fitted)
+
+
+def _exclude_proven(history: History, failure: Failure, can_do_without: CanDoWithout) -> History:
+    """A second bad device in a row on one node points to the node."""
+    earlier = history.setbacks[-2].failure if len(history.setbacks) > 1 else None
+    struck = {place.node for place in earlier.suspects} if earlier and earlier.cause == "device" else set()
+    places = {Place(place.node) if place.node in struck else place for place in failure.suspects}
+    if not can_do_without(history.places | places):
+        places = set(failure.suspects)
+    if not can_do_without(history.places | places):
+        history = without_suspicions(history)
+    reason = failure.headline
+    proven = [Exclusion(place, reason, failure.signature, is_certain=True) for place in sorted(places, key=str)]
+    return replace(history, exclusions=(*history.exclusions, *proven))
+
+
+def _follow_up(history: History, failure: Failure, can_do_without: CanDoWithout) -> History | None:
+    """The failure has come again while its place was set aside. Either the whole node is bad, or no place is."""
+    tried = next((e for e in history.exclusions if e.proven_at and e.signature == failure.signature), None)
+    if tried is None:
+        return None
+    node, others = Place(tried.place.node), tuple(e for e in history.exclusions if e is not tried)
+    is_on_that_node = all(node.covers(place) for place in failure.suspects)
+    if is_on_that_node and can_do_without({node, *(exclusion.place for exclusion in others)}):
+        return replace(history, exclusions=(*others, replace(tried, place=node)))
+    return _acquit(history, failure.signature)
+
+
+def _suspect(history: History, can_do_without: CanDoWithout) -> History:
+    """Set aside a place that has failed twice, to see whether the failure stays behind."""
+    *before, latest = history.setbacks
+    failure = latest.failure
+    place = _failed_back_to_back(before, latest) or _failed_again(history, before, latest)
+    if place is None or not can_do_without(history.places | {place}):
+        return history
+    proven_at = max(failure.step, before[-1].failure.step if _is_back_to_back(before[-1], latest) else 0, 1)
+    if not codes_in(failure.text):
+        # It may be a mistake that strikes after so many steps, wherever the rank is.
+        proven_at += 2 * ((latest.reached or 0) - (latest.resumed_from or 0))
+    reason = f"It failed there twice. {failure.headline}"
+    return replace(history, exclusions=(*history.exclusions, Exclusion(place, reason, failure.signature, proven_at)))
+
+
+def _failed_back_to_back(before: list[Setback], latest: Setback) -> Place | None:
+    """The one device, or else the one node, that two failures without progress between them have in common."""
+    if not before or not _is_back_to_back(before[-1], latest):
+        return None
+    one, other = _blamed(before[-1].failure), _blamed(latest.failure)
+    if len(common := one & other) == 1:
+        return next(iter(common))
+    nodes = {place.node for place in common or one | other}
+    return Place(nodes.pop()) if one and other and len(nodes) == 1 else None
+
+
+def _failed_again(history: History, before: list[Setback], latest: Setback) -> Place | None:
+    """A place that failed earlier too, unless that failure has been seen elsewhere since, or came from outside."""
+    failure, blamed = latest.failure, _blamed(latest.failure)
+    if len(blamed) != 1 or failure.from_outside or failure.signature in history.acquitted:
+        return None
+    for earlier in (setback.failure for setback in reversed(before)):
+        if _blamed(earlier) == blamed and not earlier.from_outside:
+            return next(iter(blamed))
+        if earlier.signature == failure.signature:
+            return None
+    return None
+
+
+def _is_back_to_back(earlier: Setback, latest: Setback) -> bool:
+    return latest.failure.step <= earlier.failure.step
+
+
+def _blamed(failure: Failure) -> frozenset[Place]:
+    return frozenset() if failure.cause in ("peer", "lost") else failure.suspects
+
+
+def _acquit(history: History, signature: str) -> History:
+    kept = tuple(e for e in history.exclusions if e.signature != signature or e.is_certain)
+    return replace(history, exclusions=kept, acquitted=history.acquitted | {signature})
+
+
+def _within_budget(history: History, max_failures: Literal["auto"] | int | None) -> Decision:
+    if max_failures == "auto":
+        count, limit = _failures_since_progress(history.setbacks), RESTARTS_WITHOUT_PROGRESS
+        if count > limit:
+            return Decision(history, "stop", f"That makes {count} failures without getting any further.")
+        return Decision(history, "restart", f"restart {len(history.setbacks)}")
+    count = len(history.setbacks)
+    if max_failures is not None and count > max_failures:
+        return Decision(history, "stop", f"That is more failures than recovery.max_failures={max_failures}.")
+    return Decision(history, "restart", f"restart {count}" + ("" if max_failures is None else f" of {max_failures}"))
+
+
+def _failures_since_progress(setbacks: tuple[Setback, ...]) -> int:
+    """An attempt has made progress if it began from a later step, or got further, than any before it."""
+    count, latest_start, furthest = 0, 0, 0
+    for setback in setbacks:
+        start, reached = setback.resumed_from or 0, setback.reached or 0
+        count = 1 if start > latest_start or reached > furthest else count + 1
+        latest_start, furthest = max(latest_start, start), max(furthest, reached)
+    return count

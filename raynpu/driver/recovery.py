@@ -1,0 +1,88 @@
+"""Carries out what the recovery policy decides, and records it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from dataclasses import replace
+
+from raynpu.cluster.launcher import GroupChange, Launcher, NoWorkers
+from raynpu.distributed.rank_info import Place, RankInfo
+from raynpu.driver import policy
+from raynpu.driver.policy import Decision, History, Setback
+from raynpu.driver.recorder import Recorder
+
+# A place that is only suspected is not worth a longer wait for its replacement.
+_WAIT_ON_SUSPICION_S = 600
+
+
+class Recovery:
+    def __init__(self, launcher: Launcher, recorder: Recorder) -> None:
+        self._launcher, self._recorder, self._options = launcher, recorder, launcher.config.recovery
+        self.history = History()
+        self._has_no_spare = False
+
+    def await_ranks(self, interrupted: Callable[[], bool]) -> list[RankInfo]:
+        def on_wait(text: str) -> None:
+            self._recorder.note("waiting", text)
+
+        if (proven := policy.without_suspicions(self.history)) != self.history:
+            try:
+                return self._launcher.await_ranks(on_wait, interrupted, _WAIT_ON_SUSPICION_S)
+            except NoWorkers:
+                self._has_no_spare = True
+                self._adopt(proven, "no other device has come")
+        return self._launcher.await_ranks(on_wait, interrupted)
+
+    def on_failure(self, setback: Setback) -> Decision:
+        failure = replace(setback.failure, suspects=frozenset(map(self._unit, setback.failure.suspects)))
+        can_do_without = self._launcher.can_do_without if failure.cause == "device" else self._can_spare
+        decision = policy.after_failure(
+            self.history, replace(setback, failure=failure), self._options.max_failures, can_do_without
+        )
+        # A run that stops can no longer put a suspicion to the test.
+        untested = {e for e in decision.history.exclusions if e.proven_at and e not in self.history.exclusions}
+        if decision.action == "stop" and untested:
+            decision = replace(decision, history=replace(decision.history, exclusions=self.history.exclusions))
+        return decision
+
+    def carry_out(self, decision: Decision) -> None:
+        self._adopt(decision.history, "the failure does not depend on it")
+
+    def on_step(self, step: int) -> None:
+        if any(exclusion.proven_at for exclusion in self.history.exclusions):
+            self._adopt(policy.after_step(self.history, step), "")
+
+    def on_straggler(self, info: RankInfo, text: str) -> None:
+        if not self._options.exclude_stragglers:
+            return
+        place, before = self._unit(info.place), self.history.places
+        history = policy.after_straggler(self.history, info.rank, place, text, self._can_spare)
+        self._adopt(history, "the rank is as slow on another")
+        if history.places - before:
+            self._launcher.change = GroupChange(True, f"{place} is too slow")
+        elif history.places == before and f"straggler {info.rank}" not in history.acquitted:
+            self._recorder.warn("warning", f"The run keeps {place}, since it has no other to take.")
+
+    def _unit(self, place: Place) -> Place:
+        return Place(place.node) if self._launcher.excludes_whole_nodes else place
+
+    def _can_spare(self, places: Collection[Place]) -> bool:
+        return not self._has_no_spare and self._launcher.can_do_without(places)
+
+    def _adopt(self, history: History, why_readmitted: str) -> None:
+        before, self.history = self.history, history
+        self._launcher.excluded = history.places
+        for exclusion in history.exclusions:
+            if exclusion in before.exclusions:
+                continue
+            place, reason = exclusion.place, exclusion.reason
+            if exclusion.proven_at:
+                text = f"Setting {place} aside, to see whether the failure stays there."
+                self._recorder.note("suspected", text, node=place.node, device=place.device_id, reason=reason)
+            else:
+                text = f"The run no longer uses {place}. {reason}"
+                self._recorder.warn("excluded", text, node=place.node, device=place.device_id, reason=reason)
+        for place in before.places:
+            if not any(kept.covers(place) for kept in history.places):
+                text = f"The run may use {place} again: {why_readmitted}."
+                self._recorder.note("readmitted", text, node=place.node, device=place.device_id)

@@ -1,0 +1,1 @@
+"""Snapshots: checkpoints whose shards, called segments, are in the nodes' shared memory."""

@@ -1,0 +1,22 @@
+"""What the driver tells the ranks about snapshots."""
+
+from dataclasses import dataclass
+
+from raynpu.snapshots.segments import Segment
+from raynpu.snapshots.transfer import Holder
+
+
+@dataclass(frozen=True)
+class SnapshotToResume:
+    # As JSON, which the driver then encodes once for all nodes.
+    manifest: str
+    # For each of the manifest's files: its segment, and the nodes that hold that.
+    segments: list[tuple[Segment, list[str]]]
+
+
+@dataclass(frozen=True)
+class SnapshotPlan:
+    holders: dict[str, Holder]
+    # For each node with ranks, the one that gets their second copies.
+    partners: dict[str, str]
+    resume: SnapshotToResume | None

@@ -1,0 +1,52 @@
+"""A rank's side of a resume from memory. It reads its own node's segments in place, and others' over the network."""
+
+from contextlib import suppress
+from typing import BinaryIO
+
+from raynpu.checkpoint.manifest import Manifest
+from raynpu.checkpoint.shards import checksum_of
+from raynpu.distributed.world import World
+from raynpu.snapshots.plan import SnapshotToResume
+from raynpu.snapshots.segments import Segment, SegmentFolder
+from raynpu.snapshots.transfer import Holder, SegmentClient
+
+
+class SnapshotReader:
+    def __init__(self, snapshot: SnapshotToResume, holders: dict[str, Holder], world: World) -> None:
+        self.manifest = Manifest.model_validate_json(snapshot.manifest)
+        self._segments = dict(zip((file.name for file in self.manifest.files), snapshot.segments, strict=True))
+        self._holders, self._world = holders, world
+        self._clients: dict[str, SegmentClient] = {}
+        # The node whose copy of each shard has passed its checksum.
+        self._sources: dict[str, str | None] = {}
+
+    def verify(self) -> bool:
+        """Whether every shard has a sound copy. The ranks share out the checksums, and all get the same answer."""
+        names = list(self._segments)[self._world.rank :: self._world.size]
+        for found in self._world.gather({name: self._sound_copy(*self._segments[name]) for name in names}):
+            self._sources |= found
+        return all(self._sources.values())
+
+    def open_entry(self, name: str) -> BinaryIO:
+        return self._open(self._segments[name][0], str(self._sources[name]))
+
+    def close(self) -> None:
+        for client in self._clients.values():
+            client.close()
+
+    def __str__(self) -> str:
+        return f"The snapshot of step {self.manifest.step}"
+
+    def _sound_copy(self, segment: Segment, nodes: list[str]) -> str | None:
+        for node in sorted(nodes, key=lambda node: node != self._world.info.node):
+            with suppress(OSError), self._open(segment, node) as file:
+                if checksum_of(file) == segment.checksum:
+                    return node
+        return None
+
+    def _open(self, segment: Segment, node: str) -> BinaryIO:
+        if node == self._world.info.node:
+            return SegmentFolder(self._holders[node].folder).open(segment)
+        if node not in self._clients:
+            self._clients[node] = SegmentClient(self._holders[node])
+        return self._clients[node].open(segment)

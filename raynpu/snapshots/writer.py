@@ -1,0 +1,149 @@
+"""A rank's side of a snapshot: its share of the state goes to its node's shared memory, and to one other node's."""
+
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+
+import torch
+
+from raynpu.checkpoint.shards import checksum_of, shard_blocks
+from raynpu.checkpoint.share import stored_dtype
+from raynpu.distributed.pieces import Piece
+from raynpu.distributed.world import World
+from raynpu.snapshots.plan import SnapshotPlan
+from raynpu.snapshots.segments import SHARED_MEMORY, Segment, SegmentFolder
+from raynpu.snapshots.transfer import SegmentClient
+
+SHARE_OF_TIME = 0.01
+# More often would save next to nothing, and each one is a message to the driver.
+_LEAST_INTERVAL_S = 0.5
+# Bytes a second, assumed until the first snapshot has been timed.
+_HOST_RATE, _DEVICE_RATE = 1e9, 1e10
+# The newest, the one being written, and after a restart the one that the run resumed from.
+_SEGMENTS_HELD = 3
+_RETRY_PARTNER_S = 60
+
+
+class SnapshotWriter:
+    """A snapshot is taken after a step in which no rank objects. By then the one before is whole on all nodes."""
+
+    def __init__(
+        self, plan: SnapshotPlan, every: int | None, tag: str, world: World, warn: Callable[[str], None]
+    ) -> None:
+        """Without `every`, the interval follows the cost."""
+        node = world.info.node
+        self._every, self._tag, self._world, self._warn = every, tag, world, warn
+        self._folder = SegmentFolder(plan.holders[node].folder)
+        self._partner = SegmentClient(plan.holders[plan.partners[node]]) if node in plan.partners else None
+        self._gets_copies = node in plan.partners.values()
+        self._on_host = world.accelerator.kind == "cpu"
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="raynpu-snapshot")
+        self._finishing: Future[None] | None = None
+        self._pinned: dict[str, torch.Tensor] = {}
+        self._is_off = False
+        self._due_at = self._partner_due_at = 0.0
+
+    def begin(self, share: list[Piece]) -> None:
+        size = sum(piece.data.numel() * stored_dtype(piece).itemsize for piece in share)
+        self._schedule(size / (_HOST_RATE if self._on_host else _DEVICE_RATE))
+        # A device's state passes through one more copy, in pinned memory.
+        copies = _SEGMENTS_HELD * (2 if self._gets_copies else 1) + (0 if self._on_host else 1)
+        needed = size * self._world.info.local_size * copies
+        try:
+            room = self._folder.room()
+        except OSError as error:
+            self._switch_off(str(error))
+            return
+        if needed > room:
+            sizes = f"they need {needed / 2**20:,.0f} MB in {SHARED_MEMORY}, and it can spare {room / 2**20:,.0f} MB"
+            self._switch_off(f"memory is short: {sizes}")
+
+    def objects(self, step: int) -> bool:
+        if self._every is None:
+            is_busy = self._finishing is not None and not self._finishing.done()
+            return self._is_off or is_busy or time.monotonic() < self._due_at
+        if step % self._every:
+            return True
+        self._wait()
+        return self._is_off
+
+    def take(self, step: int, share_of_state: Callable[[], list[Piece]]) -> None:
+        """Returns once the state may change again."""
+        self._wait()
+        started, share = time.monotonic(), share_of_state()
+        tensors = {piece.name: piece.data.reshape(-1) for piece in share}
+        try:
+            if self._on_host:
+                self._write({piece.name: tensors[piece.name].to(stored_dtype(piece)) for piece in share})
+            else:
+                started += self._allocate(share)
+                for name, tensor in tensors.items():
+                    self._pinned[name].copy_(tensor, non_blocking=True)
+                self._world.accelerator.synchronize()
+        except OSError as error:
+            self._switch_off(str(error))
+            return
+        self._finishing = self._thread.submit(self._finish, step, time.monotonic() - started)
+
+    def close(self) -> None:
+        """A snapshot that is under way when a peer fails is still worth finishing."""
+        self._thread.shutdown()
+
+    def _allocate(self, share: list[Piece]) -> float:
+        """Returns the seconds that it took, which no later snapshot pays."""
+        started = time.monotonic()
+        for piece in share:
+            if piece.name not in self._pinned:
+                try:
+                    buffer = self._world.accelerator.host_buffer(piece.data.numel(), stored_dtype(piece))
+                except RuntimeError as error:
+                    raise OSError(f"pinned memory is short: {error}") from None
+                self._pinned[piece.name] = buffer
+        return time.monotonic() - started
+
+    def _write(self, tensors: dict[str, torch.Tensor]) -> None:
+        with self._folder.draft(self._tag, self._world.rank) as file:
+            file.writelines(shard_blocks(tensors))
+
+    def _finish(self, step: int, held_s: float) -> None:
+        started = time.thread_time()
+        try:
+            # Someone may empty shared memory, which costs only this snapshot.
+            with suppress(FileNotFoundError):
+                if not self._on_host:
+                    self._write(self._pinned)
+                with self._folder.open_draft(self._tag, self._world.rank) as file:
+                    checksum = checksum_of(file)
+                    segment = Segment(self._tag, self._world.rank, step, file.tell(), checksum)
+                self._folder.publish(segment)
+                self._copy_to_partner(segment)
+        except OSError as error:
+            self._switch_off(str(error))
+        # Training on a CPU loses this thread's time too.
+        self._schedule(held_s + (time.thread_time() - started if self._on_host else 0))
+
+    def _copy_to_partner(self, segment: Segment) -> None:
+        if self._partner is None or time.monotonic() < self._partner_due_at:
+            return
+        with self._folder.open(segment) as file:
+            try:
+                self._partner.put(segment, file)
+            except OSError as error:
+                self._partner_due_at = time.monotonic() + _RETRY_PARTNER_S
+                self._warn(f"The snapshots of node {self._world.info.node} have no second copy ({error}).")
+
+    def _schedule(self, cost_s: float) -> None:
+        self._due_at = time.monotonic() + max(cost_s / SHARE_OF_TIME, _LEAST_INTERVAL_S)
+
+    def _wait(self) -> None:
+        if self._finishing:
+            self._finishing.result()
+
+    def _switch_off(self, reason: str) -> None:
+        self._is_off, self._pinned = True, {}
+        self._folder.drop(self._tag, self._world.rank)
+        self._warn(
+            f"The run goes without snapshots, since on node {self._world.info.node} {reason}. "
+            "A failure then costs the steps since the last checkpoint."
+        )

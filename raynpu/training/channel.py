@@ -1,0 +1,113 @@
+"""A rank's channel to the driver: orders come in, and messages and heartbeats go out."""
+
+import ctypes
+import queue
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import Any
+
+from raynpu.training.messages import Beat, Exit, Message, Pace, Patience, Stop, Warned, decode, encode_report
+
+BEAT_S = 0.5
+
+
+def stop_signals() -> list[signal.Signals]:
+    """Those that ask a job to save and stop. Under `nohup` a hang-up stays ignored."""
+    is_ignored = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return [signal.SIGINT, signal.SIGTERM, *([] if is_ignored else [signal.SIGHUP])]
+
+
+class DriverChannel:
+    def __init__(self, connection: Connection, on_exit: Callable[[int], None], step_cell: Any = None) -> None:
+        """`step_cell` is memory shared with the spawner, which can read it when this process no longer can.
+
+        A rank that has no spawner to take its stack sends that with its heartbeats.
+        """
+        self._connection, self._on_exit = connection, on_exit
+        self._sends_stacks = step_cell is None
+        self._step_cell = ctypes.c_int64() if step_cell is None else step_cell
+        self._sending = threading.RLock()
+        self._orders: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        self._sender: tuple[str, int] | None = None
+        self._thread = 0
+        self._place: tuple[int, str, Patience] = (0, "start-up", "slow")
+        self.stop_requested = self.closed = False
+        self.pace: Pace | None = None
+        self.count_collectives: Callable[[], int] = lambda: 0
+        threading.Thread(target=self._listen, name="raynpu-channel", daemon=True).start()
+
+    @property
+    def step(self) -> int:
+        return int(self._step_cell.value)
+
+    def begin(self, attempt: str, rank: int) -> None:
+        self._thread, self._step_cell.value = threading.get_ident(), 0
+        self._place, self.pace, self._sender = (0, "start-up", "slow"), None, (attempt, rank)
+
+    def end(self) -> None:
+        self._sender, self.count_collectives = None, lambda: 0
+
+    def mark(self, phase: str, slow: bool = False, step: int | None = None) -> None:
+        """Record progress."""
+        if step is not None:
+            self._step_cell.value = step
+        self._move(phase, "slow" if slow else "step")
+
+    def mark_device_work(self, phase: str) -> None:
+        self._move(phase, "device")
+
+    def send(self, message: Message) -> None:
+        with self._sending, suppress(OSError):
+            if sender := self._sender:
+                self._connection.send_bytes(encode_report(message, *sender))
+
+    def warn(self, text: str) -> None:
+        self.send(Warned(text=text))
+
+    def next_order(self) -> Message:
+        return self._orders.get()
+
+    def _move(self, phase: str, patience: Patience) -> None:
+        mark, _, earlier = self._place
+        self._place = mark + 1, phase, patience
+        # A call into the device's driver may hang while it holds the GIL, and then no later heartbeat is sent.
+        if "device" in (earlier, patience):
+            self._beat(with_stack=False)
+
+    def _beat(self, with_stack: bool) -> None:
+        with self._sending:
+            mark, phase, patience = self._place
+            stack = self._stack() if with_stack else None
+            place = {"mark": mark, "phase": phase, "patience": patience, "collectives": self.count_collectives()}
+            self.send(Beat.model_validate({"step": self.step, "pace": self.pace, "stack": stack, **place}))
+
+    def _listen(self) -> None:
+        last_beat, last_mark, beats_in_place = 0.0, None, 0
+        while True:
+            try:
+                order = decode(self._connection.recv_bytes()) if self._connection.poll(BEAT_S) else None
+            except (EOFError, OSError):
+                order = Exit(status=1)
+            if isinstance(order, Stop):
+                self.stop_requested = True
+            elif isinstance(order, Exit):
+                self.stop_requested = self.closed = True
+                self._on_exit(order.status)
+                self._orders.put(order)
+                return
+            elif order:
+                self._orders.put(order)
+            if self._sender and time.monotonic() - last_beat >= BEAT_S:
+                beats_in_place = beats_in_place + 1 if self._place[0] == last_mark else 0
+                last_beat, last_mark = time.monotonic(), self._place[0]
+                # A stack is long, so it goes out at doubling intervals.
+                self._beat(with_stack=self._sends_stacks and beats_in_place.bit_count() == 1)
+
+    def _stack(self) -> str:
+        return "".join(traceback.format_stack(sys._current_frames().get(self._thread), limit=20))

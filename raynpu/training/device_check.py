@@ -1,0 +1,65 @@
+"""The short check before training: a product with a known result, then collectives in pairs."""
+
+import torch
+import torch.distributed as dist
+
+from raynpu.accelerators.base import DTYPES, Accelerator
+from raynpu.distributed.world import World
+from raynpu.training.channel import DriverChannel
+from raynpu.training.failures import DeviceFault, PeerFault
+
+_WIDTH = 128
+
+
+def check_product(accelerator: Accelerator) -> None:
+    """Of -1, 0 and 1, so that every partial sum is exact in any type and any order."""
+    left, right = torch.randint(-1, 2, (2, _WIDTH, _WIDTH), generator=torch.Generator().manual_seed(0))
+    for precision in dict.fromkeys(["fp32", accelerator.default_precision()]):
+        on_device = [matrix.to(DTYPES[precision]).to(accelerator.device) for matrix in (left, right)]
+        if wrong := int((torch.mm(*on_device).cpu().float() != left @ right).sum()):
+            raise DeviceFault(
+                f"its device got {wrong} of the {_WIDTH**2} elements of a known product wrong in {precision}. "
+                "Steps that it has taken since its last check may be wrong too."
+            )
+
+
+def check_pairs(world: World, channel: DriverChannel, first_round: int) -> None:
+    """Each rank has two partners in turn, so that a rank which fails with both is the culprit.
+
+    A pair that hangs never gets to its second round, so the next attempt begins with that one.
+    """
+    rounds = pairings(world.size)
+    wrong_here = []
+    for groups in rounds[first_round % len(rounds) :] + rounds[: first_round % len(rounds)]:
+        (members,) = (group for group in groups if world.rank in group)
+        channel.mark_device_work("the check of collectives in pairs")
+        with world.subgroup(groups) as group:
+            values = _pattern(world.rank).to(world.accelerator.device)
+            dist.all_reduce(values, group=group)
+            if not torch.equal(values.cpu(), torch.stack([_pattern(member) for member in members]).sum(0)):
+                wrong_here.append(members)
+    channel.mark("waiting for the other pairs", slow=True)
+    suspects = culprits(world.gather(wrong_here))
+    if world.rank in suspects[:1]:
+        others = f" The fault may be in any of the ranks {suspects[:16]}." if len(suspects) > 1 else ""
+        raise DeviceFault(f"a sum of known values with another rank came out wrong.{others}", suspects)
+    if suspects:
+        raise PeerFault(f"rank {suspects[0]} failed the check of collectives")
+
+
+def pairings(size: int) -> list[list[list[int]]]:
+    """Neighbours, which share a node, and then ranks half the world apart. An odd one out joins the last pair."""
+    half, odd = size // 2, [size - 1] * (size % 2)
+    near, far = [[2 * n, 2 * n + 1] for n in range(half)], [[n, n + half] for n in range(half)]
+    rounds = [[*groups[:-1], groups[-1] + odd] for groups in (near, far)]
+    return rounds[:1] if near == far else rounds
+
+
+def culprits(wrong: list[list[list[int]]]) -> list[int]:
+    """`wrong` has, for each rank, the groups in which it got a wrong sum. Those that got the most are suspect."""
+    most = max(map(len, wrong))
+    return [rank for rank, groups in enumerate(wrong) if most and len(groups) == most]
+
+
+def _pattern(rank: int) -> torch.Tensor:
+    return torch.randint(-100, 100, (1 << 16,), generator=torch.Generator().manual_seed(rank)).float()

@@ -1,0 +1,336 @@
+"""Everything that the driver, the nodes and the ranks say to each other. On the wire, each message is one line."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar, Literal, NamedTuple
+
+from pydantic import BaseModel, ConfigDict
+
+from raynpu.checkpoint.index import Index
+from raynpu.checkpoint.manifest import Progress, ShardFile
+from raynpu.distributed.rank_info import RankInfo
+from raynpu.snapshots.segments import Segment
+from raynpu.training.job import Job
+
+Metrics = dict[str, int | float]
+# "peer" is the effect of another rank's failure. "device" is proof against a device, and "busy" is one that a process
+# which has just ended still holds.
+Cause = Literal["input", "memory", "error", "killed", "hang", "lost", "peer", "device", "busy"]
+# Which limit a phase has: a step's, that of slow work, or that of opening and checking a device.
+Patience = Literal["step", "slow", "device"]
+# The one phase in which a rank waits for nothing but its own device.
+OPENING = "opening its device"
+
+_TYPES: dict[bytes, type[Message]] = {}
+
+
+class Message(BaseModel):
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants", defer_build=True)
+    # A node holds routine messages back, and sends them in batches.
+    is_routine: ClassVar[bool] = False
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        _TYPES[cls.__name__.encode()] = cls
+
+
+class Report(NamedTuple):
+    """A message to the driver. One from a node itself has no attempt and no rank."""
+
+    attempt: str
+    rank: int
+    message: Message
+
+
+def encode(message: Message) -> bytes:
+    return f"{type(message).__name__} {message.model_dump_json()}".encode()
+
+
+def decode(line: bytes) -> Message:
+    """Raises KeyError or ValueError for a line that is no message."""
+    name, _, content = line.partition(b" ")
+    return _TYPES[name].model_validate_json(content)
+
+
+def encode_report(message: Message, attempt: str = "", rank: int = -1) -> bytes:
+    return f"{attempt} {rank} ".encode() + encode(message)
+
+
+def decode_report(line: bytes) -> Report:
+    attempt, rank, rest = line.split(b" ", 2)
+    return Report(attempt.decode(), int(rank), decode(rest))
+
+
+def type_of_report(line: bytes) -> type[Message]:
+    return _TYPES[line.split(b" ", 3)[2]]
+
+
+# Orders to a node
+
+
+class Preload(Message):
+    device: str
+    modules: list[str]
+
+
+class OpenNode(Message):
+    """Begins a job's use of the node."""
+
+    node: str
+    folder: str
+    # Where to serve segments to other nodes, if there can be any.
+    host: str | None
+    secret: str
+    # How long the segments wait for a new agent, once the node's own has died.
+    linger_s: float
+
+
+class CloseNode(Message):
+    pass
+
+
+class Start(Message):
+    attempt: str
+    job: Job
+    # Those of the node that gets this. A rank gets only its own.
+    ranks: list[RankInfo]
+    batch_s: float = 0
+
+
+class StandBy(Message):
+    """Prepare a process to take each rank's place."""
+
+
+class Kill(Message):
+    pass
+
+
+class ListSegments(Message):
+    request: int
+
+
+class KeepSegments(Message):
+    """Drop all but those of one attempt, and with a `step` all but that snapshot's."""
+
+    tag: str | None
+    step: int | None = None
+
+
+class StoreSegments(Message):
+    """Write these to the run folder, as the shards of a checkpoint."""
+
+    segments: list[Segment]
+    run: str
+    lease: str
+    patience_s: float
+
+
+# Orders to the ranks
+
+
+class Meet(Message):
+    address: str
+    port: int
+    # The physical id of rank 0's chip.
+    first_device: int
+    rank_table: str | None
+
+
+class Stop(Message):
+    """Save at the end of this step, and end."""
+
+
+class Exit(Message):
+    """For ranks that are threads of a process which torchrun or Slurm started."""
+
+    status: int
+
+
+# From a node
+
+
+class NodeOpened(Message):
+    node: str
+    port: int | None
+
+
+class NodeClosed(Message):
+    node: str
+
+
+class Segments(Message):
+    node: str
+    request: int
+    segments: list[Segment]
+
+
+class SegmentsStored(Message):
+    node: str
+    tag: str
+    step: int
+    error: str | None
+
+
+class Frozen(Message):
+    """A rank's process has been stopped by a signal, or continued."""
+
+    frozen: bool
+
+
+class Exited(Message):
+    code: int
+    on_order: bool
+    step: int = 0
+    stack: str = ""
+
+
+# From a rank
+
+
+class Pace(BaseModel):
+    """Totals of an attempt, from which stragglers are found."""
+
+    step: int
+    last_step_s: float
+    stepping_s: float
+    busy_s: float
+    samples: int
+
+
+class Beat(Message):
+    is_routine = True
+    # Every rank marks the same places, so that their counts can be compared.
+    mark: int = 0
+    collectives: int = 0
+    step: int = 0
+    phase: str = "start-up"
+    patience: Patience = "slow"
+    pace: Pace | None = None
+    stack: str | None = None
+
+
+class Arrived(Message):
+    # Of rank 0's store.
+    port: int | None
+    host_name: str
+    physical_id: int
+    cann_log: str | None
+
+
+class Started(Message):
+    pid: int
+    device: str
+    backend: str
+    chip: str
+    # From each node's first rank.
+    versions: dict[str, str] | None
+    precision: str | None = None
+    fused_ops: list[str] = []
+    peak_tflops: float | None = None
+
+
+class Damaged(Message):
+    step: int
+    reason: str
+
+
+class SnapshotUnusable(Message):
+    step: int
+
+
+class Resumed(Message):
+    step: int
+    layout: dict[str, Any]
+    config: dict[str, Any]
+    from_memory: bool
+
+
+class Training(Message):
+    step: int
+    layout: dict[str, Any]
+
+
+class Stepped(Message):
+    is_routine = True
+    step: int
+    time: float
+    metrics: Metrics
+    smoothed_loss: float | None
+    # False during a streak of non-finite gradients.
+    sound: bool
+    kept_s: float
+    spent: dict[str, float]
+
+
+class ShardIndex(Message):
+    """Where each tensor's elements are, in every checkpoint and snapshot of this attempt."""
+
+    index: Index
+
+
+class StateCopied(Message):
+    """The ranks are writing the state of this step. It follows every metric up to that step."""
+
+    to: Literal["storage", "memory"]
+    progress: Progress
+    metrics: Metrics | None
+    held_s: float
+
+
+class ShardWritten(Message):
+    is_routine = True
+    step: int
+    file: ShardFile | None
+    error: str | None = None
+
+
+class Telemetry(Message):
+    is_routine = True
+    readings: dict[str, float]
+
+
+class Artifact(Message):
+    path: str
+
+
+class Warned(Message):
+    text: str
+
+
+class Done(Message):
+    outcome: dict[str, Any]
+
+
+class Failed(Message):
+    cause: Cause
+    text: str
+    step: int = 0
+    detail: str = ""
+    # Whether a restart would only meet it again.
+    repeats: bool = False
+    # Where the fault may lie with other ranks too.
+    suspects: list[int] = []
+
+
+# From the watchdog
+
+
+class Slowest(Message):
+    # Its own work's time over the median rank's.
+    ratio: float
+    is_new_straggler: bool
+
+
+# From a submitted job to the process that follows it, as lines of the job's log
+
+
+class ProgressLine(Message):
+    step: int
+    last_step: int
+    text: str
+    metrics: Metrics
+    is_record: bool
+
+
+class JobFailed(Message):
+    text: str

@@ -1,0 +1,95 @@
+"""Checkpoints and snapshots, as the loop sees them. The driver commits them, from what the ranks report."""
+
+import time
+from functools import partial
+from typing import Literal
+
+from raynpu.checkpoint.index import Index, merge
+from raynpu.checkpoint.manifest import Progress, ShardFile
+from raynpu.checkpoint.share import index_of, share_of
+from raynpu.checkpoint.store import checkpoint_folder, shard_name
+from raynpu.checkpoint.writer import ShardWriter
+from raynpu.distributed.pieces import Piece
+from raynpu.engines.base import Engine
+from raynpu.errors import RunFailed
+from raynpu.snapshots.writer import SnapshotWriter
+from raynpu.storage import Location
+from raynpu.training.average import Average
+from raynpu.training.job import TrainArguments
+from raynpu.training.messages import ShardIndex, ShardWritten, StateCopied
+from raynpu.training.worker import Worker
+
+
+class Saver:
+    """All ranks call `save` and `snapshot` at the same steps."""
+
+    def __init__(
+        self, worker: Worker, engine: Engine, average: Average, run: Location, arguments: TrainArguments
+    ) -> None:
+        self._channel, self._config, self._world = worker.channel, worker.config, engine.world
+        self._engine, self._average, self._run, self._tag = engine, average, run, arguments.tag
+        self._own_index: Index | None = None
+        self._saved_at = time.monotonic()
+        self._writer = ShardWriter()
+        worker.cleanup.callback(self._writer.close)
+        self._snapshots: SnapshotWriter | None = None
+        if arguments.snapshots:
+            every = self._config.recovery.snapshot_every
+            steps = None if every == "auto" else every
+            self._snapshots = SnapshotWriter(arguments.snapshots, steps, self._tag, self._world, self._channel.warn)
+            worker.cleanup.callback(self._snapshots.close)
+            self._snapshots.begin(self._cut_share())
+
+    @property
+    def timer_rang(self) -> bool:
+        minutes = self._config.checkpoint.every_minutes
+        return self._world.rank == 0 and minutes is not None and time.monotonic() - self._saved_at > 60 * minutes
+
+    def objects_to_snapshot(self, step: int) -> bool:
+        return self._snapshots is None or self._snapshots.objects(step)
+
+    def save(self, progress: Progress, metrics: dict[str, float] | None) -> None:
+        started, step = time.monotonic(), progress.step
+        target = checkpoint_folder(self._run, step) / shard_name(self._world.rank, self._tag)
+        self._writer.save(self._share(), target, partial(self._report_shard, step))
+        if not self._config.checkpoint.background:
+            self._writer.wait()
+        self._saved_at = time.monotonic()
+        self._report_state("storage", progress, metrics, self._saved_at - started)
+
+    def snapshot(self, progress: Progress, metrics: dict[str, float] | None) -> None:
+        assert self._snapshots is not None
+        started = time.monotonic()
+        self._snapshots.take(progress.step, self._share)
+        self._report_state("memory", progress, metrics, time.monotonic() - started)
+
+    def wait(self) -> None:
+        self._writer.wait()
+
+    def _cut_share(self) -> list[Piece]:
+        return share_of(self._engine.pieces() + self._average.pieces, self._world.rank, self._world.size)
+
+    def _share(self) -> list[Piece]:
+        """The first time, the ranks also put together the index of all their shards."""
+        share = self._cut_share()
+        own_index = index_of(share, self._world.rank)
+        if self._own_index is None:
+            self._own_index = own_index
+            if (index := self._world.reduce(own_index, merge)) is not None:
+                self._channel.send(ShardIndex(index=index))
+        elif own_index != self._own_index:
+            names = (name for name in own_index | self._own_index if own_index.get(name) != self._own_index.get(name))
+            raise RunFailed(f"{next(names)} has changed its shape or type during training, so it cannot be saved.")
+        return share
+
+    def _report_state(
+        self, to: Literal["storage", "memory"], progress: Progress, metrics: dict[str, float] | None, held_s: float
+    ) -> None:
+        if self._world.rank == 0:
+            self._channel.send(StateCopied(to=to, progress=progress, metrics=metrics, held_s=held_s))
+
+    def _report_shard(self, step: int, written: ShardFile | OSError) -> None:
+        if isinstance(written, OSError):
+            self._channel.send(ShardWritten(step=step, file=None, error=str(written)))
+        else:
+            self._channel.send(ShardWritten(step=step, file=written))
