@@ -1,4 +1,4 @@
-"""Puts one seeded run through many faults, and compares it with an undisturbed one.
+"""Puts one seeded run through many faults on emulated NPUs, and compares it with an undisturbed one.
 
 Needs the `dev` extra. It starts its own Ray cluster and MLflow server, on loopback.
 """
@@ -7,6 +7,7 @@ import argparse
 import json
 import os
 import random
+import shutil
 import signal
 import sys
 import tempfile
@@ -19,7 +20,7 @@ import psutil
 # As a script, this file does not have the repository on its path.
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from tests import services
+from tests import emulator, services
 from tests.runs import (
     ROOT,
     Run,
@@ -29,11 +30,26 @@ from tests.runs import (
     overrides,
     raynpu_command,
     run_raynpu,
+    segment_folders,
     wait_until,
 )
 
-SHORT = ["kill", "kill_in_save", "freeze", "truncate_shard", "mlflow_outage", "lose_node"]
-FULL = [*SHORT * 2, *["kill", "kill_in_save"] * 3, "freeze", "truncate_shard", "kill_ray_worker", "kill_driver"]
+SHORT = ["kill", "kill_in_save", "freeze", "truncate_shard", "lose_snapshots", "mlflow_outage", "lose_node"]
+FULL = {
+    "kill": 36,
+    "kill_in_save": 14,
+    "lose_snapshots": 12,
+    "damage_snapshots": 10,
+    "truncate_shard": 8,
+    "freeze": 5,
+    "mlflow_outage": 3,
+    "lose_node": 3,
+    "bad_node": 3,
+    "kill_agent": 2,
+    "kill_ray_worker": 2,
+    "kill_driver": 2,
+}
+SNAPSHOT_EVERY = 4
 RECIPE = {
     "model.config": {"hidden_size": 128, "num_hidden_layers": 2, "hidden_dropout": 0.1},
     "data": {"train": "builtin://python-docs", "seq_len": 16},
@@ -41,8 +57,9 @@ RECIPE = {
     "schedule.name": "constant",
     "eval.enabled": False,
     "log.every": 1,
-    "cluster.workers": 2,
-    "recovery": {"max_failures": None, "hang_timeout_s": 5},
+    "cluster": {"workers": 2, "device": "npu"},
+    "engine.precision": "fp32",
+    "recovery": {"hang_timeout_s": 5, "snapshot_every": SNAPSHOT_EVERY},
 }
 
 
@@ -51,35 +68,50 @@ class Chaos(ExitStack):
         super().__init__()
         self.folder, self.random, self.run = folder, random.Random(seed), Run(folder / "chaos")
         self.recipe = overrides(RECIPE, {"run.storage": str(folder), "engine.name": engine})
+        self.lost_with_a_node, self.folders = [], set()
 
     def start(self):
         port = services.free_port()
         self.uri = f"http://127.0.0.1:{port}"
         self.server = self.enter_context(services.mlflow_server(self.folder, port))
         self.cluster = self.enter_context(services.RayCluster("--num-cpus=0", env={"PYTHONPATH": str(ROOT)}))
-        # Each node has one core, so a rank has one thread wherever it lands.
         for _ in range(2):
-            self.cluster.add_node("--num-cpus=1")
+            self.add_node()
         self.submit(10**6)
 
+    def add_node(self):
+        """Each has one core, so a rank has one thread wherever it lands."""
+        state = {"EMULATED_NPU_STATE": tempfile.mkdtemp(dir=self.folder)}
+        self.cluster.add_node(*services.npus(1), env=emulator.environment(1) | state)
+
+    def segment_folders(self):
+        return [folder for node in self.cluster.nodes for folder in segment_folders(node.pid)]
+
     def submit(self, steps):
-        options = ["run.name=chaos", f"mlflow.uri={self.uri}", "checkpoint.every=10", f"train.steps={steps}"]
+        options = ["run.name=chaos", f"mlflow.uri={self.uri}", "checkpoint.every=25", f"train.steps={steps}"]
         command = raynpu_command("train", *self.recipe, *options)
         self.job = self.enter_context(background(command, self.folder / "job.log", self.cluster.env))
 
     def wait(self, condition, what):
-        return wait_until(condition, what, self.job)
+        # Reading the journals more often would take the cores from the job.
+        return wait_until(lambda: time.sleep(0.2) or condition(), what, self.job)
 
     def let_train(self, steps):
         rows = len(self.run.lines("metrics.jsonl"))
         self.wait(lambda: len(self.run.lines("metrics.jsonl")) >= rows + steps, "more steps")
 
     def inject(self, fault):
+        self.wait(self.run.checkpoints, "a checkpoint")
         self.let_train(self.random.randint(12, 25))
         time.sleep(self.random.random() / 10)
+        self.folders.update(self.segment_folders())
         restarts = len(self.run.events("resumed"))
-        if getattr(self, fault)(self.run.worker_pid(self.random.randrange(2))) != "no restart":
-            self.wait(lambda: len(self.run.events("resumed")) > restarts, f"the recovery from {fault}")
+        if getattr(self, fault)(self.run.worker_pid(self.random.randrange(2))) == "no restart":
+            return
+        resumed = self.wait(lambda: self.run.events("resumed")[restarts:], f"the recovery from {fault}")[0]
+        if fault == "lose_node":
+            reached = [row["step"] for row in self.run.lines("metrics.jsonl") if row["time"] < resumed["time"]][-1]
+            self.lost_with_a_node.append(reached - resumed["step"])
 
     def kill(self, pid):
         os.kill(pid, signal.SIGKILL)
@@ -103,6 +135,24 @@ class Chaos(ExitStack):
         os.truncate(shard, shard.stat().st_size // 2)
         self.kill(pid)
 
+    def lose_snapshots(self, pid):
+        """On both nodes, or on one, whose copies on the other are then enough."""
+        self.freeze(pid)
+        time.sleep(0.3)
+        for folder in self.random.sample(self.segment_folders(), self.random.choice([1, 2])):
+            shutil.rmtree(folder, ignore_errors=True)
+        self.kill(pid)
+
+    def damage_snapshots(self, pid):
+        self.freeze(pid)
+        time.sleep(0.3)
+        for folder in self.random.sample(self.segment_folders(), self.random.choice([1, 2])):
+            for segment in folder.iterdir():
+                with segment.open("r+b") as file:
+                    file.seek(segment.stat().st_size // 2)
+                    file.write(b"damaged!")
+        self.kill(pid)
+
     def mlflow_outage(self, pid):
         with services.suspended(self.server.pid):
             self.let_train(60)
@@ -110,10 +160,26 @@ class Chaos(ExitStack):
 
     def lose_node(self, pid):
         services.lose_node_of(pid)
-        self.cluster.add_node("--num-cpus=1")
+        self.add_node()
+
+    def bad_node(self, pid):
+        """Its only chip fails every step from now on. The node stays up until the run has excluded it."""
+        self.add_node()
+        rank, excluded = psutil.Process(pid), len(self.run.events("excluded"))
+        node = next(event["node"] for event in self.run.events("worker_started")[::-1] if event["pid"] == pid)
+        (raylet,) = (parent for parent in rank.parents() if parent.name() == "raylet")
+        Path(rank.environ()["EMULATED_NPU_STATE"], "EMULATED_NPU_BROKEN_DEVICE").write_text("0")
+        (event,) = self.wait(lambda: self.run.events("excluded")[excluded:], "the exclusion")
+        assert event["node"] == node, event
+        kill_tree(raylet.pid)
+        return "no restart"
+
+    def kill_agent(self, pid):
+        self.kill(psutil.Process(pid).parent().ppid())
 
     def kill_ray_worker(self, pid):
-        self.kill(psutil.Process(pid).parent().ppid())
+        (raylet,) = (parent for parent in psutil.Process(pid).parents() if parent.name() == "raylet")
+        next(child for child in raylet.children() if "RayTrainWorker" in "".join(child.cmdline()[:1])).kill()
 
     def kill_driver(self, pid):
         kill_tree(self.job.pid)
@@ -125,11 +191,12 @@ class Chaos(ExitStack):
         self.wait(lambda: self.run.last_step > furthest + 12, "the last steps")
         self.job.terminate()
         assert self.job.wait() == 130
-        steps = self.run.result["step"]
+        steps, self.left = self.run.result["step"], [folder for folder in self.folders if folder.exists()]
         # The run is at its end now, so one local job can close it and deliver what is left.
         local = [*self.recipe, "cluster.launcher=local", f"train.steps={steps}"]
         for options in (["run.name=chaos", f"mlflow.uri={self.uri}"], ["run.name=calm", "mlflow.enabled=false"]):
-            run_raynpu("train", *local, *options, env={"OMP_NUM_THREADS": "1"}).check_returncode()
+            machine = emulator.environment(2) | {"OMP_NUM_THREADS": "1"}
+            run_raynpu("train", *local, *options, env=machine).check_returncode()
         return self.compare(steps, Run(self.folder / "calm"))
 
     def compare(self, steps, calm):
@@ -141,6 +208,10 @@ class Chaos(ExitStack):
         return {
             "steps": steps,
             "restarts": len(self.run.events("resumed")) - 1,
+            "from_memory": sum(event["source"] == "memory" for event in self.run.events("resumed")),
+            "excluded": len(self.run.events("excluded")),
+            "steps_lost_with_a_node": self.lost_with_a_node,
+            "segment_folders_left": len(self.left),
             "largest_weight_difference": largest_difference(self.run.tensors(), calm.tensors()),
             "mlflow_runs": len(runs),
             "mlflow_status": runs[0].info.status,
@@ -151,11 +222,11 @@ class Chaos(ExitStack):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--short", action="store_true", help="each kind of fault once")
+    parser.add_argument("--short", action="store_true", help="seven faults instead of a hundred")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--engine", choices=["ddp", "deepspeed"], default="ddp")
     options = parser.parse_args()
-    faults = list(SHORT if options.short else FULL)
+    faults = list(SHORT) if options.short else [fault for fault, count in FULL.items() for _ in range(count)]
     random.Random(options.seed).shuffle(faults)
     with tempfile.TemporaryDirectory() as folder, Chaos(Path(folder), options.seed, options.engine) as chaos:
         try:
@@ -169,7 +240,9 @@ def main():
                 print(log.read_text()[-5000:], file=sys.stderr)
             raise
     print(json.dumps(report))
-    sys.exit(report["largest_weight_difference"] != 0 or report["mlflow_runs"] != 1 or not report["same_curve"])
+    is_same = report["largest_weight_difference"] == 0 and report["mlflow_runs"] == 1 and report["same_curve"]
+    is_cheap = max(report["steps_lost_with_a_node"]) <= 2 * SNAPSHOT_EVERY
+    sys.exit(not (is_same and is_cheap and report["excluded"] == faults.count("bad_node") and not chaos.left))
 
 
 if __name__ == "__main__":

@@ -1,60 +1,80 @@
-"""The time from killing a worker to the next finished step, beside a plain Ray Train script with the same model."""
+"""The time from a kill to the next finished step on two emulated NPUs, beside a plain Ray Train script."""
 
 import json
-import os
-import signal
 import statistics
+import sys
 import tempfile
 import time
 from pathlib import Path
 
 import psutil
 
-from benchmarks.contest import shakespeare
+from benchmarks.contest import ENVIRONMENT, shakespeare, verdict
 from benchmarks.throughput import Work
+from tests import emulator
 from tests.runs import ROOT, Run, background, wait_until
 from tests.services import RayCluster
 
-KILLS = 3
+KILLS, BAR = 3, 0.15
 MODEL = {"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 2, "num_attention_heads": 4}
+PEER = "plain Ray Train"
+# Time for the processes on standby to finish their imports.
+STEADY_S = 15
 
 
-def measure(job, run, victim):
+def measure(job, run, victim_of):
     """Both jobs write `worker_started` events and a metrics row for each step."""
     seconds = []
     for _ in range(KILLS):
-        rows = len(run.lines("metrics.jsonl"))
-        wait_until(lambda rows=rows: len(run.lines("metrics.jsonl")) > rows + 150, "steady training", job)
+        wait_until(lambda: run.last_step > 50, "steady training", job)
+        time.sleep(STEADY_S)
+        victim = victim_of(psutil.Process(run.worker_pid(1)))
         starts, killed_at = len(run.events("worker_started")), time.time()
-        os.kill(victim(run.worker_pid(1)), signal.SIGKILL)
-        restart = wait_until(lambda starts=starts: run.events("worker_started")[starts:], "the restart", job)[0]["time"]
-        steps = wait_until(
-            lambda since=restart: [r for r in run.lines("metrics.jsonl") if r["time"] > since], "a step", job
-        )
-        seconds.append(steps[0]["time"] - killed_at)
+        victim.kill()
+
+        def first_step(starts=starts):
+            # Reading the journals more often would take the cores from the restart.
+            time.sleep(0.5)
+            restart = run.events("worker_started")[starts:]
+            return restart and next((row for row in run.lines("metrics.jsonl") if row["time"] > restart[0]["time"]), 0)
+
+        seconds.append(wait_until(first_step, "a step", job)["time"] - killed_at)
     return seconds
 
 
+def ray_train_worker(rank):
+    (raylet,) = (parent for parent in rank.parents() if parent.name() == "raylet")
+    return next(child for child in raylet.children() if "RayTrainWorker" in "".join(child.cmdline()[:1]))
+
+
 def main():
-    with tempfile.TemporaryDirectory() as name, RayCluster("--num-cpus=2", env={"PYTHONPATH": str(ROOT)}) as cluster:
-        folder, times = Path(name), {}
-        work = Work("gpt_neox", MODEL | {"vocab_size": 256}, 0, 10**6, 1, shakespeare(), seq_len=64)
-        (folder / "plain").mkdir()
-        plain, _ = work.peer("ray_train", under_torchrun=False)
-        with background(plain(folder / "plain"), folder / "log", cluster.env) as job:
-            times["plain Ray Train"] = measure(job, Run(folder / "plain"), lambda pid: pid)
-        ours, _ = work.ours({"checkpoint.every": 50, "recovery.max_failures": None})
-        with background(ours(folder / "ours"), folder / "log", cluster.env) as job:
-            run = Run(folder / "ours")
-            times["raynpu, the training process"] = measure(job, run, lambda pid: pid)
-            times["raynpu, the Ray worker above it"] = measure(
-                job, run, lambda pid: psutil.Process(pid).parent().ppid()
-            )
-    peer = statistics.median(times["plain Ray Train"])
+    machine = emulator.environment(2)
+    machine["PYTHONPATH"] += f":{ROOT}"
+    work = Work("gpt_neox", MODEL | {"vocab_size": 256}, 0, 10**6, 1, shakespeare(), seq_len=64, device="npu")
+    options, times = {"checkpoint.every": 50, "engine.precision": "fp32"}, {}
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        with RayCluster("--num-cpus=2", '--resources={"NPU": 2}', env=machine) as cluster:
+            (folder / "plain").mkdir()
+            plain, _ = work.peer("ray_train", under_torchrun=False)
+            with background(plain(folder / "plain"), folder / "log", ENVIRONMENT | cluster.env) as job:
+                times[PEER] = measure(job, Run(folder / "plain"), lambda rank: rank)
+            with background(work.ours(options)[0](folder / "ray"), folder / "log", ENVIRONMENT | cluster.env) as job:
+                run = Run(folder / "ray")
+                times["a rank, under Ray"] = measure(job, run, lambda rank: rank)
+                times["a Ray Train worker"] = measure(job, run, ray_train_worker)
+                times["a node's agent"] = measure(job, run, lambda rank: rank.parent().parent())
+        local, _ = work.ours(options, "cluster.launcher=local")
+        with background(local(folder / "local"), folder / "log", machine) as job:
+            times["a rank, under the local launcher"] = measure(job, Run(folder / "local"), lambda rank: rank)
+    peer, verdicts = statistics.median(times[PEER]), []
     for label, seconds in times.items():
         median = statistics.median(seconds)
         print(f"{label:34}{median:6.1f} s  ({min(seconds):.1f} to {max(seconds):.1f})  ratio {median / peer:.2f}")
+        if label.startswith("a rank"):
+            verdicts.append(verdict("ratio", median / peer, BAR))
     print(json.dumps(times))
+    sys.exit(not all(verdicts))
 
 
 if __name__ == "__main__":

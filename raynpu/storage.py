@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import posixpath
+import threading
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -12,7 +13,7 @@ from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote, unquote, urlsplit
+from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
 import pyarrow
 from pyarrow import fs
@@ -26,6 +27,9 @@ _OBJECT_STORES = ("s3", "gs", "gcs")
 _SMALL_BYTES = 1 << 23
 # pyarrow copies what it has yet to upload, without a limit.
 _MOST_BYTES_IN_FLIGHT = 1 << 28
+_VIRTUAL_HOSTS = "force_virtual_addressing"
+_CHECKSUMS = "AWS_REQUEST_CHECKSUM_CALCULATION"
+_making_client = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -47,7 +51,7 @@ class Location:
         if "://" not in address:
             return cls(fs.LocalFileSystem(), os.path.abspath(os.path.expanduser(address)))
         try:
-            filesystem, path = fs.FileSystem.from_uri(address)
+            filesystem, path = _open_s3(address) if address.startswith("s3://") else fs.FileSystem.from_uri(address)
         except (OSError, ValueError, pyarrow.ArrowException) as error:
             raise InputError(redact(f"Cannot open {address} as storage: {error}")) from None
         if isinstance(filesystem, fs.LocalFileSystem):
@@ -197,3 +201,27 @@ class Location:
                 if in_flight >= _MOST_BYTES_IN_FLIGHT:
                     stream.flush()
                     in_flight = 0
+
+
+def _open_s3(address: str) -> tuple[fs.FileSystem, str]:
+    """Huawei's OBS takes virtual hosts only, which pyarrow's URIs cannot ask for."""
+    start, _, query = address.partition("?")
+    options = dict(parse_qsl(query, keep_blank_values=True))
+    virtual_hosts = options.get(_VIRTUAL_HOSTS, "false").lower()
+    if virtual_hosts not in ("true", "false"):
+        raise ValueError(f"{_VIRTUAL_HOSTS} must be true or false")
+    query = "&".join(part for part in query.split("&") if part.partition("=")[0] != _VIRTUAL_HOSTS)
+    with _making_client:
+        # Stores other than Amazon's may refuse the trailing checksum. The client reads this when it is made.
+        sets_default = "endpoint_override" in options and _CHECKSUMS not in os.environ
+        if sets_default:
+            os.environ[_CHECKSUMS] = "when_required"
+        try:
+            filesystem, path = fs.FileSystem.from_uri(f"{start}?{query}".rstrip("?"))
+            if virtual_hosts == "true":
+                rebuild, (settings,) = filesystem.__reduce__()
+                filesystem = rebuild(settings | {_VIRTUAL_HOSTS: True})
+        finally:
+            if sets_default:
+                del os.environ[_CHECKSUMS]
+    return filesystem, path

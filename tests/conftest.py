@@ -67,6 +67,17 @@ def reference_wheel():
     return lambda name: max(folder.glob(f"{name}-*.whl"))
 
 
+@pytest.fixture
+def one_thread():
+    """As the ranks of `train` have. Another count rounds differently, which can flip a near tie."""
+    import torch
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
 def _multiply_with(onednn, monkeypatch):
     from raynpu.accelerators import cpu_products
 

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -37,12 +38,15 @@ TINY_LM = {
 
 
 class SharedSpawner(RankSpawner):
-    def __init__(self):
-        super().__init__("cpu", dict(os.environ))
-        models = [f"transformers.models.{name}.modeling_{name}" for name in ("gpt_neox", "llama", "gpt2")]
-        models += ["raynpu.tasks.segmentation.task", "matplotlib.figure", "raynpu.engines.fsdp"]
-        modules = node_modules(load_config(["engine.name=deepspeed"]), "cpu") + models
-        self.send(encode(Preload(device="cpu", modules=modules)))
+    def __init__(self, device="cpu", env=None, models=True):
+        super().__init__(device, os.environ | (env or {}))
+        self.device = device
+        modules = node_modules(load_config([TOY, "engine.name=fsdp"]), device)
+        if models:
+            modules += node_modules(load_config(["engine.name=deepspeed"]), device)
+            modules += [f"transformers.models.{name}.modeling_{name}" for name in ("llama", "gpt2")]
+            modules += ["raynpu.tasks.segmentation.task", "matplotlib.figure"]
+        self.send(encode(Preload(device=device, modules=modules)))
 
     def close(self):
         """It serves the next test too."""
@@ -54,14 +58,19 @@ class SharedSpawner(RankSpawner):
 class Trainer:
     def __init__(self, spawner, storage):
         self.spawner, self.storage = spawner, storage
+        # Of the machine, where they are not CPUs. Those beyond the workers are spares.
+        self.devices = None
 
     def config(self, *layers, name="run", workers=1):
-        cluster = {"launcher": "local", "device": "cpu", "workers": workers}
+        cluster = {"launcher": "local", "device": self.spawner.device, "workers": workers}
         base = {"run": {"name": name, "storage": str(self.storage)}, "cluster": cluster}
         return training_config([base, QUIET, *layers])
 
     def launcher(self, config):
-        return PoolLauncher(config, "cpu", local_pool("cpu", config.cluster.workers), lambda node: self.spawner)
+        # One thread for each rank, however many there are: sums round differently on two.
+        device = self.spawner.device
+        pool = [replace(placed, cores=1) for placed in local_pool(device, self.devices or config.cluster.workers)]
+        return PoolLauncher(config, device, pool, lambda node: self.spawner)
 
     def __call__(self, *layers, name="run", workers=1):
         from raynpu.driver.job import run_job
@@ -200,6 +209,15 @@ def descendants(pid):
     with suppress(psutil.NoSuchProcess):
         return psutil.Process(pid).children(recursive=True)
     return []
+
+
+def segment_folders(pid):
+    """Those in shared memory that the processes below `pid` hold."""
+    held = set()
+    for process in descendants(pid):
+        with suppress(OSError):
+            held |= {Path(os.readlink(link)) for link in Path(f"/proc/{process.pid}/fd").iterdir()}
+    return sorted(path for path in held if path.parent == Path("/dev/shm") and path.is_dir())
 
 
 def kill_tree(pid):

@@ -77,7 +77,7 @@ class RayCluster(ExitStack):
         # Ray's socket paths must be short.
         self.folder = Path(tempfile.mkdtemp(prefix="ray", dir="/tmp"))
         self.callback(shutil.rmtree, self.folder, ignore_errors=True)
-        port = port or free_port()
+        self.nodes, port = [], port or free_port()
         self.address, self.dashboard = f"127.0.0.1:{port}", f"http://127.0.0.1:{free_port()}"
         self.env = {
             "RAY_TMPDIR": str(self.folder),
@@ -101,7 +101,8 @@ class RayCluster(ExitStack):
         self.env["RAY_ADDRESS"] = self.address
 
     def add_node(self, *arguments, env=None, prefix=()):
-        return self._start([f"--address={self.address}", *arguments], env, None, prefix)
+        self.nodes.append(self._start([f"--address={self.address}", *arguments], env, None, prefix))
+        return self.nodes[-1]
 
     def python(self, script, *arguments):
         command = [sys.executable, "-c", script, *arguments]

@@ -5,7 +5,9 @@ import socket
 
 import pytest
 
+from tests import emulator
 from tests.ascend.test_training import selftest
+from tests.runs import SharedSpawner, Trainer
 from tests.test_recovery import BASE, faults
 
 pytestmark = [pytest.mark.slow, pytest.mark.thorough]
@@ -46,4 +48,18 @@ def test_a_persistently_slow_rank_is_named(train):
     run = train(
         *BASE, faults({"kind": "slow", "rank": 2, "until": 99}), "train.steps=70", "checkpoint.every=0", workers=3
     )
-    assert [event["rank"] for event in run.events("straggler")] == [2]
+    assert [event["rank"] for event in run.events("straggler")] == [2] and not run.events("excluded")
+    assert run.result["slowest_rank"]["rank"] == 2
+
+
+def test_a_straggler_is_replaced_on_request(tmp_path):
+    spawner = SharedSpawner("npu", emulator.environment(4), models=False)
+    trainer, options = Trainer(spawner, tmp_path), ["train.steps=150", "checkpoint.every=0", "engine.precision=fp32"]
+    trainer.devices, slow = 4, faults({"kind": "slow", "rank": 1, "until": 999, "device_id": "1"})
+    try:
+        run = trainer(*BASE, slow, *options, "recovery.exclude_stragglers=true", "recovery.max_failures=0", workers=3)
+    finally:
+        spawner.end()
+    ((excluded,), (resumed,)) = run.events("excluded"), run.events("resumed")
+    assert (excluded["device"], resumed["step"]) == ("1", run.events("restarting")[0]["step"])
+    assert sorted(event["device_id"] for event in run.events("worker_started")[3:]) == ["0", "2", "3"]

@@ -46,6 +46,8 @@ class Fault(BaseModel):
     # With a path, it strikes once, and leaves that file.
     once: str | None = None
     seconds: float = 0.05
+    # With this, it strikes only on the NPU that has that id on its node.
+    device_id: str | None = None
 
 
 class ToyTask(raynpu.Task):
@@ -62,6 +64,8 @@ class ToyTask(raynpu.Task):
         faults: list[Fault] = []
         # A sample whose loss is a thousand times the usual.
         poison: int | None = None
+        # Training on it raises an error instead.
+        poison_raises: bool = False
         # Each rank writes its environment to this path plus its number.
         environment_to: str | None = None
         # The same for a number from numpy's global generator.
@@ -89,6 +93,8 @@ class ToyTask(raynpu.Task):
         return {"symbols": int((batch["targets"] >= 0).sum())}
 
     def loss(self, model, batch):
+        if self.config.data.poison_raises and batch["weight"].max() > 1:
+            raise RuntimeError(f"the toy chokes on this sample, in process {os.getpid()}")
         total = summed_loss(model, batch)
         time.sleep(self.config.data.step_s if model.training else self.config.data.eval_s)
         # An engine may run a micro-batch more than once, with the same seed.
@@ -133,6 +139,8 @@ def write_environment(path):
 
 
 def strike(fault, total):
+    if fault.device_id and os.environ["ASCEND_RT_VISIBLE_DEVICES"].split(",")[total.device.index] != fault.device_id:
+        return total
     if fault.once:
         if Path(fault.once).exists():
             return total

@@ -11,7 +11,7 @@ if torch.distributed.get_world_size() > 1:
     model = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, fused=True)
 if is_fast:
-    model = torch.compile(model, backend="npu" if job.device == "npu" else "inductor")
+    model = torch.compile(model)
 for step, batch in zip(range(1, job.steps + 1), batches(job, pin_memory=is_fast), strict=False):
     with torch.autocast(job.device, torch.bfloat16, enabled=is_fast):
         loss = model(**{name: value.to(device, non_blocking=True) for name, value in batch.items()}).loss

@@ -7,13 +7,15 @@ from pathlib import Path
 import ray.train
 import ray.train.torch
 import torch
+from torch.utils._pytree import tree_map_only
 
 from benchmarks.peers.common import append, batches, language_model, log, settings
 
 
 def loop(config):
     job, rank = config["job"], ray.train.get_context().get_world_rank()
-    model = language_model(job)
+    device = ray.train.torch.get_device()
+    model = language_model(job).to(device)
     optimizer, first = torch.optim.AdamW(model.parameters(), fused=True), 1
     if checkpoint := ray.train.get_checkpoint():
         with checkpoint.as_directory() as saved:
@@ -24,7 +26,7 @@ def loop(config):
     wrapped = ray.train.torch.prepare_model(model)
     append(Path(job.folder, "events.jsonl"), event="worker_started", rank=rank, pid=os.getpid())
     for step, batch in zip(range(first, job.steps + 1), batches(job), strict=False):
-        loss = wrapped(**batch).loss
+        loss = wrapped(**{name: tensor.to(device) for name, tensor in batch.items()}).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
@@ -33,7 +35,7 @@ def loop(config):
         if step % 50 == 0:
             with tempfile.TemporaryDirectory() as saved:
                 state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": step}
-                torch.save(state, Path(saved, "state.pt"))
+                torch.save(tree_map_only(torch.Tensor, torch.Tensor.cpu, state), Path(saved, "state.pt"))
                 ray.train.report({}, ray.train.Checkpoint.from_directory(saved) if rank == 0 else None)
 
 
@@ -43,7 +45,10 @@ if __name__ == "__main__":
     ray.train.torch.TorchTrainer(
         loop,
         train_loop_config={"job": job},
-        scaling_config=ray.train.ScalingConfig(num_workers=job.workers),
+        torch_config=ray.train.torch.TorchConfig(backend="hccl" if job.device == "npu" else None),
+        scaling_config=ray.train.ScalingConfig(
+            num_workers=job.workers, resources_per_worker={"NPU": 1} if job.device == "npu" else None
+        ),
         run_config=ray.train.RunConfig(
             storage_path=job.folder, failure_config=ray.train.FailureConfig(max_failures=-1)
         ),

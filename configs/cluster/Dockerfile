@@ -1,14 +1,14 @@
-# From the checkout's root: docker build -f configs/cluster/Dockerfile --build-arg CANN_IMAGE=IMAGE -t raynpu:0.1.0 .
-# IMAGE is a quay.io/ascend/cann image with Python 3.11, for your chip, and with the CANN release that Huawei's table
-# gives for the torch_npu of constraints-npu.txt.
-ARG CANN_IMAGE
+# From the checkout's root: docker build -f configs/cluster/Dockerfile -t raynpu:0.1.0 .
+# The tag is CANN-CHIP-SYSTEM-PYTHON. CANN 9.2 pairs with torch_npu 2.14, and needs driver 25.3 or later on the host.
+# For Atlas A3, or an older driver, name another with --build-arg CANN_IMAGE=...
+ARG CANN_IMAGE=quay.io/ascend/cann:9.2.0-910b-ubuntu22.04-py3.11
 FROM ${CANN_IMAGE}
 WORKDIR /opt/raynpu
 COPY pyproject.toml README.md constraints.txt constraints-npu.txt ./
 COPY configs configs
 COPY jobs jobs
 COPY raynpu raynpu
-# PyPI's x86 torch is a CUDA build, beside which torch_npu aborts.
+# PyPI's torch is a CUDA build on x86 and on aarch64, beside which torch_npu aborts.
 RUN grep -v '^torch' constraints.txt | cat - constraints-npu.txt > /tmp/constraints.txt \
     && pip install --no-cache-dir --extra-index-url https://download.pytorch.org/whl/cpu -c /tmp/constraints.txt '.[npu]'
 # KubeRay starts Ray through a login shell.

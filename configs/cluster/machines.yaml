@@ -19,4 +19,5 @@ worker_start_ray_commands:
   # Ray counts the NPUs itself, once CANN's environment is set.
   - >-
     source /usr/local/Ascend/cann/set_env.sh && source /opt/raynpu/.venv/bin/activate &&
-    RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0 ray start --address=$RAY_HEAD_IP:6379
+    RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0 RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S=300
+    RAY_memory_monitor_refresh_ms=0 ray start --address=$RAY_HEAD_IP:6379

@@ -28,10 +28,15 @@ spec:
               image: &image registry.example.com/raynpu:0.1.0
               env: &env
                 - {name: RAYNPU_STORAGE, value: /shared/runs}
+                # That server must have MLFLOW_SERVER_ALLOWED_HOSTS=mlflow:5000, or it refuses the name.
                 - {name: MLFLOW_TRACKING_URI, value: "http://mlflow:5000"}
                 - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
                 # Time for a stopped job to save.
                 - {name: RAY_JOB_STOP_WAIT_TIME_S, value: "300"}
+                # The same for a pod that is told to end. Ray's own 30 s would cut the grace period below short.
+                - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "280"}
+                # Ray's memory monitor does not count the ranks' memory as theirs, and would kill the wrong processes.
+                - {name: RAY_memory_monitor_refresh_ms, value: "0"}
               resources:
                 limits: {cpu: "8", memory: 32Gi}
               volumeMounts:
@@ -39,6 +44,7 @@ spec:
                 - &memory-mount {name: shared-memory, mountPath: /dev/shm}
           volumes:
             - &shared {name: shared, persistentVolumeClaim: {claimName: raynpu-shared}}
+            # It holds the snapshots, and counts against the pod's memory.
             - &memory {name: shared-memory, emptyDir: {medium: Memory}}
     workerGroupSpecs:
       - groupName: ascend
@@ -54,6 +60,9 @@ spec:
             containers:
               - name: worker
                 image: *image
+                # A pod that takes part of a node under Volcano needs `schedulerName: volcano`, and this in its env:
+                #   {name: ASCEND_VISIBLE_DEVICES,
+                #    valueFrom: {fieldRef: {fieldPath: "metadata.annotations['huawei.com/Ascend910']"}}}
                 env: *env
                 resources:
                   limits: {cpu: "160", memory: 1000Gi, huawei.com/Ascend910: "8"}
@@ -61,9 +70,13 @@ spec:
                   - *shared-mount
                   - *memory-mount
                   - {name: driver, mountPath: /usr/local/Ascend/driver, readOnly: true}
+                  - {name: dcmi, mountPath: /usr/local/dcmi, readOnly: true}
+                  - {name: npu-smi, mountPath: /usr/local/bin/npu-smi, readOnly: true}
                   - {name: hccn, mountPath: /etc/hccn.conf, readOnly: true}
             volumes:
               - *shared
               - *memory
               - {name: driver, hostPath: {path: /usr/local/Ascend/driver}}
+              - {name: dcmi, hostPath: {path: /usr/local/dcmi}}
+              - {name: npu-smi, hostPath: {path: /usr/local/bin/npu-smi, type: File}}
               - {name: hccn, hostPath: {path: /etc/hccn.conf, type: File}}

@@ -22,7 +22,6 @@ class Accelerator(ABC):
     """Constructing one binds its device to the calling thread."""
 
     kind: ClassVar[str]
-    compile_backend: ClassVar[str] = "inductor"
     # Dense half-precision TFLOPS by a part of the chip's name. The first match counts.
     peak_tflops: ClassVar[dict[str, float]] = {}
 
@@ -47,6 +46,10 @@ class Accelerator(ABC):
     @property
     def backend(self) -> str:
         return KINDS[self.kind].backend
+
+    @property
+    def compile_backend(self) -> str:
+        return "inductor"
 
     @property
     def chip(self) -> str:

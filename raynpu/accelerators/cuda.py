@@ -9,7 +9,14 @@ from raynpu.accelerators.base import Accelerator
 
 class Cuda(Accelerator):
     kind = "cuda"
-    peak_tflops: ClassVar[dict[str, float]] = {"H100 80GB HBM3": 989, "H100 PCIe": 756, "A100": 312}
+    # Half of the rates with sparsity in NVIDIA's data sheets. The H20 has no public sheet, and its rate is verl's.
+    peak_tflops: ClassVar[dict[str, float]] = {
+        **dict.fromkeys(["H100 PCIe", "H800 PCIe"], 756),
+        **dict.fromkeys(["H100 NVL", "H200 NVL", "H800 NVL"], 835),
+        **dict.fromkeys(["H100 80GB HBM3", "H200", "H800"], 989),
+        "H20": 148,
+        **dict.fromkeys(["A100", "A800"], 312),
+    }
 
     @classmethod
     def count(cls) -> int:

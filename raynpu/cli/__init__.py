@@ -23,6 +23,7 @@ from raynpu.cli import (
     recipes,
     runs,
     selftest,
+    status,
     sweep,
     sync,
     train,
@@ -35,6 +36,7 @@ COMMANDS: list[Callable[..., Any]] = [
     plan.plan,
     sweep.sweep,
     runs.runs,
+    status.status,
     recipes.recipes,
     evaluate.evaluate,
     export.export,
@@ -75,23 +77,23 @@ def _application(description: str | None) -> typer.Typer:
 
 
 def _run(app: typer.Typer, arguments: Sequence[str] | None, name: str | None) -> NoReturn:
-    status: Any = 0
+    code: Any = 0
     # Importing torch and transformers makes a million lasting objects, which the collector would scan over and over.
     gc.set_threshold(100_000)
     try:
         app(arguments, prog_name=name)
     except RaynpuError as error:
         print(redact(str(error) if error.exit_status == 130 else f"Error: {error}"), file=sys.stderr)
-        status = error.exit_status
+        code = error.exit_status
     except OSError as error:
         print(redact(f"Error: {error}"), file=sys.stderr)
-        status = 1
+        code = 1
     except SystemExit as leaving:
-        status = leaving.code
+        code = leaving.code
     if any(thread.name == "raynpu-rank" for thread in threading.enumerate()):
         # A rank that is stuck in a collective would hold up the interpreter's exit.
         sys.stdout.flush()
-        os._exit(status or 0)
+        os._exit(code or 0)
     # The exit would scan those objects several times more.
     gc.freeze()
-    sys.exit(status)
+    sys.exit(code)

@@ -102,10 +102,9 @@ class Attempt:
                 self.outcomes[info.rank] = message.outcome
             case messages.Failed():
                 self._stacks[info.rank] = f"{message.detail}{message.text}"
-                suspects = self._places(message.suspects or [info.rank])
-                self._fail(
-                    Failure(message.cause, message.text, info, message.step, message.detail, message.repeats, suspects)
-                )
+                blamed = message.suspects or [info.rank]
+                facts = message.model_dump(exclude={"suspects"})
+                self._fail(Failure(rank=self.ranks[blamed[0]], suspects=self._places(blamed), **facts))
             case messages.Exited():
                 self._on_exit(info, message)
             case _:

@@ -8,7 +8,7 @@ from raynpu.cluster.ray.address import EMBEDDED, address_of
 from raynpu.config.schema import ClusterConfig
 
 
-def ask_each_node(cluster: ClusterConfig, question: Callable[[Node], T], timeout_s: float = 240) -> list[Answer[T]]:
+def ask_each_node(cluster: ClusterConfig, question: Callable[[Node], T], timeout_s: float = 540) -> list[Answer[T]]:
     """Where no cluster is running, this machine is the only node."""
     if cluster.launcher == "ray" and address_of(cluster) != EMBEDDED:
         from raynpu.cluster.ray import survey

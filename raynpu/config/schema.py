@@ -82,6 +82,9 @@ class NpuConfig(Section):
         description="Let CANN compile each operator for its shapes. The default is `JIT_COMPILE`, else false.",
     )
     fused_ops: bool = key(True, "Use the fused operators that pass their check at start-up.")
+    compile_backend: Literal["inductor", "npu"] = key(
+        "inductor", "For `engine.compile`. `inductor` needs Triton-Ascend; `npu` is TorchAir, which lacks attention."
+    )
 
 
 class EngineConfig(Section):

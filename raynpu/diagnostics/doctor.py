@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from raynpu.accelerators.check import Check
-from raynpu.accelerators.npu import installation, node_checks
+from raynpu.accelerators.npu import installation, network_checks, node_checks, software_checks
 from raynpu.cluster.answers import Answer, Node
 from raynpu.cluster.nodes import ask_each_node
 from raynpu.config.paths import in_job_upload
@@ -29,6 +29,7 @@ class _Findings:
     has_chips: bool
     versions: dict[str, str]
     sees_storage: bool
+    ports: list[network_checks.Port] | None
 
 
 def examine(config: Config[Any, Any]) -> list[tuple[str, Check]]:
@@ -38,6 +39,10 @@ def examine(config: Config[Any, Any]) -> list[tuple[str, Check]]:
     found = {answer.node.name: answer.value for answer in answers if answer.value}
     some_have_chips = any(findings.has_chips for findings in found.values())
     checks = [(answer.node.name, check) for answer in answers for check in _checks_of(answer, some_have_chips)]
+    with_chips = {name: findings.ports for name, findings in found.items() if findings.has_chips}
+    checks += [(name, network_checks.check_ports(ports, len(with_chips) > 1)) for name, ports in with_chips.items()]
+    if known := {name: ports for name, ports in with_chips.items() if ports and any(port.link for port in ports)}:
+        checks.append(("cluster", network_checks.compare_tls(known)))
     if len(found) > 1:
         checks.append(("cluster", node_checks.compare_versions({name: f.versions for name, f in found.items()})))
     if storage.status == "ok" and (blind := [name for name, findings in found.items() if not findings.sees_storage]):
@@ -54,12 +59,12 @@ def _examine_node(probe: str | None, wants_npu: bool, node: Node) -> _Findings:
         sees_storage = probe is not None and Location.parse(probe).exists()
     except (OSError, InputError):
         sees_storage = False
-    return _Findings(
-        node_checks.check_node(ray_npu_count=node.npus) if is_ascend else [],
-        bool(node.npus or installation.device_files(installation.ROOT)),
-        node_checks.versions(),
-        sees_storage,
-    )
+    checks = node_checks.check_node(ray_npu_count=node.npus) if is_ascend else []
+    if any(check.name == "torch_npu import" and check.status == "ok" for check in checks):
+        checks.append(software_checks.check_devices_open(timeout_s=120))
+    has_chips = bool(node.npus or installation.device_files(installation.ROOT))
+    ports = network_checks.query_ports() if has_chips else None
+    return _Findings(checks, has_chips, node_checks.versions(), sees_storage, ports)
 
 
 def _checks_of(answer: Answer[_Findings], some_have_chips: bool) -> list[Check]:
@@ -107,5 +112,7 @@ def _check_mlflow(config: Config[Any, Any]) -> Check:
 
         ping(uri)
     except Exception as error:  # MLflow passes on the errors of every store and transport.
+        if "Host header" in str(error):
+            fix = "Add this host name, with its port, to the server's MLFLOW_SERVER_ALLOWED_HOSTS."
         return Check("mlflow", "fail", " ".join(str(error).split())[:300], fix)
     return Check("mlflow", "ok", f"{uri} answers")

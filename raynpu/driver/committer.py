@@ -100,7 +100,7 @@ class Committer:
         def publish() -> None:
             # The next commit meets the same error, and reports it.
             with suppress(OSError):
-                self._recorder.run.flush()
+                self._recorder.run.flush(ongoing=True)
 
         if not self._recorder.run.location.is_local and time.monotonic() - self._published_at > _PUBLISH_EVERY_S:
             self._published_at = time.monotonic()
@@ -140,7 +140,7 @@ class Committer:
         step = state.step
 
         def commit() -> None:
-            self._recorder.run.flush()
+            self._recorder.run.flush(ongoing=True)
             self._store.commit(self.manifest(state, files))
 
         try:

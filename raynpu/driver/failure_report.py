@@ -8,8 +8,6 @@ from raynpu.cluster.attempt import Attempt
 from raynpu.driver.policy import History
 from raynpu.redaction import redact
 
-NAME = "failure-report.txt"
-
 
 def render(run: str, error: str, attempt: Attempt, history: History) -> str:
     sections = {"Why the job ended": error}

@@ -32,10 +32,11 @@ class Result:
 
         from raynpu.storage import Location
         from raynpu.tracking.journal import parse_line
+        from raynpu.tracking.remote_journal import read_journal
 
         try:
             file = Location.parse(str(self.folder)) / "metrics.jsonl"
-            lines = file.read().split(b"\n")[:-1]
+            lines = read_journal(file.parent, file.name).split(b"\n")[:-1]
         except OSError:
             raise InputError(f"The history is in {self.folder}, which this machine does not reach.") from None
         rows = (parse_line(line, str(file)) for line in lines)

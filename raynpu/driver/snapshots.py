@@ -66,16 +66,18 @@ class Snapshots:
         self._taken.append(state)
 
     def secure(self, drop_others: bool = True) -> None:
-        """While no rank runs: find the newest whole snapshot beyond the checkpoints, and begin to store it.
+        """While no rank runs: find the newest whole snapshot that no checkpoint outdates, and begin to store it.
 
         The others are worth keeping while a node that holds a newer one may still come back.
         """
         self._note_lost_nodes()
         states = [*([self._inherited.state] if self._inherited else []), *self._taken]
-        states = [state for state in states if state.step > (self._store.latest or 0)]
+        # One that has been stored meanwhile is still quicker to read from memory.
+        latest = self._store.latest or 0
+        states = [state for state in states if state.step >= latest]
         held = self._list_segments() if states else {}
         newest = next(filter(None, (_whole(state, held) for state in reversed(states))), None)
-        if newest and not self._storing and newest.state is not self._stored:
+        if newest and newest.state.step > latest and not self._storing and newest.state is not self._stored:
             self._begin_storing(newest)
         if drop_others and self._is_on:
             self._taken.clear()

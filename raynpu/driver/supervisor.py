@@ -29,6 +29,7 @@ from raynpu.driver.snapshots import Snapshots
 from raynpu.driver.source import Source
 from raynpu.errors import InputError, Interrupted, RaynpuError, RunFailed
 from raynpu.tracking.lease import Lease
+from raynpu.tracking.status import FAILURE_REPORT
 from raynpu.training import messages
 from raynpu.training.job import Job, TrainArguments
 
@@ -320,7 +321,7 @@ class Supervisor:
     def _write_report(self, error: RaynpuError) -> str:
         """Returns the line that points to it, if there is one."""
         if self._failed is not None and not self._lease.verdict:
-            file = self._recorder.run.location / failure_report.NAME
+            file = self._recorder.run.location / FAILURE_REPORT
             with suppress(OSError):
                 text = failure_report.render(str(file.parent), str(error), self._failed, self._recovery.history)
                 file.write([text.encode(errors="backslashreplace")])

@@ -52,7 +52,9 @@ class Optimizer:
             [{"params": p, "rate_factor": f, "weight_decay": d} for (m, f, d), p in members.items() if m == is_muon]
             for is_muon in (False, True)
         )
-        self.torch = _build(config, plain or [{"params": [], "rate_factor": 1.0}])
+        # Before the 950, torch_npu runs fused Adam on the CPU, though not fused AdamW (op-plugin, `_fused_adam_`).
+        self._is_fused = isinstance(config, AdamConfig) and (config.name, world.accelerator.kind) != ("adam", "npu")
+        self.torch = _build(config, plain or [{"params": [], "rate_factor": 1.0}], self._is_fused)
         self._muon = _build_muon(config, matrices, world, precision) if matrices else None
         self._matrices = {master for (is_muon, _, _), group in members.items() if is_muon for master in group}
 
@@ -93,7 +95,7 @@ class Optimizer:
             state.update({name: torch.zeros_like(master, requires_grad=False) for name in names})
             if not isinstance(self._config, SgdConfig):
                 # Only a fused optimizer counts on the device.
-                device = master.device if isinstance(self._config, AdamConfig) else "cpu"
+                device = master.device if self._is_fused else "cpu"
                 state["step"] = torch.full((), self._count(0), dtype=torch.float32, device=device)
         return {name: state[name] for name in names}
 
@@ -125,10 +127,10 @@ def _build_muon(config: Any, groups: list[dict[str, Any]], world: World, precisi
     return Muon(groups, config, torch.bfloat16 if is_fast else torch.float32, group)
 
 
-def _build(config: OptimizerConfig, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
+def _build(config: OptimizerConfig, groups: list[dict[str, Any]], fused: bool) -> torch.optim.Optimizer:
     if isinstance(config, AdamConfig):
         adam = torch.optim.Adam if config.name == "adam" else torch.optim.AdamW
-        return adam(groups, lr=config.lr, betas=config.betas, eps=config.eps, fused=True)
+        return adam(groups, lr=config.lr, betas=config.betas, eps=config.eps, fused=fused, foreach=not fused)
     if isinstance(config, AdadeltaConfig):
         return torch.optim.Adadelta(groups, lr=config.lr, rho=config.rho, eps=config.eps)
     if isinstance(config, RmspropConfig):

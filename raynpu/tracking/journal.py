@@ -41,6 +41,11 @@ class Journal:
     def size(self) -> int:
         return self.path.stat().st_size if self.path.exists() else 0
 
+    @property
+    def ends_whole(self) -> bool:
+        with self._mapped() as text:
+            return text[-1:] == b"\n"
+
     def read(self, offset: int = 0) -> Iterator[tuple[Record, int]]:
         """Each whole line from `offset` on, with the offset after it."""
         with suppress(FileNotFoundError), self.path.open("rb") as file:

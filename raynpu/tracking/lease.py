@@ -46,8 +46,11 @@ def await_lease(run: Location, token: str, patience_s: float, gives_up: Callable
         time.sleep(0.2)
 
 
-def is_renewed(run: Location) -> bool:
+def is_held(run: Location) -> bool:
     """Whether a job seems to hold the run. It compares clocks, so it is for showing and never for deciding."""
+    holder = _read(run)
+    if holder.get("process_space") == _process_space() and not _is_alive(holder.get("pid")):
+        return False
     written = run.filesystem.get_file_info((run / "lease.json").path).mtime
     return written is not None and time.time() - written.timestamp() < 3 * EXPIRY_S
 

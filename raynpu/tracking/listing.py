@@ -4,7 +4,7 @@ from typing import Any
 
 from raynpu.errors import InputError
 from raynpu.storage import Location
-from raynpu.tracking.lease import is_renewed
+from raynpu.tracking.lease import is_held
 from raynpu.tracking.side_files import read_side_file
 
 
@@ -20,7 +20,7 @@ def _describe(folder: Location) -> dict[str, Any]:
         result = {}
     result = result or {"status": "unreadable"}
     # A job that is killed has no chance to say so.
-    state = "killed" if result.get("status") == "running" and not is_renewed(folder) else result.get("status")
+    state = "killed" if result.get("status") == "running" and not is_held(folder) else result.get("status")
     best = result.get("best") or {}
     scores = {"metric": best.get("metric"), "best": best.get("value"), "best_step": best.get("step")}
     return {"name": folder.name, "state": state, "step": result.get("step"), **scores}

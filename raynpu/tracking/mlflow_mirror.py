@@ -153,6 +153,9 @@ class MlflowMirror:
     def _on_straggler(self, event: dict[str, Any]) -> None:
         self._tag({f"raynpu.straggler.rank_{event['rank']}": event["text"]})
 
+    def _on_excluded(self, event: dict[str, Any]) -> None:
+        self._tag({"raynpu.last_excluded": event["text"]})
+
     def _on_failure(self, event: dict[str, Any]) -> None:
         self._tag({"raynpu.last_failure": event["text"]})
 

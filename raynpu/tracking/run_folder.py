@@ -20,6 +20,7 @@ from raynpu.redaction import redact_all
 from raynpu.storage import Location
 from raynpu.tracking.journal import Journal
 from raynpu.tracking.lease import Lease
+from raynpu.tracking.remote_journal import JournalUploader, read_journal, stored_size
 from raynpu.tracking.side_files import read_side_file
 
 FORMAT_VERSION = 1
@@ -38,6 +39,8 @@ class RunFolder:
         self._lease: Lease | None = None
         # The size and time of each live file at its last upload.
         self._uploaded: dict[str, tuple[int, int]] = {}
+        journals = (self.metrics, self.events, self.system)
+        self._journal_uploaders = {journal.path.name: JournalUploader(journal.path) for journal in journals}
         self._uploading = threading.Lock()
         self.identity = read_side_file(location / "run.json")
         if self.identity.get("format_version", 1) > FORMAT_VERSION:
@@ -90,15 +93,25 @@ class RunFolder:
     def events_named(self, *names: str) -> list[dict[str, Any]]:
         return [event for event, _ in self.events.read() if event.get("event") in names]
 
-    def flush(self) -> None:
-        """Raises OSError unless the records so far are safe in the run's storage."""
+    def flush(self, ongoing: bool = False) -> None:
+        """Raises OSError unless the records so far are safe in the run's storage.
+
+        While the job is `ongoing`, what is uploaded follows what is new.
+        """
         self.metrics.flush()
         self.events.flush()
-        if not self.location.is_local:
-            boards = [f"tensorboard/{name}" for name in (self._live / "tensorboard").sizes()]
-            with self._uploading:
-                for name in (*_RECORDS[:-1], *boards):
-                    self._upload(name)
+        if self.location.is_local:
+            return
+        with self._uploading:
+            for uploader in self._journal_uploaders.values():
+                uploader.upload(self.location, whole=not ongoing)
+            for name in ("config.yaml", "result.json", "mlflow.json"):
+                self._upload(name)
+            # TensorBoard reads only whole files, so a large one waits until it has grown by a tenth.
+            for name, size in (self._live / "tensorboard").sizes().items():
+                uploaded, _ = self._uploaded.get(f"tensorboard/{name}", (0, 0))
+                if not ongoing or uploaded < 1 << 20 or (size or 0) > 1.1 * uploaded:
+                    self._upload(f"tensorboard/{name}")
 
     def _upload(self, name: str) -> None:
         if (self.live / name).exists():
@@ -111,16 +124,19 @@ class RunFolder:
         """The job may have last run on another machine, or the mirror may be of a run that was deleted since."""
         stored = self.location.sizes()
         is_same = self.read("run.json").get("id") == self.identity.get("id")
-        if not is_same or self.events.size < (stored.get("events.jsonl") or 0):
+        if not is_same or self.events.size < stored_size(self.location, "events.jsonl"):
             (self._live / "tensorboard").delete()
             for name in _RECORDS:
                 (self.live / name).unlink(missing_ok=True)
-                if name in stored:
+                if name in stored and name in self._journal_uploaders:
+                    (self._live / name).write([read_journal(self.location, name)])
+                elif name in stored:
                     (self.location / name).copy_to(self._live / name)
         # A journal only grows, so one of the stored size needs no upload.
         for journal in (self.metrics, self.events, self.system):
-            if journal.size and journal.size == stored.get(journal.path.name):
-                self._uploaded[journal.path.name] = journal.size, journal.path.stat().st_mtime_ns
+            size, name = journal.size, journal.path.name
+            if size and size == stored.get(name) and journal.ends_whole:
+                self._journal_uploaders[name].note_stored_whole(size)
 
 
 def finite(metrics: dict[str, float]) -> dict[str, float]:

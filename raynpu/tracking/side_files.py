@@ -19,12 +19,27 @@ class _Best(BaseModel):
     step: int
 
 
+class _Slowest(BaseModel):
+    rank: int
+    node: str
+    ratio: float
+
+
+class _Snapshot(BaseModel):
+    step: int
+    every_steps: int | None
+
+
 class _Result(BaseModel):
     status: str = "running"
     step: NonNegativeInt = 0
     metrics: dict[str, float] = {}
     seconds: dict[str, float] = {}
+    steps: NonNegativeInt | None = None
+    error: str = ""
     best: _Best | None = None
+    slowest_rank: _Slowest | None = None
+    snapshot: _Snapshot | None = None
     mlflow_run_id: str | None = None
     mlflow_uri: str | None = None
 

@@ -6,7 +6,7 @@ import torch.distributed as dist
 from raynpu.accelerators.base import DTYPES, Accelerator
 from raynpu.distributed.world import World
 from raynpu.training.channel import DriverChannel
-from raynpu.training.failures import DeviceFault, PeerFault
+from raynpu.training.failures import DeviceFault
 
 _WIDTH = 128
 
@@ -39,12 +39,9 @@ def check_pairs(world: World, channel: DriverChannel, first_round: int) -> None:
             if not torch.equal(values.cpu(), torch.stack([_pattern(member) for member in members]).sum(0)):
                 wrong_here.append(members)
     channel.mark("waiting for the other pairs", slow=True)
-    suspects = culprits(world.gather(wrong_here))
-    if world.rank in suspects[:1]:
+    if suspects := culprits(world.gather(wrong_here)):
         others = f" The fault may be in any of the ranks {suspects[:16]}." if len(suspects) > 1 else ""
         raise DeviceFault(f"a sum of known values with another rank came out wrong.{others}", suspects)
-    if suspects:
-        raise PeerFault(f"rank {suspects[0]} failed the check of collectives")
 
 
 def pairings(size: int) -> list[list[list[int]]]:

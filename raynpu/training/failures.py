@@ -29,15 +29,11 @@ _MISTAKES = (
 
 
 class DeviceFault(Exception):
-    """Proof that this rank's device does not work, or that of one of the ranks in `suspects`."""
+    """Proof that this rank's device does not work, or else that of one of the ranks in `suspects`."""
 
     def __init__(self, text: str, suspects: Sequence[int] = ()) -> None:
         super().__init__(text)
         self.suspects = list(suspects)
-
-
-class PeerFault(Exception):
-    """Another rank has found a fault, and reports it."""
 
 
 def is_busy(error: BaseException) -> bool:
@@ -66,7 +62,7 @@ def describe(error: BaseException, step: int, has_stepped: bool) -> Failed:
         return Failed(cause="memory", text=f"Out of memory. {advice}\n{text}", step=step, repeats=not has_stepped)
     if is_busy(error) and not has_stepped:
         return Failed(cause="busy", text=text, step=step, detail=detail)
-    if isinstance(error, PeerFault) or (isinstance(error, RuntimeError) and _LOST_PEER.search(text)):
+    if isinstance(error, RuntimeError) and _LOST_PEER.search(text):
         return Failed(cause="peer", text=text, step=step, detail=detail)
     repeats = isinstance(error, _MISTAKES) and not has_stepped
     return Failed(cause="error", text=text, step=step, detail=detail, repeats=repeats)

@@ -308,7 +308,7 @@ class Failed(Message):
     detail: str = ""
     # Whether a restart would only meet it again.
     repeats: bool = False
-    # Where the fault may lie with other ranks too.
+    # The ranks whose devices may be at fault, where that is not simply the sender's.
     suspects: list[int] = []
 
 

@@ -21,7 +21,7 @@ from raynpu.distributed.rank_info import RankInfo
 from raynpu.errors import InputError, Interrupted
 from raynpu.training import failures
 from raynpu.training.channel import DriverChannel
-from raynpu.training.failures import DeviceFault, PeerFault
+from raynpu.training.failures import DeviceFault
 from raynpu.training.imports import import_ahead, rank_modules
 from raynpu.training.job import Job
 from raynpu.training.messages import OPENING, Arrived, Done, Meet, Start, Started
@@ -161,7 +161,7 @@ class Worker:
         try:
             accelerator = self._open_when_free(kind)
         except DeviceFault as fault:
-            raise DeviceFault("\n".join([str(fault), *problems])) from None
+            raise DeviceFault("\n".join([str(fault), *problems]), fault.suspects) from None
         self.channel.mark("start-up", slow=True)
         for problem in problems:
             self.channel.warn(f"{self.info.node}: {problem}")
@@ -188,11 +188,9 @@ class Worker:
         if self.info.device == "cpu" or (index >= count and not self.info.environment):
             return kind(index, self.config.npu)
         # The runtime cuts the visible devices short at the first one that is missing.
-        if index > count:
-            raise PeerFault("a device before this rank's is missing")
-        if index == count:
+        if index >= count:
             mask = "".join(f" with {name}={value}" for name, value in self.info.environment.items())
-            raise DeviceFault(f"its device has vanished: torch sees {count}{mask}.")
+            raise DeviceFault(f"its device has vanished: torch sees {count}{mask}.", [self.info.rank - index + count])
         accelerator = kind(index, self.config.npu)
         if self.config.npu.jit_compile:
             self.channel.mark("compiling a product", slow=True)

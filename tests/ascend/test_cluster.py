@@ -3,6 +3,7 @@
 import json
 import os
 
+import psutil
 import pytest
 
 from raynpu.cluster.placement import Placed, rank_infos
@@ -15,6 +16,7 @@ from tests.runs import (
     largest_difference,
     raynpu_command,
     run_raynpu,
+    segment_folders,
     stored_in,
     wait_until,
 )
@@ -61,10 +63,12 @@ def test_each_nodes_devices_are_shared_in_numeric_order_and_ranks_follow_them():
 class TestTwoNodesAndAHeadWithoutNpus:
     @pytest.fixture(scope="class")
     @classmethod
-    def cluster(cls):
+    def cluster(cls, tmp_path_factory):
         with RayCluster("--num-cpus=0") as cluster:
+            cluster.faults = tmp_path_factory.mktemp("faults")
             for mask in ("8,9", "10,11"):
                 node_only = {"ASCEND_RT_VISIBLE_DEVICES": mask, "EMULATED_NPU_NO_AVG": "1"}
+                node_only |= {"EMULATED_NPU_STATE": str(cluster.faults), "HCCL_LOGIC_SUPERPOD_ID": "own"}
                 cluster.add_node(*npus(2), env=emulator.environment(devices=16) | node_only)
             yield cluster
 
@@ -110,11 +114,50 @@ class TestTwoNodesAndAHeadWithoutNpus:
         assert run.curve("train/loss_scale") == {3: 128} and 3 in run.curve("val/miou")
 
     @pytest.mark.thorough
+    def test_a_run_outlives_its_agent_a_ray_worker_and_a_bad_chip(self, cluster, train, tmp_path):
+        """It has three of the four chips, so the bad one's node keeps working with its other chip."""
+
+        def after(accident):
+            earlier, reached = len(run.events("resumed")), run.last_step
+            accident()
+            resumed = wait_until(lambda: run.events("resumed")[earlier:], "the restart", job)[0]
+            wait_until(lambda: run.last_step > reached + 10, "more steps", job)
+            assert resumed["step"] >= reached - 2 * 3
+
+        def break_chip():
+            (cluster.faults / "EMULATED_NPU_BROKEN_DEVICE").write_text(run.events("worker_started")[-1]["device_id"])
+
+        def ray_worker():
+            (raylet,) = (parent for parent in psutil.Process(run.worker_pid(0)).parents() if parent.name() == "raylet")
+            return next(child for child in raylet.children() if "RayTrainWorker" in child.cmdline()[0])
+
+        options = [TOY, {"schedule.name": "constant", "checkpoint.every": 0, "eval.enabled": False}]
+        own = {"cluster.workers": 3, "train.steps": 10_000, "data.step_s": 0.05, "recovery.snapshot_every": 3}
+        command, run = raynpu_command("train", *on_npus(tmp_path, *options, own)), Run(tmp_path / "run")
+        with background(command, tmp_path / "log", cluster.env) as job:
+            wait_until(lambda: run.last_step > 10, "some steps", job)
+            after(lambda: psutil.Process(run.worker_pid(0)).parent().parent().kill())
+            after(lambda: ray_worker().kill())
+            after(break_chip)
+            (excluded,) = wait_until(lambda: run.events("excluded"), "the exclusion", job)
+            folders = [folder for node in cluster.nodes for folder in segment_folders(node.pid)]
+            job.terminate()
+            assert job.wait(120) == 130
+        bad = (cluster.faults / "EMULATED_NPU_BROKEN_DEVICE").read_text()
+        (cluster.faults / "EMULATED_NPU_BROKEN_DEVICE").unlink()
+        assert excluded["device"] == bad and len(folders) == 2 and not any(folder.exists() for folder in folders)
+        assert {e["device_id"] for e in run.events("worker_started")[-3:]} == {"8", "9", "10", "11"} - {bad}
+        assert [event["source"] for event in run.events("resumed")[:2]] == ["memory", "memory"]
+        assert "The actor died" in run.events("failure")[1]["text"]
+        assert largest_difference(run.curve(), train(*options, {"train.steps": run.last_step}).curve()) < 1e-4
+
+    @pytest.mark.thorough
     def test_the_drivers_variables_reach_the_ranks_and_a_drained_node_is_left_with_a_checkpoint(
         self, cluster, tmp_path
     ):
         options = on_npus(tmp_path, TOY, {"cluster.workers": 2, "train.steps": 10_000, "data.step_s": 0.05})
         run, env = Run(tmp_path / "run"), cluster.env | {"HCCL_EXEC_TIMEOUT": "900", "ASCEND_RT_VISIBLE_DEVICES": "0"}
+        env["HCCL_LOGIC_SUPERPOD_ID"] = "the driver's"
         command = raynpu_command("train", *options, "recovery.max_failures=0", f"data.environment_to={tmp_path}/env")
         with background(command, tmp_path / "log", env) as job:
             wait_until(lambda: run.last_step > 3, "some steps", job)
@@ -128,6 +171,7 @@ class TestTwoNodesAndAHeadWithoutNpus:
         assert steps == list(range(1, len(steps) + 1)), "a step was lost or repeated"
         hccl = [{name: value for name, value in env.items() if name.startswith("HCCL_")} for env in ranks]
         assert hccl[0] == hccl[1] and int(hccl[0]["HCCL_CONNECT_TIMEOUT"]) < int(hccl[0]["HCCL_EXEC_TIMEOUT"]) == 900
+        assert hccl[0]["HCCL_LOGIC_SUPERPOD_ID"] == "own"
         assert "HCCL_HOST_SOCKET_PORT_RANGE" in hccl[0] and ranks[0]["ASCEND_RT_VISIBLE_DEVICES"] in ("8,9", "10,11")
 
 
@@ -173,6 +217,7 @@ class TestANodeThatDiffers:
         assert done.returncode == 1 and checks["ascend"]["node"] != node
         assert checks["storage"]["status"] == "fail" and f"not seen on {node}" in checks["storage"]["detail"]
         assert f"4.0.0 on {node}" in checks["versions"]["detail"] and checks["mlflow"]["status"] == "fail"
+        assert checks["devices open"]["detail"] == "each of 2 gives the right product"
         assert all(check["fix"] for check in checks.values() if check["status"] != "ok")
 
     def test_a_rank_table_is_written_from_its_files(self, cluster, shared_data):

@@ -67,6 +67,8 @@ def node(bare_node, monkeypatch, fake_smi):
         monkeypatch.setenv(name, str(node.cann / folder))
     node.install_torch()
     node.install("torch_npu", "2.14.0", requires="torch==2.14.0.*")
+    for name in ("absl-py", "attrs", "cffi", "decorator"):
+        write(node.site / f"{name.replace('-', '_')}-1.dist-info/METADATA", f"Name: {name}\nVersion: 1\n")
     monkeypatch.syspath_prepend(node.site)
     fake_smi(smi_info("OK", "OK"))
     return node
@@ -80,7 +82,7 @@ def hide_other_packages(monkeypatch, *keep):
 def test_a_sound_node(node):
     checks = check_node(False, 2, root=node.root)
     assert {check.status for check in checks} == {"ok"}
-    assert (len(checks), checks[-1].detail) == (9, "visible NPUs: 2")
+    assert (len(checks), checks[-1].detail) == (11, "visible NPUs: 2")
     assert versions(node.root).items() >= {"driver": "25.2.0", "cann": "9.1.0", "torch_npu": "2.14.0"}.items()
 
 
@@ -98,14 +100,37 @@ def test_any_one_sign_makes_an_ascend_node(bare_node, monkeypatch, sign):
     assert is_ascend_node(bare_node.root)
 
 
+@pytest.mark.parametrize(
+    ("driver", "cann", "said"),
+    [
+        ("25.0.rc1", "8.5.0", None),
+        ("25.3.0", "9.2.0", None),
+        ("23.0.0", "9.0.0", "fail releases: CANN 9.0 needs driver 25.0 or later, not 23.0"),
+        ("25.2.1", "9.2.0", "fail releases: CANN 9.2 needs driver 25.3 or later, not 25.2"),
+        ("25.3.0", "8.2.RC1", "fail releases: torch_npu 2.14.0 takes CANN 8.5 to 9.2, not CANN 8.2"),
+        ("26.0.0", "10.0.0", "warn releases: CANN 10.0 is unknown"),
+    ],
+)
+def test_releases_that_huawei_does_not_list_together(node, driver, cann, said):
+    write(node.driver / "version.info", f"Version={driver}\n")
+    write(node.cann / "aarch64-linux/ascend_toolkit_install.info", f"version={cann}\n")
+    assert [problem[: len(said or "")] for problem in node.problems()] == ([said] if said else [])
+
+
+def test_a_package_that_canns_compiler_imports_is_missed(node, monkeypatch):
+    hide_other_packages(monkeypatch, node.site)
+    shutil.rmtree(node.site / "decorator-1.dist-info")
+    assert "decorator missing" in node.problem() and "pip install decorator`" in node.problem()
+
+
 def test_driver_faults(node):
     (node.driver / "version.info").rename(node.root / "version.info")
     assert node.problem().startswith("warn driver: there are devices, but no driver/version.info")
     shutil.rmtree(node.root / "dev")
     assert node.problem().startswith("fail driver: not found")
     write(node.root / "etc/ascend_install.info", "Driver_Install_Path_Param=/opt/npu\n")
-    write(node.root / "opt/npu/driver/version.info", "Version=24.1.0\n")
-    assert node.problem().startswith("fail driver: 24.1.0 is installed, but there is no /dev/davinci")
+    write(node.root / "opt/npu/driver/version.info", "Version=25.3.0\n")
+    assert node.problem().startswith("fail driver: 25.3.0 is installed, but there is no /dev/davinci")
 
 
 def test_devices_that_this_user_may_not_open(node):

@@ -86,9 +86,12 @@ def test_hccl_gets_a_table_that_matches_the_placement(tmp_path, shared_data):
 
 @pytest.mark.thorough
 def test_a_compiled_graph_gives_the_eager_results(train, tmp_path):
-    done, run = train_on_npus(tmp_path, TOY, {"engine": {"compile": True, "precision": "fp32"}, "cluster.workers": 1})
+    """With attention, which TorchAir lacks, and with Adam, whose fused form torch_npu runs on the CPU."""
+    options, compiled = [TINY_LM, {"optimizer.name": "adam"}], {"engine": {"compile": True, "precision": "fp32"}}
+    env = {"TORCH_NPU_FALLBACK_CPU_DISABLE": "1"}
+    done, run = train_on_npus(tmp_path, *options, compiled, "cluster.workers=1", env=env)
     assert done.returncode == 0, done.stderr
-    assert largest_difference(run.tensors(), train(TOY).tensors()) < 1e-5
+    assert largest_difference(run.curve(), train(*options).curve()) < 1e-5
 
 
 @pytest.mark.thorough
@@ -119,6 +122,6 @@ def test_what_the_chip_cannot_do_is_refused_with_nothing_written(tmp_path, overr
 
 @pytest.mark.thorough
 def test_the_self_test_names_a_rank_that_never_joins():
-    status, report = selftest(3, "recovery.slow_phase_timeout_s=25", env={"EMULATED_NPU_DEAD_DEVICE": "2"})
+    status, report = selftest(3, "recovery.device_timeout_s=5", env={"EMULATED_NPU_DEAD_DEVICE": "2"})
     (problem,) = report["problems"]
     assert (status, problem["kind"], problem["rank"]) == (1, "stuck", 2) and "set_device" in problem["text"]

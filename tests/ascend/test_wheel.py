@@ -76,7 +76,13 @@ def test_the_wheel_registers_the_compiler_backend_and_knows_the_variables_that_r
     (entry_points,) = real_torch_npu.glob("torch_npu-*.dist-info/entry_points.txt")
     assert "\nnpu = " in entry_points.read_text().partition("[torch_dynamo_backends]")[2]
     library = (real_torch_npu / "torch_npu/lib/libtorch_npu.so").read_bytes()
-    for variable in ("RANK_TABLE_FILE", "TASK_QUEUE_ENABLE", "PYTORCH_NPU_ALLOC_CONF", "HCCL_EXEC_TIMEOUT"):
+    for variable in (
+        "RANK_TABLE_FILE",
+        "TASK_QUEUE_ENABLE",
+        "PYTORCH_NPU_ALLOC_CONF",
+        "HCCL_EXEC_TIMEOUT",
+        "CPU_AFFINITY_CONF",
+    ):
         assert variable in "".join(TEXTS) and variable.encode() in library
 
 

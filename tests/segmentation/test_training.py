@@ -97,7 +97,7 @@ class TestOnCamvid:
             result = train.evaluate(f"{run.folder}@best", workers=workers)
             assert (confusion_of(train.storage / os.path.basename(result.folder)) == confusion_of(run.folder)).all()
 
-    def test_miou_equals_scikit_learns_on_the_exported_models_predictions(self, run, shared_data, tmp_path):
+    def test_miou_equals_scikit_learns_on_the_exported_models_predictions(self, run, shared_data, tmp_path, one_thread):
         from sklearn.metrics import confusion_matrix, jaccard_score
 
         export(str(run.folder), str(tmp_path / "model"), [], None)

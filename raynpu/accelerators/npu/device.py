@@ -8,7 +8,7 @@ from typing import ClassVar
 
 from raynpu.accelerators.base import DTYPES, Accelerator
 from raynpu.accelerators.kernels import Kernels
-from raynpu.accelerators.npu import smi
+from raynpu.accelerators.npu import installation, smi
 from raynpu.config.schema import EngineConfig, NpuConfig, ProfileConfig
 from raynpu.errors import InputError
 
@@ -28,9 +28,14 @@ _FIRST_GENERATION = re.compile(r"Ascend910(A|B|ProA|ProB|PremiumA)")
 
 class Npu(Accelerator):
     kind = "npu"
-    compile_backend = "npu"
-    # Huawei states no peak. This is the figure in common use for Atlas A2 and A3; cluster.peak_tflops overrides it.
-    peak_tflops: ClassVar[dict[str, float]] = dict.fromkeys(["910B1", "910B2", "910B3", "910B4", "910_93"], 354)
+    # Huawei states no peak. The 910Bs' are from hicann/torchtitan-npu, and Atlas A3's is the figure in common use.
+    peak_tflops: ClassVar[dict[str, float]] = {
+        "910B1": 373.9,
+        "910B2": 353.9,
+        "910B3": 294.9,
+        "910B4": 245.8,
+        "910_93": 354,
+    }
 
     def __init__(self, index: int, options: NpuConfig) -> None:
         super().__init__(index, options)
@@ -40,6 +45,15 @@ class Npu(Accelerator):
     @classmethod
     def count(cls) -> int:
         return int(torch_npu.npu.device_count())
+
+    @property
+    def compile_backend(self) -> str:
+        if self._options.compile_backend == "inductor" and not installation.package("triton-ascend"):
+            raise InputError(
+                "engine.compile on an NPU needs Triton-Ascend: pip install triton-ascend\n"
+                "npu.compile_backend=npu takes TorchAir instead, which is meant for inference and lacks attention."
+            )
+        return self._options.compile_backend
 
     @property
     def _saturates(self) -> bool:

@@ -11,7 +11,9 @@ from raynpu.accelerators import kernels
 
 # The largest error, relative to the result's norm. Rounding stays several times below it.
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}
-_WIDEST_ROTARY = 894
+# The operators' limits, from op-plugin's documents. Rotary's second holds for the batch and for the heads.
+_WIDEST_ROTARY, _LARGEST_ROTARY_AXIS = 894, 999
+_MOST_LOSS_ROWS = 200_000
 
 
 def rms_norm(values: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -20,8 +22,9 @@ def rms_norm(values: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 def rotary(values: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     width = values.shape[-1]
+    is_too_large = width > _WIDEST_ROTARY or max(values.shape[:2]) > _LARGEST_ROTARY_AXIS
     # Compiled just in time, the operator takes one head width only.
-    if width > _WIDEST_ROTARY or (width != 128 and not torch_npu.npu.is_jit_compile_false()):
+    if is_too_large or (width != 128 and not torch_npu.npu.is_jit_compile_false()):
         return kernels.rotary(values, cos, sin)
     return torch_npu.npu_rotary_mul(values, cos.to(values.dtype), sin.to(values.dtype), rotary_mode="half")
 
@@ -31,6 +34,9 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
 
 
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    if len(targets) > _MOST_LOSS_ROWS:
+        parts = zip(logits.split(_MOST_LOSS_ROWS), targets.split(_MOST_LOSS_ROWS), strict=True)
+        return torch.cat([cross_entropy(*part) for part in parts])
     # The loss comes back in the logits' type, and half precision is too coarse for it.
     return torch_npu.npu_cross_entropy_loss(logits.float(), targets, reduction="none")[0]
 

@@ -18,6 +18,9 @@ def check_node(
 ) -> list[Check]:
     """Check this node, as this process's environment shows it. `quick` leaves out the trial import of torch_npu."""
     checks = [device_checks.check_driver(root), software_checks.check_cann(root), *software_checks.check_packages(root)]
+    checks += software_checks.check_releases(root)
+    if installation.cann_home(root):
+        checks.append(software_checks.check_compiler_packages())
     try:
         chips = smi.query_chips()
     except smi.SmiError as error:

@@ -1,9 +1,11 @@
 """Doctor's checks of CANN, torch and torch_npu."""
 
 import os
+import re
 import subprocess
 import sys
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import Distribution
 from pathlib import Path
 
@@ -17,6 +19,18 @@ from raynpu.accelerators.npu import command, error_codes, installation
 _CPU_INDEX = "https://download.pytorch.org/whl/cpu"
 _COUNT_MARK = "visible NPUs:"
 _COUNT_DEVICES = f"import torch, torch_npu; print({_COUNT_MARK!r}, torch.npu.device_count())"
+_OPEN_DEVICE = """
+import torch, torch_npu
+torch.npu.set_device({0})
+matrix = torch.randint(-1, 2, (128, 128), generator=torch.Generator().manual_seed(0)).float()
+if not torch.equal((matrix.to("npu:{0}") @ matrix.to("npu:{0}")).cpu(), matrix @ matrix):
+    raise ArithmeticError("a known product came out wrong")
+"""
+# From Ascend/pytorch's docs/en/release_notes.md, and from the table of drivers in each CANN release's notes.
+_CANN_FOR_TORCH_NPU: dict[tuple[int, int] | None, tuple[tuple[int, int], tuple[int, int]]] = {(2, 14): ((8, 5), (9, 2))}
+_LEAST_DRIVER = {(8, 5): (25, 0), (9, 0): (25, 0), (9, 1): (25, 2), (9, 2): (25, 3)}
+# What Ascend/cann-container-image installs for the operator compiler, beyond raynpu's own dependencies.
+_COMPILER_PACKAGES = ("absl-py", "attrs", "cffi", "decorator")
 
 
 def check_cann(root: Path) -> Check:
@@ -67,6 +81,59 @@ def check_packages(root: Path) -> Iterator[Check]:
         yield Check("torch build", "ok", "CPU build")
 
 
+def check_releases(root: Path) -> Iterator[Check]:
+    """Whether the driver, CANN and torch_npu are releases that Huawei lists together. Unknown ones get a warning."""
+    home, torch_npu = installation.cann_home(root), installation.package("torch_npu")
+    cann, driver = (
+        _release(installation.cann_version(home) if home else None),
+        _release(installation.driver_version(root)),
+    )
+    if cann is None:
+        return
+    name, found = "releases", f"CANN {_dotted(cann)}"
+    takes = _CANN_FOR_TORCH_NPU.get(_release(torch_npu.version if torch_npu else None))
+    if torch_npu and takes and cann < takes[0]:
+        detail = f"torch_npu {torch_npu.version} takes CANN {_dotted(takes[0])} to {_dotted(takes[1])}, not {found}"
+        yield Check(name, "fail", detail, f"Install CANN {_dotted(takes[1])}.")
+    elif cann not in _LEAST_DRIVER or (takes and cann > takes[1]):
+        yield Check(name, "warn", f"{found} is unknown to raynpu", "Compare the releases in Huawei's tables.")
+    elif driver and driver < _LEAST_DRIVER[cann]:
+        least = _dotted(_LEAST_DRIVER[cann])
+        detail = f"{found} needs driver {least} or later, not {_dotted(driver)}"
+        yield Check(name, "fail", detail, f"Install the driver and firmware {least} or later.")
+    elif driver:
+        yield Check(name, "ok", f"{found} with driver {_dotted(driver)}")
+
+
+def check_compiler_packages() -> Check:
+    name = "CANN's Python packages"
+    if missing := [package for package in _COMPILER_PACKAGES if not installation.package(package)]:
+        detail = f"{', '.join(missing)} missing, so compiling an operator fails with error 500001"
+        return Check(name, "fail", detail, f"Run `pip install {' '.join(missing)}`.")
+    return Check(name, "ok", ", ".join(_COMPILER_PACKAGES))
+
+
+def check_devices_open(timeout_s: float) -> Check:
+    """Open each visible device in a process of its own, and have it compute a product with a known result."""
+    name, env = "devices open", os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+
+    def run(code: str) -> tuple[str, str | None]:
+        try:
+            result = command.run([sys.executable, "-P", "-c", code], timeout_s, env)
+        except subprocess.TimeoutExpired:
+            return "", f"no answer in {timeout_s:g} s"
+        return result.stdout, _cause(result) if result.returncode else None
+
+    mask = os.environ.get("ASCEND_RT_VISIBLE_DEVICES", "")
+    ids = mask.split(",") if mask else list(map(str, range(_count_in(run(_COUNT_DEVICES)[0]))))
+    with ThreadPoolExecutor(max(len(ids), 1)) as pool:
+        faults = list(pool.map(lambda index: run(_OPEN_DEVICE.format(index))[1], range(len(ids))))
+    if bad := [f"device {id}: {fault}" for id, fault in zip(ids, faults, strict=True) if fault]:
+        fix = "Look for another job or a fault in `npu-smi info`, and read the logs under ~/ascend/log."
+        return Check(name, "fail", "; ".join(bad), fix)
+    return Check(name, "ok", f"each of {len(ids)} gives the right product")
+
+
 def check_import(timeout_s: float) -> Check:
     """Import torch_npu and count devices in another process, since a bad installation aborts or hangs."""
     name = "torch_npu import"
@@ -79,10 +146,24 @@ def check_import(timeout_s: float) -> Check:
     if result.returncode or _COUNT_MARK not in result.stdout:
         explained = error_codes.explain(result.stderr)
         return Check(name, "fail", _cause(result), explained[0] if explained else fix)
-    count = int(result.stdout.partition(_COUNT_MARK)[2].split()[0])
+    count = _count_in(result.stdout)
     if count == 0:
         return Check(name, "fail", "it imports, but sees no NPU", "Check the driver and ASCEND_RT_VISIBLE_DEVICES.")
     return Check(name, "ok", f"visible NPUs: {count}")
+
+
+def _count_in(output: str) -> int:
+    return int(output.partition(_COUNT_MARK)[2].split()[0]) if _COUNT_MARK in output else 0
+
+
+def _release(version: str | None) -> tuple[int, int] | None:
+    """Huawei's versions, such as 24.1.rc3, are not all PEP 440's."""
+    match = re.match(r"(\d+)\.(\d+)", version or "")
+    return (int(match[1]), int(match[2])) if match else None
+
+
+def _dotted(release: tuple[int, int]) -> str:
+    return f"{release[0]}.{release[1]}"
 
 
 def _wanted_torch(torch_npu: Distribution) -> SpecifierSet:

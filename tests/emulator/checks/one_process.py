@@ -163,6 +163,30 @@ def check_compile_backend():
     doubled = torch.compile(lambda tensor: tensor * 2, backend="npu", fullgraph=True)
     assert doubled(torch.ones(1, device="npu")).item() == 2
 
+    def attend(values):
+        return torch.nn.functional.scaled_dot_product_attention(values, values, values)
+
+    values = torch.ones(1, 1, 2, 2, device="npu")
+    with pytest.raises(Exception, match="npu_fusion_attention_v3"):
+        torch.compile(attend, backend="npu")(values)
+    assert torch.equal(torch.compile(attend, backend="inductor")(values).cpu(), values.cpu())
+
+
+def check_raynpus_operators_keep_within_the_limits():
+    import torch_npu
+
+    from raynpu.accelerators import kernels
+    from raynpu.accelerators.npu import fused
+
+    logits, targets = torch.randn(200_001, 3).to("npu"), torch.randint(3, (200_001,)).to("npu")
+    values, angles = torch.randn(1000, 1, 2, 128).to("npu"), torch.randn(1, 1, 2, 128).to("npu")
+    with pytest.raises(RuntimeError, match="at most 200000"):
+        torch_npu.npu_cross_entropy_loss(logits, targets)
+    with pytest.raises(RuntimeError, match="below 1000"):
+        torch_npu.npu_rotary_mul(values, angles, angles)
+    torch.testing.assert_close(fused.cross_entropy(logits, targets).cpu(), kernels.cross_entropy(logits, targets).cpu())
+    torch.testing.assert_close(fused.rotary(values, angles, angles).cpu(), kernels.rotary(values, angles, angles).cpu())
+
 
 if __name__ == "__main__":
     # In the order of definition: the first two need a device that has not been used.

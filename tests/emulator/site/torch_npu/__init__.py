@@ -9,7 +9,7 @@ def _autoload():
 
 import torch  # noqa: E402
 
-from . import _hccl, npu, profiler  # noqa: E402
+from . import _faults, _hccl, dynamo, npu, profiler  # noqa: E402
 from ._fused import (  # noqa: E402
     npu_cross_entropy_loss,
     npu_fusion_attention,
@@ -32,3 +32,5 @@ torch.utils.rename_privateuse1_backend("npu")
 torch._register_device_module("npu", npu)
 torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
 torch.distributed.Backend.register_backend("hccl", _hccl.HcclBackend, devices=["npu"])
+torch._TorchCompileInductorWrapper.__call__ = dynamo.inductor
+torch._fused_adam_ = _faults.fused_adam_on_cpu

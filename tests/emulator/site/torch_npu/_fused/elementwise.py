@@ -45,6 +45,7 @@ def _check_rotary(input, cosine, sine, mode):
     require(cosine.shape == sine.shape, "npu_rotary_mul: r1 and r2 must have the same shape")
     head_size = input.size(-1)
     require(head_size % 2 == 0 and head_size < 896, "npu_rotary_mul: the head dimension must be even and below 896")
+    require(input.size(0) < 1000, "npu_rotary_mul: the batch must be below 1000")
     broadcasts = all(size in (1, full) for size, full in zip(cosine.shape, input.shape, strict=True))
     require(broadcasts and cosine.size(-1) == head_size, "npu_rotary_mul: r1 and r2 do not broadcast to input")
     if mode == "interleave":

@@ -4,6 +4,7 @@ import contextlib
 
 import torch
 
+from .. import _faults
 from . import utils
 
 
@@ -16,6 +17,8 @@ class Event:
     """Makes plain ``torch.Event`` objects, because ``elapsed_time`` refuses subclasses."""
 
     def __new__(cls, enable_timing=False, blocking=False, interprocess=False):
+        _faults.fail_if_broken()
+        _faults.await_queued_work()
         return torch.Event("npu", enable_timing=enable_timing, blocking=blocking, interprocess=interprocess)
 
 

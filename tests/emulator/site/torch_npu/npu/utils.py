@@ -1,5 +1,7 @@
 """Starting the runtime, counting devices and choosing one."""
 
+import os
+
 import torch
 
 from torch_npu import _faults
@@ -7,15 +9,19 @@ from torch_npu import _faults
 from .._native import peek_device_count
 
 _initialized = False
+# The process in which the runtime was first asked for its devices.
+_started_in = None
 
 
 def is_available():
     """As in the real package, this freezes the device count. Importing a transformers model calls it."""
+    global _started_in
+    _started_in = _started_in or os.getpid()
     return torch._C._accelerator_hooks_device_count() > 0
 
 
 def device_count():
-    return peek_device_count()
+    return _faults.visible_of(peek_device_count())
 
 
 def is_initialized():
@@ -28,6 +34,8 @@ def init():
 
 def _lazy_init():
     global _initialized
+    if _is_in_bad_fork():
+        raise RuntimeError("Cannot re-initialize NPU in forked subprocess")
     if not is_available():
         raise RuntimeError("No NPU is visible: check ASCEND_RT_VISIBLE_DEVICES")
     _initialized = True
@@ -38,7 +46,7 @@ def _lazy_call(cb):
 
 
 def _is_in_bad_fork():
-    return False
+    return _started_in not in (None, os.getpid())
 
 
 def current_device():
@@ -48,8 +56,8 @@ def current_device():
 
 def set_device(device):
     index = _get_device_index(device)
-    _faults.hang_if_dead(index)
     if index >= 0:
+        _faults.on_open(index)
         torch._C._accelerator_hooks_set_current_device(index)
 
 

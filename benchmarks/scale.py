@@ -1,0 +1,125 @@
+"""The real driver's costs with 1,024 simulated ranks on 128 nodes, which train Llama 7B's tensors under FSDP.
+
+The nodes are one other process, whose time is not counted. Shards have their real headers and sizes, and are sparse.
+With an earlier checkout's `raynpu` first on the path, its driver is measured instead.
+"""
+
+import importlib.util
+import json
+import multiprocessing
+import re
+import sys
+import tempfile
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import torch
+
+from benchmarks import simulated_model as model
+from raynpu import RunFailed
+from raynpu.api import training_config
+from raynpu.checkpoint import manifest, shards
+from raynpu.driver.job import run_job
+from raynpu.storage import Location
+
+if importlib.util.find_spec("raynpu.training.messages"):
+    from benchmarks import simulated_nodes as nodes
+else:
+    from benchmarks.peers import released_nodes as nodes
+
+RECIPE = {
+    "model": {"family": "llama", "config": model.LLAMA_7B},
+    "data": {"train": "builtin://python-docs", "seq_len": 16},
+    "train": {"steps": 10**6, "batch_size": model.RANKS},
+    "engine.name": "fsdp",
+    "cluster": {"launcher": "local", "device": "npu", "workers": model.RANKS},
+    "mlflow.enabled": False,
+    "eval.enabled": False,
+    "log.every": 1000,
+}
+HEARTBEAT_WINDOW_S = 20
+
+
+class Driver:
+    def __init__(self, folder):
+        self.run = folder / "run"
+        config = training_config([RECIPE, {"run": {"name": "run", "storage": str(folder)}}])
+        self.commands = multiprocessing.get_context("spawn").Queue()
+        self.launcher, self.nodes = nodes.start(config, self.run, self.commands)
+        self.thread = threading.Thread(target=self._train, args=[config], daemon=True)
+        self.thread.start()
+
+    def _train(self, config):
+        with suppress(RunFailed):
+            run_job(config, self.launcher, time.monotonic())
+
+    def await_event(self, name, count=1):
+        events = self.run / "events.jsonl"
+        while not events.exists() or events.read_bytes().count(f'"event": "{name}"'.encode()) < count:
+            assert self.thread.is_alive() and self.nodes.is_alive()
+            time.sleep(0.25)
+
+    def cost(self, work):
+        """The CPU seconds of all threads but this one, the wall seconds, and the MB by which memory peaks higher."""
+        Path("/proc/self/clear_refs").write_text("5")
+        before = time.process_time() - time.thread_time(), time.monotonic(), psutil.Process().memory_info().rss
+        work()
+        peak = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+        return (
+            time.process_time() - time.thread_time() - before[0],
+            time.monotonic() - before[1],
+            (peak - before[2]) / 1e6,
+        )
+
+    def command(self, command, event, count=1):
+        self.commands.put(command)
+        self.await_event(event, count)
+
+
+def bytes_read_by_one_rank(folder):
+    """What a rank reads to resume, beside its own shard. It reads that twice: to check it, and to load it."""
+    process, pieces = psutil.Process(), model.pieces_of(model.MEASURED_RANK, "cpu")
+    before, started = process.io_counters().read_chars, time.thread_time()
+    stored = getattr(manifest, "parse_manifest", manifest.read_manifest)(Location.parse(folder))
+    own = stored.files[model.MEASURED_RANK]
+    shards.verify_shards(Location.parse(folder), [own])
+    shards.fill(pieces, Location.parse(folder), stored)
+    assert not any(piece.data.any() for piece in pieces)
+    other = process.io_counters().read_chars - before - 2 * own.size
+    return {"own_mb": own.size / 1e6, "other_mb": other / 1e6, "cpu_s": time.thread_time() - started}
+
+
+def main():
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as name:
+        driver = Driver(Path(name))
+        try:
+            driver.await_event("worker_started", model.RANKS)
+            time.sleep(3)
+            beating = driver.cost(lambda: time.sleep(HEARTBEAT_WINDOW_S))
+            saving = driver.cost(lambda: driver.command("save", "checkpoint_saved"))
+            time.sleep(5)
+            restarting = driver.cost(lambda: driver.command("kill", "resumed"))
+            driver.commands.put("end")
+            driver.thread.join(120)
+        finally:
+            driver.nodes.kill()
+        rank = bytes_read_by_one_rank(min((driver.run / "checkpoints").iterdir()))
+    figures = {
+        "heartbeats, share of a core": (beating[0] / beating[1], 0.1),
+        "a save, CPU seconds": (saving[0], 1),
+        "a save, MB": (saving[2], 100),
+        "a restart, CPU seconds": (restarting[0], None),
+        "a restarting rank's other reads, over its own shard": (rank["other_mb"] / rank["own_mb"], 0.01),
+    }
+    for label, (value, bar) in figures.items():
+        print(f"{label:54}{value:9.3f}" + (f"   bar {bar:g}: {'holds' if value <= bar else 'MISSED'}" if bar else ""))
+    print(json.dumps({"rank": rank}))
+    sys.exit(any(bar and value > bar for value, bar in figures.values()))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,88 @@
+"""Doctor's checks of the chips' own network ports, which HCCL uses between nodes.
+
+They are the four that Huawei's guides to multi-node jobs run with hccn_tool: link, health, gateway and TLS.
+"""
+
+import re
+import shutil
+import subprocess
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from raynpu.accelerators.check import Check, Status
+from raynpu.accelerators.npu import command, installation
+
+_NAME = "chip network"
+_TIMEOUT_S = 15
+# Each option, and where its answer is in the output.
+_QUERIES = {
+    "link": r"link status:\s*(\w+)",
+    "net_health": r"net health status:\s*(.+)",
+    "gateway": r"default gateway:\s*([^\s,]+)",
+    "tls": r"tls switch\[(\d)\]",
+}
+
+
+@dataclass(frozen=True)
+class Port:
+    """Each is None where hccn_tool gave no answer."""
+
+    physical_id: int
+    link: str | None
+    net_health: str | None
+    gateway: str | None
+    tls: str | None
+
+
+def query_ports(root: Path = installation.ROOT) -> list[Port] | None:
+    """None without the tool."""
+    tool = shutil.which("hccn_tool") or shutil.which("hccn_tool", path=root / "usr/local/Ascend/driver/tools")
+    if tool is None:
+        return None
+    ids = sorted(int(file.name.removeprefix("davinci")) for file in installation.device_files(root))
+    with ThreadPoolExecutor(max(len(ids), 1)) as pool:
+        return list(pool.map(lambda id: Port(id, *(_ask(tool, id, option) for option in _QUERIES)), ids))
+
+
+def check_ports(ports: list[Port] | None, spans_nodes: bool) -> Check:
+    """A job on one node does not use them, so there a fault is only a warning."""
+    if not ports or not any(port.link for port in ports):
+        fix = "Let this user run /usr/local/Ascend/driver/tools/hccn_tool, or run its checks as root."
+        return Check(_NAME, "warn", "unknown: hccn_tool is missing or gives no answer", fix)
+    severity: Status = "fail" if spans_nodes else "warn"
+    if down := [port for port in ports if port.link != "UP"]:
+        fix = f"Check the cable and the switch; `hccn_tool -i {down[0].physical_id} -lldp -g` names the switch's port."
+        return Check(_NAME, severity, f"the link is down on {_chips(down)}", fix)
+    # "Init" only says that no address to probe is set.
+    if unwell := [port for port in ports if port.net_health not in ("Success", "Init")]:
+        fix = f"Check the address that it probes with `hccn_tool -i {unwell[0].physical_id} -netdetect -g`."
+        return Check(_NAME, severity, f"the health is {unwell[0].net_health!r} on {_chips(unwell)}", fix)
+    if lacking := [port for port in ports if not port.gateway]:
+        fix = "Chips in different subnets need one: `hccn_tool -i ID -gateway -s gateway ADDRESS`."
+        return Check(_NAME, "warn", f"there is no gateway on {_chips(lacking)}", fix)
+    return Check(_NAME, "ok", f"{len(ports)} links are up and healthy, each with a gateway")
+
+
+def compare_tls(nodes: Mapping[str, list[Port]]) -> Check:
+    """HCCL cannot connect two chips of which only one has TLS on. A chip without a certificate has it off."""
+    on = {node: own for node, ports in nodes.items() if (own := [port for port in ports if port.tls == "1"])}
+    if sum(map(len, on.values())) in (0, sum(map(len, nodes.values()))):
+        return Check("chip TLS", "ok", f"{'on' if on else 'off'} on every chip")
+    where = "; ".join(f"{_chips(ports)} of {node}" for node, ports in list(on.items())[:3])
+    fix = "Give all the same setting, as with `hccn_tool -i ID -tls -s enable 0`."
+    return Check("chip TLS", "fail", f"on for {where}, and off elsewhere", fix)
+
+
+def _ask(tool: str, physical_id: int, option: str) -> str | None:
+    try:
+        result = command.run([tool, "-i", str(physical_id), f"-{option}", "-g"], _TIMEOUT_S)
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    match = re.search(_QUERIES[option], result.stdout)
+    return match[1].strip() if match else None
+
+
+def _chips(ports: list[Port]) -> str:
+    return f"chip{'s' if len(ports) > 1 else ''} {', '.join(str(port.physical_id) for port in ports)}"

@@ -1,0 +1,59 @@
+"""A journal on a store that cannot append. Its new lines go up as tails, so that an upload costs what is new."""
+
+from pathlib import Path
+
+from raynpu.storage import Location
+
+_TAILS = "journal-tails"
+# Below this a journal is always uploaded whole.
+_SMALL_BYTES = 1 << 20
+_MOST_TAILS = 1000
+
+
+def read_journal(run: Location, name: str) -> bytes:
+    """Raises OSError if the run has no such journal."""
+    content = bytearray((run / name).read())
+    for offset, tail in _tails(run, name):
+        if offset == len(content):
+            content += tail.read()
+    return bytes(content)
+
+
+def stored_size(run: Location, name: str) -> int:
+    sizes = (run / _TAILS / name).sizes()
+    ends = [int(offset) + (size or 0) for offset, size in sizes.items() if offset.isdigit()]
+    return max([run.sizes().get(name) or 0, *ends])
+
+
+class JournalUploader:
+    def __init__(self, file: Path) -> None:
+        self._file = file
+        # The bytes in the stored journal itself, and with its tails. A job knows none at first.
+        self._whole = self._stored = 0
+        self._tails = 0
+
+    def note_stored_whole(self, size: int) -> None:
+        self._whole = self._stored = size
+
+    def upload(self, run: Location, whole: bool) -> None:
+        """Whole also once it has doubled, which keeps the total in proportion to its size."""
+        name, size = self._file.name, self._file.stat().st_size if self._file.exists() else 0
+        if not size or size == (self._whole if whole else self._stored):
+            return
+        whole |= size <= _SMALL_BYTES or size > 2 * self._whole or self._tails >= _MOST_TAILS
+        with self._file.open("rb") as file:
+            start = file.seek(0 if whole else self._stored)
+            content = file.read(size - start)
+        # A killed job's half line is cut off by the next write.
+        content = content[: content.rfind(b"\n") + 1]
+        (run / name if whole else run / _TAILS / name / f"{start:015d}").write([content])
+        self._stored, self._tails = start + len(content), 0 if whole else self._tails + 1
+        if whole:
+            self._whole = self._stored
+            for _, tail in _tails(run, name) if size > _SMALL_BYTES else []:
+                tail.delete()
+
+
+def _tails(run: Location, name: str) -> list[tuple[int, Location]]:
+    folder = run / _TAILS / name
+    return [(int(offset), folder / offset) for offset in sorted(folder.sizes()) if offset.isdigit()]

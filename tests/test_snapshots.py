@@ -1,0 +1,248 @@
+"""Snapshots in memory, on local ranks. Several node processes on this machine stand for several nodes."""
+
+import io
+import os
+import shutil
+import subprocess
+import sys
+import threading
+from contextlib import ExitStack
+from types import SimpleNamespace
+
+import psutil
+import pytest
+import torch
+
+from raynpu import RunFailed
+from raynpu.cluster.placement import Placed
+from raynpu.cluster.pool import PoolLauncher
+from raynpu.distributed.pieces import Piece
+from raynpu.driver.snapshots import Snapshots
+from raynpu.snapshots import segments, writer
+from raynpu.snapshots.plan import SnapshotPlan
+from raynpu.snapshots.segments import Segment, SegmentFolder, clear_abandoned, new_folder_name
+from raynpu.snapshots.transfer import Holder, SegmentClient, SegmentServer
+from raynpu.training.messages import CloseNode, encode
+from tests.accidents import at_step
+from tests.runs import ENGINES, TOY, SharedSpawner, Trainer, largest_difference, segment_folders, wait_until
+from tests.test_recovery import faults
+
+BASE = [
+    TOY,
+    {"train": {"steps": 14, "ema_decay": 0.9}, "model.dropout": 0.2, "recovery.snapshot_every": 4},
+    {"checkpoint": {"every": 5, "background": False, "keep": None}, "data.step_s": 0.02},
+]
+
+
+def kill(tmp_path, at=10, rank=1):
+    return faults({"kind": "kill", "at": at, "rank": rank, "once": str(tmp_path / f"struck-{at}")})
+
+
+def resumes(run):
+    return [(event["step"], event["source"]) for event in run.events("resumed")]
+
+
+@pytest.fixture(scope="module")
+def undisturbed(module_train):
+    return module_train(*BASE, workers=2)
+
+
+@pytest.mark.parametrize("engine", ["ddp", "zero2", pytest.param("fsdp", marks=pytest.mark.thorough)])
+def test_a_run_goes_on_from_its_snapshot_which_is_also_stored(train, tmp_path, engine):
+    whole = train(*BASE, ENGINES[engine], "checkpoint.at=[8]", name="whole", workers=2)
+    run = train(*BASE, ENGINES[engine], kill(tmp_path), workers=2)
+    assert resumes(run) == [(8, "memory")] and run.checkpoints() == [5, 8, 10, 14]
+    assert (
+        largest_difference(run.tensors(), whole.tensors()) == largest_difference(run.tensors(8), whole.tensors(8)) == 0
+    )
+    assert run.curve() == whole.curve()
+
+
+def test_a_second_failure_before_the_next_snapshot_loses_nothing_more(train, undisturbed, tmp_path):
+    once = [
+        {"kind": "kill", "at": 10, "once": str(tmp_path / "a")},
+        {"kind": "kill", "at": 1, "once": str(tmp_path / "b")},
+    ]
+    (tmp_path / "b").touch()
+    with pytest.MonkeyPatch.context() as patch:
+        at_step(patch, 7, (tmp_path / "b").unlink)
+        run = train(*BASE, faults(*once), workers=2)
+    assert [step for step, _ in resumes(run)] == [8, 8]
+    assert largest_difference(run.tensors(), undisturbed.tensors()) == 0
+
+
+def flip_bits(folder):
+    for file in folder.iterdir():
+        file.write_bytes(file.read_bytes()[:-1] + b"?")
+
+
+@pytest.mark.parametrize("accident", [shutil.rmtree, flip_bits])
+def test_a_snapshot_that_is_gone_or_damaged_is_neither_resumed_nor_stored(
+    train, undisturbed, tmp_path, monkeypatch, accident
+):
+    secure = Snapshots.secure
+
+    def after_the_accident(snapshots, **options):
+        for folder in segment_folders(train.spawner.process.pid) if train.run().events("failure") else []:
+            accident(folder)
+        secure(snapshots, **options)
+
+    monkeypatch.setattr(Snapshots, "secure", after_the_accident)
+    run = train(*BASE, kill(tmp_path), workers=2)
+    assert resumes(run) == [(5, "storage")] and run.checkpoints() == [5, 10, 14]
+    assert largest_difference(run.tensors(), undisturbed.tensors()) == 0
+
+
+def test_a_job_that_fails_for_good_stores_its_snapshot_and_leaves_no_segment(train, undisturbed, tmp_path, monkeypatch):
+    seen = {}
+    at_step(monkeypatch, 7, lambda: seen.update({f: os.listdir(f) for f in segment_folders(train.spawner.process.pid)}))
+    with pytest.raises(RunFailed, match="resume from step 8"):
+        train(*BASE, kill(tmp_path), "recovery.max_failures=0", workers=2)
+    ((folder, files),) = seen.items()
+    assert files and not folder.exists()
+    run = train(*BASE, workers=2)
+    assert resumes(run) == [(8, "storage")] and largest_difference(run.tensors(), undisturbed.tensors()) == 0
+
+
+def test_the_next_job_clears_what_sigkill_has_left_and_nothing_of_a_live_job():
+    script = """
+import sys, time
+from raynpu.snapshots.segments import SegmentFolder
+folder = SegmentFolder(sys.argv[1])
+folder.hold()
+(folder.path / "segment").touch()
+time.sleep(600)
+"""
+    folder = SegmentFolder(new_folder_name())
+    with subprocess.Popen([sys.executable, "-c", script, folder.path.name]) as job:
+        try:
+            wait_until((folder.path / "segment").exists, "the segment", job)
+            clear_abandoned()
+            assert (folder.path / "segment").exists()
+        finally:
+            job.kill()
+    clear_abandoned()
+    assert not folder.path.exists()
+
+
+class TestOneRank:
+    """The writer alone, on a clock that the test moves."""
+
+    @pytest.fixture
+    def rank(self, tmp_path, monkeypatch):
+        monkeypatch.setattr(segments, "SHARED_MEMORY", tmp_path)
+        clock = SimpleNamespace(now=0.0, thread_time=lambda: 0.0)
+        clock.monotonic = lambda: clock.now
+        monkeypatch.setattr(writer, "time", clock)
+        info, said = SimpleNamespace(node="a", local_size=8), []
+        world = SimpleNamespace(rank=0, info=info, accelerator=SimpleNamespace(kind="cpu"))
+        plan = SnapshotPlan({"a": Holder("a", "folder")}, {}, None)
+        snapshots = writer.SnapshotWriter(plan, None, "ab", world, said.append)
+        yield SimpleNamespace(snapshots=snapshots, clock=clock, said=said, share=[Piece("w", (9,), torch.ones(9))])
+        snapshots.close()
+
+    @pytest.mark.parametrize("cost_s", [0.02, 0.3, 5])
+    def test_snapshots_take_at_most_a_hundredth_of_the_time(self, rank, cost_s):
+        def slow_copy():
+            rank.clock.now += cost_s
+            return rank.share
+
+        rank.snapshots.begin(rank.share)
+        taken = []
+        for step in range(1, 2000):
+            rank.clock.now += 1
+            if not rank.snapshots.objects(step):
+                taken.append(rank.clock.now)
+                rank.snapshots.take(step, slow_copy)
+                rank.snapshots._wait()
+        assert 0.005 < cost_s * (len(taken) - 1) / (taken[-1] - taken[0]) <= 0.01
+        assert len(SegmentFolder("folder").segments()) == 2
+
+    def test_where_memory_is_short_it_says_so_and_goes_without(self, rank, monkeypatch):
+        monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=2**30))
+        rank.snapshots.begin([Piece("w", (2**24,), torch.empty(2**24, device="meta"))])
+        rank.clock.now = 1e9
+        assert rank.snapshots.objects(1) and "without snapshots" in rank.said[0] and "need 1,536 MB" in rank.said[0]
+
+
+def test_a_node_serves_its_segments_only_with_the_jobs_secret(tmp_path, monkeypatch):
+    monkeypatch.setattr(segments, "SHARED_MEMORY", tmp_path)
+    segment = Segment("ab", 0, 4, 10, "0" * 16)
+    with SegmentServer("127.0.0.1", SegmentFolder("folder"), "secret") as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        client, stranger = (SegmentClient(Holder("b", "", server.server_address, word)) for word in ("secret", "guess"))
+        client.put(segment, io.BytesIO(b"0123456789"))
+        file = client.open(segment)
+        assert (file.seek(7), file.read(99), file.read(1)) == (7, b"789", b"")
+        with pytest.raises(OSError, match="node b: Forbidden"):
+            stranger.open(segment).read(1)
+        with pytest.raises(OSError, match="Not Found"):
+            client.open(segment._replace(tag="../ab")).read(1)
+        monkeypatch.setattr(SegmentFolder, "room", lambda folder: 15)
+        with pytest.raises(OSError, match="memory is short"):
+            client.put(segment._replace(step=8), io.BytesIO(b"0123456789"))
+        server.shutdown()
+
+
+class Cable:
+    """A line to a shared node process. Cutting it ends the node's ranks and segments, without a word to the driver."""
+
+    def __init__(self, spawner):
+        self._spawner, self._is_cut = spawner, False
+        self.send, self.close = spawner.send, spawner.close
+
+    def cut(self):
+        self._is_cut = True
+        self._spawner.send(encode(CloseNode()))
+
+    def receive(self):
+        batch = self._spawner.receive()
+        while self._is_cut and b" NodeClosed " not in batch:
+            batch = self._spawner.receive()
+        if self._is_cut:
+            raise ConnectionError("the cable is cut")
+        return batch
+
+
+@pytest.mark.thorough
+class TestTwoNodes:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def spawners(cls, warm_spawner):
+        with ExitStack() as cleanup:
+            other = SharedSpawner(models=False)
+            cleanup.callback(other.end)
+            yield {"a": warm_spawner, "b": other}
+
+    @pytest.fixture
+    def train(self, spawners, tmp_path):
+        def launcher(config):
+            def connect(node):
+                trainer.cables[node] = Cable(spawners[node])
+                return trainer.cables[node]
+
+            trainer.launched = PoolLauncher(
+                config, "cpu", [Placed(n, "127.0.0.1", 1, None) for n in trainer.pool], connect
+            )
+            return trainer.launched
+
+        trainer = Trainer(spawners["a"], tmp_path / "runs")
+        trainer.launcher, trainer.cables, trainer.pool = launcher, {}, "ab"
+        return trainer
+
+    @pytest.mark.parametrize("node", ["a", "b"])
+    def test_the_loss_of_a_node_costs_at_most_two_intervals(self, train, module_train, monkeypatch, node):
+        options = [*BASE, {"checkpoint.every": 0, "train.steps": 30, "recovery.snapshot_every": 3}, ENGINES["fsdp"]]
+        at_step(monkeypatch, 17, lambda: train.cables[node].cut())
+        run = train(*options, workers=2)
+        ((step, source),), (failure,) = resumes(run), run.events("failure")
+        assert source == "memory" and step >= 17 - 2 * 3 and (failure["cause"], failure["node"]) == ("lost", node)
+        whole = module_train(*options, name=f"whole-{node}", workers=2)
+        assert largest_difference(run.tensors(), whole.tensors()) == 0 and run.curve() == whole.curve()
+
+    def test_a_snapshot_resumes_on_fewer_workers(self, train, module_train, tmp_path, monkeypatch):
+        options, train.pool = [*BASE, {"checkpoint.every": 0, "model.dropout": 0}, ENGINES["fsdp"]], "aabb"
+        at_step(monkeypatch, 2, lambda: train.launched._pool.pop(0))
+        run = train(*options, kill(tmp_path, rank=3), workers="auto")
+        assert resumes(run) == [(8, "memory")] and run.events("worker_started")[-1]["workers"] == 3
+        assert largest_difference(run.tensors(), module_train(*options, name="alone").tensors()) < 1e-5
