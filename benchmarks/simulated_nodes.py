@@ -10,6 +10,7 @@ from types import SimpleNamespace
 from benchmarks import simulated_model as model
 from raynpu.checkpoint.index import Entry, Run, merge
 from raynpu.checkpoint.manifest import Progress
+from raynpu.cluster.batch import Batch
 from raynpu.cluster.placement import Placed
 from raynpu.cluster.pool import PoolLauncher
 from raynpu.snapshots.segments import Segment
@@ -56,15 +57,14 @@ class Nodes:
     def __init__(self, lines, run):
         self.lines, self.run, self.names = lines, run, {line: name for name, line in lines.items()}
         self.index, self.shards = whole_index(), [model.Shard(rank) for rank in range(model.RANKS)]
-        self.batches, self.due = defaultdict(list), {}
+        self.batches = defaultdict(Batch)
         self.orders, self.met, self.ticked, self.ticks = {}, set(), 0.0, 0
         self.step, self.snapshots, self.tag = 0, [], ""
 
     def say(self, node, message, rank=-1):
         order = self.orders.get(node)
-        self.batches[node].append(messages.encode_report(message, order.attempt if rank >= 0 else "", rank))
-        due = time.monotonic() + (order.batch_s if message.is_routine else 0)
-        self.due[node] = min(self.due.get(node, due), due)
+        line = messages.encode_report(message, order.attempt if rank >= 0 else "", rank)
+        self.batches[node].add(line, order.batch_s if order else 0)
 
     def obey(self, node, order):
         ranks = [info.rank for info in self.orders[node].ranks] if node in self.orders else []
@@ -119,9 +119,9 @@ class Nodes:
             self.say(NODES[0], messages.Failed(cause="error", text=command, repeats=command == "end"), 3)
         if len(self.met) == len(NODES) and time.monotonic() - self.ticked >= BEAT_S:
             self.tick()
-        for node in [node for node, due in self.due.items() if due <= time.monotonic()]:
-            self.lines[node].send_bytes(b"\n".join(self.batches.pop(node)))
-            del self.due[node]
+        for node, batch in self.batches.items():
+            if batch.due <= time.monotonic():
+                self.lines[node].send_bytes(batch.take())
 
     def tick(self):
         self.ticked, self.ticks = time.monotonic(), self.ticks + 1

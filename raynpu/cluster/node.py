@@ -16,13 +16,14 @@ from functools import partial
 from multiprocessing.connection import Connection, wait
 from typing import NoReturn
 
+from raynpu.cluster.batch import Batch
 from raynpu.cluster.keeper import keep_segments
 from raynpu.cluster.rank_process import RankProcess, fork
 from raynpu.config.environment import scoped_environment
 from raynpu.training import messages
 from raynpu.training.channel import stop_signals
 from raynpu.training.imports import import_ahead
-from raynpu.training.messages import Message, Start, decode, encode, encode_report, type_of_report
+from raynpu.training.messages import Message, Start, decode, encode, encode_report
 from raynpu.training.worker import standby_key
 
 _STACK_WAIT_S = 0.25
@@ -50,14 +51,13 @@ class Node:
         self._keeper: tuple[int, Connection] | None = None
         self._name = ""
         self._start: Start | None = None
-        self._batch: list[bytes] = []
-        self._batch_due = float("inf")
+        self._batch = Batch()
 
     def work(self) -> None:
         open_lines = [process.connection for process in self._processes if not process.connection.closed]
         # A process whose connection has closed is about to end. Otherwise only a frozen one needs looking for.
         timeout_s = 0.25 if len(open_lines) == len(self._processes) else 0.005
-        ready = wait(self._connections(), min(timeout_s, self._batch_due - time.monotonic()))
+        ready = wait(self._connections(), min(timeout_s, self._batch.due - time.monotonic()))
         for connection in open_lines:
             if connection in ready:
                 self._relay(connection)
@@ -66,9 +66,8 @@ class Node:
         if self._owner in ready:
             self._obey(decode(self._owner.recv_bytes()))
         self._reap()
-        if time.monotonic() >= self._batch_due:
-            self._owner.send_bytes(b"\n".join(self._batch))
-            self._batch, self._batch_due = [], float("inf")
+        if time.monotonic() >= self._batch.due:
+            self._owner.send_bytes(self._batch.take())
 
     def kill_all(self) -> None:
         for process in self._processes:
@@ -151,10 +150,7 @@ class Node:
             self._report(line)
 
     def _report(self, line: bytes) -> None:
-        """Under Ray each batch is a call to the driver, so heartbeats and metrics wait for others."""
-        delay_s = self._start.batch_s if self._start and type_of_report(line).is_routine else 0
-        self._batch.append(line)
-        self._batch_due = min(self._batch_due, time.monotonic() + delay_s)
+        self._batch.add(line, self._start.batch_s if self._start else 0)
 
     def _reap(self) -> None:
         for process in list(self._processes):
