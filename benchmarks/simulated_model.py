@@ -20,8 +20,11 @@ LLAMA_7B = {
 }
 _LAYER = {
     **{f"self_attn.{name}_proj": (WIDTH, WIDTH) for name in "qkvo"},
-    "mlp.gate_proj": (INNER, WIDTH), "mlp.up_proj": (INNER, WIDTH), "mlp.down_proj": (WIDTH, INNER),
-    "input_layernorm": (WIDTH,), "post_attention_layernorm": (WIDTH,),
+    "mlp.gate_proj": (INNER, WIDTH),
+    "mlp.up_proj": (INNER, WIDTH),
+    "mlp.down_proj": (WIDTH, INNER),
+    "input_layernorm": (WIDTH,),
+    "post_attention_layernorm": (WIDTH,),
 }
 _WEIGHTS = {"model.embed_tokens": (VOCABULARY, WIDTH), "model.norm": (WIDTH,), "lm_head": (VOCABULARY, WIDTH)}
 _WEIGHTS |= {f"model.layers.{n}.{name}": shape for n in range(LAYERS) for name, shape in _LAYER.items()}

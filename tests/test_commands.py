@@ -108,6 +108,7 @@ def test_under_torchrun_a_hang_is_named_and_fails_the_job(tmp_path):
     assert Run(tmp_path / "run").result["status"] == "failed"
 
 
+@pytest.mark.thorough
 def test_signals_save_a_live_job_is_not_joined_and_a_killed_one_resumes(train, tmp_path):
     options = [TOY, {"train.steps": 300, "checkpoint.every": 25, "model.dropout": 0.1, "cluster.workers": 2}]
     command = raynpu_command("train", *local(tmp_path, *options, {"data.step_s": 0.3}))

@@ -106,7 +106,12 @@ def provide_tracking(request):
     request.getfixturevalue("train")(TINY_LM).folder.rename("RUN_FOLDER")
 
 
+def provide_recovery(request):
+    request.getfixturevalue("train")(TINY_LM).folder.rename("RUN")
+
+
 PROVIDERS = {
+    "recovery": provide_recovery,
     "language-models": provide_language_models,
     "segmentation": provide_segmentation,
     "tracking": provide_tracking,

@@ -72,6 +72,7 @@ class TestTwoNodesAndAHeadWithoutNpus:
                 cluster.add_node(*npus(2), env=emulator.environment(devices=16) | node_only)
             yield cluster
 
+    @pytest.mark.thorough
     def test_every_engine_continues_one_run_with_each_rank_on_its_own_device(self, cluster, train, tmp_path):
         options = [TOY, {"schedule.name": "constant"}]
         jobs = [on_npus(tmp_path, *options, ENGINES[name], {"train.steps": 3 * n}) for n, name in enumerate(ENGINES, 1)]

@@ -24,6 +24,7 @@ def selftest(workers, *arguments, env=None):
     return done.returncode, json.loads(done.stdout)
 
 
+@pytest.mark.thorough
 def test_fused_operators_the_profiler_telemetry_and_a_rank_table(train, tmp_path, shared_data):
     (tmp_path / "npu-smi").write_text(f"#!/bin/sh\ncat {shared_data}/configs/npu-smi/910B4_8npu_24.1.rc3.txt\n")
     (tmp_path / "npu-smi").chmod(0o755)
@@ -67,6 +68,7 @@ def test_fused_operators_the_profiler_telemetry_and_a_rank_table(train, tmp_path
     assert logged.data.tags["raynpu.peak_tflops"] == "1.0" and client.list_artifacts(logged.info.run_id, "profile")
 
 
+@pytest.mark.thorough
 def test_hccl_gets_a_table_that_matches_the_placement(tmp_path, shared_data):
     table = json.loads((shared_data / "configs/rank_table/v1.0_1server_4dev_device_port.json").read_text())
     table["server_list"][0]["server_id"] = socket.gethostname()

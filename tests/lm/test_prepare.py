@@ -168,6 +168,7 @@ def test_rewriting_the_real_pair_reproduces_it(web, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_ray_makes_the_real_pair_from_its_text(web, web_vocabulary, tmp_path):
     (prefix, tokens, ends), tokenizer = web, load_tokenizer(web_vocabulary)
     lines = [json.dumps({"text": tokenizer.decode(ids[:-1].tolist())}) + "\n" for ids in np.split(tokens, ends[:-1])]
