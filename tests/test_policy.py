@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from raynpu.cluster.failure import Failure
 from raynpu.distributed.rank_info import Place
-from raynpu.driver.policy import History, Setback, after_failure, after_step, after_straggler
+from raynpu.driver.policy import History, Setback, after_failure, after_step, after_straggler, without_suspicions
 
 A0, A1, A2, B0 = Place("a", "0"), Place("a", "1"), Place("a", "2"), Place("b", "0")
 CHIP_FAULT = "RuntimeError: EZ9999: the task failed"
@@ -45,8 +45,8 @@ def test_one_failure_blames_nothing():
 @pytest.mark.parametrize("cause", ["error", "hang", "killed", "memory"])
 def test_a_device_that_fails_twice_is_excluded_once_the_run_passes_that_step_elsewhere(cause):
     history = decide(setback(A0, 12, cause), setback(A0, 11, cause)).history
-    assert history.places == {A0} and not proven(after_step(history, 11))
-    assert proven(after_step(history, 12)) == {A0}
+    assert history.places == {A0} and not proven(after_step(history, 12))
+    assert proven(after_step(history, 13)) == {A0}
 
 
 def test_the_same_error_is_recognised_whatever_time_and_process_it_names():
@@ -92,6 +92,19 @@ def test_a_mistake_that_strikes_every_so_many_steps_is_never_proven_against_a_de
     assert decide(leak(B0, 30), leak(B0, 40), leak(B0, 50), history=history).history.places == set()
 
 
+@pytest.mark.parametrize("step", [1, 2, 3, 50])
+def test_a_failure_in_the_first_step_after_a_resume_is_only_a_suspicion(step):
+    history = decide(*[setback(A0, step, text="RuntimeError: no")] * 2).history
+    assert history.places == {A0} and not proven(after_step(history, step))
+
+
+def test_a_mistake_in_the_second_step_of_every_attempt_ends_the_job():
+    crawling = [setback(A0, step + 2, text="RuntimeError: backward twice", resumed_from=step) for step in range(6)]
+    assert decide(*crawling, spare=False).action == "stop"
+    lasting = [setback(A0, step + 9, text="RuntimeError: flaky", resumed_from=step) for step in range(0, 99, 8)]
+    assert decide(*lasting, spare=False).action == "restart"
+
+
 def test_a_failed_check_excludes_at_once_and_a_second_on_that_node_excludes_the_node():
     assert proven(decide(setback(A0, 0, "device")).history) == {A0}
     assert Place("a") in proven(decide(setback(A0, 0, "device"), setback(A1, 0, "device")).history)
@@ -125,7 +138,7 @@ def test_a_device_that_is_still_taken_is_waited_for_without_counting():
 def test_a_straggler_is_excluded_unless_its_rank_is_as_slow_on_the_next_device():
     assert after_straggler(History(), 3, A0, "slow", lambda places: False) == History()
     history = after_straggler(History(), 3, A0, "slow", bool)
-    assert proven(history) == {A0}
+    assert proven(history) == {A0} and not without_suspicions(history).places
     history = after_straggler(history, 3, B0, "slow", bool)
     assert history.places == after_straggler(history, 3, B0, "slow", bool).places == set()
 

@@ -23,7 +23,7 @@ from raynpu.snapshots.plan import SnapshotPlan
 from raynpu.snapshots.segments import Segment, SegmentFolder, clear_abandoned, new_folder_name
 from raynpu.snapshots.transfer import Holder, SegmentClient, SegmentServer
 from raynpu.training.messages import CloseNode, encode
-from tests.accidents import at_step
+from tests.accidents import add_a_byte, at_step
 from tests.runs import ENGINES, TOY, SharedSpawner, Trainer, largest_difference, segment_folders, wait_until
 from tests.test_recovery import faults
 
@@ -69,6 +69,20 @@ def test_a_second_failure_before_the_next_snapshot_loses_nothing_more(train, und
         run = train(*BASE, faults(*once), workers=2)
     assert [step for step, _ in resumes(run)] == [8, 8]
     assert largest_difference(run.tensors(), undisturbed.tensors()) == 0
+
+
+def test_a_pinned_checkpoint_that_a_failure_cut_short_is_saved_again(train, undisturbed, tmp_path):
+    slow = {"kind": "slow_disk", "at": 6, "rank": 1, "once": str(tmp_path / "slowed")}
+    options = {"checkpoint": {"every": 0, "at": [6], "background": True}}
+    run = train(*BASE, options, faults(slow, *kill(tmp_path, at=11)["data.faults"]), workers=2)
+    assert resumes(run) == [(4, "memory")] and 6 in run.checkpoints()
+    assert largest_difference(run.tensors(), undisturbed.tensors()) == 0
+
+
+def test_a_snapshot_saves_a_run_whose_only_checkpoint_is_damaged(train, undisturbed, tmp_path, monkeypatch):
+    at_step(monkeypatch, 7, lambda: (wait_until(train.run().checkpoints, "it"), add_a_byte(train.run().checkpoint())))
+    run = train(*BASE, kill(tmp_path), workers=2)
+    assert resumes(run) == [(8, "memory")] and largest_difference(run.tensors(), undisturbed.tensors()) == 0
 
 
 def flip_bits(folder):

@@ -37,7 +37,7 @@ class ToyModel(nn.Module):
 
 
 class Fault(BaseModel):
-    # raise, mistake, memory, kill, hang, freeze, stop, slow, nan or full_disk.
+    # raise, mistake, memory, kill, hang, freeze, stop, slow, nan, full_disk or slow_disk.
     kind: str
     # Counted in this process's training passes, from 1.
     at: int = 1
@@ -160,6 +160,8 @@ def strike(fault, total):
             time.sleep(fault.seconds)
         case "nan":
             return total * float("nan")
+        case "slow_disk":
+            os.fsync = lambda descriptor: sleep_for_good()
         case "full_disk":
             signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
             resource.setrlimit(resource.RLIMIT_FSIZE, (100, resource.RLIM_INFINITY))

@@ -28,6 +28,10 @@ class ShardWriter:
             self._copies[piece.name].copy_(piece.data.reshape(-1))
         self._writing = self._thread.submit(lambda: report(self._write(target)))
 
+    @property
+    def is_writing(self) -> bool:
+        return self._writing is not None and not self._writing.done()
+
     def wait(self) -> None:
         if self._writing:
             self._writing.result()

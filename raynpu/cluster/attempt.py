@@ -21,6 +21,7 @@ from raynpu.training.job import Job
 from raynpu.training.messages import Cause, Message
 
 OnMessage = Callable[[RankInfo, Message], None]
+_OTHERS_CHECK_S = 20
 
 
 class Attempt:
@@ -36,6 +37,8 @@ class Attempt:
         self._failures: list[Failure] = []
         self._stop_deadline: float | None = None
         self._kill_deadline: float | None = None
+        # After one device has failed its check, the others' results tell whether the fault is its own.
+        self._checks_deadline: float | None = None
         self._has_work_to_save = self._hang_reported = False
         self.arrivals: dict[int, messages.Arrived] = {}
         # What each rank returned, if it ended well.
@@ -51,6 +54,8 @@ class Attempt:
         proofs = [failure for failure in self._failures if failure.cause == "device"]
         first = min(proofs or self._failures, key=lambda failure: failure.cause == "peer")
         suspects = first.suspects.union(*(proof.suspects for proof in proofs))
+        if not self._is_local_fault(list({proof.rank.rank for proof in proofs if proof.rank})):
+            first = replace(first, cause="error")
         if first.rank is None:
             return replace(first, suspects=suspects)
         arrival = self.arrivals.get(first.rank.rank)
@@ -70,10 +75,12 @@ class Attempt:
                     self._handle(self.ranks[rank], message, on_message)
             now, change = time.monotonic(), self._launcher.change
             self._note_losses()
+            if self._checks_deadline and (now > self._checks_deadline or self._all_have_checked()):
+                self._kill()
             if should_stop() or change:
                 self._stop(now)
             if self._kill_deadline is not None:
-                if now > self._kill_deadline:
+                if now > self._kill_deadline and len(self._exited) < len(self.ranks):
                     self._give_up()
                     return
             elif hang := self._watchdog.tick(now - ticked):
@@ -104,7 +111,11 @@ class Attempt:
                 self._stacks[info.rank] = f"{message.detail}{message.text}"
                 blamed = message.suspects or [info.rank]
                 facts = message.model_dump(exclude={"suspects"})
-                self._fail(Failure(rank=self.ranks[blamed[0]], suspects=self._places(blamed), **facts))
+                self._failures.append(Failure(rank=self.ranks[blamed[0]], suspects=self._places(blamed), **facts))
+                if message.cause == "device" and not message.suspects:
+                    self._checks_deadline = self._checks_deadline or time.monotonic() + _OTHERS_CHECK_S
+                else:
+                    self._kill()
             case messages.Exited():
                 self._on_exit(info, message)
             case _:
@@ -204,6 +215,10 @@ class Attempt:
         self._failures.append(Failure("device" if is_proof else "lost", text, suspects=suspects))
         for node in self._nodes - answered:
             self._launcher.drop_node(node, "it does not answer")
+
+    def _all_have_checked(self) -> bool:
+        beats = enumerate(self._watchdog.beats)
+        return all(rank in self._exited or beat.phase not in ("start-up", messages.OPENING) for rank, beat in beats)
 
     def _is_local_fault(self, ranks: list[int]) -> bool:
         """What strikes most of several ranks at once lies in the software, the storage or the network."""

@@ -12,6 +12,7 @@ from raynpu.distributed.rank_info import Place
 
 # With `recovery.max_failures=auto`: the restarts that may follow each other while the run gets no further.
 RESTARTS_WITHOUT_PROGRESS = 5
+_BRIEF_STEPS = 3
 
 CanDoWithout = Callable[[Collection[Place]], bool]
 
@@ -33,10 +34,12 @@ class Exclusion:
     place: Place
     reason: str
     signature: str
-    # While it is only a suspicion: the step which the run must finish elsewhere, without that failure, to prove it.
+    # While it is only a suspicion: the step which the run must get beyond elsewhere, without that failure.
     proven_at: int | None = None
     # Whether the device's own check has failed, which nothing later disproves.
     is_certain: bool = False
+    # Whether it works, and is merely slow.
+    is_straggler: bool = False
 
 
 @dataclass(frozen=True)
@@ -89,7 +92,7 @@ def after_failure(
 
 def after_step(history: History, step: int) -> History:
     """A suspicion is proven once the run has got far enough without that place."""
-    exclusions = [replace(e, proven_at=None) if e.proven_at and step >= e.proven_at else e for e in history.exclusions]
+    exclusions = [replace(e, proven_at=None) if e.proven_at and step > e.proven_at else e for e in history.exclusions]
     return replace(history, exclusions=tuple(exclusions))
 
 
@@ -100,11 +103,13 @@ def after_straggler(history: History, rank: int, place: Place, text: str, can_do
         return _acquit(history, signature)
     if signature in history.acquitted or not can_do_without(history.places | {place}):
         return history
-    return replace(history, exclusions=(*history.exclusions, Exclusion(place, text, signature)))
+    return replace(history, exclusions=(*history.exclusions, Exclusion(place, text, signature, is_straggler=True)))
 
 
 def without_suspicions(history: History) -> History:
-    return replace(history, exclusions=tuple(e for e in history.exclusions if e.proven_at is None))
+    """What remains when no spare comes. A slow device is better than none too."""
+    needed = tuple(e for e in history.exclusions if e.proven_at is None and not e.is_straggler)
+    return replace(history, exclusions=needed)
 
 
 def _is_waiting_for_devices(history: History, setback: Setback) -> bool:
@@ -152,7 +157,7 @@ def _suspect(history: History, can_do_without: CanDoWithout) -> History:
     proven_at = max(failure.step, before[-1].failure.step if _is_back_to_back(before[-1], latest) else 0, 1)
     if not codes_in(failure.text):
         # It may be a mistake that strikes after so many steps, wherever the rank is.
-        proven_at += 2 * ((latest.reached or 0) - (latest.resumed_from or 0))
+        proven_at += 2 * max((latest.reached or 0) - (latest.resumed_from or 0), 0)
     reason = f"It failed there twice. {failure.headline}"
     return replace(history, exclusions=(*history.exclusions, Exclusion(place, reason, failure.signature, proven_at)))
 
@@ -211,6 +216,8 @@ def _failures_since_progress(setbacks: tuple[Setback, ...]) -> int:
     count, latest_start, furthest = 0, 0, 0
     for setback in setbacks:
         start, reached = setback.resumed_from or 0, setback.reached or 0
-        count = 1 if start > latest_start or reached > furthest else count + 1
+        # A mistake that strikes in the second step of every attempt would otherwise be retried once for each step.
+        is_brief = setback.failure.cause in ("error", "memory") and setback.failure.step - start <= _BRIEF_STEPS
+        count = 1 if (start > latest_start or reached > furthest) and not is_brief else count + 1
         latest_start, furthest = max(latest_start, start), max(furthest, reached)
     return count

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections import defaultdict, deque
 from dataclasses import dataclass
@@ -52,6 +53,7 @@ class Snapshots:
         self._storing: _Storing | None = None
         # The last one that was written whole, whose commit may still be under way.
         self._stored: SavedState | None = None
+        self._kept_saves: set[int] = set()
         self._request = 0
         self._answers: dict[str, list[Segment]] = {}
         self._is_tidy = True
@@ -65,6 +67,9 @@ class Snapshots:
     def note(self, state: SavedState) -> None:
         self._taken.append(state)
 
+    def note_kept_save(self, step: int) -> None:
+        self._kept_saves.add(step)
+
     def secure(self, drop_others: bool = True) -> None:
         """While no rank runs: find the newest whole snapshot that no checkpoint outdates, and begin to store it.
 
@@ -74,7 +79,9 @@ class Snapshots:
         states = [*([self._inherited.state] if self._inherited else []), *self._taken]
         # One that has been stored meanwhile is still quicker to read from memory.
         latest = self._store.latest or 0
-        states = [state for state in states if state.step >= latest]
+        # A pinned or best checkpoint that was cut short must be saved again, so the run goes on from before it.
+        self._kept_saves = {step for step in self._kept_saves if step > latest}
+        states = [state for state in states if latest <= state.step < min(self._kept_saves, default=math.inf)]
         held = self._list_segments() if states else {}
         newest = next(filter(None, (_whole(state, held) for state in reversed(states))), None)
         if newest and newest.state.step > latest and not self._storing and newest.state is not self._stored:
@@ -107,6 +114,7 @@ class Snapshots:
         """None may be resumed from, as after a spike."""
         self._inherited = None
         self._taken.clear()
+        self._kept_saves.clear()
 
     def await_stored(self) -> None:
         deadline = time.monotonic() + self._options.stop_timeout_s

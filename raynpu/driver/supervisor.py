@@ -219,8 +219,11 @@ class Supervisor:
         except InputError as error:
             raise RunFailed(f"{error} {self._way_back()}") from None
         self._start = choose_start(store.held, self._recorder, self._spike, self._options.spike_guard.skip)
-        rules.check_start(store.held, self._start.checkpoints, str(self._recorder.run.location))
+        # The commit of a snapshot may change the store from here on.
+        held = copy.deepcopy(store.held)
         self._snapshots.secure()
+        if self._snapshots.step is None:
+            rules.check_start(held, self._start.checkpoints, str(self._recorder.run.location))
 
     def _job(self) -> Job:
         plan, ranks, pair_check = self._plan, self._heard.ranks, None
@@ -309,6 +312,8 @@ class Supervisor:
         else:
             self._recorder.run.event("snapshot_taken", step=state.step, held_s=copied.held_s)
             self._committer.expect(state)
+            if copied.is_kept:
+                self._snapshots.note_kept_save(state.step)
 
     def _announce(self) -> None:
         """The records open only once the ranks have built their engines, which can still refuse the config."""

@@ -121,9 +121,10 @@ class SegmentClient:
 
     def read_into(self, segment: Segment, start: int, target: memoryview) -> int:
         response = self._request("GET", segment, {"Range": f"bytes={start}-{start + len(target) - 1}"})
-        if (count := response.readinto(target)) != len(target):
+        if response.readinto(target) != len(target):
             self.close()
-        return count
+            raise OSError(f"node {self._holder.node} broke off while it sent a snapshot")
+        return len(target)
 
     def close(self) -> None:
         self._connection.close()

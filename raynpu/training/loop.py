@@ -106,17 +106,18 @@ class Trainer:
 
     def _close_step(self, stop: bool, save: bool, snapshot: bool = False) -> bool:
         """Evaluate and save where due. Returns whether the run stops short of its end."""
-        metrics = None
+        metrics, is_best = None, False
         if self._evaluation_is_due() and not stop:
             with self.meter.timing("evaluation"), self.average.applied():
                 metrics = evaluate(self.task, self.engine, self.channel, self.run_folder, self.progress.step)
-            save |= self._is_best(metrics) and self.task._saves_best
+            is_best = self._is_best(metrics)
+            save |= is_best and self.task._saves_best
             stop = metrics is None
             self.meter.report(metrics)
         if save or stop or self.progress.step == self.arguments.steps:
             self.channel.mark("saving", slow=True)
             with self.meter.timing("checkpoints"):
-                self.saver.save(self.progress, metrics)
+                self.saver.save(self.progress, metrics, is_best)
         elif snapshot:
             self.channel.mark("snapshot")
             with self.meter.timing("checkpoints"):

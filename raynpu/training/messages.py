@@ -275,6 +275,8 @@ class StateCopied(Message):
     progress: Progress
     metrics: Metrics | None
     held_s: float
+    # Whether it is pinned or the best, so that no later state can stand in for it.
+    is_kept: bool = False
 
 
 class ShardWritten(Message):

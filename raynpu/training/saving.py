@@ -30,7 +30,7 @@ class Saver:
         self._engine, self._average, self._run, self._tag = engine, average, run, arguments.tag
         self._own_index: Index | None = None
         self._saved_at = time.monotonic()
-        self._writer = ShardWriter()
+        self._writer, self._last_save_is_kept = ShardWriter(), False
         worker.cleanup.callback(self._writer.close)
         self._snapshots: SnapshotWriter | None = None
         if arguments.snapshots:
@@ -46,10 +46,13 @@ class Saver:
         return self._world.rank == 0 and minutes is not None and time.monotonic() - self._saved_at > 60 * minutes
 
     def objects_to_snapshot(self, step: int) -> bool:
-        return self._snapshots is None or self._snapshots.objects(step)
+        # Should a save that is to be kept fail, the run needs the snapshot from before it.
+        is_awaited = self._last_save_is_kept and self._writer.is_writing
+        return self._snapshots is None or is_awaited or self._snapshots.objects(step)
 
-    def save(self, progress: Progress, metrics: dict[str, float] | None) -> None:
+    def save(self, progress: Progress, metrics: dict[str, float] | None, is_best: bool) -> None:
         started, step = time.monotonic(), progress.step
+        self._last_save_is_kept = is_best or step in self._config.checkpoint.at
         target = checkpoint_folder(self._run, step) / shard_name(self._world.rank, self._tag)
         self._writer.save(self._share(), target, partial(self._report_shard, step))
         if not self._config.checkpoint.background:
@@ -86,7 +89,8 @@ class Saver:
         self, to: Literal["storage", "memory"], progress: Progress, metrics: dict[str, float] | None, held_s: float
     ) -> None:
         if self._world.rank == 0:
-            self._channel.send(StateCopied(to=to, progress=progress, metrics=metrics, held_s=held_s))
+            is_kept = to == "storage" and self._last_save_is_kept
+            self._channel.send(StateCopied(to=to, progress=progress, metrics=metrics, held_s=held_s, is_kept=is_kept))
 
     def _report_shard(self, step: int, written: ShardFile | OSError) -> None:
         if isinstance(written, OSError):

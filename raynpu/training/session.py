@@ -57,7 +57,7 @@ def train(worker: Worker) -> dict[str, Any]:
     worker.channel.mark("restore", slow=True)
     resumed = _resume_from_memory(worker, engine, average, arguments.snapshots)
     resumed = resumed or _resume(worker, engine, average, run, arguments.checkpoints)
-    if resumed is None and arguments.checkpoints:
+    if resumed is None and (arguments.checkpoints or (arguments.snapshots and arguments.snapshots.resume)):
         return {"outcome": "damaged"}
     if resumed is None:
         _load_weights(engine, task, initial, **arguments.init_from or {})

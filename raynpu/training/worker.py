@@ -162,7 +162,7 @@ class Worker:
             accelerator = self._open_when_free(kind)
         except DeviceFault as fault:
             raise DeviceFault("\n".join([str(fault), *problems]), fault.suspects) from None
-        self.channel.mark("start-up", slow=True)
+        self.channel.mark("preparing data", slow=True)
         for problem in problems:
             self.channel.warn(f"{self.info.node}: {problem}")
         return accelerator

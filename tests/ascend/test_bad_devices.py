@@ -85,6 +85,13 @@ def test_a_chip_that_fails_its_check_never_trains(train, machine, undisturbed, f
     assert largest_difference(run.tensors(), undisturbed.tensors()) == 0
 
 
+def test_a_check_that_every_device_fails_excludes_none(train, machine):
+    spoil(machine, "WRONG", "0,1,2,3")
+    with pytest.raises(RunFailed, match="known product wrong"):
+        train(*BASE, workers=2)
+    assert not train.run().events("excluded")
+
+
 @pytest.mark.thorough
 def test_a_run_that_takes_every_device_goes_on_with_fewer(train, machine):
     spoil(machine, "CORRUPT", 2)
