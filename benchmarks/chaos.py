@@ -50,9 +50,15 @@ FULL = {
     "kill_driver": 2,
 }
 SNAPSHOT_EVERY = 4
+TASKS = {
+    "lm": {
+        "model.config": {"hidden_size": 128, "num_hidden_layers": 2, "hidden_dropout": 0.1},
+        "data": {"train": "builtin://python-docs", "seq_len": 16},
+    },
+    # Its restarts import no transformers, which is most of the time that the language model's faults take.
+    "toy": {"task": "tests.toy:ToyTask", "model": {"width": 4096, "dropout": 0.1}, "data.step_s": 0.02},
+}
 RECIPE = {
-    "model.config": {"hidden_size": 128, "num_hidden_layers": 2, "hidden_dropout": 0.1},
-    "data": {"train": "builtin://python-docs", "seq_len": 16},
     "train.batch_size": 4,
     "schedule.name": "constant",
     "eval.enabled": False,
@@ -64,10 +70,10 @@ RECIPE = {
 
 
 class Chaos(ExitStack):
-    def __init__(self, folder, seed, engine):
+    def __init__(self, folder, seed, engine, task):
         super().__init__()
         self.folder, self.random, self.run = folder, random.Random(seed), Run(folder / "chaos")
-        self.recipe = overrides(RECIPE, {"run.storage": str(folder), "engine.name": engine})
+        self.recipe = overrides(TASKS[task], RECIPE, {"run.storage": str(folder), "engine.name": engine})
         self.lost_with_a_node, self.folders = [], set()
 
     def start(self):
@@ -225,10 +231,12 @@ def main():
     parser.add_argument("--short", action="store_true", help="seven faults instead of a hundred")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--engine", choices=["ddp", "deepspeed"], default="ddp")
+    parser.add_argument("--task", choices=TASKS, default="lm")
     options = parser.parse_args()
     faults = list(SHORT) if options.short else [fault for fault, count in FULL.items() for _ in range(count)]
     random.Random(options.seed).shuffle(faults)
-    with tempfile.TemporaryDirectory() as folder, Chaos(Path(folder), options.seed, options.engine) as chaos:
+    settings = options.seed, options.engine, options.task
+    with tempfile.TemporaryDirectory() as folder, Chaos(Path(folder), *settings) as chaos:
         try:
             chaos.start()
             for fault in faults:
