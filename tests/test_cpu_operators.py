@@ -1,5 +1,7 @@
 """The forms that operators take on a CPU, against torch's own."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from hypothesis import given
@@ -74,7 +76,8 @@ def test_adamw_with_the_channels_last_gives_torchs_weights_and_state():
     torch.manual_seed(0)
     config, theirs = load_config(["optimizer.lr=0.1"]).optimizer, torch.nn.Parameter(torch.randn(5, 4, 3, 2))
     ours = torch.nn.Parameter(theirs.detach().contiguous(memory_format=torch.channels_last))
-    optimizer = Optimizer(config, {"kernel": ours}, {"kernel": Role(1, False)}, None, "fp32")
+    world = SimpleNamespace(accelerator=SimpleNamespace(kind="cpu"))
+    optimizer = Optimizer(config, {"kernel": ours}, {"kernel": Role(1, False)}, world, "fp32")
     reference = torch.optim.AdamW([theirs], config.lr, config.betas, config.eps, config.weight_decay)
     for target in torch.randn(3, *theirs.shape):
         ((ours - target).square().sum() + (theirs - target).square().sum()).backward()

@@ -107,7 +107,7 @@ def provide_tracking(request):
 
 
 def provide_recovery(request):
-    request.getfixturevalue("train")(TINY_LM).folder.rename("RUN")
+    Path("RUN").symlink_to(request.getfixturevalue("train")(TINY_LM).folder)
 
 
 PROVIDERS = {
@@ -134,7 +134,7 @@ def test_a_pages_commands_succeed(page, desk, request, monkeypatch, capsys):
         status, printed = run_as_typed([*words, *added_to(words, page)], monkeypatch), capsys.readouterr()
         assert status == 0 and printed.out, f"{command}\n{printed.err}"
         # RUN stands for the run that was trained last.
-        if checkpoint := re.search(r"^Checkpoint +(.*)", printed.out, re.MULTILINE):
+        if checkpoint := re.search(r"^Checkpoint +(/.*)", printed.out, re.MULTILINE):
             Path("RUN").unlink(missing_ok=True)
             Path("RUN").symlink_to(Path(checkpoint[1]).parents[1])
 

@@ -163,7 +163,8 @@ class Committer:
         text = f"The checkpoint of step {step} was not saved: {error}. Earlier ones are untouched."
         self._recorder.warn("checkpoint_failed", text, step=step)
         self._failed_saves += 1
-        if self._failed_saves >= (limit := self._plan.config.recovery.max_failed_saves):
+        # Saves that were already under way fail too, after the one that reached the limit.
+        if self._failed_saves == (limit := self._plan.config.recovery.max_failed_saves):
             self.verdict = (
                 f"The checkpoint of step {step} could not be saved ({error}), and that makes "
                 f"recovery.max_failed_saves={limit} in a row."
