@@ -54,8 +54,9 @@ def rank_infos(workers: list[Placed], device: str) -> list[RankInfo]:
 
 
 def node_name(host_name: str, node_id: str) -> str:
-    """Several Ray nodes can share a host name."""
-    return f"{host_name}/{node_id[:8]}"
+    """Several Ray nodes can share a host name. The ids from Ray's `fake_multinode` provider differ only at the end."""
+    short_id = node_id[-8:] if node_id.startswith("ffffffff") else node_id[:8]
+    return f"{host_name}/{short_id}"
 
 
 def check_tensor_groups(ranks: list[RankInfo], degree: int) -> None:
