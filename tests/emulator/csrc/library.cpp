@@ -33,6 +33,7 @@ TORCH_LIBRARY(emulated_npu, library) {
   library.def("host_alias", &host_alias);
   library.def("peek_device_count", []() -> int64_t { return peek_device_count(); });
   library.def("set_global_rank", [](int64_t rank) { global_rank = rank; });
+  library.def("default_generator", [](int64_t index) -> at::Generator { return default_generator(index); });
   library.def("seed_all_devices", [](int64_t seed) {
     for (int index = 0; index < kMaxDevices; ++index) {
       at::Generator(default_generator(index)).set_current_seed(seed);

@@ -31,6 +31,6 @@ __all__ = [
 torch.utils.rename_privateuse1_backend("npu")
 torch._register_device_module("npu", npu)
 torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
-torch.distributed.Backend.register_backend("hccl", _hccl.HcclBackend, devices=["npu"])
+torch.distributed.Backend.register_backend("hccl", _hccl.create, devices=["npu"])
 torch._TorchCompileInductorWrapper.__call__ = dynamo.inductor
 torch._fused_adam_ = _faults.fused_adam_on_cpu

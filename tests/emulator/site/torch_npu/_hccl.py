@@ -40,15 +40,7 @@ class _Transfer(c10d.Work):
         return self._gloo_work is None
 
 
-class HcclBackend(c10d.Backend):
-    # Torch looks these up on the subclass, and recurses without end if it finds its own properties.
-    supports_coalescing = False
-    supports_reconfigure = False
-    supports_shrinking = False
-    supports_splitting = False
-    supports_time_estimate = False
-    supports_window = False
-
+class _Collectives:
     def __init__(self, store, rank, size, timeout):
         super().__init__(rank, size)
         self._gloo = c10d.ProcessGroupGloo(store, rank, size, timeout)
@@ -111,7 +103,7 @@ class HcclBackend(c10d.Backend):
     def all_gather_single(self, whole, share, opts):
         self._check_share(share, whole)
         host_whole, host_share = _on_host([whole, share])
-        self._gloo.all_gather_single(host_whole.view(-1), host_share.view(-1), opts).wait()
+        self._gloo.allgather([list(host_whole.view(self.size(), -1))], [host_share.view(-1)], opts).wait()
         return self._finished([whole])
 
     def gather(self, output_lists, inputs, opts):
@@ -179,3 +171,31 @@ class HcclBackend(c10d.Backend):
         future = torch.futures.Future()
         future.set_result(results)
         return c10d._create_work_from_future(future)
+
+
+class HcclBackend(_Collectives, c10d.Backend):
+    # Torch looks these up on the subclass, and recurses without end if it finds its own properties.
+    supports_coalescing = False
+    supports_reconfigure = False
+    supports_shrinking = False
+    supports_splitting = False
+    supports_time_estimate = False
+    supports_window = False
+
+
+class HcclGroup(_Collectives, dist.ProcessGroup):
+    """For torch 2.11, where Python can subclass only the group. It has the collectives that DDP and FSDP use."""
+
+    _allgather_base = _Collectives.all_gather_single
+    _reduce_scatter_base = _Collectives.reduce_scatter_single
+
+    def __init__(self, store, rank, size, timeout):
+        super().__init__(store, rank, size, timeout)
+        # A group keeps its name and its device types in a backend.
+        self._register_backend(torch.device("npu"), self.BackendType.CUSTOM, self._gloo)
+        self._set_default_backend(self.BackendType.CUSTOM)
+
+
+def create(store, rank, size, timeout):
+    kind = HcclBackend if hasattr(c10d.Backend, "all_gather_single") else HcclGroup
+    return kind(store, rank, size, timeout)

@@ -3,6 +3,7 @@
 # ruff: noqa: F401
 import torch
 
+from .._native import default_generator
 from .memory import (
     empty_cache,
     max_memory_allocated,
@@ -53,7 +54,7 @@ def __getattr__(name):
         # Activation checkpointing replays the device's random numbers only if this is true.
         return is_initialized()
     if name == "default_generators":
-        return tuple(torch._C._accelerator_getDefaultGenerator(index) for index in range(device_count()))
+        return tuple(default_generator(index) for index in range(device_count()))
     if name in _TENSOR_TYPES:
         return lambda *data: getattr(torch, name)(*data).to("npu")
     raise AttributeError(f"module 'torch_npu.npu' has no attribute '{name}'")

@@ -2,12 +2,12 @@
 
 import torch
 
-from .._native import seed_all_devices
+from .._native import default_generator, seed_all_devices
 from .utils import _checked_index, device_count
 
 
 def _generator(device=None):
-    return torch._C._accelerator_getDefaultGenerator(_checked_index(device))
+    return default_generator(_checked_index(device))
 
 
 def get_rng_state(device="npu"):
