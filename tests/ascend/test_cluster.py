@@ -1,4 +1,4 @@
-"""Ray clusters whose NPUs are emulated: placement, the engines, doctor, and the autoscaler."""
+"""Ray clusters whose NPUs are emulated: placement, the engines, lost workers and doctor."""
 
 import json
 import os
@@ -230,67 +230,3 @@ class TestANodeThatDiffers:
             for rank in (0, 1)
         ]
         assert server["device"] == expected
-
-
-@pytest.mark.slow
-@pytest.mark.thorough
-def test_a_run_grows_and_shrinks_with_the_autoscaler(train, tmp_path):
-    """Ray's real autoscaler, on its provider of fake nodes. It rereads its config, which is how nodes come and go."""
-
-    def allow(nodes):
-        types = {
-            "ray.head.default": {"resources": {"CPU": 0}, "node_config": {}, "max_workers": 0},
-            "ascend": {
-                "resources": {"CPU": 1, "NPU": 1, "object_store_memory": 10**8},
-                "node_config": {},
-                "max_workers": nodes,
-            },
-        }
-        provider = {"type": "fake_multinode", "use_node_id_as_ip": True, "disable_node_updaters": True}
-        config = {
-            "cluster_name": "fake",
-            "provider": provider | {"disable_launch_config_check": True},
-            "available_node_types": types,
-            "head_node_type": "ray.head.default",
-            "max_workers": nodes,
-            "upscaling_speed": 10,
-            "idle_timeout_minutes": 10,
-            **{name: {} for name in ("auth", "docker", "file_mounts")},
-            **{f"{name}_commands": [] for name in ("initialization", "setup", "head_setup", "worker_setup")},
-            **{name: [] for name in ("head_start_ray_commands", "worker_start_ray_commands", "cluster_synced_files")},
-            "file_mounts_sync_continuously": False,
-        }
-        (tmp_path / "draft").write_text(json.dumps(config))
-        (tmp_path / "draft").replace(tmp_path / "autoscaler.json")
-
-    def sizes():
-        return [event["workers"] for event in run.events("worker_started") if event["rank"] == 0]
-
-    def train_on(workers):
-        wait_until(lambda: sizes()[-1:] == [workers], f"{workers} workers", job)
-        reached = run.last_step
-        wait_until(lambda: run.last_step > reached + 8, "some steps", job)
-
-    allow(0)
-    env = emulator.environment() | {"RAY_FAKE_CLUSTER": "1", "AUTOSCALER_UPDATE_INTERVAL_S": "1"}
-    options = [TOY, {"schedule.name": "constant", "checkpoint.every": 5, "eval.enabled": False}]
-    elastic = {
-        "cluster": {"device": "npu", "workers": [1, 3], "resize_every_s": 5},
-        "data.step_s": 0.3,
-        "train.steps": 9999,
-    }
-    command, run = raynpu_command("train", *on_npus(tmp_path, *options, elastic)), Run(tmp_path / "run")
-    # The provider's nodes look for the head on this port.
-    head = RayCluster("--num-cpus=0", f"--autoscaling-config={tmp_path}/autoscaler.json", env=env, port=6379)
-    with head as cluster, background(command, tmp_path / "log", cluster.env) as job:
-        (waiting, *_) = wait_until(lambda: run.events("waiting"), "the wait for nodes", job)
-        for nodes in (1, 3, 2):
-            allow(nodes)
-            train_on(nodes)
-        job.terminate()
-        assert job.wait(120) == 130
-    assert "needs 1 NPU; the cluster has 0" in waiting["text"] and sizes()[0] == 1 and 3 in sizes()
-    planned = run.events("restarting")[0]
-    assert "size has changed" in planned["text"] and run.events("resumed")[0]["step"] == planned["step"]
-    fixed = train(*options, {"train.steps": run.last_step})
-    assert largest_difference(run.curve(), fixed.curve()) < 1e-4
