@@ -117,8 +117,8 @@ class Node:
     def _kill_ranks(self) -> None:
         ranks, deadline = self._ranks(), time.monotonic() + _STACK_WAIT_S
         for rank in ranks:
-            rank.ask_for_stack()
-        while time.monotonic() < deadline and not all(rank.has_written_stack or rank.has_ended for rank in ranks):
+            rank.end_with_stack()
+        while time.monotonic() < deadline and not all(rank.has_ended for rank in ranks):
             time.sleep(0.005)
         for rank in ranks:
             rank.kill()

@@ -65,13 +65,8 @@ class RankProcess:
     def has_ended(self) -> bool:
         return os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
 
-    @property
-    def has_written_stack(self) -> bool:
-        """The main thread's comes last, and begins in the node's code."""
-        return b" in serve" in os.pread(self._stacks.fileno(), 1 << 20, 0)
-
-    def ask_for_stack(self) -> None:
-        """This works even if the process is stopped or holds the GIL."""
+    def end_with_stack(self) -> None:
+        """The process writes its stack and dies, even if it is stopped or holds the GIL."""
         self._was_killed = not self.has_ended
         # After a plain `kill`, any thread of a stopped process may take the signal while the main one runs on.
         # By number, since glibc names tgkill only from 2.30.
@@ -99,7 +94,8 @@ class RankProcess:
         if numpy_random := sys.modules.get("numpy.random"):
             numpy_random.seed()
         faulthandler.enable()
-        faulthandler.register(signal.SIGUSR1, self._stacks)
+        # Chained to the default action, so that a frozen rank which is woken for its stack does not train on.
+        faulthandler.register(signal.SIGUSR1, self._stacks, chain=True)
         channel = DriverChannel(connection, os._exit, self._step)
         for number in stop_signals():
             signal.signal(number, lambda *_: setattr(channel, "stop_requested", True))
