@@ -1,6 +1,7 @@
 """MLflow, as a SQLite store and as a real server; S3; and the run folder's own files."""
 
 import json
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import mlflow
@@ -36,7 +37,7 @@ class TestSqlite:
         train.storage = storage
         return train
 
-    def test_a_run_holds_its_config_metrics_checkpoints_and_model(self, train, storage):
+    def test_a_run_holds_its_config_metrics_checkpoints_and_model(self, train, storage, tmp_path):
         run = train(TINY_LM, TRACKED, "checkpoint.every=2", "eval.every=2", "profile.steps=[2,3]", name="lm", workers=2)
         assert (storage / "mlflow.db").exists()
         mlflow.set_tracking_uri(run.returned.mlflow_uri)
@@ -52,7 +53,9 @@ class TestSqlite:
         checkpoint = models["checkpoint-00000002"]
         assert (checkpoint.tags["step"], checkpoint.tags["address"]) == ("2", str(run.checkpoint(2)))
         assert {point.key: point.value for point in checkpoint.metrics}["val/loss"] == run.curve("val/loss")[2]
-        served = mlflow.pyfunc.load_model(tags["raynpu.model"])
+        # Under Python 3.14, MLflow cuts the path of a model that it loads in place at ? or #.
+        copy_to = str(tmp_path) if sys.version_info >= (3, 14) else None
+        served = mlflow.pyfunc.load_model(tags["raynpu.model"], dst_path=copy_to)
         weights = {name: value.detach() for name, value in served.get_raw_model().named_parameters()}
         assert largest_difference(weights, run.weights()) == 0 and len(served.predict(["The", "A"])) == 2
         trace = mlflow.artifacts.load_dict(f"runs:/{run_id}/profile/rank0-step2/rank0-step2.trace.json")
