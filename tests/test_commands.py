@@ -41,6 +41,7 @@ def test_help_and_a_wrong_key_import_neither_torch_nor_ray():
     assert "Error: Unknown key train.stpes. Did you mean train.steps?" in done.stderr
 
 
+@pytest.mark.thorough
 def test_plan_describes_the_shakespeare_recipe(shared_data, tmp_path):
     text = f"data.train={shared_data / 'text/tinyshakespeare/input.txt'}"
     done = run_raynpu("plan", ROOT / "configs/pretrain/shakespeare.yaml", text, "cluster.workers=5", "--json")
@@ -71,7 +72,7 @@ def test_storage_inside_a_jobs_upload_is_refused(tmp_path):
     assert done.returncode == 2 and "upload folder" in done.stderr and not list(upload.iterdir())
 
 
-@pytest.mark.parametrize("launcher", ["torchrun", "slurm"])
+@pytest.mark.parametrize("launcher", ["torchrun", pytest.param("slurm", marks=pytest.mark.thorough)])
 def test_ranks_started_by_a_launcher_join(train, tmp_path, launcher):
     arguments = ["train", *local(tmp_path, TOY), "--json"]
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -131,6 +132,7 @@ def test_signals_save_a_live_job_is_not_joined_and_a_killed_one_resumes(train, t
     assert largest_difference(run.tensors(), train(*options, name="whole", workers=2).tensors()) == 0
 
 
+@pytest.mark.thorough
 def test_after_an_interrupt_the_same_process_trains_again(tmp_path):
     """This is what a notebook's kernel goes through."""
     script = """

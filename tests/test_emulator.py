@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests import emulator
 
 REPOSITORY = Path(__file__).parent.parent
@@ -28,6 +30,7 @@ def run_together(*commands, **machine) -> list[str]:
     return [output.splitlines()[-1] for output in outputs]
 
 
+@pytest.mark.thorough
 def test_device_operators_and_profiler(tmp_path):
     assert run_together(["-m", "tests.emulator.checks.one_process", tmp_path]) == ["all passed"]
 

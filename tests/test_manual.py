@@ -125,6 +125,7 @@ def run_as_typed(words, monkeypatch):
     return ending.value.code
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("page", [p for p in PAGES if commands_of(p) and p.stem != "sweeps"], ids=lambda p: p.stem)
 def test_a_pages_commands_succeed(page, desk, request, monkeypatch, capsys):
     PROVIDERS.get(page.stem, bool)(request)

@@ -35,7 +35,13 @@ def test_any_engine_resumes_any_other_on_another_worker_count(train, uninterrupt
 
 
 @pytest.mark.parametrize(
-    ("engine", "workers"), [("ddp", 2), ("ddp", 3), ("zero1", 3), ("zero2", 3), ("zero3", 3), ("fsdp", 3)]
+    ("engine", "workers"),
+    [
+        ("ddp", 2),
+        ("zero2", 3),
+        ("fsdp", 3),
+        *(pytest.param(engine, 3, marks=pytest.mark.thorough) for engine in ("ddp", "zero1", "zero3")),
+    ],
 )
 def test_seven_steps_a_stop_and_thirteen_more_equal_twenty(train, tmp_path, engine, workers):
     text = tmp_path / "short.txt"

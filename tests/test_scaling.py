@@ -114,6 +114,7 @@ def whole(module_train):
     }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("saving", "resuming", "workers"),
     [
@@ -141,6 +142,7 @@ def test_every_degree_evaluates_alike(train, whole, degree, workers):
     assert scored["val/loss"] == pytest.approx(expected["val/loss"], abs=1e-5)
 
 
+@pytest.mark.thorough
 def test_tensor_parallelism_resumes_bit_for_bit_in_bf16_with_dropout(train):
     options = [*lm("gpt_neox"), fsdp(tensor_parallel=2, precision="bf16"), "model.config.hidden_dropout=0.1"]
     uninterrupted = train(*options, name="whole", workers=4)

@@ -269,6 +269,7 @@ def test_an_import_that_hangs(node):
     assert node.problem(quick=False, import_timeout_s=0.5).startswith("fail torch_npu import: no answer in 0.5 s")
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 def test_the_real_wheel_without_cann(bare_node, real_torch_npu):
     env = os.environ | {"PYTHONPATH": str(real_torch_npu)}

@@ -106,6 +106,7 @@ def test_fp16_under_zero_follows_the_same_loss_scale_as_ddp(train, tmp_path):
     assert largest_difference(run.curve(), on_cpu.curve()) < 5e-3
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("override", "mask", "said"),
     [

@@ -36,6 +36,7 @@ def test_pythia_scores_wikitext_as_with_transformers_alone(train, shared_data, p
     )
 
 
+@pytest.mark.thorough
 def test_pythia_gets_57_of_lambada_right(train, shared_data, pythia_14m):
     passages = {"data.val": str(shared_data / "text/lambada/lambada_test_first500.jsonl")}
     metrics = train.evaluate(pythia_14m, passages, "eval.benchmark=lambada", workers=2).metrics

@@ -98,6 +98,7 @@ def test_a_run_starts_from_the_weights_of_a_source(trained, train, engine):
     assert largest_difference(run.weights(), trained.weights()) == 0
 
 
+@pytest.mark.thorough
 def test_pythia_is_trained_on(train, pythia_14m):
     options = {"data": {"train": "builtin://python-docs", "seq_len": 64}, "train": {"steps": 1, "batch_size": 4}}
     run = train(options, f"train.init_from={pythia_14m}", "eval.enabled=false", "optimizer.lr=1e-5")

@@ -71,6 +71,7 @@ def test_a_frozen_encoder_norm_and_a_head_rate(train, engine):
     assert not faster["encoder.model.bn1.running_mean"].any() and (faster["encoder.model.bn1.weight"] == 1).all()
 
 
+@pytest.mark.thorough
 def test_a_killed_run_resumes_bit_for_bit(train):
     busy = {"data.augment": {"color_jitter": 0.4, "blur": 0.5}, "model.aux_weight": 0.4, "checkpoint.every": 4}
     options = [SMALL, busy, {"train": {"steps": 24, "ema_decay": 0.9, "loader_workers": 1}}]
@@ -84,6 +85,7 @@ def test_a_killed_run_resumes_bit_for_bit(train):
     assert largest_difference(run.tensors(), train(*options, name="whole", workers=2).tensors()) == 0
 
 
+@pytest.mark.thorough
 class TestOnCamvid:
     @pytest.fixture(scope="class")
     @classmethod
@@ -122,6 +124,7 @@ class TestOnCamvid:
         assert "val/iou/3" in client.get_run(run_id).data.metrics
 
 
+@pytest.mark.thorough
 def test_zero_3_scores_images_of_different_sizes_by_windows_and_the_best_is_saved(train, tmp_path):
     generator = np.random.default_rng(0)
     for folder in ("images", "masks"):
