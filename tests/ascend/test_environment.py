@@ -123,8 +123,8 @@ def test_a_value_that_hccl_would_refuse(name, value):
     ("env", "folder"),
     [
         ({}, "/home/ada/ascend/log"),
-        ({"ASCEND_WORK_PATH": "/work"}, "/work/log"),
-        ({"ASCEND_WORK_PATH": "/work", "ASCEND_PROCESS_LOG_PATH": "/logs"}, "/logs"),
+        ({"ASCEND_WORK_PATH": "/scratch"}, "/scratch/log"),
+        ({"ASCEND_WORK_PATH": "/scratch", "ASCEND_PROCESS_LOG_PATH": "/logs"}, "/logs"),
     ],
 )
 def test_where_cann_writes_a_process_log(monkeypatch, env, folder):
