@@ -61,8 +61,14 @@ class Batches(Dataset[list[MicroBatch]]):
 def prefetch(batches: Batches, indices: Iterable[int], processes: int) -> Generator[list[MicroBatch], None, None]:
     if processes:
         # Python 3.14 would pickle the task instead, which one from a notebook does not survive.
-        options: dict[str, Any] = {"num_workers": processes, "multiprocessing_context": "fork"}
-        yield from DataLoader(batches, batch_size=None, sampler=indices, collate_fn=_as_it_is, **options)
+        yield from DataLoader(
+            batches,
+            batch_size=None,
+            sampler=indices,
+            num_workers=processes,
+            collate_fn=_as_it_is,
+            multiprocessing_context="fork",
+        )
         return
     with ThreadPoolExecutor(1, thread_name_prefix="raynpu-loader") as thread:
         ahead: deque[Future[list[MicroBatch]]] = deque()
