@@ -21,8 +21,8 @@ import psutil
 from tokenizers import normalizers
 
 from benchmarks.contest import data_folder
-from raynpu.tasks.lm import megatron
-from raynpu.tasks.lm.tokenizer import load_tokenizer
+from raynpu.data.text import megatron
+from raynpu.data.text.tokenizer import load_tokenizer
 from tests.runs import TINY_LM, Run, descendants, overrides, raynpu_command, run_raynpu
 
 LIBRARY_BATCH = 1000

@@ -7,7 +7,7 @@ import struct
 import torch
 import xxhash
 
-from raynpu.distributed.pieces import Piece
+from raynpu.distributed.tensor_shard import TensorShard
 
 RANKS, ON_A_NODE, MEASURED_RANK = 1024, 8, 517
 WIDTH, INNER, LAYERS, VOCABULARY = 4096, 11008, 32, 32000
@@ -48,7 +48,8 @@ def spans_of(rank):
 
 def pieces_of(rank, device):
     return [
-        Piece(name, shape, torch.ones(n, device=device), start, "sharded") for name, shape, start, n in spans_of(rank)
+        TensorShard(name, shape, torch.ones(n, device=device), start, "sharded")
+        for name, shape, start, n in spans_of(rank)
     ]
 
 

@@ -14,7 +14,7 @@ LINES = 1_000_000
 TIMED = """
 import sys, time
 import mlflow.store.tracking.sqlalchemy_store, raynpu.tracking.mlflow_mirror
-from raynpu.driver.sync import sync_run
+from raynpu.commands.sync import sync_run
 started = time.process_time()
 sync_run(sys.argv[1], [])
 print(time.process_time() - started)

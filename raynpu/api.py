@@ -17,7 +17,7 @@ from raynpu.config.loading import load_config
 from raynpu.config.schema import Config
 from raynpu.driver import remote
 from raynpu.driver.result import Result
-from raynpu.tasks import cell, section_types
+from raynpu.tasks import section_types
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -85,7 +85,7 @@ def run_sweeping(
 ) -> list[dict[str, Any]]:
     layers, common = _named(layers, [], "sweep")
     with without_torch_npu():
-        from raynpu.driver.sweep import run_sweep, settings_of
+        from raynpu.commands.sweep import run_sweep, settings_of
 
         return run_sweep(layers, training_config, settings_of(space, samples, common.run.seed), parallel, stop_early)
 
@@ -133,12 +133,6 @@ def _named(
     layers: list[Layer], defaults: list[Layer], prefix: str = "", partial: bool = False
 ) -> tuple[list[Layer], Config[Any, Any]]:
     """The layers with a generated `run.name` if they have none, and the sections that every task has."""
-    layers = [
-        {**layer, "task": cell.name_of(layer["task"])}
-        if isinstance(layer, Mapping) and isinstance(layer.get("task"), type)
-        else layer
-        for layer in layers
-    ]
     common = load_config(layers, defaults=defaults, partial=partial)
     if common.run.name:
         return layers, common

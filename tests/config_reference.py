@@ -5,6 +5,7 @@ from typing import Literal, get_args, get_origin
 
 from pydantic import BaseModel
 
+from raynpu.config.optimization import IMPORT_PATH, CustomOptimizerConfig
 from raynpu.config.schema import Config
 from raynpu.tasks import BUILT_IN, section_types
 
@@ -12,7 +13,8 @@ HEAD = """# Config reference
 
 Files merge from left to right, and then `key=value` overrides apply. `raynpu plan` prints the result.
 
-- Files are YAML 1.2 in UTF-8, so `1e-4` is a number. Nothing in them is expanded or run; only `task` names code.
+- Files are YAML 1.2 in UTF-8, so `1e-4` is a number. Nothing in them is expanded or run; code is named only by `task`,
+  `callbacks`, `optimizer.name` and `log.trackers`.
 - The limits are 1 MiB, 32 levels and 100,000 values a file.
 - Relative paths start at the folder that the command runs in.
 - Changing `model.family`, `optimizer.name` or `schedule.name` in a later layer drops the old choice's fields. Setting
@@ -52,11 +54,12 @@ def reference():
         for name, field in Config.model_fields.items()
         if name not in ("model", "data")
     }
-    plain = [row for row in rows(Config, "") if row.split("`")[1] in ("task", "version")]
+    plain = [row for row in rows(Config, "") if row.split("`")[1] in ("task", "version", "callbacks")]
     text = HEAD + table("Top level", plain)
     for name, choices in top.items():
         for choice in choices:
             variant = " or ".join(get_args(choice.model_fields["name"].annotation)) if len(choices) > 1 else ""
+            variant = IMPORT_PATH if choice is CustomOptimizerConfig else variant
             lines = [row for row in rows(choice, f"{name}.") if not (variant and f"`{name}.name`" in row.split("|")[1])]
             text += table(f"{name}: {variant}" if variant else name, lines)
     for task in BUILT_IN:

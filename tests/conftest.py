@@ -79,10 +79,10 @@ def one_thread():
 
 
 def _multiply_with(onednn, monkeypatch):
-    from raynpu.accelerators import cpu_products
+    from raynpu.kernels.cpu import matmul
 
-    monkeypatch.setattr(cpu_products, "onednn_is_faster", lambda: onednn)
-    monkeypatch.setattr(cpu_products, "_FEWEST_MULTIPLICATIONS", 0)
+    monkeypatch.setattr(matmul, "onednn_is_faster", lambda: onednn)
+    monkeypatch.setattr(matmul, "_FEWEST_MULTIPLICATIONS", 0)
 
 
 @pytest.fixture

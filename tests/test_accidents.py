@@ -12,8 +12,8 @@ from safetensors.torch import load_file
 
 from raynpu import InputError, RunFailed
 from raynpu.data.order import sample_at
+from raynpu.data.text import megatron
 from raynpu.storage import Location
-from raynpu.tasks.lm import megatron
 from tests import accidents
 from tests.runs import TINY_LM, TOY, kill_tree, largest_difference
 from tests.segmentation.common import SMALL

@@ -8,10 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from raynpu.accelerators import cpu_products
 from raynpu.config.loading import load_config
+from raynpu.kernels.cpu import blocked_attention, matmul
 from raynpu.optim.optimizers import Optimizer, Role
-from raynpu.tasks.lm import blocked_attention
 
 LAYOUTS = {
     "by rows": lambda rows, columns: torch.randn(rows, columns),
@@ -40,9 +39,9 @@ def test_a_product_takes_any_layout(left, right):
     for rows, inner, columns in [(7, 5, 3), (3, 5, 7), (1, 4, 1), (6, 1, 2)]:
         first, second, bias = LAYOUTS[left](rows, inner), LAYOUTS[right](inner, columns), torch.randn(columns)
         expected, total = (first.double() @ second.double()).float(), torch.ones(rows, columns)
-        cpu_products.add_product(total, first, second)
+        matmul.add_product(total, first, second)
         torch.testing.assert_close(
-            [cpu_products.product(first, second), cpu_products.product(first, second, bias), total],
+            [matmul.product(first, second), matmul.product(first, second, bias), total],
             [expected, expected + bias, expected + 1],
         )
 
@@ -52,14 +51,14 @@ def test_a_linear_layer_runs_all_three_products_in_onednn():
     torch.manual_seed(0)
     with torch.profiler.profile() as profile:
         inputs = [torch.randn(2, 9, 5), torch.randn(4, 5), torch.randn(4)]
-        assert_same_with_gradients(cpu_products.linear, functional.linear, inputs)
+        assert_same_with_gradients(matmul.linear, functional.linear, inputs)
     assert [event.name for event in profile.events()].count("mkldnn::_linear_pointwise") == 3
 
 
 @pytest.mark.usefixtures("onednn")
 def test_autocast_keeps_its_precision():
     with torch.autocast("cpu", torch.bfloat16):
-        assert cpu_products.linear(torch.ones(2, 3), torch.ones(4, 3), None).dtype == torch.bfloat16
+        assert matmul.linear(torch.ones(2, 3), torch.ones(4, 3), None).dtype == torch.bfloat16
 
 
 @given(tokens=st.integers(1, 200), scale=st.floats(0.05, 1))

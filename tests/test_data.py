@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from raynpu.config.epochs import in_steps
 from raynpu.config.loading import load_config
-from raynpu.data.layout import BatchLayout
+from raynpu.data.batch_layout import BatchLayout
 from raynpu.data.order import derive_seed, sample_at
 from raynpu.optim.schedules import rate_factor
 

@@ -16,9 +16,10 @@ from mlflow.protos.databricks_pb2 import ENDPOINT_NOT_FOUND
 from mlflow.utils import rest_utils
 
 from raynpu import RunFailed
-from raynpu.driver.export import export
-from raynpu.driver.sync import sync_run
-from raynpu.tracking import courier, journal, mlflow_client
+from raynpu.commands.export import export
+from raynpu.commands.sync import sync_run
+from raynpu.tracking import journal, mlflow_client
+from raynpu.tracking import mlflow_uploader as uploader
 from raynpu.tracking.journal import Journal
 from raynpu.tracking.mlflow_points import Points
 from tests.runs import TOY
@@ -81,7 +82,7 @@ def test_a_refusal_is_not_repeated_and_an_outage_is_tried_again(train, monkeypat
         def log_message(self, *arguments):
             pass
 
-    monkeypatch.setattr(courier, "_EVERY_S", 0.05)
+    monkeypatch.setattr(uploader, "_EVERY_S", 0.05)
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         options = {"enabled": True, "uri": f"http://127.0.0.1:{server.server_port}", "flush_timeout_s": 0}

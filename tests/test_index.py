@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from raynpu.checkpoint import manifest
 from raynpu.checkpoint.index import Entry, Run, merge
 from raynpu.checkpoint.share import index_of, share_of
-from raynpu.distributed.pieces import Piece
+from raynpu.distributed.tensor_shard import TensorShard
 from tests.runs import ENGINES, TOY, largest_difference
 from tests.test_scaling import fsdp
 
@@ -34,7 +34,7 @@ def test_runs_name_the_same_pieces_as_a_plain_list(lengths, random, in_order, da
 def test_a_tensor_that_1024_ranks_share_under_tensor_parallelism_takes_one_run_for_each_part():
     def index(rank):
         row, part = divmod(rank, 8)
-        return index_of([Piece("w", (4096, 4), torch.empty(16), part * 2048 + row * 16, "sharded")], rank)
+        return index_of([TensorShard("w", (4096, 4), torch.empty(16), part * 2048 + row * 16, "sharded")], rank)
 
     indices = [index(rank) for rank in range(1024)]
     while len(indices) > 1:
@@ -45,7 +45,9 @@ def test_a_tensor_that_1024_ranks_share_under_tensor_parallelism_takes_one_run_f
 def test_ranks_that_hold_the_same_shards_each_write_an_equal_part():
     def share(copy):
         spread = "spare" if copy else "sharded"
-        pieces = [Piece(name, (100,), torch.arange(50.0, 50 + n), 50, spread, copy=(copy, 3)) for name, n in sizes]
+        pieces = [
+            TensorShard(name, (100,), torch.arange(50.0, 50 + n), 50, spread, copy=(copy, 3)) for name, n in sizes
+        ]
         return share_of(pieces, copy, 6)
 
     sizes = [("a", 7), ("b", 20), ("c", 3)]

@@ -19,7 +19,7 @@ from raynpu.cluster.local import local_pool
 from raynpu.cluster.pool import PoolLauncher
 from raynpu.cluster.ray import sweep as ray_sweep
 from raynpu.config.layers import nest
-from raynpu.tasks.segmentation.datasets import Shapes
+from raynpu.data.images.datasets import Shapes
 from tests.lm.conftest import cached_model
 from tests.runs import ROOT, TINY_LM, overrides
 from tests.test_docs import PAGES

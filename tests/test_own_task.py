@@ -7,9 +7,8 @@ import pytest
 import torch
 
 from examples.digits import Digits
-from raynpu import InputError, Result
+from raynpu import InputError, Result, plugins
 from raynpu.driver.plan import make_plan
-from raynpu.tasks import cell
 from raynpu.tasks.lm.task import LanguageModelTask
 from tests.runs import ENGINES, TINY_LM, largest_difference
 
@@ -23,7 +22,7 @@ def as_in_a_cell(monkeypatch):
     def define(**methods):
         task = type("Mine", (Digits,), {"__module__": "__main__", **methods})
         monkeypatch.setattr(sys.modules["__main__"], "Mine", task, raising=False)
-        return {"task": cell.name_of(task), "train.steps": 5}
+        return {"task": plugins.import_path(task), "train.steps": 5}
 
     return define
 

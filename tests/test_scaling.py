@@ -12,13 +12,13 @@ from transformers import AutoModelForCausalLM
 
 from raynpu import InputError
 from raynpu.cluster.placement import Placed, check_tensor_groups, rank_infos
+from raynpu.commands.export import export
 from raynpu.config.loading import load_config
 from raynpu.data.order import sample_at
-from raynpu.distributed.pieces import Piece
-from raynpu.driver.export import export
+from raynpu.distributed.tensor_shard import TensorShard
 from raynpu.driver.plan import make_plan
+from raynpu.models.causal_lm import export as lm_export
 from raynpu.tasks import section_types
-from raynpu.tasks.lm import export as lm_export
 from raynpu.tasks.lm.task import LanguageModelTask
 from tests.runs import ENGINES, ROOT, TINY_LM, TOY, largest_difference
 from tests.test_resume import stopped_at
@@ -216,7 +216,7 @@ def test_a_piece_takes_its_own_elements(data, height, width, blocks):
     ordered, size = torch.cat([block.flatten() for block in matrix.chunk(blocks, 1)]), height * width
     start = data.draw(st.integers(0, len(ordered) - 1))
     count = data.draw(st.integers(0, size - start % size))
-    piece = Piece("m", tuple(matrix.shape), torch.zeros(count, dtype=torch.int64), start, "sharded", blocks)
+    piece = TensorShard("m", tuple(matrix.shape), torch.zeros(count, dtype=torch.int64), start, "sharded", blocks)
     piece.copy_whole(matrix)
     assert torch.equal(piece.data, ordered[start : start + count])
 

@@ -16,7 +16,7 @@ import torch
 from raynpu import RunFailed
 from raynpu.cluster.placement import Placed
 from raynpu.cluster.pool import PoolLauncher
-from raynpu.distributed.pieces import Piece
+from raynpu.distributed.tensor_shard import TensorShard
 from raynpu.driver.snapshots import Snapshots
 from raynpu.snapshots import segments, writer
 from raynpu.snapshots.plan import SnapshotPlan
@@ -152,7 +152,9 @@ class TestOneRank:
         world = SimpleNamespace(rank=0, info=info, accelerator=SimpleNamespace(kind="cpu"))
         plan = SnapshotPlan({"a": Holder("a", "folder")}, {}, None)
         snapshots = writer.SnapshotWriter(plan, None, "ab", world, said.append)
-        yield SimpleNamespace(snapshots=snapshots, clock=clock, said=said, share=[Piece("w", (9,), torch.ones(9))])
+        yield SimpleNamespace(
+            snapshots=snapshots, clock=clock, said=said, share=[TensorShard("w", (9,), torch.ones(9))]
+        )
         snapshots.close()
 
     @pytest.mark.parametrize("cost_s", [0.02, 0.3, 5])
@@ -174,7 +176,7 @@ class TestOneRank:
 
     def test_where_memory_is_short_it_says_so_and_goes_without(self, rank, monkeypatch):
         monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=2**30))
-        rank.snapshots.begin([Piece("w", (2**24,), torch.empty(2**24, device="meta"))])
+        rank.snapshots.begin([TensorShard("w", (2**24,), torch.empty(2**24, device="meta"))])
         rank.clock.now = 1e9
         assert rank.snapshots.objects(1) and "without snapshots" in rank.said[0] and "need 1,536 MB" in rank.said[0]
 

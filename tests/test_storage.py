@@ -10,7 +10,7 @@ from pyarrow import fs
 
 from raynpu import InputError, storage
 from raynpu.checkpoint import manifest
-from raynpu.driver.sweep import _open_record
+from raynpu.commands.sweep import _open_record
 from raynpu.storage import Location
 from raynpu.tasks.segmentation.reports import write_tables
 from raynpu.tracking.listing import list_runs

@@ -7,7 +7,7 @@ import pytest
 from mlflow import MlflowClient
 
 from raynpu import InputError
-from raynpu.driver.sweep import settings_of
+from raynpu.commands.sweep import settings_of
 from raynpu.storage import Location
 from raynpu.tracking.listing import list_runs
 from tests.runs import TOY, Run, background, heed_signals, raynpu_command, run_raynpu, stored_in, wait_until

@@ -8,7 +8,7 @@ import mlflow
 import pytest
 
 from raynpu import InputError, RunFailed
-from raynpu.driver.sync import sync_run
+from raynpu.commands.sync import sync_run
 from raynpu.storage import Location
 from raynpu.tracking import lease
 from raynpu.tracking.journal import Journal

@@ -10,10 +10,10 @@ from typing import Any, ClassVar
 
 import torch
 
-from raynpu.accelerators.kernels import Kernels
 from raynpu.accelerators.kinds import KINDS
 from raynpu.config.schema import EngineConfig, NpuConfig, ProfileConfig
 from raynpu.errors import InputError
+from raynpu.kernels.interface import Kernels
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 

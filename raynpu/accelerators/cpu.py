@@ -12,10 +12,10 @@ from contextlib import contextmanager
 
 import torch
 
-from raynpu.accelerators import cpu_products
 from raynpu.accelerators.base import Accelerator
-from raynpu.accelerators.kernels import Kernels
 from raynpu.config.schema import NpuConfig
+from raynpu.kernels.cpu import matmul
+from raynpu.kernels.interface import Kernels
 
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 _MB = 1 << 20
@@ -54,7 +54,7 @@ class Cpu(Accelerator):
         return "fp32"
 
     def kernels(self, precision: str, warn: Callable[[str], None]) -> Kernels:
-        return Kernels(linear=cpu_products.linear if precision == "fp32" and cpu_products.onednn_is_faster() else None)
+        return Kernels(linear=matmul.linear if precision == "fp32" and matmul.onednn_is_faster() else None)
 
     def seed(self, seed: int) -> None:
         torch.default_generator.manual_seed(seed)

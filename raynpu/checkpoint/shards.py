@@ -15,8 +15,8 @@ import torch
 import xxhash
 
 from raynpu.checkpoint.manifest import DamagedCheckpoint, DType, Manifest, ShardFile
-from raynpu.distributed.pieces import Piece
-from raynpu.distributed.unfilled import LazyWeights
+from raynpu.distributed.meta_init import LazyWeights
+from raynpu.distributed.tensor_shard import TensorShard
 from raynpu.storage import Location
 
 DTYPES: dict[DType, torch.dtype] = {
@@ -84,7 +84,7 @@ def verify_shards(folder: Location, files: Iterable[ShardFile]) -> None:
                 raise DamagedCheckpoint(f"{folder} is damaged: {shard.name} does not match its checksum")
 
 
-def fill(pieces: Iterable[Piece], folder: ShardFolder, manifest: Manifest) -> None:
+def fill(pieces: Iterable[TensorShard], folder: ShardFolder, manifest: Manifest) -> None:
     """Overwrite each piece with its stored values. Only the rows that the pieces touch are read."""
     with closing(_Reader(folder, manifest)) as reader:
         for piece in (piece for piece in pieces if piece.data.numel()):
@@ -137,7 +137,7 @@ class _Reader:
         return file
 
 
-def fill_with_weights(pieces: list[Piece], folder: Location, manifest: Manifest) -> None:
+def fill_with_weights(pieces: list[TensorShard], folder: Location, manifest: Manifest) -> None:
     """As `fill`, with the weights that the run is judged by: the moving average, where it kept one."""
     averaged = [replace(piece, name=piece.name.replace("model/", "ema/", 1)) for piece in pieces]
     chosen = [piece if piece.name in manifest.tensors else live for piece, live in zip(averaged, pieces, strict=True)]
@@ -151,7 +151,7 @@ def read_weights(folder: Location, manifest: Manifest) -> LazyWeights:
 
     def read(name: str) -> torch.Tensor:
         whole = torch.empty(stored[name].shape, dtype=DTYPES[stored[name].dtype])
-        fill_with_weights([Piece(f"model/{name}", stored[name].shape, whole)], folder, manifest)
+        fill_with_weights([TensorShard(f"model/{name}", stored[name].shape, whole)], folder, manifest)
         return whole
 
     return LazyWeights(stored, read)

@@ -7,12 +7,12 @@ import torch
 
 from raynpu.checkpoint.index import Entry, Index, Run
 from raynpu.checkpoint.shards import DTYPE_NAMES
-from raynpu.distributed.pieces import Piece
+from raynpu.distributed.tensor_shard import TensorShard
 
 
-def share_of(pieces: list[Piece], rank: int, ranks: int) -> list[Piece]:
+def share_of(pieces: list[TensorShard], rank: int, ranks: int) -> list[TensorShard]:
     """What several ranks hold alike is laid end to end and cut into equal parts, so that all of them write."""
-    alike: defaultdict[tuple[int, int], list[Piece]] = defaultdict(list)
+    alike: defaultdict[tuple[int, int], list[TensorShard]] = defaultdict(list)
     for piece in pieces:
         if piece.spread == "replicated":
             alike[rank, ranks].append(piece)
@@ -23,7 +23,7 @@ def share_of(pieces: list[Piece], rank: int, ranks: int) -> list[Piece]:
     return [part for (copy, copies), group in alike.items() for part in _cut(group, copy, copies)]
 
 
-def index_of(share: list[Piece], rank: int) -> Index:
+def index_of(share: list[TensorShard], rank: int) -> Index:
     index = {}
     for piece in share:
         runs = [Run(rank, piece.start, piece.start + piece.data.numel())] if piece.data.numel() else []
@@ -31,11 +31,11 @@ def index_of(share: list[Piece], rank: int) -> Index:
     return index
 
 
-def stored_dtype(piece: Piece) -> torch.dtype:
+def stored_dtype(piece: TensorShard) -> torch.dtype:
     return torch.float32 if piece.data.dtype in (torch.float16, torch.bfloat16) else piece.data.dtype
 
 
-def _cut(pieces: list[Piece], part: int, parts: int) -> list[Piece]:
+def _cut(pieces: list[TensorShard], part: int, parts: int) -> list[TensorShard]:
     if parts == 1:
         return pieces
     total = sum(piece.data.numel() for piece in pieces)

@@ -8,7 +8,7 @@ import torch
 from raynpu.checkpoint.manifest import ShardFile
 from raynpu.checkpoint.shards import write_shard
 from raynpu.checkpoint.share import stored_dtype
-from raynpu.distributed.pieces import Piece
+from raynpu.distributed.tensor_shard import TensorShard
 from raynpu.storage import Location
 
 
@@ -19,7 +19,7 @@ class ShardWriter:
         # Kept between saves: faulting fresh memory in costs several times the copy.
         self._copies: dict[str, torch.Tensor] = {}
 
-    def save(self, share: list[Piece], target: Location, report: Callable[[ShardFile | OSError], None]) -> None:
+    def save(self, share: list[TensorShard], target: Location, report: Callable[[ShardFile | OSError], None]) -> None:
         """Returns once the state may change again. `report` is called when the write has ended."""
         self.wait()
         for piece in share:

@@ -16,7 +16,7 @@ def export(
 ) -> None:
     """Write a folder that transformers or segmentation_models_pytorch loads."""
     from raynpu.accelerators.kinds import without_torch_npu
-    from raynpu.driver import export
+    from raynpu.commands import export
 
     with libraries_to_stderr(), without_torch_npu():
         written = export.export(source, directory, list(layers or []), register)

@@ -19,8 +19,8 @@ def generate(
 ) -> None:
     """Continue a text with a language model, on this machine."""
     with libraries_to_stderr():
-        from raynpu.driver.generate import continue_text
-        from raynpu.tasks.lm.generation import Sampling
+        from raynpu.commands.generate import continue_text
+        from raynpu.models.causal_lm.generation import Sampling
 
         text, added = continue_text(source, list(layers or []), prompt, Sampling(max_tokens, temperature, top_k, seed))
     if as_json:

@@ -16,7 +16,7 @@ def predict(
 ) -> None:
     """Write a palette mask and an overlay for each image, on this machine."""
     with libraries_to_stderr():
-        from raynpu.driver.predict import predict_images
+        from raynpu.commands.predict import predict_images
 
         count = predict_images(source, images, output, list(layers or []))
     if as_json:

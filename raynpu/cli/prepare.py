@@ -21,7 +21,7 @@ def prepare(
     as_json: AsJson = False,
 ) -> None:
     """Encode text, JSON Lines or Parquet as a Megatron .bin/.idx pair."""
-    from raynpu.driver import prepare
+    from raynpu.commands import prepare
 
     with libraries_to_stderr():
         written = prepare.prepare(inputs, tokenizer, output)

@@ -15,7 +15,7 @@ def sync(
     as_json: AsJson = False,
 ) -> None:
     """Deliver to MLflow what it lacks of a run."""
-    from raynpu.driver.sync import sync_run
+    from raynpu.commands.sync import sync_run
 
     with libraries_to_stderr():
         run_id = sync_run(run, overrides or [])

@@ -30,7 +30,7 @@ def job(task: str, quick_start: Path) -> Callable[..., None]:
         if any(layer.startswith(("data.train", "data.root")) for layer in given):
             recipe.get("data", {}).pop("layout", None)
         # Muon needs whole matrices, so a quick start under another engine takes AdamW.
-        if recipe.get("optimizer", {}).get("name") == "muon" and load_config(given).engine.label != "DDP":
+        if recipe.get("optimizer", {}).get("name") == "muon" and not load_config(given).engine.is_ddp:
             recipe["optimizer"] = {"name": "adamw", "lr": 3e-3}
         _train(given, [{"task": task}, recipe], as_json)
 

@@ -9,7 +9,7 @@ from raynpu.errors import InputError
 def check_combinations(config: Config[Any, Any]) -> None:
     engine = config.engine
     needs = {
-        "compile": (engine.label == "DDP", "engine.name=ddp"),
+        "compile": (engine.is_ddp, "engine.name=ddp"),
         "tensor_parallel": (engine.name == "fsdp", "engine.name=fsdp"),
         "shard_over": (engine.name == "fsdp", "engine.name=fsdp"),
         "offload_optimizer": (engine.stage > 0, "engine.name=deepspeed and a zero_stage from 1"),
@@ -29,7 +29,7 @@ def check_combinations(config: Config[Any, Any]) -> None:
 
 def check_optimizer(config: Config[Any, Any]) -> None:
     """For training alone: a model that Muon trained can be evaluated under any engine."""
-    if config.optimizer.name == "muon" and config.engine.label != "DDP":
+    if config.optimizer.name == "muon" and not config.engine.is_ddp:
         raise InputError(
             f"optimizer.name=muon needs whole matrices, which {config.engine.label} cuts up. "
             "Set engine.name=ddp or optimizer.name=adamw."

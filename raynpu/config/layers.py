@@ -10,15 +10,18 @@ from typing import Any, get_args
 
 from pydantic import BaseModel
 
+from raynpu.config.optimization import CustomOptimizerConfig, OptimizerConfig, ScheduleConfig
 from raynpu.config.schema import Config
 from raynpu.config.text import check_size, parse_yaml, read_mapping
 from raynpu.errors import InputError
+from raynpu.plugins import import_path, is_import_path
 from raynpu.redaction import redact
 
 Tree = dict[str, Any]
 Layer = str | os.PathLike[str] | Mapping[str, Any] | BaseModel
 
 _OVERRIDE = re.compile(r"([\w-]+(?:\.[\w-]+)*)=(.*)", re.DOTALL)
+_CLASS_KEYS = ("task", "optimizer.name", "callbacks", "callbacks.name", "log.trackers", "log.trackers.name")
 # Keys that are alternatives: setting one drops the others of earlier layers.
 _ALTERNATIVES = [
     ("train", {"steps", "epochs"}),
@@ -34,6 +37,18 @@ class Draft:
     tree: Tree = field(default_factory=dict)
     # What was typed for each override, so that `run.name=007` can stay text.
     typed: dict[str, str] = field(default_factory=dict)
+    # The `task`, `model` and `data` that each change of task has dropped. A subclass of that task gets them back.
+    replaced_tasks: list[Tree] = field(default_factory=list)
+
+    def add(self, later: Tree) -> None:
+        if _changes(self.tree, later, "task"):
+            self.replaced_tasks.append({key: self.tree[key] for key in ("task", "model", "data") if key in self.tree})
+        self.tree = merge(self.tree, later)
+
+    def extend(self, later: "Draft") -> None:
+        for tree in [*later.replaced_tasks, later.tree]:
+            self.add(tree)
+        self.typed |= later.typed
 
 
 def is_override(layer: Layer) -> bool:
@@ -47,9 +62,9 @@ def collect(layers: Iterable[Layer]) -> Draft:
         if is_override(layer):
             name, text = str(layer).split("=", 1)
             draft.typed[name] = text
-            draft.tree = merge(draft.tree, nest({name: _override_value(name, text)}))
+            draft.add(nest({name: _override_value(name, text)}))
         else:
-            draft.tree = merge(draft.tree, _read(layer))
+            draft.add(_read(layer))
     return draft
 
 
@@ -79,23 +94,37 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, An
 def as_overrides(layers: Iterable[Layer]) -> list[str]:
     """The same settings as `key=value` arguments, for another process."""
     draft = collect(layers)
-    return [
-        f"{key}={draft.typed.get(key) or json.dumps(value, ensure_ascii=False, default=str)}"
-        for key, value in flatten(draft.tree)
-    ]
+    overrides = []
+    for tree in [*draft.replaced_tasks, draft.tree]:
+        typed = draft.typed if tree is draft.tree else {}
+        # The task comes first, since a change of task drops the `model` and `data` before it.
+        for key, value in sorted(flatten(tree), key=lambda item: item[0] != "task"):
+            overrides.append(f"{key}={typed.get(key) or json.dumps(value, ensure_ascii=False, default=str)}")
+    return overrides
 
 
 def _read(layer: Layer) -> Tree:
     if isinstance(layer, BaseModel):
         return layer.model_dump(mode="json")
     if isinstance(layer, Mapping):
-        tree = nest(layer)
+        tree = _with_import_paths(nest(layer))
     elif not os.path.exists(layer) and not re.search(r"/|\.(ya?ml|json)$", str(layer)):
         raise InputError(f"{redact(str(layer))} is neither a config file nor a key=value override.")
     else:
         tree = nest(read_mapping(os.fspath(layer)))
     # A section whose lines are all commented out reads as null.
     return {name: value for name, value in tree.items() if value is not None or name not in Config.model_fields}
+
+
+def _with_import_paths(value: Any, key: str = "") -> Any:
+    """From Python, a class may stand where its import path is expected."""
+    if isinstance(value, type) and key in _CLASS_KEYS:
+        return import_path(value)
+    if isinstance(value, dict):
+        return {name: _with_import_paths(item, f"{key}.{name}".lstrip(".")) for name, item in value.items()}
+    if isinstance(value, list | tuple) and key in _CLASS_KEYS:
+        return [_with_import_paths(item, key) for item in value]
+    return value
 
 
 def _override_value(name: str, text: str) -> Any:
@@ -119,26 +148,28 @@ def _overlay(earlier: Tree, later: Tree) -> Tree:
     return merged
 
 
+def _changes(old: Tree, new: Tree, name: str) -> bool:
+    return name in old and name in new and old[name] != new[name]
+
+
 def _without_old_choices(earlier: Tree, later: Tree) -> Tree:
     kept = copy.deepcopy(earlier)
 
     def section(tree: Tree, name: str) -> Tree:
         return tree[name] if isinstance(tree.get(name), dict) else {}
 
-    def changes(old: Tree, new: Tree, name: str) -> bool:
-        return name in old and name in new and old[name] != new[name]
-
-    if changes(kept, later, "task"):
+    if _changes(kept, later, "task"):
         kept = {name: value for name, value in kept.items() if name not in ("model", "data")}
-    if changes(section(kept, "model"), section(later, "model"), "family"):
+    if _changes(section(kept, "model"), section(later, "model"), "family"):
         for name in ("config", "extra_config"):
             kept["model"].pop(name, None)
     for name in ("optimizer", "schedule"):
         default = {"name": Config.model_fields[name].default.name}
         old, new = section(kept, name), section(later, name)
-        if changes(default | old, new, "name"):
+        if _changes(default | old, new, "name"):
             for stale in _fields_of(name, (default | old)["name"]) - _fields_of(name, new["name"]):
                 old.pop(stale, None)
+            old.pop("arguments", None)
     for name, alternatives in _ALTERNATIVES:
         if any(section(later, name).get(alternative) is not None for alternative in alternatives):
             for alternative in alternatives - section(later, name).keys():
@@ -147,7 +178,9 @@ def _without_old_choices(earlier: Tree, later: Tree) -> Tree:
 
 
 def _fields_of(section: str, choice: Any) -> set[str]:
-    for option in get_args(Config.model_fields[section].annotation):
+    if section == "optimizer" and is_import_path(str(choice)):
+        return set(CustomOptimizerConfig.model_fields)
+    for option in get_args(OptimizerConfig if section == "optimizer" else ScheduleConfig):
         if choice in get_args(option.model_fields["name"].annotation):
             return set(option.model_fields)
     return set()

@@ -6,9 +6,10 @@ from typing import Any
 
 from raynpu.config.combinations import check_combinations
 from raynpu.config.deepspeed_json import DeepSpeedFile
-from raynpu.config.layers import Draft, Layer, collect, flatten, merge
+from raynpu.config.layers import Layer, collect, flatten, merge
 from raynpu.config.schema import Config
 from raynpu.config.validation import validate
+from raynpu.errors import InputError
 
 SectionTypes = Callable[[str], tuple[Any, Any]]
 
@@ -23,17 +24,35 @@ def load_config(
 
     A `partial` config is still to get a SOURCE's as its base, so its settings need not go together yet.
     """
-    user = collect(layers)
-    tree = collect(defaults).tree
+    user, draft = collect(layers), collect(defaults)
     deepspeed_file = dict(flatten(user.tree)).get("engine.deepspeed_config")
+    filled = {}
     if deepspeed_file and isinstance(deepspeed_file, str):
         filled = DeepSpeedFile(os.path.expanduser(deepspeed_file)).settings(user.tree)
-        tree = merge(merge(merge(tree, filled), user.tree), filled)
-    else:
-        tree = merge(tree, user.tree)
-    draft = Draft(tree, user.typed)
+    draft.add(filled)
+    draft.extend(user)
+    draft.add(filled)
     # The common sections come first, since importing the task takes seconds.
     config = validate(draft)
     if not partial:
         check_combinations(config)
-    return validate(draft, *section_types(config.task)) if section_types else config
+    if section_types is None:
+        return config
+    types = section_types(config.task)
+    for replaced in reversed(draft.replaced_tasks):
+        if not _inherits_sections(types, replaced["task"], section_types):
+            break
+        draft.tree = merge(replaced | {"task": config.task}, draft.tree)
+    return validate(draft, *types)
+
+
+def _inherits_sections(types: tuple[Any, Any], earlier_task: Any, section_types: SectionTypes) -> bool:
+    """Whether a task reads `model` and `data` as an earlier layer's task does, as a subclass of that task would."""
+    try:
+        earlier_types = section_types(str(earlier_task))
+    except InputError:
+        return False
+    return all(
+        isinstance(own, type) and isinstance(earlier, type) and issubclass(own, earlier)
+        for own, earlier in zip(types, earlier_types, strict=True)
+    )

@@ -1,10 +1,20 @@
 """The config's `optimizer` and `schedule` sections."""
 
-from typing import Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    Discriminator,
+    JsonValue,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    Tag,
+    model_validator,
+)
 
 from raynpu.config.section import Decay, Fraction, Section, key
+from raynpu.plugins import is_import_path
 
 
 class _Optimizer(Section):
@@ -57,6 +67,23 @@ class AdadeltaConfig(_Optimizer):
     eps: PositiveFloat = key(1e-6, "Added to both.")
 
 
+class CustomOptimizerConfig(Section):
+    name: str
+    lr: NonNegativeFloat = key(1e-3, "The peak learning rate.")
+    weight_decay: NonNegativeFloat | None = key(
+        None, "For a class that takes it. Norms and biases then do not decay. The default leaves it to the class."
+    )
+    arguments: dict[str, JsonValue] = key({}, "The other keyword arguments of its constructor.")
+
+    @model_validator(mode="after")
+    def _has_no_setting_twice(self) -> Self:
+        if "lr" in self.arguments:
+            raise ValueError("set optimizer.lr, which the schedule follows, instead of optimizer.arguments.lr")
+        if "weight_decay" in self.arguments and self.weight_decay is not None:
+            raise ValueError("set optimizer.weight_decay or optimizer.arguments.weight_decay, not both")
+        return self
+
+
 class _Schedule(Section):
     warmup_steps: NonNegativeInt = key(0, "Steps over which the rate rises to its peak.")
     warmup_epochs: PositiveFloat | None = key(None, "The same in epochs, instead.")
@@ -92,5 +119,27 @@ class StepSchedule(_Schedule):
     gamma: Fraction = key(0.1, "What each drop multiplies the rate by.")
 
 
-OptimizerConfig = AdamWConfig | MuonConfig | AdamConfig | SgdConfig | RmspropConfig | AdadeltaConfig
+IMPORT_PATH = "package.module:Class"
+
+
+def optimizer_tag(name: Any) -> str:
+    return IMPORT_PATH if is_import_path(str(name)) else str(name)
+
+
+def _tag_of(section: Any) -> str:
+    return optimizer_tag(section["name"] if isinstance(section, dict) else getattr(section, "name", "adamw"))
+
+
+BuiltInOptimizerConfig = AdamWConfig | MuonConfig | AdamConfig | SgdConfig | RmspropConfig | AdadeltaConfig
+OptimizerConfig = BuiltInOptimizerConfig | CustomOptimizerConfig
+TaggedOptimizerConfig = Annotated[
+    Annotated[AdamWConfig, Tag("adamw")]
+    | Annotated[MuonConfig, Tag("muon")]
+    | Annotated[AdamConfig, Tag("adam")]
+    | Annotated[SgdConfig, Tag("sgd")]
+    | Annotated[RmspropConfig, Tag("rmsprop")]
+    | Annotated[AdadeltaConfig, Tag("adadelta")]
+    | Annotated[CustomOptimizerConfig, Tag(IMPORT_PATH)],
+    Discriminator(_tag_of),
+]
 ScheduleConfig = DecaySchedule | WsdSchedule | PolySchedule | StepSchedule | ConstantSchedule

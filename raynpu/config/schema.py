@@ -16,9 +16,11 @@ from pydantic import (
     model_validator,
 )
 
-from raynpu.config.optimization import AdamWConfig, DecaySchedule, OptimizerConfig, ScheduleConfig
+from raynpu.config.extensions import CallbackConfig, TrackerConfig
+from raynpu.config.optimization import AdamWConfig, DecaySchedule, ScheduleConfig, TaggedOptimizerConfig
 from raynpu.config.paths import AnchoredPath
 from raynpu.config.section import Decay, Section, key
+from raynpu.plugins import is_import_path, pack
 
 HOME_STORAGE = "~/raynpu_runs"
 
@@ -81,7 +83,7 @@ class NpuConfig(Section):
         validate_default=True,
         description="Let CANN compile each operator for its shapes. The default is `JIT_COMPILE`, else false.",
     )
-    fused_ops: bool = key(True, "Use the fused operators that pass their check at start-up.")
+    fused_ops: bool = key(True, "Use the fused Ascend operators that pass their check at start-up.")
     compile_backend: Literal["inductor", "npu"] = key(
         "inductor", "For `engine.compile`. `inductor` needs Triton-Ascend; `npu` is TorchAir, which lacks attention."
     )
@@ -101,6 +103,7 @@ class EngineConfig(Section):
     precision: Literal["auto", "fp32", "bf16", "fp16"] = key("auto", "`auto` is bf16 on devices that have it.")
     deepspeed_config: AnchoredPath | None = key(None, "A DeepSpeed JSON file, which fills the keys left unset.")
     activation_checkpointing: bool = key(False, "Recompute each block's activations in the backward pass.")
+    fused_ops: bool = key(True, "False runs plain torch and transformers operators, on any device.")
     compile: bool = key(False, "Run the model as a graph, through `torch.compile`. DDP only.")
     deterministic: bool = key(False, "Use deterministic kernels, for bitwise resume on a GPU or NPU.")
     loss_scale: Literal["dynamic"] | PositiveFloat = key("dynamic", "fp16 only. A number is a static scale.")
@@ -113,6 +116,11 @@ class EngineConfig(Section):
     def stage(self) -> int:
         """The ZeRO stage in effect."""
         return self.zero_stage if self.name == "deepspeed" else 0
+
+    @property
+    def is_ddp(self) -> bool:
+        """Whether every rank holds the whole model and the whole optimizer."""
+        return self.name != "fsdp" and self.stage == 0
 
     @property
     def shards_weights(self) -> bool:
@@ -181,6 +189,9 @@ class CheckpointConfig(Section):
 class LogConfig(Section):
     every: PositiveInt = key(10, "Steps between metric records.")
     tensorboard: bool = key(False, "Also write the metrics to `tensorboard/` in the run folder.")
+    trackers: list[TrackerConfig] = key(
+        [], "Beside MLflow: `wandb`, `swanlab`, `tensorboard` or `package.module:Class`; or `{name, arguments}`."
+    )
 
 
 class MlflowConfig(Section):
@@ -255,7 +266,10 @@ class Config(Section, Generic[ModelSection, DataSection]):
     npu: NpuConfig = Field(default={}, validate_default=True)
     engine: EngineConfig = EngineConfig()
     train: TrainConfig = TrainConfig()
-    optimizer: OptimizerConfig = Field(AdamWConfig(), discriminator="name")
+    callbacks: list[CallbackConfig] = key(
+        [], "Subclasses of `raynpu.Callback`, each as `package.module:Class` or `{name, arguments}`.", max_length=100
+    )
+    optimizer: TaggedOptimizerConfig = AdamWConfig()
     schedule: ScheduleConfig = Field(DecaySchedule(), discriminator="name")
     eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
@@ -277,6 +291,17 @@ class Config(Section, Generic[ModelSection, DataSection]):
         """What `workers: auto` takes: whole tensor-parallel groups, each with a sample to work on."""
         degree = self.engine.tensor_parallel
         return max(min(available // degree, self.train.batch_size), 1) * degree
+
+    @property
+    def import_paths(self) -> list[str]:
+        """The user's classes that this config names."""
+        names = [self.task, self.optimizer.name, *(entry.name for entry in [*self.callbacks, *self.log.trackers])]
+        return [name for name in names if is_import_path(name)]
+
+    def packed_classes(self) -> str | None:
+        """Those that another process cannot import, for `plugins.unpack`."""
+        family = self.model.get("family") if isinstance(self.model, dict) else getattr(self.model, "family", None)
+        return pack(self.import_paths, family)
 
     def plain(self) -> dict[str, Any]:
         return self.model_dump(mode="json")

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 from torch.utils.data import DataLoader, Dataset
 
-from raynpu.data.layout import BatchLayout
+from raynpu.data.batch_layout import BatchLayout
 from raynpu.data.order import derive_seed, sample_at
 
 _BATCHES_AHEAD = 2

@@ -17,7 +17,7 @@ from raynpu.config.schema import Config
 from raynpu.errors import InputError
 from raynpu.redaction import redact
 from raynpu.storage import Location
-from raynpu.tracking.courier import tracking_uri
+from raynpu.tracking.mlflow_uploader import tracking_uri
 from raynpu.tracking.run_folder import RunFolder
 
 _SHARE_STORAGE = "Set run.storage to a path that every node mounts and may write to, or to a URI."

@@ -6,9 +6,9 @@ from typing import Any
 from raynpu.accelerators.npu import files
 from raynpu.checkpoint.manifest import MANIFEST, read_manifest
 from raynpu.checkpoint.source import find_checkpoint
+from raynpu.data.text import megatron
 from raynpu.errors import InputError
 from raynpu.storage import Location
-from raynpu.tasks.lm import megatron
 
 
 def summarize(path: str) -> dict[str, Any]:

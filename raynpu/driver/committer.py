@@ -106,7 +106,7 @@ class Committer:
             self._published_at = time.monotonic()
             self._submit(publish)
 
-    def note_sound_step(self, step: int) -> None:
+    def note_finite_step(self, step: int) -> None:
         """Older checkpoints go only after the newest one's weights have given a finite gradient."""
         if self._unproven is not None and step > self._unproven:
             self.prune()

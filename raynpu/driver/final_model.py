@@ -8,7 +8,7 @@ from pathlib import Path
 from torch import Tensor
 
 from raynpu import rules
-from raynpu.driver.export import write_model
+from raynpu.commands.export import write_model
 from raynpu.driver.source import DESCRIPTION, Source
 from raynpu.storage import Location
 from raynpu.tasks.base import Task

@@ -25,8 +25,8 @@ from raynpu.driver.supervisor import Supervisor
 from raynpu.errors import InputError, Interrupted, RunFailed
 from raynpu.redaction import redact
 from raynpu.storage import Location
-from raynpu.tracking.courier import tracking_uri
 from raynpu.tracking.lease import Lease
+from raynpu.tracking.mlflow_uploader import tracking_uri
 from raynpu.tracking.run_folder import RunFolder
 
 # The closing export passes through the driver's disk and is uploaded to MLflow.

@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 
 from raynpu.config.schema import Config, EngineConfig
-from raynpu.data.layout import BatchLayout
+from raynpu.data.batch_layout import BatchLayout
 from raynpu.tasks.base import SampleCost, Task
 
 NODE_DEVICES = 8
@@ -34,14 +34,14 @@ class ModelSize:
 
 
 @dataclass(frozen=True)
-class Layout:
+class ParallelLayout:
     engine: EngineConfig
     workers: int
     micro_batch_limit: int | None
 
 
-def size_of(task: Task, outline: nn.Module, optimizer_state: int) -> ModelSize:
-    parameters, blocks = list(outline.parameters()), [set(block.parameters()) for block in task.blocks(outline)]
+def size_of(task: Task, meta_model: nn.Module, optimizer_state: int) -> ModelSize:
+    parameters, blocks = list(meta_model.parameters()), [set(block.parameters()) for block in task.blocks(meta_model)]
     blocks.append(set(parameters).difference(*blocks))
     return ModelSize(
         parameters=sum(parameter.numel() for parameter in parameters),
@@ -49,12 +49,12 @@ def size_of(task: Task, outline: nn.Module, optimizer_state: int) -> ModelSize:
         optimizer_state=optimizer_state,
         largest_tensor=max((parameter.numel() for parameter in parameters), default=0),
         largest_block=max(sum(parameter.numel() for parameter in block) for block in blocks),
-        cost=task._sample_cost(outline),
+        cost=task._sample_cost(meta_model),
         tensor_parallel_degrees=task._tensor_parallel_degrees(),
     )
 
 
-def estimate_mb(config: Config[Any, Any], model: ModelSize, layout: Layout) -> dict[str, float]:
+def estimate_mb(config: Config[Any, Any], model: ModelSize, layout: ParallelLayout) -> dict[str, float]:
     """`precision: auto` counts as half precision unless the device is the CPU."""
     engine, on_cpu = layout.engine, config.cluster.device == "cpu"
     working = 4 if engine.precision == "fp32" or (engine.precision == "auto" and on_cpu) else 2
@@ -66,11 +66,11 @@ def estimate_mb(config: Config[Any, Any], model: ModelSize, layout: Layout) -> d
         # A checkpoint's copy is in host memory, which is a CPU worker's own.
         sizes["checkpoint"] = 4 * (model.parameters + model.optimizer_state) / _span(layout)
     if config.train.ema_decay and (on_cpu or not engine.offload_optimizer):
-        sizes["average"] = 4 * model.parameters / (1 if engine.label == "DDP" else _span(layout))
+        sizes["average"] = 4 * model.parameters / (1 if engine.is_ddp else _span(layout))
     return {name: size / 2**20 for name, size in (sizes | {"total": sum(sizes.values())}).items()}
 
 
-def _under_torch(model: ModelSize, layout: Layout, working: int, on_cpu: bool) -> dict[str, float]:
+def _under_torch(model: ModelSize, layout: ParallelLayout, working: int, on_cpu: bool) -> dict[str, float]:
     """DDP and FSDP keep fp32 weights, and narrow them as they go."""
     if layout.engine.name == "fsdp":
         # A block and the next one are gathered, and a block's gradient waits for its reduction.
@@ -85,7 +85,7 @@ def _under_torch(model: ModelSize, layout: Layout, working: int, on_cpu: bool) -
     }
 
 
-def _under_zero(model: ModelSize, layout: Layout, working: int, on_cpu: bool) -> dict[str, float]:
+def _under_zero(model: ModelSize, layout: ParallelLayout, working: int, on_cpu: bool) -> dict[str, float]:
     """ZeRO keeps working weights, and counts their fp32 master as the optimizer's."""
     engine, workers = layout.engine, layout.workers
     has_optimizer, has_weights = (on_cpu or not away for away in (engine.offload_optimizer, engine.offload_parameters))
@@ -100,7 +100,7 @@ def _under_zero(model: ModelSize, layout: Layout, working: int, on_cpu: bool) ->
     }
 
 
-def _span(layout: Layout) -> int:
+def _span(layout: ParallelLayout) -> int:
     return layout.engine.shard_span(layout.workers, NODE_DEVICES)
 
 
@@ -108,12 +108,12 @@ def device_memory_gb(config: Config[Any, Any]) -> float | None:
     return config.cluster.device_memory_gb or _USUAL_MEMORY_GB.get(config.cluster.device)
 
 
-def fits(config: Config[Any, Any], model: ModelSize, layout: Layout) -> bool:
+def fits(config: Config[Any, Any], model: ModelSize, layout: ParallelLayout) -> bool:
     capacity = device_memory_gb(config)
     return capacity is None or estimate_mb(config, model, layout)["total"] <= USABLE_SHARE * capacity * 1024
 
 
-def suggest(config: Config[Any, Any], model: ModelSize, current: Layout) -> list[str] | None:
+def suggest(config: Config[Any, Any], model: ModelSize, current: ParallelLayout) -> list[str] | None:
     """The overrides that give the cheapest layout that fits: the fewest workers, then the least extra work."""
     workers = current.workers
     while workers <= _MOST_WORKERS:
@@ -124,7 +124,7 @@ def suggest(config: Config[Any, Any], model: ModelSize, current: Layout) -> list
     return None
 
 
-def _by_cost(config: Config[Any, Any], model: ModelSize, workers: int) -> Iterator[Layout]:
+def _by_cost(config: Config[Any, Any], model: ModelSize, workers: int) -> Iterator[ParallelLayout]:
     plain = {"name": "ddp", "tensor_parallel": 1, "shard_over": "all", "offload_optimizer": False}
     base = config.engine.model_dump() | plain | {"offload_parameters": False, "compile": False}
     zero, fsdp = {"name": "deepspeed"}, {"name": "fsdp"}
@@ -142,12 +142,12 @@ def _by_cost(config: Config[Any, Any], model: ModelSize, workers: int) -> Iterat
             size = BatchLayout(config.train.batch_size, workers // engine.tensor_parallel).largest_share
             size = min(size, config.train.micro_batch_size or size)
             while size:
-                yield Layout(engine, workers, size)
+                yield ParallelLayout(engine, workers, size)
                 size //= 2
 
 
-def _overrides(current: Layout, better: Layout) -> list[str]:
-    def settings(layout: Layout) -> dict[str, Any]:
+def _overrides(current: ParallelLayout, better: ParallelLayout) -> list[str]:
+    def settings(layout: ParallelLayout) -> dict[str, Any]:
         engine = {f"engine.{name}": value for name, value in layout.engine}
         return {"cluster.workers": layout.workers, **engine, "train.micro_batch_size": layout.micro_batch_limit}
 

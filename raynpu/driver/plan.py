@@ -12,7 +12,7 @@ from raynpu.config.combinations import check_optimizer
 from raynpu.config.deepspeed_json import DeepSpeedFile
 from raynpu.config.epochs import in_steps
 from raynpu.config.schema import Config
-from raynpu.data.layout import BatchLayout
+from raynpu.data.batch_layout import BatchLayout
 from raynpu.data.stamps import Stamps
 from raynpu.driver import memory
 from raynpu.driver.source import Source, open_source
@@ -20,7 +20,7 @@ from raynpu.engines.base import stored_buffers
 from raynpu.errors import InputError
 from raynpu.optim.optimizers import state_names
 from raynpu.redaction import redact_all
-from raynpu.tasks import BUILT_IN, cell, contract, task_class
+from raynpu.tasks import BUILT_IN, contract, task_class
 
 if TYPE_CHECKING:
     from torch import nn
@@ -42,7 +42,7 @@ class Plan:
     optimizer_state: set[str]
     size: memory.ModelSize
     deepspeed: DeepSpeedFile | None
-    task_code: str | None
+    packed_classes: str | None
     digests: dict[str, str]
     stamps: Stamps
 
@@ -118,7 +118,10 @@ class Plan:
     def summary(self) -> dict[str, Any]:
         config, cost = self.config, self.cost
         workers = config.cluster.worker_range[0] if config.cluster.worker_range else config.useful_workers(1)
-        layout, chosen = self.layout(workers), memory.Layout(config.engine, workers, config.train.micro_batch_size)
+        layout, chosen = (
+            self.layout(workers),
+            memory.ParallelLayout(config.engine, workers, config.train.micro_batch_size),
+        )
         fits = memory.fits(config, self.size, chosen)
         seen = self.steps * layout.batch_size
         return {
@@ -192,7 +195,7 @@ def make_plan(config: Config[Any, Any]) -> Plan:
         shapes=shapes_of(outline),
         optimizer_state=set(states),
         size=memory.size_of(task, outline, sum(states.values())),
-        task_code=cell.packed(config.task),
+        packed_classes=config.packed_classes(),
         digests=task._data_digests(),
         stamps=stamps,
         deepspeed=DeepSpeedFile(config.engine.deepspeed_config) if config.engine.deepspeed_config else None,

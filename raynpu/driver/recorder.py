@@ -19,8 +19,8 @@ from raynpu.driver.changes import changed_settings, describe_changes
 from raynpu.driver.plan import Plan
 from raynpu.storage import Location
 from raynpu.tracking.console import Console
-from raynpu.tracking.courier import Courier, tracking_uri, warm_up
 from raynpu.tracking.goodput import Goodput
+from raynpu.tracking.mlflow_uploader import MlflowUploader, tracking_uri, warm_up
 from raynpu.tracking.run_folder import RunFolder, finite
 from raynpu.tracking.tensorboard import TensorBoard
 from raynpu.training.messages import Resumed, Slowest, Started, Stepped
@@ -40,7 +40,7 @@ class Recorder:
         # False while the run folder lacks a part of the result.
         self.is_stored = True
         self._board = TensorBoard(run.live / "tensorboard", run.location.guard) if plan.config.log.tensorboard else None
-        self._courier: Courier | None = None
+        self._uploader: MlflowUploader | None = None
         self._warming: Thread | None = None
         self._node_versions: dict[str, dict[str, str]] = {}
         self._warned: set[str] = set()
@@ -76,13 +76,15 @@ class Recorder:
 
     def start_delivery(self) -> None:
         if self.mlflow_uri:
-            self._courier = Courier(self.run, self.mlflow_uri, self._plan.config.mlflow.experiment, self.console.say)
+            self._uploader = MlflowUploader(
+                self.run, self.mlflow_uri, self._plan.config.mlflow.experiment, self.console.say
+            )
 
     def set_status(self, status: str) -> None:
         self.result["status"] = status
         self._write_result()
-        if self._courier:
-            self._courier.hurry()
+        if self._uploader:
+            self._uploader.hurry()
 
     def note(self, event: str, text: str, **fields: Any) -> None:
         self.run.event(event, text=text, **fields)
@@ -190,23 +192,23 @@ class Recorder:
             self.run.event("job_ended", status=status, step=self.result["step"], seconds=self.goodput.seconds())
             self.set_status(status)
             self._upload()
-        if self._warming and not self._courier:
+        if self._warming and not self._uploader:
             # Python cannot exit cleanly while a thread is importing.
             self._warming.join()
-        if self._courier:
+        if self._uploader:
             patience_s = self._plan.config.mlflow.flush_timeout_s
-            if not self._courier.close(min(patience_s, 5) if status == "interrupted" else patience_s):
+            if not self._uploader.close(min(patience_s, 5) if status == "interrupted" else patience_s):
                 command = f"raynpu sync {shlex.quote(str(self.run.location))}"
                 self.console.warn(f"MLflow lacks some records. Deliver them with: {command}")
-            if self._courier.run_id not in (None, self.result["mlflow_run_id"]):
+            if self._uploader.run_id not in (None, self.result["mlflow_run_id"]):
                 self._write_result(timed=False)
             self._upload()
 
     def abandon(self) -> None:
         """The run folder is no longer this job's, and neither is its MLflow run."""
         self.is_stored = False
-        if self._courier:
-            self._courier.abandon()
+        if self._uploader:
+            self._uploader.abandon()
 
     def _rebuild_metrics(self) -> None:
         """From the rows that lead up to the result's step. Going backwards, a higher step is one that was undone."""
@@ -238,7 +240,7 @@ class Recorder:
             self.console.warn(f"The run's records could not be stored in {self.run.location}: {error}")
 
     def _write_result(self, timed: bool = True) -> None:
-        self.result["mlflow_run_id"] = (self._courier and self._courier.run_id) or self.result["mlflow_run_id"]
+        self.result["mlflow_run_id"] = (self._uploader and self._uploader.run_id) or self.result["mlflow_run_id"]
         if timed:
             self.result["seconds"] = self.goodput.seconds()
         self._written_at = time.monotonic()

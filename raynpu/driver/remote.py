@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from raynpu import plugins
 from raynpu.config.layers import Layer, as_overrides
 from raynpu.config.schema import Config
 from raynpu.driver.result import Result
 from raynpu.errors import InputError, Interrupted, RaynpuError, RunFailed
 from raynpu.redaction import redact
-from raynpu.tasks import cell
 from raynpu.tracking.console import Console
 from raynpu.training.messages import JobFailed, Message, ProgressLine, decode, encode
 
@@ -32,7 +32,7 @@ def submit(layers: list[Layer], common: Config[Any, Any], working_dir: str | Non
     command = ["python", "-m", "raynpu", "train", *settings, "--json"]
     # Ray kills a stopped job after 3 s, which is too soon to save.
     environment = {_FOLLOWED: "1", "RAY_JOB_STOP_WAIT_TIME_S": str(math.ceil(common.recovery.stop_timeout_s))}
-    environment |= cell.environment_for(common.task)
+    environment |= plugins.as_environment(common.packed_classes())
     _jobs(common.cluster.address).submit(str(common.run.name), command, environment, working_dir)
 
 

@@ -46,7 +46,7 @@ class Result:
 
     def _rows(self) -> dict[str, str | None]:
         from raynpu.tracking.console import format_metrics
-        from raynpu.tracking.courier import how_to_open
+        from raynpu.tracking.mlflow_uploader import how_to_open
 
         shown = {
             name: value for name, value in self.metrics.items() if name.startswith(("train/loss", "val/", "test/"))

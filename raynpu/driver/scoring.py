@@ -18,10 +18,10 @@ from raynpu.driver.signals import stop_requests
 from raynpu.driver.source import Source
 from raynpu.errors import InputError, Interrupted
 from raynpu.redaction import redact
-from raynpu.tasks import cell, task_class
+from raynpu.tasks import task_class
 from raynpu.tracking.console import Console
-from raynpu.tracking.courier import Courier, tracking_uri
 from raynpu.tracking.lease import Lease
+from raynpu.tracking.mlflow_uploader import MlflowUploader, tracking_uri
 from raynpu.tracking.run_folder import RunFolder, finite
 from raynpu.training import messages
 from raynpu.training.job import Job
@@ -43,9 +43,9 @@ def run_evaluation(source: Source, config: Config[Any, Any], launcher: Launcher)
         uri, run_id = None, None
         if config.mlflow.enabled:
             uri = tracking_uri(config.mlflow, run, source.tracked_in.get("uri"))
-            courier = Courier(run, uri, config.mlflow.experiment, console.say)
-            courier.close(config.mlflow.flush_timeout_s)
-            run_id = courier.run_id
+            uploader = MlflowUploader(run, uri, config.mlflow.experiment, console.say)
+            uploader.close(config.mlflow.flush_timeout_s)
+            run_id = uploader.run_id
             run.write("result.json", result | {"mlflow_run_id": run_id})
         run.flush()
     return Result(
@@ -87,7 +87,7 @@ def _score(
             ranks = launcher.await_ranks(console.say, interrupted)
             console.say(f"Scoring {source} on {len(ranks)} x {ranks[0].device}.")
             arguments = {"lease": lease.token, "weights": source.for_workers, "step": source.step}
-            job = Job("raynpu.training.session:score", config.plain(), arguments, cell.packed(config.task))
+            job = Job("raynpu.training.session:score", config.plain(), arguments, config.packed_classes())
             attempt = Attempt(launcher, ranks, job)
             attempt.run(on_message, interrupted)
             if attempt.outcomes or attempt.failure or not launcher.change:

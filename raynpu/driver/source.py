@@ -19,9 +19,10 @@ from raynpu.config.loading import load_config
 from raynpu.config.schema import Config
 from raynpu.config.text import read_json_object
 from raynpu.errors import InputError
+from raynpu.plugins import is_import_path
 from raynpu.storage import Location
 from raynpu.tasks import BUILT_IN, section_types, task_class
-from raynpu.tracking.courier import tracking_uri
+from raynpu.tracking.mlflow_uploader import tracking_uri
 from raynpu.tracking.run_folder import RunFolder
 from raynpu.tracking.side_files import read_side_file
 
@@ -76,7 +77,7 @@ class Source:
         user = collect(layers).tree
         if stored != "lm" or user.get("task", "lm") != "lm" or "model" not in self.config:
             return self.config
-        from raynpu.tasks.lm.overrides import restated
+        from raynpu.models.causal_lm.overrides import restated
 
         return self.config | {"model": restated(self.config["model"], user.get("model"))}
 
@@ -146,8 +147,11 @@ def open_task(name: str, layers: list[Layer]) -> tuple[Source, Task]:
 
 
 def reusable(config: Tree) -> Tree:
-    """A stored config without what belonged to its job or its cluster."""
-    kept = {name: value for name, value in config.items() if name not in ("run", "cluster", "npu", "profile", "mlflow")}
+    """A stored config without what belonged to its job or its cluster, and with no import path but its task's."""
+    of_the_job = ["run", "cluster", "npu", "profile", "mlflow", "callbacks"]
+    if is_import_path(str(config.get("optimizer", {}).get("name"))):
+        of_the_job.append("optimizer")
+    kept = merge({name: value for name, value in config.items() if name not in of_the_job}, {"log": {"trackers": []}})
     layout = {"tensor_parallel": 1, "shard_over": "all", "offload_optimizer": False, "offload_parameters": False}
     return merge(
         kept, {"engine": {"deepspeed_config": None, **layout}, "train": {"init_from": None}, "eval": {"enabled": True}}
@@ -193,7 +197,7 @@ def _as_in_folder(config: Tree, folder: str) -> Tree:
 def _with_trained_positions(config: Tree) -> Tree:
     if config.get("task") != "lm" or "seq_len" not in config.get("data", {}):
         return config
-    from raynpu.tasks.lm.families import fixed_positions
+    from raynpu.models.causal_lm.families import fixed_positions
 
     return merge(config, {"model": {"config": fixed_positions(config.get("model", {}), config["data"]["seq_len"])}})
 

@@ -67,7 +67,7 @@ class Supervisor:
         self._start, self._heard = Start([], [], []), _Heard([])
         # The step of a spike that the run has yet to go back from.
         self._spike: int | None = None
-        self._rollbacks, self._has_trained, self._sound = 0, False, True
+        self._rollbacks, self._has_trained, self._gradient_is_finite = 0, False, True
         self._failed: Attempt | None = None
         # The ranks whose collectives have passed their check, and have given no cause for doubt since.
         self._checked: list[RankInfo] = []
@@ -151,7 +151,7 @@ class Supervisor:
         step = ending.get("step")
         self._snapshots.await_stored()
         saved = self._store.latest == step
-        if saved and self._sound:
+        if saved and self._gradient_is_finite:
             self._committer.prune()
             self._committer.settle()
         if step is not None and not saved and (interrupted or ending["outcome"] == "finished"):
@@ -244,7 +244,7 @@ class Supervisor:
             pair_check=pair_check,
             snapshots=self._snapshots.plan(ranks),
         )
-        return Job("raynpu.training.session:train", plan.config.plain(), arguments.model_dump(), plan.task_code)
+        return Job("raynpu.training.session:train", plan.config.plain(), arguments.model_dump(), plan.packed_classes)
 
     def _on_message(self, info: RankInfo, message: messages.Message) -> None:
         recorder, heard = self._recorder, self._heard
@@ -295,9 +295,9 @@ class Supervisor:
 
     def _on_step(self, stepped: messages.Stepped) -> None:
         self._recorder.progress(stepped)
-        self._heard.reached, self._sound = stepped.step, stepped.sound
-        if self._sound:
-            self._committer.note_sound_step(stepped.step)
+        self._heard.reached, self._gradient_is_finite = stepped.step, stepped.gradient_is_finite
+        if self._gradient_is_finite:
+            self._committer.note_finite_step(stepped.step)
         self._recovery.on_step(stepped.step)
         self._snapshots.tidy(self._heard.tag)
         self._committer.publish_records()

@@ -12,9 +12,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from raynpu.config.schema import Config
-from raynpu.data.layout import BatchLayout
-from raynpu.distributed.pieces import Piece
-from raynpu.distributed.unfilled import allocate
+from raynpu.data.batch_layout import BatchLayout
+from raynpu.distributed.meta_init import allocate
+from raynpu.distributed.tensor_shard import TensorShard
 from raynpu.distributed.world import World
 from raynpu.optim.optimizers import Optimizer, Role
 
@@ -34,7 +34,7 @@ class EngineOptions:
     tensor_parallel_plan: dict[str, Any]
 
 
-class Enclosure(nn.Module):
+class ForwardWrapper(nn.Module):
     """Runs any function of the model as a forward pass, so that the engine's hooks enclose it."""
 
     def __init__(self, model: nn.Module, options: EngineOptions) -> None:
@@ -47,14 +47,14 @@ class Enclosure(nn.Module):
             return function(self.model)
 
 
-class Replica:
+class EvalEngine:
     """A model on this rank's device, with nothing to train it."""
 
     def __init__(self, model: nn.Module, options: EngineOptions) -> None:
         self.model, self.options, self.world = model, options, options.world
         self._buffer_names = stored_buffers(model)
         self._shapes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
-        self._enclosure: Any = Enclosure(model, options)
+        self._enclosure: Any = ForwardWrapper(model, options)
         # The fp32 weights, or the parts of them that this rank updates.
         self._masters = dict(model.float().named_parameters())
         self._place(model)
@@ -64,14 +64,14 @@ class Replica:
         with torch.no_grad():
             return self._enclosure(function)
 
-    def pieces(self) -> list[Piece]:
+    def pieces(self) -> list[TensorShard]:
         """This rank's state: fp32 weights as `model/NAME`, and an optimizer's as `optimizer/KEY/NAME`."""
         buffers = [
-            Piece(f"model/{name}", tuple(buffer.shape), buffer, spread="own") for name, buffer in self._buffers()
+            TensorShard(f"model/{name}", tuple(buffer.shape), buffer, spread="own") for name, buffer in self._buffers()
         ]
         return [*self._parameter_pieces(), *buffers]
 
-    def weights(self) -> list[Piece]:
+    def weights(self) -> list[TensorShard]:
         return [piece for piece in self.pieces() if piece.name.startswith("model/")]
 
     def refresh(self) -> None:
@@ -88,12 +88,12 @@ class Replica:
         model.to(self.world.accelerator.device)
         self._masters = dict(model.named_parameters())
 
-    def _parameter_pieces(self) -> Iterator[Piece]:
+    def _parameter_pieces(self) -> Iterator[TensorShard]:
         for name, master in self._masters.items():
             yield self._piece("model", name, master.detach())
 
-    def _piece(self, prefix: str, name: str, data: Tensor) -> Piece:
-        return Piece(f"{prefix}/{name}", self._shapes[name], data)
+    def _piece(self, prefix: str, name: str, data: Tensor) -> TensorShard:
+        return TensorShard(f"{prefix}/{name}", self._shapes[name], data)
 
     def _in_step(self, function: Forward, model: nn.Module) -> Any:
         """Sharded weights are gathered in each call of the model, so a rank that is done repeats its last one."""
@@ -116,7 +116,7 @@ class Replica:
         return [(name, self.model.get_buffer(name)) for name in self._buffer_names]
 
 
-class Engine(Replica, ABC):
+class Engine(EvalEngine, ABC):
     def __init__(self, model: nn.Module, options: EngineOptions) -> None:
         super().__init__(model, options)
         self.optimizer = Optimizer(
@@ -131,7 +131,7 @@ class Engine(Replica, ABC):
     def step(self, loss_scale: float) -> float:
         """Clip and update. Returns the unscaled gradient norm; if that is not finite, nothing has changed."""
 
-    def _parameter_pieces(self) -> Iterator[Piece]:
+    def _parameter_pieces(self) -> Iterator[TensorShard]:
         yield from super()._parameter_pieces()
         for name, master in self._masters.items():
             for key, state in self.optimizer.state_of(master).items() if master.requires_grad else ():
@@ -143,15 +143,15 @@ def stored_buffers(model: nn.Module) -> list[str]:
     return [name for name, _ in model.named_buffers() if name in stored]
 
 
-def create_replica(model: nn.Module, options: EngineOptions) -> Replica:
+def create_replica(model: nn.Module, options: EngineOptions) -> EvalEngine:
     """ZeRO-3 needs an optimizer, so its models are evaluated through FSDP, or whole if FSDP cannot shard them."""
     engine = options.config.engine
     cannot_shard = engine.stage == 3 and any(parameter.ndim == 0 for parameter in model.parameters())
     if not engine.shards_weights or options.world.size == 1 or cannot_shard:
-        return Replica(model, options)
-    from raynpu.engines.fsdp import ShardedReplica
+        return EvalEngine(model, options)
+    from raynpu.engines.fsdp import FsdpEvalEngine
 
-    return ShardedReplica(model, options)
+    return FsdpEvalEngine(model, options)
 
 
 def create_engine(model: nn.Module, options: EngineOptions) -> Engine:

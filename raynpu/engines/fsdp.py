@@ -14,12 +14,12 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import parallelize_module
 
 from raynpu.accelerators.base import DTYPES
-from raynpu.distributed.pieces import Piece
-from raynpu.engines.base import Engine, Forward, Replica
+from raynpu.distributed.tensor_shard import TensorShard
+from raynpu.engines.base import Engine, EvalEngine, Forward
 from raynpu.errors import InputError
 
 
-class ShardedReplica(Replica):
+class FsdpEvalEngine(EvalEngine):
     def infer(self, function: Forward) -> Any:
         result = super().infer(lambda model: self._in_step(function, model))
         # FSDP keeps some weights gathered for a backward pass that will not come.
@@ -58,7 +58,7 @@ class ShardedReplica(Replica):
             for name, parameter in self._sharded.items()
         }
 
-    def _piece(self, prefix: str, name: str, data: Tensor) -> Piece:
+    def _piece(self, prefix: str, name: str, data: Tensor) -> TensorShard:
         """Tensor parallelism cuts a tensor into equal parts, and FSDP cuts each part by rows."""
         shape, parameter = self._shapes[name], self._sharded[name]
         mesh = parameter.device_mesh
@@ -74,12 +74,12 @@ class ShardedReplica(Replica):
             degree = self.world.tensor_parallel
             copy, copies = copy * degree + self.world.tensor_rank, copies * degree
         start, column_blocks = part * size + first_row * (size // rows), parts if axis == 1 else 1
-        return Piece(
+        return TensorShard(
             f"{prefix}/{name}", shape, data, start, "spare" if copy else "sharded", column_blocks, (copy, copies)
         )
 
 
-class FsdpEngine(ShardedReplica, Engine):
+class FsdpEngine(FsdpEvalEngine, Engine):
     def accumulate(self, loss_of: Forward, loss_scale: float, last: bool) -> None:
         # Copies exchange their sums once a step, since that crosses the nodes.
         self._enclosure.set_requires_all_reduce(last)

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from raynpu.accelerators.base import DTYPES
 from raynpu.config.environment import hidden_module, scoped_environment
 from raynpu.config.layers import merge
-from raynpu.distributed.pieces import Piece
-from raynpu.distributed.unfilled import allocate
+from raynpu.distributed.meta_init import allocate
+from raynpu.distributed.tensor_shard import TensorShard
 from raynpu.engines.base import Engine, EngineOptions, Forward
 from raynpu.errors import InputError
 
@@ -144,7 +144,7 @@ class ZeroEngine(Engine):
         for index in range(len(self._zero.fp16_groups)):
             self._zero._reassign_or_swap_out_partitioned_parameters(index)
 
-    def _parameter_pieces(self) -> Iterator[Piece]:
+    def _parameter_pieces(self) -> Iterator[TensorShard]:
         for name, parameter in self.model.named_parameters():
             shape = self._shapes[name]
             if not parameter.requires_grad:
@@ -154,7 +154,9 @@ class ZeroEngine(Engine):
             if count > 0:
                 tensors = {f"optimizer/{key}": state for key, state in self.optimizer.state_of(flat).items()}
                 for prefix, tensor in {"model": flat, **tensors}.items():
-                    yield Piece(f"{prefix}/{name}", shape, tensor.detach().narrow(0, offset, count), start, "sharded")
+                    yield TensorShard(
+                        f"{prefix}/{name}", shape, tensor.detach().narrow(0, offset, count), start, "sharded"
+                    )
 
     def _master(self, parameter: Any) -> tuple[Any, int, int, int]:
         """The flat fp32 partition that holds a part of `parameter`, where in it, and which elements."""
@@ -169,14 +171,14 @@ class ZeroEngine(Engine):
         start, stop = max(-offset, 0), min(size - offset, parameter.numel())
         return self._zero.single_partition_of_fp32_groups[group], max(offset, 0), start, stop - start
 
-    def _frozen(self, name: str, shape: tuple[int, ...], parameter: Any) -> Piece:
+    def _frozen(self, name: str, shape: tuple[int, ...], parameter: Any) -> TensorShard:
         """DeepSpeed keeps no master of a frozen parameter, so in half precision one is kept here, on the host."""
         start, count = self._partition(parameter) if self._stage == 3 else (0, 0)
         working: Tensor = parameter.ds_tensor.detach()[:count] if self._stage == 3 else parameter.detach()
         if working.dtype != torch.float32 and name not in self._frozen_masters:
             self._frozen_masters[name] = working.to("cpu", torch.float32), working
         master = self._frozen_masters.get(name, [working])[0]
-        return Piece(name, shape, master, start, "sharded" if self._stage == 3 else "replicated")
+        return TensorShard(name, shape, master, start, "sharded" if self._stage == 3 else "replicated")
 
     def _partition(self, parameter: Any) -> tuple[int, int]:
         """ZeRO-3 pads each parameter to a multiple of the ranks. This leaves the padding out."""

@@ -9,7 +9,7 @@ import torch
 
 from raynpu.checkpoint.shards import checksum_of, shard_blocks
 from raynpu.checkpoint.share import stored_dtype
-from raynpu.distributed.pieces import Piece
+from raynpu.distributed.tensor_shard import TensorShard
 from raynpu.distributed.world import World
 from raynpu.snapshots.plan import SnapshotPlan
 from raynpu.snapshots.segments import SHARED_MEMORY, Segment, SegmentFolder
@@ -44,7 +44,7 @@ class SnapshotWriter:
         self._is_off = False
         self._due_at = self._partner_due_at = 0.0
 
-    def begin(self, share: list[Piece]) -> None:
+    def begin(self, share: list[TensorShard]) -> None:
         size = sum(piece.data.numel() * stored_dtype(piece).itemsize for piece in share)
         self._schedule(size / (_HOST_RATE if self._on_host else _DEVICE_RATE))
         # A device's state passes through one more copy, in pinned memory.
@@ -68,7 +68,7 @@ class SnapshotWriter:
         self._wait()
         return self._is_off
 
-    def take(self, step: int, share_of_state: Callable[[], list[Piece]]) -> None:
+    def take(self, step: int, share_of_state: Callable[[], list[TensorShard]]) -> None:
         """Returns once the state may change again."""
         self._wait()
         started, share = time.monotonic(), share_of_state()
@@ -90,7 +90,7 @@ class SnapshotWriter:
         """A snapshot that is under way when a peer fails is still worth finishing."""
         self._thread.shutdown()
 
-    def _allocate(self, share: list[Piece]) -> float:
+    def _allocate(self, share: list[TensorShard]) -> float:
         """Returns the seconds that it took, which no later snapshot pays."""
         started = time.monotonic()
         for piece in share:

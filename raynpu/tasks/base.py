@@ -17,11 +17,11 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import default_collate
 
-from raynpu.accelerators.kernels import Kernels
 from raynpu.config.schema import Config
-from raynpu.data.layout import BatchLayout
+from raynpu.data.batch_layout import BatchLayout
 from raynpu.data.loader import Samples
 from raynpu.errors import InputError
+from raynpu.kernels.interface import Kernels
 from raynpu.optim.optimizers import Role
 
 

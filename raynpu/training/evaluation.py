@@ -11,14 +11,16 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from raynpu.data.loader import Batches, prefetch
-from raynpu.engines.base import Replica
+from raynpu.engines.base import EvalEngine
 from raynpu.storage import Location
 from raynpu.tasks.base import Task
 from raynpu.training.channel import DriverChannel
 from raynpu.training.messages import Artifact
 
 
-def evaluate(task: Task, replica: Replica, channel: DriverChannel, run: Location, step: int) -> dict[str, float] | None:
+def evaluate(
+    task: Task, replica: EvalEngine, channel: DriverChannel, run: Location, step: int
+) -> dict[str, float] | None:
     """The task's metrics under the split's name, or None if the job was asked to stop meanwhile."""
     channel.mark("evaluation", slow=True)
     replica.share_buffers()
@@ -47,7 +49,7 @@ def publish(channel: DriverChannel, folder: Path, run: Location, name: str) -> N
         channel.send(Artifact(path=name))
 
 
-def _sums(task: Task, replica: Replica, channel: DriverChannel) -> dict[str, Tensor] | None:
+def _sums(task: Task, replica: EvalEngine, channel: DriverChannel) -> dict[str, Tensor] | None:
     config, world, layout = task.config, replica.world, replica.options.layout
     samples = task.dataset(config.eval.split)
     assert samples is not None
@@ -68,6 +70,6 @@ def _sums(task: Task, replica: Replica, channel: DriverChannel) -> dict[str, Ten
     return {name: world.sum_on_host(totals[name]) for name in sorted(totals)}
 
 
-def _on_device(replica: Replica, function: Any, batch: Any) -> Any:
+def _on_device(replica: EvalEngine, function: Any, batch: Any) -> Any:
     data = tree_map_only(Tensor, replica.world.accelerator.to_device, batch)
     return replica.infer(lambda model: function(model, data))

@@ -16,8 +16,8 @@ class Job:
     entry: str
     config: dict[str, Any]
     arguments: dict[str, Any]
-    # The class of a task from a notebook's cell.
-    task_code: str | None = None
+    # The user's classes from a notebook's cell or a script.
+    packed_classes: str | None = None
     folder: str = field(default_factory=os.getcwd)
     python_path: list[str] = field(default_factory=lambda: [os.path.abspath(entry) for entry in sys.path])
 

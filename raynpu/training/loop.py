@@ -14,7 +14,7 @@ from raynpu.engines.base import Engine
 from raynpu.optim.schedules import rate_factor
 from raynpu.storage import Location
 from raynpu.tasks.base import Task
-from raynpu.training.average import Average
+from raynpu.training.ema import Ema
 from raynpu.training.evaluation import evaluate
 from raynpu.training.guards import Guards
 from raynpu.training.job import TrainArguments
@@ -32,7 +32,7 @@ class Trainer:
         worker: Worker,
         task: Task,
         engine: Engine,
-        average: Average,
+        average: Ema,
         run: Location,
         arguments: TrainArguments,
         progress: Progress,

@@ -257,7 +257,7 @@ class Stepped(Message):
     metrics: Metrics
     smoothed_loss: float | None
     # False during a streak of non-finite gradients.
-    sound: bool
+    gradient_is_finite: bool
     kept_s: float
     spent: dict[str, float]
 

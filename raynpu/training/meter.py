@@ -70,7 +70,7 @@ class Meter:
                 time=time.time(),
                 metrics=metrics or {},
                 smoothed_loss=progress.smoothed_loss,
-                sound=not progress.nonfinite_streak,
+                gradient_is_finite=not progress.nonfinite_streak,
                 kept_s=progress.step_seconds,
                 spent=self._spent,
             )

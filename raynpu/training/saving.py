@@ -9,12 +9,12 @@ from raynpu.checkpoint.manifest import Progress, ShardFile
 from raynpu.checkpoint.share import index_of, share_of
 from raynpu.checkpoint.store import checkpoint_folder, shard_name
 from raynpu.checkpoint.writer import ShardWriter
-from raynpu.distributed.pieces import Piece
+from raynpu.distributed.tensor_shard import TensorShard
 from raynpu.engines.base import Engine
 from raynpu.errors import RunFailed
 from raynpu.snapshots.writer import SnapshotWriter
 from raynpu.storage import Location
-from raynpu.training.average import Average
+from raynpu.training.ema import Ema
 from raynpu.training.job import TrainArguments
 from raynpu.training.messages import ShardIndex, ShardWritten, StateCopied
 from raynpu.training.worker import Worker
@@ -23,9 +23,7 @@ from raynpu.training.worker import Worker
 class Saver:
     """All ranks call `save` and `snapshot` at the same steps."""
 
-    def __init__(
-        self, worker: Worker, engine: Engine, average: Average, run: Location, arguments: TrainArguments
-    ) -> None:
+    def __init__(self, worker: Worker, engine: Engine, average: Ema, run: Location, arguments: TrainArguments) -> None:
         self._channel, self._config, self._world = worker.channel, worker.config, engine.world
         self._engine, self._average, self._run, self._tag = engine, average, run, arguments.tag
         self._own_index: Index | None = None
@@ -69,10 +67,10 @@ class Saver:
     def wait(self) -> None:
         self._writer.wait()
 
-    def _cut_share(self) -> list[Piece]:
+    def _cut_share(self) -> list[TensorShard]:
         return share_of(self._engine.pieces() + self._average.pieces, self._world.rank, self._world.size)
 
-    def _share(self) -> list[Piece]:
+    def _share(self) -> list[TensorShard]:
         """The first time, the ranks also put together the index of all their shards."""
         share = self._cut_share()
         own_index = index_of(share, self._world.rank)

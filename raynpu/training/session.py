@@ -11,26 +11,27 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from raynpu.accelerators.kernels import Kernels
+from raynpu import plugins
 from raynpu.checkpoint.manifest import DamagedCheckpoint, Manifest, Progress, parse_manifest, read_manifest
 from raynpu.checkpoint.shards import ShardFolder, fill, fill_with_weights, verify_shards
 from raynpu.checkpoint.store import checkpoint_folder
 from raynpu.config.epochs import in_steps
 from raynpu.config.layers import Draft
 from raynpu.config.validation import validate
-from raynpu.data.layout import BatchLayout
+from raynpu.data.batch_layout import BatchLayout
 from raynpu.data.order import derive_seed
 from raynpu.distributed.world import World
-from raynpu.engines.base import Engine, EngineOptions, Replica, create_engine, create_replica
+from raynpu.engines.base import Engine, EngineOptions, EvalEngine, create_engine, create_replica
 from raynpu.errors import InputError
+from raynpu.kernels.interface import Kernels
 from raynpu.snapshots.plan import SnapshotPlan
 from raynpu.snapshots.reader import SnapshotReader
 from raynpu.storage import Location
-from raynpu.tasks import cell, section_types, task_class
+from raynpu.tasks import section_types, task_class
 from raynpu.tasks.base import Task
 from raynpu.tracking.lease import await_lease, holds_lease
-from raynpu.training.average import Average
 from raynpu.training.device_check import check_pairs
+from raynpu.training.ema import Ema
 from raynpu.training.evaluation import evaluate
 from raynpu.training.job import TrainArguments
 from raynpu.training.loop import Trainer
@@ -53,7 +54,7 @@ def train(worker: Worker) -> dict[str, Any]:
         check_pairs(worker.world, worker.channel, arguments.pair_check)
     model, options, initial = _prepare(worker, task, arguments.deepspeed_tuning)
     engine = create_engine(model, options)
-    average = Average(engine)
+    average = Ema(engine)
     worker.channel.mark("restore", slow=True)
     resumed = _resume_from_memory(worker, engine, average, arguments.snapshots)
     resumed = resumed or _resume(worker, engine, average, run, arguments.checkpoints)
@@ -92,7 +93,7 @@ def _run_folder(worker: Worker, lease: str) -> Location:
 
 
 def _open_task(worker: Worker, data_keys: dict[str, str]) -> Task:
-    cell.find(worker.config.task, worker.job.task_code)
+    plugins.unpack(worker.job.packed_classes)
     config = validate(Draft(worker.job.config), *section_types(worker.config.task))
     task = task_class(config.task)(config)
     task._use_data_keys(data_keys)
@@ -113,7 +114,7 @@ def _prepare(
     model, initial = task._start()
     model.train()
     # Sharded weights are flat, and an NPU has layouts of its own.
-    if task._channels_last and config.engine.label == "DDP" and accelerator.kind != "npu":
+    if task._channels_last and config.engine.is_ddp and accelerator.kind != "npu":
         model.to(memory_format=torch.channels_last)
     kernels = accelerator.kernels(precision, worker.channel.warn) if task._uses_kernels else Kernels()
     fused = worker.cleanup.enter_context(task._tuned(model, kernels))
@@ -132,7 +133,7 @@ def _prepare(
 
 
 def _load_weights(
-    replica: Replica,
+    replica: EvalEngine,
     task: Task,
     initial: Mapping[str, Tensor],
     checkpoint: str | None = None,
@@ -155,7 +156,7 @@ def _load_weights(
     replica.refresh()
 
 
-def _resume_from_memory(worker: Worker, engine: Engine, average: Average, plan: SnapshotPlan | None) -> Manifest | None:
+def _resume_from_memory(worker: Worker, engine: Engine, average: Ema, plan: SnapshotPlan | None) -> Manifest | None:
     if plan is None or plan.resume is None:
         return None
     with closing(SnapshotReader(plan.resume, plan.holders, engine.world)) as snapshot:
@@ -167,7 +168,7 @@ def _resume_from_memory(worker: Worker, engine: Engine, average: Average, plan: 
     return None
 
 
-def _resume(worker: Worker, engine: Engine, average: Average, run: Location, steps: list[int]) -> Manifest | None:
+def _resume(worker: Worker, engine: Engine, average: Ema, run: Location, steps: list[int]) -> Manifest | None:
     for step in steps:
         folder = checkpoint_folder(run, step)
         run.guard()
@@ -181,7 +182,7 @@ def _resume(worker: Worker, engine: Engine, average: Average, run: Location, ste
     return None
 
 
-def _restore(worker: Worker, engine: Engine, average: Average, folder: ShardFolder, manifest: Manifest) -> None:
+def _restore(worker: Worker, engine: Engine, average: Ema, folder: ShardFolder, manifest: Manifest) -> None:
     fill(engine.pieces(), folder, manifest)
     engine.optimizer.set_updates(manifest.progress.updates)
     engine.refresh()

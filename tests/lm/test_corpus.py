@@ -9,11 +9,11 @@ import tokenizers
 
 from raynpu import InputError
 from raynpu.config.loading import load_config
+from raynpu.data.text import megatron
+from raynpu.data.text.chunks import cut_text, encode_chunks
+from raynpu.data.text.tokenizer import Tokenizer, load_tokenizer
 from raynpu.driver.plan import make_plan
 from raynpu.tasks import section_types
-from raynpu.tasks.lm import megatron
-from raynpu.tasks.lm.text import cut_text, encode_pieces
-from raynpu.tasks.lm.tokenizer import Tokenizer, load_tokenizer
 from tests.runs import ENGINES, TINY_LM
 
 
@@ -133,6 +133,6 @@ def test_encoding_in_blocks_equals_encoding_at_once(shared_data, web_tokenizer, 
         )
         tokenizer = Tokenizer(kind, backend)
     blocks = (text[start : start + 3000] for start in range(0, len(text), 3000))
-    parts = encode_pieces(list(cut_text(blocks, tokenizer, "wiki")), tokenizer)
+    parts = encode_chunks(list(cut_text(blocks, tokenizer, "wiki")), tokenizer)
     assert len(parts) > 10
     assert [token for part in parts for token in part] == tokenizer.backend.encode(text).ids

@@ -12,9 +12,9 @@ import pytest
 from pyarrow import parquet
 
 from raynpu import InputError
-from raynpu.tasks.lm.documents import Skipped, read_chunks
-from raynpu.tasks.lm.schema import DataConfig
-from raynpu.tasks.lm.tokenizer import load_tokenizer
+from raynpu.data.text.documents import Skipped, read_batches
+from raynpu.data.text.schema import DataConfig
+from raynpu.data.text.tokenizer import load_tokenizer
 
 TEXTS = [f"第{number}条: café {number**5}" for number in range(1, 7)]
 BYTES = load_tokenizer("bytes")
@@ -26,7 +26,7 @@ def as_lines(texts):
 
 def read(path, **settings):
     data, texts, skipped = DataConfig(**settings), [], Skipped()
-    for chunk in read_chunks([str(path)], data, BYTES):
+    for chunk in read_batches([str(path)], data, BYTES):
         some, bad = chunk.texts(data)
         texts, skipped = texts + some, skipped + bad
     return texts, skipped
@@ -104,9 +104,9 @@ def test_compressed_text_that_is_cut_is_named_with_its_line(tmp_path):
     packer, path = zlib.compressobj(wbits=31), tmp_path / "cut.txt.gz"
     path.write_bytes(packer.compress("one\ntwo\n第三".encode()[:-1]) + packer.flush(zlib.Z_FULL_FLUSH))
     with pytest.raises(InputError, match=r"cut\.txt\.gz, line 3, "):
-        list(read_chunks([str(path)], DataConfig(), BYTES))
-    passages = list(read_chunks([str(path)], DataConfig(skip_bad_records=True), BYTES))
-    assert "".join(piece.text for passage in passages for piece in passage.pieces) == "one\ntwo\n第"
+        list(read_batches([str(path)], DataConfig(), BYTES))
+    passages = list(read_batches([str(path)], DataConfig(skip_bad_records=True), BYTES))
+    assert "".join(chunk.text for passage in passages for chunk in passage.chunks) == "one\ntwo\n第"
     assert passages[-1].skipped.count == 1
 
 

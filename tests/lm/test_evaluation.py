@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
 from raynpu import InputError
-from raynpu.tasks.lm.mixture import Interleaved, Mixture
+from raynpu.data.text.mixture import Interleaved, Mixture
+from raynpu.data.text.tokenizer import Tokenizer, load_tokenizer
+from raynpu.data.text.windows import IGNORED, ScoredWindows, Windows
 from raynpu.tasks.lm.scores import collate_scored
-from raynpu.tasks.lm.tokenizer import Tokenizer, load_tokenizer
-from raynpu.tasks.lm.windows import IGNORED, ScoredWindows, Windows
 from tests.lm.test_model import make_task
 from tests.runs import TINY_LM
 

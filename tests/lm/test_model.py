@@ -9,16 +9,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from raynpu import InputError
-from raynpu.accelerators import cpu_products, kernels
-from raynpu.accelerators.kernels import Kernels
 from raynpu.config.loading import load_config
 from raynpu.driver.plan import make_plan
+from raynpu.kernels import plain as kernels
+from raynpu.kernels.cpu import matmul, tiled_loss
+from raynpu.kernels.interface import Kernels
+from raynpu.models.causal_lm import chunked_loss
 from raynpu.tasks import section_types
-from raynpu.tasks.lm import chunked_loss, tiled_loss
 from raynpu.tasks.lm.task import LanguageModelTask
 from tests.runs import TINY_LM, largest_difference
 
-PLAIN_KERNELS = Kernels(kernels.rms_norm, kernels.rotary, kernels.swiglu, kernels.cross_entropy, cpu_products.linear)
+PLAIN_KERNELS = Kernels(kernels.rms_norm, kernels.rotary, kernels.swiglu, kernels.cross_entropy, matmul.linear)
 NO_DROPOUT = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
 FAMILIES = [
     ("gpt_neox", {"rotary_pct": 0.5, "use_parallel_residual": False}),

@@ -13,16 +13,16 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from raynpu import InputError
-from raynpu.accelerators import kernels
 from raynpu.api import training_config
-from raynpu.driver.export import export
-from raynpu.driver.generate import continue_text
+from raynpu.commands.export import export
+from raynpu.commands.generate import continue_text
+from raynpu.commands.prepare import prepare
+from raynpu.data.text import megatron
 from raynpu.driver.plan import make_plan
-from raynpu.driver.prepare import prepare
 from raynpu.driver.source import open_task
-from raynpu.tasks.lm import megatron
-from raynpu.tasks.lm.causality import check_causal
-from raynpu.tasks.lm.generation import Sampling
+from raynpu.kernels import plain as kernels
+from raynpu.models.causal_lm.causality import check_causal
+from raynpu.models.causal_lm.generation import Sampling
 from raynpu.tasks.lm.task import LanguageModelTask
 from tests.lm.tiny import FAMILIES, TEXT, bpe, edit_json, save_model, save_tokenizer, tiny_config
 from tests.runs import TINY_LM
@@ -279,7 +279,7 @@ def test_a_model_that_sees_later_tokens_is_refused(family, fields):
 @pytest.mark.thorough
 def test_the_settings_alone_tell_which_encoders_see_later_tokens(monkeypatch):
     """That is all there is to go by for a large model."""
-    monkeypatch.setattr("raynpu.tasks.lm.causality._MOST_PARAMETERS_TO_TRY", 0)
+    monkeypatch.setattr("raynpu.models.causal_lm.causality._MOST_PARAMETERS_TO_TRY", 0)
     switches = [
         (f, name)
         for f in FAMILIES

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from raynpu import InputError
 from raynpu.cli.generate import generate
-from raynpu.driver.export import export
+from raynpu.commands.export import export
 from raynpu.driver.source import open_task
 from raynpu.tasks.lm.task import LanguageModelTask
 from raynpu.tracking.tensorboard import TensorBoard

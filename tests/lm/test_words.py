@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, Regex, normalizers, pre_tokenizers
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
 
-from raynpu.tasks.lm import words
-from raynpu.tasks.lm.tokenizer import Tokenizer, load_tokenizer
+from raynpu.data.text import words
+from raynpu.data.text.tokenizer import Tokenizer, load_tokenizer
 
 PARTS = [*"  ab1.'\n\r\t\x1c\x85\xa0\u180e\u2000\u3000\u0301昇▁", "'s", "  ", "12", "the", "<|endoftext|>", "<m>"]
 TEXTS = st.lists(st.lists(st.sampled_from(PARTS), max_size=30).map("".join), max_size=4)

@@ -7,8 +7,8 @@ import pytest
 from PIL import Image, ImageOps
 
 from raynpu import InputError
+from raynpu.data.images import labels
 from raynpu.driver.plan import make_plan
-from raynpu.tasks.segmentation import labels
 from tests.segmentation.common import camvid, config_for, task_for
 
 TRUTH = np.add.outer(np.arange(20) // 8, np.arange(30) // 25).astype(np.uint8) % 3

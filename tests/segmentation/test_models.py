@@ -12,10 +12,10 @@ from torch.nn import functional
 from raynpu import InputError
 from raynpu.config.schema import EvalConfig
 from raynpu.driver.plan import make_plan
-from raynpu.tasks.segmentation.convolutions import tune_convolutions
-from raynpu.tasks.segmentation.inference import probabilities
+from raynpu.kernels.cpu.convolutions import tune_convolutions
+from raynpu.models.segmenter.inference import probabilities
+from raynpu.models.segmenter.schema import LossConfig
 from raynpu.tasks.segmentation.losses import count_targets, loss_sums
-from raynpu.tasks.segmentation.schema import LossConfig
 from tests.segmentation.common import config_for, task_for
 
 SHAPES = {"data": {"layout": "shapes", "crop_size": 64}}

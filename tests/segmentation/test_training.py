@@ -12,11 +12,11 @@ import torch
 from PIL import Image
 
 from raynpu import InputError
-from raynpu.data.layout import BatchLayout
+from raynpu.commands.export import export
+from raynpu.commands.predict import predict_images
+from raynpu.data.batch_layout import BatchLayout
 from raynpu.data.loader import Batches
 from raynpu.data.order import derive_seed
-from raynpu.driver.export import export
-from raynpu.driver.predict import predict_images
 from raynpu.tasks.segmentation.task import SegmentationTask
 from tests.runs import ENGINES, largest_difference, wait_until
 from tests.segmentation.common import SMALL, camvid

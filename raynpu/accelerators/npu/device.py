@@ -7,10 +7,10 @@ from contextlib import AbstractContextManager
 from typing import ClassVar
 
 from raynpu.accelerators.base import DTYPES, Accelerator
-from raynpu.accelerators.kernels import Kernels
 from raynpu.accelerators.npu import installation, smi
 from raynpu.config.schema import EngineConfig, NpuConfig, ProfileConfig
 from raynpu.errors import InputError
+from raynpu.kernels.interface import Kernels
 
 try:
     import torch_npu
@@ -21,7 +21,8 @@ except ImportError as error:
         "--extra-index-url https://download.pytorch.org/whl/cpu"
     ) from None
 
-from raynpu.accelerators.npu import fused, profiler
+from raynpu.accelerators.npu import profiler
+from raynpu.kernels.npu import fused
 
 _FIRST_GENERATION = re.compile(r"Ascend910(A|B|ProA|ProB|PremiumA)")
 

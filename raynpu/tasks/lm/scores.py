@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from raynpu.tasks.lm.tokenizer import Tokenizer
-from raynpu.tasks.lm.windows import IGNORED, Scored
+from raynpu.data.text.tokenizer import Tokenizer
+from raynpu.data.text.windows import IGNORED, Scored
 
 
 def collate_scored(samples: list[Scored], tokenizer: Tokenizer) -> dict[str, Tensor]:

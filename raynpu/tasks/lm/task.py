@@ -15,41 +15,45 @@ import transformers
 from torch import Tensor, nn
 from transformers.initialization import no_init_weights
 
-from raynpu.accelerators.kernels import Kernels
 from raynpu.config.schema import Config
 from raynpu.data.loader import Samples
-from raynpu.distributed.unfilled import give_values, unfilled_parameters
+from raynpu.data.text import schema
+from raynpu.data.text.corpus import Splits
+from raynpu.data.text.tokenizer import load_tokenizer
+from raynpu.data.text.windows import IGNORED, Scored
+from raynpu.distributed.meta_init import give_values, meta_init
 from raynpu.errors import InputError
+from raynpu.kernels.interface import Kernels
+from raynpu.models.causal_lm import export, pretrained
+from raynpu.models.causal_lm import parallel_plans as parallel
+from raynpu.models.causal_lm.apply_kernels import tune
+from raynpu.models.causal_lm.causality import check_causal
+from raynpu.models.causal_lm.chunked_loss import LossHead, fusable_row_loss, plain_row_loss, score
+from raynpu.models.causal_lm.cost import layer_configs, sample_cost
+from raynpu.models.causal_lm.families import generation_config, transformers_config
+from raynpu.models.causal_lm.generation import Sampling, continue_tokens
+from raynpu.models.causal_lm.initialization import check_output_layers, initial_weights
+from raynpu.models.causal_lm.schema import ModelConfig
 from raynpu.tasks.base import SampleCost, Task
-from raynpu.tasks.lm import export, parallel, pretrained, schema, scores
-from raynpu.tasks.lm.causality import check_causal
-from raynpu.tasks.lm.chunked_loss import LossHead, fusable_row_loss, plain_row_loss, score
-from raynpu.tasks.lm.corpus import Parts
-from raynpu.tasks.lm.cost import layer_configs, sample_cost
-from raynpu.tasks.lm.families import generation_config, transformers_config
-from raynpu.tasks.lm.generation import Sampling, continue_tokens
-from raynpu.tasks.lm.initialization import check_output_layers, initial_weights
-from raynpu.tasks.lm.tokenizer import load_tokenizer
-from raynpu.tasks.lm.tuning import tune
-from raynpu.tasks.lm.windows import IGNORED, Scored
+from raynpu.tasks.lm import scores
 
 _ARCHITECTURE = ("num_attention_heads", "num_key_value_heads", "use_parallel_residual", "tie_word_embeddings")
 
 
 class LanguageModelTask(Task):
-    ModelConfig = schema.ModelConfig
+    ModelConfig = ModelConfig
     DataConfig = schema.DataConfig
     _uses_kernels = True
     _loader_module = "raynpu.tasks.lm.generation"
 
-    def __init__(self, config: Config[schema.ModelConfig, schema.DataConfig]) -> None:
+    def __init__(self, config: Config[ModelConfig, schema.DataConfig]) -> None:
         super().__init__(config)
         self.tokenizer = load_tokenizer(config.data.tokenizer, config.data.special_tokens)
         self.model_config = transformers_config(config.model, self.tokenizer, config.data.seq_len)
         self._generation = generation_config(config.model)
         # An id among the rows that only pad the vocabulary means that another tokenizer made the file.
         vocabulary = config.model.config.get("vocab_size", self.tokenizer.size)
-        self._parts = Parts(config.data, config.eval, self.tokenizer, vocabulary)
+        self._parts = Splits(config.data, config.eval, self.tokenizer, vocabulary)
 
     def build_model(self) -> nn.Module:
         return self._restore(self._start()[1]).train()
@@ -122,7 +126,7 @@ class LanguageModelTask(Task):
 
     def _unfilled(self) -> Any:
         config = copy.deepcopy(self.model_config)
-        with unfilled_parameters(), no_init_weights():
+        with meta_init(), no_init_weights():
             model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
         model.tie_weights()
         if self._generation:

@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from raynpu.tasks.segmentation.images import IGNORED
-from raynpu.tasks.segmentation.schema import LossConfig
+from raynpu.data.images.readers import IGNORED
+from raynpu.models.segmenter.schema import LossConfig
 
 
 def count_targets(labels: Tensor) -> dict[str, int]:

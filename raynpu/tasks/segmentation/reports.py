@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from raynpu.tasks.segmentation.images import IGNORED
+from raynpu.data.images.readers import IGNORED
 
 Colors = list[tuple[int, int, int]]
 _WIDEST_PANEL, _MOST_CLASSES_TO_NAME = 640, 40

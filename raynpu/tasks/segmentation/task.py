@@ -15,34 +15,37 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
-from raynpu.accelerators.kernels import Kernels
 from raynpu.config.schema import Config
-from raynpu.data.layout import BatchLayout
+from raynpu.data.batch_layout import BatchLayout
+from raynpu.data.images import schema
+from raynpu.data.images.augment import augment
+from raynpu.data.images.datasets import Pairs, Sample
+from raynpu.data.images.layouts import DatasetLayout
+from raynpu.data.images.pixel_counts import balancing_weights, count_pixels
+from raynpu.data.images.readers import IGNORED
 from raynpu.errors import InputError
+from raynpu.kernels.cpu.convolutions import tune_convolutions
+from raynpu.kernels.interface import Kernels
+from raynpu.models.segmenter import architectures as models
+from raynpu.models.segmenter.inference import probabilities
+from raynpu.models.segmenter.schema import ModelConfig
 from raynpu.tasks.base import Task
-from raynpu.tasks.segmentation import losses, models, reports, schema
-from raynpu.tasks.segmentation.augment import augment
-from raynpu.tasks.segmentation.convolutions import tune_convolutions
-from raynpu.tasks.segmentation.datasets import Pairs, Sample
-from raynpu.tasks.segmentation.images import IGNORED
-from raynpu.tasks.segmentation.inference import probabilities
-from raynpu.tasks.segmentation.layouts import Layout
-from raynpu.tasks.segmentation.survey import balancing_weights, count_pixels
+from raynpu.tasks.segmentation import losses, reports
 
 _OVERLAYS = 4
 
 
 class SegmentationTask(Task):
-    ModelConfig = schema.ModelConfig
+    ModelConfig = ModelConfig
     DataConfig = schema.DataConfig
     best_metric, higher_is_better = "miou", True
     _saves_best = _channels_last = True
 
-    def __init__(self, config: Config[schema.ModelConfig, schema.DataConfig]) -> None:
+    def __init__(self, config: Config[ModelConfig, schema.DataConfig]) -> None:
         super().__init__(config)
         if config.eval.benchmark or config.eval.stride:
             raise InputError("eval.benchmark and eval.stride are for task=lm.")
-        self.layout = Layout(config.data)
+        self.layout = DatasetLayout(config.data)
         self.classes = self.layout.classes
         self._augment = partial(augment, config.data)
         self._constants: dict[tuple[str, torch.device], Tensor] = {}

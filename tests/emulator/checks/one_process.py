@@ -175,8 +175,8 @@ def check_compile_backend():
 def check_raynpus_operators_keep_within_the_limits():
     import torch_npu
 
-    from raynpu.accelerators import kernels
-    from raynpu.accelerators.npu import fused
+    from raynpu.kernels import plain as kernels
+    from raynpu.kernels.npu import fused
 
     logits, targets = torch.randn(200_001, 3).to("npu"), torch.randint(3, (200_001,)).to("npu")
     values, angles = torch.randn(1000, 1, 2, 128).to("npu"), torch.randn(1, 1, 2, 128).to("npu")

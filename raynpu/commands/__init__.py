@@ -1,0 +1,1 @@
+"""One-shot work, apart from supervising a run."""

@@ -1,0 +1,162 @@
+"""A sweep over config keys. Its record is `sweep.json`, and each trial is an ordinary run beside that folder."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import random
+import shlex
+import sys
+from collections.abc import Callable, Mapping
+from itertools import product
+from typing import Any
+
+from raynpu import plugins
+from raynpu.config.layers import Layer, as_overrides
+from raynpu.config.schema import Config
+from raynpu.driver.job import open_run
+from raynpu.driver.plan import make_plan
+from raynpu.driver.signals import as_interrupts
+from raynpu.errors import InputError, Interrupted
+from raynpu.tracking.console import Console
+from raynpu.tracking.lease import Lease
+from raynpu.tracking.mlflow_uploader import tracking_uri
+from raynpu.tracking.run_folder import RunFolder
+
+FORMAT_VERSION = 1
+MOST_TRIALS = 1000
+_FIRST_CHECK = 0.25
+
+
+def settings_of(space: Mapping[str, Any], samples: int, seed: int) -> list[dict[str, Any]]:
+    """Every combination of the lists, each `samples` times, with a seeded draw from each range."""
+    chance, lists = random.Random(seed), {key: list(v) for key, v in space.items() if isinstance(v, list | tuple)}
+    count = samples * math.prod(map(len, lists.values()))
+    if not space or not 0 < count <= MOST_TRIALS:
+        raise InputError(
+            f"A sweep takes from 1 to {MOST_TRIALS:,} trials over some keys; this has {count * bool(space):,}."
+        )
+    grid = [dict(zip(lists, values, strict=True)) for values in product(*lists.values())] * samples
+    return [{key: point[key] if key in point else _draw(key, space[key], chance) for key in space} for point in grid]
+
+
+def _draw(key: str, choice: Any, chance: random.Random) -> float:
+    match choice:
+        case {"uniform": [int() | float() as low, int() | float() as high]} if low < high:
+            return chance.uniform(low, high)
+        case {"log_uniform": [int() | float() as low, int() | float() as high]} if 0 < low < high:
+            return math.exp(chance.uniform(math.log(low), math.log(high)))
+    forms = "a list of values, {uniform: [low, high]} or {log_uniform: [low, high]} above 0"
+    raise InputError(f"The sweep over {key} must be {forms}, not {choice!r}.")
+
+
+def run_sweep(
+    layers: list[Layer],
+    load: Callable[[list[Layer]], Config[Any, Any]],
+    points: list[dict[str, Any]],
+    parallel: int,
+    stop_early: bool,
+) -> list[dict[str, Any]]:
+    """Returns a row for each trial, the best first. `load` turns layers into a checked config."""
+    from raynpu.cluster.ray.sweep import Ranking, Trial, run_trials
+
+    config, console = load(layers), Console()
+    if parallel < 1 or not config.eval.enabled:
+        raise InputError("A sweep needs eval.enabled=true to rank its trials, and at least one trial at a time.")
+    arguments = [
+        [*layers, *as_overrides([point]), f"run.name={config.run.name}-{index:03d}"]
+        for index, point in enumerate(points)
+    ]
+    plans, home = [make_plan(load(own)) for own in arguments], open_run(config)
+    runs, task = [open_run(plan.config) for plan in plans], plans[0].task
+    metric = f"{config.eval.split}/{task.best_metric}"
+    with Lease(home.location, console.say) as lease:
+        record, file = _open_record(home, points), home.location.guarded(lease.check) / "sweep.json"
+        parent = record["mlflow_run_id"] = _tell_mlflow(config, home, record, "RUNNING", console)
+        file.write_json(record)
+        home.live.mkdir(parents=True, exist_ok=True)
+        states = record["states"]
+
+        def on_end(index: int, status: int | None) -> None:
+            if states[index] not in ("finished", "stopped"):
+                # A quick trial can be over by the time that Tune decides against it.
+                status = 0 if runs[index].read("result.json").get("status") == "finished" and status is None else status
+                states[index] = {None: "stopped", 0: "finished", 130: "pending"}.get(status, "failed")
+                file.write_json(record)
+                log = f" See {trials[index].log}." if states[index] == "failed" else ""
+                console.say(f"{runs[index].name} {json.dumps(points[index])}: {states[index]}.{log}")
+
+        def trial(index: int) -> Trial:
+            own = [*arguments[index], "cluster.address=null", *([f"mlflow.parent_run_id='{parent}'"] if parent else [])]
+            command = [sys.executable, "-m", "raynpu", "train", *as_overrides(own)]
+            is_over = states[index] in ("finished", "stopped")
+            states[index] = states[index] if is_over else "pending"
+            return Trial(None if is_over else command, runs[index].metrics.path, home.live / f"{index:03d}.log")
+
+        trials = [trial(index) for index in range(len(points))]
+        if "pending" in states:
+            console.say(
+                f"Sweep {home.name}: {states.count('pending')} of {len(points)} trials to run, ranked by {metric}."
+            )
+            ranking = Ranking(
+                metric, task.higher_is_better, _FIRST_CHECK if stop_early else None, [p.steps for p in plans]
+            )
+            # The trials must find a task wherever this process did.
+            path = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+            with as_interrupts():
+                run_trials(
+                    config, trials, ranking, parallel, plugins.as_environment(config.packed_classes()) | path, on_end
+                )
+        _tell_mlflow(config, home, record, "KILLED" if "pending" in states else "FINISHED", console)
+    if "pending" in states:
+        raise Interrupted(f"Interrupted. Run the sweep with {shlex.quote(f'run.name={home.name}')} to go on.")
+    rows = [_row(run, point, state, metric) for run, point, state in zip(runs, points, states, strict=True)]
+    return sorted(rows, key=lambda row: (row[metric] is None, task._score(row) if row[metric] is not None else 0))
+
+
+def _open_record(home: RunFolder, points: list[dict[str, Any]]) -> dict[str, Any]:
+    file, points = home.location / "sweep.json", json.loads(json.dumps(points))
+    if home.identity:
+        raise InputError(f"{home.location} is a run. A sweep takes a run.name of its own.")
+    if not file.exists():
+        return {
+            "format_version": FORMAT_VERSION,
+            "trials": points,
+            "states": ["pending"] * len(points),
+            "mlflow_run_id": None,
+        }
+    try:
+        record = dict(file.read_json())
+        if record["format_version"] > FORMAT_VERSION:
+            raise InputError(f"{file} was written by a newer raynpu. Upgrade raynpu to open it.")
+        is_whole = len(record["states"]) == len(record["trials"]) and "mlflow_run_id" in record
+    except (ValueError, TypeError, KeyError, RecursionError):
+        is_whole = False
+    if not is_whole:
+        raise InputError(f"{file} is damaged. Delete it and run the sweep again; each trial goes on from where it is.")
+    if record["trials"] != points:
+        raise InputError(f"The sweep {home.name} began with other trials. Undo the change, or choose a new run.name.")
+    return record
+
+
+def _tell_mlflow(
+    config: Config[Any, Any], home: RunFolder, record: dict[str, Any], status: str, console: Console
+) -> Any:
+    """The parent run's id. Without MLflow the trials still run."""
+    if not config.mlflow.enabled:
+        return None
+    from raynpu.tracking.mlflow_models import parent_run
+
+    uri = tracking_uri(config.mlflow, home)
+    try:
+        return parent_run(uri, config.mlflow.experiment, home.name, record["mlflow_run_id"], status)
+    except Exception as error:  # Whatever MLflow or its store raises.
+        console.warn(f"MLflow at {uri} does not take the sweep's parent run: {str(error)[:300]}")
+        return record["mlflow_run_id"]
+
+
+def _row(run: RunFolder, point: dict[str, Any], state: str, metric: str) -> dict[str, Any]:
+    result = run.read("result.json")
+    facts = {"state": state, "step": result.get("step"), metric: (result.get("best") or {}).get("value")}
+    return {"name": run.name, **point, **facts, "mlflow_run_id": result.get("mlflow_run_id")}

@@ -1,0 +1,37 @@
+"""Delivers the backlog of a run whose job has ended."""
+
+from raynpu.config.layers import collect
+from raynpu.config.text import read_mapping
+from raynpu.config.validation import validate
+from raynpu.errors import InputError, RunFailed
+from raynpu.storage import Location
+from raynpu.tracking.console import Console
+from raynpu.tracking.lease import Lease
+from raynpu.tracking.mlflow_uploader import MlflowUploader, tracking_uri
+from raynpu.tracking.run_folder import RunFolder
+
+
+def sync_run(address: str, overrides: list[str]) -> str:
+    run, console = RunFolder(Location.parse(address)), Console()
+    if not (run.location / "run.json").exists():
+        raise InputError(f"{run.location} is not a run folder.")
+    with Lease(run.location, console.say) as lease:
+        run.hold(lease)
+        run.open()
+        draft = collect([{"mlflow": read_mapping(run.live / "config.yaml").get("mlflow")}, *overrides])
+        options = validate(draft).mlflow
+        result = run.read("result.json")
+        if result.get("status") == "running":
+            # The lease was free, so the job is dead.
+            run.write("result.json", result := result | {"status": "interrupted"})
+        uploader = MlflowUploader(
+            run, tracking_uri(options, run, result.get("mlflow_uri")), options.experiment, console.say
+        )
+        if not uploader.close(options.flush_timeout_s) or uploader.run_id is None:
+            raise RunFailed(
+                f"MLflow at {uploader.uri} did not take the records: {uploader.error or 'it does not answer'}"
+            )
+        if result:
+            run.write("result.json", result | {"mlflow_run_id": uploader.run_id})
+        run.flush()
+        return uploader.run_id

@@ -1,0 +1,1 @@
+"""Images with their labels: layouts, readers and augmentation."""

@@ -1,0 +1,1 @@
+"""Corpora as token samples: documents, tokenizers, token files and mixtures."""

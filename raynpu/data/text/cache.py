@@ -1,0 +1,78 @@
+"""Encodes raw files for training, once for each node."""
+
+import json
+import os
+
+import numpy as np
+import xxhash
+from filelock import FileLock
+
+from raynpu.config.paths import cache_folder
+from raynpu.data.stamps import Stamps
+from raynpu.data.text import megatron
+from raynpu.data.text.documents import Skipped, files_of, format_of, read_batches
+from raynpu.data.text.encoding import Encoder, write_corpus
+from raynpu.errors import InputError
+from raynpu.storage import Location
+
+_FORMAT_VERSION = 2
+
+
+def cached_tokens(pattern: str, encoder: Encoder, wanted: str | None = None) -> tuple[np.ndarray, Skipped, str]:
+    """The tokens, the skipped records, and their key, which is that of the files' content.
+
+    With the key that is `wanted`, those tokens are given whatever has happened to the files since.
+    """
+    folder = cache_folder()
+    if wanted and os.path.exists(folder / "tokens" / f"{wanted}.json") and _is_whole(str(folder / "tokens" / wanted)):
+        files, stamps, key = [], Stamps([]), wanted
+    else:
+        files = files_of(pattern)
+        stamps, key = Stamps(files), _key(files, encoder)
+    if wanted not in (None, key):
+        raise InputError(f"{pattern} has changed since this job began, or differs from node to node.")
+    prefix = str(folder / "tokens" / key)
+    record = Location.parse(f"{prefix}.json")
+    try:
+        os.makedirs(folder / "tokens", exist_ok=True)
+        with FileLock(f"{prefix}.lock"):
+            if not (record.exists() and _is_whole(prefix)):
+                batches = read_batches(files, encoder.data, encoder.tokenizer)
+                totals = write_corpus(prefix, encoder.dtype, map(encoder, batches), files)
+                # Tokens of a file that was being written must not pass for those of its earlier content.
+                stamps.check()
+                record.write_json({"skipped": totals.skipped.count, "notes": totals.skipped.notes})
+    except OSError as error:
+        raise InputError(
+            f"Cannot cache tokens in {folder}: {error.strerror}. Set RAYNPU_CACHE to another folder."
+        ) from None
+    noted = record.read_json()
+    return megatron.open_pair(prefix).tokens, Skipped(noted["skipped"], tuple(noted.get("notes", ()))), key
+
+
+def _is_whole(prefix: str) -> bool:
+    try:
+        megatron.open_pair(prefix)
+    except InputError:
+        return False
+    return True
+
+
+def _key(files: list[str], encoder: Encoder) -> str:
+    settings = encoder.data.model_dump(include={"encoding", "text_field", "skip_bad_records", "separator"})
+    contents = [(format_of(path), _digest(path)) for path in files]
+    tokenizer: list[object] = [encoder.tokenizer.identity, encoder.tokenizer.end_of_text]
+    if encoder.tokenizer.prefix or encoder.tokenizer.suffix:
+        tokenizer += [encoder.tokenizer.prefix, encoder.tokenizer.suffix]
+    return xxhash.xxh3_128_hexdigest(json.dumps([_FORMAT_VERSION, settings, tokenizer, contents]).encode())
+
+
+def _digest(path: str) -> str:
+    digest = xxhash.xxh3_128()
+    try:
+        with open(path, "rb") as file:
+            while block := file.read(1 << 24):
+                digest.update(block)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    return digest.hexdigest()

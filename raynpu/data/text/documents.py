@@ -1,0 +1,294 @@
+"""Reads text, JSON Lines and Parquet as batches, in order and in bounded memory. Any process can parse a batch."""
+
+from __future__ import annotations
+
+import codecs
+import glob
+import io
+import json
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import pyarrow
+
+from raynpu.data.text.chunks import BLOCK_CHARACTERS, MOST_CHARACTERS, TextChunk, cut_text
+from raynpu.data.text.salvage import Salvaged
+from raynpu.data.text.schema import DataConfig
+from raynpu.data.text.tokenizer import Tokenizer
+from raynpu.errors import InputError
+
+BATCH_CHARACTERS = 1 << 20
+_CODECS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
+_FORMATS = {".jsonl": "lines", ".ndjson": "lines", ".json": "lines", ".parquet": "parquet"}
+_UNREAD = (".xz", ".zip", ".tar", ".tgz", ".7z", ".arrow", ".npy", ".bin", ".idx")
+_PARQUET_ROWS = 64
+_MOST_NOTES = 10
+# Stands for bytes that do not decode. No decoder gives half of a surrogate pair by itself.
+_UNDECODED = "\udfff"
+codecs.register_error("raynpu.mark", lambda error: (_UNDECODED, error.end))
+
+
+@dataclass(frozen=True)
+class Skipped:
+    count: int = 0
+    # Where and why, for a few.
+    notes: tuple[str, ...] = ()
+
+    def __add__(self, other: Skipped) -> Skipped:
+        # A stream that ends early loses more than a line does.
+        notes = sorted([*self.notes, *other.notes], key=lambda note: "compressed stream" not in note)
+        return Skipped(self.count + other.count, tuple(notes[:_MOST_NOTES]))
+
+    def __str__(self) -> str:
+        return "\n  ".join([f"{self.count:,}.", *self.notes])
+
+
+def _skip(problem: str, unit: str, data: DataConfig) -> Skipped:
+    if not data.skip_bad_records:
+        raise InputError(f"{problem}\nSet data.skip_bad_records=true to skip such {unit}s.") from None
+    return Skipped(1, (problem,))
+
+
+def _broken_stream(path: str, line: int, damage: str) -> str:
+    return (
+        f"{path}, line {line}, cannot be read, and neither can any after it: the compressed stream is cut or damaged "
+        f"there or earlier ({damage})."
+    )
+
+
+@dataclass(frozen=True)
+class Passage:
+    """A stretch of a plain text file, which is one document."""
+
+    chunks: list[TextChunk]
+    starts_document: bool
+    ends_document: bool
+    # Bytes of the file, as stored, that were read for it.
+    stored: int
+    skipped: Skipped = Skipped()
+
+    @property
+    def characters(self) -> int:
+        return sum(len(chunk.text) for chunk in self.chunks)
+
+
+@dataclass(frozen=True)
+class Records:
+    """Lines of JSON, or the cells of a Parquet column. Each holds one document."""
+
+    path: str
+    first_number: int
+    values: list[Any]
+    are_json: bool
+    stored: int
+    # Why a compressed stream ends with these lines, the last of which may be cut.
+    damage: str | None = None
+
+    @property
+    def characters(self) -> int:
+        return sum(map(_size_of, self.values))
+
+    def texts(self, data: DataConfig) -> tuple[list[str], Skipped]:
+        """The documents that are not empty, and the bad records that were skipped."""
+        texts, skipped, unit = [], Skipped(), "line" if self.are_json else "row"
+        unread = self.first_number + len(self.values)
+        for number, value in enumerate(self.values, self.first_number):
+            try:
+                text = _text_of_line(value, data) if self.are_json else _checked(value, data.text_field)
+            except ValueError as error:
+                if self.damage and not value.endswith("\n"):
+                    unread = number
+                else:
+                    skipped += _skip(f"{self.path}, {unit} {number}, {error}", unit, data)
+                continue
+            if text:
+                texts.append(text)
+        if self.damage:
+            skipped += _skip(_broken_stream(self.path, unread, self.damage), unit, data)
+        return texts, skipped
+
+
+ReadBatch = Passage | Records
+
+
+def files_of(pattern: str) -> list[str]:
+    """A file, or a glob's matches in the order of their names."""
+    if "://" in pattern:
+        raise InputError("A corpus must be files on a mounted filesystem, not an address.")
+    if os.path.isdir(pattern):
+        raise InputError(f"{pattern} is a folder. Name its files with a glob, such as '{pattern}/*.jsonl'.")
+    if os.path.exists(pattern):
+        files = [pattern]
+    elif not (files := sorted(filter(os.path.isfile, glob.glob(pattern, recursive=True)))):
+        raise InputError(f"Cannot read {pattern}: no file has that name or matches it.")
+    for path in files:
+        if not os.path.isfile(path):
+            raise InputError(f"{path} is a pipe or a device. A corpus is read more than once, so save it as a file.")
+        format_of(path)
+    return files
+
+
+def format_of(path: str) -> tuple[str, str | None]:
+    """The format and the compression, both by the file's name."""
+    stem, end = os.path.splitext(path.lower())
+    codec = _CODECS.get(end)
+    end = os.path.splitext(stem)[1] if codec else end
+    if end in _UNREAD or (codec and end == ".parquet"):
+        raise InputError(f"{path} is not text or JSON Lines (plain, .gz, .zst or .bz2), or Parquet.")
+    return _FORMATS.get(end, "text"), codec
+
+
+def read_batches(files: Iterable[str], data: DataConfig, tokenizer: Tokenizer) -> Iterator[ReadBatch]:
+    for path in files:
+        kind, codec = format_of(path)
+        with _named_in_errors(path, data.encoding), pyarrow.OSFile(os.fsencode(path)) as stored:
+            if kind == "parquet":
+                yield from _parquet_rows(path, stored, data.text_field)
+                continue
+            stream = Salvaged(path, stored, codec) if codec else stored
+            encoding = "utf-8-sig" if data.encoding == "utf-8" else data.encoding
+            buffered: Any = io.BufferedReader(stream, 1 << 16) if codec else stream
+            with io.TextIOWrapper(buffered, encoding, "raynpu.mark") as file:
+                source = _Source(path, file, stored, stream)
+                yield from _passages(source, data, tokenizer) if kind == "text" else _lines(source)
+
+
+@dataclass(frozen=True)
+class _Source:
+    path: str
+    text: io.TextIOBase
+    stored: Any
+    # The bytes that `text` decodes.
+    stream: Any
+
+    @property
+    def damage(self) -> str | None:
+        return self.stream.damage if isinstance(self.stream, Salvaged) else None
+
+
+@contextmanager
+def _named_in_errors(path: str, encoding: str) -> Iterator[None]:
+    try:
+        yield
+    except UnicodeError:
+        raise InputError(f"{path} is not {encoding} text. Set data.encoding to its encoding.") from None
+    except (OSError, pyarrow.ArrowException) as error:
+        raise InputError(f"Cannot read {path}: {str(error).strip().splitlines()[0]}") from None
+
+
+def _passages(source: _Source, data: DataConfig, tokenizer: Tokenizer) -> Iterator[Passage]:
+    line = 1
+
+    def blocks() -> Iterator[str]:
+        nonlocal line
+        while block := source.text.read(BLOCK_CHARACTERS):
+            good, mark, _ = block.partition(_UNDECODED)
+            line += good.count("\n")
+            if mark and not source.damage:
+                raise InputError(f"{source.path} {_wrong_encoding(data)} The first such bytes are in line {line}.")
+            yield good
+            if mark:
+                return
+
+    chunks, position, is_first = cut_text(blocks(), tokenizer, source.path), 0, True
+    while some := list(islice(chunks, BATCH_CHARACTERS // BLOCK_CHARACTERS)):
+        before, position = position, source.stored.tell()
+        yield Passage(some, is_first, False, position - before)
+        is_first = False
+    skipped = _skip(_broken_stream(source.path, line, source.damage), "line", data) if source.damage else Skipped()
+    yield Passage([], False, not is_first, 0, skipped)
+
+
+def _lines(source: _Source) -> Iterator[Records]:
+    def lines() -> Iterator[str]:
+        while line := source.text.readline(MOST_CHARACTERS + 1):
+            yield line
+            # The rest of a line that is over the limit is never held.
+            while len(line) > MOST_CHARACTERS and not line.endswith("\n"):
+                line = source.text.readline(MOST_CHARACTERS + 1)
+
+    position, unread, cut = 0, 1, []
+    for number, values in _grouped(lines()):
+        if source.damage and not values[-1].endswith("\n") and len(values[-1]) <= MOST_CHARACTERS:
+            cut = [values.pop()]
+        before, position, unread = position, source.stored.tell(), number + len(values)
+        yield Records(source.path, number, values, True, position - before)
+    if source.damage:
+        yield Records(source.path, unread, cut, True, 0, source.damage)
+
+
+def _wrong_encoding(data: DataConfig) -> str:
+    return f"is not {data.encoding} text. Set data.encoding to its encoding, unless the file is damaged."
+
+
+def _parquet_rows(path: str, stored: Any, field: str) -> Iterator[Records]:
+    from pyarrow import parquet
+
+    file = parquet.ParquetFile(stored, buffer_size=BATCH_CHARACTERS, pre_buffer=False)
+    if field not in (names := file.schema_arrow.names):
+        raise InputError(f"{path} has no column {field!r}. Set data.text_field to one of: {', '.join(names[:20])}.")
+    cells = (cell for rows in file.iter_batches(_PARQUET_ROWS, columns=[field]) for cell in rows[0].to_pylist())
+    for number, values in _grouped(cells):
+        yield Records(path, number, values, False, stored.size() * len(values) // file.metadata.num_rows)
+
+
+def _grouped(values: Iterable[Any]) -> Iterator[tuple[int, list[Any]]]:
+    """Groups of about a batch's size, each with the number of its first value."""
+    group: list[Any] = []
+    first, size = 1, 0
+    for value in values:
+        group.append(value)
+        size += _size_of(value)
+        if size >= BATCH_CHARACTERS:
+            yield first, group
+            first, group, size = first + len(group), [], 0
+    if group:
+        yield first, group
+
+
+def _size_of(value: Any) -> int:
+    """Short records cost more than their characters."""
+    return 64 + (len(value) if isinstance(value, str) else 0)
+
+
+def _text_of_line(line: str, data: DataConfig) -> str:
+    field = data.text_field
+    _check_length(line)
+    if _UNDECODED in line:
+        raise ValueError(_wrong_encoding(data))
+    # Files that were joined keep their byte-order marks.
+    line = line.lstrip("\ufeff")
+    if not line.strip():
+        return ""
+    try:
+        record = json.loads(line)
+    except (ValueError, RecursionError) as error:
+        reason = f"{error.msg}: column {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else "too large"
+        raise ValueError(f"is not valid JSON ({reason}). Each line must hold one whole object.") from None
+    if not isinstance(record, dict):
+        raise ValueError("is not a JSON object. Each line must hold one whole object.")
+    if field not in record:
+        known = ", ".join(map(repr, record))[:200]
+        raise ValueError(f"has no field {field!r}. Set data.text_field to the one with the text; it has: {known}.")
+    return _checked(record[field], field)
+
+
+def _checked(text: Any, field: str) -> str:
+    if not isinstance(text, str):
+        found = "null" if text is None else type(text).__name__
+        raise ValueError(f"has {found} in {field!r}, not text. data.text_field chooses the field.")
+    _check_length(text)
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise ValueError("holds half of a surrogate pair, which is no character.") from None
+    return text
+
+
+def _check_length(text: str) -> None:
+    if len(text) > MOST_CHARACTERS:
+        raise ValueError(f"is longer than {MOST_CHARACTERS:,} characters, the limit for one document.")

@@ -1,0 +1,99 @@
+"""From batches of a corpus to a Megatron pair. It needs no Ray, and batches may be encoded anywhere."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+
+from raynpu.data.text import megatron
+from raynpu.data.text.chunks import chunks_of, encode_chunks
+from raynpu.data.text.documents import Passage, ReadBatch, Skipped
+from raynpu.data.text.schema import DataConfig
+from raynpu.data.text.tokenizer import Tokenizer
+from raynpu.errors import InputError
+
+_REPORT_EVERY_S = 5
+
+
+@dataclass(frozen=True)
+class Encoded:
+    tokens: np.ndarray
+    # Where in `tokens` each document ends. What follows the last end belongs to a document that goes on.
+    ends: list[int]
+    stored: int
+    skipped: Skipped
+
+
+@dataclass(frozen=True)
+class Totals:
+    documents: int
+    tokens: int
+    skipped: Skipped
+
+
+@dataclass(frozen=True)
+class Encoder:
+    data: DataConfig
+    tokenizer: Tokenizer
+
+    @property
+    def dtype(self) -> np.dtype:
+        return megatron.dtype_for(self.tokenizer.size)
+
+    @property
+    def separator(self) -> int:
+        """The token that follows each document of JSON Lines or Parquet."""
+        stated, tokenizer = self.data.separator, self.tokenizer
+        if stated is not None and stated >= tokenizer.size:
+            raise InputError(f"data.separator={stated} is beyond the tokenizer's {tokenizer.size} tokens.")
+        if stated is None and tokenizer.end_of_text is None and not tokenizer.is_bytes:
+            raise InputError(
+                f"data.tokenizer={tokenizer.name} has no end-of-text token to put between documents.\n"
+                "Set data.separator to the id of the token to use."
+            )
+        return stated if stated is not None else tokenizer.end_of_text or 0
+
+    def __call__(self, batch: ReadBatch) -> Encoded:
+        prefix, suffix = np.array(self.tokenizer.prefix, int), self.tokenizer.suffix
+        if isinstance(batch, Passage):
+            parts = [prefix] * batch.starts_document + encode_chunks(batch.chunks, self.tokenizer)
+            tokens = self._joined(parts + [np.array(suffix, int)] * batch.ends_document)
+            return Encoded(tokens, [len(tokens)] if batch.ends_document else [], batch.stored, batch.skipped)
+        texts, skipped = batch.texts(self.data)
+        documents = [chunks_of(text, self.tokenizer) for text in texts]
+        encoded = iter(encode_chunks([chunk for chunks in documents for chunk in chunks], self.tokenizer))
+        ending = np.array(suffix if suffix[-1:] == [self.separator] else [*suffix, self.separator])
+        parts, ends = [], [0]
+        for chunks in documents:
+            own = [prefix, *islice(encoded, len(chunks)), ending]
+            parts += own
+            ends.append(ends[-1] + sum(map(len, own)))
+        return Encoded(self._joined(parts), ends[1:], batch.stored, skipped)
+
+    def _joined(self, parts: list[np.ndarray]) -> np.ndarray:
+        return np.concatenate(parts, dtype=self.dtype, casting="unsafe") if parts else np.empty(0, self.dtype)
+
+
+def write_corpus(prefix: str, dtype: np.dtype, encoded: Iterable[Encoded], files: list[str]) -> Totals:
+    """Shows progress through `files`, which `encoded` comes from."""
+    size, done, skipped = sum(map(os.path.getsize, files)), 0, Skipped()
+    started = reported = time.monotonic()
+    with megatron.writing(prefix, dtype) as writer:
+        for part in encoded:
+            writer.add(part.tokens, part.ends)
+            done, skipped = done + part.stored, skipped + part.skipped
+            if (now := time.monotonic()) - reported >= _REPORT_EVERY_S:
+                reported, rate = now, done / (now - started) / 1e6
+                progress = f"{done / max(size, 1):.0%} of {size / 1e6:,.0f} MB, {writer.tokens:,} tokens"
+                print(f"Encoding: {progress}, {rate:.1f} MB/s", file=sys.stderr, flush=True)
+        if not writer.tokens:
+            subject = files[0] if len(files) == 1 else f"Each of the {len(files)} files, from {files[0]} on,"
+            detail = f", apart from {skipped.count:,} bad records. Check data.text_field" if skipped.count else ""
+            raise InputError("\n".join([f"{subject} is empty{detail}.", *skipped.notes[:1]]))
+    return Totals(writer.documents, writer.tokens, skipped)

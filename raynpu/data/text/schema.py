@@ -1,0 +1,109 @@
+"""The `data` section of `task: lm`."""
+
+import codecs
+import math
+import os
+import re
+from typing import Annotated, Any, Self
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, TypeAdapter, field_validator, model_validator
+
+from raynpu.config.paths import AnchoredPath, anchored
+from raynpu.config.section import Section, key
+
+
+class Corpus(Section):
+    path: AnchoredPath = key(..., "As `data.train`.")
+    weight: PositiveFloat | None = key(None, "Its share of the training samples. The default is its size.")
+    name: str | None = key(
+        None, "Its loss is `val/loss/<name>`. The default is from its path.", pattern=r"^\w[\w.-]{0,99}$"
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _may_be_a_path(cls, corpus: Any) -> Any:
+        return {"path": corpus} if isinstance(corpus, str) else corpus
+
+
+CorpusList = Annotated[list[Corpus], Field(min_length=1)]
+Corpora = AnchoredPath | CorpusList
+_CORPUS_LIST: TypeAdapter[list[Corpus]] = TypeAdapter(CorpusList)
+
+
+def names_of(corpora: list[Corpus]) -> list[str]:
+    """A file's name up to its first dot, or a glob's folder. Repeats are numbered."""
+    names: list[str] = []
+    for corpus in corpora:
+        stems = (re.split(r"[.*?\[]", part)[0].strip("-_ ") for part in reversed(corpus.path.split("/")))
+        name = stem = corpus.name or re.sub(r"[^\w-]", "_", next(filter(None, stems), "corpus"))[:100]
+        repeats = 1
+        while name in names:
+            repeats += 1
+            name = f"{stem}-{repeats}"
+        names.append(name)
+    return names
+
+
+class DataConfig(Section):
+    train: Corpora | None = key(
+        None, "Text, JSON Lines or Parquet, as a file or a glob; a Megatron `.bin`/`.idx` prefix; or a weighted list."
+    )
+    val: Corpora | None = key(None, "The same, for evaluation. By default the last 1% of `train` is held out.")
+    split: str | None = key(None, 'Weights such as "949,50,1" that cut `train` into train, val and test by tokens.')
+    tokenizer: str = key("bytes", "`bytes`, a Hugging Face name or folder, `tokenizer.json`, or GPT-2's `vocab.json`.")
+    special_tokens: bool = key(True, "Put around each document what the tokenizer puts around a text, such as BOS.")
+    seq_len: PositiveInt = key(256, "Targets in a sample.", le=2**24)
+    encoding: str = key("utf-8", "The encoding of text and JSON Lines files.")
+    text_field: str = key("text", "The field of JSON Lines, or the column of Parquet, that holds a document.")
+    skip_bad_records: bool = key(False, "Skip and count the lines or rows that hold no text, instead of stopping.")
+    separator: NonNegativeInt | None = key(
+        None, "The token id after each such document. The default is the end-of-text token, or 0 for `bytes`."
+    )
+
+    @property
+    def split_weights(self) -> list[float]:
+        weights = [float(part) for part in re.split(r"\s*[,/]\s*|\s+", (self.split or "").strip())]
+        return weights + [0.0] * (3 - len(weights))
+
+    @field_validator("split", mode="before")
+    @classmethod
+    def _split_may_be_a_list(cls, split: Any) -> Any:
+        return ",".join(map(str, split)) if isinstance(split, list | tuple) else split
+
+    @field_validator("train", "val", mode="wrap")
+    @classmethod
+    def _is_a_path_or_a_list(cls, value: Any, validate: Any) -> Any:
+        # A union's error would blame the whole list for not being a path.
+        corpora = _CORPUS_LIST.validate_python(value) if isinstance(value, list) else validate(value)
+        if isinstance(corpora, list) and len({corpus.weight is None for corpus in corpora}) > 1:
+            raise ValueError("must give a weight for every corpus or for none")
+        return corpora
+
+    @field_validator("tokenizer")
+    @classmethod
+    def _local_tokenizer_is_anchored(cls, tokenizer: str) -> str:
+        is_local = tokenizer != "bytes" and os.path.exists(os.path.expanduser(tokenizer))
+        return anchored(tokenizer) if is_local else tokenizer
+
+    @field_validator("encoding")
+    @classmethod
+    def _is_an_encoding(cls, encoding: str) -> str:
+        try:
+            "a".encode(encoding)
+        except LookupError:
+            raise ValueError("must name a text encoding, such as utf-8 or gb18030") from None
+        return codecs.lookup(encoding).name
+
+    @model_validator(mode="after")
+    def _split_has_parts(self) -> Self:
+        if self.split is None:
+            return self
+        if self.val is not None:
+            raise ValueError("set data.val or data.split, not both")
+        try:
+            weights = self.split_weights
+        except ValueError:
+            weights = []
+        if len(weights) != 3 or not all(weight >= 0 for weight in weights) or not 0 < sum(weights) < math.inf:
+            raise ValueError(f'data.split must be up to three weights, such as "949,50,1", not {self.split!r}')
+        return self

@@ -1,0 +1,202 @@
+"""Every kind of tokenizer as one of the tokenizers library, so that any of them can be exported."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import tempfile
+from array import array
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import tokenizers
+import xxhash
+from tokenizers import decoders, models, pre_tokenizers, trainers
+
+from raynpu.data.text.words import WordMemory, encodes_words_apart
+from raynpu.errors import InputError
+from raynpu.redaction import redact
+from raynpu.storage import Location
+
+_END_OF_TEXT = ("<|endoftext|>", "</s>", "<|end_of_text|>", "<eos>")
+# Digits, white space, case, contractions, and letters that have two forms: where splitting rules differ.
+_PROBE = " It's 12345;  WE'LL pay\t$1,990.50!\n\n  if x_1 != y:\r\n e\u0301 \u00e9 \ufb01 \u8bad\u3002 \U0001f642 "
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    name: str
+    backend: Any
+    end_of_text: int | None = None
+    # transformers' tokenizer around the backend, with its chat template and its other settings.
+    whole: Any = field(default=None, compare=False, repr=False)
+    special_tokens: bool = True
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A process that only encodes need not import transformers."""
+        return vars(self) | {"whole": None}
+
+    @property
+    def prefix(self) -> list[int]:
+        """What goes before a text, such as BOS."""
+        return self._around[0] if self.special_tokens else []
+
+    @property
+    def suffix(self) -> list[int]:
+        return self._around[1] if self.special_tokens else []
+
+    @cached_property
+    def _around(self) -> tuple[list[int], list[int]]:
+        encoding = self.backend.encode(_PROBE)
+        own = [index for index, sequence in enumerate(encoding.sequence_ids) if sequence is not None]
+        return (encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]) if own else ([], [])
+
+    @property
+    def is_bytes(self) -> bool:
+        return self.name == "bytes"
+
+    @cached_property
+    def size(self) -> int:
+        return int(max(self.backend.get_vocab().values())) + 1
+
+    @cached_property
+    def identity(self) -> str:
+        return xxhash.xxh3_64_hexdigest(self.backend.to_str().encode())
+
+    @cached_property
+    def byte_lengths(self) -> np.ndarray:
+        """The bytes of UTF-8 that each token spells. Special tokens spell none."""
+        vocabulary, lengths = self.backend.get_vocab(), np.zeros(self.size, np.int64)
+        ids = list(vocabulary.values())
+        if "ByteLevel" in json.dumps(json.loads(self.backend.to_str())["decoder"]):
+            lengths[ids] = list(map(len, vocabulary))
+        else:
+            # Decoders drop the space that starts a text, so each token is spelt after another.
+            lead = self.encode(["a"])[0][-1:]
+            spelt = self.backend.decode_batch([[*lead, id] for id in ids])
+            lengths[ids] = np.array([len(text.encode()) for text in spelt]) - len(self.decode(lead).encode())
+            lengths[[id for token, id in vocabulary.items() if re.fullmatch("<0x[0-9A-F]{2}>", token)]] = 1
+        for id, added in self.backend.get_added_tokens_decoder().items():
+            lengths[id] = 0 if added.special else len(added.content.encode())
+        if self.end_of_text is not None:
+            lengths[self.end_of_text] = 0
+        return lengths
+
+    def encode(self, texts: list[str]) -> list[list[int]]:
+        return [encoding.ids for encoding in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def encode_prompt(self, text: str) -> list[int]:
+        return self.prefix + self.encode([text or "\n"])[0] + self.suffix
+
+    def encode_in_bulk(self, texts: list[str]) -> list[np.ndarray]:
+        if self._word_memory:
+            return self._word_memory.encode(texts)
+        # The standard library's array reads a list faster than numpy's does.
+        return [np.asarray(array("i", ids)) for ids in self.encode(texts)]
+
+    @cached_property
+    def _word_memory(self) -> WordMemory | None:
+        return WordMemory(self.backend) if encodes_words_apart(self.backend) else None
+
+    def decode(self, ids: list[int]) -> str:
+        return str(self.backend.decode(ids))
+
+    def save(self, folder: str) -> None:
+        from transformers import PreTrainedTokenizerFast
+
+        if self.whole is not None:
+            self.whole.save_pretrained(folder)
+            return
+        ids = {"bos_token": next(iter(self._around[0]), None), "eos_token": self.end_of_text}
+        named = {name: self.backend.id_to_token(id) for name, id in ids.items() if id is not None}
+        PreTrainedTokenizerFast(tokenizer_object=self.backend, **named).save_pretrained(folder)
+
+    def difference_in(self, folder: str) -> str | None:
+        """How AutoTokenizer encodes otherwise from a model's folder, where it goes by the family too."""
+        from transformers import AutoTokenizer
+
+        texts = [_PROBE, *self.backend.decode_batch([[id] for id in range(0, self.size, self.size // 2000 + 1)])]
+        try:
+            theirs = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            is_same = theirs(texts, add_special_tokens=False).input_ids == self.encode(texts)
+        except Exception:  # The family's own class may want other files, or another library.
+            is_same = False
+        if not is_same:
+            return (
+                "AutoTokenizer will not tokenize as this run did, since it puts the family's own rules in place of "
+                "those in tokenizer.json. Load the tokenizer with PreTrainedTokenizerFast.from_pretrained instead."
+            )
+        if theirs(_PROBE).input_ids != self.encode_prompt(_PROBE):
+            remedy = "Add them yourself" if self.prefix or self.suffix else "Pass add_special_tokens=False"
+            return f"AutoTokenizer will not add the special tokens as this run did. {remedy} to get the same tokens."
+        return None
+
+
+def load_tokenizer(name: str, special_tokens: bool = True) -> Tokenizer:
+    if name == "bytes":
+        return Tokenizer(name, _byte_level(models.BPE(_byte_vocabulary(), [])))
+    try:
+        whole = None if os.path.isfile(name) else _from_hugging_face(name)
+        backend = _from_file(name) if whole is None else whole.backend_tokenizer
+    except Exception as error:  # The tokenizers library raises plain Exceptions.
+        reason = str(error).strip().splitlines()[0]
+        raise InputError(
+            redact(f"data.tokenizer={name} is no tokenizer file, folder or name that opens: {reason}")
+        ) from None
+    backend.no_truncation()
+    backend.no_padding()
+    if getattr(backend.model, "dropout", None):
+        # It would give each node other tokens.
+        backend.model.dropout = None
+    ends = [getattr(whole, "eos_token_id", None), *map(backend.token_to_id, _END_OF_TEXT)]
+    return Tokenizer(name, backend, next((id for id in ends if id is not None), None), whole, special_tokens)
+
+
+def train_bpe(texts: Iterable[str], size: int, name: str) -> Tokenizer:
+    """A byte-level BPE like GPT-2's, whose token 0 ends a text. A small corpus may give fewer than `size` tokens."""
+    backend = _byte_level(models.BPE())
+    alphabet, special = pre_tokenizers.ByteLevel.alphabet(), [_END_OF_TEXT[0]]
+    trainer = trainers.BpeTrainer(
+        vocab_size=size, special_tokens=special, initial_alphabet=alphabet, show_progress=False
+    )
+    backend.train_from_iterator(texts, trainer)
+    return Tokenizer(name, backend, 0)
+
+
+def _from_file(path: str) -> Any:
+    if not path.endswith("vocab.json"):
+        return tokenizers.Tokenizer.from_file(path)
+    merges = path.removesuffix("vocab.json") + "merges.txt"
+    if not os.path.isfile(merges):
+        raise FileNotFoundError(f"{merges} must lie beside it")
+    return _byte_level(models.BPE.from_file(path, merges))
+
+
+def _from_hugging_face(name: str) -> Any:
+    from transformers import AutoTokenizer, PreTrainedConfig
+
+    if "://" in name:
+        with tempfile.TemporaryDirectory(prefix="raynpu-") as folder:
+            Location.parse(name).copy_to(Location.parse(folder))
+            return _from_hugging_face(folder)
+    # An export holds the tokenizer that it was trained with, which the family's own must not replace.
+    own = {"config": PreTrainedConfig()} if os.path.exists(os.path.join(name, "raynpu.json")) else {}
+    return AutoTokenizer.from_pretrained(name, trust_remote_code=False, **own)
+
+
+def _byte_level(model: Any) -> Any:
+    backend = tokenizers.Tokenizer(model)
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    return backend
+
+
+def _byte_vocabulary() -> dict[str, int]:
+    """Each byte's id is its value. Printable bytes spell themselves, and the others take the letters from U+0100."""
+    alphabet = set(pre_tokenizers.ByteLevel.alphabet())
+    stand_ins = iter(sorted(letter for letter in alphabet if ord(letter) > 255))
+    return {chr(byte) if chr(byte) in alphabet else next(stand_ins): byte for byte in range(256)}

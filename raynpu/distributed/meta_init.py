@@ -1,0 +1,50 @@
+"""A model that is too large to hold: its parameters start without values, and its weights come one at a time."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+
+class LazyWeights(Mapping[str, Tensor]):
+    """Makes or reads a tensor each time that it is asked for, and keeps none."""
+
+    def __init__(self, names: Iterable[str], load: Callable[[str], Tensor]) -> None:
+        self._names, self._load = dict.fromkeys(names), load
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self:
+            raise KeyError(name)
+        return self._load(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
+def meta_init() -> AbstractContextManager[Any]:
+    """Modules built in here get their parameters on the meta device. Their buffers are computed as usual."""
+
+    def without_values(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+        return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+    return register_module_parameter_registration_hook(without_values)  # type: ignore[arg-type]
+
+
+def give_values(parameter: Tensor, values: Tensor) -> None:
+    """The parameter stays the same object, so that tied weights stay tied."""
+    torch.utils.swap_tensors(parameter, nn.Parameter(values, parameter.requires_grad))
+
+
+def allocate(parameters: Iterable[Tensor], device: torch.device | str) -> None:
+    for parameter in parameters:
+        if parameter.is_meta:
+            give_values(parameter, torch.zeros(parameter.shape, dtype=parameter.dtype, device=device))

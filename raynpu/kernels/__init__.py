@@ -1,0 +1,1 @@
+"""Faster forms of operators, behind one interface. `plain` is the reference for each."""

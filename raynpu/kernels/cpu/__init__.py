@@ -1,0 +1,1 @@
+"""Forms that are faster on a CPU alone."""

@@ -1,0 +1,45 @@
+"""The chunked loss on a CPU in fp32, where moving logits through memory costs as much as the products do.
+
+The vocabulary is cut into tiles that stay in the cache. Logits are shifted by the target's own, which is known
+beforehand, so no pass looks for a maximum. The division by their sum is done on the narrow side of each product.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from raynpu.kernels.cpu.matmul import add_product, product
+
+_ROWS, _COLUMNS = 512, 512
+# The sum is e to the loss. Beyond this the caller takes the usual way, which cannot overflow.
+_LARGEST_SUM = 1e30
+
+
+def is_worthwhile(weight: Tensor) -> bool:
+    return weight.is_cpu and weight.dtype == torch.float32 and len(weight) >= 8 * _COLUMNS
+
+
+def losses_and_gradients(hidden: Tensor, weight: Tensor, targets: Tensor, counted: Tensor) -> tuple[Tensor, ...] | None:
+    """Each row's loss and hidden gradient, and the counted rows' weight gradient. None if a loss is too large."""
+    picked, tiles, weight_gradient = weight[targets], weight.split(_COLUMNS), torch.zeros_like(weight)
+    # A tile of logits has a token in each column, so that the shift is the product's bias.
+    turned_tiles, sums, mixed = [tile.T.contiguous() for tile in tiles], [], []
+    for rows, own, mask in zip(*(whole.split(_ROWS) for whole in (hidden, picked, counted)), strict=True):
+        # A power of 2 takes half the time of a power of e.
+        bits = rows * math.log2(math.e)
+        shift, bits = -(bits * own).sum(1), bits.T.contiguous()
+        total, mix, odds = torch.zeros_like(shift), torch.zeros_like(bits), []
+        for tile, turned in zip(tiles, turned_tiles, strict=True):
+            odds.append(product(tile, bits, shift).exp2_())
+            total += odds[-1].sum(0)
+            add_product(mix, turned, odds[-1])
+        if not total.max() < _LARGEST_SUM:
+            return None
+        scaled = rows * (mask / total[:, None])
+        for gradient, part in zip(weight_gradient.split(_COLUMNS), odds, strict=True):
+            add_product(gradient, part, scaled)
+        sums.append(total)
+        mixed.append((mix / total).T)
+    weight_gradient.index_add_(0, targets, hidden * counted, alpha=-1)
+    return torch.cat(sums).log(), torch.cat(mixed).sub_(picked), weight_gradient

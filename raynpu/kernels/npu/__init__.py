@@ -1,0 +1,1 @@
+"""Ascend's fused operators."""

@@ -1,0 +1,1 @@
+"""What a model is, apart from what a task does with it."""

@@ -1,0 +1,1 @@
+"""transformers' causal language models."""

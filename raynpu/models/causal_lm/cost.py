@@ -1,0 +1,46 @@
+"""The operations and activations of one sample, for the plan and for MFU."""
+
+from typing import Any
+
+from torch import nn
+
+from raynpu.tasks.base import SampleCost
+
+
+def sample_cost(meta_model: Any, tokens: int) -> SampleCost:
+    if not getattr(meta_model.config, "num_hidden_layers", None):
+        # It is several stacks of layers, which see different numbers of tokens.
+        return SampleCost(tokens)
+    layers = layer_configs(meta_model.config)
+    width, inner = layers[0].hidden_size, getattr(layers[0], "intermediate_size", None)
+    # Every weight of a matrix product costs 6 operations a token, and so does each value that attention reads.
+    weights = sum(
+        parameter.numel()
+        for module in meta_model.modules()
+        for parameter in module.parameters(recurse=False)
+        if parameter.ndim > 1 and not isinstance(module, nn.Embedding)
+    )
+    kinds = getattr(meta_model.config, "layer_types", None) or ["attention"] * len(layers)
+    attended = tokens * sum(map(_attention_width, layers, kinds))
+    # Queries, keys, values, attention's result, and the feed-forward block's inner values.
+    is_gated = any(hasattr(module, "gate_proj") for module in meta_model.modules())
+    divided = 6 * width + (4 if is_gated else 2) * (max(inner) if isinstance(inner, list) else inner or 4 * width)
+    has_experts = any(parameter.ndim > 2 for parameter in meta_model.parameters())
+    flops = None if has_experts else 6 * tokens * (weights + attended)
+    return SampleCost(tokens, flops, len(layers), tokens * width, tokens * (4 * width + divided), tokens * divided)
+
+
+def layer_configs(config: Any) -> list[Any]:
+    """Some families give each layer sizes of its own, and refuse to name one for all."""
+    if getattr(config, "is_heterogeneous", False):
+        return list(config.per_layer_config)
+    return [config] * max(getattr(config, "num_hidden_layers", 1), 1)
+
+
+def _attention_width(config: Any, kind: str) -> int:
+    """The values in one token's keys and values, as all the heads see them."""
+    heads = getattr(config, "num_attention_heads", None)
+    if not heads or "attention" not in kind or "linear" in kind:
+        return 0
+    width = getattr(config, "head_dim", None) or config.hidden_size // heads
+    return int(heads * sum(getattr(config, name, None) or width for name in ("qk_head_dim", "v_head_dim")))

@@ -1,0 +1,37 @@
+"""Writes a folder that transformers loads, holding one file's worth of weights at a time."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+from huggingface_hub import split_state_dict_into_shards_factory
+from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
+
+FILE_BYTES = 1 << 28
+
+
+def save(meta_model: Any, weights: Mapping[str, Tensor], folder: Path) -> None:
+    # A tied weight is stored once, under its first name.
+    tied = dict(meta_model.named_parameters(remove_duplicate=False)).keys() - dict(meta_model.named_parameters()).keys()
+    sizes = {name: tensor.nbytes for name, tensor in meta_model.state_dict().items() if name not in tied}
+    split = split_state_dict_into_shards_factory(
+        sizes, get_storage_size=int, filename_pattern="model{suffix}.safetensors", max_shard_size=FILE_BYTES
+    )
+    files: dict[str, str] = {}
+    for file, names in split.filename_to_tensors.items():
+        # The names and layouts on disk are not always those in memory.
+        stored = revert_weight_conversion(meta_model, {name: weights[name] for name in names})
+        safetensors.torch.save_file({n: t.contiguous() for n, t in stored.items()}, folder / file, {"format": "pt"})
+        files |= dict.fromkeys(stored, file)
+        del stored
+    if split.is_sharded:
+        index = {"metadata": split.metadata, "weight_map": files}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+    meta_model.config.architectures = [type(meta_model).__name__]
+    meta_model.config.save_pretrained(folder)
+    if meta_model.can_generate():
+        # `save_pretrained` refuses settings that published models have, such as a temperature without sampling.
+        meta_model.generation_config.to_json_file(folder / "generation_config.json")

@@ -1,0 +1,164 @@
+"""A transformers config from `model.family` and `model.config`, with small sizes where none are given."""
+
+import copy
+import dataclasses
+import inspect
+import re
+import sys
+from collections.abc import Iterable
+from functools import cache
+from typing import Any
+
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from raynpu.config.validation import nearest
+from raynpu.data.text.tokenizer import Tokenizer
+from raynpu.errors import InputError
+from raynpu.models.causal_lm.schema import ModelConfig
+
+VOCABULARY_MULTIPLE = 128
+_SMALL = {"hidden_size": 128, "num_hidden_layers": 4, "num_attention_heads": 4}
+_SIZES = (*_SMALL, "intermediate_size", "num_key_value_heads", "head_dim", "vocab_size", "max_position_embeddings")
+# Where these are left out, raynpu's value takes the place of the family's own.
+OWN_DEFAULTS = (*_SIZES, "bos_token_id", "eos_token_id", "pad_token_id")
+# These would have transformers fetch code or other files, or read the weights in another way.
+FOREIGN = ("auto_map", "attn_implementation", "experts_implementation", "quantization_config", "transformers_weights")
+
+
+def transformers_config(model: ModelConfig, tokenizer: Tokenizer, seq_len: int) -> Any:
+    config_class = class_of(model.family)
+    for name in unknown_keys(config_class, model.config.keys() - model.extra_config.keys()):
+        hint = nearest(str(name), _declared(config_class))
+        raise InputError(f"Unknown key model.config.{name} for the {model.family} family.{hint}")
+    given = {field_for(config_class, name): value for name, value in (model.extra_config | model.config).items()}
+    sizes = _defaults({name: given.get(field_for(config_class, name), size) for name, size in _SMALL.items()})
+    defaults = sizes | {
+        "vocab_size": -(-tokenizer.size // VOCABULARY_MULTIPLE) * VOCABULARY_MULTIPLE,
+        "max_position_embeddings": seq_len,
+        "bos_token_id": tokenizer.prefix[0] if tokenizer.prefix else tokenizer.end_of_text,
+        "eos_token_id": tokenizer.end_of_text,
+        "pad_token_id": None,
+    }
+    values = {field_for(config_class, name): defaults[name] for name in defaulted(config_class)} | given
+    _check_sizes({name: values.get(field_for(config_class, name)) for name in _SIZES}, given, tokenizer, seq_len)
+    config = build_config(config_class, values)
+    if getattr(config, "output_router_logits", False):
+        raise InputError("model.config.output_router_logits: a router's balancing loss is not supported.")
+    return config
+
+
+def generation_config(model: ModelConfig) -> Any:
+    """None where the model's config is to supply it."""
+    try:
+        return transformers.GenerationConfig(**copy.deepcopy(model.generation)) if model.generation else None
+    except (ValueError, TypeError) as error:
+        raise InputError(f"model.generation is not valid: {' '.join(str(error).split())}") from None
+
+
+def class_of(family: str) -> Any:
+    if family not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        hint = nearest(family.lower(), MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+        raise InputError(f"model.family={family} is not a causal language model that transformers has.{hint}")
+    config_class = transformers.CONFIG_MAPPING[family]
+    if "vocab_size" not in defaulted(config_class):
+        raise InputError(f"model.family={family} is not a plain text model. Try its text-only type.")
+    return config_class
+
+
+def build_config(config_class: Any, values: dict[str, Any]) -> Any:
+    """As transformers reads a config.json that holds these values."""
+    for name in (name for name in FOREIGN if values.get(name) is not None):
+        raise InputError(f"model.config.{name} is not supported.")
+    try:
+        return config_class(**config_class._decode_special_floats(copy.deepcopy(values)))
+    except Exception as error:  # Its validators raise errors of their own kinds.
+        reason = " ".join(str(error).split())
+        raise InputError(f"model.config is not a valid {config_class.model_type}: {reason}") from None
+
+
+def field_for(config_class: Any, name: str) -> str:
+    """One name for a setting that has several. An alias may lead to the declared field, or away from it."""
+    aliases, fields = config_class.attribute_map, _fields(config_class)
+    target = aliases.get(name, name)
+    return next(
+        (other for other in (target, *aliases) if other in fields and aliases.get(other, other) == target), target
+    )
+
+
+def defaulted(config_class: Any) -> list[str]:
+    return [name for name in OWN_DEFAULTS if config_class.attribute_map.get(name, name) in _fields(config_class)]
+
+
+def unknown_keys(config_class: Any, names: Iterable[str]) -> list[str]:
+    undeclared = [name for name in names if name not in _declared(config_class)]
+    return [name for name in undeclared if name not in _read_by_code(config_class)]
+
+
+def old_rope_names(config_class: Any) -> dict[str, str]:
+    """For each entry of `rope_parameters` that was once a field, that field's name."""
+    if config_class.model_type.startswith("gpt_neox"):
+        return {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"}
+    return {"rope_theta": "rope_theta", "partial_rotary_factor": "partial_rotary_factor"}
+
+
+def _fields(config_class: Any) -> set[str]:
+    return {field.name for field in dataclasses.fields(config_class)}
+
+
+@cache
+def _declared(config_class: Any) -> set[str]:
+    fields, aliases = _fields(config_class), config_class.attribute_map
+    # Older names that transformers still folds into `rope_parameters`.
+    rope = {"rope_scaling", *old_rope_names(config_class).values()}
+    return fields | {*aliases, *aliases.values()} | (rope if "rope_parameters" in fields else set())
+
+
+@cache
+def _read_by_code(config_class: Any) -> set[str]:
+    """A family's code also reads settings that its config does not declare, such as Qwen3-MoE's `head_dim`."""
+    names = set(re.findall(r"""kwargs\.(?:pop|get)\(\s*["'](\w+)""", inspect.getsource(config_class)))
+    modeling = sys.modules[transformers.MODEL_FOR_CAUSAL_LM_MAPPING[config_class].__module__]
+    return names | set(re.findall(r"""getattr\(\s*(?:self\.)?config,\s*["'](\w+)""", inspect.getsource(modeling)))
+
+
+def fixed_positions(model: dict[str, Any], seq_len: int) -> dict[str, int]:
+    """What keeps a table of learned positions at its trained size, when `data.seq_len` changes."""
+    if model.get("family") not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        return {}
+    config_class = transformers.CONFIG_MAPPING[model["family"]]
+    fields = _fields(config_class)
+    name = config_class.attribute_map.get("max_position_embeddings", "max_position_embeddings")
+    is_stated = {name, "max_position_embeddings"} & model.get("config", {}).keys()
+    return {} if is_stated or "rope_parameters" in fields or name not in fields else {name: seq_len}
+
+
+def _defaults(sizes: dict[str, Any]) -> dict[str, Any]:
+    for name, size in sizes.items():
+        _check_count(name, size)
+    width, heads = sizes["hidden_size"], sizes["num_attention_heads"]
+    return sizes | {"intermediate_size": 4 * width, "num_key_value_heads": heads, "head_dim": width // heads}
+
+
+def _check_count(name: str, value: Any) -> None:
+    if type(value) is not int or not 0 < value <= (4096 if name == "num_hidden_layers" else 2**24):
+        limit = "4,096" if name == "num_hidden_layers" else f"{2**24:,}"
+        raise InputError(f"model.config.{name} must be a whole number from 1 to {limit}; it is {value!r}.")
+
+
+def _check_sizes(sizes: dict[str, Any], given: dict[str, Any], tokenizer: Tokenizer, seq_len: int) -> None:
+    width, heads = sizes["hidden_size"], sizes["num_attention_heads"]
+    if width and heads and width % heads and "head_dim" not in given:
+        raise InputError(f"model.config.num_attention_heads={heads} does not divide hidden_size={width}.")
+    for name, value in sizes.items():
+        # Some families take a size for each layer.
+        for size in [] if value is None else value if isinstance(value, list) else [value]:
+            _check_count(name, size)
+    if heads and heads % (sizes["num_key_value_heads"] or heads):
+        groups = sizes["num_key_value_heads"]
+        raise InputError(f"model.config.num_key_value_heads={groups} does not divide num_attention_heads={heads}.")
+    if (sizes["vocab_size"] or 0) < tokenizer.size:
+        raise InputError(f"model.config.vocab_size={sizes['vocab_size']} is below the tokenizer's {tokenizer.size}.")
+    if (sizes["max_position_embeddings"] or seq_len) < seq_len:
+        longest = sizes["max_position_embeddings"]
+        raise InputError(f"model.config.max_position_embeddings={longest} is below data.seq_len={seq_len}.")

@@ -1,0 +1,209 @@
+"""Models from Hugging Face names and folders. Only safetensors are read, and no code that comes with them is run."""
+
+import copy
+import json
+import logging
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from safetensors import SafetensorError, safe_open
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.utils import cached_file
+from transformers.utils.hub import get_checkpoint_shard_files
+
+from raynpu.distributed.meta_init import LazyWeights
+from raynpu.errors import InputError
+from raynpu.models.causal_lm import families
+
+_TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
+# These describe the files and not the model, and an export has its own.
+_OF_THE_FILES = ("model_type", "architectures", "transformers_version", "dtype", "torch_dtype", *families.FOREIGN)
+_FLOATS = ("F16", "BF16", "F32", "F64")
+_QUIETLY = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
+_DEQUANTIZE = "Start from the model's unquantized release, or dequantize it with transformers and `save_pretrained`."
+
+
+def config_layer(source: str) -> dict[str, Any]:
+    """The `model` section and the tokenizer that describe the model at `source`."""
+    try:
+        stated, _ = transformers.PreTrainedConfig.get_config_dict(source)
+        if stated.get("auto_map") and stated.get("model_type") not in transformers.CONFIG_MAPPING:
+            raise InputError(
+                f"{source} brings its own code, which raynpu runs only as a `task:` that you write and name."
+            )
+        if stated.get("model_type") in transformers.CONFIG_MAPPING:
+            families.class_of(stated["model_type"])
+        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+        generation = _generation_settings(source, stated)
+    except InputError:
+        raise
+    except Exception as error:  # Its validators raise errors of their own kinds.
+        reason = " ".join(str(error).split())[:300]
+        raise InputError(f"{source} is no run, checkpoint, or Hugging Face model that opens: {reason}") from None
+    if stated.get("quantization_config") or stated.get("compression_config"):
+        raise InputError(f"{source} is quantized: its config has a quantization_config. {_DEQUANTIZE}")
+    if os.path.isdir(source):
+        with suppress(OSError, SafetensorError, ValueError, KeyError):
+            _headers(source)
+    layer = {"task": "lm", "model": _model_section(stated, config) | {"generation": generation}}
+    if not os.path.isdir(source) or any(os.path.exists(os.path.join(source, name)) for name in _TOKENIZER_FILES):
+        layer["data"] = {"tokenizer": source}
+    return layer
+
+
+def _model_section(stated: dict[str, Any], config: Any) -> dict[str, Any]:
+    """config.json as it is written, so that whatever transformers works out from it is worked out here too."""
+    config_class = families.class_of(config.model_type)
+    values = {name: value for name, value in stated.items() if name not in _OF_THE_FILES and not name.startswith("_")}
+    given = {families.field_for(config_class, name) for name in values}
+    for name in families.defaulted(config_class):
+        if (field := families.field_for(config_class, name)) not in given:
+            values[field] = vars(config)[config_class.attribute_map.get(name, name)]
+    values = config_class._encode_special_floats(values)
+    extra = {name: values.pop(name) for name in families.unknown_keys(config_class, list(values))}
+    return {"family": config.model_type, "config": values, "extra_config": extra}
+
+
+def _generation_settings(source: str, stated: dict[str, Any]) -> dict[str, Any]:
+    if cached_file(source, "generation_config.json", **_QUIETLY):
+        settings = transformers.GenerationConfig.from_pretrained(source)
+    else:
+        # Older models have them in config.json.
+        settings = transformers.GenerationConfig.from_model_config(dict(stated))
+    values = json.loads(settings.to_json_string())
+    return {name: value for name, value in values.items() if name != "transformers_version" and name[0] != "_"}
+
+
+def weights(source: str, meta_model: Any) -> Mapping[str, torch.Tensor]:
+    """The weights at `source`, by the names in `meta_model`, which they must fit."""
+    try:
+        headers = _headers(source)
+        keys = _stored_keys(list(headers), meta_model)
+        if keys is None:
+            return _converted(source, meta_model)
+    except (OSError, SafetensorError, ValueError, KeyError) as error:
+        reason = str(error).strip().splitlines()[0]
+        raise InputError(
+            f"{source} has no safetensors weights that open, and raynpu loads no pickle: {reason}"
+        ) from None
+    _check_fit(source, {name: headers[stored[0]].shape for name, stored in keys.items()}, meta_model)
+    needed = meta_model.state_dict()
+    for name, (key, *_) in keys.items():
+        if needed[name].is_floating_point() and headers[key].dtype not in _FLOATS:
+            raise _quantized(source, key, headers[key].dtype)
+
+    def load(key: str) -> torch.Tensor:
+        # Opened for each tensor, since the pages of a mapped file count as memory until it is closed.
+        with safe_open(headers[key].file, "pt") as opened:
+            return opened.get_tensor(key).clone()
+
+    def read(name: str) -> torch.Tensor:
+        first, *others = keys[name]
+        tensor = load(first)
+        for other in (other for other in others if not torch.equal(load(other), tensor)):
+            raise _not_tied(source, first, other)
+        return tensor.to(needed[name].dtype)
+
+    return LazyWeights(keys, read)
+
+
+class _Header(NamedTuple):
+    file: str
+    shape: list[int]
+    dtype: str
+
+
+def _headers(source: str) -> dict[str, _Header]:
+    headers = {}
+    for file in _weight_files(source):
+        with safe_open(file, "pt") as opened:
+            for key in opened.keys():  # noqa: SIM118
+                headers[key] = _Header(file, opened.get_slice(key).get_shape(), opened.get_slice(key).get_dtype())
+    for key, header in headers.items():
+        if header.dtype not in _FLOATS and (header.dtype[0] == "F" or key.endswith(("weight", "_proj", "_blocks"))):
+            raise _quantized(source, key, header.dtype)
+    return headers
+
+
+def _quantized(source: str, key: str, dtype: str) -> InputError:
+    return InputError(f"{source} is quantized: {key} is stored as {dtype}. {_DEQUANTIZE}")
+
+
+def _not_tied(source: str, one: str, other: str) -> InputError:
+    return InputError(
+        f"{source} has different values for {one} and {other}. Set model.config.tie_word_embeddings=false."
+    )
+
+
+def _weight_files(source: str) -> list[str]:
+    # Asked for safetensors that are not there, transformers would have the Hub convert the pickle.
+    if single := cached_file(source, "model.safetensors", **_QUIETLY):
+        return [single]
+    if index := cached_file(source, "model.safetensors.index.json", **_QUIETLY):
+        return list(get_checkpoint_shard_files(source, index)[0])
+    raise OSError("none was found. Where you trust the model, load it with transformers and `save_pretrained`.")
+
+
+def _stored_keys(stored: list[str], meta_model: Any) -> dict[str, list[str]] | None:
+    """The keys on disk of each name in memory, or None if transformers rebuilds some tensors as it loads them."""
+    steps, needed = get_model_conversion_mapping(meta_model), meta_model.state_dict(keep_vars=True)
+    renamings, converters = ([s for s in steps if isinstance(s, kind)] for kind in (WeightRenaming, WeightConverter))
+    first_names = {id(tensor): name for name, tensor in reversed(needed.items())}
+    keys: dict[str, list[str]] = {}
+    for key in stored:
+        name, converter = rename_source_key(key, renamings, converters, meta_model.base_model_prefix, needed)
+        if converter is not None:
+            return None
+        if name in needed:
+            # A tied weight may be stored under any of its names.
+            keys.setdefault(first_names[id(needed[name])], []).append(key)
+        elif key.endswith(".weight"):
+            # Other extras are masks and tables that older releases stored.
+            keys[name] = [key]
+    return keys
+
+
+def _converted(source: str, meta_model: Any) -> dict[str, torch.Tensor]:
+    logging.getLogger("raynpu").warning("transformers rearranges the weights of %s, so they are loaded whole.", source)
+    transformers.utils.logging.disable_progress_bar()
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        source,
+        config=copy.deepcopy(meta_model.config),
+        dtype=torch.float32,
+        use_safetensors=True,
+        trust_remote_code=False,
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,
+    )
+    given = {name: tensor for name, tensor in model.state_dict().items() if name not in report["missing_keys"]}
+    shapes = {name: list(tensor.shape) for name, tensor in given.items()}
+    shapes |= {name: list(there) for name, there, _ in report["mismatched_keys"]}
+    _check_fit(
+        source, shapes | {name: [] for name in report["unexpected_keys"] if name.endswith(".weight")}, meta_model
+    )
+    for name in dict(model.named_parameters()).keys() - dict(meta_model.named_parameters()).keys():
+        raise _not_tied(source, name, "the embeddings")
+    return given
+
+
+def _check_fit(source: str, given: dict[str, list[int]], meta_model: Any) -> None:
+    shapes = {name: list(tensor.shape) for name, tensor in meta_model.state_dict().items()}
+    for name in sorted(given.keys() | dict(meta_model.named_parameters()).keys()):
+        if (there := given.get(name, "absent")) != (here := shapes.get(name, "absent")):
+            misfit = f"{name} is {there or 'present'} there and {here} here"
+            raise InputError(f"{source} does not fit this model: {misfit}.{_overridden(source, meta_model.config)}")
+
+
+def _overridden(source: str, config: Any) -> str:
+    stated, used = transformers.PreTrainedConfig.get_config_dict(source)[0], config.to_dict()
+    changed = [
+        n for n in stated.keys() & used.keys() if n not in _OF_THE_FILES and stated[n] != used[n] and n[0] != "_"
+    ]
+    return (
+        f" These differ from its config: {', '.join(f'model.config.{n}' for n in sorted(changed))}." if changed else ""
+    )

@@ -1,0 +1,29 @@
+"""The `model` section of `task: lm`."""
+
+from typing import Any, Literal
+
+from raynpu.config.section import Section, key
+
+InitScheme = Literal[
+    "normal",
+    "scaled_normal",
+    "small_init",
+    "wang_init",
+    "xavier_uniform",
+    "xavier_normal",
+    "orthogonal",
+    "scaled_orthogonal",
+]
+
+
+class ModelConfig(Section):
+    family: str = key("gpt_neox", "A transformers model type, such as `gpt_neox`, `llama`, `gpt2` or `qwen2`.")
+    config: dict[str, Any] = key({}, "That family's fields. Sizes left out are small: 4 layers of width 128.")
+    extra_config: dict[str, Any] = key(
+        {}, "Fields of config.json that the family does not declare. A SOURCE's are kept here, and exported."
+    )
+    generation: dict[str, Any] = key({}, "What generation_config.json is to hold, such as the stop tokens.")
+    init: InitScheme | None = key(None, "One of GPT-NeoX's schemes for the matrices. The default is the family's own.")
+    output_init: InitScheme | None = key(
+        None, "The same for the projections that end attention and feed-forward blocks."
+    )

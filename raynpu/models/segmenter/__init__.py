@@ -1,0 +1,1 @@
+"""Encoders and decoders for semantic segmentation."""

@@ -1,0 +1,42 @@
+"""Class probabilities for one image at its own size: whole or by windows, at several scales, mirrored."""
+
+from collections.abc import Callable
+from itertools import product
+
+import torch
+from torch import Tensor
+
+from raynpu.config.schema import EvalConfig
+from raynpu.data.images.schema import as_pair
+from raynpu.models.segmenter.architectures import resized
+
+Logits = Callable[[Tensor], Tensor]
+
+
+def probabilities(logits_of: Logits, image: Tensor, options: EvalConfig) -> Tensor:
+    """`image` is normalised, [1, 3, height, width]. One at a time, so that a result cannot depend on its batch."""
+    size, views = image.shape[-2:], list(product(options.scales, [False, True] if options.flip else [False]))
+    total = image.new_zeros((), dtype=torch.float32)
+    for scale, mirrored in views:
+        view = resized(image.flip(3) if mirrored else image, [max(round(side * scale), 1) for side in size])
+        logits = _by_windows(logits_of, view, as_pair(options.window)) if options.window else logits_of(view).float()
+        total = total + resized(logits.flip(3) if mirrored else logits, size).softmax(1)
+    return total[0] / len(views)
+
+
+def _by_windows(logits_of: Logits, image: Tensor, window: tuple[int, int]) -> Tensor:
+    total, visits = None, torch.zeros_like(image[:, :1], dtype=torch.float32)
+    for rows, columns in product(*(_spans(side, size) for side, size in zip(image.shape[-2:], window, strict=True))):
+        logits = logits_of(image[..., rows, columns])
+        if total is None:
+            total = visits.new_zeros(1, logits.shape[1], *image.shape[-2:])
+        total[..., rows, columns] += logits
+        visits[..., rows, columns] += 1
+    assert total is not None
+    return total / visits
+
+
+def _spans(side: int, size: int) -> list[slice]:
+    """The last window ends at the edge, and so overlaps by more than a third."""
+    last = max(side - size, 0)
+    return [slice(start, start + size) for start in (*range(0, last, max(size * 2 // 3, 1)), last)]

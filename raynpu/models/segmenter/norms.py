@@ -1,0 +1,62 @@
+"""Gives a model's BatchNorm layers the behaviour that `model.norm` names."""
+
+import math
+from functools import partial
+from types import MethodType
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn import functional
+
+from raynpu.distributed import batch_norm
+from raynpu.models.segmenter.schema import ModelConfig
+
+
+def convert_norms(model: nn.Module, config: ModelConfig) -> None:
+    for name, norm in list(model.named_modules()):
+        if not isinstance(norm, nn.BatchNorm2d):
+            continue
+        in_encoder = name.startswith("encoder.")
+        norm.momentum = norm.momentum if config.norm_momentum is None else config.norm_momentum
+        norm.eps = (in_encoder and config.encoder_norm_eps) or norm.eps
+        normalize: Any
+        if config.norm == "group":
+            norm.running_mean = norm.running_var = norm.num_batches_tracked = None
+            normalize = _by_groups
+        elif config.norm == "frozen" and in_encoder:
+            norm.requires_grad_(False)
+            normalize = _by_running_statistics
+        else:
+            normalize = partial(_by_batch, across_ranks=config.norm != "batch")
+        norm.forward = MethodType(_with_activation(normalize), norm)  # type: ignore[method-assign]
+
+
+def _with_activation(normalize: Any) -> Any:
+    """Some of timm's norm layers hold the activation that follows them."""
+    return lambda norm, values: (
+        norm.act(norm.drop(normalize(norm, values))) if hasattr(norm, "act") else normalize(norm, values)
+    )
+
+
+def _by_groups(norm: Any, values: Tensor) -> Tensor:
+    # A group needs two values even after pooling to one pixel.
+    groups = math.gcd(32, max(norm.num_features // 2, 1), norm.num_features)
+    return functional.group_norm(values, groups, norm.weight.to(values.dtype), norm.bias.to(values.dtype), norm.eps)
+
+
+def _by_running_statistics(norm: Any, values: Tensor, training: bool = False) -> Tensor:
+    # Under ZeRO the weights are in half precision, beside statistics in fp32.
+    weight, bias = norm.weight.float(), norm.bias.float()
+    return functional.batch_norm(
+        values, norm.running_mean, norm.running_var, weight, bias, training, norm.momentum, norm.eps
+    )
+
+
+def _by_batch(norm: Any, values: Tensor, across_ranks: bool) -> Tensor:
+    ranks = batch_norm.world_size() if across_ranks else 1
+    # With the channels last, torch's CPU kernel sums so loosely that gradients come out a hundred times less exact.
+    if norm.training and (ranks > 1 or values.device.type == "cpu"):
+        return batch_norm.normalize(values, norm, ranks)
+    if norm.training:
+        norm.num_batches_tracked += 1
+    return _by_running_statistics(norm, values, norm.training)

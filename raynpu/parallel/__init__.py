@@ -1,0 +1,1 @@
+"""The device mesh, and the transformations that make a model fast and spread it over that mesh."""
