@@ -11,14 +11,40 @@ from raynpu.errors import InputError, Interrupted, RunFailed
 
 if TYPE_CHECKING:
     from raynpu.api import attach, evaluate, submit, sweep, train
+    from raynpu.callbacks.base import Callback
+    from raynpu.callbacks.early_stopping import EarlyStopping
+    from raynpu.callbacks.generate_samples import GenerateSamples
     from raynpu.driver.result import Result
     from raynpu.tasks.base import Task
+    from raynpu.tasks.lm.task import LanguageModelTask
+    from raynpu.tasks.segmentation.task import SegmentationTask
 
-__all__ = ["InputError", "Interrupted", "Result", "RunFailed", "Task", "attach", "evaluate", "submit", "sweep", "train"]
+__all__ = [
+    "Callback",
+    "EarlyStopping",
+    "GenerateSamples",
+    "InputError",
+    "Interrupted",
+    "LanguageModelTask",
+    "Result",
+    "RunFailed",
+    "SegmentationTask",
+    "Task",
+    "attach",
+    "evaluate",
+    "submit",
+    "sweep",
+    "train",
+]
 _HOMES = {
     **dict.fromkeys(["train", "evaluate", "submit", "attach", "sweep"], "raynpu.api"),
     "Result": "raynpu.driver.result",
     "Task": "raynpu.tasks.base",
+    "LanguageModelTask": "raynpu.tasks.lm.task",
+    "SegmentationTask": "raynpu.tasks.segmentation.task",
+    "Callback": "raynpu.callbacks.base",
+    "EarlyStopping": "raynpu.callbacks.early_stopping",
+    "GenerateSamples": "raynpu.callbacks.generate_samples",
 }
 
 os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")

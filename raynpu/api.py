@@ -27,7 +27,7 @@ def train(config: Layer, *overrides: Layer) -> Result:
     """Train, or resume the run of that name.
 
     Each argument is a YAML file, a dict, a config object or a "key=value" string, merged as on the command line.
-    In a dict, `task` may be the class itself. With an `http://` cluster.address, this is `submit` and then `attach`.
+    In a dict, a class may stand for its import path. With an `http://` cluster.address, this is `submit` and then `attach`.
     Raises `InputError`, `RunFailed` or `Interrupted`. Under torchrun or Slurm, ranks other than 0 exit when it ends.
     """
     return run_training([config, *overrides])
@@ -113,12 +113,12 @@ def training_config(layers: list[Layer], defaults: Iterable[Layer] = ()) -> Conf
         own = own_config(common)
         source = Source(own) if own else open_source(common.train.init_from, common)
         defaults = [{k: v for k, v in collect(defaults).tree.items() if k != "model"}, source.model_only(layers)]
-    elif common.task == "lm" and common.data.get("tokenizer", "bytes") != "bytes":
-        from raynpu.driver.source import own_config
+    elif common.data.get("tokenizer", "bytes") != "bytes":
+        from raynpu.driver.source import is_language_model, own_config
 
         # A plan needs no storage, and a job reports what is wrong with it.
         with suppress(OSError):
-            if (own := own_config(common)) and own.get("task") == "lm":
+            if (own := own_config(common)) and is_language_model(own):
                 defaults.append({"data.special_tokens": own["data"]["special_tokens"]})
     return load_config(layers, section_types, defaults)
 

@@ -10,7 +10,7 @@ import inspect
 import os
 import sys
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -53,10 +53,12 @@ def load_class(name: str, key: str, base: type, base_name: str) -> Any:
     return found
 
 
-def check_arguments(cls: type, name: str, key: str, arguments: Mapping[str, Any]) -> None:
+def check_arguments(
+    cls: type, name: str, key: str, arguments: Mapping[str, Any], positional: Sequence[Any] = ()
+) -> None:
     """Refuses `arguments` that the constructor does not take, without calling it."""
     try:
-        inspect.signature(cls).bind(**arguments)
+        inspect.signature(cls).bind(*positional, **arguments)
     except TypeError as error:
         raise InputError(f"{key}={name} cannot be built from its arguments: {error}.") from None
 

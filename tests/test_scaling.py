@@ -179,7 +179,7 @@ def test_first_weights_made_one_by_one_are_drawn_as_transformers_draws_them(fami
     task = LanguageModelTask(
         load_config([TINY_LM, f"model.family={family}", "model.config.hidden_size=128"], section_types)
     )
-    unfilled, initial = task._start()
+    unfilled, initial = task.model_spec.start()
     assert all(parameter.is_meta for parameter in unfilled.parameters())
     torch.manual_seed(0)
     theirs = AutoModelForCausalLM.from_config(task.model_config)

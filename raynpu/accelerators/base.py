@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, ClassVar
 
@@ -13,7 +13,6 @@ import torch
 from raynpu.accelerators.kinds import KINDS
 from raynpu.config.schema import EngineConfig, NpuConfig, ProfileConfig
 from raynpu.errors import InputError
-from raynpu.kernels.interface import Kernels
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -74,13 +73,10 @@ class Accelerator(ABC):
         enabled = precision != "fp32"
         return torch.autocast(self.kind, DTYPES[precision] if enabled else torch.bfloat16, enabled=enabled)
 
-    def kernel_faults(self, precision: str) -> dict[str, str | None]:
-        """For each fused operator that the chip has, how it differs from the plain form, or None."""
-        return {}
-
-    def kernels(self, precision: str, warn: Callable[[str], None]) -> Kernels:
-        """The fused operators that give the right results here."""
-        return Kernels()
+    @property
+    def has_fused_operators(self) -> bool:
+        """Whether the chip runs those in `kernels.npu`."""
+        return False
 
     def seed(self, seed: int) -> None:
         # torch.manual_seed also queues work for every other kind of device, which costs a millisecond.

@@ -7,15 +7,13 @@ import platform
 import resource
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 
 from raynpu.accelerators.base import Accelerator
 from raynpu.config.schema import NpuConfig
-from raynpu.kernels.cpu import matmul
-from raynpu.kernels.interface import Kernels
 
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 _MB = 1 << 20
@@ -52,9 +50,6 @@ class Cpu(Accelerator):
     def default_precision(self) -> str:
         # Most CPUs emulate half precision, tens of times slower than fp32.
         return "fp32"
-
-    def kernels(self, precision: str, warn: Callable[[str], None]) -> Kernels:
-        return Kernels(linear=matmul.linear if precision == "fp32" and matmul.onednn_is_faster() else None)
 
     def seed(self, seed: int) -> None:
         torch.default_generator.manual_seed(seed)

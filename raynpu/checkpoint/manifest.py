@@ -70,6 +70,12 @@ class Progress(Record):
     smoothed_loss: float | None = None
     best_score: float | None = None
     step_seconds: float = 0.0
+    # The parameters that train, each with the `updates` at which it began. None while they are the model's own choice.
+    trainable_since: dict[str, NonNegativeInt] | None = None
+    stopped_by_callback: bool = False
+    # These two are JSON as Python writes it, which unlike the manifest's own has infinite numbers.
+    callback_states: dict[str, str] = {}
+    optimizer_state: str | None = None
 
 
 class Manifest(Record):

@@ -22,10 +22,12 @@ class ShardWriter:
     def save(self, share: list[TensorShard], target: Location, report: Callable[[ShardFile | OSError], None]) -> None:
         """Returns once the state may change again. `report` is called when the write has ended."""
         self.wait()
-        for piece in share:
-            if piece.name not in self._copies:
-                self._copies[piece.name] = torch.empty(piece.data.numel(), dtype=stored_dtype(piece))
-            self._copies[piece.name].copy_(piece.data.reshape(-1))
+        sizes = {shard.name: shard.data.numel() for shard in share}
+        self._copies = {name: copy for name, copy in self._copies.items() if sizes.get(name) == copy.numel()}
+        for shard in share:
+            if shard.name not in self._copies:
+                self._copies[shard.name] = torch.empty(shard.data.numel(), dtype=stored_dtype(shard))
+            self._copies[shard.name].copy_(shard.data.reshape(-1))
         self._writing = self._thread.submit(lambda: report(self._write(target)))
 
     @property

@@ -39,10 +39,11 @@ def job(task: str, quick_start: Path) -> Callable[..., None]:
 
 def _train(layers: list[Any], defaults: list[Any], as_json: bool) -> None:
     from raynpu.api import run_training
+    from raynpu.driver.result import summary_rows
 
     with libraries_to_stderr():
         result = run_training(layers, defaults)
     if as_json:
         print_json(asdict(result))
     else:
-        print_rows(result._rows())
+        print_rows(summary_rows(result))

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 def write_model(task: Task, source: Source, folder: Path) -> Mapping[str, Tensor]:
     weights = source.weights(task)
-    task._export(weights, folder)
+    task.model_spec.export(weights, folder)
     description = {"format_version": 1, "step": source.step, "config": redact_all(reusable(task.config.plain()))}
     (folder / DESCRIPTION).write_text(json.dumps(description, indent=2))
     return weights
@@ -47,5 +47,5 @@ def export(name: str, directory: str, layers: list[Layer], register_as: str | No
                 options, RunFolder(Location.parse(task.config.run.storage) / "export"), tracked.get("uri")
             )
             run_id = tracked.get("run_id") if tracked.get("uri") == redact_all(uri) else None
-            registered = register(uri, options.experiment, register_as, folder, task._loader_module, run_id)
+            registered = register(uri, options.experiment, register_as, folder, task.model_spec.mlflow_loader, run_id)
     return {"folder": str(target), "registered": registered}

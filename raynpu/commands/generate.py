@@ -13,7 +13,7 @@ def continue_text(name: str, layers: list[Layer], prompt: str, sampling: Samplin
     source, task = open_task(name, layers)
     if not isinstance(task, LanguageModelTask):
         raise InputError(f"{source} is not a language model. Try `raynpu predict`.")
-    model = task._restore(source.weights(task)).to(local_accelerator(task.config).device)
+    model = task.model_spec.restore(source.weights(task)).to(local_accelerator(task.config).device)
     tokens = task.tokenizer.encode_prompt(prompt)
     added = continue_tokens(model, task.tokenizer, tokens, sampling)
     return task.tokenizer.decode(tokens + added), len(added)

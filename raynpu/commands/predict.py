@@ -1,7 +1,9 @@
 """Runs a segmentation model over image files."""
 
 import glob
+import logging
 import os
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +14,7 @@ from raynpu.config.layers import Layer, is_override
 from raynpu.data.images.readers import IMAGE_SUFFIXES, image_files, read_image
 from raynpu.driver.source import open_task
 from raynpu.errors import InputError
-from raynpu.kernels.interface import Kernels
+from raynpu.parallel.apply import apply_kernels
 from raynpu.tasks.segmentation import reports
 from raynpu.tasks.segmentation.task import SegmentationTask
 
@@ -26,9 +28,10 @@ def predict_images(name: str, images: str, output: str, layers: list[Layer]) -> 
     if not isinstance(task, SegmentationTask):
         raise InputError(f"{source} is not a segmentation model. Try `raynpu generate`.")
     accelerator = local_accelerator(task.config)
-    model = task._restore(source.weights(task)).to(accelerator.device)
+    model = task.model_spec.restore(source.weights(task)).to(accelerator.device)
     # As in an evaluation, so that near ties fall the same way.
-    with task._tuned(model, Kernels()):
+    with ExitStack() as undo:
+        apply_kernels(model, task.model_spec, accelerator, "fp32", logging.getLogger("raynpu").warning, undo)
         for relative, path in targets.items():
             image, _ = read_image(path)
             with torch.no_grad():

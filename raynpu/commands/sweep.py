@@ -19,6 +19,7 @@ from raynpu.driver.job import open_run
 from raynpu.driver.plan import make_plan
 from raynpu.driver.signals import as_interrupts
 from raynpu.errors import InputError, Interrupted
+from raynpu.tasks.base import score_of
 from raynpu.tracking.console import Console
 from raynpu.tracking.lease import Lease
 from raynpu.tracking.mlflow_uploader import tracking_uri
@@ -112,7 +113,7 @@ def run_sweep(
     if "pending" in states:
         raise Interrupted(f"Interrupted. Run the sweep with {shlex.quote(f'run.name={home.name}')} to go on.")
     rows = [_row(run, point, state, metric) for run, point, state in zip(runs, points, states, strict=True)]
-    return sorted(rows, key=lambda row: (row[metric] is None, task._score(row) if row[metric] is not None else 0))
+    return sorted(rows, key=lambda row: (row[metric] is None, score_of(task, row) if row[metric] is not None else 0))
 
 
 def _open_record(home: RunFolder, points: list[dict[str, Any]]) -> dict[str, Any]:

@@ -146,7 +146,9 @@ class TrainConfig(Section):
     grad_clip: NonNegativeFloat | None = key(1.0, "The largest gradient norm; null or 0 for no clipping.")
     init_from: str | None = key(None, "A SOURCE whose model and weights start this run, with a new optimizer.")
     ema_decay: Decay | None = key(None, "Keep a moving average of the weights, which is evaluated and exported.")
-    loader_workers: NonNegativeInt = key(0, "Loading processes for each worker. With 0, one thread loads.", le=256)
+    loader_workers: NonNegativeInt = key(
+        0, "Loading processes for each worker. With 0, the worker itself loads.", le=256
+    )
 
     @model_validator(mode="before")
     @classmethod

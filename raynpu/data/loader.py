@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -12,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from raynpu.data.batch_layout import BatchLayout
 from raynpu.data.order import derive_seed, sample_at
+from raynpu.data.seeding import seed_globals, seeded
 
 _BATCHES_AHEAD = 2
 
@@ -41,8 +43,14 @@ class Batches(Dataset[list[MicroBatch]]):
     limit: int | None = None
     # Takes a sample and a seed of its position.
     augment: Callable[[Any, int], Any] | None = None
+    # For the user's code: seed the global generators from each sample's position.
+    seeds_globals: bool = False
 
     def __getitem__(self, index: int) -> list[MicroBatch]:
+        with seeded(0) if self.seeds_globals else nullcontext():
+            return self._micro_batches(index)
+
+    def _micro_batches(self, index: int) -> list[MicroBatch]:
         first = index * self.layout.batch_size
         micro_batches = []
         for slots in self.layout.slots(self.rank):
@@ -52,6 +60,8 @@ class Batches(Dataset[list[MicroBatch]]):
         return micro_batches
 
     def _sample(self, position: int) -> Any:
+        if self.seeds_globals:
+            seed_globals(derive_seed("sample", str(self.seed), position))
         if self.seed is None:
             return self.samples[position]
         sample = self.samples[sample_at(position, len(self.samples), self.seed)]
@@ -69,6 +79,10 @@ def prefetch(batches: Batches, indices: Iterable[int], processes: int) -> Genera
             collate_fn=_as_it_is,
             multiprocessing_context="fork",
         )
+        return
+    if batches.seeds_globals:
+        # A thread would share those generators with the model's dropout.
+        yield from map(batches.__getitem__, indices)
         return
     with ThreadPoolExecutor(1, thread_name_prefix="raynpu-loader") as thread:
         ahead: deque[Future[list[MicroBatch]]] = deque()

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from raynpu.accelerators.base import DTYPES
+from raynpu.kernels.selection import kernel_faults
 from raynpu.training.worker import Worker
 
 LARGE_SHAPE = (32, 255, 255, 3)
@@ -46,7 +47,7 @@ def run(worker: Worker) -> dict[str, Any]:
     if worker.job.arguments["acceptance"]:
         worker.channel.mark("checking fused operators", slow=True)
         fused = {
-            f"{name} {label}": fault for label in dtypes for name, fault in accelerator.kernel_faults(label).items()
+            f"{name} {label}": fault for label in dtypes for name, fault in kernel_faults(accelerator, label).items()
         }
     return {
         "checks": checks,

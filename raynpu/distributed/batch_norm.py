@@ -7,13 +7,16 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn import functional
 
-# False while this rank runs a filler, whose values must stay out of the statistics.
-samples_count = True
+
+def mark_filler(norms: list[Any], is_filler: bool) -> None:
+    """While a rank runs a filler, its values stay out of the statistics."""
+    for norm in norms:
+        norm.is_filler = is_filler
 
 
 def normalize(values: Tensor, norm: Any, ranks: int) -> Tensor:
     """What `norm`, a BatchNorm2d in training, gives on the values of all ranks together, or with `ranks=1` on these."""
-    counted = float(samples_count or ranks == 1)
+    counted = 0.0 if ranks > 1 and getattr(norm, "is_filler", False) else 1.0
     return _Synchronized.apply(values, norm.weight.float(), norm.bias.float(), norm, counted, ranks)
 
 

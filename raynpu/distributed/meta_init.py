@@ -48,3 +48,13 @@ def allocate(parameters: Iterable[Tensor], device: torch.device | str) -> None:
     for parameter in parameters:
         if parameter.is_meta:
             give_values(parameter, torch.zeros(parameter.shape, dtype=parameter.dtype, device=device))
+
+
+def drop_values(model: nn.Module) -> nn.Module:
+    """Moves the parameters to the meta device. `model.to("meta")` would untie them."""
+    if isinstance(model, nn.Module):
+        stand_ins = {p: nn.Parameter(p.detach().to("meta"), p.requires_grad) for p in model.parameters()}
+        for name, parameter in list(model.named_parameters(remove_duplicate=False)):
+            owner, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, stand_ins[parameter])
+    return model

@@ -17,20 +17,20 @@ class TensorShard:
     # "sharded": this rank answers for these elements. "spare": another does. "replicated": all ranks have them.
     # "own": each rank has its own version, and rank 0's counts.
     spread: Literal["sharded", "spare", "replicated", "own"] = "replicated"
-    # Above 1, the order is that of so many equal blocks of columns, laid end to end. A piece lies in one block.
+    # Above 1, the order is that of so many equal blocks of columns, laid end to end. A shard lies in one block.
     column_blocks: int = 1
     # Where several ranks hold these same elements of a sharded tensor: which of how many this one is.
     copy: tuple[int, int] = (0, 1)
 
     @property
     def rows(self) -> range:
-        """The indices along the whole's first axis that this piece has elements of."""
+        """The indices along the whole's first axis that this shard has elements of."""
         width = math.prod(self.shape[1:]) // self.column_blocks
         offset = self.start % (math.prod(self.shape) // self.column_blocks)
         return range(offset // width, -(-(offset + self.data.numel()) // width))
 
     def copy_rows(self, rows: Tensor) -> None:
-        """Take this piece's values from `whole[self.rows]`."""
+        """Take this shard's values from `whole[self.rows]`."""
         blocks = rows.reshape(len(self.rows), self.column_blocks, -1)
         block = blocks[:, self.start // (math.prod(self.shape) // self.column_blocks)]
         skipped = self.start % block.shape[1]

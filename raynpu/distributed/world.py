@@ -56,6 +56,11 @@ class World:
         self._subgroups += groups
         return DeviceMesh.from_group(groups, self.accelerator.kind, ranks, mesh_dim_names=names)
 
+    def second_group(self) -> Any:
+        """All ranks again, for collectives whose order relative to the others may differ between the ranks."""
+        self._subgroups.append(dist.new_group(timeout=self._timeout))
+        return self._subgroups[-1]
+
     def close(self, wait: bool) -> None:
         """After a failure the groups of several ranks are left open: closing them could wait for a dead peer."""
         if wait:

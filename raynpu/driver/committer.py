@@ -20,6 +20,7 @@ from raynpu.driver.plan import Plan
 from raynpu.driver.recorder import Recorder
 from raynpu.errors import InputError
 from raynpu.redaction import redact_all
+from raynpu.tasks.base import score_of
 from raynpu.tracking.lease import Lease
 from raynpu.tracking.run_folder import finite
 from raynpu.training.messages import ShardWritten, StateCopied
@@ -89,7 +90,7 @@ class Committer:
             step=state.step,
             progress=state.copied.progress,
             metrics=metrics,
-            score=self._plan.task._score(metrics),
+            score=score_of(self._plan.task, metrics),
             identity=self._plan.identity,
             layout=state.layout,
             config=redact_all(self._plan.config.plain()),

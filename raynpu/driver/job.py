@@ -62,7 +62,7 @@ def _open_store(plan: Plan, run: RunFolder) -> CheckpointStore:
         plan.check_resume(store.manifest(store.latest or 0))
     result = run.read("result.json")
     # The ranks check what they load. These would not be loaded, and yet they decide what the job does.
-    while (step := store.latest or 0) > plan.steps or (step == plan.steps and _ended_at(step, result)):
+    while (step := store.latest or 0) > plan.steps or _has_finished(plan, store, result):
         try:
             verify_shards(store.folder(step), store.manifest(step).files)
         except DamagedCheckpoint as damage:
@@ -74,6 +74,10 @@ def _open_store(plan: Plan, run: RunFolder) -> CheckpointStore:
     rules.check_start(store.held, store.held.good, str(run.location))
     store.read_pins(plan.config.checkpoint.at)
     return store
+
+
+def _has_finished(plan: Plan, store: CheckpointStore, result: dict[str, Any]) -> bool:
+    return store.latest is not None and _ended_at(store.latest, result) and plan.ends_at(store.manifest(store.latest))
 
 
 def _ended_at(step: int, result: dict[str, Any]) -> bool:
@@ -112,8 +116,9 @@ def _conduct(
             on_damage(step, reason)
     status, error, sample, latest = "failed", None, None, store.latest or 0
     try:
-        if latest >= plan.steps and _ended_at(latest, recorder.result):
-            recorder.console.say(f"{recorder.run.name} has finished already, at step {latest}.")
+        if _has_finished(plan, store, recorder.result):
+            why = " A callback stopped it; change the callbacks to go on." if latest < plan.steps else ""
+            recorder.console.say(f"{recorder.run.name} has finished already, at step {latest}.{why}")
             store.write_pins()
             if not final_model.is_current(recorder.run, latest):
                 sample = _export(plan, store, recorder, lease)
@@ -178,11 +183,11 @@ def _export(plan: Plan, store: CheckpointStore, recorder: Recorder, lease: Lease
         recorder.warn("warning", f"The final model could not be exported: {error}")
         final_model.set_aside(run.location)
         return None
-    run.event("model_exported", step=step, loader_module=plan.task._loader_module)
+    run.event("model_exported", step=step, loader_module=plan.task.model_spec.mlflow_loader)
     if plan.parameters > MOST_PARAMETERS_TO_SAMPLE or plan.config.engine.shards_weights:
         return None
     try:
-        return plan.task._sample(weights)
+        return plan.task.closing_sample(weights)
     except Exception as error:  # The run is complete, and some families cannot generate.
         recorder.warn("warning", f"The final model gave no sample: {error}")
         return None

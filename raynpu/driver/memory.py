@@ -12,7 +12,8 @@ from torch import nn
 
 from raynpu.config.schema import Config, EngineConfig
 from raynpu.data.batch_layout import BatchLayout
-from raynpu.tasks.base import SampleCost, Task
+from raynpu.models.spec import SampleCost
+from raynpu.tasks.base import Task
 
 NODE_DEVICES = 8
 # The rest is left to the runtime, the collectives' buffers and fragmentation.
@@ -31,6 +32,8 @@ class ModelSize:
     largest_block: int
     cost: SampleCost
     tensor_parallel_degrees: list[int]
+    # Whether the optimizer works under DDP alone.
+    needs_whole_tensors: bool = False
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,7 @@ class ParallelLayout:
     micro_batch_limit: int | None
 
 
-def size_of(task: Task, meta_model: nn.Module, optimizer_state: int) -> ModelSize:
+def size_of(task: Task, meta_model: nn.Module, optimizer_state: int, needs_whole_tensors: bool) -> ModelSize:
     parameters, blocks = list(meta_model.parameters()), [set(block.parameters()) for block in task.blocks(meta_model)]
     blocks.append(set(parameters).difference(*blocks))
     return ModelSize(
@@ -49,8 +52,9 @@ def size_of(task: Task, meta_model: nn.Module, optimizer_state: int) -> ModelSiz
         optimizer_state=optimizer_state,
         largest_tensor=max((parameter.numel() for parameter in parameters), default=0),
         largest_block=max(sum(parameter.numel() for parameter in block) for block in blocks),
-        cost=task._sample_cost(meta_model),
-        tensor_parallel_degrees=task._tensor_parallel_degrees(),
+        cost=task.model_spec.sample_cost(),
+        tensor_parallel_degrees=task.model_spec.tensor_parallel_degrees(),
+        needs_whole_tensors=needs_whole_tensors,
     )
 
 
@@ -62,6 +66,9 @@ def estimate_mb(config: Config[Any, Any], model: ModelSize, layout: ParallelLayo
     batch = BatchLayout(config.train.batch_size, layout.workers // engine.tensor_parallel, layout.micro_batch_limit)
     kept = model.cost.activations(engine.activation_checkpointing, engine.tensor_parallel)
     sizes["activations"] = kept * batch.micro_batch_size * working
+    if not engine.fused_ops:
+        # The logits, their fp32 log-probabilities and the gradient of those.
+        sizes["activations"] += model.cost.logits * batch.micro_batch_size * (working + 8)
     if on_cpu:
         # A checkpoint's copy is in host memory, which is a CPU worker's own.
         sizes["checkpoint"] = 4 * (model.parameters + model.optimizer_state) / _span(layout)
@@ -136,7 +143,7 @@ def _by_cost(config: Config[Any, Any], model: ModelSize, workers: int) -> Iterat
     offloaded = zero | {"zero_stage": 3, "offload_optimizer": True}
     recomputing = [False, True] if model.cost.layers else [config.engine.activation_checkpointing]
     tiers = [sharded, split, [offloaded, offloaded | {"offload_parameters": True}]]
-    for engines in [sharded[:1]] if config.optimizer.name == "muon" else tiers:
+    for engines in [sharded[:1]] if model.needs_whole_tensors else tiers:
         for recompute, change in product(recomputing, engines):
             engine = EngineConfig(**base | change | {"activation_checkpointing": recompute})
             size = BatchLayout(config.train.batch_size, workers // engine.tensor_parallel).largest_share

@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from raynpu.accelerators.npu import rank_table
-from raynpu.checkpoint.manifest import Manifest, read_manifest
+from raynpu.callbacks.loading import check_callbacks, has_same_callbacks
+from raynpu.checkpoint.manifest import Manifest, Progress, read_manifest
 from raynpu.config.combinations import check_optimizer
 from raynpu.config.deepspeed_json import DeepSpeedFile
 from raynpu.config.epochs import in_steps
+from raynpu.config.optimization import CustomOptimizerConfig
 from raynpu.config.schema import Config
 from raynpu.data.batch_layout import BatchLayout
 from raynpu.data.stamps import Stamps
@@ -19,13 +21,16 @@ from raynpu.driver.source import Source, open_source
 from raynpu.engines.base import stored_buffers
 from raynpu.errors import InputError
 from raynpu.optim.optimizers import state_names
+from raynpu.optim.trial import check_custom_optimizer
 from raynpu.redaction import redact_all
-from raynpu.tasks import BUILT_IN, contract, task_class
+from raynpu.tasks import BUILT_IN, contract, create_task
+from raynpu.tasks.base import fingerprint_of, samples_of
 
 if TYPE_CHECKING:
     from torch import nn
 
-    from raynpu.tasks.base import SampleCost, Task
+    from raynpu.models.spec import SampleCost
+    from raynpu.tasks.base import Task
 
 _DIGESTS = "the sources of the training data"
 
@@ -38,8 +43,9 @@ class Plan:
     samples: int
     fingerprint: str
     shapes: dict[str, tuple[int, ...]]
-    # The optimizer's tensors, as a checkpoint names them.
-    optimizer_state: set[str]
+    # The parameters that train as the model is built, and for every parameter the names of its optimizer's tensors.
+    trainable: set[str]
+    state_names: dict[str, tuple[str, ...]]
     size: memory.ModelSize
     deepspeed: DeepSpeedFile | None
     packed_classes: str | None
@@ -64,7 +70,7 @@ class Plan:
             "optimizer.name": config.optimizer.name,
             "the training data": self.fingerprint,
             _DIGESTS: list(self.digests.values()),
-            **self.task._architecture(),
+            **self.task.model_spec.architecture(),
         }
 
     def check_resume(self, manifest: Manifest) -> None:
@@ -76,13 +82,23 @@ class Plan:
         ]
         changes += self._changed_data(stored)
         changes += filter(None, [shape_change(manifest, self.shapes)])
-        if not changes and (missing := sorted(self.optimizer_state - manifest.tensors.keys())):
+        if not changes and (missing := sorted(self._needed_state(manifest.progress) - manifest.tensors.keys())):
             changes.append(f"the checkpoint has no {missing[0]}")
         if changes:
             raise InputError(
                 f"The run {self.config.run.name} cannot resume from step {manifest.step}: {'; '.join(changes)}.\n"
                 "Undo the change, or choose a new run.name and set train.init_from to start from these weights."
             )
+
+    def _needed_state(self, progress: Progress) -> set[str]:
+        since = dict.fromkeys(self.trainable, 0) if progress.trainable_since is None else progress.trainable_since
+        updated = [name for name in since if since[name] < progress.updates]
+        return {f"optimizer/{key}/{name}" for name in updated for key in self.state_names.get(name, ())}
+
+    def ends_at(self, manifest: Manifest) -> bool:
+        """Whether there is no step to take after that checkpoint."""
+        is_stopped = manifest.progress.stopped_by_callback and has_same_callbacks(self.config, manifest.config)
+        return is_stopped or manifest.step >= self.steps
 
     def _changed_data(self, stored: dict[str, Any]) -> list[str]:
         if len(stored.get(_DIGESTS, ())) == len(self.digests):
@@ -97,14 +113,23 @@ class Plan:
         if self.config.train.init_from is None:
             return None
         source = open_source(self.config.train.init_from, self.config)
-        if source.checkpoint and (change := shape_change(read_manifest(source.checkpoint), self.shapes)):
-            raise InputError(f"train.init_from={source} does not fit this model: {change}.")
+        added = self.task.model_spec.added_tensors()
+        if source.checkpoint:
+            manifest = read_manifest(source.checkpoint)
+            added -= manifest.weights().keys()
+            if change := shape_change(manifest, {name: s for name, s in self.shapes.items() if name not in added}):
+                raise InputError(f"train.init_from={source} does not fit this model: {change}.")
+        elif added:
+            added -= source.weights(self.task).keys()
+        if added:
+            text = "train.init_from=%s lacks %d tensors that task=%s adds, such as %s. They keep their first values."
+            logging.getLogger("raynpu").warning(text, source, len(added), self.config.task, min(added))
         return source
 
     def check_workers(self, workers: int) -> None:
         accumulation = self.deepspeed and self.deepspeed.accumulation()
         layout = self.layout(workers)
-        self.task._check_layout(layout)
+        self.task.model_spec.check_batches(layout)
         if accumulation and accumulation != layout.micro_batches:
             raise InputError(
                 f"gradient_accumulation_steps={accumulation} in {self.config.engine.deepspeed_config} contradicts "
@@ -147,8 +172,10 @@ class Plan:
         }
 
 
-def shapes_of(outline: nn.Module) -> dict[str, tuple[int, ...]]:
-    tensors = dict(outline.named_parameters()) | {name: outline.get_buffer(name) for name in stored_buffers(outline)}
+def shapes_of(meta_model: nn.Module) -> dict[str, tuple[int, ...]]:
+    tensors = dict(meta_model.named_parameters()) | {
+        name: meta_model.get_buffer(name) for name in stored_buffers(meta_model)
+    }
     return {name: tuple(tensor.shape) for name, tensor in tensors.items()}
 
 
@@ -165,38 +192,44 @@ def make_plan(config: Config[Any, Any]) -> Plan:
     check_optimizer(config)
     if config.cluster.rank_table:
         rank_table.load(config.cluster.rank_table)
-    task = task_class(config.task)(config)
+    task = create_task(config)
+    check_callbacks(config)
+    splits = ["train", config.eval.split] if config.eval.enabled else ["train"]
+    if config.task in BUILT_IN:
+        task.model_spec.check_tensor_parallel()
+    task.data_spec.check(splits)
     if config.task not in BUILT_IN:
         contract.check(task)
-    task._check_tensor_parallel()
-    splits = ["train", config.eval.split] if config.eval.enabled else ["train"]
-    task._check_data(splits)
-    stamps = Stamps(task._data_files(splits))
-    samples = task.dataset("train")
+        task.model_spec.check_tensor_parallel()
+    stamps = Stamps(task.data_spec.files(splits))
+    samples = samples_of(task, "train")
     if samples is None or not len(samples):
         raise InputError("There is nothing to train on. Set data.train, such as data.train=corpus.txt.")
-    if config.eval.enabled and config.eval.split == "test" and task.dataset("test") is None:
+    if config.eval.enabled and config.eval.split == "test" and samples_of(task, "test") is None:
         raise InputError("eval.split=test, and the data has no test part. Set data.split, such as data.split=98,1,1.")
-    outline = task._outline()
-    task._check_model(outline)
-    roles = task._roles(outline)
-    states = {
-        f"optimizer/{key}/{name}": parameter.numel()
-        for name, parameter in outline.named_parameters()
-        if parameter.requires_grad
-        for key in state_names(config.optimizer, roles[name].is_hidden_matrix)
-    }
+    meta_model = task.model_spec.meta_model
+    task.model_spec.check_model()
+    trainable = {name: parameter for name, parameter in meta_model.named_parameters() if parameter.requires_grad}
+    if isinstance(config.optimizer, CustomOptimizerConfig):
+        found = check_custom_optimizer(config.optimizer, config.engine, {p.ndim for p in trainable.values()})
+        states, needs_whole_tensors = {}, not found.is_elementwise
+        state_size = round(found.state_share * sum(parameter.numel() for parameter in trainable.values()))
+    else:
+        roles, needs_whole_tensors = task.model_spec.roles(meta_model), config.optimizer.name == "muon"
+        states = {name: state_names(config.optimizer, role.is_hidden_matrix) for name, role in roles.items()}
+        state_size = sum(len(states[name]) * parameter.numel() for name, parameter in trainable.items())
     plan = Plan(
         config,
         task,
         steps=in_steps(config, len(samples)).train.steps or 0,
         samples=len(samples),
-        fingerprint=task.fingerprint(),
-        shapes=shapes_of(outline),
-        optimizer_state=set(states),
-        size=memory.size_of(task, outline, sum(states.values())),
+        fingerprint=fingerprint_of(task),
+        shapes=shapes_of(meta_model),
+        trainable=set(trainable),
+        state_names=states,
+        size=memory.size_of(task, meta_model, state_size, needs_whole_tensors),
         packed_classes=config.packed_classes(),
-        digests=task._data_digests(),
+        digests=task.data_spec.digests(),
         stamps=stamps,
         deepspeed=DeepSpeedFile(config.engine.deepspeed_config) if config.engine.deepspeed_config else None,
     )
@@ -208,5 +241,5 @@ def make_plan(config: Config[Any, Any]) -> Plan:
         plan.check_workers(config.cluster.worker_range[0])
     else:
         # What fails on the whole batch at once fails however it is cut.
-        task._check_layout(BatchLayout(config.train.batch_size, 1))
+        task.model_spec.check_batches(BatchLayout(config.train.batch_size, 1))
     return plan

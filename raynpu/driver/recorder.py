@@ -18,6 +18,7 @@ from raynpu.driver import final_model
 from raynpu.driver.changes import changed_settings, describe_changes
 from raynpu.driver.plan import Plan
 from raynpu.storage import Location
+from raynpu.tasks.base import score_of
 from raynpu.tracking.console import Console
 from raynpu.tracking.goodput import Goodput
 from raynpu.tracking.mlflow_uploader import MlflowUploader, tracking_uri, warm_up
@@ -56,7 +57,7 @@ class Recorder:
             return
         self.run.write_config(self._plan.config.plain())
         with tempfile.TemporaryDirectory(prefix="raynpu-") as folder:
-            self._plan.task._keep_with_run(Path(folder))
+            self._plan.task.data_spec.save_with_run(Path(folder))
             Location.parse(folder).copy_to(self.run.location)
         self.is_open = True
         facts = {"versions": self.versions, "git_commit": _git_commit(), "parameters": self._plan.parameters}
@@ -148,7 +149,7 @@ class Recorder:
         self.result |= {"step": step, "metrics": self.result["metrics"] | metrics}
         self._note_best(step, metrics)
         self.console.progress(step, self._plan.steps, stepped.smoothed_loss, metrics)
-        is_evaluation = bool(metrics) and "train/lr" not in metrics
+        is_evaluation = any(name.startswith(("val/", "test/")) for name in metrics)
         if is_evaluation or time.monotonic() - self._written_at > _RESULT_EVERY_S:
             self._write_result()
 
@@ -227,7 +228,7 @@ class Recorder:
 
     def _note_best(self, step: int, metrics: dict[str, float]) -> None:
         task, best = self._plan.task, self.result.get("best")
-        score, earlier = task._score(metrics), task._score(best and {best["metric"]: best["value"]})
+        score, earlier = score_of(task, metrics), score_of(task, best and {best["metric"]: best["value"]})
         if score is not None and (earlier is None or score < earlier):
             name = f"{task.config.eval.split}/{task.best_metric}"
             self.result["best"] = {"metric": name, "value": metrics[name], "step": step}

@@ -44,27 +44,26 @@ class Result:
             DataFrame(row for row in rows if row and row["step"] <= (self.step or row["step"])).groupby("step").last()
         )
 
-    def _rows(self) -> dict[str, str | None]:
-        from raynpu.tracking.console import format_metrics
-        from raynpu.tracking.mlflow_uploader import how_to_open
-
-        shown = {
-            name: value for name, value in self.metrics.items() if name.startswith(("train/loss", "val/", "test/"))
-        }
-        total = sum(self.seconds.values())
-        spent = ", ".join(
-            f"{name.replace('_', ' ')} {s / total:.0%}" for name, s in self.seconds.items() if s > total / 200
-        )
-        return {
-            "Finished": f"{self.step:,} steps in {total:,.0f} s ({spent})" if total else None,
-            "Metrics": format_metrics(shown),
-            # A young model writes control characters too.
-            "Sample": "".join(c if c.isprintable() or c == "\n" else " " for c in self.sample or ""),
-            "Checkpoint": self.checkpoint,
-            "MLflow": self.mlflow_uri and how_to_open(self.mlflow_uri),
-        }
-
     def _repr_html_(self) -> str:
         from raynpu.tracking.notebook import table
 
-        return table(self._rows())
+        return table(summary_rows(self))
+
+
+def summary_rows(result: Result) -> dict[str, str | None]:
+    from raynpu.tracking.console import format_metrics
+    from raynpu.tracking.mlflow_uploader import how_to_open
+
+    shown = {name: value for name, value in result.metrics.items() if name.startswith(("train/loss", "val/", "test/"))}
+    total = sum(result.seconds.values())
+    spent = ", ".join(
+        f"{name.replace('_', ' ')} {s / total:.0%}" for name, s in result.seconds.items() if s > total / 200
+    )
+    return {
+        "Finished": f"{result.step:,} steps in {total:,.0f} s ({spent})" if total else None,
+        "Metrics": format_metrics(shown),
+        # A young model writes control characters too.
+        "Sample": "".join(c if c.isprintable() or c == "\n" else " " for c in result.sample or ""),
+        "Checkpoint": result.checkpoint,
+        "MLflow": result.mlflow_uri and how_to_open(result.mlflow_uri),
+    }

@@ -18,7 +18,8 @@ from raynpu.driver.signals import stop_requests
 from raynpu.driver.source import Source
 from raynpu.errors import InputError, Interrupted
 from raynpu.redaction import redact
-from raynpu.tasks import task_class
+from raynpu.tasks import create_task
+from raynpu.tasks.base import samples_of
 from raynpu.tracking.console import Console
 from raynpu.tracking.lease import Lease
 from raynpu.tracking.mlflow_uploader import MlflowUploader, tracking_uri
@@ -56,14 +57,14 @@ def run_evaluation(source: Source, config: Config[Any, Any], launcher: Launcher)
 def _check(source: Source, config: Config[Any, Any], run: RunFolder) -> None:
     if run.identity:
         raise InputError(f"{run.location} exists. An evaluation takes a run.name of its own.")
-    task, split = task_class(config.task)(config), config.eval.split
-    task._check_tensor_parallel()
-    task._check_data([split])
-    if not len(task.dataset(split) or ()):
+    task, split = create_task(config), config.eval.split
+    task.model_spec.check_tensor_parallel()
+    task.data_spec.check([split])
+    if not len(samples_of(task, split) or ()):
         raise InputError(f"There is nothing to score: eval.split={split} is empty. Set data.val or data.split.")
-    outline = task._outline()
-    task._check_model(outline)
-    if source.checkpoint and (change := shape_change(read_manifest(source.checkpoint), shapes_of(outline))):
+    meta_model = task.model_spec.meta_model
+    task.model_spec.check_model()
+    if source.checkpoint and (change := shape_change(read_manifest(source.checkpoint), shapes_of(meta_model))):
         raise InputError(f"{source} does not fit this config: {change}.")
 
 

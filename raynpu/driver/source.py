@@ -21,7 +21,7 @@ from raynpu.config.text import read_json_object
 from raynpu.errors import InputError
 from raynpu.plugins import is_import_path
 from raynpu.storage import Location
-from raynpu.tasks import BUILT_IN, section_types, task_class
+from raynpu.tasks import BUILT_IN, create_task, section_types
 from raynpu.tracking.mlflow_uploader import tracking_uri
 from raynpu.tracking.run_folder import RunFolder
 from raynpu.tracking.side_files import read_side_file
@@ -66,20 +66,25 @@ class Source:
         from raynpu.checkpoint.shards import read_weights
 
         if self.checkpoint is None:
-            return task._pretrained_weights(str(self.pretrained))
+            return task.model_spec.pretrained_weights(str(self.pretrained))
         return read_weights(self.checkpoint, read_manifest(self.checkpoint))
 
     def base_for(self, layers: Iterable[Layer]) -> Tree:
         """Its config as the base for the user's layers. A stored task is code, so the user must name it again."""
-        stored = self.config.get("task", "lm")
-        if stored not in BUILT_IN and collect(layers).tree.get("task") != stored:
+        stored, user = self.config.get("task", "lm"), collect(layers).tree
+        named = user.get("task", stored if stored in BUILT_IN else None)
+        # Another class of the user's may take over the model of a subclass of ours. The stored one is not imported.
+        takes_over = is_import_path(str(named)) and built_in_base(self.config) is not None
+        if stored not in BUILT_IN and named != stored and not takes_over:
             raise InputError(f"{self} was made by task={stored}. Add task={stored} to allow importing that code.")
-        user = collect(layers).tree
-        if stored != "lm" or user.get("task", "lm") != "lm" or "model" not in self.config:
-            return self.config
+        config = (
+            self.config if stored in BUILT_IN or named == stored else self.config | {"task": built_in_base(self.config)}
+        )
+        if not is_language_model(config) or named == "segmentation" or "model" not in config:
+            return config
         from raynpu.models.causal_lm.overrides import restated
 
-        return self.config | {"model": restated(self.config["model"], user.get("model"))}
+        return config | {"model": restated(config["model"], user.get("model"))}
 
     def model_only(self, layers: Iterable[Layer]) -> Tree:
         """What `train.init_from` takes over: the model, and what its inputs and outputs mean."""
@@ -89,6 +94,30 @@ class Source:
 
 
 _DATA_OF_THE_MODEL = ("tokenizer", "special_tokens", "classes", "mean", "std")
+_MODEL_KEYS = {
+    "lm": {"family", "config", "init", "output_init"},
+    "segmentation": {"arch", "encoder", "aux_weight", "norm"},
+}
+
+
+def built_in_base(config: Tree) -> str | None:
+    """The task of raynpu's that a stored config's task is or derives from, told by its keys and not by an import."""
+    if config.get("task") in BUILT_IN:
+        return str(config["task"])
+    for task, model_keys in _MODEL_KEYS.items():
+        if isinstance(config.get("model"), dict) and config["model"].keys() >= model_keys:
+            return task
+    return None
+
+
+def is_language_model(config: Tree) -> bool:
+    return built_in_base(config) == "lm"
+
+
+def _pretrained_config(source: str) -> Tree:
+    from raynpu.models.causal_lm.pretrained import config_layer
+
+    return config_layer(source)
 
 
 def open_source(name: str, common: Config[Any, Any]) -> Source:
@@ -103,7 +132,7 @@ def open_source(name: str, common: Config[Any, Any]) -> Source:
             or re.search(r"\.(nemo|pt|bin)$", name)
         ):
             raise InputError(f"{folder} does not exist.")
-        return Source(task_class("lm")._pretrained_config(name), pretrained=name)
+        return Source(_pretrained_config(name), pretrained=name)
     entries = list(folder.sizes()) if folder.is_folder() else [folder.name]
     if MANIFEST in entries or "checkpoints" in entries or folder.name.startswith("step-"):
         return _from_checkpoint(find_checkpoint(name))
@@ -124,7 +153,7 @@ def own_config(common: Config[Any, Any]) -> Tree | None:
     if (manifest := CheckpointStore(run).newest_manifest()) is None:
         return None
     config, copy = _as_trained(manifest.config), run / "tokenizer"
-    name = config.get("data", {}).get("tokenizer", "bytes") if config.get("task") == "lm" else "bytes"
+    name = config.get("data", {}).get("tokenizer", "bytes") if is_language_model(config) else "bytes"
     is_gone = os.path.isabs(name) and not os.path.exists(name)
     # An export's tokenizer was once read with its family's rules, and the copy holds those.
     was_misread = name != "bytes" and config is not manifest.config and os.path.exists(os.path.join(name, DESCRIPTION))
@@ -135,7 +164,7 @@ def own_config(common: Config[Any, Any]) -> Tree | None:
 
 def _as_trained(config: Tree) -> Tree:
     """A config from before `data.special_tokens` is of a model that saw none."""
-    if config.get("task") != "lm" or "special_tokens" in config.get("data", {}):
+    if not is_language_model(config) or "special_tokens" in config.get("data", {}):
         return config
     return merge(config, {"data": {"special_tokens": False}})
 
@@ -143,7 +172,7 @@ def _as_trained(config: Tree) -> Tree:
 def open_task(name: str, layers: list[Layer]) -> tuple[Source, Task]:
     source = open_source(name, load_config(layers, partial=True))
     config = load_config(layers, section_types, defaults=[source.base_for(layers)])
-    return source, task_class(config.task)(config)
+    return source, create_task(config)
 
 
 def reusable(config: Tree) -> Tree:
@@ -161,14 +190,14 @@ def reusable(config: Tree) -> Tree:
 def _from_checkpoint(folder: Location) -> Source:
     manifest = read_manifest(folder)
     config, tokenizer = reusable(_as_trained(manifest.config)), folder.parent.parent / "tokenizer"
-    if config.get("task") == "lm" and tokenizer.exists():
+    if is_language_model(config) and tokenizer.exists():
         config = merge(config, {"data": {"tokenizer": tokenizer.address}})
     return Source(_with_trained_positions(config), checkpoint=folder, step=manifest.step)
 
 
 def _from_export(folder: str) -> Source:
     if not os.path.exists(path := os.path.join(folder, DESCRIPTION)):
-        return Source(task_class("lm")._pretrained_config(folder), pretrained=folder)
+        return Source(_pretrained_config(folder), pretrained=folder)
     description = read_json_object(path)
     if description.get("format_version") != 1:
         raise InputError(f"{path} is from a newer raynpu. Upgrade raynpu to open it.")
@@ -186,7 +215,7 @@ def _from_export(folder: str) -> Source:
 
 def _as_in_folder(config: Tree, folder: str) -> Tree:
     """The `model` section from the files that transformers reads, since people edit those."""
-    described, found = config.get("model", {}), task_class("lm")._pretrained_config(folder)["model"]
+    described, found = config.get("model", {}), _pretrained_config(folder)["model"]
     # A length that merely followed data.seq_len goes on doing so.
     length, seq_len = "max_position_embeddings", config.get("data", {}).get("seq_len")
     if length not in described.get("config", {}) and found["config"].get(length, 0) == seq_len:
@@ -195,7 +224,7 @@ def _as_in_folder(config: Tree, folder: str) -> Tree:
 
 
 def _with_trained_positions(config: Tree) -> Tree:
-    if config.get("task") != "lm" or "seq_len" not in config.get("data", {}):
+    if not is_language_model(config) or "seq_len" not in config.get("data", {}):
         return config
     from raynpu.models.causal_lm.families import fixed_positions
 

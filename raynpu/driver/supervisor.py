@@ -5,20 +5,18 @@ from __future__ import annotations
 import copy
 import shlex
 import time
-import uuid
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
 from typing import Any
 
 from raynpu import rules
-from raynpu.checkpoint.index import Index
 from raynpu.checkpoint.store import CheckpointStore
 from raynpu.cluster.attempt import Attempt
 from raynpu.cluster.failure import Failure
 from raynpu.cluster.launcher import Launcher, NoWorkers
 from raynpu.distributed.rank_info import RankInfo
 from raynpu.driver import failure_report
+from raynpu.driver.attempt_state import AttemptState
 from raynpu.driver.committer import Committer, SavedState
 from raynpu.driver.plan import Plan
 from raynpu.driver.policy import Setback
@@ -36,19 +34,6 @@ from raynpu.training.job import Job, TrainArguments
 _BUSY_PAUSE_S = 2
 
 
-@dataclass
-class _Heard:
-    """What the present attempt's ranks have said."""
-
-    ranks: list[RankInfo]
-    tag: str = field(default_factory=lambda: uuid.uuid4().hex[:8])
-    unannounced: list[tuple[RankInfo, messages.Started]] = field(default_factory=list)
-    resumed: messages.Resumed | None = None
-    training: messages.Training | None = None
-    index: Index = field(default_factory=dict)
-    reached: int | None = None
-
-
 class Supervisor:
     def __init__(
         self,
@@ -64,7 +49,7 @@ class Supervisor:
         self._committer = Committer(store, plan, recorder, lease)
         self._snapshots = Snapshots(launcher, store, self._committer, recorder.run.location.address, lease.token)
         self._recovery = Recovery(launcher, recorder)
-        self._start, self._heard = Start([], [], []), _Heard([])
+        self._start, self._reported = Start([], [], []), AttemptState([])
         # The step of a spike that the run has yet to go back from.
         self._spike: int | None = None
         self._rollbacks, self._has_trained, self._gradient_is_finite = 0, False, True
@@ -72,6 +57,7 @@ class Supervisor:
         # The ranks whose collectives have passed their check, and have given no cause for doubt since.
         self._checked: list[RankInfo] = []
         self._pair_checks = 0
+        self._trainable_from: tuple[int, dict[str, int]] | None = None
         # When other ranks may last have held the devices.
         self._devices_used_at: float | None = None
 
@@ -94,7 +80,7 @@ class Supervisor:
         if not self._has_trained:
             self._plan.check_workers(len(ranks))
         self._lease.outlast(self._choose_start)
-        self._heard, self._failed = _Heard(ranks), None
+        self._reported, self._failed = AttemptState(ranks), None
         attempt = Attempt(self._launcher, ranks, self._job(), keeps_standby=self._launcher.restarts)
         self._devices_used_at = self._devices_used_at or time.monotonic()
         began_early = time.monotonic() - self._devices_used_at < self._options.device_timeout_s
@@ -129,7 +115,10 @@ class Supervisor:
         ending = attempt.outcomes.get(0, {"outcome": "not started"})
         if ending["outcome"] == "spike":
             self._on_spike(ending["step"])
-        if ending["outcome"] in ("spike", "damaged"):
+        if ending["outcome"] == "rebuild":
+            self._trainable_from = ending["step"], ending["trainable_since"]
+            recorder.console.say("A callback has changed which parameters train, so ZeRO partitions them anew.")
+        if ending["outcome"] in ("spike", "damaged", "rebuild"):
             return False
         return self._on_orderly_end(ending, interrupted())
 
@@ -157,6 +146,8 @@ class Supervisor:
         if step is not None and not saved and (interrupted or ending["outcome"] == "finished"):
             raise RunFailed(f"The checkpoint of step {step} could not be saved. {self._way_back()}")
         if ending["outcome"] == "finished":
+            if step != self._plan.steps:
+                self._recorder.note("stopped_by_callback", f"A callback has ended the run at step {step}.", step=step)
             # No later step can disprove a suspicion.
             self._recovery.on_step(2**63)
             return True
@@ -167,11 +158,11 @@ class Supervisor:
         return False
 
     def _on_failure(self, failure: Failure, began_early: bool, interrupted: bool) -> None:
-        recorder, heard = self._recorder, self._heard
+        recorder, reported = self._recorder, self._reported
         if failure.cause == "input" and not self._has_trained:
             raise failure.as_error()
         self._announce()
-        setback = Setback(failure, heard.training.step if heard.training else None, heard.reached, began_early)
+        setback = Setback(failure, reported.training.step if reported.training else None, reported.reached, began_early)
         decision = self._recovery.on_failure(setback)
         if decision.action == "wait" and self._launcher.restarts and not interrupted:
             recorder.note("waiting", f"A process that has ended still holds a device. {failure.headline}")
@@ -202,7 +193,7 @@ class Supervisor:
         limit = self._options.spike_guard.max_rollbacks
         self._snapshots.forget()
         self._snapshots.await_stored()
-        self._spike, self._rollbacks = step, self._rollbacks + 1
+        self._spike, self._rollbacks, self._trainable_from = step, self._rollbacks + 1, None
         if self._rollbacks > limit:
             raise RunFailed(f"The loss spiked at step {step}, after recovery.spike_guard.max_rollbacks={limit}.")
 
@@ -226,15 +217,15 @@ class Supervisor:
             rules.check_start(held, self._start.checkpoints, str(self._recorder.run.location))
 
     def _job(self) -> Job:
-        plan, ranks, pair_check = self._plan, self._heard.ranks, None
+        plan, ranks, pair_check = self._plan, self._reported.ranks, None
         if len(ranks) > 1 and ranks[0].device != "cpu" and ranks != self._checked:
             pair_check, self._pair_checks = self._pair_checks, self._pair_checks + 1
         arguments = TrainArguments(
             steps=plan.steps,
             fingerprint=plan.fingerprint,
-            data_keys=plan.task._data_keys(),
+            data_keys=plan.task.data_spec.cache_keys(),
             lease=self._lease.token,
-            tag=self._heard.tag,
+            tag=self._reported.tag,
             checkpoints=self._start.checkpoints,
             skipped_steps=self._start.skipped_steps,
             init_from=self._initial_weights.for_workers if self._initial_weights else None,
@@ -243,14 +234,15 @@ class Supervisor:
             sample_flops=plan.cost.flops,
             pair_check=pair_check,
             snapshots=self._snapshots.plan(ranks),
+            trainable_from=self._trainable_from,
         )
         return Job("raynpu.training.session:train", plan.config.plain(), arguments.model_dump(), plan.packed_classes)
 
     def _on_message(self, info: RankInfo, message: messages.Message) -> None:
-        recorder, heard = self._recorder, self._heard
+        recorder, reported = self._recorder, self._reported
         match message:
             case messages.Started():
-                heard.unannounced.append((info, message))
+                reported.unannounced.append((info, message))
                 if recorder.is_open:
                     self._announce()
             case messages.Damaged():
@@ -259,13 +251,13 @@ class Supervisor:
                 self._snapshots.forget()
                 recorder.warn("warning", f"The snapshot of step {message.step} is damaged or gone, and is skipped.")
             case messages.Resumed():
-                heard.resumed = message
+                reported.resumed = message
             case messages.Training():
                 self._on_training(message)
             case messages.Stepped():
                 self._on_step(message)
             case messages.ShardIndex():
-                heard.index = message.index
+                reported.index = message.index
             case messages.StateCopied():
                 self._on_state_copied(message)
             case messages.ShardWritten():
@@ -284,28 +276,28 @@ class Supervisor:
         recorder = self._recorder
         self._announce()
         recorder.goodput.begin_training(is_restart=self._has_trained)
-        self._has_trained, self._heard.training, self._checked = True, training, self._heard.ranks
+        self._has_trained, self._reported.training, self._checked = True, training, self._reported.ranks
         if self._spike is not None:
             self._lease.outlast(lambda: record_rollback(self._start, recorder))
             self._spike = None
         self._committer.begin(self._start.struck)
         self._lease.outlast(lambda: recorder.starts_at(training.step))
-        if self._heard.resumed:
-            recorder.resumed(self._heard.resumed, training.layout)
+        if self._reported.resumed:
+            recorder.resumed(self._reported.resumed, training.layout)
 
     def _on_step(self, stepped: messages.Stepped) -> None:
         self._recorder.progress(stepped)
-        self._heard.reached, self._gradient_is_finite = stepped.step, stepped.gradient_is_finite
+        self._reported.reached, self._gradient_is_finite = stepped.step, stepped.gradient_is_finite
         if self._gradient_is_finite:
             self._committer.note_finite_step(stepped.step)
         self._recovery.on_step(stepped.step)
-        self._snapshots.tidy(self._heard.tag)
+        self._snapshots.tidy(self._reported.tag)
         self._committer.publish_records()
 
     def _on_state_copied(self, copied: messages.StateCopied) -> None:
-        heard = self._heard
-        assert heard.training is not None
-        state = SavedState(heard.tag, len(heard.ranks), heard.training.layout, heard.index, copied)
+        reported = self._reported
+        assert reported.training is not None
+        state = SavedState(reported.tag, len(reported.ranks), reported.training.layout, reported.index, copied)
         if copied.to == "memory":
             self._snapshots.note(state)
             self._recorder.snapshot_in_memory(state.step, copied.held_s)
@@ -319,7 +311,7 @@ class Supervisor:
         """The records open only once the ranks have built their engines, which can still refuse the config."""
         if not self._recorder.is_open:
             self._lease.outlast(self._recorder.open)
-        started, self._heard.unannounced = self._heard.unannounced, []
+        started, self._reported.unannounced = self._reported.unannounced, []
         for info, message in started:
             self._recorder.worker_started(info, message)
 

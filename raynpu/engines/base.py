@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
@@ -13,12 +13,17 @@ from torch import Tensor, nn
 
 from raynpu.config.schema import Config
 from raynpu.data.batch_layout import BatchLayout
+from raynpu.data.loader import MicroBatch
 from raynpu.distributed.meta_init import allocate
 from raynpu.distributed.tensor_shard import TensorShard
 from raynpu.distributed.world import World
-from raynpu.optim.optimizers import Optimizer, Role
+from raynpu.optim.base import Role
+from raynpu.optim.optimizers import create_optimizer
+from raynpu.parallel.apply import Forward, ParallelModel
 
-Forward = Callable[[nn.Module], Any]
+
+class LossOf(Protocol):
+    def __call__(self, model: nn.Module, micro_batch: MicroBatch) -> Tensor: ...
 
 
 @dataclass(frozen=True)
@@ -28,74 +33,58 @@ class EngineOptions:
     precision: str
     layout: BatchLayout
     roles: dict[str, Role]
+    # The parameters that train, each with the number of updates that the run had made when it began to.
+    trainable_since: dict[str, int]
     deepspeed_tuning: dict[str, Any]
-    # The modules that FSDP gathers one at a time, and torch's style for each that tensor parallelism divides.
-    blocks: list[nn.Module]
-    tensor_parallel_plan: dict[str, Any]
-
-
-class ForwardWrapper(nn.Module):
-    """Runs any function of the model as a forward pass, so that the engine's hooks enclose it."""
-
-    def __init__(self, model: nn.Module, options: EngineOptions) -> None:
-        super().__init__()
-        self.model, self._options = model, options
-
-    def forward(self, function: Forward) -> Any:
-        # DeepSpeed switches off an autocast that encloses its engine.
-        with self._options.world.accelerator.autocast(self._options.precision):
-            return function(self.model)
 
 
 class EvalEngine:
     """A model on this rank's device, with nothing to train it."""
 
-    def __init__(self, model: nn.Module, options: EngineOptions) -> None:
-        self.model, self.options, self.world = model, options, options.world
-        self._buffer_names = stored_buffers(model)
-        self._shapes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
-        self._enclosure: Any = ForwardWrapper(model, options)
+    def __init__(self, parallel: ParallelModel, options: EngineOptions) -> None:
+        self.model, self.options, self.world = parallel.model, options, options.world
+        self._wrapper: Any = parallel.wrapper
+        self._shapes, self._fsdp_units = parallel.shapes, parallel.fsdp_units
+        self._buffer_names = stored_buffers(self.model)
         # The fp32 weights, or the parts of them that this rank updates.
-        self._masters = dict(model.float().named_parameters())
-        self._place(model)
+        self._masters = self._place_masters()
 
     def infer(self, function: Forward) -> Any:
         """`function(model)` without gradients. Every rank must call this equally often."""
         with torch.no_grad():
-            return self._enclosure(function)
+            return self._wrapper(function)
 
-    def pieces(self) -> list[TensorShard]:
+    def shards(self) -> list[TensorShard]:
         """This rank's state: fp32 weights as `model/NAME`, and an optimizer's as `optimizer/KEY/NAME`."""
+        return self.weights()
+
+    def weights(self) -> list[TensorShard]:
         buffers = [
             TensorShard(f"model/{name}", tuple(buffer.shape), buffer, spread="own") for name, buffer in self._buffers()
         ]
-        return [*self._parameter_pieces(), *buffers]
-
-    def weights(self) -> list[TensorShard]:
-        return [piece for piece in self.pieces() if piece.name.startswith("model/")]
+        return [*self._parameter_shards(), *buffers]
 
     def refresh(self) -> None:
-        """Bring the working weights in line after `pieces` were written to."""
+        """Bring the working weights in line after `shards` were written to."""
 
-    def share_buffers(self) -> None:
+    def broadcast_buffers(self) -> None:
         """Give every rank rank 0's running statistics, which are the ones that a checkpoint holds."""
         if self.world.size > 1:
             for _, buffer in self._buffers():
                 dist.broadcast(buffer, src=0)
 
-    def _place(self, model: nn.Module) -> None:
-        allocate(model.parameters(), self.world.accelerator.device)
-        model.to(self.world.accelerator.device)
-        self._masters = dict(model.named_parameters())
+    def _place_masters(self) -> dict[str, nn.Parameter]:
+        allocate(self.model.parameters(), self.world.accelerator.device)
+        return dict(self.model.to(self.world.accelerator.device).named_parameters())
 
-    def _parameter_pieces(self) -> Iterator[TensorShard]:
+    def _parameter_shards(self) -> Iterator[TensorShard]:
         for name, master in self._masters.items():
-            yield self._piece("model", name, master.detach())
+            yield self._shard("model", name, master.detach())
 
-    def _piece(self, prefix: str, name: str, data: Tensor) -> TensorShard:
-        return TensorShard(f"{prefix}/{name}", self._shapes[name], data)
+    def _shard(self, prefix: str, name: str, data: Tensor) -> TensorShard:
+        return TensorShard(f"{prefix}/{name}", tuple(data.shape), data)
 
-    def _in_step(self, function: Forward, model: nn.Module) -> Any:
+    def _in_lockstep(self, function: Forward, model: nn.Module) -> Any:
         """Sharded weights are gathered in each call of the model, so a rank that is done repeats its last one."""
         calls: list[Any] = []
 
@@ -117,57 +106,56 @@ class EvalEngine:
 
 
 class Engine(EvalEngine, ABC):
-    def __init__(self, model: nn.Module, options: EngineOptions) -> None:
-        super().__init__(model, options)
-        self.optimizer = Optimizer(
-            options.config.optimizer, self._masters, options.roles, self.world, options.precision
+    # Whether `set_trainable` works. Where it does not, the workers restart to build another engine.
+    can_change_trainable = True
+    # Whether the model's parameters are the weights that are updated and saved, and not a copy of them.
+    trains_in_place = True
+
+    def __init__(self, parallel: ParallelModel, options: EngineOptions) -> None:
+        super().__init__(parallel, options)
+        self.trainable_since = options.trainable_since
+        self.optimizer = create_optimizer(
+            options.config,
+            self._trainable_masters(),
+            self.trainable_since,
+            options.roles,
+            self.world,
+            options.precision,
         )
 
     @abstractmethod
-    def accumulate(self, loss_of: Forward, loss_scale: float, last: bool) -> None:
-        """Add the gradient of `loss_of(model)`. Gradients are averaged over ranks."""
+    def forward_backward(self, micro_batches: list[MicroBatch], loss_of: LossOf, loss_scale: float) -> None:
+        """Computes the gradient of a step's losses, summed over its micro-batches and averaged over the ranks."""
 
     @abstractmethod
     def step(self, loss_scale: float) -> float:
         """Clip and update. Returns the unscaled gradient norm; if that is not finite, nothing has changed."""
 
-    def _parameter_pieces(self) -> Iterator[TensorShard]:
-        yield from super()._parameter_pieces()
-        for name, master in self._masters.items():
-            for key, state in self.optimizer.state_of(master).items() if master.requires_grad else ():
-                yield self._piece(f"optimizer/{key}", name, state)
+    def set_trainable(self, trainable_since: dict[str, int]) -> None:
+        """Every rank calls this between two steps, after the same change of `requires_grad`."""
+        self.trainable_since = trainable_since
+        self.optimizer.set_trainable(self._trainable_masters(), trainable_since)
+
+    def shards(self) -> list[TensorShard]:
+        return [*self.weights(), *self.optimizer_shards()]
+
+    def optimizer_shards(self) -> list[TensorShard]:
+        return [
+            self._shard(f"optimizer/{key}", name, state)
+            for name in self._trainable_masters()
+            for key, state in self.optimizer.state_of(name).items()
+        ]
+
+    def _trainable_masters(self) -> dict[str, nn.Parameter]:
+        return {name: master for name, master in self._masters.items() if name in self.trainable_since}
+
+
+def backward(loss: Tensor, loss_scale: float) -> None:
+    # A micro-batch may skip every branch that trains.
+    if loss.requires_grad:
+        (loss * loss_scale if loss_scale != 1 else loss).backward()
 
 
 def stored_buffers(model: nn.Module) -> list[str]:
     stored = model.state_dict(keep_vars=True)
     return [name for name, _ in model.named_buffers() if name in stored]
-
-
-def create_replica(model: nn.Module, options: EngineOptions) -> EvalEngine:
-    """ZeRO-3 needs an optimizer, so its models are evaluated through FSDP, or whole if FSDP cannot shard them."""
-    engine = options.config.engine
-    cannot_shard = engine.stage == 3 and any(parameter.ndim == 0 for parameter in model.parameters())
-    if not engine.shards_weights or options.world.size == 1 or cannot_shard:
-        return EvalEngine(model, options)
-    from raynpu.engines.fsdp import FsdpEvalEngine
-
-    return FsdpEvalEngine(model, options)
-
-
-def create_engine(model: nn.Module, options: EngineOptions) -> Engine:
-    engine: Engine
-    if options.config.engine.stage:
-        from raynpu.engines.zero import ZeroEngine
-
-        engine = ZeroEngine(model, options)
-    elif options.config.engine.name == "fsdp":
-        from raynpu.engines.fsdp import FsdpEngine
-
-        engine = FsdpEngine(model, options)
-    else:
-        from raynpu.engines.ddp import DdpEngine
-
-        engine = DdpEngine(model, options)
-    # This creates the optimizer's state, before torch would create it in its own way.
-    engine.pieces()
-    return engine

@@ -14,10 +14,12 @@ from torch import Tensor, nn
 from raynpu.accelerators.base import DTYPES
 from raynpu.config.environment import hidden_module, scoped_environment
 from raynpu.config.layers import merge
+from raynpu.data.loader import MicroBatch
 from raynpu.distributed.meta_init import allocate
 from raynpu.distributed.tensor_shard import TensorShard
-from raynpu.engines.base import Engine, EngineOptions, Forward
-from raynpu.errors import InputError
+from raynpu.engines.base import Engine, EngineOptions, LossOf
+from raynpu.errors import InputError, RunFailed
+from raynpu.parallel.apply import Forward, ParallelModel
 
 _BUCKET_ELEMENTS = 50_000_000
 
@@ -41,8 +43,10 @@ def import_deepspeed(device: str) -> Any:
 
 
 class ZeroEngine(Engine):
-    def __init__(self, model: nn.Module, options: EngineOptions) -> None:
-        super().__init__(model, options)
+    can_change_trainable = trains_in_place = False
+
+    def __init__(self, parallel: ParallelModel, options: EngineOptions) -> None:
+        super().__init__(parallel, options)
         deepspeed = import_deepspeed(options.world.accelerator.kind)
         if options.precision == "fp16" and not deepspeed.get_accelerator().is_fp16_supported():
             raise InputError(f"engine.precision=fp16: DeepSpeed has no fp16 on this {options.world.accelerator.chip}.")
@@ -57,12 +61,13 @@ class ZeroEngine(Engine):
         if self._stage == 3:
             self._partition_one_by_one(deepspeed, settings)
         else:
-            allocate(model.parameters(), "cpu")
+            allocate(self.model.parameters(), "cpu")
         self._engine, self._zero, _, _ = deepspeed.initialize(
-            model=self._enclosure, optimizer=self.optimizer.torch, config=settings
+            model=self._wrapper, optimizer=self.optimizer.torch, config=settings
         )
         if self._stage == 3 and options.precision == "fp32":
             self._share_masters()
+        self.optimizer.use_partitions({name: self._master(p)[0] for name, p in self._trainable_masters().items()})
 
     def _share_masters(self) -> None:
         """In fp32 a master is a second copy of the working partition, unless offload keeps the two apart."""
@@ -72,8 +77,9 @@ class ZeroEngine(Engine):
             if master.device == working.device:
                 master.data = working.data
 
-    def _place(self, model: nn.Module) -> None:
+    def _place_masters(self) -> dict[str, nn.Parameter]:
         """DeepSpeed moves the model itself, once it has narrowed it."""
+        return dict(self.model.named_parameters())
 
     def _partition_one_by_one(self, deepspeed: Any, settings: dict[str, Any]) -> None:
         """Left to DeepSpeed, the whole model would be on the device before any of it is partitioned."""
@@ -117,12 +123,13 @@ class ZeroEngine(Engine):
         }
         return merge(merge(defaults, options.deepspeed_tuning), ours)
 
-    def accumulate(self, loss_of: Forward, loss_scale: float, last: bool) -> None:
-        self._zero.loss_scaler.cur_scale = loss_scale
-        self._engine.backward(self._engine(loss_of), scale_wrt_gas=False)
-        if not last:
-            # This only counts the micro-batch.
-            self._engine.step()
+    def forward_backward(self, micro_batches: list[MicroBatch], loss_of: LossOf, loss_scale: float) -> None:
+        for micro_batch in micro_batches:
+            self._zero.loss_scaler.cur_scale = loss_scale
+            self._engine.backward(self._engine(partial(loss_of, micro_batch=micro_batch)), scale_wrt_gas=False)
+            if micro_batch is not micro_batches[-1]:
+                # This only counts the micro-batch.
+                self._engine.step()
 
     def step(self, loss_scale: float) -> float:
         self._engine.step()
@@ -130,7 +137,7 @@ class ZeroEngine(Engine):
 
     def infer(self, function: Forward) -> Any:
         with torch.no_grad():
-            run = partial(self._in_step, function) if self._stage == 3 else function
+            run = partial(self._in_lockstep, function) if self._stage == 3 else function
             # In a list, since ZeRO-3's hooks search any other kind of result for tensors.
             return self._engine(lambda model: [run(model)])[0]
 
@@ -144,19 +151,29 @@ class ZeroEngine(Engine):
         for index in range(len(self._zero.fp16_groups)):
             self._zero._reassign_or_swap_out_partitioned_parameters(index)
 
-    def _parameter_pieces(self) -> Iterator[TensorShard]:
-        for name, parameter in self.model.named_parameters():
-            shape = self._shapes[name]
-            if not parameter.requires_grad:
-                yield self._frozen(f"model/{name}", shape, parameter)
-                continue
-            flat, offset, start, count = self._master(parameter)
-            if count > 0:
-                tensors = {f"optimizer/{key}": state for key, state in self.optimizer.state_of(flat).items()}
-                for prefix, tensor in {"model": flat, **tensors}.items():
-                    yield TensorShard(
-                        f"{prefix}/{name}", shape, tensor.detach().narrow(0, offset, count), start, "sharded"
-                    )
+    def optimizer_shards(self) -> list[TensorShard]:
+        return [
+            shard
+            for name in self._trainable_masters()
+            for key, state in self.optimizer.state_of(name).items()
+            for shard in self._part_of(f"optimizer/{key}", name, state)
+        ]
+
+    def _parameter_shards(self) -> Iterator[TensorShard]:
+        for name, parameter in self._masters.items():
+            if name in self.trainable_since:
+                yield from self._part_of("model", name, self._master(parameter)[0])
+            else:
+                yield self._frozen(f"model/{name}", self._shapes[name], parameter)
+
+    def _part_of(self, prefix: str, name: str, flat: Tensor) -> Iterator[TensorShard]:
+        """The elements of one parameter in a tensor that is laid out as its partition, if this rank has any."""
+        partition, offset, start, count = self._master(self._masters[name])
+        if flat.shape != partition.shape:
+            raise RunFailed(f"{prefix}/{name} is not elementwise, so ZeRO cannot shard it. Set engine.name=ddp.")
+        if count > 0:
+            data = flat.detach().narrow(0, offset, count)
+            yield TensorShard(f"{prefix}/{name}", self._shapes[name], data, start, "sharded")
 
     def _master(self, parameter: Any) -> tuple[Any, int, int, int]:
         """The flat fp32 partition that holds a part of `parameter`, where in it, and which elements."""

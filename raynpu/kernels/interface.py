@@ -1,20 +1,29 @@
-"""The operators that may have a faster form."""
+"""The operators that may have a faster form. `plain` defines each, under the same name."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch import Tensor
 
+Affine = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+
 
 @dataclass(frozen=True)
 class Kernels:
-    """The fused forms in use; None where the model's own code runs."""
+    """The faster forms in use; None where the model's own code runs.
+
+    A form takes every argument that its reference takes. For those that it cannot honour, it calls the reference.
+    """
 
     rms_norm: Callable[[Tensor, Tensor, float], Tensor] | None = None
     rotary: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
     swiglu: Callable[[Tensor, Tensor], Tensor] | None = None
     cross_entropy: Callable[[Tensor, Tensor], Tensor] | None = None
-    linear: Callable[[Tensor, Tensor, Tensor | None], Tensor] | None = None
+    linear: Affine | None = None
+    causal_attention: Callable[[Tensor, Tensor, Tensor, float], Tensor] | None = None
+    linear_cross_entropy: Callable[[Tensor, Tensor, Tensor | None, Tensor], Tensor] | None = None
+    conv3x3: Affine | None = None
+    upsampled_conv3x3: Affine | None = None
 
     def names(self) -> list[str]:
         return [name for name, kernel in vars(self).items() if kernel]

@@ -45,7 +45,7 @@ class SnapshotWriter:
         self._due_at = self._partner_due_at = 0.0
 
     def begin(self, share: list[TensorShard]) -> None:
-        size = sum(piece.data.numel() * stored_dtype(piece).itemsize for piece in share)
+        size = sum(shard.data.numel() * stored_dtype(shard).itemsize for shard in share)
         self._schedule(size / (_HOST_RATE if self._on_host else _DEVICE_RATE))
         # A device's state passes through one more copy, in pinned memory.
         copies = _SEGMENTS_HELD * (2 if self._gets_copies else 1) + (0 if self._on_host else 1)
@@ -72,10 +72,10 @@ class SnapshotWriter:
         """Returns once the state may change again."""
         self._wait()
         started, share = time.monotonic(), share_of_state()
-        tensors = {piece.name: piece.data.reshape(-1) for piece in share}
+        tensors = {shard.name: shard.data.reshape(-1) for shard in share}
         try:
             if self._on_host:
-                self._write({piece.name: tensors[piece.name].to(stored_dtype(piece)) for piece in share})
+                self._write({shard.name: tensors[shard.name].to(stored_dtype(shard)) for shard in share})
             else:
                 started += self._allocate(share)
                 for name, tensor in tensors.items():
@@ -92,14 +92,15 @@ class SnapshotWriter:
 
     def _allocate(self, share: list[TensorShard]) -> float:
         """Returns the seconds that it took, which no later snapshot pays."""
-        started = time.monotonic()
-        for piece in share:
-            if piece.name not in self._pinned:
+        started, sizes = time.monotonic(), {shard.name: shard.data.numel() for shard in share}
+        self._pinned = {name: buffer for name, buffer in self._pinned.items() if sizes.get(name) == buffer.numel()}
+        for shard in share:
+            if shard.name not in self._pinned:
                 try:
-                    buffer = self._world.accelerator.host_buffer(piece.data.numel(), stored_dtype(piece))
+                    buffer = self._world.accelerator.host_buffer(shard.data.numel(), stored_dtype(shard))
                 except RuntimeError as error:
                     raise OSError(f"pinned memory is short: {error}") from None
-                self._pinned[piece.name] = buffer
+                self._pinned[shard.name] = buffer
         return time.monotonic() - started
 
     def _write(self, tensors: dict[str, torch.Tensor]) -> None:

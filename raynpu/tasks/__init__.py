@@ -1,9 +1,10 @@
-"""Models and data. A task knows nothing of ranks, devices or engines."""
+"""Batches, losses and metrics. A task knows nothing of ranks, devices or engines."""
 
 import os
 import pkgutil
 from typing import TYPE_CHECKING, Any
 
+from raynpu.config.schema import Config
 from raynpu.config.validation import nearest
 from raynpu.errors import InputError
 from raynpu.plugins import VARIABLE, is_import_path, load_class, unpack
@@ -32,3 +33,12 @@ def task_class(name: str) -> "type[Task]":
 def section_types(name: str) -> tuple[Any, Any]:
     task = task_class(name)
     return task.ModelConfig, task.DataConfig
+
+
+def create_task(config: Config[Any, Any]) -> "Task":
+    from raynpu.data.seeding import seeded
+    from raynpu.tasks.base import DATA_SEED
+
+    cls = task_class(config.task)
+    with seeded(DATA_SEED):
+        return cls(config)

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
-import safetensors.torch
 import torch
 import xxhash
 from torch import Tensor, nn
@@ -18,29 +16,13 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.data import default_collate
 
 from raynpu.config.schema import Config
-from raynpu.data.batch_layout import BatchLayout
 from raynpu.data.loader import Samples
-from raynpu.errors import InputError
-from raynpu.kernels.interface import Kernels
-from raynpu.optim.optimizers import Role
+from raynpu.data.seeding import seeded
+from raynpu.data.spec import DataSpec
+from raynpu.models.spec import ModelSpec
 
-
-@dataclass(frozen=True)
-class SampleCost:
-    """What training on one sample takes, as far as the task knows."""
-
-    tokens: int | None = None
-    flops: float | None = None
-    layers: int = 0
-    # Values in a layer's input, those that it keeps for the backward pass, and the part of these that is divided
-    # under tensor parallelism.
-    layer_input: int = 0
-    layer_kept: int = 0
-    layer_divided: int = 0
-
-    def activations(self, recomputed: bool, tensor_parallel: int) -> float:
-        layer = self.layer_kept - self.layer_divided * (1 - 1 / tensor_parallel)
-        return self.layers * self.layer_input + layer if recomputed else self.layers * layer
+# Not `run.seed`: an evaluation of the model must find the samples that its run held out.
+DATA_SEED = 0
 
 
 class Task(ABC):
@@ -98,128 +80,51 @@ class Task(ABC):
                     digest.update(leaf.float().contiguous().numpy().tobytes())
         return f"{len(samples)} samples, {digest.hexdigest()}"
 
-    # The rest serves raynpu's own tasks, and is no part of the public interface.
+    # The rest is how raynpu's own packages use a task, and is no part of the public interface.
 
     # Whether an evaluation that is the best so far gets a checkpoint of its own.
-    _saves_best: ClassVar[bool] = False
-    # The module whose `_load_pyfunc` serves an exported folder through `mlflow.pyfunc`.
-    _loader_module: ClassVar[str | None] = None
-    # False when the model's first weights will be replaced, so that none need be fetched.
-    _starts_fresh = True
-    # Whether `_tuned` has a use for a device's fused operators.
-    _uses_kernels: ClassVar[bool] = False
-    # Whether batches have their channels last, so that convolutions are faster with their weights laid out so too.
-    _channels_last: ClassVar[bool] = False
-    # Takes a training sample and a seed of its position.
-    _augment: Any = None
+    checkpoints_best: ClassVar[bool] = False
 
-    def _check_data(self, splits: list[str]) -> None:  # noqa: B027
-        """Find bad data before a device is taken. The driver alone calls this."""
+    @cached_property
+    def model_spec(self) -> ModelSpec:
+        return ModelSpec(self.config, self.build_model, self.blocks)
 
-    def _check_model(self, outline: nn.Module) -> None:  # noqa: B027
-        """Refuse a model that would give a wrong result. The driver alone calls this."""
+    @cached_property
+    def data_spec(self) -> DataSpec:
+        return DataSpec()
 
-    def _data_files(self, splits: list[str]) -> list[str]:
-        """The files that training goes on reading. A job stops when one changes."""
-        return []
+    def write_evaluation_files(self, run: Callable[[Any, Any], Any], sums: dict[str, Tensor], folder: Path) -> None:  # noqa: B027
+        """`run(function, batch)` gives `function(model, batch)` on the device."""
 
-    def _data_digests(self) -> dict[str, str]:
-        """For each source of training data, by its path, a digest that covers more of it than `fingerprint` does."""
-        return {}
-
-    def _data_keys(self) -> dict[str, str]:
-        """What lets a rank find the data as it was when the job began."""
-        return {}
-
-    def _use_data_keys(self, keys: dict[str, str]) -> None:  # noqa: B027
-        """A rank calls this before it opens any data."""
-
-    def _check_layout(self, layout: BatchLayout) -> None:  # noqa: B027
-        """Refuse micro-batches that the model cannot train on."""
-
-    def _roles(self, model: nn.Module) -> dict[str, Role]:
-        tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
-        ends = {parameter for module in [*tables, *self._output_layers(model)] for parameter in module.parameters()}
-        return {
-            # Three axes are a stack of experts, which is no single matrix.
-            name: Role(self._rate_factor(name), parameter.ndim in (2, 4) and parameter not in ends)
-            for name, parameter in model.named_parameters()
-        }
-
-    def _output_layers(self, model: nn.Module) -> list[nn.Module]:
-        return []
-
-    def _rate_factor(self, parameter_name: str) -> float:
-        return 1.0
-
-    def _score(self, metrics: dict[str, float] | None) -> float | None:
-        """The deciding metric, signed so that lower is better."""
-        value = (metrics or {}).get(f"{self.config.eval.split}/{self.best_metric}", math.nan)
-        return (-value if self.higher_is_better else value) if math.isfinite(value) else None
-
-    def _illustrate(self, run: Callable[[Any, Any], Any], sums: dict[str, Tensor], folder: Path) -> None:  # noqa: B027
-        """Write files that show an evaluation. `run(function, batch)` gives `function(model, batch)` on the device."""
-
-    def _start(self) -> tuple[nn.Module, Mapping[str, Tensor]]:
-        """A new model and its first weights. Its parameters may be on the meta device, to be filled once sharded."""
-        model = self.build_model()
-        return model, {name: parameter.detach() for name, parameter in model.named_parameters()}
-
-    def _tensor_parallel_degrees(self) -> list[int]:
-        return [1]
-
-    def _check_tensor_parallel(self) -> None:
-        if self.config.engine.tensor_parallel > 1:
-            raise InputError(f"engine.tensor_parallel must be 1: task={self.config.task} has no plan for it.")
-
-    def _tensor_parallel_plan(self, model: nn.Module) -> dict[str, Any]:
-        return {}
-
-    def _outline(self) -> nn.Module:
-        """The model without its values, to count and compare shapes."""
-        with torch.device("meta"):
-            return self.build_model()
-
-    def _architecture(self) -> dict[str, Any]:
-        """Settings that change what the weights mean without changing their shapes."""
-        return {}
-
-    def _sample_cost(self, outline: nn.Module) -> SampleCost:
-        return SampleCost()
-
-    def _checkpoint_activations(self, model: nn.Module) -> None:
-        raise InputError(f"engine.activation_checkpointing is not supported by task={self.config.task}.")
-
-    @contextmanager
-    def _tuned(self, model: nn.Module, kernels: Kernels) -> Iterator[list[str]]:
-        """Swap in faster code that gives the same results, while the model is in use. Yields the kernels taken."""
-        yield []
-
-    def _compile(self, model: nn.Module, backend: str) -> None:
-        model.compile(backend=backend)
-
-    def _restore(self, weights: Mapping[str, Tensor]) -> nn.Module:
-        """The trained model on the CPU, ready to be used."""
-        self._starts_fresh = False
-        model = self.build_model()
-        model.load_state_dict(weights, strict=False)
-        return model.eval()
-
-    def _export(self, weights: Mapping[str, Tensor], folder: Path) -> None:
-        """Write the model in the form that its own library loads."""
-        safetensors.torch.save_model(self._restore(weights), str(folder / "model.safetensors"))
-
-    def _keep_with_run(self, folder: Path) -> None:  # noqa: B027
-        """Write the files that the run's checkpoints cannot be used without."""
-
-    def _sample(self, weights: Mapping[str, Tensor]) -> str | None:
+    def closing_sample(self, weights: Mapping[str, Tensor]) -> str | None:
         """Something that the model has made, for the end of the job."""
         return None
 
-    @classmethod
-    def _pretrained_config(cls, source: str) -> dict[str, Any]:
-        """The config layer for a model that raynpu did not write."""
-        raise InputError(f"{source} was not written by raynpu.")
 
-    def _pretrained_weights(self, source: str) -> Mapping[str, Tensor]:
-        return safetensors.torch.load_file(Path(source, "model.safetensors"))
+def overrides(task: Task, method: str) -> bool:
+    """Whether that method is the user's own code."""
+    return not getattr(getattr(task, method), "__module__", "").startswith("raynpu.")
+
+
+def has_own_data_code(task: Task) -> bool:
+    """Whether samples or batches come from the user's code, which may draw from the global generators."""
+    return overrides(task, "dataset") or overrides(task, "collate")
+
+
+def samples_of(task: Task, split: str) -> Samples | None:
+    """Every split in every process gets the same seed, so that a random split is the same in all of them."""
+    with seeded(DATA_SEED):
+        return task.dataset(split)
+
+
+def fingerprint_of(task: Task) -> str:
+    with seeded(DATA_SEED):
+        return task.fingerprint()
+
+
+def score_of(task: Task, metrics: Mapping[str, float] | None) -> float | None:
+    """The metric that picks the best checkpoint, signed so that lower is better."""
+    value = (metrics or {}).get(f"{task.config.eval.split}/{task.best_metric}", math.nan)
+    if not math.isfinite(value):
+        return None
+    return -value if task.higher_is_better else value

@@ -1,5 +1,6 @@
 """Tries a user's own task before a device is taken, and says which method breaks the contract and how."""
 
+import logging
 import math
 from collections.abc import Callable, Mapping
 from numbers import Real
@@ -7,19 +8,22 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
+from raynpu.data.loader import Samples
+from raynpu.data.seeding import seeded
 from raynpu.errors import InputError, RaynpuError
-from raynpu.tasks.base import Task
+from raynpu.tasks.base import DATA_SEED, Task, samples_of
 
 # A larger model is not built in the driver, and its loss is first seen by the workers.
 _MOST_PARAMETERS_TO_TRY = 20_000_000
 
 
 def check(task: Task) -> None:
-    def call(method: str, *arguments: Any, must: str, holds: Callable[[Any], bool]) -> Any:
-        name = f"{type(task).__name__}.{method.replace('_outline', 'build_model')}"
+    def call(method: str, function: Callable[[], Any], must: str, holds: Callable[[Any], bool]) -> Any:
+        name = f"{type(task).__name__}.{method}"
         try:
-            value = getattr(task, method)(*arguments)
+            value = function()
         except RaynpuError:
             raise
         except Exception as error:
@@ -28,36 +32,67 @@ def check(task: Task) -> None:
             raise InputError(f"{name} must return {must}; it returned {_described(value)}.")
         return value
 
-    for split in (task.config.eval.split, "train"):
-        samples = call("dataset", split, must="None, or something with a length and an index", holds=_is_indexable)
+    def batch_of(samples: list[Any]) -> Any:
+        with seeded(DATA_SEED):
+            return call("collate", lambda: task.collate(samples), "a batch", lambda batch: batch is not None)
+
+    indexable = "None, or something with a length and an index"
+    held_out = None
+    if task.config.eval.enabled:
+        held_out = call("dataset", lambda: samples_of(task, task.config.eval.split), indexable, _is_indexable)
+    samples = call("dataset", lambda: samples_of(task, "train"), indexable, _is_indexable)
     if samples is None or not len(samples):
         raise InputError(f'{type(task).__name__}.dataset("train") has no samples.')
-    once, twice = (call("collate", [samples[0]] * n, must="a batch", holds=lambda b: b is not None) for n in (2, 4))
-    counts = call("count_targets", once, must="a dict of whole numbers, one for each term", holds=_are_counts)
-    outline = call("_outline", must="a torch.nn.Module with something to train", holds=_is_trainable)
-    if sum(parameter.numel() for parameter in outline.parameters()) > _MOST_PARAMETERS_TO_TRY:
+    sample, again = (call("dataset", lambda: _first(task, samples), "samples", lambda _: True) for _ in range(2))
+    once, twice = batch_of([sample] * 2), batch_of([sample] * 4)
+    _warn_if_unrepeatable(task, once, batch_of([again] * 2))
+    whole_numbers = "a dict of whole numbers, one for each term"
+    counts = call("count_targets", lambda: task.count_targets(once), whole_numbers, _are_counts)
+    module = "a torch.nn.Module with something to train"
+    meta_model = call("build_model", lambda: task.model_spec.meta_model, module, _is_trainable)
+    if sum(parameter.numel() for parameter in meta_model.parameters()) > _MOST_PARAMETERS_TO_TRY:
         return
-    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+    with torch.no_grad(), seeded(DATA_SEED):
         try:
-            model = task.build_model().eval()
+            model = task.model_spec.trial_model()
             sums, doubled = task.loss(model, once), task.loss(model, twice)
         except Exception:  # It may need its device or its training mode. If it is wrong, the workers will say so.
             return
         check_loss(task, sums, list(counts))
         for term, total in sums.items():
-            if (
-                total
-                and math.isclose(doubled[term], total, rel_tol=1e-4)
-                and task.count_targets(twice)[term] > counts[term]
-            ):
+            is_unchanged = total and math.isclose(doubled[term], total, rel_tol=1e-4)
+            if is_unchanged and task.count_targets(twice)[term] > counts[term]:
                 raise InputError(
                     f"{type(task).__name__}.loss must return sums, and {term!r} is a mean: twice the samples give the "
                     'same value. Use reduction="sum"; raynpu divides by `count_targets` over all workers.'
                 )
-        if task.config.eval.enabled and task.dataset(task.config.eval.split) is not None:
-            totals = call("evaluate", model, once, must="a dict of tensors", holds=lambda v: _is_dict_of(v, Tensor))
-            must = f"a dict of plain numbers that has {task.best_metric!r}, its best_metric"
-            call("summarize", totals, must=must, holds=lambda v: _is_dict_of(v, Real) and task.best_metric in v)
+        if held_out is not None and len(held_out):
+            batch = batch_of([held_out[0]] * 2)
+            tensors = "a dict of tensors"
+            totals = call("evaluate", lambda: task.evaluate(model, batch), tensors, lambda v: _is_dict_of(v, Tensor))
+            call(
+                "summarize",
+                lambda: task.summarize(totals),
+                f"a dict of plain numbers that has {task.best_metric!r}, its best_metric",
+                lambda metrics: _is_dict_of(metrics, Real) and task.best_metric in metrics,
+            )
+
+
+def _first(task: Task, samples: Samples) -> Any:
+    with seeded(DATA_SEED):
+        augment = task.data_spec.augment
+        return augment(samples[0], DATA_SEED) if augment else samples[0]
+
+
+def _warn_if_unrepeatable(task: Task, batch: Any, again: Any) -> None:
+    tensors = ([leaf for leaf in tree_leaves(each) if isinstance(leaf, Tensor)] for each in (batch, again))
+    pairs = zip(*tensors, strict=False)
+    if any(one.shape != other.shape or not torch.allclose(one, other, equal_nan=True) for one, other in pairs):
+        logging.getLogger("raynpu").warning(
+            "%s.dataset gives another sample each time, from a generator that raynpu cannot seed, so a resumed run "
+            "would see other data. Draw from the global generator of `random`, `numpy.random` or torch instead.",
+            type(task).__name__,
+        )
 
 
 def check_loss(task: Task, sums: Any, terms: list[str]) -> None:

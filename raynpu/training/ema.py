@@ -1,4 +1,4 @@
-"""An exponential moving average of the weights. Each rank averages the pieces that it holds."""
+"""An exponential moving average of the weights. Each rank averages the shards that it holds."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,18 +14,20 @@ class Ema:
 
     def __init__(self, engine: Engine) -> None:
         self._engine, self._decay = engine, engine.options.config.train.ema_decay
-        self._live = [piece for piece in engine.weights() if self._decay and piece.data.is_floating_point()]
-        self.pieces = [replace(p, name=p.name.replace("model/", "ema/", 1), data=p.data.clone()) for p in self._live]
+        self._live = [shard for shard in engine.weights() if self._decay and shard.data.is_floating_point()]
+        self.shards = [
+            replace(live, name=live.name.replace("model/", "ema/", 1), data=live.data.clone()) for live in self._live
+        ]
 
     def restart(self) -> None:
-        for average, live in zip(self.pieces, self._live, strict=True):
+        for average, live in zip(self.shards, self._live, strict=True):
             average.data.copy_(live.data)
 
     def update(self, updates: int) -> None:
         if self._decay:
             # A young average forgets quickly, so that the initial weights do not linger in it.
             decay = min(self._decay, (1 + updates) / (10 + updates))
-            torch._foreach_lerp_([piece.data for piece in self.pieces], [piece.data for piece in self._live], 1 - decay)
+            torch._foreach_lerp_([shard.data for shard in self.shards], [shard.data for shard in self._live], 1 - decay)
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -34,7 +36,7 @@ class Ema:
         self._swap()
 
     def _swap(self) -> None:
-        for average, live in zip(self.pieces, self._live, strict=True):
+        for average, live in zip(self.shards, self._live, strict=True):
             held = live.data.clone()
             live.data.copy_(average.data)
             average.data.copy_(held)

@@ -1,42 +1,50 @@
 """Scores each sample exactly once, on any number of ranks."""
 
 import tempfile
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from raynpu.data.loader import Batches, prefetch
+from raynpu.data.seeding import seeded
 from raynpu.engines.base import EvalEngine
 from raynpu.storage import Location
-from raynpu.tasks.base import Task
+from raynpu.tasks.base import DATA_SEED, Task, has_own_data_code, samples_of
 from raynpu.training.channel import DriverChannel
 from raynpu.training.messages import Artifact
 
 
 def evaluate(
-    task: Task, replica: EvalEngine, channel: DriverChannel, run: Location, step: int
+    task: Task, engine: EvalEngine, channel: DriverChannel, run: Location, step: int
 ) -> dict[str, float] | None:
     """The task's metrics under the split's name, or None if the job was asked to stop meanwhile."""
     channel.mark("evaluation", slow=True)
-    replica.share_buffers()
-    training_modes = [(module, module.training) for module in replica.model.modules()]
-    replica.model.eval()
-    sums = _sums(task, replica, channel)
-    if sums is not None:
-        with tempfile.TemporaryDirectory(prefix="raynpu-") as folder:
-            task._illustrate(partial(_on_device, replica), sums, Path(folder))
-            if replica.world.rank == 0 and any(Path(folder).iterdir()):
+    engine.broadcast_buffers()
+    with in_eval_mode(engine.model):
+        sums = _sums(task, engine, channel)
+        if sums is None:
+            return None
+        with tempfile.TemporaryDirectory(prefix="raynpu-") as folder, seeded(DATA_SEED):
+            task.write_evaluation_files(partial(_on_device, engine), sums, Path(folder))
+            if engine.world.rank == 0 and any(Path(folder).iterdir()):
                 publish(channel, Path(folder), run, f"{task.config.eval.split}/step-{step:08d}")
-    for module, training in training_modes:
-        module.training = training
-    if sums is None:
-        return None
     return {f"{task.config.eval.split}/{name}": value for name, value in task.summarize(sums).items()}
+
+
+@contextmanager
+def in_eval_mode(model: nn.Module) -> Iterator[None]:
+    """Each module gets its own mode back, since some may be kept in evaluation mode throughout."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    yield
+    for module, training in modes:
+        module.training = training
 
 
 def publish(channel: DriverChannel, folder: Path, run: Location, name: str) -> None:
@@ -49,18 +57,18 @@ def publish(channel: DriverChannel, folder: Path, run: Location, name: str) -> N
         channel.send(Artifact(path=name))
 
 
-def _sums(task: Task, replica: EvalEngine, channel: DriverChannel) -> dict[str, Tensor] | None:
-    config, world, layout = task.config, replica.world, replica.options.layout
-    samples = task.dataset(config.eval.split)
+def _sums(task: Task, engine: EvalEngine, channel: DriverChannel) -> dict[str, Tensor] | None:
+    config, world, layout = task.config, engine.world, engine.options.layout
+    samples = samples_of(task, config.eval.split)
     assert samples is not None
     count = min(len(samples), config.eval.max_samples or len(samples))
-    batches = Batches(samples, task.collate, layout, world.dp_rank, limit=count)
+    batches = Batches(samples, task.collate, layout, world.dp_rank, limit=count, seeds_globals=has_own_data_code(task))
     totals: dict[str, Tensor] = {}
     with closing(prefetch(batches, range(-(-count // layout.batch_size)), config.train.loader_workers)) as loader:
         for micro_batches in loader:
             channel.mark("evaluation", slow=True)
             for micro_batch in micro_batches:
-                for name, value in _on_device(replica, task.evaluate, micro_batch.data).items():
+                for name, value in _on_device(engine, task.evaluate, micro_batch.data).items():
                     wide = value.cpu().to(torch.float64 if value.is_floating_point() else torch.int64)
                     total = totals.setdefault(name, torch.zeros_like(wide))
                     if micro_batch.samples and world.tensor_rank == 0:
@@ -70,6 +78,6 @@ def _sums(task: Task, replica: EvalEngine, channel: DriverChannel) -> dict[str, 
     return {name: world.sum_on_host(totals[name]) for name in sorted(totals)}
 
 
-def _on_device(replica: EvalEngine, function: Any, batch: Any) -> Any:
-    data = tree_map_only(Tensor, replica.world.accelerator.to_device, batch)
-    return replica.infer(lambda model: function(model, data))
+def _on_device(engine: EvalEngine, function: Any, batch: Any) -> Any:
+    data = tree_map_only(Tensor, engine.world.accelerator.to_device, batch)
+    return engine.infer(lambda model: function(model, data))

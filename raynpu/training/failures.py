@@ -4,7 +4,7 @@ import re
 import traceback
 from collections.abc import Sequence
 
-from raynpu.accelerators.npu.error_codes import explain
+from raynpu.accelerators.npu.error_codes import codes_in, explain
 from raynpu.errors import InputError, RaynpuError
 from raynpu.training.messages import Cause, Failed
 
@@ -16,6 +16,7 @@ _LOST_PEER = re.compile(
     r"|gloo/transport|failed to recv|EI0002|EI0006",
     re.IGNORECASE,
 )
+_COLLECTIVE = re.compile(r"gloo/transport|NCCL|HCCL|CUDA error|remote process exit")
 _MISTAKES = (
     AssertionError,
     AttributeError,
@@ -40,6 +41,11 @@ def is_busy(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and bool(_BUSY.search(str(error)))
 
 
+def is_fault_of_the_cluster(error: BaseException) -> bool:
+    """Whether a collective or the device's runtime raised it, so that the code which called them is not to blame."""
+    return isinstance(error, RuntimeError) and bool(_COLLECTIVE.search(str(error)) or codes_in(str(error)))
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(f"{type(error).__name__}: {error}"))
 
@@ -54,7 +60,9 @@ def describe(error: BaseException, step: int, has_stepped: bool) -> Failed:
         return Failed(cause=cause, text=str(error), suspects=error.suspects)
     if isinstance(error, RaynpuError):
         # A loading process puts its traceback before the message.
-        text = str(error).rpartition(f"{type(error).__name__}: ")[2].strip()
+        text = str(error).strip()
+        if text.startswith("Caught "):
+            text = text.rpartition(f"{type(error).__name__}: ")[2]
         return Failed(cause="input" if isinstance(error, InputError) else "error", text=text, step=step, repeats=True)
     text, detail = text_of(error), "".join(traceback.format_tb(error.__traceback__, limit=-15))
     if is_out_of_memory(error):

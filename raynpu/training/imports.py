@@ -13,14 +13,15 @@ def node_modules(config: Config[Any, Any], device: str) -> list[str]:
     """transformers, DeepSpeed and torch_npu ask a GPU's or NPU's runtime for its devices, which no fork survives."""
     modules = ["raynpu.training.session", "raynpu.engines.ddp", "torch._dynamo"]
     if config.engine.name == "fsdp":
-        modules.append("raynpu.engines.fsdp")
+        modules += ["raynpu.engines.fsdp", "torch.distributed.fsdp", "torch.distributed.tensor.parallel"]
     return modules + (_library_modules(config) if device == "cpu" else [])
 
 
 def rank_modules(config: Config[Any, Any], device: str) -> list[str]:
     modules = ["raynpu.accelerators.npu.device"] if device == "npu" else []
-    own_task = [config.task.partition(":")[0]] if ":" in config.task else []
-    return modules + _library_modules(config) + own_task
+    # Trackers run in the driver alone.
+    own = [config.task, config.optimizer.name, *(entry.name for entry in config.callbacks)]
+    return modules + _library_modules(config) + [name.partition(":")[0] for name in own if ":" in name]
 
 
 def import_ahead(modules: Iterable[str]) -> None:

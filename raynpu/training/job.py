@@ -42,3 +42,5 @@ class TrainArguments(BaseModel):
     # Whether to test the collectives in pairs before training, and which pairing comes first.
     pair_check: int | None
     snapshots: SnapshotPlan | None
+    # A step, and the parameters that callbacks chose to train from it on, where the last attempt ended to ask for them.
+    trainable_from: tuple[int, dict[str, int]] | None = None

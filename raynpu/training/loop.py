@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from contextlib import closing
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -13,7 +13,8 @@ from raynpu.data.loader import Batches, prefetch
 from raynpu.engines.base import Engine
 from raynpu.optim.schedules import rate_factor
 from raynpu.storage import Location
-from raynpu.tasks.base import Task
+from raynpu.tasks.base import Task, has_own_data_code, samples_of, score_of
+from raynpu.training.callback_runner import CallbackRunner, RunView
 from raynpu.training.ema import Ema
 from raynpu.training.evaluation import evaluate
 from raynpu.training.guards import Guards
@@ -25,6 +26,9 @@ from raynpu.training.saving import Saver
 from raynpu.training.step import Stepper
 from raynpu.training.worker import Worker
 
+# "stopped" is short of the run's end. "rebuild" asks for new workers, whose engine trains other parameters.
+Outcome = Literal["finished", "stopped", "spike", "rebuild"]
+
 
 class Trainer:
     def __init__(
@@ -32,49 +36,48 @@ class Trainer:
         worker: Worker,
         task: Task,
         engine: Engine,
-        average: Ema,
+        ema: Ema,
         run: Location,
         arguments: TrainArguments,
         progress: Progress,
     ) -> None:
         self.task, self.engine, self.run_folder, self.arguments, self.progress = task, engine, run, arguments, progress
-        self.config, self.channel, self.world = task.config, worker.channel, engine.world
-        self.average = average
+        self.config, self.channel, self.world, self.ema = task.config, worker.channel, engine.world, ema
         self.guards = Guards(self.config, engine.options.precision, progress, arguments.steps)
         self.meter = Meter(self.channel, engine, arguments, progress)
         self.profiler = Profiler(worker, run)
-        self.saver = Saver(worker, engine, average, run, arguments)
+        view = RunView(task, engine, self.channel, run, self.meter.report)
+        self.callbacks = CallbackRunner(view, engine, self.channel, progress.callback_states)
+        self.saver = Saver(worker, engine, ema, self.callbacks, run, arguments)
+        # Of the present step, for the callbacks.
+        self._metrics: dict[str, float] = {}
+        self._save_requested = self._stop_requested = self._needs_rebuild = False
 
-    def run(self, evaluated: dict[str, float] | None) -> dict[str, Any]:
-        """`evaluated` is what the checkpoint that the run resumes from says of its step."""
+    def run(self, evaluated: dict[str, float] | None, keeps_trainable: bool) -> dict[str, Any]:
+        """`evaluated` is what the checkpoint that the run resumes from says of its step.
+
+        With `keeps_trainable`, the parameters that train were chosen before, and `before_training` cannot change them.
+        """
+        self._metrics = dict(evaluated or {})
+        self._call("before_training", keeps_trainable)
+        if self._needs_rebuild:
+            return self._ending("rebuild")
         if self.world.rank == 0:
             self.channel.send(Training(step=self.progress.step, layout=self._layout()))
-        stopped = False
-        if self.progress.step and evaluated is None and self._evaluation_is_due():
-            stopped = self._close_step(stop=False, save=True)
-        elif self.progress.step == self.arguments.steps:
-            self.meter.report(evaluated)
-        outcome = "stopped" if stopped else self._train()
+        outcome = self._close_resumed_step(evaluated) or self._train()
         self.channel.mark("saving", slow=True)
         with self.meter.timing("checkpoints"):
             self.saver.wait()
+        if outcome == "finished":
+            self._call("after_training", keeps_trainable=True)
         self.meter.report()
-        return {"outcome": outcome, "step": self.progress.step}
+        return self._ending(outcome)
 
-    def _train(self) -> str:
+    def _train(self) -> Outcome:
         config, progress, last_step = self.config, self.progress, self.arguments.steps
-        samples, first_step = self.task.dataset("train"), progress.step + 1
-        assert samples is not None
-        batches = Batches(
-            samples,
-            self.task.collate,
-            self.engine.options.layout,
-            self.world.dp_rank,
-            config.run.seed,
-            augment=self.task._augment,
-        )
-        with closing(prefetch(batches, range(progress.step, last_step), config.train.loader_workers)) as loader:
-            stepper, save = Stepper(self.task, self.engine, self.channel, loader), False
+        first_step = progress.step + 1
+        with closing(prefetch(self._batches(), range(progress.step, last_step), config.train.loader_workers)) as loader:
+            stepper = Stepper(self.task, self.engine, self.channel, loader)
             for step in range(first_step, last_step + 1):
                 rate = config.optimizer.lr * rate_factor(config.schedule, step, last_step)
                 self.engine.optimizer.set_rate(rate)
@@ -83,58 +86,139 @@ class Trainer:
                 with self.meter.timing("steps"):
                     is_slow = step == first_step or self.profiler.covers(step)
                     result = stepper.run(step, scale, partial(self._flags, step), skip, is_slow)
-                stop, timer_rang, no_snapshot = result.flags
+                interrupted, timer_rang, no_snapshot = result.flags
                 progress.step = step
                 if result.loss is None or result.grad_norm is None:
                     progress.skipped_steps.append(step)
                 elif self.guards.is_spike(result.loss):
                     return "spike"
                 elif self.guards.count_update(result.loss, result.grad_norm):
-                    self.average.update(progress.updates)
-                self.meter.record(result, rate, scale)
-                self.profiler.after(step, last=stop or step == last_step)
-                # A save waits out a streak of non-finite gradients, whose weights may be the cause.
-                save |= timer_rang or _is_multiple(step, config.checkpoint.every) or step in config.checkpoint.at
-                is_sound = not progress.nonfinite_streak
-                if self._close_step(stop, save and is_sound, snapshot=is_sound and not no_snapshot):
-                    return "stopped"
-                save &= bool(progress.nonfinite_streak)
-        return "finished"
+                    self.ema.update(progress.updates)
+                self._metrics = self.meter.record(result, rate, scale)
+                self._call("after_step")
+                self._save_requested |= timer_rang or _is_multiple(step, config.checkpoint.every)
+                self._save_requested |= step in config.checkpoint.at
+                self.profiler.after(step, last=interrupted or self._is_last_step)
+                if outcome := self._close_step(interrupted, snapshot=not no_snapshot):
+                    self.profiler.after(step, last=True)
+                    return outcome
+        raise AssertionError("The last step ends the run.")
+
+    def _batches(self) -> Batches:
+        task, samples = self.task, samples_of(self.task, "train")
+        assert samples is not None
+        return Batches(
+            samples,
+            task.collate,
+            self.engine.options.layout,
+            self.world.dp_rank,
+            self.config.run.seed,
+            augment=task.data_spec.augment,
+            seeds_globals=has_own_data_code(task),
+        )
 
     def _flags(self, step: int) -> list[bool]:
         return [self.channel.stop_requested, self.saver.timer_rang, self.saver.objects_to_snapshot(step)]
 
-    def _close_step(self, stop: bool, save: bool, snapshot: bool = False) -> bool:
-        """Evaluate and save where due. Returns whether the run stops short of its end."""
-        metrics, is_best = None, False
-        if self._evaluation_is_due() and not stop:
-            with self.meter.timing("evaluation"), self.average.applied():
-                metrics = evaluate(self.task, self.engine, self.channel, self.run_folder, self.progress.step)
-            is_best = self._is_best(metrics)
-            save |= is_best and self.task._saves_best
-            stop = metrics is None
-            self.meter.report(metrics)
-        if save or stop or self.progress.step == self.arguments.steps:
+    def _close_resumed_step(self, evaluated: dict[str, float] | None) -> Outcome | None:
+        """A run may have been saved before that step's evaluation, or after its last step."""
+        if self.progress.step == 0:
+            return None
+        is_requested = self._save_requested or (self._stop_requested and not self.progress.stopped_by_callback)
+        if is_requested or (evaluated is None and self._evaluation_is_due()):
+            self._save_requested = True
+            return self._close_step(interrupted=False, snapshot=False, metrics=evaluated)
+        if self._is_last_step:
+            self.meter.report(evaluated)
+            return "finished"
+        return None
+
+    def _close_step(self, interrupted: bool, snapshot: bool, metrics: dict[str, float] | None = None) -> Outcome | None:
+        """Evaluates and saves where due. Returns how the attempt ends, if it ends here."""
+        progress, is_best = self.progress, False
+        if metrics is None and self._evaluation_is_due() and not interrupted:
+            metrics = self._evaluate()
+            interrupted, is_best = metrics is None, self._is_best(metrics)
+        progress.stopped_by_callback |= self._stop_requested and progress.step < self.arguments.steps
+        if progress.stopped_by_callback:
+            self.meter.report_last_step(self._metrics)
+        outcome = self._outcome(interrupted)
+        # A save waits out a streak of non-finite gradients, whose weights may be the cause.
+        gradient_is_finite = not progress.nonfinite_streak
+        if outcome or (self._save_requested and gradient_is_finite) or (is_best and self.task.checkpoints_best):
+            self._save_requested = False
             self.channel.mark("saving", slow=True)
             with self.meter.timing("checkpoints"):
-                self.saver.save(self.progress, metrics, is_best)
-        elif snapshot:
+                self.saver.save(progress, metrics, is_best)
+        elif snapshot and gradient_is_finite:
             self.channel.mark("snapshot")
             with self.meter.timing("checkpoints"):
-                self.saver.snapshot(self.progress, metrics)
-        return stop
+                self.saver.snapshot(progress, metrics)
+        return outcome
+
+    def _outcome(self, interrupted: bool) -> Outcome | None:
+        if interrupted:
+            return "stopped"
+        if self._is_last_step:
+            return "finished"
+        return "rebuild" if self._needs_rebuild else None
+
+    def _evaluate(self) -> dict[str, float] | None:
+        with self.meter.timing("evaluation"), self.ema.applied():
+            metrics = evaluate(self.task, self.engine, self.channel, self.run_folder, self.progress.step)
+        self.meter.report(metrics)
+        if metrics is not None:
+            self._metrics |= metrics
+            self._call("after_evaluation")
+        return metrics
+
+    def _call(self, hook: str, keeps_trainable: bool = False) -> None:
+        with self.meter.timing("evaluation"):
+            requests = self.callbacks.call(hook, self.progress.step, self._metrics)
+        self._save_requested |= requests.save
+        self._stop_requested |= requests.stop
+        if requests.changes_trainable and keeps_trainable:
+            self._undo_change_of_trainable(hook)
+        elif requests.changes_trainable or self._needs_rebuild:
+            self._follow_change_of_trainable()
+
+    def _follow_change_of_trainable(self) -> None:
+        earlier, updates = self.engine.trainable_since, self.progress.updates
+        since = {name: earlier.get(name, updates) for name in sorted(self.callbacks.agreed_trainable())}
+        self.progress.trainable_since = since
+        if self.engine.can_change_trainable:
+            self.engine.set_trainable(since)
+        else:
+            self._needs_rebuild = since != earlier
+
+    def _undo_change_of_trainable(self, hook: str) -> None:
+        for name, parameter in self.engine.model.named_parameters():
+            parameter.requires_grad_(name in self.engine.trainable_since)
+        if hook == "before_training":
+            self.channel.warn(
+                f"The parameters that trained at step {self.progress.step} go on training, whatever a callback's "
+                "before_training sets. To choose anew, change the callbacks or their arguments in the config."
+            )
+
+    @property
+    def _is_last_step(self) -> bool:
+        return self.progress.step == self.arguments.steps or self._stop_requested or self.progress.stopped_by_callback
 
     def _is_best(self, metrics: dict[str, float] | None) -> bool:
-        score, best = self.task._score(metrics), self.progress.best_score
+        score, best = score_of(self.task, metrics), self.progress.best_score
         if score is not None and (best is None or score < best):
             self.progress.best_score = score
             return True
         return False
 
     def _evaluation_is_due(self) -> bool:
-        options, step = self.config.eval, self.progress.step
-        due = step == self.arguments.steps or _is_multiple(step, options.every)
-        return due and options.enabled and self.task.dataset(options.split) is not None
+        options = self.config.eval
+        due = self._is_last_step or _is_multiple(self.progress.step, options.every)
+        return due and options.enabled and samples_of(self.task, options.split) is not None
+
+    def _ending(self, outcome: Outcome) -> dict[str, Any]:
+        trainable = {"trainable_since": self.progress.trainable_since} if outcome == "rebuild" else {}
+        return {"outcome": outcome, "step": self.progress.step} | (trainable if self.world.rank == 0 else {})
 
     def _layout(self) -> dict[str, Any]:
         options = self.engine.options

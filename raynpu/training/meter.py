@@ -34,8 +34,8 @@ class Meter:
         self.last_span_s = time.perf_counter() - started
         self._spent[activity] += self.last_span_s
 
-    def record(self, result: StepResult, rate: float, loss_scale: float) -> None:
-        """Call this right after timing a step."""
+    def record(self, result: StepResult, rate: float, loss_scale: float) -> dict[str, float]:
+        """Call this right after timing a step. Returns the step's metrics that are the same on every rank."""
         progress, step_s = self._progress, self.last_span_s
         progress.step_seconds += step_s
         if result.loss is not None and math.isfinite(result.loss):
@@ -51,16 +51,31 @@ class Meter:
         )
         self._window.update({"steps": 1, "seconds": step_s, "data_wait": result.data_wait_s})
         applied = result.grad_norm is not None and math.isfinite(result.grad_norm)
+        metrics = _known(
+            {
+                "train/loss": result.loss,
+                **{f"train/loss/{term}": value for term, value in result.loss_terms.items()},
+                "train/lr": rate,
+                "train/grad_norm": result.grad_norm,
+                "train/skipped": None if applied else 1,
+                "train/loss_scale": loss_scale if self._precision == "fp16" else None,
+            }
+        )
         if self._world.rank != 0:
-            return
+            return metrics
         if progress.step in (1, self._arguments.steps) or progress.step % self._config.log.every == 0 or not applied:
-            metrics = {"train/loss": result.loss, "train/lr": rate, "train/grad_norm": result.grad_norm}
-            metrics |= {"train/skipped": None if applied else 1, **self._performance()}
-            metrics["train/loss_scale"] = loss_scale if self._precision == "fp16" else None
-            self.report(metrics={name: value for name, value in metrics.items() if value is not None})
+            self.report(metrics | _known(self._performance()))
             self._window.clear()
         elif time.monotonic() - self._reported_at > _PROGRESS_EVERY_S:
             self.report()
+        return metrics
+
+    def report_last_step(self, metrics: dict[str, float]) -> None:
+        """For a run that a callback has stopped between two records."""
+        if self._world.rank == 0 and self._window:
+            own = {name: value for name, value in metrics.items() if name.startswith("train/")}
+            self.report(own | _known(self._performance()))
+            self._window.clear()
 
     def report(self, metrics: dict[str, float] | None = None) -> None:
         if self._world.rank == 0:
@@ -91,3 +106,7 @@ class Meter:
             "perf/peak_memory_mb": accelerator.peak_memory_mb(),
             "perf/mfu": flops / (peak * 1e12 * self._world.size) if flops and peak else None,
         }
+
+
+def _known(metrics: dict[str, float | None]) -> dict[str, float]:
+    return {name: value for name, value in metrics.items() if value is not None}

@@ -2,18 +2,22 @@
 
 import time
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
+
+import torch
 
 from raynpu.checkpoint.index import Index, merge
 from raynpu.checkpoint.manifest import Progress, ShardFile
-from raynpu.checkpoint.share import index_of, share_of
+from raynpu.checkpoint.share import index_of, share_of, stored_dtype
 from raynpu.checkpoint.store import checkpoint_folder, shard_name
 from raynpu.checkpoint.writer import ShardWriter
+from raynpu.config.optimization import CustomOptimizerConfig
 from raynpu.distributed.tensor_shard import TensorShard
 from raynpu.engines.base import Engine
 from raynpu.errors import RunFailed
 from raynpu.snapshots.writer import SnapshotWriter
 from raynpu.storage import Location
+from raynpu.training.callback_runner import CallbackRunner
 from raynpu.training.ema import Ema
 from raynpu.training.job import TrainArguments
 from raynpu.training.messages import ShardIndex, ShardWritten, StateCopied
@@ -23,10 +27,24 @@ from raynpu.training.worker import Worker
 class Saver:
     """All ranks call `save` and `snapshot` at the same steps."""
 
-    def __init__(self, worker: Worker, engine: Engine, average: Ema, run: Location, arguments: TrainArguments) -> None:
+    def __init__(
+        self,
+        worker: Worker,
+        engine: Engine,
+        ema: Ema,
+        callbacks: CallbackRunner,
+        run: Location,
+        arguments: TrainArguments,
+    ) -> None:
         self._channel, self._config, self._world = worker.channel, worker.config, engine.world
-        self._engine, self._average, self._run, self._tag = engine, average, run, arguments.tag
+        self._engine, self._ema, self._run, self._tag = engine, ema, run, arguments.tag
+        self._callbacks = callbacks
         self._own_index: Index | None = None
+        self._first_forms: dict[str, tuple[Any, ...]] = {}
+        # A callback may change which parameters have state, and the user's optimizer creates its state when it likes.
+        self._state_may_change = bool(self._config.callbacks) or isinstance(
+            self._config.optimizer, CustomOptimizerConfig
+        )
         self._saved_at = time.monotonic()
         self._writer, self._last_save_is_kept = ShardWriter(), False
         worker.cleanup.callback(self._writer.close)
@@ -68,25 +86,37 @@ class Saver:
         self._writer.wait()
 
     def _cut_share(self) -> list[TensorShard]:
-        return share_of(self._engine.pieces() + self._average.pieces, self._world.rank, self._world.size)
+        return share_of(self._engine.shards() + self._ema.shards, self._world.rank, self._world.size)
 
     def _share(self) -> list[TensorShard]:
-        """The first time, the ranks also put together the index of all their shards."""
+        """The first time, and after each change, the ranks also put together the index of all their shards."""
         share = self._cut_share()
         own_index = index_of(share, self._world.rank)
-        if self._own_index is None:
+        is_new = own_index != self._own_index
+        if is_new:
+            self._check_weights_keep_their_form()
+        if self._state_may_change:
+            is_new = bool(self._world.start_sum(torch.tensor([int(is_new)])).result()[0])
+        if is_new:
             self._own_index = own_index
             if (index := self._world.reduce(own_index, merge)) is not None:
                 self._channel.send(ShardIndex(index=index))
-        elif own_index != self._own_index:
-            names = (name for name in own_index | self._own_index if own_index.get(name) != self._own_index.get(name))
-            raise RunFailed(f"{next(names)} has changed its shape or type during training, so it cannot be saved.")
         return share
+
+    def _check_weights_keep_their_form(self) -> None:
+        forms = {shard.name: (shard.shape, stored_dtype(shard)) for shard in self._engine.weights()}
+        self._first_forms = self._first_forms or forms
+        for name, form in forms.items():
+            if form != self._first_forms.get(name):
+                raise RunFailed(f"{name} has changed its shape or type during training, so it cannot be saved.")
 
     def _report_state(
         self, to: Literal["storage", "memory"], progress: Progress, metrics: dict[str, float] | None, held_s: float
     ) -> None:
+        # On every rank, since the user's `state_dict` may hold a collective.
+        progress.callback_states = self._callbacks.states()
         if self._world.rank == 0:
+            progress.optimizer_state = self._engine.optimizer.describe_state()
             is_kept = to == "storage" and self._last_save_is_kept
             self._channel.send(StateCopied(to=to, progress=progress, metrics=metrics, held_s=held_s, is_kept=is_kept))
 

@@ -40,7 +40,7 @@ def write_lines(path):
 
 def logits_here(source, *overrides):
     opened, task = open_task(str(source), ["data.seq_len=16", *overrides])
-    return task._restore(opened.weights(task))(TOKENS).logits
+    return task.model_spec.restore(opened.weights(task))(TOKENS).logits
 
 
 def test_the_config_tokenizer_and_generation_settings_travel_whole(train, tmp_path):

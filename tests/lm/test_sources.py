@@ -64,7 +64,7 @@ def test_every_kind_of_source_gives_the_same_weights(trained, module_train, tmp_
     folders = [trained.folder, f"{trained.folder}@best", trained.checkpoint(), tmp_path / "out", tmp_path / "plain"]
     for name in [*folders, f"runs:/{run_id}", logged, registered, "models:/tiny/latest"]:
         source, task = open_task(str(name), [*here, "data.seq_len=8"])
-        model = task._restore(source.weights(task))
+        model = task.model_spec.restore(source.weights(task))
         assert largest_difference({n: p.detach() for n, p in model.named_parameters()}, trained.weights()) == 0, name
     assert "MLFLOW_TRACKING_URI" not in os.environ
     with pytest.raises(InputError, match="does not give models:/absent/1"):

@@ -125,7 +125,7 @@ def test_a_bad_pair_is_named_by_the_plan(folder, spoil, said):
 @pytest.mark.parametrize("seed", range(12))
 def test_augmentation_keeps_labels_on_their_pixels_and_follows_its_seed(folder, seed):
     task = task_for(folder.layer, {"data": {"crop_size": [48, 64], "augment": {"scale": [1, 4]}}})
-    image, found = task._augment(task.dataset("train")[0], seed)
+    image, found = task.data_spec.augment(task.dataset("train")[0], seed)
     red = np.asarray(image)[..., 0].astype(int)
     assert found.shape == red.shape == (48, 64)
     assert (red[found == -1] == round(0.485 * 255)).all()

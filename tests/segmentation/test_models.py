@@ -104,7 +104,7 @@ def test_a_model_trains_at_any_size_and_its_export_loads_without_raynpu(tmp_path
     (main + auxiliary).sum().backward()
     assert main.shape == auxiliary.shape == (2, 4, 45, 70) and network.aux_head[0].weight.grad.any()
     images = torch.randn(1, 3, 64, 160)
-    task._export(network.eval().state_dict(), tmp_path)
+    task.model_spec.export(network.eval().state_dict(), tmp_path)
     graph = tmp_path / "model.pt2"
     assert graph.exists() == (model["arch"] == "fcn" or "norm" in model)
     loaded = torch.export.load(graph).module() if graph.exists() else smp.from_pretrained(str(tmp_path)).eval()

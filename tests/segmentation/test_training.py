@@ -41,11 +41,13 @@ def test_synchronised_batch_norm_matches_one_process_on_the_whole_batch(train, e
     model = smp.Unet("tu-test_resnet", encoder_weights=None, classes=4, **task.config.model.decoder).double()
     model.load_state_dict(start)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
-    batches = Batches(task.dataset("train"), task.collate, BatchLayout(batch_size, 1), 0, seed=0, augment=task._augment)
+    batches = Batches(
+        task.dataset("train"), task.collate, BatchLayout(batch_size, 1), 0, seed=0, augment=task.data_spec.augment
+    )
     for step in range(2):
         batch = batches[step][0].data
         optimizer.zero_grad()
-        logits = model(task._normalized(batch["images"]).double())
+        logits = model(task.normalize(batch["images"]).double())
         torch.nn.functional.cross_entropy(logits, batch["labels"].long(), ignore_index=-1).backward()
         optimizer.step()
     assert model.state_dict()["encoder.model.bn1.running_mean"].any()

@@ -1,1 +1,1 @@
-"""Huawei Ascend. Only `device`, `fused` and `profiler` import torch or torch_npu."""
+"""Huawei Ascend. Only `device` and `profiler` import torch or torch_npu."""

@@ -2,15 +2,13 @@
 
 import os
 import re
-from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import ClassVar
 
-from raynpu.accelerators.base import DTYPES, Accelerator
+from raynpu.accelerators.base import Accelerator
 from raynpu.accelerators.npu import installation, smi
 from raynpu.config.schema import EngineConfig, NpuConfig, ProfileConfig
 from raynpu.errors import InputError
-from raynpu.kernels.interface import Kernels
 
 try:
     import torch_npu
@@ -22,7 +20,6 @@ except ImportError as error:
     ) from None
 
 from raynpu.accelerators.npu import profiler
-from raynpu.kernels.npu import fused
 
 _FIRST_GENERATION = re.compile(r"Ascend910(A|B|ProA|ProB|PremiumA)")
 
@@ -73,15 +70,9 @@ class Npu(Accelerator):
             )
         return precision
 
-    def kernel_faults(self, precision: str) -> dict[str, str | None]:
-        return {} if self._saturates else fused.check(self.device, DTYPES[precision])
-
-    def kernels(self, precision: str, warn: Callable[[str], None]) -> Kernels:
-        faults = self.kernel_faults(precision) if self._options.fused_ops else {}
-        for name, fault in faults.items():
-            if fault:
-                warn(f"The fused {name} is switched off: {fault}.")
-        return Kernels(**{name: fused.FUSED[name] for name, fault in faults.items() if not fault})
+    @property
+    def has_fused_operators(self) -> bool:
+        return not self._saturates
 
     def telemetry(self) -> dict[str, float]:
         mask = os.environ.get("ASCEND_RT_VISIBLE_DEVICES")

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from raynpu.kernels import plain
 from raynpu.kernels.cpu.matmul import is_plain_fp32
 
 _BLOCK = 64
@@ -17,14 +18,10 @@ _BLOCK = 64
 _MOST_TOKENS_PER_WIDTH = 8
 
 
-def is_worthwhile(query: Tensor, key: Tensor, value: Tensor) -> bool:
+def causal_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
     tokens, width = query.shape[2:]
-    is_short = tokens <= _MOST_TOKENS_PER_WIDTH * width
-    return is_plain_fp32(query, key, value) and query.shape == key.shape == value.shape and is_short
-
-
-def attend(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-    """All are [batch, heads, tokens, width]."""
+    if tokens > _MOST_TOKENS_PER_WIDTH * width or not is_plain_fp32(query, key, value):
+        return plain.causal_attention(query, key, value, scale)
     return _Attention.apply(query.flatten(0, 1), key.flatten(0, 1), value.flatten(0, 1), scale).view(query.shape)
 
 

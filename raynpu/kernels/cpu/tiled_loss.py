@@ -9,19 +9,22 @@ import math
 import torch
 from torch import Tensor
 
+from raynpu.kernels import chunked_loss
 from raynpu.kernels.cpu.matmul import add_product, product
 
 _ROWS, _COLUMNS = 512, 512
-# The sum is e to the loss. Beyond this the caller takes the usual way, which cannot overflow.
+_FEWEST_TILES = 8
+# The sum is e to the loss. Beyond this the chunked loss takes over, which cannot overflow.
 _LARGEST_SUM = 1e30
 
 
-def is_worthwhile(weight: Tensor) -> bool:
-    return weight.is_cpu and weight.dtype == torch.float32 and len(weight) >= 8 * _COLUMNS
+def linear_cross_entropy(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:
+    if bias is None and hidden.dtype == torch.float32 and len(weight) >= _FEWEST_TILES * _COLUMNS:
+        return chunked_loss.SummedLoss.apply(hidden, weight, None, targets, _losses_and_gradients)
+    return chunked_loss.linear_cross_entropy(hidden, weight, bias, targets)
 
 
-def losses_and_gradients(hidden: Tensor, weight: Tensor, targets: Tensor, counted: Tensor) -> tuple[Tensor, ...] | None:
-    """Each row's loss and hidden gradient, and the counted rows' weight gradient. None if a loss is too large."""
+def _losses_and_gradients(hidden: Tensor, weight: Tensor, targets: Tensor, counted: Tensor) -> tuple[Tensor, ...]:
     picked, tiles, weight_gradient = weight[targets], weight.split(_COLUMNS), torch.zeros_like(weight)
     # A tile of logits has a token in each column, so that the shift is the product's bias.
     turned_tiles, sums, mixed = [tile.T.contiguous() for tile in tiles], [], []
@@ -35,7 +38,7 @@ def losses_and_gradients(hidden: Tensor, weight: Tensor, targets: Tensor, counte
             total += odds[-1].sum(0)
             add_product(mix, turned, odds[-1])
         if not total.max() < _LARGEST_SUM:
-            return None
+            return chunked_loss.losses_and_gradients(hidden, weight, targets, counted)
         scaled = rows * (mask / total[:, None])
         for gradient, part in zip(weight_gradient.split(_COLUMNS), odds, strict=True):
             add_product(gradient, part, scaled)

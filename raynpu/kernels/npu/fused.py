@@ -7,7 +7,7 @@ import torch
 import torch_npu
 from torch import Tensor
 
-from raynpu.kernels import plain as kernels
+from raynpu.kernels import plain
 
 # The largest error, relative to the result's norm. Rounding stays several times below it.
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}
@@ -25,7 +25,7 @@ def rotary(values: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     is_too_large = width > _WIDEST_ROTARY or max(values.shape[:2]) > _LARGEST_ROTARY_AXIS
     # Compiled just in time, the operator takes one head width only.
     if is_too_large or (width != 128 and not torch_npu.npu.is_jit_compile_false()):
-        return kernels.rotary(values, cos, sin)
+        return plain.rotary(values, cos, sin)
     return torch_npu.npu_rotary_mul(values, cos.to(values.dtype), sin.to(values.dtype), rotary_mode="half")
 
 
@@ -62,7 +62,7 @@ def check(device: torch.device, dtype: torch.dtype) -> dict[str, str | None]:
 
 
 def _fault(name: str, arguments: tuple[Any, ...], tolerance: float) -> str | None:
-    expected = _forward_and_backward(getattr(kernels, name), arguments)
+    expected = _forward_and_backward(getattr(plain, name), arguments)
     try:
         actual = _forward_and_backward(FUSED[name], arguments)
     except (RuntimeError, AttributeError, TypeError) as error:

@@ -9,64 +9,70 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.activations import ACT2FN
 
-from raynpu.kernels.cpu import blocked_attention
 from raynpu.kernels.interface import Kernels
-from raynpu.models.causal_lm.chunked_loss import LossHead
+from raynpu.models.causal_lm.attention import skip_needless_masks
+from raynpu.models.causal_lm.loss_head import LossHead
+from raynpu.models.changes import has_hooks, runs_code_of
 
 # Families whose attention, norms, rotary embedding and feed-forward block are known to have the forms assumed here.
 _KNOWN_FAMILIES = ("gpt_neox", "gpt2", "llama", "qwen2")
-# transformers builds no mask for a name that it has no mask function for. Building one synchronises with the
-# device, and causal SDPA without a mask is the form that reaches the fused kernel on CUDA and on Ascend.
-_UNMASKED_SDPA = "raynpu_causal"
+_THEIRS = "transformers."
 
 
-def _attention(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any) -> Any:
-    if mask is None and not options["dropout"] and blocked_attention.is_worthwhile(query, key, value):
-        return blocked_attention.attend(query, key, value, options["scaling"]).transpose(1, 2).contiguous(), None
-    return sdpa_attention_forward(module, query, key, value, mask, **options)
-
-
-AttentionInterface.register(_UNMASKED_SDPA, _attention)
-
-
-def tune(model: Any, kernels: Kernels, undo: ExitStack) -> list[str]:
-    """Returns the names of the kernels that the model now uses."""
+def apply_kernels(model: Any, kernels: Kernels, undo: ExitStack) -> list[str]:
+    """Returns the names of the fused operators that the model now uses. The user's own code is left as it is."""
     transform, applied = _logit_transform(model.config), set()
     if _head_is_separable(model, transform):
-        LossHead.adopt(model.get_output_embeddings(), transform, kernels.cross_entropy)
+        LossHead.convert(model.get_output_embeddings(), transform, kernels)
         applied.add("cross_entropy")
     else:
         logging.getLogger("raynpu").warning(
             "%s computes its logits in a way of its own, so the loss holds them whole.", model.config.model_type
         )
-    if model.config.model_type in _KNOWN_FAMILIES:
-        applied |= _tune_layers(model, kernels, undo)
+    if _is_known_family(model):
+        if model.config._attn_implementation == "sdpa" and not getattr(model.config, "sliding_window", None):
+            skip_needless_masks(model, kernels.causal_attention)
+        applied |= _apply_to_layers(model, kernels, undo)
     return [name for name in kernels.names() if name in applied]
 
 
-def _tune_layers(model: Any, kernels: Kernels, undo: ExitStack) -> set[str]:
-    applied = set()
-    if model.config._attn_implementation == "sdpa" and not getattr(model.config, "sliding_window", None):
-        model.config._attn_implementation = _UNMASKED_SDPA
+def _family_module(model: Any) -> str:
+    return str(type(model.base_model).forward.__module__)
+
+
+def _is_known_family(model: Any) -> bool:
+    """By the code that runs, since a registered subclass has a model type of its own."""
+    known = [f"transformers.models.{family}.modeling_{family}" for family in _KNOWN_FAMILIES]
+    return _family_module(model) in known and runs_code_of(model.base_model, _THEIRS)
+
+
+def _apply_to_layers(model: Any, kernels: Kernels, undo: ExitStack) -> set[str]:
+    applied, family = set(), _family_module(model)
     for module in model.modules():
-        if kernels.linear and type(module) is nn.Linear:
+        if kernels.linear and type(module) is nn.Linear and runs_code_of(module, "torch."):
             module.forward = MethodType(_with_linear(kernels.linear), module)  # type: ignore[method-assign]
             applied.add("linear")
-        elif kernels.rms_norm and type(module).__name__.endswith("RMSNorm"):
+        elif kernels.rms_norm and runs_code_of(module, family) and hasattr(module, "variance_epsilon"):
             module.forward = MethodType(_with_rms_norm(kernels.rms_norm), module)
             applied.add("rms_norm")
-        elif kernels.swiglu and hasattr(module, "gate_proj") and model.config.hidden_act == "silu":
+        elif kernels.swiglu and runs_code_of(module, family) and _is_swiglu(module):
             module.forward = MethodType(_with_swiglu(kernels.swiglu), module)
             applied.add("swiglu")
-    source: Any = sys.modules[type(model).__module__]
-    if kernels.rotary and hasattr(source, "apply_rotary_pos_emb"):
-        undo.callback(setattr, source, "apply_rotary_pos_emb", source.apply_rotary_pos_emb)
-        source.apply_rotary_pos_emb = _with_rotary(kernels.rotary)
+    source: Any = sys.modules[family]
+    original = getattr(source, "apply_rotary_pos_emb", None)
+    if kernels.rotary and getattr(original, "__module__", "").startswith(_THEIRS):
+        undo.callback(setattr, source, "apply_rotary_pos_emb", original)
+        source.apply_rotary_pos_emb = _with_rotary(kernels.rotary, original)
         applied.add("rotary")
     return applied
+
+
+def _is_swiglu(mlp: Any) -> bool:
+    if not hasattr(mlp, "gate_proj") or type(mlp.act_fn) not in (nn.SiLU, type(ACT2FN["silu"])):
+        return False
+    return "forward" not in vars(mlp.act_fn) and not has_hooks(mlp.act_fn)
 
 
 def _logit_transform(config: Any) -> Callable[[Tensor], Tensor] | None:
@@ -81,7 +87,10 @@ def _head_is_separable(model: Any, transform: Callable[[Tensor], Tensor] | None)
     head = model.get_output_embeddings()
     if type(head) is not nn.Linear or model.base_model is model:
         return False
-    if model.config.model_type in _KNOWN_FAMILIES and "forward" not in vars(model):
+    # No trial could show that the user's own code leaves the logits alone at every step.
+    if not runs_code_of(model, _THEIRS) or not runs_code_of(head, "torch.") or has_hooks(model) or has_hooks(head):
+        return False
+    if _is_known_family(model):
         return True
     inputs = {"input_ids": torch.arange(2)[None], "use_cache": False}
     # A new model's logits are too small for a cap to show.
@@ -122,11 +131,19 @@ def _with_swiglu(kernel: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Te
     return lambda mlp, hidden: mlp.down_proj(kernel(mlp.gate_proj(hidden), mlp.up_proj(hidden)))
 
 
-def _with_rotary(kernel: Callable[[Tensor, Tensor, Tensor], Tensor]) -> Callable[..., tuple[Tensor, Tensor]]:
+def _with_rotary(
+    kernel: Callable[[Tensor, Tensor, Tensor], Tensor], original: Any
+) -> Callable[..., tuple[Tensor, Tensor]]:
     def rotate(values: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         width = cos.shape[-1]
         if width == values.shape[-1]:
             return kernel(values, cos[:, None], sin[:, None])
         return torch.cat([kernel(values[..., :width], cos[:, None], sin[:, None]), values[..., width:]], dim=-1)
 
-    return lambda query, key, cos, sin: (rotate(query, cos, sin), rotate(key, cos, sin))
+    def apply_rotary(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, *rest: Any, **options: Any) -> Any:
+        # A changed attention layer may have the heads on another axis.
+        if rest or options or query.ndim != 4 or cos.ndim != 3:
+            return original(query, key, cos, sin, *rest, **options)
+        return rotate(query, cos, sin), rotate(key, cos, sin)
+
+    return apply_rotary

@@ -5,8 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from raynpu.errors import InputError
+from raynpu.models.causal_lm.loss_head import logits_of
+from raynpu.models.changes import runs_code_of
 
 # A larger model is not built in the driver, and is judged by its settings alone.
 _MOST_PARAMETERS_TO_TRY = 20_000_000
@@ -14,9 +17,25 @@ _TOKENS = 8
 # Settings that open the mask, each with the value that closes it.
 _SWITCHES = {"is_causal": True, "causal": True, "use_bidirectional_attention": False}
 
+Restore = Callable[[Mapping[str, Tensor]], Any]
 
-def check_causal(meta_model: Any, build: Callable[[Mapping[str, Tensor]], Any], longest: int) -> None:
-    config = meta_model.config
+
+def check_causal(meta_model: Any, restore: Restore, longest: int, vocabulary: int) -> None:
+    config = getattr(meta_model, "config", None)
+    if isinstance(meta_model, PreTrainedModel):
+        _check_settings(meta_model, config)
+    is_small = sum(parameter.numel() for parameter in meta_model.parameters()) <= _MOST_PARAMETERS_TO_TRY
+    if is_small and _looks_ahead(meta_model, restore, min(longest, _TOKENS), vocabulary):
+        is_stock = all(runs_code_of(module, ("torch.", "transformers.")) for module in meta_model.modules())
+        if not is_stock or config is None:
+            raise InputError(
+                "The model sees later tokens. Where the mask that an attention layer gets is None, that layer must "
+                "itself be causal, as with is_causal=True."
+            )
+        raise _refusal(config, None)
+
+
+def _check_settings(meta_model: Any, config: Any) -> None:
     for name, closed in _SWITCHES.items():
         value = getattr(config, name, None)
         # Gemma's "vision" opens the mask between the tokens of an image alone.
@@ -26,29 +45,25 @@ def check_causal(meta_model: Any, build: Callable[[Mapping[str, Tensor]], Any], 
         raise _refusal(config, None)
     if getattr(config, "is_decoder", None) is False and any(map(_is_open, meta_model.modules())):
         raise _refusal(config, "model.config.is_decoder=true")
-    if meta_model.num_parameters() <= _MOST_PARAMETERS_TO_TRY and _looks_ahead(
-        meta_model, build, min(longest, _TOKENS)
-    ):
-        raise _refusal(config, None)
 
 
 def _is_open(module: Any) -> bool:
     return any(vars(module).get(name) is False for name in ("is_decoder", "is_causal"))
 
 
-def _looks_ahead(meta_model: Any, build: Callable[[Mapping[str, Tensor]], Any], length: int) -> bool:
+def _looks_ahead(meta_model: Any, restore: Restore, length: int, vocabulary: int) -> bool:
     """Whether the first half's logits depend on the second half, under weights with which every path counts."""
     half = length // 2
     tokens = torch.arange(length).repeat(2, 1) + 10
     tokens[1, half:] += length
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        model = build(
+        model = restore(
             {name: _telling_values(name, parameter.shape) for name, parameter in meta_model.named_parameters()}
         )
         try:
-            rows = tokens[:, None] % model.config.vocab_size
-            one, other = (model(input_ids=row, use_cache=False).logits for row in rows)
+            rows = tokens[:, None] % vocabulary
+            one, other = (logits_of(model, row) for row in rows)
         except Exception:  # It may need its device. If it is wrong, the workers will say so.
             return False
     return bool(half and (one - other)[0, :half].abs().max() > 1e-3 * one.abs().max())

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from raynpu.tasks.base import SampleCost
+from raynpu.models.spec import SampleCost
 
 
 def sample_cost(meta_model: Any, tokens: int) -> SampleCost:
@@ -27,7 +27,8 @@ def sample_cost(meta_model: Any, tokens: int) -> SampleCost:
     divided = 6 * width + (4 if is_gated else 2) * (max(inner) if isinstance(inner, list) else inner or 4 * width)
     has_experts = any(parameter.ndim > 2 for parameter in meta_model.parameters())
     flops = None if has_experts else 6 * tokens * (weights + attended)
-    return SampleCost(tokens, flops, len(layers), tokens * width, tokens * (4 * width + divided), tokens * divided)
+    sizes = width, 4 * width + divided, divided, getattr(meta_model.config, "vocab_size", 0)
+    return SampleCost(tokens, flops, len(layers), *(tokens * size for size in sizes))
 
 
 def layer_configs(config: Any) -> list[Any]:

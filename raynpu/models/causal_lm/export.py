@@ -6,24 +6,31 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.torch
+import torch
 from huggingface_hub import split_state_dict_into_shards_factory
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
+from raynpu.config.text import read_json_object
+
 FILE_BYTES = 1 << 28
+# Before the model type of a changed model, which AutoModel would otherwise load as the stock one without a word.
+_CHANGED = "raynpu_changed_"
 
 
-def save(meta_model: Any, weights: Mapping[str, Tensor], folder: Path) -> None:
+def save(meta_model: Any, weights: Mapping[str, Tensor], folder: Path, is_changed: bool) -> None:
+    """The weights of a changed model keep the names that they have in memory."""
     # A tied weight is stored once, under its first name.
     tied = dict(meta_model.named_parameters(remove_duplicate=False)).keys() - dict(meta_model.named_parameters()).keys()
-    sizes = {name: tensor.nbytes for name, tensor in meta_model.state_dict().items() if name not in tied}
+    sizes = {name: tensor.numel() * 4 for name, tensor in meta_model.state_dict().items() if name not in tied}
     split = split_state_dict_into_shards_factory(
         sizes, get_storage_size=int, filename_pattern="model{suffix}.safetensors", max_shard_size=FILE_BYTES
     )
     files: dict[str, str] = {}
     for file, names in split.filename_to_tensors.items():
         # The names and layouts on disk are not always those in memory.
-        stored = revert_weight_conversion(meta_model, {name: weights[name] for name in names})
+        stored = {name: weights[name] for name in names}
+        stored = stored if is_changed else revert_weight_conversion(meta_model, stored)
         safetensors.torch.save_file({n: t.contiguous() for n, t in stored.items()}, folder / file, {"format": "pt"})
         files |= dict.fromkeys(stored, file)
         del stored
@@ -31,7 +38,17 @@ def save(meta_model: Any, weights: Mapping[str, Tensor], folder: Path) -> None:
         index = {"metadata": split.metadata, "weight_map": files}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
     meta_model.config.architectures = [type(meta_model).__name__]
+    meta_model.config.dtype = torch.float32
     meta_model.config.save_pretrained(folder)
+    if is_changed:
+        stated = read_json_object(str(folder / "config.json"))
+        stated["model_type"] = _CHANGED + stated.get("model_type", "")
+        (folder / "config.json").write_text(json.dumps(stated, indent=2))
     if meta_model.can_generate():
         # `save_pretrained` refuses settings that published models have, such as a temperature without sampling.
         meta_model.generation_config.to_json_file(folder / "generation_config.json")
+
+
+def is_of_changed_model(source: str) -> bool:
+    file = Path(source, "config.json")
+    return file.is_file() and str(read_json_object(str(file)).get("model_type")).startswith(_CHANGED)

@@ -28,7 +28,8 @@ FOREIGN = ("auto_map", "attn_implementation", "experts_implementation", "quantiz
 
 def transformers_config(model: ModelConfig, tokenizer: Tokenizer, seq_len: int) -> Any:
     config_class = class_of(model.family)
-    for name in unknown_keys(config_class, model.config.keys() - model.extra_config.keys()):
+    if unknown := unknown_keys(config_class, model.config.keys() - model.extra_config.keys()):
+        name = unknown[0]
         hint = nearest(str(name), _declared(config_class))
         raise InputError(f"Unknown key model.config.{name} for the {model.family} family.{hint}")
     given = {field_for(config_class, name): value for name, value in (model.extra_config | model.config).items()}
@@ -56,8 +57,27 @@ def generation_config(model: ModelConfig) -> Any:
         raise InputError(f"model.generation is not valid: {' '.join(str(error).split())}") from None
 
 
+def is_causal_lm(config_class: Any) -> bool:
+    return config_class in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+
+
+def is_registered_by_user(model: Any) -> bool:
+    return not _is_theirs(type(model))
+
+
+def _is_theirs(cls: type) -> bool:
+    return cls.__module__.startswith("transformers.")
+
+
+def _is_family(name: Any) -> bool:
+    """One of transformers' own, or one that was added with `AutoModelForCausalLM.register`."""
+    if name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        return True
+    return name in transformers.CONFIG_MAPPING and is_causal_lm(transformers.CONFIG_MAPPING[name])
+
+
 def class_of(family: str) -> Any:
-    if family not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+    if not _is_family(family):
         hint = nearest(family.lower(), MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
         raise InputError(f"model.family={family} is not a causal language model that transformers has.{hint}")
     config_class = transformers.CONFIG_MAPPING[family]
@@ -68,8 +88,9 @@ def class_of(family: str) -> Any:
 
 def build_config(config_class: Any, values: dict[str, Any]) -> Any:
     """As transformers reads a config.json that holds these values."""
-    for name in (name for name in FOREIGN if values.get(name) is not None):
-        raise InputError(f"model.config.{name} is not supported.")
+    for name in FOREIGN:
+        if values.get(name) is not None:
+            raise InputError(f"model.config.{name} is not supported.")
     try:
         return config_class(**config_class._decode_special_floats(copy.deepcopy(values)))
     except Exception as error:  # Its validators raise errors of their own kinds.
@@ -103,7 +124,13 @@ def old_rope_names(config_class: Any) -> dict[str, str]:
 
 
 def _fields(config_class: Any) -> set[str]:
-    return {field.name for field in dataclasses.fields(config_class)}
+    fields = {field.name for field in dataclasses.fields(config_class)}
+    # The user's class may name its settings in `__init__`, or as attributes without a type.
+    for cls in config_class.__mro__:
+        if issubclass(cls, transformers.PreTrainedConfig) and not _is_theirs(cls):
+            fields |= inspect.signature(cls.__init__).parameters.keys() - {"self", "args", "kwargs"}
+            fields |= {name for name, value in vars(cls).items() if isinstance(value, int | float) and name[0] != "_"}
+    return fields
 
 
 @cache
@@ -117,20 +144,31 @@ def _declared(config_class: Any) -> set[str]:
 @cache
 def _read_by_code(config_class: Any) -> set[str]:
     """A family's code also reads settings that its config does not declare, such as Qwen3-MoE's `head_dim`."""
-    names = set(re.findall(r"""kwargs\.(?:pop|get)\(\s*["'](\w+)""", inspect.getsource(config_class)))
-    modeling = sys.modules[transformers.MODEL_FOR_CAUSAL_LM_MAPPING[config_class].__module__]
+    # Of the user's classes, those that they derive from: a notebook's cell has no source file.
+    model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[config_class]
+    their_config, their_model = (next(filter(_is_theirs, cls.__mro__)) for cls in (config_class, model_class))
+    names = set(re.findall(r"""kwargs\.(?:pop|get)\(\s*["'](\w+)""", inspect.getsource(their_config)))
+    modeling = sys.modules[their_model.__module__]
     return names | set(re.findall(r"""getattr\(\s*(?:self\.)?config,\s*["'](\w+)""", inspect.getsource(modeling)))
 
 
 def fixed_positions(model: dict[str, Any], seq_len: int) -> dict[str, int]:
     """What keeps a table of learned positions at its trained size, when `data.seq_len` changes."""
-    if model.get("family") not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+    if not _is_family(model.get("family")):
         return {}
     config_class = transformers.CONFIG_MAPPING[model["family"]]
     fields = _fields(config_class)
     name = config_class.attribute_map.get("max_position_embeddings", "max_position_embeddings")
     is_stated = {name, "max_position_embeddings"} & model.get("config", {}).keys()
     return {} if is_stated or "rope_parameters" in fields or name not in fields else {name: seq_len}
+
+
+def check_rotary_width(model: Any, layer_config: Any) -> None:
+    frequencies = getattr(getattr(model.base_model, "rotary_emb", None), "inv_freq", None)
+    if frequencies is not None:
+        width = getattr(layer_config, "head_dim", None) or layer_config.hidden_size // layer_config.num_attention_heads
+        if 2 * len(frequencies) > width:
+            raise InputError(f"model.config gives heads of width {width}; rotary embedding needs an even width.")
 
 
 def _defaults(sizes: dict[str, Any]) -> dict[str, Any]:

@@ -4,19 +4,25 @@ Each tensor has a seed of its own, so that it can be made alone and is the same 
 """
 
 import math
-from functools import partial
+from collections.abc import Callable
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from raynpu.data.order import derive_seed
+from raynpu.data.seeding import seeded
 from raynpu.distributed.meta_init import LazyWeights, give_values
 from raynpu.errors import InputError
 from raynpu.models.causal_lm.schema import InitScheme, ModelConfig
 
 # The projections that write to the residual stream.
 _OUTPUT_LAYERS = {"dense", "dense_4h_to_h", "o_proj", "out_proj", "down_proj", "c_proj", "fc2", "fc_out"}
+# 1 GB in fp32.
+_GROUP_ELEMENTS = 1 << 28
+_NO_GROUP = -1
 
 
 def check_output_layers(meta_model: nn.Module, options: ModelConfig) -> None:
@@ -24,24 +30,69 @@ def check_output_layers(meta_model: nn.Module, options: ModelConfig) -> None:
         raise InputError(f"model.output_init: the output layers of the {options.family} family are not known.")
 
 
-def initial_weights(unfilled: Any, options: ModelConfig, seed: int) -> LazyWeights:
-    """`unfilled` is a model for this alone to use."""
-    return LazyWeights(dict(unfilled.named_parameters()), partial(_initial, unfilled, options, seed))
+def initial_weights(meta_model: Any, options: ModelConfig, seed: int) -> LazyWeights:
+    """`meta_model` is a model for this alone to use."""
+    return LazyWeights(dict(meta_model.named_parameters()), partial(_initial, meta_model, options, seed))
 
 
-def _initial(unfilled: Any, options: ModelConfig, seed: int, name: str) -> Tensor:
-    parameter = unfilled.get_parameter(name)
+def weights_by_construction(
+    construct: Callable[[], Any], meta_model: Any, options: ModelConfig, seed: int
+) -> LazyWeights:
+    """For the user's own class, whose `__init__` may set values in any way.
+
+    That class is built once for each group of parameters, with all the others on the meta device.
+    """
+    groups = _groups_of(construct)
+
+    @lru_cache(maxsize=1)
+    def build(group: int | None) -> dict[str, Tensor]:
+        model, _ = _construct_with(construct, group, derive_seed("weights", seed, str(group)))
+        return {name: parameter.detach() for name, parameter in model.named_parameters()}
+
+    def initial(name: str) -> Tensor:
+        if _scheme_of(name, shapes[name], options):
+            return _by_scheme(name, shapes[name], config, options, seed)
+        return build(groups.get(name))[name].clone()
+
+    shapes = {name: parameter.shape for name, parameter in meta_model.named_parameters()}
+    config = meta_model.config
+    return LazyWeights(shapes, initial)
+
+
+def _groups_of(construct: Callable[[], Any]) -> dict[str, int]:
+    """A parameter that was copied, and so never registered, is in no group."""
+    model, registered = _construct_with(construct, _NO_GROUP, 0)
+    return {name: registered[parameter] for name, parameter in model.named_parameters() if parameter in registered}
+
+
+def _construct_with(construct: Callable[[], Any], group: int | None, seed: int) -> tuple[Any, dict[Tensor, int]]:
+    """The model with values in one group, or with None in all; and each parameter's group."""
+    registered: dict[Tensor, int] = {}
+    elements = 0
+
+    def place(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+        nonlocal elements
+        if parameter not in registered:
+            own_group, elements = elements // _GROUP_ELEMENTS, elements + parameter.numel()
+            if group not in (None, own_group):
+                parameter = nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+            registered[parameter] = own_group
+        return parameter
+
+    with seeded(seed), register_module_parameter_registration_hook(place):  # type: ignore[arg-type]
+        return construct(), registered
+
+
+def _initial(meta_model: Any, options: ModelConfig, seed: int, name: str) -> Tensor:
+    parameter = meta_model.get_parameter(name)
+    if _scheme_of(name, parameter.shape, options):
+        return _by_scheme(name, parameter.shape, meta_model.config, options, seed)
     values = torch.full(parameter.shape, math.nan)
-    # Biases and norms keep their zeros and ones.
-    scheme = ((options.output_init if _is_output(name) else None) or options.init) if values.ndim == 2 else None
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(derive_seed("weights", seed, name))
-        if scheme:
-            _fill(values, scheme, unfilled.config)
-            return values
         give_values(parameter, values)
         # As in transformers, a module's parents have the last word. Its other parameters have no values to set.
-        path = [unfilled.get_submodule(".".join(name.split(".")[:depth])) for depth in range(name.count("."), -1, -1)]
+        path = [meta_model.get_submodule(".".join(name.split(".")[:depth])) for depth in range(name.count("."), -1, -1)]
         for index, module in enumerate(path):
             next(owner for owner in path[index:] if hasattr(owner, "_init_weights"))._init_weights(module)
         values = parameter.detach()
@@ -51,11 +102,26 @@ def _initial(unfilled: Any, options: ModelConfig, seed: int, name: str) -> Tenso
     return values
 
 
+def _scheme_of(name: str, shape: torch.Size, options: ModelConfig) -> InitScheme | None:
+    # Biases and norms keep their zeros and ones.
+    if len(shape) != 2:
+        return None
+    return options.output_init if options.output_init and _is_output(name) else options.init
+
+
+def _by_scheme(name: str, shape: torch.Size, config: Any, options: ModelConfig, seed: int) -> Tensor:
+    values = torch.empty(shape)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(derive_seed("weights", seed, name))
+        _fill(values, _scheme_of(name, shape, options), config)
+    return values
+
+
 def _is_output(name: str) -> bool:
     return name.removesuffix(".weight").rpartition(".")[2] in _OUTPUT_LAYERS
 
 
-def _fill(matrix: Tensor, scheme: InitScheme, config: Any) -> None:
+def _fill(matrix: Tensor, scheme: InitScheme | None, config: Any) -> None:
     layers, width, std = config.num_hidden_layers, config.hidden_size, getattr(config, "initializer_range", 0.02)
     deviations = {
         "normal": std,

@@ -7,7 +7,7 @@ from torch import nn
 
 from raynpu.errors import InputError
 
-# For each family: its attention module, the layers that are cut by their outputs, and those cut by their inputs.
+# For each family: its attention module, its column-parallel layers, and its row-parallel ones.
 # GPT-NeoX lays its fused weight out head by head, so a plain cut keeps each head's query, key and value together.
 _NEOX = ("attention", ["attention.query_key_value", "mlp.dense_h_to_4h"], ["attention.dense", "mlp.dense_4h_to_h"])
 _LLAMA = (
@@ -23,7 +23,7 @@ def blocks_of(model: Any) -> list[nn.Module]:
     kinds = model._no_split_modules or ()
     layers = [module for module in model.modules() if type(module).__name__ in kinds]
     ends = [model.get_input_embeddings(), model.get_output_embeddings()]
-    is_tied = None in ends or ends[0].weight is ends[1].weight
+    is_tied = None in ends or not set(ends[0].parameters()).isdisjoint(ends[1].parameters())
     # Inner blocks come before those that hold them.
     return layers[::-1] if is_tied else [*layers[::-1], *ends]
 
@@ -53,9 +53,11 @@ def tensor_parallel_plan(model: Any) -> dict[str, Any]:
     from torch.distributed.tensor import Replicate
     from torch.distributed.tensor.parallel import ColwiseParallel, PrepareModuleInput, RowwiseParallel
 
-    attention, by_outputs, by_inputs = _PLANS[model.config.model_type]
-    plan: dict[str, Any] = dict.fromkeys(by_outputs, ColwiseParallel()) | dict.fromkeys(by_inputs, RowwiseParallel())
-    if len(by_outputs) > len(by_inputs):
+    attention, column_parallel, row_parallel = _PLANS[model.config.model_type]
+    plan: dict[str, Any] = dict.fromkeys(column_parallel, ColwiseParallel()) | dict.fromkeys(
+        row_parallel, RowwiseParallel()
+    )
+    if len(column_parallel) > len(row_parallel):
         # Layers that share an input then add up its gradient before one reduction, instead of making one each.
         whole = Replicate()
         named: dict[str, Any] = {"hidden_states": whole}

@@ -6,6 +6,7 @@ import logging
 import os
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -97,19 +98,32 @@ def weights(source: str, meta_model: Any) -> Mapping[str, torch.Tensor]:
         if needed[name].is_floating_point() and headers[key].dtype not in _FLOATS:
             raise _quantized(source, key, headers[key].dtype)
 
-    def load(key: str) -> torch.Tensor:
-        # Opened for each tensor, since the pages of a mapped file count as memory until it is closed.
-        with safe_open(headers[key].file, "pt") as opened:
-            return opened.get_tensor(key).clone()
-
     def read(name: str) -> torch.Tensor:
         first, *others = keys[name]
-        tensor = load(first)
-        for other in (other for other in others if not torch.equal(load(other), tensor)):
-            raise _not_tied(source, first, other)
-        return tensor.to(needed[name].dtype)
+        tensor = _load(headers, first)
+        for other in others:
+            if not torch.equal(_load(headers, other), tensor):
+                raise _not_tied(source, first, other)
+        return tensor.float() if needed[name].is_floating_point() else tensor.to(needed[name].dtype)
 
     return LazyWeights(keys, read)
+
+
+def weights_as_named(source: str, meta_model: Any, optional: set[str]) -> Mapping[str, torch.Tensor]:
+    """The same for the export of a changed model, which transformers does not know how to read."""
+    try:
+        headers = _headers(source)
+    except (OSError, SafetensorError, ValueError, KeyError) as error:
+        raise InputError(f"{source} has no safetensors weights that open: {error}") from None
+    absent = {name: list(tensor.shape) for name, tensor in meta_model.state_dict().items() if name in optional}
+    _check_fit(source, absent | {name: header.shape for name, header in headers.items()}, meta_model)
+    return LazyWeights(headers, partial(_load, headers))
+
+
+def _load(headers: dict[str, "_Header"], key: str) -> torch.Tensor:
+    # Opened for each tensor, since the pages of a mapped file count as memory until it is closed.
+    with safe_open(headers[key].file, "pt") as opened:
+        return opened.get_tensor(key).clone()
 
 
 class _Header(NamedTuple):
@@ -186,8 +200,8 @@ def _converted(source: str, meta_model: Any) -> dict[str, torch.Tensor]:
     _check_fit(
         source, shapes | {name: [] for name in report["unexpected_keys"] if name.endswith(".weight")}, meta_model
     )
-    for name in dict(model.named_parameters()).keys() - dict(meta_model.named_parameters()).keys():
-        raise _not_tied(source, name, "the embeddings")
+    if untied := dict(model.named_parameters()).keys() - dict(meta_model.named_parameters()).keys():
+        raise _not_tied(source, min(untied), "the embeddings")
     return given
 
 

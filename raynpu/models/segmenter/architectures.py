@@ -2,19 +2,15 @@
 
 import inspect
 import re
-from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import segmentation_models_pytorch as smp
 import timm
-import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from raynpu.config.validation import nearest
 from raynpu.errors import InputError
-from raynpu.models.segmenter.norms import convert_norms
 from raynpu.models.segmenter.schema import ModelConfig
 
 SIZE_MULTIPLE = 32
@@ -60,19 +56,18 @@ class Segmenter(nn.Module):
 
     def __init__(self, config: ModelConfig, classes: int, pretrained: bool) -> None:
         super().__init__()
-        parts = _library_model(config, classes, pretrained)
+        parts = library_model(config, classes, pretrained)
         self.encoder, self.segmentation_head = parts.encoder, parts.segmentation_head
         self.decoder = getattr(parts, "decoder", None)
         self.aux_head = FcnHead(self.encoder.out_channels[-2], classes) if config.aux_weight else None
-        convert_norms(self, config)
 
     def forward(self, images: Tensor) -> list[Tensor]:
         """The logits, followed in training by the auxiliary head's."""
         height, width = images.shape[-2:]
         padded = functional.pad(images, (0, -width % SIZE_MULTIPLE, 0, -height % SIZE_MULTIPLE))
-        return [logits[..., :height, :width] for logits in self.on_padded(padded)]
+        return [logits[..., :height, :width] for logits in self._on_padded(padded)]
 
-    def on_padded(self, images: Tensor) -> list[Tensor]:
+    def _on_padded(self, images: Tensor) -> list[Tensor]:
         features = self.encoder(images)
         outputs = [self.segmentation_head(self.decoder(features) if self.decoder else features[-1])]
         if self.aux_head and self.training:
@@ -84,43 +79,21 @@ def resized(values: Tensor, size: Any) -> Tensor:
     return values if values.shape[-2:] == tuple(size) else functional.interpolate(values, size=size, mode="bilinear")
 
 
-def export(model: Segmenter, config: ModelConfig, classes: int, size: tuple[int, int], folder: Path) -> None:
-    """As a folder for `smp.from_pretrained`, or, if the library cannot build it, as a graph for images of `size`."""
-    weights = {
-        name: value.contiguous() for name, value in model.state_dict().items() if not name.startswith("aux_head.")
-    }
-    if config.arch != "fcn" and config.norm != "group" and not config.encoder_norm_eps:
-        plain = _library_model(config, classes, pretrained=False)
-        plain.load_state_dict(weights)
-        plain.save_pretrained(folder)
-        # Its model card states a licence, which is the user's to choose.
-        (folder / "README.md").unlink(missing_ok=True)
-        return
-    safetensors.torch.save_file(weights, folder / "model.safetensors")
-    # Some encoders work their padding out from the size, in a way that a graph cannot leave open.
-    example = torch.zeros(2, 3, *(-(-side // SIZE_MULTIPLE) * SIZE_MULTIPLE for side in size))
-    graph = torch.export.export(_Logits(model), (example,), dynamic_shapes=({0: torch.export.Dim.AUTO},))
-    graph.example_inputs = None
-    torch.export.save(graph, folder / "model.pt2")
+def logits_of(model: nn.Module, images: Tensor) -> list[Tensor]:
+    """At the images' size. The user's model may return one tensor, or something with `.logits`, at any size."""
+    output = model(images)
+    output = getattr(output, "logits", output)
+    return [resized(logits, images.shape[-2:]) for logits in ([output] if isinstance(output, Tensor) else output)]
 
 
-class _Logits(nn.Module):
-    def __init__(self, model: Segmenter) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, images: Tensor) -> Tensor:
-        return self.model.on_padded(images)[0]
-
-
-def _library_model(config: ModelConfig, classes: int, pretrained: bool) -> Any:
+def library_model(config: ModelConfig, classes: int, pretrained: bool) -> Any:
     name = re.sub("^(timm/|tu-)", "", config.encoder)
     if not re.fullmatch(r"[\w.]+", name) or not timm.is_model(name):
         raise InputError(f"model.encoder={config.encoder} is not a timm model.{nearest(name, timm.list_models())}")
     model_class = _CLASSES[config.arch]
     own = [name for name in inspect.signature(model_class.__init__).parameters if name.startswith(("decoder_", "psp_"))]
-    for unknown in config.decoder.keys() - own:
-        raise InputError(f"Unknown key model.decoder.{unknown}. Those of {config.arch} are: {', '.join(own)}.")
+    if unknown := config.decoder.keys() - own:
+        raise InputError(f"Unknown key model.decoder.{min(unknown)}. Those of {config.arch} are: {', '.join(own)}.")
     arguments = {"encoder_name": f"tu-{name}", "encoder_weights": pretrained or None, "classes": classes}
     try:
         return model_class(**arguments, **_stride_arguments(config), **config.decoder)

@@ -9,13 +9,22 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from raynpu.distributed import batch_norm
+from raynpu.errors import InputError
+from raynpu.models.changes import runs_code_of
 from raynpu.models.segmenter.schema import ModelConfig
 
 
-def convert_norms(model: nn.Module, config: ModelConfig) -> None:
+def convert_norms(model: nn.Module, config: ModelConfig, exact_on_cpu: bool = True) -> None:
+    """Leaves alone the layers that it has converted before. Without `exact_on_cpu`, one rank uses torch's kernel."""
     for name, norm in list(model.named_modules()):
-        if not isinstance(norm, nn.BatchNorm2d):
+        if not isinstance(norm, nn.BatchNorm2d) or "forward" in vars(norm):
             continue
+        if not (norm.affine and norm.track_running_stats and runs_code_of(norm, ("torch.", "timm."))):
+            if config.norm == "batch":
+                continue
+            raise InputError(
+                f"model.norm={config.norm} takes plain BatchNorm2d layers, unlike {name}. Set it to batch."
+            )
         in_encoder = name.startswith("encoder.")
         norm.momentum = norm.momentum if config.norm_momentum is None else config.norm_momentum
         norm.eps = (in_encoder and config.encoder_norm_eps) or norm.eps
@@ -27,7 +36,7 @@ def convert_norms(model: nn.Module, config: ModelConfig) -> None:
             norm.requires_grad_(False)
             normalize = _by_running_statistics
         else:
-            normalize = partial(_by_batch, across_ranks=config.norm != "batch")
+            normalize = partial(_by_batch, across_ranks=config.norm != "batch", exact_on_cpu=exact_on_cpu)
         norm.forward = MethodType(_with_activation(normalize), norm)  # type: ignore[method-assign]
 
 
@@ -52,10 +61,10 @@ def _by_running_statistics(norm: Any, values: Tensor, training: bool = False) ->
     )
 
 
-def _by_batch(norm: Any, values: Tensor, across_ranks: bool) -> Tensor:
+def _by_batch(norm: Any, values: Tensor, across_ranks: bool, exact_on_cpu: bool) -> Tensor:
     ranks = batch_norm.world_size() if across_ranks else 1
     # With the channels last, torch's CPU kernel sums so loosely that gradients come out a hundred times less exact.
-    if norm.training and (ranks > 1 or values.device.type == "cpu"):
+    if norm.training and (ranks > 1 or (exact_on_cpu and values.is_cpu)):
         return batch_norm.normalize(values, norm, ranks)
     if norm.training:
         norm.num_batches_tracked += 1

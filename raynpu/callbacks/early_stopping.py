@@ -1,0 +1,58 @@
+"""Ends a run whose evaluations have stopped improving."""
+
+import math
+from typing import Any, Literal
+
+from pydantic import NonNegativeFloat, PositiveInt, validate_call
+
+from raynpu.callbacks.base import Callback, Run
+from raynpu.errors import InputError
+
+
+class EarlyStopping(Callback):
+    """Stops after `patience` evaluations in a row that do not beat the best by more than `min_delta`.
+
+    The default `metric` is the one that picks the best checkpoint. Any other needs a `mode`.
+    """
+
+    @validate_call
+    def __init__(
+        self,
+        patience: PositiveInt = 3,
+        min_delta: NonNegativeFloat = 0.0,
+        metric: str | None = None,
+        mode: Literal["min", "max"] | None = None,
+    ) -> None:
+        self._patience, self._min_delta, self._metric, self._mode = patience, min_delta, metric, mode
+        self._best: float | None = None
+        self._evaluations_since_best = 0
+
+    def before_training(self, run: Run) -> None:
+        task, options = run.task, run.task.config.eval
+        if not options.enabled or not options.every or task.dataset(options.split) is None:
+            raise InputError("EarlyStopping needs evaluations during the run. Set eval.every, and data to score.")
+        of_the_task = f"{options.split}/{task.best_metric}"
+        self._metric = self._metric or of_the_task
+        if self._mode is None and self._metric != of_the_task:
+            raise InputError(f"EarlyStopping needs mode=min or mode=max for metric={self._metric}.")
+        self._mode = self._mode or ("max" if task.higher_is_better else "min")
+
+    def after_evaluation(self, run: Run) -> None:
+        if self._metric not in run.metrics:
+            raise InputError(f"EarlyStopping: there is no metric {self._metric}. There are: {', '.join(run.metrics)}.")
+        value, sign = run.metrics[self._metric], -1 if self._mode == "max" else 1
+        if math.isfinite(value) and (self._best is None or sign * (self._best - value) > self._min_delta):
+            self._best, self._evaluations_since_best = value, 0
+            return
+        self._evaluations_since_best += 1
+        if self._evaluations_since_best >= self._patience:
+            run.stop()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"of": [self._metric, self._mode], "best": self._best, "since_best": self._evaluations_since_best}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        metric, mode = state["of"]
+        # A run that is resumed with another metric starts to count anew.
+        if self._metric in (None, metric) and self._mode in (None, mode):
+            self._best, self._evaluations_since_best = state["best"], state["since_best"]

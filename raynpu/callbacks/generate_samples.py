@@ -1,0 +1,50 @@
+"""Continues prompts with a language model while it trains."""
+
+from functools import partial
+from typing import Annotated
+
+from pydantic import Field, NonNegativeFloat, PositiveInt, validate_call
+from transformers import GenerationMixin
+
+from raynpu.callbacks.base import Callback, Run
+from raynpu.errors import InputError
+from raynpu.models.causal_lm.generation import Sampling, continue_tokens
+from raynpu.tasks.lm.task import LanguageModelTask
+
+
+class GenerateSamples(Callback):
+    """Stores each prompt's continuation as the artifact `samples/`, every so many steps or after each evaluation."""
+
+    @validate_call
+    def __init__(
+        self,
+        prompts: Annotated[list[str], Field(min_length=1)],
+        every: PositiveInt | None = None,
+        tokens: PositiveInt = 64,
+        temperature: NonNegativeFloat = 0.8,
+    ) -> None:
+        self._prompts, self._every, self._sampling = prompts, every, Sampling(tokens, temperature)
+
+    def before_training(self, run: Run) -> None:
+        task = run.task
+        if not isinstance(task, LanguageModelTask) or not isinstance(run.model, GenerationMixin):
+            raise InputError(f"GenerateSamples needs a language model from transformers, unlike {task.config.task}.")
+        if self._every is None and (not task.config.eval.enabled or task.dataset(task.config.eval.split) is None):
+            raise InputError("GenerateSamples needs `every` in a run that has no evaluations.")
+        self._tokenizer = task.tokenizer
+
+    def after_step(self, run: Run) -> None:
+        if self._every and run.step % self._every == 0:
+            self._generate(run)
+
+    def after_evaluation(self, run: Run) -> None:
+        if self._every is None:
+            self._generate(run)
+
+    def _generate(self, run: Run) -> None:
+        texts = []
+        # Sharded weights take part in every forward pass, so all ranks generate.
+        for prompt in map(self._tokenizer.encode_prompt, self._prompts):
+            continuation = partial(continue_tokens, tokenizer=self._tokenizer, prompt=prompt, sampling=self._sampling)
+            texts.append(self._tokenizer.decode(prompt + run.infer(continuation)))
+        run.log_text("samples", "\n\n".join(texts))

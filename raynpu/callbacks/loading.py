@@ -1,0 +1,34 @@
+"""From the config's `callbacks` to their classes."""
+
+from typing import Any
+
+from pydantic import ValidationError
+
+from raynpu.callbacks.base import Callback
+from raynpu.config.extensions import CallbackConfig
+from raynpu.config.schema import Config
+from raynpu.errors import InputError
+from raynpu.plugins import check_arguments, load_class
+from raynpu.redaction import redact_all
+
+
+def callback_class(entry: CallbackConfig) -> type[Callback]:
+    return load_class(entry.name, "callbacks", Callback, "raynpu.Callback")
+
+
+def check_callbacks(config: Config[Any, Any]) -> None:
+    """For the driver. The user's constructors are not called here, since they may need a rank's device or files."""
+    for entry in config.callbacks:
+        cls = callback_class(entry)
+        check_arguments(cls, entry.name, "callbacks", entry.arguments)
+        if cls.__module__.startswith("raynpu."):
+            try:
+                cls(**entry.arguments)
+            except ValidationError as error:
+                problem = error.errors()[0]
+                raise InputError(f"callbacks={entry.name}: {problem['loc'][0]}: {problem['msg']}.") from None
+
+
+def has_same_callbacks(config: Config[Any, Any], stored: dict[str, Any]) -> bool:
+    """Whether a checkpoint was saved with these callbacks, so that what they decided then still holds."""
+    return bool(stored.get("callbacks", []) == redact_all(config.plain())["callbacks"])

@@ -1,0 +1,31 @@
+"""What the driver asks about a task's data, beyond its samples. This default knows nothing of the files."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+
+class DataSpec:
+    # Takes a training sample and a seed of its position.
+    augment: Callable[[Any, int], Any] | None = None
+
+    def check(self, splits: list[str]) -> None:
+        """Finds bad data before a device is taken."""
+
+    def files(self, splits: list[str]) -> list[str]:
+        """The files that training goes on reading. A job stops when one changes."""
+        return []
+
+    def digests(self) -> dict[str, str]:
+        """For each source of training data, by its path, a digest that covers more of it than a fingerprint does."""
+        return {}
+
+    def cache_keys(self) -> dict[str, str]:
+        """What lets a rank find the data as it was when the job began."""
+        return {}
+
+    def use_cache_keys(self, keys: dict[str, str]) -> None:
+        """A rank calls this before it opens any data."""
+
+    def save_with_run(self, folder: Path) -> None:
+        """Writes the files that the run's checkpoints cannot be used without."""

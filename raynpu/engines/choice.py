@@ -1,0 +1,41 @@
+"""The engine that a config names. Each is imported only when it is used, since DeepSpeed takes seconds."""
+
+from typing import Any
+
+from torch import nn
+
+from raynpu.config.schema import Config
+from raynpu.engines.base import Engine, EngineOptions, EvalEngine
+from raynpu.parallel.apply import ParallelModel
+
+
+def evaluates_with_fsdp(config: Config[Any, Any], model: nn.Module, workers: int) -> bool:
+    """ZeRO-3 needs an optimizer, so its models are evaluated through FSDP, or whole if FSDP cannot shard them."""
+    cannot_shard = config.engine.stage == 3 and any(parameter.ndim == 0 for parameter in model.parameters())
+    return config.engine.shards_weights and workers > 1 and not cannot_shard
+
+
+def create_eval_engine(parallel: ParallelModel, options: EngineOptions) -> EvalEngine:
+    if not parallel.fsdp_units:
+        return EvalEngine(parallel, options)
+    from raynpu.engines.fsdp import FsdpEvalEngine
+
+    return FsdpEvalEngine(parallel, options)
+
+
+def create_engine(parallel: ParallelModel, options: EngineOptions) -> Engine:
+    engine: Engine
+    if options.config.engine.stage:
+        from raynpu.engines.zero import ZeroEngine
+
+        engine = ZeroEngine(parallel, options)
+    elif parallel.fsdp_units:
+        from raynpu.engines.fsdp import FsdpEngine
+
+        engine = FsdpEngine(parallel, options)
+    else:
+        from raynpu.engines.ddp import DdpEngine
+
+        engine = DdpEngine(parallel, options)
+    engine.optimizer.create_state()
+    return engine

@@ -1,0 +1,108 @@
+"""The output layer and cross-entropy, a few rows at a time, so that the full logits never exist. For any device.
+
+Each chunk's gradient is taken while its logits are at hand. The backward pass only scales what was kept.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from raynpu.kernels.plain import IGNORED
+
+# Logits in a chunk. A CPU wants them in its cache; a device wants few, large kernels.
+_CPU_LOGITS, _DEVICE_LOGITS = 1 << 22, 1 << 28
+_FEWEST_ROWS = 128
+
+# From logits and valid targets to each row's loss and the gradient of their sum.
+RowLoss = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+# From hidden states, weight, valid targets and a column that is 1 for the rows that count, to each row's loss and
+# the gradients of the hidden states, the weight and the bias, if there is one.
+LossesAndGradients = Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, ...]]
+
+
+def plain_row_loss(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    log_probabilities = logits.log_softmax(-1, dtype=torch.float32)
+    columns = targets[:, None]
+    picked = log_probabilities.gather(1, columns)
+    return -picked[:, 0], log_probabilities.exp_().scatter_(1, columns, picked.expm1()).to(logits.dtype)
+
+
+def fusable_row_loss(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """The same without a scatter, which a compiler turns into one kernel."""
+    wide = logits.float()
+    normalizer = wide.logsumexp(-1, keepdim=True)
+    is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
+    losses = normalizer[:, 0] - (wide * is_target).sum(-1)
+    return losses, ((wide - normalizer).exp() - is_target.float()).to(logits.dtype)
+
+
+def row_loss_by_autograd(loss_of: Callable[[Tensor, Tensor], Tensor]) -> RowLoss:
+    def row_loss(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        with torch.enable_grad():
+            losses = loss_of(logits.requires_grad_(), targets)
+            return losses.detach(), torch.autograd.grad(losses.sum(), logits)[0]
+
+    return row_loss
+
+
+def linear_cross_entropy(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, row_loss: RowLoss = plain_row_loss
+) -> Tensor:
+    compute = partial(losses_and_gradients, bias=None if bias is None else bias.detach(), row_loss=row_loss)
+    return SummedLoss.apply(hidden, weight, bias, targets, compute)
+
+
+def logit_chunks(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Iterator[tuple[slice, Tensor]]:
+    budget = _CPU_LOGITS if hidden.device.type == "cpu" else _DEVICE_LOGITS
+    size = max(budget // len(weight) // _FEWEST_ROWS, 1) * _FEWEST_ROWS
+    bias = None if bias is None else bias.to(hidden.dtype)
+    for start in range(0, len(hidden), size):
+        rows = slice(start, start + size)
+        yield rows, functional.linear(hidden[rows], weight, bias)
+
+
+class SummedLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Any, targets: Tensor, compute: LossesAndGradients
+    ) -> Tensor:
+        counted = (targets != IGNORED).to(hidden.dtype)[:, None]
+        losses, hidden_gradient, *others = compute(
+            hidden.detach(), weight.detach().to(hidden.dtype), targets.clamp(min=0), counted
+        )
+        ctx.save_for_backward(hidden_gradient.mul_(counted), *others)
+        return (losses * counted[:, 0]).sum()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        # In fp32, since `upstream` holds the loss scale. Autograd casts each result to its input's type.
+        gradients = [kept.float().mul_(upstream) for kept in ctx.saved_tensors]
+        return *gradients, *[None] * (5 - len(gradients))
+
+
+def losses_and_gradients(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    counted: Tensor,
+    bias: Tensor | None = None,
+    row_loss: RowLoss = plain_row_loss,
+) -> tuple[Tensor, ...]:
+    # Ignored rows are masked on the narrow side of each product, which saves a pass over the logits.
+    counted_hidden = hidden * counted
+    losses, hidden_gradient = hidden.new_empty(len(hidden), dtype=torch.float32), torch.empty_like(hidden)
+    weight_gradient, bias_gradient = torch.zeros_like(weight, dtype=torch.float32), losses.new_zeros(len(weight))
+    for rows, logits in logit_chunks(hidden, weight, bias):
+        losses[rows], gradient = row_loss(logits, targets[rows])
+        torch.mm(gradient, weight, out=hidden_gradient[rows])
+        if gradient.dtype == torch.float32:
+            weight_gradient.addmm_(gradient.T, counted_hidden[rows])
+        else:
+            weight_gradient += gradient.T @ counted_hidden[rows]
+        if bias is not None:
+            bias_gradient += counted[rows, 0] @ gradient
+    return losses, hidden_gradient, weight_gradient, *([] if bias is None else [bias_gradient])

@@ -1,0 +1,97 @@
+"""From tokens to their loss. Where the model allows it, the output layer computes that loss without whole logits."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from raynpu.kernels import chunked_loss, plain
+from raynpu.kernels.interface import Kernels
+
+LogitTransform = Callable[[Tensor], Tensor]
+
+
+def logits_of(model: nn.Module, tokens: Tensor) -> Tensor:
+    """A module that is not from transformers takes the tokens, and returns logits or something with `.logits`."""
+    output = model(input_ids=tokens, use_cache=False) if isinstance(model, PreTrainedModel) else model(tokens)
+    return output if isinstance(output, Tensor) else output.logits
+
+
+def summed_loss(model: Any, tokens: Tensor, targets: Tensor) -> Tensor:
+    if (head := loss_head_of(model)) and torch.is_grad_enabled():
+        return head(model.base_model(input_ids=tokens, use_cache=False)[0], targets)
+    if head:
+        return losses_and_hits(model, tokens, targets)[0].sum()
+    return _row_losses(logits_of(model, tokens).flatten(0, 1), targets.flatten()).sum()
+
+
+def losses_and_hits(model: Any, tokens: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Each token's loss, and whether its target is the greedy choice."""
+    if head := loss_head_of(model):
+        return head(model.base_model(input_ids=tokens, use_cache=False)[0], targets, per_token=True)
+    return _score(logits_of(model, tokens).flatten(0, 1), targets.flatten())
+
+
+def loss_head_of(model: Any) -> "LossHead | None":
+    head = model.get_output_embeddings() if isinstance(model, PreTrainedModel) else None
+    return head if isinstance(head, LossHead) else None
+
+
+class LossHead(nn.Linear):
+    """A model's output layer that, given targets, returns their summed loss, or `per_token` losses and hits.
+
+    The loss runs inside `forward` because that is where ZeRO-3 has the weight gathered.
+    """
+
+    # What the model does to its logits, such as scaling or capping them.
+    transform: LogitTransform | None
+    row_loss: chunked_loss.RowLoss
+    kernels: Kernels
+
+    @classmethod
+    def convert(cls, head: Any, transform: LogitTransform | None, kernels: Kernels) -> None:
+        head.__class__ = cls
+        head.transform, head.kernels = transform, kernels
+        loss_of = kernels.cross_entropy or plain.cross_entropy
+        if transform:
+            head.row_loss = chunked_loss.row_loss_by_autograd(
+                lambda logits, targets: loss_of(transform(logits.float()), targets)
+            )
+        elif kernels.cross_entropy:
+            head.row_loss = chunked_loss.row_loss_by_autograd(kernels.cross_entropy)
+        else:
+            head.row_loss = chunked_loss.plain_row_loss
+
+    def forward(self, hidden: Tensor, targets: Tensor | None = None, per_token: bool = False) -> Any:
+        if targets is None:
+            return super().forward(hidden)
+        device = hidden.device.type
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else self.weight.dtype
+        hidden, targets = hidden.flatten(0, -2).to(dtype), targets.flatten()
+        with torch.autocast(device, enabled=False):
+            if per_token:
+                return self._per_token(hidden, targets)
+            if self.kernels.linear_cross_entropy and self.row_loss is chunked_loss.plain_row_loss:
+                return self.kernels.linear_cross_entropy(hidden, self.weight, self.bias, targets)
+            return chunked_loss.linear_cross_entropy(hidden, self.weight, self.bias, targets, self.row_loss)
+
+    def _per_token(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        losses, hits = torch.zeros_like(targets, dtype=torch.float32), torch.zeros_like(targets, dtype=torch.bool)
+        if hidden.device.type == "cpu" and not (counted := targets != plain.IGNORED).all():
+            # A sliding window or a benchmark scores few of its rows. A device keeps them all, for fixed shapes.
+            losses[counted], hits[counted] = self._per_token(hidden[counted], targets[counted])
+            return losses, hits
+        for rows, logits in chunked_loss.logit_chunks(hidden, self.weight.to(hidden.dtype), self.bias):
+            transformed = self.transform(logits.float()) if self.transform else logits
+            losses[rows], hits[rows] = _score(transformed, targets[rows])
+        return losses, hits
+
+
+def _score(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    return _row_losses(logits, targets), logits.argmax(-1) == targets
+
+
+def _row_losses(logits: Tensor, targets: Tensor) -> Tensor:
+    return nn.functional.cross_entropy(logits.float(), targets, ignore_index=plain.IGNORED, reduction="none")

@@ -1,0 +1,233 @@
+"""The spec of a causal language model: a family of transformers, with whatever the user's `build_model` makes of it."""
+
+from __future__ import annotations
+
+import copy
+import logging
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers.initialization import no_init_weights
+
+from raynpu.config.schema import Config
+from raynpu.data.text.tokenizer import Tokenizer
+from raynpu.distributed.meta_init import give_values, meta_init
+from raynpu.errors import InputError
+from raynpu.kernels import chunked_loss
+from raynpu.kernels.interface import Kernels
+from raynpu.models.causal_lm import export, families, initialization, parallel_plans, pretrained
+from raynpu.models.causal_lm.apply_kernels import apply_kernels
+from raynpu.models.causal_lm.causality import check_causal
+from raynpu.models.causal_lm.cost import layer_configs, sample_cost
+from raynpu.models.causal_lm.loss_head import loss_head_of
+from raynpu.models.changes import changed_modules
+from raynpu.models.deferred_init import DeferredInit
+from raynpu.models.spec import ModelSpec, SampleCost
+
+_ARCHITECTURE = ("num_attention_heads", "num_key_value_heads", "use_parallel_residual", "tie_word_embeddings")
+
+
+class CausalLmSpec(ModelSpec):
+    """Whatever needs transformers' methods falls back on the default for a module that is not from transformers."""
+
+    uses_fused_operators = True
+
+    def __init__(
+        self,
+        config: Config[Any, Any],
+        build: Callable[[], nn.Module],
+        blocks: Callable[[nn.Module], list[nn.Module]],
+        tokenizer: Tokenizer,
+        is_overridden: bool,
+    ) -> None:
+        super().__init__(config, build, blocks)
+        self._tokenizer, self._is_overridden = tokenizer, is_overridden
+        self.model_config = families.transformers_config(config.model, tokenizer, config.data.seq_len)
+        self._generation = families.generation_config(config.model)
+        # Set while `start` runs the user's `build_model`.
+        self._deferred: DeferredInit | None = None
+
+    def build_stock(self) -> nn.Module:
+        """The model that the config describes, for the task's `build_model`."""
+        if torch.get_default_device().type == "meta":
+            return self._stock_meta_model()
+        model, initial = self._start_stock()
+        if self._deferred is not None:
+            self._deferred.defer(model, initial)
+        else:
+            for name, parameter in model.named_parameters():
+                give_values(parameter, initial[name])
+        return model
+
+    def start(self, needs_pretrained: bool = True) -> tuple[nn.Module, Mapping[str, Tensor]]:
+        if not self._is_overridden:
+            return self._start_stock()
+        self._deferred = deferred = DeferredInit()
+        try:
+            with deferred:
+                model = self._build()
+        finally:
+            self._deferred = None
+        return model, deferred.first_weights(model)
+
+    def _build_unloaded(self) -> nn.Module:
+        # A `build_model` that needs real values still does not need those of the stock model.
+        is_on_meta = torch.get_default_device().type == "meta"
+        return self._build() if is_on_meta else self.start()[0]
+
+    def restore(self, weights: Mapping[str, Tensor]) -> nn.Module:
+        model = self.start()[0].float()
+        for name, parameter in model.named_parameters():
+            give_values(parameter, weights[name].float())
+        for name, buffer in model.named_buffers():
+            buffer.copy_(weights.get(name, buffer))
+        return model.eval()
+
+    def _start_stock(self) -> tuple[nn.Module, Mapping[str, Tensor]]:
+        options, seed, model = self.config.model, self.config.run.seed, self._without_weights(self.model_config)
+        if families.is_registered_by_user(model):
+            return model, initialization.weights_by_construction(
+                lambda: self._construct(self.model_config), model, options, seed
+            )
+        return model, initialization.initial_weights(self._without_weights(self.model_config), options, seed)
+
+    def _construct(self, model_config: Any) -> Any:
+        config = copy.deepcopy(model_config)
+        return AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
+
+    def _without_weights(self, model_config: Any) -> Any:
+        with meta_init(), no_init_weights():
+            model = self._construct(model_config)
+        model.tie_weights()
+        if self._generation:
+            model.generation_config = copy.deepcopy(self._generation)
+        return model
+
+    def _stock_meta_model(self) -> Any:
+        try:
+            with torch.device("meta"):
+                model = self._without_weights(self.model_config)
+            families.check_rotary_width(model, layer_configs(self.model_config)[0])
+        except (ValueError, TypeError, KeyError, RuntimeError, AssertionError) as error:
+            raise InputError(f"model.config does not build a {self.config.model.family}: {error!r}") from None
+        initialization.check_output_layers(model, self.config.model)
+        return model
+
+    @property
+    def _is_from_transformers(self) -> bool:
+        return isinstance(self.meta_model, PreTrainedModel)
+
+    @cached_property
+    def _changed_modules(self) -> list[str]:
+        """Those that transformers would not rebuild from the model's config."""
+        if not self._is_overridden:
+            return []
+        with torch.random.fork_rng(devices=[]):
+            model: Any = self.start()[0]
+        if not isinstance(model, PreTrainedModel) or not families.is_causal_lm(type(model.config)):
+            return [name for name, _ in model.named_modules()]
+        return changed_modules(model, self._without_weights(model.config))
+
+    def added_tensors(self) -> set[str]:
+        if not self._is_overridden:
+            return set()
+        own, stock = self.meta_model.state_dict().keys(), self._stock_meta_model().state_dict().keys()
+        # Where stock weights have lost their names, a new name may be one of them.
+        return set(own - stock) if stock <= own else set()
+
+    def check_model(self) -> None:
+        table = self.meta_model.get_input_embeddings() if self._is_overridden and self._is_from_transformers else None
+        if isinstance(table, nn.Embedding) and table.num_embeddings < self._tokenizer.size:
+            raise InputError(
+                f"The model of task={self.config.task} has {table.num_embeddings:,} embeddings, and "
+                f"data.tokenizer={self.config.data.tokenizer} has {self._tokenizer.size:,} tokens."
+            )
+        check_causal(self.meta_model, self.restore, self.config.data.seq_len, self._tokenizer.size)
+
+    def check_tensor_parallel(self) -> None:
+        degree = self.config.engine.tensor_parallel
+        if degree == 1:
+            return
+        if changed := self._changed_layer():
+            raise InputError(
+                f"engine.tensor_parallel={degree} has a plan for transformers' own layers only, and task="
+                f"{self.config.task} has changed {changed}. Set engine.tensor_parallel=1."
+            )
+        parallel_plans.check_degree(self.meta_model.config, degree)
+
+    def tensor_parallel_degrees(self) -> list[int]:
+        return [1] if self._changed_layer() else parallel_plans.degrees(self.meta_model.config)
+
+    def _changed_layer(self) -> str | None:
+        if not self._is_from_transformers or families.is_registered_by_user(self.meta_model.base_model):
+            return "the model"
+        layers = f"{self.meta_model.base_model_prefix}.layers"
+        return next((name for name in self._changed_modules if name.startswith(layers)), None)
+
+    def tensor_parallel_plan(self, model: nn.Module) -> dict[str, Any]:
+        return parallel_plans.tensor_parallel_plan(model)
+
+    def architecture(self) -> dict[str, Any]:
+        if not self._is_from_transformers:
+            return {}
+        config = self.meta_model.config if self._is_overridden else self.model_config
+        first = layer_configs(config)[0]
+        fields = {f"model.config.{name}": getattr(first, name, None) for name in _ARCHITECTURE}
+        return {"model.family": self.config.model.family} | fields
+
+    def sample_cost(self) -> SampleCost:
+        tokens = self.config.data.seq_len
+        return sample_cost(self.meta_model, tokens) if self._is_from_transformers else SampleCost(tokens)
+
+    def _output_layers(self, model: Any) -> list[nn.Module]:
+        head = model.get_output_embeddings() if isinstance(model, PreTrainedModel) else None
+        return [] if head is None else [head]
+
+    def apply_kernels(self, model: nn.Module, kernels: Kernels, undo: ExitStack) -> list[str]:
+        return apply_kernels(model, kernels, undo) if isinstance(model, PreTrainedModel) else []
+
+    def checkpoint_activations(self, model: Any) -> None:
+        if not getattr(model, "supports_gradient_checkpointing", False):
+            family = model.config.model_type if isinstance(model, PreTrainedModel) else type(model).__name__
+            raise InputError(f"engine.activation_checkpointing is not supported by {family}.")
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+
+    def compile(self, model: Any, backend: str) -> None:
+        (model.base_model if isinstance(model, PreTrainedModel) else model).compile(backend=backend)
+        if (head := loss_head_of(model)) and head.row_loss is chunked_loss.plain_row_loss:
+            head.row_loss = torch.compile(chunked_loss.fusable_row_loss, backend=backend, dynamic=False)
+
+    @property
+    def mlflow_loader(self) -> str | None:
+        return None if self._changed_modules else "raynpu.tasks.lm.generation"
+
+    def export(self, weights: Mapping[str, Tensor], folder: Path) -> None:
+        if self._is_from_transformers:
+            export.save(self.meta_model, weights, folder, is_changed=bool(self._changed_modules))
+        else:
+            super().export(weights, folder)
+        self._tokenizer.save(str(folder))
+        warn = logging.getLogger("raynpu").warning
+        if self._changed_modules and self._is_from_transformers:
+            warn(
+                "task=%s has changed %s, which transformers cannot rebuild, so AutoModel refuses the export. "
+                "Open it with raynpu and that task, or load its weights into the model that `build_model` gives.",
+                self.config.task,
+                self._changed_modules[0] or "the model's class",
+            )
+        elif difference := self._tokenizer.difference_in(str(folder)):
+            warn("Warning about the exported model: %s", difference)
+
+    def pretrained_weights(self, source: str) -> Mapping[str, Tensor]:
+        if not self._is_from_transformers:
+            return super().pretrained_weights(source)
+        if export.is_of_changed_model(source):
+            return pretrained.weights_as_named(source, self.meta_model, self.added_tensors())
+        # The stock model's weights fit a model that only adds to it.
+        return pretrained.weights(source, self._stock_meta_model() if self.added_tensors() else self.meta_model)

@@ -1,0 +1,72 @@
+"""Where the user's `build_model` has changed a model, so that nothing that assumes the stock code is applied there."""
+
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import nn
+
+# These differ between two builds of one model.
+_INCIDENTAL = ("training", "name_or_path")
+
+
+def runs_code_of(module: nn.Module, package: str | tuple[str, ...]) -> bool:
+    """Whether the module's `forward` is the one that `package` has written."""
+    return "forward" not in vars(module) and type(module).forward.__module__.startswith(package)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return any((module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks))
+
+
+def changed_modules(model: nn.Module, stock: nn.Module) -> list[str]:
+    """The modules that would compute something else than `stock`'s, given the same weights. The root is ""."""
+    own, theirs = (dict(root.named_modules(remove_duplicate=False)) for root in (model, stock))
+    own_ties, their_ties = _first_names(model), _first_names(stock)
+    tied_otherwise = {name.rpartition(".")[0] for name, first in own_ties.items() if their_ties.get(name) != first}
+    return [
+        name
+        for name in own | theirs
+        if name not in own or name not in theirs or name in tied_otherwise or _differs(own[name], theirs[name])
+    ]
+
+
+def _first_names(model: nn.Module) -> dict[str, str]:
+    """For each name of a parameter, the first name of that parameter."""
+    first = {parameter: name for name, parameter in model.named_parameters()}
+    return {name: first[parameter] for name, parameter in model.named_parameters(remove_duplicate=False)}
+
+
+def _differs(module: nn.Module, stock: nn.Module) -> bool:
+    return (
+        type(module) is not type(stock)
+        or (has_hooks(module) and not has_hooks(stock))
+        or any(callable(value) and name not in vars(stock) for name, value in vars(module).items())
+        or any(_settings(module).get(name) != value for name, value in _settings(stock).items())
+        or _shapes(module) != _shapes(stock)
+        or any(not _is_same_buffer(module, stock, name) for name in stock._non_persistent_buffers_set)
+    )
+
+
+def _settings(module: nn.Module) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    for name, value in vars(module).items():
+        function = getattr(value, "__func__", value)
+        if name.startswith("_") or name in _INCIDENTAL:
+            continue
+        if isinstance(value, bool | int | float | str | tuple | None):
+            settings[name] = value
+        elif isinstance(function, FunctionType):
+            settings[name] = function.__code__
+    return settings
+
+
+def _shapes(module: nn.Module) -> dict[str, torch.Size]:
+    tensors = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
+    return {name: tensor.shape for name, tensor in tensors}
+
+
+def _is_same_buffer(module: nn.Module, stock: nn.Module, name: str) -> bool:
+    """A buffer that is not saved, such as a table of rotary frequencies, is computed anew by whoever loads the model."""
+    own, theirs = getattr(module, name, None), getattr(stock, name)
+    return own is theirs or (own is not None and theirs is not None and torch.equal(own, theirs))

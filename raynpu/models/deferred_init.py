@@ -1,0 +1,60 @@
+"""Keeps a model's parameters on the meta device while the user's code changes that model.
+
+A parameter gets its first values at the moment that the code reads or writes them. So `nn.init.zeros_`, `deepcopy` and
+`load_state_dict` do what they do on any model, and the parameters that nothing touches take no memory.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+from raynpu.distributed.meta_init import LazyWeights, give_values
+
+_NEEDS_NO_VALUES = {
+    *("shape", "size", "ndim", "dim", "numel", "nelement", "__len__", "dtype", "is_floating_point", "layout"),
+    *("requires_grad", "requires_grad_", "grad", "grad_fn", "is_leaf", "__hash__"),
+}
+
+
+class DeferredInit(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        # By each parameter's id: the parameter, and the weights and the name under which its values are found.
+        self._deferred: dict[int, tuple[Tensor, Mapping[str, Tensor], str]] = {}
+
+    def defer(self, model: nn.Module, initial: Mapping[str, Tensor]) -> None:
+        self._deferred |= {id(parameter): (parameter, initial, name) for name, parameter in model.named_parameters()}
+
+    def first_weights(self, model: nn.Module) -> LazyWeights:
+        """By the names that the parameters have in the changed model."""
+        sources = {
+            name: self._deferred[id(parameter)][1:]
+            if id(parameter) in self._deferred
+            else ({name: parameter.data}, name)
+            for name, parameter in model.named_parameters()
+        }
+        return LazyWeights(sources, lambda name: sources[name][0][sources[name][1]])
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        touched = [leaf for leaf in tree_leaves((args, kwargs)) if id(leaf) in self._deferred]
+        name = _name_of(function) if touched else None
+        if name == "device":
+            return torch.device("cpu")
+        if name not in _NEEDS_NO_VALUES:
+            for key in dict.fromkeys(map(id, touched)):
+                parameter, initial, stock_name = self._deferred.pop(key)
+                give_values(parameter, initial[stock_name])
+        return function(*args, **kwargs)
+
+
+def _name_of(function: Any) -> str:
+    """A tensor's property arrives as the `__get__` or `__set__` of its descriptor."""
+    name = getattr(function, "__name__", "")
+    return str(getattr(function.__self__, "__name__", "")) if name in ("__get__", "__set__") else name

@@ -1,0 +1,66 @@
+"""Gives a model's 3x3 convolutions the faster forms that its device has."""
+
+from functools import partial
+from typing import Any
+
+from segmentation_models_pytorch.decoders.unet.decoder import UnetDecoderBlock
+from torch import Tensor, nn
+
+from raynpu.kernels import plain
+from raynpu.kernels.interface import Kernels
+from raynpu.models.changes import has_hooks, runs_code_of
+
+_PLAIN = {"kernel_size": (3, 3), "stride": (1, 1), "padding": (1, 1), "dilation": (1, 1), "groups": 1}
+
+
+def apply_kernels(model: nn.Module, kernels: Kernels) -> None:
+    blocks = [module for module in model.modules() if kernels.upsampled_conv3x3 and _upsamples_then_convolves(module)]
+    convolutions = [module for module in model.modules() if kernels.conv3x3 and _is_plain_convolution(module)]
+    for block in blocks:
+        block.forward = partial(_decode, block)
+        convolutions.append(block.get_submodule("conv1.0"))
+    for convolution in convolutions:
+        convolution.forward = partial(_convolve, kernels, convolution)
+
+
+def _is_plain_convolution(module: nn.Module) -> bool:
+    if type(module) is not nn.Conv2d or not runs_code_of(module, "torch."):
+        return False
+    return module.padding_mode == "zeros" and all(getattr(module, name) == value for name, value in _PLAIN.items())
+
+
+def _upsamples_then_convolves(block: Any) -> bool:
+    if type(block) is not UnetDecoderBlock or block.interpolation_mode != "nearest":
+        return False
+    # `_decode` does not call these, or calls them with other arguments.
+    bypassed = [block.conv1, *block.attention1.modules(), *block.attention2.modules()]
+    return (
+        all(
+            runs_code_of(module, "segmentation_models_pytorch.")
+            for module in (block, block.attention1, block.attention2)
+        )
+        and runs_code_of(block.conv1, "torch.nn.modules.container")
+        and all(type(module.attention) is nn.Identity for module in (block.attention1, block.attention2))
+        and len(block.conv1) == 3
+        and _is_plain_convolution(block.conv1[0])
+        and not any(map(has_hooks, [*bypassed, block.conv1[0]]))
+    )
+
+
+def _decode(block: Any, coarse: Tensor, height: int, width: int, skip_connection: Tensor | None = None) -> Tensor:
+    channels, rows, columns = coarse.shape[1:]
+    # On a small map with many channels, widening the kernel costs more than it saves.
+    if (height, width) != (2 * rows, 2 * columns) or height * width < channels:
+        return UnetDecoderBlock.forward(block, coarse, height, width, skip_connection)
+    convolution, norm, activation = block.conv1
+    return block.conv2(activation(norm(convolution(skip_connection, coarse))))
+
+
+def _convolve(kernels: Any, convolution: Any, fine: Tensor | None, coarse: Tensor | None = None) -> Tensor:
+    """The convolution of `coarse`, upsampled, beside `fine`. Sharded weights are whole only within this call."""
+    weight, bias, conv3x3 = convolution.weight, convolution.bias, kernels.conv3x3 or plain.conv3x3
+    if coarse is None:
+        assert fine is not None
+        return conv3x3(fine, weight, bias)
+    result = kernels.upsampled_conv3x3(coarse, weight[:, : coarse.shape[1]], bias)
+    return result if fine is None else result + conv3x3(fine, weight[:, coarse.shape[1] :], None)

@@ -1,0 +1,171 @@
+"""How a model is built without values, filled, costed, cut and exported. This default takes any module."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from raynpu.config.schema import Config
+from raynpu.data.batch_layout import BatchLayout
+from raynpu.distributed.meta_init import drop_values, give_values
+from raynpu.errors import InputError, RaynpuError
+from raynpu.kernels.interface import Kernels
+from raynpu.optim.base import Role
+
+
+@dataclass(frozen=True)
+class SampleCost:
+    """What training on one sample takes, as far as it is known."""
+
+    tokens: int | None = None
+    flops: float | None = None
+    layers: int = 0
+    # Values in a layer's input, those that it keeps for the backward pass, and the part of these that is divided
+    # under tensor parallelism.
+    layer_input: int = 0
+    layer_kept: int = 0
+    layer_divided: int = 0
+    # Values in the logits, which exist whole without `engine.fused_ops`.
+    logits: int = 0
+
+    def activations(self, recomputed: bool, tensor_parallel: int) -> float:
+        layer = self.layer_kept - self.layer_divided * (1 - 1 / tensor_parallel)
+        return self.layers * self.layer_input + layer if recomputed else self.layers * layer
+
+
+class ModelSpec:
+    # Whether batches have their channels last, so that convolutions are faster with their weights laid out so too.
+    channels_last = False
+    # Whether `apply_kernels` has a use for a device's fused operators, which take a while to check.
+    uses_fused_operators = False
+
+    def __init__(
+        self, config: Config[Any, Any], build: Callable[[], nn.Module], blocks: Callable[[nn.Module], list[nn.Module]]
+    ) -> None:
+        """`build` and `blocks` are the task's `build_model` and `blocks`."""
+        self.config, self._build, self.blocks = config, build, blocks
+
+    # Building
+
+    @cached_property
+    def meta_model(self) -> Any:
+        """The model without its values, to count and compare shapes."""
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*copying from a non-meta parameter")
+            try:
+                with torch.device("meta"):
+                    return self._build_unloaded()
+            except RaynpuError:
+                raise
+            except Exception:
+                # It needs real values, as `from_pretrained` does. A mistake in it is raised again below.
+                pass
+        return drop_values(self._build_unloaded())
+
+    def start(self, needs_pretrained: bool = True) -> tuple[nn.Module, Mapping[str, Tensor]]:
+        """A new model and its first weights. Its parameters may be on the meta device, to be filled once sharded.
+
+        Where other weights will replace those, no pretrained ones need be fetched.
+        """
+        model = self._build() if needs_pretrained else self._build_unloaded()
+        return model, {name: parameter.detach() for name, parameter in model.named_parameters()}
+
+    def restore(self, weights: Mapping[str, Tensor]) -> nn.Module:
+        """The trained model on the CPU, ready to be used."""
+        model = self._build_unloaded()
+        model.load_state_dict(weights, strict=False)
+        return model.eval()
+
+    def trial_model(self) -> nn.Module:
+        """A whole model on the CPU, with first weights, for the driver to try the task on."""
+        model, initial = self.start(needs_pretrained=False)
+        for name, parameter in model.named_parameters():
+            if parameter.is_meta:
+                give_values(parameter, initial[name])
+        return model.eval()
+
+    def _build_unloaded(self) -> nn.Module:
+        """For a caller that has no use for pretrained weights."""
+        return self._build()
+
+    def added_tensors(self) -> set[str]:
+        """Those that the user's `build_model` adds to the stock model, and that `train.init_from` may lack."""
+        return set()
+
+    # Checking, in the driver
+
+    def check_model(self) -> None:
+        """Refuses a model that would give a wrong result."""
+
+    def check_batches(self, layout: BatchLayout) -> None:
+        """Refuses micro-batches that the model cannot train on."""
+
+    def check_tensor_parallel(self) -> None:
+        if self.config.engine.tensor_parallel > 1:
+            raise InputError(f"engine.tensor_parallel must be 1: task={self.config.task} has no plan for it.")
+
+    def architecture(self) -> dict[str, Any]:
+        """Settings that change what the weights mean without changing their shapes."""
+        return {}
+
+    def sample_cost(self) -> SampleCost:
+        return SampleCost()
+
+    # Optimizing
+
+    def roles(self, model: nn.Module) -> dict[str, Role]:
+        tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
+        ends = {parameter for module in [*tables, *self._output_layers(model)] for parameter in module.parameters()}
+        return {
+            # Three axes are a stack of experts, which is no single matrix.
+            name: Role(self._rate_factor(name), parameter.ndim in (2, 4) and parameter not in ends)
+            for name, parameter in model.named_parameters()
+        }
+
+    def _output_layers(self, model: nn.Module) -> list[nn.Module]:
+        return []
+
+    def _rate_factor(self, parameter_name: str) -> float:
+        return 1.0
+
+    # Transforming, for `parallel.apply`
+
+    def apply_kernels(self, model: nn.Module, kernels: Kernels, undo: ExitStack) -> list[str]:
+        """Swaps in faster code that gives the same results. Returns the names of the fused operators to report."""
+        return []
+
+    def tensor_parallel_degrees(self) -> list[int]:
+        return [1]
+
+    def tensor_parallel_plan(self, model: nn.Module) -> dict[str, Any]:
+        """torch's style for each module that is divided."""
+        return {}
+
+    def checkpoint_activations(self, model: nn.Module) -> None:
+        raise InputError(f"engine.activation_checkpointing is not supported by task={self.config.task}.")
+
+    def compile(self, model: nn.Module, backend: str) -> None:
+        model.compile(backend=backend)
+
+    # Exporting
+
+    @property
+    def mlflow_loader(self) -> str | None:
+        """The module whose `_load_pyfunc` serves an exported folder through `mlflow.pyfunc`."""
+        return None
+
+    def export(self, weights: Mapping[str, Tensor], folder: Path) -> None:
+        """Writes the model in the form that its own library loads."""
+        safetensors.torch.save_model(self.restore(weights), str(folder / "model.safetensors"))
+
+    def pretrained_weights(self, source: str) -> Mapping[str, Tensor]:
+        return safetensors.torch.load_file(Path(source, "model.safetensors"))

@@ -1,0 +1,183 @@
+"""Calls the callbacks on one rank, and makes what any rank's callback asks for hold on all of them."""
+
+from __future__ import annotations
+
+import json
+import re
+import tempfile
+import traceback
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from raynpu.callbacks.base import Callback
+from raynpu.callbacks.loading import callback_class
+from raynpu.data.order import derive_seed
+from raynpu.data.seeding import seed_globals
+from raynpu.engines.base import Engine
+from raynpu.errors import InputError, RunFailed
+from raynpu.storage import Location
+from raynpu.tasks.base import Task
+from raynpu.training.channel import DriverChannel
+from raynpu.training.evaluation import in_eval_mode, publish
+from raynpu.training.failures import is_fault_of_the_cluster
+
+# It travels with every snapshot.
+MOST_STATE_BYTES = 1 << 20
+# The keys that a line of metrics.jsonl has beside its metrics.
+_RESERVED = ("step", "time", "event")
+
+
+@dataclass
+class Requests:
+    save: bool = False
+    stop: bool = False
+    # Whether `requires_grad` has changed on some parameter.
+    changes_trainable: bool = False
+
+
+class RunView:
+    """The `Run` that callbacks get."""
+
+    def __init__(
+        self, task: Task, engine: Engine, channel: DriverChannel, folder: Location, report: Callable[[Any], None]
+    ) -> None:
+        self._engine, self._channel, self._folder, self._report = engine, channel, folder, report
+        self.task, self.model, self.rank = task, engine.model, engine.world.rank
+        self.step = 0
+        self.metrics: dict[str, float] = {}
+        self.requests = Requests()
+
+    def log(self, metrics: Mapping[str, Any]) -> None:
+        for name in metrics:
+            if not isinstance(name, str) or not name or name in _RESERVED:
+                raise ValueError(f"run.log takes names other than {', '.join(_RESERVED)}; it was given {name!r}")
+        self._report({name: int(v) if isinstance(v, Integral) else _as_float(v) for name, v in metrics.items()})
+
+    def log_text(self, name: str, text: str) -> None:
+        if not re.fullmatch(r"\w[\w-]{0,99}", name):
+            raise ValueError(f"run.log_text takes a name of letters, digits, _ and -; it was given {name!r}")
+        if self.rank == 0:
+            with tempfile.TemporaryDirectory(prefix="raynpu-") as folder:
+                Path(folder, "text.txt").write_text(text, encoding="utf-8", errors="backslashreplace")
+                publish(self._channel, Path(folder), self._folder, f"{name}/step-{self.step:08d}")
+
+    def infer(self, function: Callable[[nn.Module], Any]) -> Any:
+        with in_eval_mode(self.model):
+            return self._engine.infer(function)
+
+    def save(self) -> None:
+        self.requests.save = True
+
+    def stop(self) -> None:
+        self.requests.stop = True
+
+
+class CallbackRunner:
+    def __init__(self, view: RunView, engine: Engine, channel: DriverChannel, states: dict[str, str]) -> None:
+        """`states` is what the checkpoint holds, where the run resumes from one."""
+        self._view, self._engine, self._channel = view, engine, channel
+        self._parameters = dict(engine.model.named_parameters())
+        self._callbacks: dict[str, Callback] = {}
+        seen: Counter[str] = Counter()
+        for entry in view.task.config.callbacks:
+            cls = callback_class(entry)
+            # By the class's own name, so that its state is found when it has moved from a cell to a module.
+            seen[cls.__name__] += 1
+            key = cls.__name__ if seen[cls.__name__] == 1 else f"{cls.__name__} {seen[cls.__name__]}"
+            with _ending_the_run(f"{key}.__init__"):
+                self._callbacks[key] = callback = cls(**entry.arguments)
+            if key in states:
+                with _ending_the_run(f"{key}.load_state_dict"):
+                    callback.load_state_dict(json.loads(states[key]))
+
+    def call(self, hook: str, step: int, metrics: dict[str, float]) -> Requests:
+        """Every rank calls this at the same points, and gets the same answer."""
+        view, world = self._view, self._engine.world
+        listening = {key: callback for key, callback in self._callbacks.items() if _has_hook(callback, hook)}
+        if not listening:
+            return Requests()
+        self._channel.mark(f"callbacks' {hook}", slow=True)
+        view.step, view.metrics, view.requests = step, dict(metrics), Requests()
+        # The same on every rank and after a resume, so that a random choice is too.
+        seed = derive_seed(hook, view.task.config.run.seed, step)
+        seed_globals(seed)
+        world.accelerator.seed(seed)
+        versions = self._versions()
+        for key, callback in listening.items():
+            with _ending_the_run(f"{key}.{hook} at step {step}"):
+                getattr(callback, hook)(view)
+        self._check_model(hook, versions)
+        own = [view.requests.save, view.requests.stop, self.trainable() != self._engine.trainable_since.keys()]
+        return Requests(*map(bool, world.start_sum(torch.tensor(own, dtype=torch.int64)).result()))
+
+    def trainable(self) -> set[str]:
+        return {name for name, parameter in self._parameters.items() if parameter.requires_grad}
+
+    def agreed_trainable(self) -> set[str]:
+        trainable, world = self.trainable(), self._engine.world
+        flags = torch.tensor([name in trainable for name in self._parameters])
+        for name, ranks in zip(self._parameters, world.sum_on_host(flags).tolist(), strict=True):
+            if 0 < ranks < world.size:
+                raise RunFailed(f"A callback set requires_grad of {name} on some ranks only. Set it on all of them.")
+        if not trainable:
+            raise RunFailed("A callback has frozen every parameter, so there is nothing left to train.")
+        return trainable
+
+    def states(self) -> dict[str, str]:
+        states = {}
+        for key, callback in self._callbacks.items():
+            with _ending_the_run(f"{key}.state_dict"):
+                states[key] = json.dumps(callback.state_dict())
+            if len(states[key]) > MOST_STATE_BYTES:
+                raise RunFailed(f"{key}.state_dict is {len(states[key]):,} bytes; the limit is {MOST_STATE_BYTES:,}.")
+        return states
+
+    def _versions(self) -> list[int]:
+        return [] if self._engine.trains_in_place else [parameter._version for parameter in self._parameters.values()]
+
+    def _check_model(self, hook: str, versions: list[int]) -> None:
+        """Refuses the changes that the engine would drop."""
+        now = dict(self._engine.model.named_parameters())
+        for name in now | self._parameters:
+            if now.get(name) is not self._parameters.get(name):
+                raise RunFailed(f"A callback's {hook} added, removed or replaced {name}. Do that in `build_model`.")
+        if versions != self._versions():
+            raise RunFailed(
+                f"A callback's {hook} changed weights, and under ZeRO those are a copy that the next update "
+                "overwrites. Set engine.name=ddp or fsdp."
+            )
+
+
+def _has_hook(callback: Callback, hook: str) -> bool:
+    return getattr(getattr(callback, hook), "__func__", None) is not getattr(Callback, hook)
+
+
+def _as_float(value: Any) -> float:
+    if isinstance(value, torch.Tensor):
+        # Under FSDP, a reduction of sharded weights is partial until it is asked for in full.
+        tensor: Any = value.detach()
+        return float(tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor)
+    return float(value)
+
+
+@contextmanager
+def _ending_the_run(where: str) -> Iterator[None]:
+    """A restart would meet the same mistake again, so this error is one that is not retried."""
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        if isinstance(error, InputError) or is_fault_of_the_cluster(error):
+            raise
+        frames = "".join(traceback.format_tb(error.__traceback__)[2:][-15:])
+        raise RunFailed(
+            f"The callback {where} raised {type(error).__name__}: {str(error)[:4000]}\n"
+            f"Traceback (most recent call last):\n{frames}"
+        ) from None

@@ -1,0 +1,104 @@
+"""Finds the state that a rank resumes from, and loads it. Every rank makes the same choice."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import closing
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from raynpu.checkpoint.manifest import DamagedCheckpoint, Manifest, parse_manifest, read_manifest
+from raynpu.checkpoint.shards import ShardFolder, fill, fill_with_weights, verify_shards
+from raynpu.checkpoint.store import checkpoint_folder
+from raynpu.distributed.world import World
+from raynpu.engines.base import Engine, EvalEngine
+from raynpu.errors import InputError
+from raynpu.models.spec import ModelSpec
+from raynpu.snapshots.reader import SnapshotReader
+from raynpu.storage import Location
+from raynpu.training.ema import Ema
+from raynpu.training.job import TrainArguments
+from raynpu.training.messages import Damaged, Resumed, SnapshotUnusable
+from raynpu.training.worker import Worker
+
+
+@dataclass(frozen=True)
+class SavedState:
+    folder: ShardFolder
+    manifest: Manifest
+
+
+def find_saved_state(worker: Worker, run: Location, arguments: TrainArguments) -> SavedState | None:
+    """The snapshot in memory, or else the first of the checkpoints that passes its checksums."""
+    world, plan = worker.world, arguments.snapshots
+    worker.channel.mark("restore", slow=True)
+    if plan is not None and plan.resume is not None:
+        snapshot = worker.cleanup.enter_context(closing(SnapshotReader(plan.resume, plan.holders, world)))
+        if snapshot.verify():
+            return SavedState(snapshot, snapshot.manifest)
+        if world.rank == 0:
+            worker.channel.send(SnapshotUnusable(step=snapshot.manifest.step))
+    for step in arguments.checkpoints:
+        folder = checkpoint_folder(run, step)
+        run.guard()
+        manifest = parse_manifest(folder)
+        if (damage := _damage(folder, manifest, world)) is None:
+            return SavedState(folder, manifest)
+        if world.rank == 0:
+            worker.channel.send(Damaged(step=step, reason=damage))
+    return None
+
+
+def restore(worker: Worker, engine: Engine, ema: Ema, saved: SavedState) -> None:
+    folder, manifest, progress = saved.folder, saved.manifest, saved.manifest.progress
+    fill(engine.weights(), folder, manifest)
+    engine.optimizer.restore_state(progress.updates, progress.optimizer_state)
+    # A parameter that begins to train at this step has had no update, and so has no state to load.
+    new = {name for name, since in engine.trainable_since.items() if since == progress.updates}
+    fill([shard for shard in engine.optimizer_shards() if shard.name.split("/", 2)[2] not in new], folder, manifest)
+    engine.refresh()
+    ema.restart()
+    fill([shard for shard in ema.shards if shard.name in manifest.tensors], folder, manifest)
+    from_memory = isinstance(folder, SnapshotReader)
+    if isinstance(folder, SnapshotReader):
+        folder.close()
+    if engine.world.rank == 0:
+        worker.channel.send(
+            Resumed(step=manifest.step, layout=manifest.layout, config=manifest.config, from_memory=from_memory)
+        )
+
+
+def load_weights(
+    engine: EvalEngine,
+    spec: ModelSpec,
+    initial: Mapping[str, Tensor],
+    checkpoint: str | None = None,
+    pretrained: str | None = None,
+) -> None:
+    """From a SOURCE, where there is one. What that lacks, the driver has allowed to keep its `initial` values."""
+    shards, given = engine.weights(), spec.pretrained_weights(pretrained) if pretrained else {}
+    if checkpoint:
+        folder = Location.parse(checkpoint)
+        manifest = read_manifest(folder)
+        if damage := _damage(folder, manifest, engine.world):
+            raise InputError(f"{damage}.")
+        fill_with_weights([shard for shard in shards if shard.name in manifest.tensors], folder, manifest)
+        shards = [shard for shard in shards if shard.name not in manifest.tensors]
+    for shard in shards:
+        name = shard.name.removeprefix("model/")
+        if (whole := (given if name in given else initial).get(name)) is not None:
+            if tuple(whole.shape) != shard.shape:
+                raise InputError(f"{pretrained} does not fit this model: {name} is {list(whole.shape)} there.")
+            shard.copy_whole(whole)
+    engine.refresh()
+
+
+def _damage(folder: Location, manifest: Manifest, world: World) -> str | None:
+    """The ranks share out the checksums, and all get the same answer."""
+    try:
+        verify_shards(folder, manifest.files[world.rank :: world.size])
+        damage = None
+    except DamagedCheckpoint as error:
+        damage = str(error)
+    return next(filter(None, world.gather(damage)), None)
