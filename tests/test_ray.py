@@ -136,7 +136,7 @@ with pytest.raises(raynpu.InputError, match="^Cannot read .*absent.txt"):
         assert done.returncode == 2 and "needs 8 NPU, and the cluster has 0" in done.stderr
         assert not list(tmp_path.iterdir())
 
-    def test_doctor_passes_on_a_sound_cluster(self, cluster):
+    def test_doctor_passes_on_a_healthy_cluster(self, cluster):
         report = json.loads(run_raynpu("doctor", "--json", env=cluster.env).stdout)
         assert report["passed"] and [check["name"] for check in report["checks"]] == [
             "software",

@@ -1,4 +1,4 @@
-"""A node, and what it answered when all were asked."""
+"""A node, and the result of a function that was run on it."""
 
 from dataclasses import dataclass
 from typing import Generic, TypeVar

@@ -1,4 +1,4 @@
-"""One start of the ranks, followed until all have ended, and the cause if they ended badly."""
+"""One start of the ranks, monitored until all have exited, and the cause if they failed."""
 
 from __future__ import annotations
 
@@ -48,13 +48,13 @@ class Attempt:
 
     @property
     def failure(self) -> Failure | None:
-        """Proof against devices, or else the first failure that is not merely a broken connection to another rank."""
+        """A failed device check, or else the first failure that is not merely a broken connection to another rank."""
         if len(self.outcomes) == len(self.ranks) or not self._failures:
             return None
-        proofs = [failure for failure in self._failures if failure.cause == "device"]
-        first = min(proofs or self._failures, key=lambda failure: failure.cause == "peer")
-        suspects = first.suspects.union(*(proof.suspects for proof in proofs))
-        if not self._is_local_fault(list({proof.rank.rank for proof in proofs if proof.rank})):
+        device_failures = [failure for failure in self._failures if failure.cause == "device"]
+        first = min(device_failures or self._failures, key=lambda failure: failure.cause == "peer")
+        suspects = first.suspects.union(*(failure.suspects for failure in device_failures))
+        if not self._is_local_fault(list({failure.rank.rank for failure in device_failures if failure.rank})):
             first = replace(first, cause="error")
         if first.rank is None:
             return replace(first, suspects=suspects)
@@ -68,28 +68,28 @@ class Attempt:
 
     def run(self, on_message: OnMessage, should_stop: Callable[[], bool]) -> None:
         self._launcher.start(self._id, self._job, self.ranks)
-        ticked = compared = time.monotonic()
+        last_tick = last_straggler_check = time.monotonic()
         while len(self._exited) < len(self.ranks):
             for attempt, rank, message in self._launcher.poll(0.2):
                 if attempt == self._id:
                     self._handle(self.ranks[rank], message, on_message)
             now, change = time.monotonic(), self._launcher.change
-            self._note_losses()
+            self._handle_lost_nodes()
             if self._checks_deadline and (now > self._checks_deadline or self._all_have_checked()):
                 self._kill()
             if should_stop() or change:
                 self._stop(now)
             if self._kill_deadline is not None:
                 if now > self._kill_deadline and len(self._exited) < len(self.ranks):
-                    self._give_up()
+                    self._on_kill_timeout()
                     return
-            elif hang := self._watchdog.tick(now - ticked):
+            elif hang := self._watchdog.tick(now - last_tick):
                 self._on_hang(hang, on_message)
-            elif now - compared > 0.5:
-                compared = now
+            elif now - last_straggler_check > 0.5:
+                last_straggler_check = now
                 for rank, slowest in self._stragglers.check(self._watchdog.beats):
                     on_message(self.ranks[rank], slowest)
-            ticked = now
+            last_tick = now
 
     def abandon(self) -> None:
         """End the ranks without a save."""
@@ -98,36 +98,41 @@ class Attempt:
     def _handle(self, info: RankInfo, message: Message, on_message: OnMessage) -> None:
         match message:
             case messages.Beat():
-                self._watchdog.hear(info.rank, message)
+                self._watchdog.record_heartbeat(info.rank, message)
             case messages.Frozen():
                 self._watchdog.set_frozen(info.rank, message.frozen)
             case messages.Arrived():
                 self.arrivals[info.rank] = message
                 if len(self.arrivals) == len(self.ranks):
-                    self._introduce()
+                    self._send_rendezvous()
             case messages.Done():
                 self.outcomes[info.rank] = message.outcome
             case messages.Failed():
                 self._stacks[info.rank] = f"{message.detail}{message.text}"
-                blamed = message.suspects or [info.rank]
+                suspect_ranks = message.suspects or [info.rank]
                 facts = message.model_dump(exclude={"suspects"})
-                self._failures.append(Failure(rank=self.ranks[blamed[0]], suspects=self._places(blamed), **facts))
+                suspects = self._places(suspect_ranks)
+                self._failures.append(Failure(rank=self.ranks[suspect_ranks[0]], suspects=suspects, **facts))
                 if message.cause == "device" and not message.suspects:
-                    self._checks_deadline = self._checks_deadline or time.monotonic() + _OTHERS_CHECK_S
+                    if self._checks_deadline is None:
+                        self._checks_deadline = time.monotonic() + _OTHERS_CHECK_S
                 else:
                     self._kill()
             case messages.Exited():
                 self._on_exit(info, message)
             case _:
-                self._has_work_to_save |= isinstance(message, messages.Training)
-                # Not earlier, since their imports would hold up the first step.
+                if isinstance(message, messages.Training):
+                    self._has_work_to_save = True
+                # Standbys start after the first step, which their imports would slow down.
                 if self._needs_standby and isinstance(message, messages.Stepped):
                     self._needs_standby = False
                     self._launcher.send(messages.StandBy(), self._nodes)
                 on_message(info, message)
 
-    def _introduce(self) -> None:
-        first, path, table = self.arrivals[0], self._launcher.config.cluster.rank_table, None
+    def _send_rendezvous(self) -> None:
+        """Send every rank the address of rank 0's store, and the rank table if there is one."""
+        first, path = self.arrivals[0], self._launcher.config.cluster.rank_table
+        table = None
         if path and self.ranks[0].device == "npu":
             arrivals = [self.arrivals[info.rank] for info in self.ranks]
             slots = [(info.address, a.host_name, a.physical_id) for info, a in zip(self.ranks, arrivals, strict=True)]
@@ -138,8 +143,8 @@ class Attempt:
                 return
         assert first.port is not None
         address = self.ranks[0].address
-        meeting = messages.Meet(address=address, port=first.port, first_device=first.physical_id, rank_table=table)
-        self._launcher.send(meeting, self._nodes)
+        rendezvous = messages.Meet(address=address, port=first.port, first_device=first.physical_id, rank_table=table)
+        self._launcher.send(rendezvous, self._nodes)
 
     def _on_exit(self, info: RankInfo, exited: messages.Exited) -> None:
         self._exited.add(info.rank)
@@ -155,7 +160,7 @@ class Attempt:
             text, suspects = f"its process {how}.{hint}", self._places([info.rank])
             self._fail(Failure("killed", text, info, step, suspects=suspects, from_outside=by_signal))
 
-    def _note_losses(self) -> None:
+    def _handle_lost_nodes(self) -> None:
         change, step = self._launcher.change, self._watchdog.beats[0].step
         for node in self._nodes & self._launcher.lost_nodes.keys():
             self._nodes.remove(node)
@@ -175,8 +180,8 @@ class Attempt:
         text = f"no {sign} for {hang.seconds:.0f} s."
         if others:
             text += f" The same goes for ranks {', '.join(map(str, others[:16]))}{', ...' if len(others) > 16 else ''}."
-        is_proof = on_device and beat.phase == messages.OPENING and self._is_local_fault(hang.ranks)
-        cause: Cause = "device" if is_proof else "hang"
+        is_device_fault = on_device and beat.phase == messages.OPENING and self._is_local_fault(hang.ranks)
+        cause: Cause = "device" if is_device_fault else "hang"
         suspects = self._places(hang.ranks)
         failure = Failure(cause, text, info, beat.step, suspects=suspects, from_outside=hang.frozen, is_hang=True)
         if self._launcher.restarts or len(self.ranks) > 1:
@@ -202,17 +207,17 @@ class Attempt:
 
     def _kill(self) -> None:
         if self._kill_deadline is None:
-            # A process ends only once its device's driver has let it go.
+            # A killed process exits only once the device's driver has released it.
             self._kill_deadline = time.monotonic() + self._recovery.device_timeout_s
             self._launcher.send(messages.Kill(), self._nodes)
 
-    def _give_up(self) -> None:
+    def _on_kill_timeout(self) -> None:
         left = [info for info in self.ranks if info.rank not in self._exited]
         answered = {info.node for info in self.ranks if info.rank in self._exited}
         suspects = frozenset(info.place if info.node in answered else Place(info.node) for info in left)
         text = f"Worker {left[0]} has not ended {self._recovery.device_timeout_s:g} s after it was killed."
-        is_proof = self._is_local_fault([info.rank for info in left])
-        self._failures.append(Failure("device" if is_proof else "lost", text, suspects=suspects))
+        is_device_fault = self._is_local_fault([info.rank for info in left])
+        self._failures.append(Failure("device" if is_device_fault else "lost", text, suspects=suspects))
         for node in self._nodes - answered:
             self._launcher.drop_node(node, "it does not answer")
 
@@ -221,7 +226,7 @@ class Attempt:
         return all(rank in self._exited or beat.phase not in ("start-up", messages.OPENING) for rank, beat in beats)
 
     def _is_local_fault(self, ranks: list[int]) -> bool:
-        """What strikes most of several ranks at once lies in the software, the storage or the network."""
+        """A fault on most ranks at once comes from the software, the storage or the network, not from a device."""
         return 2 * len(ranks) <= len(self.ranks) + 1
 
     def _places(self, ranks: Iterable[int]) -> frozenset[Place]:

@@ -1,4 +1,4 @@
-"""A node's reports on their way to the driver. Under Ray each batch is a call, so routine ones wait for others."""
+"""A node's reports to the driver. Under Ray each send is a remote call, so routine reports are batched."""
 
 import math
 import time
@@ -20,7 +20,8 @@ class Batch:
             self._beats[line.partition(b"{")[0]] = line
         else:
             self._others.append(line)
-        self.due = min(self.due, time.monotonic() + (routine_delay_s if kind.is_routine else 0))
+        delay_s = routine_delay_s if kind.is_routine else 0
+        self.due = min(self.due, time.monotonic() + delay_s)
 
     def take(self) -> bytes:
         lines = [*self._beats.values(), *self._others]

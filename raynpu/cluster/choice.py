@@ -1,4 +1,4 @@
-"""Which launcher a config, and the way that this process was started, call for."""
+"""Chooses the launcher from the config, and from how this process was started."""
 
 from typing import Any
 
@@ -14,4 +14,6 @@ def open_launcher(config: Config[Any, Any]) -> Launcher:
     clear_abandoned()
     if config.cluster.launcher == "ray":
         return RayLauncher(config)
-    return external.ExternalLauncher(config) if external.launch() else local_launcher(config)
+    if external.launch():
+        return external.ExternalLauncher(config)
+    return local_launcher(config)

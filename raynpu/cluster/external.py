@@ -38,7 +38,7 @@ class Launch:
 
 
 def launch() -> Launch | None:
-    """This process's place, if a launcher started it as one of several."""
+    """This process's rank and world size, if torchrun or Slurm started it."""
     for names in (("RANK", "WORLD_SIZE", "LOCAL_RANK"), ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID")):
         values = [os.environ.get(name, "") for name in names]
         if all(value.isdigit() for value in values) and (int(values[1]) > 1 or "TORCHELASTIC_RUN_ID" in os.environ):
@@ -66,23 +66,24 @@ class ExternalLauncher(InProcessLauncher):
         ranks = sorted([info, *others.values()], key=lambda info: info.rank)
         nodes = [info.node for info in ranks]
         order = list(dict.fromkeys(nodes))
-        super().__init__(
-            config, [replace(s, local_size=nodes.count(s.node), node_rank=order.index(s.node)) for s in ranks]
-        )
+        ranks = [replace(rank, local_size=nodes.count(rank.node), node_rank=order.index(rank.node)) for rank in ranks]
+        super().__init__(config, ranks)
         self._connections |= {connection: other.rank for connection, other in others.items()}
 
 
 def follow_unless_first(config: Config[Any, Any]) -> None:
     """In a rank other than 0, work until the job ends and then exit with its status."""
-    place = launch()
-    if place is None or (place.rank == 0 and config.cluster.launcher == "local"):
+    launched = launch()
+    if launched is None or (launched.rank == 0 and config.cluster.launcher == "local"):
         return
     if config.cluster.launcher == "ray":
         # `ray symmetric-run` under srun starts Ray on every node, and the job on the head alone.
-        if place.size == 1 or (not os.environ.get("RANK") and not will_embed(config.cluster)):
+        if launched.size == 1 or (not os.environ.get("RANK") and not will_embed(config.cluster)):
             return
-        raise InputError(f"This process is one of {place.size} ranks of torchrun or Slurm. Set cluster.launcher=local.")
-    if place.local_rank == 0:
+        raise InputError(
+            f"This process is one of {launched.size} ranks of torchrun or Slurm. Set cluster.launcher=local."
+        )
+    if launched.local_rank == 0:
         clear_abandoned()
     info, store = _join(config)
     address, secret = json.loads(store.get("driver"))
@@ -105,32 +106,32 @@ def follow_unless_first(config: Config[Any, Any]) -> None:
 def _join(config: Config[Any, Any]) -> tuple[RankInfo, Any]:
     import torch.distributed as dist
 
-    place = launch()
-    assert place is not None
-    if config.cluster.worker_range not in (None, (place.size, place.size)):
-        raise InputError(f"cluster.workers={config.cluster.workers}, and the launcher started {place.size} ranks.")
+    launched = launch()
+    assert launched is not None
+    if config.cluster.worker_range not in (None, (launched.size, launched.size)):
+        raise InputError(f"cluster.workers={config.cluster.workers}, and the launcher started {launched.size} ranks.")
     master = {"MASTER_ADDR": os.environ.get("MASTER_ADDR") or _first_slurm_node()}
     master["MASTER_PORT"] = os.environ.get("MASTER_PORT") or str(20000 + int(os.environ.get("SLURM_JOB_ID", 0)) % 10000)
     with scoped_environment(master):
         timeout = timedelta(seconds=config.recovery.slow_phase_timeout_s)
-        store, _, _ = next(dist.rendezvous("env://", place.rank, place.size, timeout=timeout))
+        store, _, _ = next(dist.rendezvous("env://", launched.rank, launched.size, timeout=timeout))
     # torchrun's store outlives its restarts.
     prefix = f"raynpu/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{next(_jobs_in_this_process)}"
     device, count = local_devices(config)
     # Slurm can show each task only its own device.
-    index = 0 if device != "cpu" and count == 1 and "SLURM_LOCALID" in os.environ else place.local_rank
+    index = 0 if device != "cpu" and count == 1 and "SLURM_LOCALID" in os.environ else launched.local_rank
     store = dist.PrefixStore(prefix, store)
-    address = _own_address(store, place, master["MASTER_ADDR"])
-    return local_rank_info(device, index, 1, rank=place.rank, size=place.size, address=address), store
+    address = _own_address(store, launched, master["MASTER_ADDR"])
+    return local_rank_info(device, index, 1, rank=launched.rank, size=launched.size, address=address), store
 
 
-def _own_address(store: Any, place: Launch, master: str) -> str:
+def _own_address(store: Any, launched: Launch, master: str) -> str:
     """On the master's node its name may map to 127.0.1.1, as on Debian. The other nodes know its real address."""
     address, master_address = _route_to(master)
-    store.set(f"master/{place.rank}", master_address)
+    store.set(f"master/{launched.rank}", master_address)
     if not ipaddress.ip_address(address).is_loopback:
         return address
-    seen = (store.get(f"master/{rank}").decode() for rank in reversed(range(place.size)))
+    seen = (store.get(f"master/{rank}").decode() for rank in reversed(range(launched.size)))
     return next((other for other in seen if not ipaddress.ip_address(other).is_loopback), address)
 
 
@@ -144,7 +145,7 @@ def _first_slurm_node() -> str:
 
 
 def _route_to(host: str) -> tuple[str, str]:
-    """This node's address on the way there, and the host's."""
+    """This node's address on the route to `host`, and the host's address."""
     # Connecting a datagram socket picks a route and sends nothing.
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         probe.connect((host, 9))

@@ -1,4 +1,4 @@
-"""Why an attempt ended badly."""
+"""Why an attempt failed."""
 
 import re
 from dataclasses import dataclass
@@ -18,11 +18,11 @@ class Failure:
     rank: RankInfo | None = None
     step: int = 0
     detail: str = ""
-    # Whether a restart would only meet it again.
+    # Whether it is certain to recur after a restart.
     repeats: bool = False
     # Where the fault may lie. With the cause "device", it lies in each of these.
     suspects: frozenset[Place] = frozenset()
-    # Whether a signal caused it that only another process sends.
+    # Whether it was caused by a signal from another process: SIGKILL or SIGSTOP.
     from_outside: bool = False
     cann_log: str | None = None
     # Also true of a device that has hung while it was opened.
@@ -48,4 +48,6 @@ class Failure:
         return "\n".join(filter(None, [f"Worker {self.rank} {what} {when}: {self.text}", self.detail.rstrip(), log]))
 
     def as_error(self) -> RaynpuError:
-        return (InputError if self.cause == "input" and self.step <= 1 else RunFailed)(str(self))
+        if self.cause == "input" and self.step <= 1:
+            return InputError(str(self))
+        return RunFailed(str(self))

@@ -39,7 +39,8 @@ class InProcessLauncher(Launcher):
 
     def poll(self, timeout_s: float) -> list[Report]:
         reports, self._pending = self._pending, []
-        for connection in [c for c in wait(list(self._connections), timeout_s) if isinstance(c, Connection)]:
+        for connection in wait(list(self._connections), timeout_s):
+            assert isinstance(connection, Connection)
             try:
                 while connection.poll():
                     reports.append(decode_report(connection.recv_bytes()))
@@ -55,7 +56,7 @@ class InProcessLauncher(Launcher):
 
     def send(self, order: Message, nodes: Iterable[str] | None = None) -> None:
         if isinstance(order, Kill):
-            # These ranks are written off, and end when the job does.
+            # These ranks cannot be killed. They are reported as exited, and end with the job.
             self._pending += [self._exit_of(info.rank, on_order=True) for info in self._ranks]
             return
         for connection in self._connections:

@@ -1,4 +1,4 @@
-"""The keeper of a node's segments. It serves them to other nodes, writes them to storage, and removes them at last."""
+"""The process that owns a node's segments. It serves them to other nodes, writes them to storage, and removes them."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def keep_segments(order: messages.OpenNode, connection: Connection) -> None:
     try:
         _Keeper(order, folder, connection).serve()
     except (EOFError, ConnectionError):
-        # The node process has died. If the job lives, another one comes and holds the folder too.
+        # The node process has died. If the job is alive, a new keeper starts meanwhile and locks the folder too.
         time.sleep(order.linger_s)
     finally:
         folder.remove_unless_held()
@@ -33,7 +33,7 @@ def keep_segments(order: messages.OpenNode, connection: Connection) -> None:
 class _Keeper:
     def __init__(self, order: messages.OpenNode, folder: SegmentFolder, connection: Connection) -> None:
         self._order, self._folder, self._connection = order, folder, connection
-        self._sending = threading.Lock()
+        self._send_lock = threading.Lock()
 
     def serve(self) -> None:
         self._hold()
@@ -45,7 +45,8 @@ class _Keeper:
             port = server.server_address[1]
         self._send(messages.NodeOpened(node=self._order.node, port=port))
         while True:
-            match decode(self._connection.recv_bytes()) if self._connection.poll(1) else None:
+            message = decode(self._connection.recv_bytes()) if self._connection.poll(1) else None
+            match message:
                 case messages.ListSegments(request=request):
                     segments = self._folder.segments()
                     self._send(messages.Segments(node=self._order.node, request=request, segments=segments))
@@ -86,5 +87,5 @@ class _Keeper:
             self._send(messages.SegmentsStored(node=self._order.node, tag=first.tag, step=first.step, error=error))
 
     def _send(self, message: Message) -> None:
-        with self._sending:
+        with self._send_lock:
             self._connection.send_bytes(encode_report(message))

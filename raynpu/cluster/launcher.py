@@ -34,7 +34,7 @@ class NoWorkers(RunFailed):
 class Launcher(ABC):
     # Whether a failed rank can be ended and started again.
     restarts = True
-    # Whether a bad device takes its node with it.
+    # Whether one bad device excludes its whole node.
     excludes_whole_nodes = False
 
     def __init__(self, config: Config[Any, Any]) -> None:
@@ -56,7 +56,7 @@ class Launcher(ABC):
         self.close(getattr(error, "exit_status", 1) if error else 0)
 
     def request(self) -> None:  # noqa: B027
-        """Ask for the devices, unless that is done. Raises InputError if they can never come."""
+        """Request the devices, once. Raises InputError if the cluster can never supply them."""
 
     @abstractmethod
     def arrange(self) -> list[RankInfo] | None:
@@ -85,7 +85,7 @@ class Launcher(ABC):
         return {}
 
     def release_idle_nodes(self) -> None:  # noqa: B027
-        """Those that only held a snapshot, which is no longer needed."""
+        """Release the nodes that were kept only for a snapshot which is no longer needed."""
 
     def drop_node(self, node: str, reason: str) -> None:  # noqa: B027
         """Give up a node that does not answer."""
@@ -97,7 +97,9 @@ class Launcher(ABC):
     def await_ranks(
         self, on_wait: Callable[[str], None], interrupted: Callable[[], bool], at_most_s: float = float("inf")
     ) -> list[RankInfo]:
-        started, supplied, reminded = time.monotonic(), 0.0, -float("inf")
+        started = time.monotonic()
+        # In seconds since `started`.
+        shortage_since, last_reminder = 0.0, -float("inf")
         timeout_s = min(self.config.cluster.wait_timeout_s, at_most_s)
         self.poll(0)
         while True:
@@ -109,16 +111,21 @@ class Launcher(ABC):
                 return ranks
             waited, shortage = time.monotonic() - started, self.shortage()
             # Workers that have their devices take a while to start, which a short deadline does not count.
-            if waited > timeout_s + (0 if shortage else self.config.recovery.slow_phase_timeout_s):
+            startup_s = 0 if shortage else self.config.recovery.slow_phase_timeout_s
+            if waited > timeout_s + startup_s:
                 reason = shortage or "They did not start."
                 raise NoWorkers(f"No workers after cluster.wait_timeout_s={timeout_s:g} s. {reason}")
             # For a moment Ray shows the job's own devices as taken by someone else.
-            supplied = supplied if shortage else waited
-            if waited - supplied > min(_SETTLE_S, timeout_s / 4) and waited - reminded > _REMIND_EVERY_S:
+            if not shortage:
+                shortage_since = waited
+            is_lasting = waited - shortage_since > min(_SETTLE_S, timeout_s / 4)
+            if is_lasting and waited - last_reminder > _REMIND_EVERY_S:
                 on_wait(f"Waiting for workers, for at most {timeout_s - waited:.0f} s more. {shortage}")
-                reminded = waited
+                last_reminder = waited
             self.poll(0.1)
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1

@@ -35,19 +35,19 @@ def local_launcher(config: Config[Any, Any]) -> Launcher:
 
 
 class SpawnedLauncher(PoolLauncher):
-    """Its node process begins its imports at once, beside the driver's."""
+    """Starts the node process at once, so that its imports run in parallel with the driver's."""
 
     def __init__(self, config: Config[Any, Any], device: str, devices: int) -> None:
-        self._unused = [start_spawner(config, device)]
+        self._prestarted = [start_spawner(config, device)]
         super().__init__(config, device, local_pool(device, devices), self._spawner)
 
     def close(self, status: int) -> None:
         super().close(status)
-        while self._unused:
-            self._unused.pop().close()
+        while self._prestarted:
+            self._prestarted.pop().close()
 
     def _spawner(self, node: str) -> RankSpawner:
-        return self._unused.pop() if self._unused else start_spawner(self.config, self._device)
+        return self._prestarted.pop() if self._prestarted else start_spawner(self.config, self._device)
 
 
 def start_spawner(config: Config[Any, Any], device: str) -> RankSpawner:

@@ -54,17 +54,17 @@ class Node:
         self._batch = Batch()
 
     def work(self) -> None:
-        open_lines = [process.connection for process in self._processes if not process.connection.closed]
-        # A process whose connection has closed is about to end. Otherwise only a frozen one needs looking for.
-        timeout_s = 0.25 if len(open_lines) == len(self._processes) else 0.005
+        open_connections = [process.connection for process in self._processes if not process.connection.closed]
+        # A process whose connection has closed is about to exit. Otherwise polling only has to detect a frozen one.
+        timeout_s = 0.25 if len(open_connections) == len(self._processes) else 0.005
         ready = wait(self._connections(), min(timeout_s, self._batch.due - time.monotonic()))
-        for connection in open_lines:
+        for connection in open_connections:
             if connection in ready:
                 self._relay(connection)
         if self._keeper and self._keeper[1] in ready:
             self._report(self._keeper[1].recv_bytes())
         if self._owner in ready:
-            self._obey(decode(self._owner.recv_bytes()))
+            self._handle_order(decode(self._owner.recv_bytes()))
         self._reap()
         if time.monotonic() >= self._batch.due:
             self._owner.send_bytes(self._batch.take())
@@ -73,7 +73,7 @@ class Node:
         for process in self._processes:
             process.kill()
 
-    def _obey(self, order: Message) -> None:
+    def _handle_order(self, order: Message) -> None:
         match order:
             case messages.Preload():
                 _preload(order)
@@ -110,8 +110,8 @@ class Node:
                 standby.kill()
 
     def _ranks(self) -> list[RankProcess]:
-        """Those of the latest attempt. An earlier one's may be stuck in the device's driver."""
-        attempt = self._start and self._start.attempt
+        """The ranks of the latest attempt. An earlier one's may be stuck in the device's driver."""
+        attempt = self._start.attempt if self._start else None
         return [process for process in self._processes if process.order and process.order.attempt == attempt]
 
     def _kill_ranks(self) -> None:
@@ -136,8 +136,11 @@ class Node:
         self._report(encode_report(messages.NodeClosed(node=self._name)))
 
     def _connections(self) -> list[Connection]:
-        lines = [process.connection for process in self._processes if not process.connection.closed]
-        return [self._owner, *lines, *([self._keeper[1]] if self._keeper else [])]
+        connections = [self._owner]
+        connections += [process.connection for process in self._processes if not process.connection.closed]
+        if self._keeper:
+            connections.append(self._keeper[1])
+        return connections
 
     def _relay(self, connection: Connection) -> None:
         try:
@@ -157,19 +160,19 @@ class Node:
             pid, status = os.waitpid(process.pid, os.WNOHANG | os.WUNTRACED | os.WCONTINUED)
             if not pid:
                 continue
-            news: Message
+            message: Message
             if os.WIFSTOPPED(status) or os.WIFCONTINUED(status):
-                news = messages.Frozen(frozen=os.WIFSTOPPED(status))
+                message = messages.Frozen(frozen=os.WIFSTOPPED(status))
             else:
                 self._processes.remove(process)
-                # Its loading processes end with it.
+                # Also kill its data loader's workers.
                 with suppress(OSError):
                     os.killpg(pid, signal.SIGKILL)
                 while not process.connection.closed and process.connection.poll():
                     self._relay(process.connection)
-                news = process.close(status)
+                message = process.close(status)
             if process.order:
-                self._report(encode_report(news, process.order.attempt, process.order.ranks[0].rank))
+                self._report(encode_report(message, process.order.attempt, process.order.ranks[0].rank))
             elif os.WIFSTOPPED(status):
                 process.key = None
                 process.kill()
@@ -183,7 +186,7 @@ def _preload(order: messages.Preload) -> None:
     # A module that asks whether there is a GPU must not start CUDA's runtime here.
     with scoped_environment({"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}) if order.device == "cuda" else nullcontext():
         import_ahead(order.modules)
-    # The collector then leaves these objects alone, and their pages stay shared with the ranks.
+    # The garbage collector then skips these objects, so their pages stay shared with the forked ranks.
     gc.freeze()
     gc.enable()
     # A rank on a GPU or NPU has more imports to do.

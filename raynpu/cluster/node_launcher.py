@@ -1,4 +1,4 @@
-"""The driver's lines to the node processes. What it sends and receives goes node by node, never rank by rank."""
+"""The driver's connections to the node processes. There is one for each node, never one for each rank."""
 
 from __future__ import annotations
 
@@ -28,11 +28,11 @@ _MOST_FAILED_OPENINGS = 3
 _CLOSING_S = 10
 
 
-class NodeLine(Protocol):
+class NodeConnection(Protocol):
     def send(self, order: bytes) -> None: ...
 
     def receive(self) -> bytes:
-        """Raises ConnectionError once the other end has gone, or the line is closed."""
+        """Raises ConnectionError once the other end has gone, or the connection is closed."""
 
     def close(self) -> None: ...
 
@@ -40,13 +40,13 @@ class NodeLine(Protocol):
 @dataclass(eq=False)
 class _Node:
     name: str
-    line: NodeLine
+    connection: NodeConnection
     host: str | None
     listener: threading.Thread = field(init=False)
 
 
 class NodeLauncher(Launcher):
-    # The least time for which a node holds routine messages back.
+    # The minimum time for which a node batches routine messages.
     _least_batch_s = 0.0
 
     def __init__(self, config: Config[Any, Any]) -> None:
@@ -64,19 +64,19 @@ class NodeLauncher(Launcher):
         self._backup_node: str | None = None
 
     def poll(self, timeout_s: float) -> list[Report]:
-        arrivals = []
+        received = []
         with suppress(queue.Empty):
-            arrivals.append(self._inbox.get(timeout=timeout_s))
-            while len(arrivals) < 1000:
-                arrivals.append(self._inbox.get_nowait())
+            received.append(self._inbox.get(timeout=timeout_s))
+            while len(received) < 1000:
+                received.append(self._inbox.get_nowait())
         reports = []
-        for node, arrival in arrivals:
+        for node, batch in received:
             if self._nodes.get(node.name) is not node:
                 continue
-            if isinstance(arrival, ConnectionError):
-                self._on_lost(node, str(arrival))
+            if isinstance(batch, ConnectionError):
+                self._on_lost(node, str(batch))
                 continue
-            for report in map(decode_report, arrival.split(b"\n")):
+            for report in map(decode_report, batch.split(b"\n")):
                 if report.attempt:
                     reports.append(report)
                 elif isinstance(report.message, messages.NodeOpened):
@@ -96,16 +96,20 @@ class NodeLauncher(Launcher):
 
     def send(self, order: Message, nodes: Iterable[str] | None = None) -> None:
         encoded = encode(order)
-        for name in self._nodes if nodes is None else nodes:
+        if nodes is None:
+            nodes = self._nodes
+        for name in nodes:
             if name in self._nodes:
-                self._nodes[name].line.send(encoded)
+                self._nodes[name].connection.send(encoded)
 
     def partners(self, ranks: list[RankInfo]) -> dict[str, str]:
         nodes = list(dict.fromkeys(info.node for info in ranks))
         if len(nodes) > 1:
             return dict(zip(nodes, [*nodes[1:], nodes[0]], strict=True))
         backup = self._backup_node
-        return {nodes[0]: backup} if backup in self.holders and backup and backup != nodes[0] else {}
+        if backup and backup in self.holders and backup != nodes[0]:
+            return {nodes[0]: backup}
+        return {}
 
     def release_idle_nodes(self) -> None:
         for name in self._nodes.keys() - self._in_use - {self._backup_node}:
@@ -115,7 +119,7 @@ class NodeLauncher(Launcher):
         self.lost_nodes[node] = reason
         self.holders.pop(node, None)
         if dropped := self._nodes.pop(node, None):
-            dropped.line.close()
+            dropped.connection.close()
 
     def close(self, status: int) -> None:
         for name in list(self._nodes):
@@ -126,16 +130,16 @@ class NodeLauncher(Launcher):
             node.listener.join(max(deadline - time.monotonic(), 0))
         while self._released:
             node = self._released.pop()
-            node.line.close()
+            node.connection.close()
             node.listener.join(60)
 
-    def _open(self, name: str, line: NodeLine, host: str | None, linger_s: float = 0) -> None:
+    def _open(self, name: str, connection: NodeConnection, host: str | None, linger_s: float = 0) -> None:
         """With a `host`, the node serves its segments there."""
-        self._nodes[name] = node = _Node(name, line, host)
+        self._nodes[name] = node = _Node(name, connection, host)
         order = messages.OpenNode(
             node=name, folder=self._folders[name], host=host, secret=self._secret, linger_s=linger_s
         )
-        line.send(encode(order))
+        connection.send(encode(order))
         node.listener = threading.Thread(target=self._listen, args=[node], name="raynpu-node", daemon=True)
         node.listener.start()
 
@@ -147,10 +151,10 @@ class NodeLauncher(Launcher):
     def _listen(self, node: _Node) -> None:
         try:
             while True:
-                batch = node.line.receive()
+                batch = node.connection.receive()
                 self._inbox.put((node, batch))
                 if type_of_report(batch.rpartition(b"\n")[2]) is messages.NodeClosed:
-                    node.line.close()
+                    node.connection.close()
                     return
         except ConnectionError as error:
             self._inbox.put((node, error))
@@ -161,7 +165,8 @@ class NodeLauncher(Launcher):
         self._failed_openings[node.name] = 0
 
     def _on_lost(self, node: _Node, reason: str) -> None:
-        self._failed_openings[node.name] += node.name not in self.holders
+        if node.name not in self.holders:
+            self._failed_openings[node.name] += 1
         self.drop_node(node.name, reason)
         if self._failed_openings[node.name] >= _MOST_FAILED_OPENINGS:
             raise RunFailed(f"raynpu does not start on node {node.name}: {reason}\n`raynpu doctor` checks the nodes.")

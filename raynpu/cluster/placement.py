@@ -32,7 +32,7 @@ def rank_infos(workers: list[Placed], device: str) -> list[RankInfo]:
         nodes.setdefault(worker.node, []).append(worker)
     ranks: list[RankInfo] = []
     for node_rank, own in enumerate(nodes.values()):
-        own.sort(key=lambda worker: _numerically(worker.device_id or ""))
+        own.sort(key=lambda worker: _device_sort_key(worker.device_id or ""))
         variable = KINDS[device].visible_devices
         mask = {variable: ",".join(str(worker.device_id) for worker in own)} if variable else {}
         for local_rank, worker in enumerate(own):
@@ -60,7 +60,7 @@ def node_name(host_name: str, node_id: str) -> str:
 
 
 def check_tensor_groups(ranks: list[RankInfo], degree: int) -> None:
-    """Neighbouring ranks form a group. They talk in every layer, which is too often to cross a network."""
+    """Neighbouring ranks form a group. They communicate in every layer, which is too often to cross a network."""
     runs = [len(list(own)) for _, own in groupby(ranks, lambda info: info.node_rank)]
     if (common := math.gcd(*runs)) % degree:
         allowed = ", ".join(str(n) for n in range(1, common + 1) if common % n == 0)
@@ -71,6 +71,7 @@ def check_tensor_groups(ranks: list[RankInfo], degree: int) -> None:
         )
 
 
-def _numerically(device_id: str) -> tuple[int, str]:
+def _device_sort_key(device_id: str) -> tuple[int, str]:
     """GPUs may be named by UUID."""
-    return int(device_id) if device_id.isdigit() else -1, device_id
+    number = int(device_id) if device_id.isdigit() else -1
+    return number, device_id

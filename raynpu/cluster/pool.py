@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection
 from typing import Any
 
-from raynpu.cluster.node_launcher import NodeLauncher, NodeLine
+from raynpu.cluster.node_launcher import NodeConnection, NodeLauncher
 from raynpu.cluster.placement import Placed, rank_infos
 from raynpu.config.schema import Config
 from raynpu.distributed.rank_info import Place, RankInfo
@@ -13,9 +13,9 @@ from raynpu.distributed.rank_info import Place, RankInfo
 
 class PoolLauncher(NodeLauncher):
     def __init__(
-        self, config: Config[Any, Any], device: str, pool: list[Placed], connect: Callable[[str], NodeLine]
+        self, config: Config[Any, Any], device: str, pool: list[Placed], connect: Callable[[str], NodeConnection]
     ) -> None:
-        """`connect` gives a line to the node of that name, at first and whenever the one before has been lost."""
+        """`connect` opens a connection to the node of that name, at first and after each lost connection."""
         super().__init__(config)
         self._device, self._pool, self._connect = device, pool, connect
         self._spans_nodes = len({placed.node for placed in pool}) > 1
@@ -26,7 +26,9 @@ class PoolLauncher(NodeLauncher):
         for placed in chosen:
             if placed.node not in self._nodes:
                 self._open(placed.node, self._connect(placed.node), placed.address if self._spans_nodes else None)
-        return rank_infos(chosen, self._device) if all(placed.node in self.holders for placed in chosen) else None
+        if not all(placed.node in self.holders for placed in chosen):
+            return None
+        return rank_infos(chosen, self._device)
 
     def can_do_without(self, places: Collection[Place]) -> bool:
         return self._choose(places) is not None

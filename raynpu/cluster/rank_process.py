@@ -83,14 +83,16 @@ class RankProcess:
         self.connection.close()
         with self._stacks:
             self._stacks.seek(0)
-            stack = "".join(self._stacks.read().split("\n\n")[-1].splitlines(keepends=True)[1:21])
+            # faulthandler writes the main thread last, with a heading before its frames.
+            main_thread = self._stacks.read().split("\n\n")[-1]
+            stack = "".join(main_thread.splitlines(keepends=True)[1:21])
         code = os.waitstatus_to_exitcode(wait_status)
         return Exited(code=code, on_order=self._was_killed, step=self._step.value, stack=stack)
 
     def _run(self, connection: Connection) -> None:
         if sys.platform == "linux":
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        # The ranks would otherwise all draw what their node's process was about to.
+        # Forked ranks would otherwise all inherit the same state of numpy's generator.
         if numpy_random := sys.modules.get("numpy.random"):
             numpy_random.seed()
         faulthandler.enable()

@@ -24,20 +24,20 @@ class Hang:
 
 
 class Watchdog:
-    """Time is counted in `tick`s, so a driver that was itself held up blames no rank."""
+    """Time is counted in `tick`s, so a pause of the driver itself is not taken for a hang."""
 
     def __init__(self, ranks: int, recovery: RecoveryConfig) -> None:
         self._recovery = recovery
         self.beats = [Beat(mark=-1)] * ranks
-        # Of the place where each rank is now, if it has sent one.
+        # Each rank's stack at its current position, if it has sent one.
         self.stacks: dict[int, str] = {}
-        self._heard_at = [0.0] * ranks
+        self._last_heartbeat_at = [0.0] * ranks
         self._slow, self._on_device = set(range(ranks)), set[int]()
         self._frozen, self._ended = set[int](), set[int]()
         self._step_times: deque[float] = deque(maxlen=20)
         self._clock = self._advanced_at = 0.0
 
-    def hear(self, rank: int, beat: Beat) -> None:
+    def record_heartbeat(self, rank: int, beat: Beat) -> None:
         earlier = self.beats[rank]
         if beat.mark != earlier.mark:
             self._advanced_at = self._clock
@@ -45,14 +45,21 @@ class Watchdog:
             if rank == 0 and beat.pace:
                 self._step_times.append(beat.pace.last_step_s)
         if beat.patience != earlier.patience:
-            (self._slow.add if beat.patience == "slow" else self._slow.discard)(rank)
-            (self._on_device.add if beat.patience == "device" else self._on_device.discard)(rank)
+            self._slow.discard(rank)
+            self._on_device.discard(rank)
+            if beat.patience == "slow":
+                self._slow.add(rank)
+            elif beat.patience == "device":
+                self._on_device.add(rank)
         if beat.stack:
             self.stacks[rank] = beat.stack
-        self.beats[rank], self._heard_at[rank] = beat, self._clock
+        self.beats[rank], self._last_heartbeat_at[rank] = beat, self._clock
 
     def set_frozen(self, rank: int, frozen: bool) -> None:
-        (self._frozen.add if frozen else self._frozen.discard)(rank)
+        if frozen:
+            self._frozen.add(rank)
+        else:
+            self._frozen.discard(rank)
 
     def set_ended(self, rank: int) -> None:
         self._ended.add(rank)
@@ -65,46 +72,51 @@ class Watchdog:
         if not (running := [rank for rank in range(len(self.beats)) if rank not in self._ended]):
             return None
         quiet_s = max(stalled / 2, 4 * BEAT_S)
-        silent = [rank for rank in running if rank in self._frozen or self._clock - self._heard_at[rank] > quiet_s]
-        places = {rank: (self.beats[rank].mark, self.beats[rank].collectives) for rank in running}
-        hindmost = min(places.values())
-        stuck = (
-            sorted(self._frozen - self._ended)
-            or sorted(self._on_device - self._ended)
-            or silent
-            or [rank for rank in running if places[rank] == hindmost]
-        )
+        silent = [
+            rank for rank in running if rank in self._frozen or self._clock - self._last_heartbeat_at[rank] > quiet_s
+        ]
+        if self._frozen - self._ended:
+            stuck = sorted(self._frozen - self._ended)
+        elif self._on_device - self._ended:
+            stuck = sorted(self._on_device - self._ended)
+        elif silent:
+            stuck = silent
+        else:
+            positions = {rank: (self.beats[rank].mark, self.beats[rank].collectives) for rank in running}
+            furthest_behind = min(positions.values())
+            stuck = [rank for rank in running if positions[rank] == furthest_behind]
         return Hang(stuck, stalled, stuck[0] in silent, stuck[0] in self._frozen, self.beats[stuck[0]])
 
     def _limit(self) -> float:
         limit = self._recovery.hang_timeout_s
         if limit == "auto":
             limit = max(_LEAST_AUTO_LIMIT_S, 10 * max(self._step_times, default=0))
-        patient = self._recovery.slow_phase_timeout_s
+        slow_limit = self._recovery.slow_phase_timeout_s
         # A stopped process is not merely slow, whatever it was doing.
         if self._frozen:
-            return min(limit, patient)
+            return min(limit, slow_limit)
         if self._on_device:
-            return min(self._recovery.device_timeout_s, patient)
-        return patient if self._slow else limit
+            return min(self._recovery.device_timeout_s, slow_limit)
+        return slow_limit if self._slow else limit
 
 
 class Stragglers:
-    """Names a rank whose own work takes much longer than the others', window after window."""
+    """Detects a rank whose own work takes much longer than the others' in several consecutive windows."""
 
     RATIO, SHARE_OF_STEP, WINDOWS, WINDOW_STEPS = 1.5, 0.1, 3, 5
 
     def __init__(self) -> None:
         self._earlier: list[Pace] = []
         self._streaks: dict[int, int] = {}
-        self._named: set[int] = set()
+        self._reported: set[int] = set()
 
     def check(self, beats: list[Beat]) -> list[tuple[int, Slowest]]:
         """At the end of a window: each rank that newly counts as a straggler, and then the slowest of all."""
         paces = [beat.pace for beat in beats if beat.pace]
         if len(beats) < 2 or len(paces) < len(beats):
             return []
-        self._earlier = self._earlier or paces
+        if not self._earlier:
+            self._earlier = paces
         steps = [now.step - then.step for now, then in zip(paces, self._earlier, strict=True)]
         if min(steps) < self.WINDOW_STEPS:
             return []
@@ -119,7 +131,7 @@ class Stragglers:
             ratios.append(seconds / expected)
             slow = seconds > self.RATIO * expected and seconds - expected > self.SHARE_OF_STEP * step_s
             self._streaks[rank] = self._streaks.get(rank, 0) + 1 if slow else 0
-            if self._streaks[rank] >= self.WINDOWS and rank not in self._named:
-                self._named.add(rank)
+            if self._streaks[rank] >= self.WINDOWS and rank not in self._reported:
+                self._reported.add(rank)
                 found.append((rank, Slowest(ratio=ratios[rank], is_new_straggler=True)))
         return [*found, (ratios.index(max(ratios)), Slowest(ratio=max(ratios), is_new_straggler=False))]

@@ -21,7 +21,7 @@ def address_of(cluster: ClusterConfig) -> str:
             f"{redact(address)} is an address for submitting jobs. Run `ray job submit -- python ...` against it,\n"
             "or set cluster.address to the head's HOST:6379 on one of the cluster's nodes, or to `local`."
         )
-    if address not in ("auto", EMBEDDED) and not _answers(address):
+    if address not in ("auto", EMBEDDED) and not _is_reachable(address):
         raise InputError(f"No Ray cluster answers at {redact(address)}. Check cluster.address and RAY_ADDRESS.")
     return address
 
@@ -34,17 +34,21 @@ def _named_address(cluster: ClusterConfig) -> str:
     if (ray := sys.modules.get("ray")) and ray.is_initialized():
         return str(ray.get_runtime_context().gcs_address)
     address = cluster.address or os.environ.get("RAY_ADDRESS") or "auto"
-    return address if address != "auto" else _running_cluster() or ("auto" if cluster.address else EMBEDDED)
+    if address != "auto":
+        return address
+    if running := _running_cluster():
+        return running
+    return "auto" if cluster.address else EMBEDDED
 
 
 def _running_cluster() -> str | None:
     """`ray start` leaves its address in a file, which stays behind when the head is killed."""
     record = Path(os.environ.get("RAY_TMPDIR") or tempfile.gettempdir(), "ray", "ray_current_cluster")
     address = record.read_text().strip() if record.is_file() else ""
-    return address if address and _answers(address) else None
+    return address if address and _is_reachable(address) else None
 
 
-def _answers(address: str) -> bool:
+def _is_reachable(address: str) -> bool:
     host, _, port = address.rpartition(":")
     try:
         socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()

@@ -8,7 +8,7 @@ import ray
 from ray.train.backend import Backend, BackendConfig
 
 from raynpu.cluster.ray import private
-from raynpu.cluster.ray.mailbox import ControllerStarted, Letter, WorkersEnded, WorkersPlaced
+from raynpu.cluster.ray.mailbox import ControllerStarted, GroupEvent, WorkersEnded, WorkersPlaced
 
 
 @dataclass
@@ -20,8 +20,8 @@ class ReportingConfig(BackendConfig):
     def backend_cls(self) -> type[Backend]:
         return ReportingBackend
 
-    def post(self, letter: Letter) -> None:
-        ray.get(self.mailbox.post.remote(self.group, letter))
+    def post(self, event: GroupEvent) -> None:
+        ray.get(self.mailbox.post.remote(self.group, event))
 
     def report_controller(self, controller: Any) -> None:
         self.post(ControllerStarted(ray.put(controller)))

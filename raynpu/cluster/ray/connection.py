@@ -47,8 +47,9 @@ def connection(cluster: ClusterConfig, least_workers: int = 1) -> Iterator[bool]
         options |= {"num_cpus": max(usable_cores(), least_workers, most_workers), "include_dashboard": False}
     with private.loopback_only() if is_embedded else nullcontext():
         try:
+            environment = (_WHEN_EMBEDDED | dict(os.environ)) if is_embedded else {}
             try:
-                with scoped_environment(_WHEN_EMBEDDED | dict(os.environ) if is_embedded else {}), _as_nohup():
+                with scoped_environment(environment), _ignoring_sighup():
                     ray.init(address, **options)
             except (ConnectionError, ray.exceptions.AuthenticationError) as error:
                 raise InputError(f"Cannot join the Ray cluster at {redact(address)}: {error}") from None
@@ -58,8 +59,8 @@ def connection(cluster: ClusterConfig, least_workers: int = 1) -> Iterator[bool]
 
 
 @contextmanager
-def _as_nohup() -> Iterator[None]:
-    """A hang-up reaches the whole process group, and an embedded cluster must last until the job has saved."""
+def _ignoring_sighup() -> Iterator[None]:
+    """SIGHUP reaches the whole process group, and an embedded cluster must last until the job has saved."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return

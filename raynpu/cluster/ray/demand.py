@@ -58,13 +58,13 @@ def demand_of(config: Config[Any, Any], may_autoscale: bool) -> Demand:
     device: str = cluster.device
     if device == "auto":
         device = next((name for name, kind in KINDS.items() if present.get(kind.resource)), "cpu")
-        if device == "cpu" and may_autoscale and private.has_autoscaler(patience_s=0):
+        if device == "cpu" and may_autoscale and private.has_autoscaler(wait_s=0):
             Console().warn("No NPU or GPU is up, so CPUs are used. Name cluster.device to have the autoscaler add one.")
     resource = KINDS[device].resource
     workers = config.useful_workers(_auto_workers(device))
     least, most = cluster.worker_range or (workers, workers)
     supply = present.get(resource, 0)
-    if least > supply and not (may_autoscale and private.has_autoscaler(patience_s=12)):
+    if least > supply and not (may_autoscale and private.has_autoscaler(wait_s=12)):
         hint = "Lower cluster.workers, or add nodes." if supply else "`raynpu doctor` checks the nodes."
         raise InputError(f"The job needs {least} {resource}, and the cluster has {supply:g} and no autoscaler. {hint}")
     return Demand(device, least, most)

@@ -1,4 +1,4 @@
-"""A job's devices on a Ray cluster: how many to take, where not, and when to take others."""
+"""A job's devices on a Ray cluster: how many to take, which to avoid, and when to resize or move the group."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ class RayDevices:
 
     def arrange(self, excluded: frozenset[Place]) -> list[Placed] | None:
         """Between attempts. Returns the workers once Ray has placed them."""
-        if excluded != self._excluded or (self._group and self._is_unfit(self._group)):
+        if excluded != self._excluded or (self._group and self._must_replace(self._group)):
             self._end_group()
             self._excluded, self.demand = excluded, self._demand_without(excluded)
             self._quarantine.hold(excluded)
@@ -59,18 +59,19 @@ class RayDevices:
         if self._group is None:
             return None
         if reason := self._group.poll():
-            self._must_regroup |= self._is_elastic
+            if self._is_elastic:
+                self._must_regroup = True
             return GroupChange(False, reason)
         if self._must_regroup or self._group.placed is None:
             return None
-        if reason := self._drain(self._group.placed) or self._growth():
+        if reason := self._drain_reason(self._group.placed) or self._growth_reason():
             self._must_regroup = True
             return GroupChange(True, reason)
         return None
 
     def can_do_without(self, places: Collection[Place]) -> bool:
         demand = self._demand_without(places)
-        return demand.supply(places) >= demand.least or (self._may_autoscale and private.has_autoscaler(patience_s=0))
+        return demand.supply(places) >= demand.least or (self._may_autoscale and private.has_autoscaler(wait_s=0))
 
     def shortage(self) -> str | None:
         has_devices = self._group.has_devices if self._group else self._reserves.granted()
@@ -91,7 +92,7 @@ class RayDevices:
             return replace(self._first_demand, least=self._config.engine.tensor_parallel)
         return self._first_demand
 
-    def _is_unfit(self, group: WorkerGroup) -> bool:
+    def _must_replace(self, group: WorkerGroup) -> bool:
         if self._must_regroup:
             return True
         if group.placed is None:
@@ -111,19 +112,21 @@ class RayDevices:
         if reserves.asked == least:
             self._ask_for_more(least)
             self._granted_at = time.monotonic()
-        return granted if granted == self.demand.most or time.monotonic() - self._granted_at > _GRANT_S else None
+        if granted == self.demand.most or time.monotonic() - self._granted_at > _GRANT_S:
+            return granted
+        return None
 
     def _ask_for_more(self, size: int) -> None:
         self._reserves.ask(self.demand.most - size, self._config.engine.tensor_parallel, self._excluded)
 
-    def _drain(self, placed: list[Placed]) -> str | None:
+    def _drain_reason(self, placed: list[Placed]) -> str | None:
         if time.monotonic() - self._nodes_checked_at < 1:
             return None
         self._nodes_checked_at, draining = time.monotonic(), private.draining_nodes()
         names = {name_of(node) for node in live_nodes() if node["NodeID"] in draining} if draining else set()
         return next((f"node {worker.node} is being drained" for worker in placed if worker.node in names), None)
 
-    def _growth(self) -> str | None:
+    def _growth_reason(self) -> str | None:
         if not self._reserves.asked or time.monotonic() - self._size_checked_at < self._config.cluster.resize_every_s:
             return None
         self._size_checked_at = time.monotonic()

@@ -2,5 +2,5 @@
 
 
 def reason_of(error: object) -> str:
-    """Ray's own words, which say for instance that its memory monitor has killed a worker."""
+    """Ray's own message, which says for instance that its memory monitor has killed a worker."""
     return " ".join(str(getattr(error, "cause", None) or error).split())[:1500]

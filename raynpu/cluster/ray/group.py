@@ -1,4 +1,4 @@
-"""One Ray Train run: so many workers, which Ray places, and replaces when one is lost."""
+"""One Ray Train run: a fixed number of workers, which Ray places, and replaces when one is lost."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class WorkerGroup:
         # None until Ray has placed the workers, and while it replaces them.
         self.placed: list[Placed] | None = None
         self._backend = ReportingConfig(mailbox, uuid.uuid4().hex)
-        self._letter = mailbox.collect.remote(self._backend.group)
+        self._next_event = mailbox.collect.remote(self._backend.group)
         self._controller: Any = None
         self._earlier_groups = set(ray.util.placement_group_table())
         self._fit_error: BaseException | None = None
@@ -58,24 +58,24 @@ class WorkerGroup:
             ),
         )
         # Outside the main thread, `fit` leaves the signal handlers alone.
-        self._fitting = threading.Thread(target=self._fit, args=[trainer], daemon=True)
-        self._fitting.start()
+        self._fit_thread = threading.Thread(target=self._fit, args=[trainer], daemon=True)
+        self._fit_thread.start()
 
     def poll(self, timeout_s: float = 0) -> str | None:
         """Keeps `placed` current. Returns Ray's reason if it has ended the workers."""
-        if not self._fitting.is_alive():
+        if not self._fit_thread.is_alive():
             raise RunFailed(f"Ray Train ended the job: {self._fit_error}")
         reason = None
-        while ray.wait([self._letter], timeout=timeout_s)[0]:
-            letter = ray.get(self._letter)
-            self._letter, timeout_s = self._backend.mailbox.collect.remote(self._backend.group), 0
-            match letter:
+        while ray.wait([self._next_event], timeout=timeout_s)[0]:
+            event = ray.get(self._next_event)
+            self._next_event, timeout_s = self._backend.mailbox.collect.remote(self._backend.group), 0
+            match event:
                 case ControllerStarted():
-                    self._controller = ray.get(letter.controller)
+                    self._controller = ray.get(event.controller)
                 case WorkersPlaced():
-                    self.placed = self._locate(letter)
+                    self.placed = self._locate(event)
                 case WorkersEnded():
-                    reason = self._describe(letter)
+                    reason = self._describe(event)
                     self.placed, self.waiting_since = None, time.monotonic()
         return reason
 
@@ -90,13 +90,13 @@ class WorkerGroup:
             while self._controller is None and time.monotonic() < deadline:
                 self.poll(0.1)
             if self._controller is not None:
-                # While it waits for devices, the controller answers nothing.
+                # While it waits for devices, the controller does not respond.
                 ray.wait([private.abort(self._controller)], timeout=5 if self.placed else 0.5)
                 ray.kill(self._controller)
             for id, state in self._placement_groups().items():
                 if state != "REMOVED":
                     ray.util.remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(id)))
-        self._fitting.join(5)
+        self._fit_thread.join(5)
         self._scratch.cleanup()
 
     def _fit(self, trainer: Any) -> None:
@@ -105,20 +105,20 @@ class WorkerGroup:
         except Exception as error:
             self._fit_error = error
 
-    def _locate(self, letter: WorkersPlaced) -> list[Placed]:
+    def _locate(self, event: WorkersPlaced) -> list[Placed]:
         nodes, placed = {node["NodeID"]: node for node in ray.nodes()}, []
-        for node_id, devices in letter.workers:
+        for node_id, devices in event.workers:
             node = nodes[node_id]
             device_id = None if self._demand.device == "cpu" else str(devices[self._demand.resource][0])
             cores = int(node["Resources"].get("CPU", 1))
             placed.append(Placed(name_of(node), node["NodeManagerAddress"], cores, device_id))
         return placed
 
-    def _describe(self, letter: WorkersEnded) -> str:
-        if not letter.errors or not self.placed:
+    def _describe(self, event: WorkersEnded) -> str:
+        if not event.errors or not self.placed:
             return "Ray has ended the workers."
-        index = min(letter.errors)
-        return f"Ray lost worker {index}, on {self.placed[index].place}: {reason_of(letter.errors[index])}"
+        index = min(event.errors)
+        return f"Ray lost worker {index}, on {self.placed[index].place}: {reason_of(event.errors[index])}"
 
     def _placement_groups(self) -> dict[str, str]:
         """The states of those that Ray Train has made for this group, by id. Others of this job have a name."""

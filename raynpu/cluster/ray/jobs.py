@@ -23,14 +23,14 @@ class Jobs:
     def __init__(self, address: str) -> None:
         self._address = address
         # Ray would let these variables override the address that it is given.
-        with self._reachable(), scoped_environment({"RAY_ADDRESS": address, "RAY_API_SERVER_ADDRESS": address}):
+        with self._as_input_errors(), scoped_environment({"RAY_ADDRESS": address, "RAY_API_SERVER_ADDRESS": address}):
             self._client: Any = JobSubmissionClient(address)
 
     def submit(self, name: str, command: list[str], environment: dict[str, str], working_dir: str | None) -> None:
         if (earlier := self._latest(name)) and not earlier.status.is_terminal():
             raise InputError(f"The run {name} is already running, as the Ray job {earlier.submission_id}.")
         upload = {"working_dir": os.path.abspath(working_dir)} if working_dir else {}
-        with self._reachable():
+        with self._as_input_errors():
             self._client.submit_job(
                 entrypoint=shlex.join(command), runtime_env={"env_vars": environment, **upload}, metadata={_TAG: name}
             )
@@ -64,16 +64,16 @@ class Jobs:
     def ending(self, name: str) -> tuple[str, int | None, str]:
         """The job's state, exit status and whole log."""
         job = self._latest(name)
-        with self._reachable():
+        with self._as_input_errors():
             return job.status.value, job.driver_exit_code, self._client.get_job_logs(job.submission_id) or job.message
 
     def _latest(self, name: str) -> Any:
-        with self._reachable():
+        with self._as_input_errors():
             jobs = [job for job in self._client.list_jobs() if (job.metadata or {}).get(_TAG) == name]
         return max(jobs, key=lambda job: job.start_time or 0, default=None)
 
     @contextmanager
-    def _reachable(self) -> Iterator[None]:
+    def _as_input_errors(self) -> Iterator[None]:
         try:
             yield
         except (OSError, RuntimeError, AuthenticationError) as error:

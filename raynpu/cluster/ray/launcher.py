@@ -32,7 +32,7 @@ _TRAIN_DEFAULTS = {
 }
 # Each call through Ray takes milliseconds from the ranks' cores, so heartbeats are batched for this long.
 _BATCH_S = 0.6
-_ASK_RAY_EVERY_S = 0.1
+_POLL_RAY_EVERY_S = 0.1
 # Time for the driver to replace an agent that has died, before the node's segments are removed.
 _LINGER_S = 15
 
@@ -48,12 +48,12 @@ class RayLauncher(NodeLauncher):
         self._devices: RayDevices | None = None
         self._is_embedded = False
         self._preloaded: set[str] = set()
-        self._asked_at = 0.0
+        self._polled_at = 0.0
         # On an embedded cluster the driver owns the node process, whose imports are done while Ray starts.
-        self._early: dict[str, RankSpawner] = {}
+        self._prestarted: dict[str, RankSpawner] = {}
         if will_embed(config.cluster):
             device = "cpu" if config.cluster.device == "auto" else config.cluster.device
-            self._early[device] = start_spawner(config, device)
+            self._prestarted[device] = start_spawner(config, device)
 
     def request(self) -> None:
         if self._devices:
@@ -80,9 +80,12 @@ class RayLauncher(NodeLauncher):
         nodes = {worker.node for worker in placed}
         if self._is_embedded:
             for name in nodes - self._nodes.keys():
-                spawner = self._early.pop(device) if device in self._early else start_spawner(self.config, device)
+                if device in self._prestarted:
+                    spawner = self._prestarted.pop(device)
+                else:
+                    spawner = start_spawner(self.config, device)
                 self._open(name, spawner, None)
-            self._close_early()
+            self._close_prestarted()
         else:
             nodes = self._open_agents(nodes, device)
         return rank_infos(placed, device) if nodes <= self.holders.keys() else None
@@ -90,14 +93,15 @@ class RayLauncher(NodeLauncher):
     def poll(self, timeout_s: float) -> list[Report]:
         import ray
 
-        reports = super().poll(min(timeout_s, _ASK_RAY_EVERY_S))
-        if self._devices and (not timeout_s or time.monotonic() - self._asked_at >= _ASK_RAY_EVERY_S):
-            self._asked_at = time.monotonic()
+        reports = super().poll(min(timeout_s, _POLL_RAY_EVERY_S))
+        if self._devices and (not timeout_s or time.monotonic() - self._polled_at >= _POLL_RAY_EVERY_S):
+            self._polled_at = time.monotonic()
             try:
                 change = self._devices.poll()
             except ray.exceptions.RayError as error:
                 raise RunFailed(f"The connection to the Ray cluster was lost: {error}") from None
-            self.change = change or self.change
+            if change:
+                self.change = change
         return reports
 
     def can_do_without(self, places: Collection[Place]) -> bool:
@@ -109,13 +113,13 @@ class RayLauncher(NodeLauncher):
     def close(self, status: int) -> None:
         with self._cleanup:
             super().close(status)
-            self._close_early()
+            self._close_prestarted()
 
     def _open_agents(self, with_ranks: set[str], device: str) -> set[str]:
         """Returns the nodes that the next attempt needs."""
         import ray
 
-        from raynpu.cluster.ray.agent import AgentLine
+        from raynpu.cluster.ray.agent import AgentConnection
         from raynpu.cluster.ray.connection import live_nodes, name_of
 
         live = {name_of(node): node for node in live_nodes()}
@@ -123,16 +127,18 @@ class RayLauncher(NodeLauncher):
         if len(with_ranks) == 1 and self.config.recovery.snapshot_every:
             own_id = ray.get_runtime_context().get_node_id()
             self._backup_node = next((name for name, node in live.items() if node["NodeID"] == own_id), None)
-        needed = with_ranks | ({self._backup_node} if self._backup_node else set())
+        needed = set(with_ranks)
+        if self._backup_node:
+            needed.add(self._backup_node)
         for name in (needed & live.keys()) - self._nodes.keys():
-            line = AgentLine(live[name]["NodeID"], device, self._forwarded)
-            self._open(name, line, live[name]["NodeManagerAddress"], _LINGER_S)
+            agent = AgentConnection(live[name]["NodeID"], device, self._forwarded)
+            self._open(name, agent, live[name]["NodeManagerAddress"], _LINGER_S)
             self._preloaded.discard(name)
         for name in (with_ranks & self._nodes.keys()) - self._preloaded:
             self._preloaded.add(name)
             self.send(Preload(device=device, modules=node_modules(self.config, device)), [name])
         return needed
 
-    def _close_early(self) -> None:
-        while self._early:
-            self._early.popitem()[1].close()
+    def _close_prestarted(self) -> None:
+        while self._prestarted:
+            self._prestarted.popitem()[1].close()

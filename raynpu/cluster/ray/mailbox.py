@@ -20,21 +20,21 @@ class WorkersPlaced:
 
 @dataclass(frozen=True)
 class WorkersEnded:
-    # Ray's error for each worker that it lost, by its place in `WorkersPlaced.workers`.
+    # Ray's error for each worker that it lost, by its index in `WorkersPlaced.workers`.
     errors: dict[int, str]
 
 
-Letter = ControllerStarted | WorkersPlaced | WorkersEnded
+GroupEvent = ControllerStarted | WorkersPlaced | WorkersEnded
 
 
 class Mailbox:
     """One queue for each group. Ray may run an async actor's calls in any order, so a sender waits for each."""
 
     def __init__(self) -> None:
-        self._queues: defaultdict[str, asyncio.Queue[Letter]] = defaultdict(asyncio.Queue)
+        self._queues: defaultdict[str, asyncio.Queue[GroupEvent]] = defaultdict(asyncio.Queue)
 
-    async def post(self, group: str, letter: Letter) -> None:
-        self._queues[group].put_nowait(letter)
+    async def post(self, group: str, event: GroupEvent) -> None:
+        self._queues[group].put_nowait(event)
 
-    async def collect(self, group: str) -> Letter:
+    async def collect(self, group: str) -> GroupEvent:
         return await self._queues[group].get()

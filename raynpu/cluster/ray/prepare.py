@@ -30,7 +30,10 @@ def map_in_order(
     """`map(work, read())`. `read` runs on this node, so the others need not see its files."""
     with connection(cluster) as is_embedded:
         cores = _await_cores(cluster, may_autoscale=not is_embedded)
-        _, most = cluster.worker_range or (1, int(ray.available_resources().get("CPU", 0)) or cores)
+        if cluster.worker_range:
+            most = cluster.worker_range[1]
+        else:
+            most = int(ray.available_resources().get("CPU", 0)) or cores
         workers = min(most, cores, most_useful)
         here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
         pool = ray.data.ActorPoolStrategy(size=workers, max_tasks_in_flight_per_actor=_TASKS_AHEAD)
@@ -59,7 +62,7 @@ def _await_cores(cluster: ClusterConfig, may_autoscale: bool) -> int:
     least = (cluster.worker_range or (1, 1))[0]
     if least > cores():
         need = f"The job needs {least} CPU, and the cluster has {cores()}"
-        if not (may_autoscale and private.has_autoscaler(patience_s=12)):
+        if not (may_autoscale and private.has_autoscaler(wait_s=12)):
             raise InputError(f"{need}. Lower cluster.workers.")
         Console().say(f"{need}. Waiting for the autoscaler.")
         request = ray.util.placement_group([{"CPU": 1}] * least)
@@ -94,7 +97,7 @@ def _unpacked(batches: Iterable[dict[str, np.ndarray]]) -> Iterator[Any]:
 
 
 def _read(_: Any, read: Callable[[], Iterable[Any]]) -> Iterator[dict[str, np.ndarray]]:
-    # Bad input travels as a value, so the same error is shown on any number of workers.
+    # An InputError is passed on as a value, so the same error is shown on any number of workers.
     try:
         yield from map(_packed, read())
     except InputError as error:

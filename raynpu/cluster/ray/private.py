@@ -34,14 +34,14 @@ def draining_nodes() -> set[str]:
     return set(state.state.get_draining_nodes())
 
 
-def has_autoscaler(patience_s: float) -> bool:
+def has_autoscaler(wait_s: float) -> bool:
     """Ray has no call for this. An autoscaler names its node types, where a fixed cluster's are `node_<id>`."""
     if is_autoscaler_v2():
         status = get_cluster_status(ray.get_runtime_context().gcs_address)
         types = [node.ray_node_type_name for node in (*status.active_nodes, *status.idle_nodes)]
     else:
         # The first report comes some seconds after the head has started.
-        deadline = time.monotonic() + patience_s
+        deadline = time.monotonic() + wait_s
         while not (report := _autoscaler_report()) and time.monotonic() < deadline:
             time.sleep(0.25)
         types = list(report.get("active_nodes", ()))
@@ -64,7 +64,7 @@ def workers_of(worker_group: Any) -> list[tuple[str, dict[str, list[str]]]]:
 
 
 def errors_of(worker_group: Any) -> dict[int, Exception]:
-    """By the worker's place in `workers_of`."""
+    """By the worker's index in `workers_of`."""
     status = worker_group.get_latest_poll_status()
     return dict(status.errors) if status else {}
 
@@ -91,7 +91,7 @@ def trainer_class() -> Any:
         def after_controller_start(self, train_run_context: Any) -> None:
             self._report(ray.get_runtime_context().current_actor)
 
-    class Unannounced(FixedScalingPolicy):
+    class NoResourceRequests(FixedScalingPolicy):
         """Ray would start one more process, to ask the autoscaler for nodes. A pending placement group asks too."""
 
         def after_controller_start(self, train_run_context: Any) -> None:
@@ -112,6 +112,8 @@ def trainer_class() -> Any:
             return [*usual, self._report_controller]
 
         def _initialize_and_run_controller(self, scaling_policy: Any, **others: Any) -> Any:
-            return super()._initialize_and_run_controller(scaling_policy=Unannounced(self.scaling_config), **others)
+            return super()._initialize_and_run_controller(
+                scaling_policy=NoResourceRequests(self.scaling_config), **others
+            )
 
     return Trainer

@@ -29,14 +29,14 @@ class Reserves:
     def asked(self) -> int:
         return sum(group.bundle_count for group in self._groups)
 
-    def ask(self, devices: int, together: int, excluded: Collection[Place]) -> None:
-        """For so many more devices, in lots that come whole or not at all."""
+    def ask(self, devices: int, group_size: int, excluded: Collection[Place]) -> None:
+        """Request more devices, in placement groups of `group_size`. Each is granted whole or not at all."""
         selector = selector_without(excluded)
-        for _ in range(devices // together):
+        for _ in range(devices // group_size):
             group = ray.util.placement_group(
-                [{self._resource: 1}] * together,
+                [{self._resource: 1}] * group_size,
                 name=f"raynpu-reserve-{uuid.uuid4().hex}",
-                bundle_label_selector=[selector] * together if selector else None,
+                bundle_label_selector=[selector] * group_size if selector else None,
             )
             self._groups.append(group)
 
@@ -71,14 +71,17 @@ class Quarantine:
             self.hold(())
 
     def _take(self, node: dict[str, Any], wanted: set[Place]) -> None:
-        """Nor can an actor ask for a device by its id, so each free one is taken, and the good ones are given back."""
+        """An actor cannot ask for a device by its id, so every free one is taken, and the good ones are released."""
         amount: dict[str, Any] = {"num_gpus": 1} if self._resource == "GPU" else {"resources": {self._resource: 1}}
-        there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
-        holder = ray.remote(_DeviceHolder).options(num_cpus=0, scheduling_strategy=there, **amount)
+        on_node = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
+        holder = ray.remote(_DeviceHolder).options(num_cpus=0, scheduling_strategy=on_node, **amount)
         actors: list[Any] = [holder.remote() for _ in range(int(node["Resources"].get(self._resource, 0)))]
         asked = {actor.device_id.remote(self._resource): actor for actor in actors}
         deadline = time.monotonic() + _TAKE_TIMEOUT_S
-        while wanted and asked and (ready := ray.wait(list(asked), timeout=max(deadline - time.monotonic(), 0))[0]):
+        while wanted and asked:
+            ready, _ = ray.wait(list(asked), timeout=max(deadline - time.monotonic(), 0))
+            if not ready:
+                break
             actor = asked.pop(ready[0])
             with suppress(ray.exceptions.RayError):
                 if (place := Place(name_of(node), ray.get(ready[0]))) in wanted:

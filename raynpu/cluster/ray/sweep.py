@@ -1,4 +1,4 @@
-"""Ray Tune's side of a sweep: it starts the trials, hears their evaluations, and stops those that fall behind.
+"""Ray Tune's side of a sweep: it starts the trials, reads their evaluations, and stops those that fall behind.
 
 A trial is a `raynpu train` process, and so a Ray job of its own with its own workers, restarts and checkpoints.
 """
@@ -34,7 +34,7 @@ _QUIET_TUNE = {
 
 @dataclass(frozen=True)
 class Trial:
-    # None for a trial that has ended before. Its evaluations are only told again, for the others to be ranked against.
+    # None for a trial that ended in an earlier job. Its evaluations are replayed, to rank the others against.
     command: list[str] | None
     metrics: Path
     log: Path
@@ -62,7 +62,7 @@ class _Runner(tune.Trainable):
                 )
 
     def step(self) -> dict[str, Any]:
-        """Returns within a second even with nothing to tell, so that Tune can stop the trial at any time."""
+        """Returns within a second even without a new result, so that Tune can stop the trial at any time."""
         status = self._process.poll() if self._process else 0
         for record, self._offset in Journal(self._trial.metrics).read(self._offset):  # noqa: B020
             if self._metric in record and record["step"] < self._steps:
@@ -77,7 +77,7 @@ class _Runner(tune.Trainable):
             self._process.wait()
 
 
-class _Endings(tune.Callback):
+class _OnTrialEnd(tune.Callback):
     def __init__(self, on_end: Callable[[int, int | None], None]) -> None:
         self._on_end = on_end
 
@@ -98,9 +98,10 @@ def run_trials(
 ) -> None:
     """`on_end` gets a trial's index and exit status, or None if it was stopped early. Ctrl-C ends this too."""
 
-    halving = ranking.first_check and tune.schedulers.ASHAScheduler(
-        "share", "score", "max" if ranking.higher_is_better else "min", 1, ranking.first_check, reduction_factor=2
-    )
+    scheduler = None
+    if ranking.first_check:
+        mode = "max" if ranking.higher_is_better else "min"
+        scheduler = tune.schedulers.ASHAScheduler("share", "score", mode, 1, ranking.first_check, reduction_factor=2)
     workers = parallel * (config.cluster.worker_range or (1, 1))[1]
     with (
         connection(config.cluster, workers),
@@ -117,12 +118,12 @@ def run_trials(
         tune.Tuner(
             tune.with_resources(runner, tune.PlacementGroupFactory([here])),
             param_space={"index": tune.grid_search(sorted(range(len(trials)), key=lambda i: bool(trials[i].command)))},
-            tune_config=tune.TuneConfig(scheduler=halving or None, max_concurrent_trials=parallel, reuse_actors=False),
+            tune_config=tune.TuneConfig(scheduler=scheduler, max_concurrent_trials=parallel, reuse_actors=False),
             run_config=tune.RunConfig(
                 "sweep",
                 scratch,
                 checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
                 verbose=0,
-                callbacks=[_Endings(on_end)],
+                callbacks=[_OnTrialEnd(on_end)],
             ),
         ).fit()
