@@ -18,7 +18,7 @@ class Saved:
 
 
 @dataclass
-class Holdings:
+class CheckpointInventory:
     """A run's checkpoints, by their steps."""
 
     good: dict[int, Saved] = field(default_factory=dict)
@@ -39,8 +39,8 @@ class Holdings:
         return min(scores)[1] if scores else None
 
 
-def expendable(held: Holdings, keep: int | None, rollback_steps: int | None) -> list[int]:
-    """What was pinned stays, and so does what is damaged, which its owner may yet repair."""
+def expendable(held: CheckpointInventory, keep: int | None, rollback_steps: int | None) -> list[int]:
+    """The steps that retention may delete. Pinned checkpoints are kept, and so are damaged ones, for repair."""
     if held.latest is None:
         return []
     kept = {*sorted(held.good)[-(keep or 0) :], held.best, *held.pinned}
@@ -50,7 +50,7 @@ def expendable(held: Holdings, keep: int | None, rollback_steps: int | None) -> 
     return sorted(step for step in (held.good.keys() - kept) | held.unfinished if step < held.latest)
 
 
-def check_start(held: Holdings, usable: Collection[int], run: str) -> None:
+def check_start(held: CheckpointInventory, usable: Collection[int], run: str) -> None:
     """A run that has saved never starts from step 0 unasked."""
     if (held.damaged or held.good) and not usable:
         unusable = {step: f"Step {step} took a step that skipped_steps.json lists" for step in held.good} | held.damaged
@@ -59,10 +59,11 @@ def check_start(held: Holdings, usable: Collection[int], run: str) -> None:
         raise InputError("\n".join([f"The run {run} cannot resume: none of its checkpoints opens.", *reasons, remedy]))
 
 
-def rollback_target(held: Holdings, spike: int, skip: int) -> int | None:
+def rollback_target(held: CheckpointInventory, spike: int, skip: int) -> int | None:
     """The checkpoint to go back to. Fewer steps are skipped where that spares a pinned one, or more than one save."""
     wanted = spike - skip
-    earlier, later = [s for s in held.good if s <= wanted], [s for s in held.good if wanted < s < spike]
+    earlier = [step for step in held.good if step <= wanted]
+    later = [step for step in held.good if wanted < step < spike]
     if pinned := held.pinned.intersection(later):
         return max(pinned)
     target = max(earlier, default=None)
@@ -70,15 +71,18 @@ def rollback_target(held: Holdings, spike: int, skip: int) -> int | None:
     return min(later) if is_far and later else target
 
 
-def struck_out(held: Holdings, skipped: Collection[int]) -> list[int]:
+def invalidated_checkpoints(held: CheckpointInventory, skipped: Collection[int]) -> list[int]:
     """The checkpoints that took a step which the spike guard has since skipped."""
-    struck = [s for s, saved in held.good.items() if any(k <= s and k not in saved.skipped_steps for k in skipped)]
-    if pinned := held.pinned.intersection(struck):
+    invalidated = []
+    for step, saved in held.good.items():
+        if any(skip <= step and skip not in saved.skipped_steps for skip in skipped):
+            invalidated.append(step)
+    if pinned := held.pinned.intersection(invalidated):
         raise InputError(
             f"The checkpoint of step {min(pinned)} is pinned, and it took a step that skipped_steps.json lists.\n"
             "Move that checkpoint out of the run folder, or take the step off the list."
         )
-    return sorted(struck)
+    return sorted(invalidated)
 
 
 class LeaseLost(OSError):
@@ -90,7 +94,7 @@ class FolderGone(OSError):
 
 
 def check_lease(holder: object, token: str, entries: Collection[str], run: str) -> None:
-    """Only the holder of the lease writes, and a folder that has vanished is not made anew."""
+    """Only the holder of the lease writes, and a folder that has vanished is not recreated."""
     if holder == token:
         return
     if holder is None and not entries:

@@ -29,7 +29,7 @@ _SMALL_BYTES = 1 << 23
 _MOST_BYTES_IN_FLIGHT = 1 << 28
 _VIRTUAL_HOSTS = "force_virtual_addressing"
 _CHECKSUMS = "AWS_REQUEST_CHECKSUM_CALCULATION"
-_making_client = threading.Lock()
+_client_lock = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Location:
         return cls(filesystem, path, parts.scheme, parts.query, parts.netloc, bucket)
 
     def guarded(self, guard: Callable[[], None]) -> Location:
-        """This folder, which is then never made anew. `guard` runs before each change in it, and may raise OSError."""
+        """This folder, which is then never recreated. `guard` runs before each change in it, and may raise OSError."""
         return replace(self, guard=guard, root=self.path)
 
     def __str__(self) -> str:
@@ -118,7 +118,10 @@ class Location:
         """Write durably. Readers see the old file or the new one, never a part of one."""
         self.guard()
         draft = self.parent / f".{self.name}.{uuid.uuid4().hex[:8]}.tmp"
-        (self._write_local if self.is_local else self._write_remote)(iter(parts), draft)
+        if self.is_local:
+            self._write_local(iter(parts), draft)
+        else:
+            self._write_remote(iter(parts), draft)
 
     def write_json(self, value: Any, indent: int | None = 2) -> None:
         self.write([json.dumps(value, indent=indent).encode(), b"\n"])
@@ -126,7 +129,10 @@ class Location:
     def delete(self) -> None:
         self.guard()
         with suppress(FileNotFoundError):
-            (self.filesystem.delete_dir if self.is_folder() else self.filesystem.delete_file)(self.path)
+            if self.is_folder():
+                self.filesystem.delete_dir(self.path)
+            else:
+                self.filesystem.delete_file(self.path)
 
     def copy_to(self, target: Location) -> None:
         if self.is_folder():
@@ -179,18 +185,18 @@ class Location:
             self._upload(first)
             return
         # A copy within S3 takes at most 5 GB, and a shard is larger. Its name is new.
-        place = self if self.scheme in _OBJECT_STORES and not self.exists() else draft
+        destination = self if self.scheme in _OBJECT_STORES and not self.exists() else draft
         try:
-            place._upload(chain(first, parts))
+            destination._upload(chain(first, parts))
             self.guard()
-            if place is draft and self.scheme in ("hdfs", "viewfs"):
+            if destination is draft and self.scheme in ("hdfs", "viewfs"):
                 self.filesystem.move(draft.path, self.path)
-            elif place is draft:
+            elif destination is draft:
                 self.filesystem.copy_file(draft.path, self.path)
                 self.filesystem.delete_file(draft.path)
         except BaseException:
             with suppress(OSError):
-                self.filesystem.delete_file(place.path)
+                self.filesystem.delete_file(destination.path)
             raise
 
     def _upload(self, parts: Iterable[bytes | memoryview]) -> None:
@@ -211,7 +217,7 @@ def _open_s3(address: str) -> tuple[fs.FileSystem, str]:
     if virtual_hosts not in ("true", "false"):
         raise ValueError(f"{_VIRTUAL_HOSTS} must be true or false")
     query = "&".join(part for part in query.split("&") if part.partition("=")[0] != _VIRTUAL_HOSTS)
-    with _making_client:
+    with _client_lock:
         # Stores other than Amazon's may refuse the trailing checksum. The client reads this when it is made.
         sets_default = "endpoint_override" in options and _CHECKSUMS not in os.environ
         if sets_default:

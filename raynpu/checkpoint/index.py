@@ -26,7 +26,8 @@ class Run(NamedTuple):
     def within(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
         """The file, start and stop of each piece that overlaps those elements."""
         length = self.length
-        first, end = max((start - self.start) // length, 0), min(-((self.start - stop) // length), self.pieces)
+        first = max((start - self.start) // length, 0)
+        end = min(-((self.start - stop) // length), self.pieces)
         for number in range(first, end):
             yield self.file + number * self.stride, self.start + number * length, self.start + (number + 1) * length
 

@@ -1,4 +1,4 @@
-"""A shard is a safetensors file of flat pieces, each under its tensor's name.
+"""A shard file is a safetensors file that holds one flat slice of each tensor, under the tensor's name.
 
 The safetensors library works on local files and on whole copies in memory. These read byte ranges and write from
 the snapshot itself, on any filesystem, without holding the GIL.
@@ -31,7 +31,7 @@ DTYPES: dict[DType, torch.dtype] = {
 }
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _BLOCK_BYTES = 1 << 24
-# A process may commonly have 1,024 open, and a checkpoint may have as many shards.
+# The usual limit is 1,024 open files, and a checkpoint may have as many shard files.
 _MOST_OPEN_FILES = 256
 
 
@@ -47,12 +47,14 @@ def shard_blocks(tensors: dict[str, torch.Tensor]) -> Iterator[memoryview]:
     ordered = sorted((item for item in tensors.items() if item[1].numel()), key=lambda item: -item[1].itemsize)
     header, size = {}, 0
     for name, tensor in ordered:
-        offsets = [size, size := size + tensor.nbytes]
+        offsets = [size, size + tensor.nbytes]
+        size += tensor.nbytes
         header[name] = {"dtype": DTYPE_NAMES[tensor.dtype], "shape": [tensor.numel()], "data_offsets": offsets}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     yield memoryview(struct.pack("<Q", len(text)) + text)
-    for part in (_bytes_of(tensor) for _, tensor in ordered):
+    for _, tensor in ordered:
+        part = _bytes_of(tensor)
         for start in range(0, len(part), _BLOCK_BYTES):
             yield part[start : start + _BLOCK_BYTES]
 
@@ -78,69 +80,74 @@ def checksum_of(file: Any) -> str:
 
 
 def verify_shards(folder: Location, files: Iterable[ShardFile]) -> None:
-    for shard in files:
-        with folder.open_entry(shard.name) as file:
-            if checksum_of(file) != shard.xxh3_64:
-                raise DamagedCheckpoint(f"{folder} is damaged: {shard.name} does not match its checksum")
+    for shard_file in files:
+        with folder.open_entry(shard_file.name) as file:
+            if checksum_of(file) != shard_file.xxh3_64:
+                raise DamagedCheckpoint(f"{folder} is damaged: {shard_file.name} does not match its checksum")
 
 
-def fill(pieces: Iterable[TensorShard], folder: ShardFolder, manifest: Manifest) -> None:
-    """Overwrite each piece with its stored values. Only the rows that the pieces touch are read."""
+def fill(shards: Iterable[TensorShard], folder: ShardFolder, manifest: Manifest) -> None:
+    """Overwrite each tensor shard with its stored values. Only the rows that the shards touch are read."""
     with closing(_Reader(folder, manifest)) as reader:
-        for piece in (piece for piece in pieces if piece.data.numel()):
-            stored = manifest.tensors[piece.name]
-            if stored.column_blocks == piece.column_blocks:
-                piece.data.copy_(reader.read(piece.name, piece.start, piece.data.numel()).view(piece.data.shape))
+        for shard in shards:
+            if shard.data.numel() == 0:
                 continue
-            # Another degree of tensor parallelism cut the columns, so whole rows are put together first.
-            (height, width), rows = stored.shape, piece.rows
+            stored = manifest.tensors[shard.name]
+            if stored.column_blocks == shard.column_blocks:
+                shard.data.copy_(reader.read(shard.name, shard.start, shard.data.numel()).view(shard.data.shape))
+                continue
+            # It was saved under another degree of tensor parallelism, so whole rows are assembled first.
+            (height, width), rows = stored.shape, shard.rows
             width //= stored.column_blocks
             starts = [(block * height + rows.start) * width for block in range(stored.column_blocks)]
-            piece.copy_rows(
-                torch.cat([reader.read(piece.name, s, len(rows) * width).view(-1, width) for s in starts], 1)
-            )
+            blocks = [reader.read(shard.name, start, len(rows) * width).view(-1, width) for start in starts]
+            shard.copy_rows(torch.cat(blocks, 1))
 
 
 class _Reader:
     def __init__(self, folder: ShardFolder, manifest: Manifest) -> None:
         self._folder, self._manifest = folder, manifest
         self._opened: dict[str, Any] = {}
-        # For each shard, where each tensor's bytes begin.
+        # For each shard file, where each tensor's bytes begin.
         self._offsets: dict[str, dict[str, int]] = {}
 
     def read(self, name: str, first: int, count: int) -> torch.Tensor:
         stored = self._manifest.tensors[name]
         values = torch.empty(count, dtype=DTYPES[stored.dtype])
-        for index, start, stop in (piece for run in stored.runs for piece in run.within(first, first + count)):
-            low, high, shard = max(start, first), min(stop, first + count), self._manifest.files[index].name
-            file = self._open(shard)
-            file.seek(self._offsets[shard][name] + (low - start) * values.itemsize)
-            target = _bytes_of(values[low - first : high - first])
-            if file.readinto(target) != len(target):
-                raise DamagedCheckpoint(f"{self._folder} is damaged: {shard} ends too early")
+        for run in stored.runs:
+            for index, start, stop in run.within(first, first + count):
+                low, high = max(start, first), min(stop, first + count)
+                file_name = self._manifest.files[index].name
+                file = self._open(file_name)
+                file.seek(self._offsets[file_name][name] + (low - start) * values.itemsize)
+                target = _bytes_of(values[low - first : high - first])
+                if file.readinto(target) != len(target):
+                    raise DamagedCheckpoint(f"{self._folder} is damaged: {file_name} ends too early")
         return values
 
     def close(self) -> None:
         while self._opened:
             self._opened.popitem()[1].close()
 
-    def _open(self, shard: str) -> Any:
-        if shard not in self._opened:
+    def _open(self, file_name: str) -> Any:
+        if file_name not in self._opened:
             if len(self._opened) >= _MOST_OPEN_FILES:
                 self._opened.popitem()[1].close()
-            self._opened[shard] = self._folder.open_entry(shard)
-        file = self._opened[shard]
-        if shard not in self._offsets:
+            self._opened[file_name] = self._folder.open_entry(file_name)
+        file = self._opened[file_name]
+        if file_name not in self._offsets:
             (length,) = struct.unpack("<Q", file.read(8))
             header = json.loads(file.read(length))
-            self._offsets[shard] = {name: 8 + length + entry["data_offsets"][0] for name, entry in header.items()}
+            self._offsets[file_name] = {name: 8 + length + entry["data_offsets"][0] for name, entry in header.items()}
         return file
 
 
-def fill_with_weights(pieces: list[TensorShard], folder: Location, manifest: Manifest) -> None:
-    """As `fill`, with the weights that the run is judged by: the moving average, where it kept one."""
-    averaged = [replace(piece, name=piece.name.replace("model/", "ema/", 1)) for piece in pieces]
-    chosen = [piece if piece.name in manifest.tensors else live for piece, live in zip(averaged, pieces, strict=True)]
+def fill_with_weights(shards: list[TensorShard], folder: Location, manifest: Manifest) -> None:
+    """As `fill`, with the weights that are evaluated: the EMA's, where the run kept one."""
+    chosen = []
+    for shard in shards:
+        ema_name = shard.name.replace("model/", "ema/", 1)
+        chosen.append(replace(shard, name=ema_name) if ema_name in manifest.tensors else shard)
     fill(chosen, folder, manifest)
 
 

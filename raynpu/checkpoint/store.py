@@ -1,4 +1,4 @@
-"""The driver's side of checkpoints: which exist, committing a new one, and deleting. `rules` decides what may go."""
+"""The driver's side of checkpoints: listing, committing and deleting them. `rules` decides what may be deleted."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -9,7 +9,7 @@ from pydantic import PositiveInt, TypeAdapter, ValidationError
 
 from raynpu.checkpoint.manifest import MANIFEST, DamagedCheckpoint, Manifest, read_manifest
 from raynpu.errors import InputError
-from raynpu.rules import Holdings, Saved
+from raynpu.rules import CheckpointInventory, Saved
 from raynpu.storage import Location
 
 _FOLDER = re.compile(r"step-(\d{8,})")
@@ -30,7 +30,7 @@ def shard_name(rank: int, tag: str) -> str:
 class CheckpointStore:
     def __init__(self, run: Location, on_damage: Callable[[int, str], None] = lambda step, reason: None) -> None:
         self._run, self.on_damage = run, on_damage
-        self.held = Holdings()
+        self.held = CheckpointInventory()
         # Steps that were committed and not deleted since. Only this tells a lost manifest from an unfinished save.
         self._committed: set[int] = set()
         self._written_pins: set[int] = set()
@@ -61,7 +61,7 @@ class CheckpointStore:
         held.good, held.unfinished = {}, set()
         for step in sorted(set(folders) - held.damaged.keys()):
             try:
-                self._remember(self.manifest(step), step)
+                self._add_good(self.manifest(step), step)
             except DamagedCheckpoint as damage:
                 entries = self.folder(step).sizes()
                 if MANIFEST in entries or step in self._committed:
@@ -92,7 +92,7 @@ class CheckpointStore:
         self.held.pinned |= {*also, *self._written_pins}
 
     def write_pins(self) -> None:
-        """Those that have a checkpoint, for later jobs with other settings."""
+        """Record the pinned steps that have a checkpoint, for later jobs with other settings."""
         pins = self._written_pins | self.held.pinned.intersection([*self.held.good, *self.held.damaged])
         if pins != self._written_pins:
             (self._run / _PINS).write_json(sorted(pins), indent=None)
@@ -108,7 +108,7 @@ class CheckpointStore:
         (folder / MANIFEST).write([manifest.model_dump_json().encode()])
         self.held.damaged.pop(manifest.step, None)
         self.held.unfinished.discard(manifest.step)
-        self._remember(manifest, manifest.step)
+        self._add_good(manifest, manifest.step)
         # An earlier attempt at this step may have left files, under other names.
         for name in sizes.keys() - {file.name for file in manifest.files}:
             if _SHARD.fullmatch(name):
@@ -136,10 +136,13 @@ class CheckpointStore:
         if MANIFEST in entries and step not in self.held.damaged and f"-{tag}." in self.manifest(step).files[0].name:
             return
         own = [name for name in entries if f"-{tag}." in name]
-        for target in [folder] if len(own) == len(entries) else [folder / name for name in own]:
-            target.delete()
+        if len(own) == len(entries):
+            folder.delete()
+        else:
+            for name in own:
+                (folder / name).delete()
 
-    def _remember(self, manifest: Manifest, step: int) -> None:
+    def _add_good(self, manifest: Manifest, step: int) -> None:
         if manifest.step != step:
             raise DamagedCheckpoint(f"{self.folder(step)} is damaged: it holds step {manifest.step}")
         self.held.good[step] = Saved(manifest.score, manifest.progress.skipped_steps)

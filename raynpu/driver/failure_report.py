@@ -11,16 +11,16 @@ from raynpu.redaction import redact
 
 def render(run: str, error: str, attempt: Attempt, history: History) -> str:
     sections = {"Why the job ended": error}
-    if len(history.setbacks) > 1:
-        sections["The job's first error"] = str(history.setbacks[0].failure)
-        sections["All of its failures"] = "\n".join(setback.failure.headline for setback in history.setbacks)
+    if len(history.failed_attempts) > 1:
+        sections["The job's first error"] = str(history.failed_attempts[0].failure)
+        sections["All of its failures"] = "\n".join(failed.failure.headline for failed in history.failed_attempts)
     if history.exclusions:
         sections["Excluded"] = "\n".join(f"{exclusion.place}: {exclusion.reason}" for exclusion in history.exclusions)
-    # Most of a thousand ranks are in the same place, and the odd one out is the one to look at.
-    stacks, alike = attempt.stacks, defaultdict(list)
+    # Most ranks have the same stack, so equal stacks are grouped, and the rarest comes first.
+    stacks, ranks_by_stack = attempt.stacks, defaultdict(list)
     for info in attempt.ranks:
-        alike[stacks.get(info.rank, "None: the process was gone, or did not answer.")].append(info.rank)
-    for stack, ranks in sorted(alike.items(), key=lambda item: len(item[1])):
+        ranks_by_stack[stacks.get(info.rank, "None: the process was gone, or did not answer.")].append(info.rank)
+    for stack, ranks in sorted(ranks_by_stack.items(), key=lambda item: len(item[1])):
         sections[f"Stack of {'rank' if len(ranks) == 1 else 'ranks'} {_spans(ranks)}"] = stack
     places = []
     for info in attempt.ranks:

@@ -34,7 +34,7 @@ class Exclusion:
     place: Place
     reason: str
     signature: str
-    # While it is only a suspicion: the step which the run must get beyond elsewhere, without that failure.
+    # While the place is only suspected: the step that the run must pass without it, to confirm the fault.
     proven_at: int | None = None
     # Whether the device's own check has failed, which nothing later disproves.
     is_certain: bool = False
@@ -44,10 +44,10 @@ class Exclusion:
 
 @dataclass(frozen=True)
 class History:
-    setbacks: tuple[Setback, ...] = ()
+    failed_attempts: tuple[Setback, ...] = ()
     exclusions: tuple[Exclusion, ...] = ()
-    # The signatures of failures that have followed the run to another place, and so lie in the data or the code.
-    acquitted: frozenset[str] = frozenset()
+    # The signatures of failures that recurred on other devices, and so come from the data or the code.
+    not_hardware: frozenset[str] = frozenset()
 
     @property
     def places(self) -> frozenset[Place]:
@@ -64,13 +64,13 @@ class Decision:
 
 
 def after_failure(
-    history: History, setback: Setback, max_failures: Literal["auto"] | int | None, can_do_without: CanDoWithout
+    history: History, failed: Setback, max_failures: Literal["auto"] | int | None, can_do_without: CanDoWithout
 ) -> Decision:
-    failure = setback.failure
-    if _is_waiting_for_devices(history, setback):
+    failure = failed.failure
+    if _is_waiting_for_devices(history, failed):
         return Decision(history, "wait")
-    earlier = history.setbacks[-1].failure if history.setbacks else None
-    history = replace(history, setbacks=(*history.setbacks, setback))
+    earlier = history.failed_attempts[-1].failure if history.failed_attempts else None
+    history = replace(history, failed_attempts=(*history.failed_attempts, failed))
     if failure.repeats:
         return Decision(history, "stop")
     if failure.cause == "device":
@@ -79,11 +79,12 @@ def after_failure(
             return Decision(history, "stop", "There is no spare device, and cluster.workers allows no fewer.")
     else:
         before = history
-        history = _follow_up(history, failure, can_do_without) or _suspect(history, can_do_without)
-        is_same = earlier and (earlier.signature, earlier.step) == (failure.signature, failure.step)
+        updated = _on_recurrence(history, failure, can_do_without)
+        history = _suspect(history, can_do_without) if updated is None else updated
+        is_same = earlier is not None and (earlier.signature, earlier.step) == (failure.signature, failure.step)
         has_moved = bool(history.places - before.places)
-        has_followed = bool(before.places - history.places) and not has_moved
-        if is_same and has_followed:
+        recurred_elsewhere = bool(before.places - history.places) and not has_moved
+        if is_same and recurred_elsewhere:
             return Decision(history, "stop", "It failed in the same way on other devices, so they are not to blame.")
         if is_same and not has_moved and failure.cause in ("error", "memory"):
             return Decision(history, "stop", "It failed in the same way after a restart, so it is not tried again.")
@@ -97,35 +98,39 @@ def after_step(history: History, step: int) -> History:
 
 
 def after_straggler(history: History, rank: int, place: Place, text: str, can_do_without: CanDoWithout) -> History:
-    """A rank that is slow on a second device too has slower work, and its first device comes back."""
-    signature = f"straggler {rank}"
+    """A rank that is slow on a second device too has slower work, so its first device is readmitted."""
+    signature = straggler_signature(rank)
     if any(exclusion.signature == signature for exclusion in history.exclusions):
-        return _acquit(history, signature)
-    if signature in history.acquitted or not can_do_without(history.places | {place}):
+        return _readmit(history, signature)
+    if signature in history.not_hardware or not can_do_without(history.places | {place}):
         return history
     return replace(history, exclusions=(*history.exclusions, Exclusion(place, text, signature, is_straggler=True)))
 
 
+def straggler_signature(rank: int) -> str:
+    return f"straggler {rank}"
+
+
 def without_suspicions(history: History) -> History:
-    """What remains when no spare comes. A slow device is better than none too."""
+    """Readmit suspected and slow devices, for when no spare is available."""
     needed = tuple(e for e in history.exclusions if e.proven_at is None and not e.is_straggler)
     return replace(history, exclusions=needed)
 
 
-def _is_waiting_for_devices(history: History, setback: Setback) -> bool:
+def _is_waiting_for_devices(history: History, failed: Setback) -> bool:
     """Memory that runs out at the start may be a killed rank's, but only if the model has fitted before."""
-    if not setback.began_early:
+    if not failed.began_early:
         return False
-    has_fitted = any(earlier.reached is not None for earlier in history.setbacks)
-    failure = setback.failure
+    has_fitted = any(earlier.reached is not None for earlier in history.failed_attempts)
+    failure = failed.failure
     return failure.cause == "busy" or (failure.cause == "memory" and failure.repeats and has_fitted)
 
 
 def _exclude_proven(history: History, failure: Failure, can_do_without: CanDoWithout) -> History:
     """A second bad device in a row on one node points to the node."""
-    earlier = history.setbacks[-2].failure if len(history.setbacks) > 1 else None
-    struck = {place.node for place in earlier.suspects} if earlier and earlier.cause == "device" else set()
-    places = {Place(place.node) if place.node in struck else place for place in failure.suspects}
+    earlier = history.failed_attempts[-2].failure if len(history.failed_attempts) > 1 else None
+    failed_nodes = {place.node for place in earlier.suspects} if earlier and earlier.cause == "device" else set()
+    places = {Place(place.node) if place.node in failed_nodes else place for place in failure.suspects}
     if not can_do_without(history.places | places):
         places = set(failure.suspects)
     if not can_do_without(history.places | places):
@@ -135,8 +140,8 @@ def _exclude_proven(history: History, failure: Failure, can_do_without: CanDoWit
     return replace(history, exclusions=(*history.exclusions, *proven))
 
 
-def _follow_up(history: History, failure: Failure, can_do_without: CanDoWithout) -> History | None:
-    """The failure has come again while its place was set aside. Either the whole node is bad, or no place is."""
+def _on_recurrence(history: History, failure: Failure, can_do_without: CanDoWithout) -> History | None:
+    """Handle a failure that recurs while its suspect is excluded: either the whole node is bad, or no device is."""
     tried = next((e for e in history.exclusions if e.proven_at and e.signature == failure.signature), None)
     if tried is None:
         return None
@@ -144,19 +149,23 @@ def _follow_up(history: History, failure: Failure, can_do_without: CanDoWithout)
     is_on_that_node = all(node.covers(place) for place in failure.suspects)
     if is_on_that_node and can_do_without({node, *(exclusion.place for exclusion in others)}):
         return replace(history, exclusions=(*others, replace(tried, place=node)))
-    return _acquit(history, failure.signature)
+    return _readmit(history, failure.signature)
 
 
 def _suspect(history: History, can_do_without: CanDoWithout) -> History:
-    """Set aside a place that has failed twice, to see whether the failure stays behind."""
-    *before, latest = history.setbacks
+    """Exclude a place that has failed twice, provisionally, to test whether the failure recurs without it."""
+    *before, latest = history.failed_attempts
     failure = latest.failure
-    place = _failed_back_to_back(before, latest) or _failed_again(history, before, latest)
+    place = _failed_back_to_back(before, latest)
+    if place is None:
+        place = _failed_again(history, before, latest)
     if place is None or not can_do_without(history.places | {place}):
         return history
-    proven_at = max(failure.step, before[-1].failure.step if _is_back_to_back(before[-1], latest) else 0, 1)
+    proven_at = max(failure.step, 1)
+    if _is_back_to_back(before[-1], latest):
+        proven_at = max(proven_at, before[-1].failure.step)
     if not codes_in(failure.text):
-        # It may be a mistake that strikes after so many steps, wherever the rank is.
+        # It may be a bug that occurs after a fixed number of steps, on any device.
         proven_at += 2 * max((latest.reached or 0) - (latest.resumed_from or 0), 0)
     reason = f"It failed there twice. {failure.headline}"
     return replace(history, exclusions=(*history.exclusions, Exclusion(place, reason, failure.signature, proven_at)))
@@ -166,21 +175,22 @@ def _failed_back_to_back(before: list[Setback], latest: Setback) -> Place | None
     """The one device, or else the one node, that two failures without progress between them have in common."""
     if not before or not _is_back_to_back(before[-1], latest):
         return None
-    one, other = _blamed(before[-1].failure), _blamed(latest.failure)
+    one, other = _suspects_of(before[-1].failure), _suspects_of(latest.failure)
     if len(common := one & other) == 1:
         return next(iter(common))
-    nodes = {place.node for place in common or one | other}
+    nodes = {place.node for place in common or (one | other)}
     return Place(nodes.pop()) if one and other and len(nodes) == 1 else None
 
 
 def _failed_again(history: History, before: list[Setback], latest: Setback) -> Place | None:
     """A place that failed earlier too, unless that failure has been seen elsewhere since, or came from outside."""
-    failure, blamed = latest.failure, _blamed(latest.failure)
-    if len(blamed) != 1 or failure.from_outside or failure.signature in history.acquitted:
+    failure, suspects = latest.failure, _suspects_of(latest.failure)
+    if len(suspects) != 1 or failure.from_outside or failure.signature in history.not_hardware:
         return None
-    for earlier in (setback.failure for setback in reversed(before)):
-        if _blamed(earlier) == blamed and not earlier.from_outside:
-            return next(iter(blamed))
+    for failed in reversed(before):
+        earlier = failed.failure
+        if _suspects_of(earlier) == suspects and not earlier.from_outside:
+            return next(iter(suspects))
         if earlier.signature == failure.signature:
             return None
     return None
@@ -190,34 +200,39 @@ def _is_back_to_back(earlier: Setback, latest: Setback) -> bool:
     return latest.failure.step <= earlier.failure.step
 
 
-def _blamed(failure: Failure) -> frozenset[Place]:
+def _suspects_of(failure: Failure) -> frozenset[Place]:
     return frozenset() if failure.cause in ("peer", "lost") else failure.suspects
 
 
-def _acquit(history: History, signature: str) -> History:
+def _readmit(history: History, signature: str) -> History:
     kept = tuple(e for e in history.exclusions if e.signature != signature or e.is_certain)
-    return replace(history, exclusions=kept, acquitted=history.acquitted | {signature})
+    return replace(history, exclusions=kept, not_hardware=history.not_hardware | {signature})
 
 
 def _within_budget(history: History, max_failures: Literal["auto"] | int | None) -> Decision:
     if max_failures == "auto":
-        count, limit = _failures_since_progress(history.setbacks), RESTARTS_WITHOUT_PROGRESS
+        count, limit = _failures_since_progress(history.failed_attempts), RESTARTS_WITHOUT_PROGRESS
         if count > limit:
             return Decision(history, "stop", f"That makes {count} failures without getting any further.")
-        return Decision(history, "restart", f"restart {len(history.setbacks)}")
-    count = len(history.setbacks)
+        return Decision(history, "restart", f"restart {len(history.failed_attempts)}")
+    count = len(history.failed_attempts)
     if max_failures is not None and count > max_failures:
         return Decision(history, "stop", f"That is more failures than recovery.max_failures={max_failures}.")
-    return Decision(history, "restart", f"restart {count}" + ("" if max_failures is None else f" of {max_failures}"))
+    if max_failures is None:
+        return Decision(history, "restart", f"restart {count}")
+    return Decision(history, "restart", f"restart {count} of {max_failures}")
 
 
-def _failures_since_progress(setbacks: tuple[Setback, ...]) -> int:
+def _failures_since_progress(failed_attempts: tuple[Setback, ...]) -> int:
     """An attempt has made progress if it began from a later step, or got further, than any before it."""
     count, latest_start, furthest = 0, 0, 0
-    for setback in setbacks:
-        start, reached = setback.resumed_from or 0, setback.reached or 0
-        # A mistake that strikes in the second step of every attempt would otherwise be retried once for each step.
-        is_brief = setback.failure.cause in ("error", "memory") and setback.failure.step - start <= _BRIEF_STEPS
-        count = 1 if (start > latest_start or reached > furthest) and not is_brief else count + 1
+    for failed in failed_attempts:
+        start, reached = failed.resumed_from or 0, failed.reached or 0
+        # A bug in the second step of every attempt would otherwise be retried once for each step.
+        is_brief = failed.failure.cause in ("error", "memory") and failed.failure.step - start <= _BRIEF_STEPS
+        if (start > latest_start or reached > furthest) and not is_brief:
+            count = 1
+        else:
+            count += 1
         latest_start, furthest = max(latest_start, start), max(furthest, reached)
     return count

@@ -30,46 +30,46 @@ class Recovery:
                 return self._launcher.await_ranks(on_wait, interrupted, _WAIT_ON_SUSPICION_S)
             except NoWorkers:
                 self._has_no_spare = True
-                self._adopt(proven, "no other device has come")
+                self._apply(proven, "no other device has come")
         return self._launcher.await_ranks(on_wait, interrupted)
 
-    def on_failure(self, setback: Setback) -> Decision:
-        failure = replace(setback.failure, suspects=frozenset(map(self._unit, setback.failure.suspects)))
+    def on_failure(self, failed: Setback) -> Decision:
+        failure = replace(failed.failure, suspects=frozenset(map(self._exclusion_unit, failed.failure.suspects)))
         can_do_without = self._launcher.can_do_without if failure.cause == "device" else self._can_spare
         decision = policy.after_failure(
-            self.history, replace(setback, failure=failure), self._options.max_failures, can_do_without
+            self.history, replace(failed, failure=failure), self._options.max_failures, can_do_without
         )
-        # A run that stops can no longer put a suspicion to the test.
+        # A run that stops cannot test a new suspect, so that is not recorded.
         untested = {e for e in decision.history.exclusions if e.proven_at and e not in self.history.exclusions}
         if decision.action == "stop" and untested:
             decision = replace(decision, history=replace(decision.history, exclusions=self.history.exclusions))
         return decision
 
     def carry_out(self, decision: Decision) -> None:
-        self._adopt(decision.history, "the failure does not depend on it")
+        self._apply(decision.history, "the failure does not depend on it")
 
     def on_step(self, step: int) -> None:
         if any(exclusion.proven_at for exclusion in self.history.exclusions):
-            self._adopt(policy.after_step(self.history, step), "")
+            self._apply(policy.after_step(self.history, step), "")
 
     def on_straggler(self, info: RankInfo, text: str) -> None:
         if not self._options.exclude_stragglers:
             return
-        place, before = self._unit(info.place), self.history.places
+        place, before = self._exclusion_unit(info.place), self.history.places
         history = policy.after_straggler(self.history, info.rank, place, text, self._can_spare)
-        self._adopt(history, "the rank is as slow on another")
+        self._apply(history, "the rank is as slow on another")
         if history.places - before:
             self._launcher.change = GroupChange(True, f"{place} is too slow")
-        elif history.places == before and f"straggler {info.rank}" not in history.acquitted:
+        elif history.places == before and policy.straggler_signature(info.rank) not in history.not_hardware:
             self._recorder.warn("warning", f"The run keeps {place}, since it has no other to take.")
 
-    def _unit(self, place: Place) -> Place:
+    def _exclusion_unit(self, place: Place) -> Place:
         return Place(place.node) if self._launcher.excludes_whole_nodes else place
 
     def _can_spare(self, places: Collection[Place]) -> bool:
         return not self._has_no_spare and self._launcher.can_do_without(places)
 
-    def _adopt(self, history: History, why_readmitted: str) -> None:
+    def _apply(self, history: History, why_readmitted: str) -> None:
         before, self.history = self.history, history
         self._launcher.excluded = history.places
         for exclusion in history.exclusions:

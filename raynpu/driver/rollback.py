@@ -24,16 +24,16 @@ class Start:
     newly_skipped: tuple[int, int] | None = None
 
 
-def choose_start(held: rules.Holdings, recorder: Recorder, spike: int | None, skip: int) -> Start:
+def choose_start(held: rules.CheckpointInventory, recorder: Recorder, spike: int | None, skip: int) -> Start:
     """After a spike only one checkpoint is offered. If it proves damaged, the choice is made again."""
     skipped = _skipped_steps(recorder)
     if spike is None:
-        struck = rules.struck_out(held, skipped)
+        struck = rules.invalidated_checkpoints(held, skipped)
         return Start(sorted(held.good.keys() - struck, reverse=True), skipped, struck)
     target = rules.rollback_target(held, spike, skip)
     first = max(spike - skip, target or 0) + 1
     skipped = sorted({*skipped, *range(first, spike + 1)})
-    return Start([target] if target else [], skipped, rules.struck_out(held, skipped), (first, spike))
+    return Start([target] if target else [], skipped, rules.invalidated_checkpoints(held, skipped), (first, spike))
 
 
 def record_rollback(start: Start, recorder: Recorder) -> None:

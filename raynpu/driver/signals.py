@@ -1,4 +1,4 @@
-"""Turns Ctrl-C, SIGTERM and a hang-up into a request to stop, for as long as there is work to save."""
+"""Turns Ctrl-C, SIGTERM and SIGHUP into a request to stop, for as long as there is work to save."""
 
 import signal
 import threading
@@ -23,15 +23,16 @@ def stop_requests() -> Iterator[Callable[[], bool]]:
 
 
 def as_interrupts() -> AbstractContextManager[None]:
-    """For Ray Tune, which ends in good order on Ctrl-C alone."""
+    """For Ray Tune, which shuts down cleanly only on Ctrl-C."""
     others = [number for number in stop_signals() if number != signal.SIGINT]
     return _handling(others, lambda *_: signal.raise_signal(signal.SIGINT))
 
 
 @contextmanager
 def _handling(numbers: Iterable[signal.Signals], handle: Callable[..., None]) -> Iterator[None]:
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    earlier = {number: signal.signal(number, handle) for number in numbers if in_main_thread}
+    earlier = {}
+    if threading.current_thread() is threading.main_thread():
+        earlier = {number: signal.signal(number, handle) for number in numbers}
     try:
         yield
     finally:

@@ -17,7 +17,7 @@ from raynpu.snapshots.segments import Segment
 from raynpu.snapshots.transfer import Holder
 from raynpu.training import messages
 
-_ANSWER_S = 10
+_REPLY_TIMEOUT_S = 10
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Snapshot:
 
 
 @dataclass
-class _Storing:
+class _PendingWrite:
     snapshot: Snapshot
     awaited: dict[str, Holder]
     error: str | None = None
@@ -46,23 +46,23 @@ class Snapshots:
         self._launcher, self._store, self._committer, self._run, self._lease = launcher, store, committer, run, lease
         self._options = launcher.config.recovery
         self._is_on = launcher.restarts and bool(self._options.snapshot_every)
-        # The nodes hold at most the last two of an attempt, and the driver may have heard of one more.
+        # The nodes hold at most the last two of an attempt, and one more may have been reported to the driver.
         self._taken: deque[SavedState] = deque(maxlen=3)
         # What the attempt resumes from, for as long as nothing newer is safe.
-        self._inherited: Snapshot | None = None
-        self._storing: _Storing | None = None
+        self._resume_from: Snapshot | None = None
+        self._storing: _PendingWrite | None = None
         # The last one that was written whole, whose commit may still be under way.
         self._stored: SavedState | None = None
         self._kept_saves: set[int] = set()
         self._request = 0
         self._answers: dict[str, list[Segment]] = {}
-        self._is_tidy = True
+        self._old_dropped = True
         launcher.on_node_message = self._on_node_message
 
     @property
     def step(self) -> int | None:
         """Of the snapshot that `secure` has found."""
-        return self._inherited.state.step if self._inherited else None
+        return self._resume_from.state.step if self._resume_from else None
 
     def note(self, state: SavedState) -> None:
         self._taken.append(state)
@@ -76,43 +76,49 @@ class Snapshots:
         The others are worth keeping while a node that holds a newer one may still come back.
         """
         self._note_lost_nodes()
-        states = [*([self._inherited.state] if self._inherited else []), *self._taken]
+        states = list(self._taken)
+        if self._resume_from:
+            states.insert(0, self._resume_from.state)
         # One that has been stored meanwhile is still quicker to read from memory.
         latest = self._store.latest or 0
         # A pinned or best checkpoint that was cut short must be saved again, so the run goes on from before it.
         self._kept_saves = {step for step in self._kept_saves if step > latest}
         states = [state for state in states if latest <= state.step < min(self._kept_saves, default=math.inf)]
         held = self._list_segments() if states else {}
-        newest = next(filter(None, (_whole(state, held) for state in reversed(states))), None)
+        newest = None
+        for state in reversed(states):
+            newest = _complete_snapshot(state, held)
+            if newest:
+                break
         if newest and newest.state.step > latest and not self._storing and newest.state is not self._stored:
             self._begin_storing(newest)
         if drop_others and self._is_on:
             self._taken.clear()
-            self._inherited, self._is_tidy = newest, False
+            self._resume_from, self._old_dropped = newest, False
             self._launcher.send(messages.KeepSegments(tag=newest.state.tag if newest else None, step=self.step))
 
     def plan(self, ranks: list[RankInfo]) -> SnapshotPlan | None:
         if not self._is_on:
             return None
         resume = None
-        if self._inherited:
-            manifest = self._committer.manifest(self._inherited.state, self._inherited.files)
-            resume = SnapshotToResume(manifest.model_dump_json(), self._inherited.segments)
+        if self._resume_from:
+            manifest = self._committer.manifest(self._resume_from.state, self._resume_from.files)
+            resume = SnapshotToResume(manifest.model_dump_json(), self._resume_from.segments)
         return SnapshotPlan(dict(self._launcher.holders), self._launcher.partners(ranks), resume)
 
     def tidy(self, tag: str) -> None:
         """While the attempt of that tag trains: drop what it resumed from, once that is no longer needed."""
         self._note_lost_nodes()
         is_superseded = len(self._taken) > 1 or (self._store.latest or 0) >= (self.step or 0)
-        if not self._is_tidy and not self._storing and is_superseded:
-            self._inherited, self._is_tidy = None, True
+        if not self._old_dropped and not self._storing and is_superseded:
+            self._resume_from, self._old_dropped = None, True
             if self._is_on:
                 self._launcher.send(messages.KeepSegments(tag=tag))
                 self._launcher.release_idle_nodes()
 
     def forget(self) -> None:
-        """None may be resumed from, as after a spike."""
-        self._inherited = None
+        """Resume from none of the snapshots so far, as after a loss spike."""
+        self._resume_from = None
         self._taken.clear()
         self._kept_saves.clear()
 
@@ -133,7 +139,7 @@ class Snapshots:
     def _list_segments(self) -> dict[str, list[Segment]]:
         self._request, self._answers = self._request + 1, {}
         self._launcher.send(messages.ListSegments(request=self._request), list(self._launcher.holders))
-        asked, deadline = set(self._launcher.holders), time.monotonic() + _ANSWER_S
+        asked, deadline = set(self._launcher.holders), time.monotonic() + _REPLY_TIMEOUT_S
         while (asked & self._launcher.holders.keys()) - self._answers.keys() and time.monotonic() < deadline:
             self._launcher.poll(0.1)
         return {node: segments for node, segments in self._answers.items() if node in self._launcher.holders}
@@ -142,10 +148,10 @@ class Snapshots:
         shares: defaultdict[str, list[Segment]] = defaultdict(list)
         for segment, nodes in snapshot.segments:
             shares[min(nodes, key=lambda node: len(shares.get(node, ())))].append(segment)
-        self._storing = _Storing(snapshot, {node: self._launcher.holders[node] for node in shares})
-        patience_s = self._options.storage_timeout_s
+        self._storing = _PendingWrite(snapshot, {node: self._launcher.holders[node] for node in shares})
+        timeout_s = self._options.storage_timeout_s
         for node, segments in shares.items():
-            order = messages.StoreSegments(segments=segments, run=self._run, lease=self._lease, patience_s=patience_s)
+            order = messages.StoreSegments(segments=segments, run=self._run, lease=self._lease, patience_s=timeout_s)
             self._launcher.send(order, [node])
 
     def _on_node_message(self, message: messages.Message) -> None:
@@ -158,7 +164,9 @@ class Snapshots:
                     self._note_stored(message.node, message.error)
 
     def _note_lost_nodes(self) -> None:
-        for node, holder in list(self._storing.awaited.items()) if self._storing else []:
+        if self._storing is None:
+            return
+        for node, holder in list(self._storing.awaited.items()):
             if self._launcher.holders.get(node) is not holder:
                 self._note_stored(node, f"node {node} was lost")
 
@@ -166,16 +174,20 @@ class Snapshots:
         storing = self._storing
         assert storing is not None
         storing.awaited.pop(node, None)
-        storing.error = storing.error or error
+        if not storing.error:
+            storing.error = error
         if not storing.awaited:
-            self._storing, self._stored = None, None if storing.error else storing.snapshot.state
+            self._storing = None
+            self._stored = None if storing.error else storing.snapshot.state
             self._committer.commit_snapshot(storing.snapshot.state, storing.snapshot.files, storing.error)
 
 
-def _whole(state: SavedState, held: dict[str, list[Segment]]) -> Snapshot | None:
+def _complete_snapshot(state: SavedState, held: dict[str, list[Segment]]) -> Snapshot | None:
     found: dict[int, tuple[Segment, list[str]]] = {}
     for node, segments in held.items():
         for segment in segments:
             if (segment.tag, segment.step) == (state.tag, state.step):
                 found.setdefault(segment.rank, (segment, []))[1].append(node)
-    return Snapshot(state, [found[rank] for rank in range(state.ranks)]) if len(found) == state.ranks else None
+    if len(found) != state.ranks:
+        return None
+    return Snapshot(state, [found[rank] for rank in range(state.ranks)])

@@ -21,9 +21,9 @@ class SnapshotReader:
         self._sources: dict[str, str | None] = {}
 
     def verify(self) -> bool:
-        """Whether every shard has a sound copy. The ranks share out the checksums, and all get the same answer."""
+        """Whether every shard has an intact copy. The ranks split the checksums, and all get the same answer."""
         names = list(self._segments)[self._world.rank :: self._world.size]
-        for found in self._world.gather({name: self._sound_copy(*self._segments[name]) for name in names}):
+        for found in self._world.gather({name: self._node_with_intact_copy(*self._segments[name]) for name in names}):
             self._sources |= found
         return all(self._sources.values())
 
@@ -37,7 +37,7 @@ class SnapshotReader:
     def __str__(self) -> str:
         return f"The snapshot of step {self.manifest.step}"
 
-    def _sound_copy(self, segment: Segment, nodes: list[str]) -> str | None:
+    def _node_with_intact_copy(self, segment: Segment, nodes: list[str]) -> str | None:
         for node in sorted(nodes, key=lambda node: node != self._world.info.node):
             with suppress(OSError), self._open(segment, node) as file:
                 if checksum_of(file) == segment.checksum:

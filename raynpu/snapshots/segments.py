@@ -26,7 +26,7 @@ _CGROUPS = (
 
 
 class Segment(NamedTuple):
-    """One rank's shard of a snapshot. Its file has this for a name only while it is whole."""
+    """One rank's shard of a snapshot. Its file has this name only while it is complete."""
 
     # Of the attempt that wrote it.
     tag: str
@@ -46,7 +46,7 @@ class Segment(NamedTuple):
 
 
 def checked_blocks(file: BinaryIO, segment: Segment) -> Iterator[bytes]:
-    """Raises OSError at the end if they are not the segment's."""
+    """The file's bytes. Raises OSError at the end if they do not match the segment's checksum."""
     checksum = xxhash.xxh3_64()
     while block := file.read(1 << 24):
         checksum.update(block)
@@ -100,7 +100,7 @@ class SegmentFolder:
 
     @contextmanager
     def draft(self, tag: str, rank: int) -> Iterator[BinaryIO]:
-        """A file for the rank's next segment. The newest one stays whole, and the one before gives its pages."""
+        """A file for the rank's next segment. The newest one stays intact, and an older one's pages are reused."""
         self._make()
         path = self._draft_path(tag, rank)
         older = sorted(segment for segment in self.segments() if (segment.tag, segment.rank) == (tag, rank))[:-1]
@@ -117,10 +117,12 @@ class SegmentFolder:
         self._draft_path(segment.tag, segment.rank).replace(self.path / segment.name)
 
     def keep_only(self, tag: str | None, step: int | None) -> None:
-        """Those of one attempt, and with a `step` only that snapshot's."""
+        """Delete all but the segments of one attempt, and with a `step` all but those of that snapshot."""
         for file in self._files():
             segment = Segment.parse(file.name)
-            if not file.name.startswith(f"{tag}.") or (step is not None and (not segment or segment.step != step)):
+            is_of_attempt = file.name.startswith(f"{tag}.")
+            is_of_step = step is None or (segment is not None and segment.step == step)
+            if not (is_of_attempt and is_of_step):
                 file.unlink(missing_ok=True)
 
     def drop(self, tag: str, rank: int) -> None:

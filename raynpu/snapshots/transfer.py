@@ -61,25 +61,26 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_error(HTTPStatus.NOT_FOUND)
             return
         with file:
-            self._answer(HTTPStatus.PARTIAL_CONTENT, count)
+            self._respond(HTTPStatus.PARTIAL_CONTENT, count)
             self.close_connection = self.connection.sendfile(file, start, count) != count
 
     def do_PUT(self) -> None:
         segment, folder = self._segment(), self.server.folder
         if segment is None:
             return
-        earlier = sum((held.tag, held.rank) == (segment.tag, segment.rank) for held in folder.segments())
-        if earlier < 2 and folder.used() + segment.size > folder.room():
+        earlier = [held for held in folder.segments() if (held.tag, held.rank) == (segment.tag, segment.rank)]
+        # With two earlier segments, the older one's pages are reused.
+        if len(earlier) < 2 and folder.used() + segment.size > folder.room():
             self._receive(segment.size, None)
-            self._answer(HTTPStatus.INSUFFICIENT_STORAGE)
+            self._respond(HTTPStatus.INSUFFICIENT_STORAGE)
             return
         with folder.draft(segment.tag, segment.rank) as file:
             self._receive(segment.size, file)
         folder.publish(segment)
-        self._answer(HTTPStatus.CREATED)
+        self._respond(HTTPStatus.CREATED)
 
     def log_message(self, format: str, *args: Any) -> None:
-        """It would write a line for each request."""
+        """Turns off the base class's log line for each request."""
 
     def _segment(self) -> Segment | None:
         segment = Segment.parse(self.path.removeprefix("/"))
@@ -99,7 +100,7 @@ class _Handler(BaseHTTPRequestHandler):
                 file.write(buffer[:count])
             size -= count
 
-    def _answer(self, status: HTTPStatus, length: int = 0) -> None:
+    def _respond(self, status: HTTPStatus, length: int = 0) -> None:
         self.send_response_only(status)
         self.send_header("Content-Length", str(length))
         self.end_headers()
