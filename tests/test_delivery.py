@@ -112,13 +112,13 @@ def test_raynpus_timeouts_touch_only_its_own_brief_calls(train, tracked, monkeyp
     usual, environment = settings(), dict(os.environ)
     train(TOY, tracked)
     assert settings() == usual and [name for name in os.environ if "MLFLOW" in name and name not in environment] == []
-    with mlflow_client.own_calls():
+    with mlflow_client.quiet_calls():
         elsewhere = []
         thread = threading.Thread(target=lambda: elsewhere.append(settings()))
         thread.start()
         thread.join()
         assert settings() == (0, 20) != usual and elsewhere == [usual]
-        with mlflow_client.own_calls(transfer=True):
+        with mlflow_client.quiet_calls(transfer=True):
             assert settings() == usual
         monkeypatch.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "5")
         assert settings() == (0, 5)

@@ -24,10 +24,10 @@ class Console:
             if self._bar:
                 self._rich.print(redact(text), soft_wrap=True)
             else:
-                # A notebook shows standard error as an alarm.
+                # A notebook highlights standard error as if it were an error.
                 print(redact(text), file=sys.stdout if self._rich.is_jupyter else sys.stderr, flush=True)
         except OSError:
-            _fall_silent()
+            _discard_stderr()
 
     def warn(self, text: str) -> None:
         self.say(f"Warning: {text}")
@@ -40,7 +40,8 @@ class Console:
 
     def show(self, step: int, last_step: int, text: str, metrics: dict[str, float], is_record: bool) -> None:
         if self._rich.is_jupyter:
-            self._view = self._view or LiveView()
+            if self._view is None:
+                self._view = LiveView()
             self._view.update(step, last_step, text, metrics)
         elif self._rich.is_interactive:
             if self._bar is None:
@@ -59,7 +60,7 @@ class Console:
             try:
                 self._bar[0].stop()
             except OSError:
-                _fall_silent()
+                _discard_stderr()
             self._bar = None
 
     def _describe(self, step: int, last_step: int, loss: float | None) -> str:
@@ -74,13 +75,15 @@ class Console:
                 f"{known['perf/step_s'] * 1000:,.0f} ms/step (data {known['perf/data_wait_s'] * 1000:,.1f})",
                 f"{known['perf/peak_memory_mb']:,.0f} MB",
             ]
-        return "  ".join(parts + ([f"MFU {known['perf/mfu']:.1%}"] if "perf/mfu" in known else []))
+        if "perf/mfu" in known:
+            parts.append(f"MFU {known['perf/mfu']:.1%}")
+        return "  ".join(parts)
 
 
-def _fall_silent() -> None:
-    """Ctrl-C also ends a `tee` that reads this, and a hang-up ends the terminal. The run must still get to save."""
-    with open(os.devnull, "w") as nowhere:
-        os.dup2(nowhere.fileno(), sys.stderr.fileno())
+def _discard_stderr() -> None:
+    """Ctrl-C also ends a `tee` that reads this, and SIGHUP means the terminal is gone. The run must still save."""
+    with open(os.devnull, "w") as devnull:
+        os.dup2(devnull.fileno(), sys.stderr.fileno())
 
 
 def format_metrics(metrics: dict[str, float]) -> str:

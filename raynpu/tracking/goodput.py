@@ -10,19 +10,19 @@ class Goodput:
         """`earlier` is the `seconds` of the run's earlier jobs, and `started` is this job's `time.monotonic()`."""
         self._seconds = {activity: earlier.get(activity, 0.0) for activity in ACTIVITIES}
         self._earlier_total = sum(self._seconds.values())
-        self._started = self._booked_until = started
+        self._started = self._counted_until = started
         self._stepping_s = self._seconds["steps"] + self._seconds["lost_steps"]
         self._attempt: dict[str, float] = {}
 
     def begin_training(self, is_restart: bool) -> None:
-        """Books all the time since the last report, so the wait for a hang counts as recovery."""
-        self._seconds["recovery" if is_restart else "startup"] += time.monotonic() - self._booked_until
-        self._booked_until, self._attempt = time.monotonic(), {}
+        """Counts all the time since the last report, so the wait for a hang counts as recovery."""
+        self._seconds["recovery" if is_restart else "startup"] += time.monotonic() - self._counted_until
+        self._counted_until, self._attempt = time.monotonic(), {}
 
     def report(self, spent: dict[str, float], kept_s: float) -> None:
-        """`spent` covers this attempt. `kept_s` is checkpointed, so it forgets the steps that a restart discards."""
+        """`spent` covers this attempt. `kept_s` is checkpointed, so it omits the steps that a restart discards."""
         added = {activity: seconds - self._attempt.get(activity, 0.0) for activity, seconds in spent.items()}
-        self._attempt, self._booked_until = spent, time.monotonic()
+        self._attempt, self._counted_until = spent, time.monotonic()
         self._stepping_s += added.pop("steps")
         for activity, seconds in added.items():
             self._seconds[activity] += seconds

@@ -1,4 +1,4 @@
-"""An append-only JSON Lines file that outlasts a kill, a full disk or an absent one."""
+"""An append-only JSON Lines file that survives a kill, a full disk or an unmounted one."""
 
 import json
 import mmap
@@ -57,13 +57,13 @@ class Journal:
                 if record := parse_line(line, str(self.path)):
                     yield record, offset
 
-    def backwards(self, holding: bytes = b"\n", end: int | None = None) -> Iterator[Record]:
-        """The whole lines before `end` that hold that text, the last first. The others cost next to nothing."""
+    def backwards(self, containing: bytes = b"\n", end: int | None = None) -> Iterator[Record]:
+        """The whole lines before `end` that contain that text, the last first. The others are not parsed."""
         if not self.size:
             return
         with self._mapped() as text:
             end = text.rfind(b"\n", 0, len(text) if end is None else end) + 1
-            while (found := text.rfind(holding, 0, end)) >= 0:
+            while (found := text.rfind(containing, 0, end)) >= 0:
                 end = text.rfind(b"\n", 0, found) + 1
                 if record := parse_line(text[end : text.find(b"\n", found)], str(self.path)):
                     yield record
@@ -105,13 +105,13 @@ def parse_line(line: bytes, origin: str) -> Record | None:
         record = json.loads(line.decode("utf-8-sig"))
     except (ValueError, RecursionError):
         record = None
-    is_record = isinstance(record, dict) and _is_whole(record)
+    is_record = isinstance(record, dict) and _is_valid(record)
     if lost or (line.strip() and not is_record):
         warn_of_damage(f"A line of {origin}", "it is no whole record")
     return record if is_record else None
 
 
-def _is_whole(record: Record) -> bool:
+def _is_valid(record: Record) -> bool:
     if isinstance(event := record.get("event"), str):
         needs_step = event in ("checkpoint_saved", "checkpoint_deleted", "model_exported", "resumed")
         return type(record.get("time")) in (int, float) and (type(record.get("step")) is int or not needs_step)

@@ -32,16 +32,16 @@ def holds_lease(run: Location, token: str) -> bool:
     return False
 
 
-def await_lease(run: Location, token: str, patience_s: float, gives_up: Callable[[], bool]) -> None:
-    """A rank's guard. It waits while the run folder is away, and raises OSError unless its driver holds the lease."""
+def await_lease(run: Location, token: str, timeout_s: float, should_stop: Callable[[], bool]) -> None:
+    """A rank's guard. It waits while the run folder is gone, and raises OSError unless its driver holds the lease."""
     started = time.monotonic()
     while True:
         try:
             return _check(run, token)
         except OSError as error:
             # On NFS, a file that another node has just replaced can be missing for a moment.
-            limit_s = RENEW_S if isinstance(error, rules.LeaseLost) else patience_s
-            if time.monotonic() - started > limit_s or gives_up():
+            limit_s = RENEW_S if isinstance(error, rules.LeaseLost) else timeout_s
+            if time.monotonic() - started > limit_s or should_stop():
                 raise
         time.sleep(0.2)
 
@@ -56,35 +56,35 @@ def is_held(run: Location) -> bool:
 
 
 class Lease:
-    def __init__(self, run: Location, say: Callable[[str], None], patience_s: float = 0) -> None:
-        """`patience_s` is how long `outlast` waits for a storage that is away."""
-        self._run, self._say, self._patience_s = run, say, patience_s
+    def __init__(self, run: Location, say: Callable[[str], None], timeout_s: float = 0) -> None:
+        """`timeout_s` is how long `outlast` waits for a storage that is unavailable."""
+        self._run, self._say, self._timeout_s = run, say, timeout_s
         self.token = uuid.uuid4().hex
         # Set when another job has taken over, which happens if this one was suspended beyond the expiry.
         self.lost = False
         self._renewed_at = 0.0
         self._gone_at: float | None = None
         # Why the lease could not be read, while that lasts.
-        self._trouble: OSError | None = None
+        self._error: OSError | None = None
         self._released = threading.Event()
-        self._renewing = threading.Thread(target=self._renew, name="raynpu-lease", daemon=True)
+        self._renew_thread = threading.Thread(target=self._renew, name="raynpu-lease", daemon=True)
 
     def __enter__(self) -> Self:
         try:
-            self._outwait(_read(self._run))
+            self._wait_for_expiry(_read(self._run))
             self._write(self._run, 0)
             # Of two jobs that start together, the one that wrote last goes on.
             time.sleep(0.1 if self._run.is_local else 1)
             if (holder := _read(self._run)).get("token") != self.token:
-                raise self._refusal(holder)
+                raise self._already_running(holder)
         except OSError as error:
             raise InputError(f"Cannot write to run.storage at {self._run}: {error}") from None
-        self._renewing.start()
+        self._renew_thread.start()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._released.set()
-        self._renewing.join(10)
+        self._renew_thread.join(10)
         with suppress(OSError):
             if _read(self._run).get("token") == self.token:
                 (self._run / "lease.json").delete()
@@ -95,8 +95,8 @@ class Lease:
             rules.check_lease("another", self.token, (), str(self._run))
         elif self._run.is_local:
             self._confirm()
-        elif self._trouble or abs(time.time() - self._renewed_at) > 0.75 * EXPIRY_S:
-            raise OSError(str(self._trouble or f"The lease in {self._run} could not be renewed"))
+        elif self._error or abs(time.time() - self._renewed_at) > 0.75 * EXPIRY_S:
+            raise OSError(str(self._error or f"The lease in {self._run} could not be renewed"))
 
     @property
     def is_away(self) -> bool:
@@ -110,14 +110,14 @@ class Lease:
     def verdict(self) -> str | None:
         """Why the job must end without another write, if it must."""
         if self.lost:
-            return f"{self._trouble}. This job has written nothing since."
-        if self._gone_at is not None and time.monotonic() - self._gone_at > self._patience_s:
-            return f"{self._trouble}. It did not come back within recovery.storage_timeout_s={self._patience_s:g} s."
+            return f"{self._error}. This job has written nothing since."
+        if self._gone_at is not None and time.monotonic() - self._gone_at > self._timeout_s:
+            return f"{self._error}. It did not come back within recovery.storage_timeout_s={self._timeout_s:g} s."
         return None
 
     def outlast(self, work: Callable[[], T]) -> T:
         """Do `work` while the storage is there from start to end, repeating it if need be. Raises OSError."""
-        deadline = time.monotonic() + self._patience_s
+        deadline = time.monotonic() + self._timeout_s
         while True:
             try:
                 self.check()
@@ -133,17 +133,18 @@ class Lease:
         try:
             _check(self._run, self.token)
         except OSError as error:
-            self._trouble = error
-            self.lost |= isinstance(error, rules.LeaseLost)
+            self._error = error
+            if isinstance(error, rules.LeaseLost):
+                self.lost = True
             if isinstance(error, rules.FolderGone) and self._gone_at is None:
                 self._gone_at = time.monotonic()
                 self._say(f"Warning: {error}. Nothing is written there until it is back.")
             raise
         if self._gone_at is not None:
             self._say("The run folder is back.")
-        self._trouble = self._gone_at = None
+        self._error = self._gone_at = None
 
-    def _outwait(self, holder: dict[str, Any]) -> None:
+    def _wait_for_expiry(self, holder: dict[str, Any]) -> None:
         if not holder or (holder.get("process_space") == _process_space() and not _is_alive(holder.get("pid"))):
             return
         self._say(f"Another job holds this run. If it shows no life, its lease expires in {EXPIRY_S:g} s.")
@@ -153,9 +154,9 @@ class Lease:
             if not (current := _read(self._run)):
                 return
             if current != holder:
-                raise self._refusal(current)
+                raise self._already_running(current)
 
-    def _refusal(self, holder: dict[str, Any]) -> InputError:
+    def _already_running(self, holder: dict[str, Any]) -> InputError:
         return InputError(
             f"The run {self._run} is already running, as process {holder.get('pid')} on {holder.get('host')}.\n"
             f"Stop that job or choose another run.name. A killed job's lease expires after {EXPIRY_S:g} s."
@@ -170,16 +171,17 @@ class Lease:
     def _renew(self) -> None:
         beat = 0
         while not self._released.wait(RENEW_S) and not self.lost:
-            # Whoever has something to write meets the same error, and reports it.
+            beat += 1
+            # The next write to the run folder gets the same error, and reports it.
             with suppress(OSError):
-                self._write(self._run.guarded(self._confirm), beat := beat + 1)
+                self._write(self._run.guarded(self._confirm), beat)
 
 
 def _check(run: Location, token: str) -> None:
     holder = _read(run).get("token")
     entries = run.sizes() if holder is None else {}
     if "lease.json" in entries:
-        # The storage may have come back between the two looks.
+        # The storage may have come back between the two reads.
         holder = _read(run).get("token")
     rules.check_lease(holder, token, entries, str(run))
 

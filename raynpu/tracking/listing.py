@@ -18,8 +18,9 @@ def _describe(folder: Location) -> dict[str, Any]:
         result = read_side_file(folder / "result.json")
     except InputError:
         result = {}
-    result = result or {"status": "unreadable"}
-    # A job that is killed has no chance to say so.
+    if not result:
+        result = {"status": "unreadable"}
+    # A killed job cannot update its status.
     state = "killed" if result.get("status") == "running" and not is_held(folder) else result.get("status")
     best = result.get("best") or {}
     scores = {"metric": best.get("metric"), "best": best.get("value"), "best_step": best.get("step")}

@@ -19,16 +19,16 @@ from raynpu.storage import Location
 
 _QUIET = {"MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": True, "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": False}
 # MLflow's defaults let one call block for up to 20 minutes.
-_BRIEF = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": 0, "MLFLOW_HTTP_REQUEST_TIMEOUT": 20}
+_SHORT_TIMEOUTS = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": 0, "MLFLOW_HTTP_REQUEST_TIMEOUT": 20}
 _defaults: ContextVar[dict[str, Any] | None] = ContextVar("raynpu_mlflow_defaults", default=None)
 # Timed out, in conflict with another writer, and too many requests.
-_PASSING = (408, 409, 429)
+_TRANSIENT_STATUSES = (408, 409, 429)
 
 
 @contextmanager
-def own_calls(transfer: bool = False) -> Iterator[None]:
-    """Quiet and brief calls, for this thread alone. A `transfer` of files keeps MLflow's patience."""
-    token = _defaults.set(_QUIET if transfer else _QUIET | _BRIEF)
+def quiet_calls(transfer: bool = False) -> Iterator[None]:
+    """No output, no retries and a short timeout, in this thread. A `transfer` keeps MLflow's retries and timeout."""
+    token = _defaults.set(_QUIET if transfer else _QUIET | _SHORT_TIMEOUTS)
     try:
         yield
     finally:
@@ -57,11 +57,11 @@ def sqlite_file(uri: str) -> Path | None:
 
 
 def as_refusal(error: BaseException) -> Refusal | None:
-    """None for an outage, which may pass by itself."""
+    """None for an outage, which may be transient."""
     if isinstance(error, Refusal):
         return error
     status = http_status(error)
-    if not 400 <= status < 500 or status in _PASSING:
+    if not 400 <= status < 500 or status in _TRANSIENT_STATUSES:
         return None
     remedies = {
         401: "Set MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, or MLFLOW_TRACKING_TOKEN.",
@@ -79,7 +79,7 @@ def http_status(error: BaseException) -> int:
 
 
 def _build_database(target: Path) -> None:
-    """MLflow builds it in many steps, and cannot finish one that a kill has cut short. So it is built aside."""
+    """MLflow builds it in many steps, and cannot finish one that a kill has cut short. So it is built elsewhere."""
     draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.tmp")
     with tempfile.TemporaryDirectory(prefix="raynpu-") as folder:
         built = Path(folder, "mlflow.db")
@@ -96,18 +96,24 @@ def _build_database(target: Path) -> None:
             draft.unlink()
 
 
-def _follow_own_calls(name: str) -> None:
+def _patch_setting(name: str) -> None:
     """MLflow reads these settings from the environment at each call, and has no way to pass them to one client."""
     variable = getattr(environment_variables, name)
     usual = variable.get
-    variable.get = lambda: usual() if variable.defined else (_defaults.get() or {}).get(name, usual())
+
+    def get() -> Any:
+        if variable.defined:
+            return usual()
+        return (_defaults.get() or {}).get(name, usual())
+
+    variable.get = get
 
 
 def _is_shown(record: logging.LogRecord) -> bool:
     return _defaults.get() is None or record.levelno >= logging.ERROR or "MLFLOW_LOGGING_LEVEL" in os.environ
 
 
-for _name in _QUIET | _BRIEF:
-    _follow_own_calls(_name)
+for _name in _QUIET | _SHORT_TIMEOUTS:
+    _patch_setting(_name)
 for _handler in logging.getLogger("mlflow").handlers:
     _handler.addFilter(_is_shown)

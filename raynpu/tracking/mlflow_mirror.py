@@ -18,7 +18,7 @@ from raynpu.config.text import read_mapping
 from raynpu.errors import Refusal
 from raynpu.redaction import redact
 from raynpu.storage import Location
-from raynpu.tracking.mlflow_client import as_refusal, connect, own_calls
+from raynpu.tracking.mlflow_client import as_refusal, connect, quiet_calls
 from raynpu.tracking.mlflow_models import upload
 from raynpu.tracking.mlflow_points import Points, valid_key
 from raynpu.tracking.mlflow_runs import check_active, live_run, run_for
@@ -31,7 +31,9 @@ LONGEST_WAIT_S = 300.0
 
 
 @dataclass(frozen=True)
-class _Setback:
+class _Retry:
+    """An event that could not be sent, and its backoff."""
+
     error: Exception
     wait_s: float
     since: float
@@ -60,10 +62,10 @@ class MlflowMirror:
         }
         # By the offset of their events.
         self._events_sent: set[int] = set()
-        self._setbacks: dict[int, _Setback] = {}
+        self._retries: dict[int, _Retry] = {}
 
     def deliver(self, is_last: bool) -> Exception | None:
-        """Raises whatever stops all delivery, and returns what holds up only an event. The next call goes on."""
+        """Raises an error that stops all delivery, and returns one that affects one event. The next call resumes."""
         try:
             return self._deliver(is_last)
         except MlflowException as error:
@@ -84,38 +86,47 @@ class MlflowMirror:
         for name in self._points:
             self._send_metrics(name)
         for event, offset in events:
-            setback = self._setbacks.get(offset)
-            is_due = setback is None or is_last or time.monotonic() > setback.since + setback.wait_s
+            retry = self._retries.get(offset)
+            is_due = retry is None or is_last or time.monotonic() > retry.since + retry.wait_s
             if offset not in self._events_sent and is_due:
                 self._send_event(event, offset)
-            if not self._setbacks:
+            if not self._retries:
                 self._state["events"] = offset
-        if events and not self._setbacks:
+        if events and not self._retries:
             self._save_state()
         self._set_status(status)
-        return next((setback.error for setback in self._setbacks.values()), None)
+        return next((retry.error for retry in self._retries.values()), None)
 
     def _send_event(self, event: dict[str, Any], offset: int) -> None:
-        earlier = self._setbacks.get(offset)
+        earlier = self._retries.get(offset)
         try:
             if handler := getattr(self, f"_on_{event.get('event')}", None):
                 handler(event)
                 if not earlier:
                     self._on_progress(False)
         except Exception as error:
-            # If the server still answers, the trouble is with this one, which must not hold up the rest.
+            # If the server still answers, only this event has failed, and it must not block the rest.
             if live_run(self._client, self.run_id) is None:
                 raise
-            wait_s = LONGEST_WAIT_S if as_refusal(error) else min(2 * earlier.wait_s if earlier else 1, LONGEST_WAIT_S)
-            self._setbacks[offset] = _Setback(error, wait_s, time.monotonic())
+            if as_refusal(error):
+                wait_s = LONGEST_WAIT_S
+            elif earlier:
+                wait_s = min(2 * earlier.wait_s, LONGEST_WAIT_S)
+            else:
+                wait_s = 1
+            self._retries[offset] = _Retry(error, wait_s, time.monotonic())
         else:
             self._events_sent.add(offset)
-            self._setbacks.pop(offset, None)
+            self._retries.pop(offset, None)
 
     def _set_status(self, status: str) -> None:
-        if status != self._status:
-            (self._client.update_run if status == "RUNNING" else self._client.set_terminated)(self.run_id, status)
-            self._status = status
+        if status == self._status:
+            return
+        if status == "RUNNING":
+            self._client.update_run(self.run_id, status)
+        else:
+            self._client.set_terminated(self.run_id, status)
+        self._status = status
 
     def _send_metrics(self, name: str) -> None:
         points = self._points[name]
@@ -182,7 +193,7 @@ class MlflowMirror:
             self._client.set_logged_model_tags(model_id, {"state": "deleted"})
 
     def _on_model_exported(self, event: dict[str, Any]) -> None:
-        # A later job has gone on since.
+        # A later job has trained further since.
         if read_side_file(self._run.location / "model" / "raynpu.json").get("step") != event["step"]:
             return
         if self._models is None:
@@ -199,9 +210,10 @@ class MlflowMirror:
 
     def _on_evaluated(self, event: dict[str, Any]) -> None:
         self._tag({"raynpu.source": event["source"], "raynpu.source_run_id": event["source_run_id"]})
-        if live_run(self._client, event["source_run_id"]) and (
-            model_id := (self._models_of(event["source_run_id"]) or {}).get(_checkpoint_name(event["step"]))
-        ):
+        if not live_run(self._client, event["source_run_id"]):
+            return
+        models = self._models_of(event["source_run_id"]) or {}
+        if model_id := models.get(_checkpoint_name(event["step"])):
             self._link_metrics(model_id, event["step"])
 
     def _on_artifact(self, event: dict[str, Any]) -> None:
@@ -213,7 +225,7 @@ class MlflowMirror:
         """A folder of the run as a local one. It is empty if the user has deleted it."""
         source = self._run.location / path
         self._on_progress(True)
-        with tempfile.TemporaryDirectory(prefix="raynpu-") as copy, own_calls(transfer=True):
+        with tempfile.TemporaryDirectory(prefix="raynpu-") as copy, quiet_calls(transfer=True):
             if source.exists() and not source.is_local:
                 source.copy_to(Location.parse(copy))
             yield source.path if source.is_local and source.exists() else copy

@@ -15,7 +15,7 @@ from raynpu.config.text import dump_yaml
 from raynpu.errors import InputError, RaynpuError, Refusal, RunFailed
 from raynpu.redaction import redact
 from raynpu.storage import Location
-from raynpu.tracking.mlflow_client import connect, own_calls
+from raynpu.tracking.mlflow_client import connect, quiet_calls
 from raynpu.tracking.mlflow_runs import experiment_named
 
 _URI_VARIABLE = "MLFLOW_TRACKING_URI"
@@ -37,7 +37,7 @@ def locate(address: str, uri: str, downloads: Path) -> str:
             return str(stored_at)
         shutil.rmtree(downloads, ignore_errors=True)
         downloads.mkdir(parents=True)
-        with _as_default(uri), own_calls(transfer=True):
+        with _as_default(uri), quiet_calls(transfer=True):
             return str(mlflow.artifacts.download_artifacts(address, dst_path=str(downloads)))
 
 
@@ -58,7 +58,7 @@ def _as_default(uri: str) -> Iterator[None]:
 
 def upload(client: MlflowClient, model_id: str, folder: str, loader_module: str | None) -> None:
     flavors = {"python_function": {"loader_module": loader_module}} if loader_module else {}
-    with tempfile.TemporaryDirectory() as extra, own_calls(transfer=True):
+    with tempfile.TemporaryDirectory() as extra, quiet_calls(transfer=True):
         Path(extra, "MLmodel").write_text(dump_yaml({"flavors": flavors, "model_id": model_id}))
         for part in (folder, extra):
             client.log_model_artifacts(model_id, part)
@@ -67,16 +67,20 @@ def upload(client: MlflowClient, model_id: str, folder: str, loader_module: str 
 
 def ping(uri: str) -> None:
     """Raises whatever MLflow raises."""
-    with own_calls():
+    with quiet_calls():
         connect(uri).search_experiments(max_results=1)
 
 
 def parent_run(uri: str, experiment: str, name: str, run_id: str | None, status: str) -> str:
     """Sets the status of a sweep's run, which is created if it has no id yet."""
-    with own_calls():
+    with quiet_calls():
         client = connect(uri)
-        run_id = run_id or client.create_run(experiment_named(client, experiment), run_name=name).info.run_id
-        (client.update_run if status == "RUNNING" else client.set_terminated)(run_id, status)
+        if not run_id:
+            run_id = client.create_run(experiment_named(client, experiment), run_name=name).info.run_id
+        if status == "RUNNING":
+            client.update_run(run_id, status)
+        else:
+            client.set_terminated(run_id, status)
     return str(run_id)
 
 
@@ -98,7 +102,7 @@ def register(uri: str, experiment: str, name: str, folder: str, loader_module: s
 @contextmanager
 def _failing_as(kind: type[RaynpuError], what: str) -> Iterator[None]:
     try:
-        with own_calls():
+        with quiet_calls():
             yield
     except (MlflowException, Refusal) as error:
         raise kind(redact(f"{what}: {' '.join(str(error).split())[:300]}")) from None

@@ -1,4 +1,4 @@
-"""The lines of a journal as MLflow's points. The work follows what is new, however long the journal is."""
+"""The lines of a journal as MLflow's points. The cost depends on the new lines, not on the journal's length."""
 
 import re
 from collections import defaultdict
@@ -19,7 +19,9 @@ class Points:
         """MLflow has the lines before `offset`. `highest_step` is among them, if it is known."""
         self._journal = journal
         # A journal that is shorter than what was sent has been cut, or put back from a copy.
-        self.offset, self.highest_step = (offset, highest_step) if 0 < offset <= journal.size else (0, -1)
+        if not 0 < offset <= journal.size:
+            offset, highest_step = 0, -1
+        self.offset, self.highest_step = offset, highest_step
         self._recent: tuple[set[tuple[str, int]], int] | None = None
         self._scores: defaultdict[int, dict[str, Metric]] | None = None
 
@@ -30,7 +32,8 @@ class Points:
         batch: list[Metric] = []
         start, highest = self.offset, self._highest()
         # The points before `start`, of the steps from `taken_from` on. They are kept only if all of them get sent.
-        (taken, taken_from), self._recent = self._recent or (set(), highest + 1), None
+        taken, taken_from = self._recent or (set(), highest + 1)
+        self._recent = None
         for record, end in self._journal.read(self.offset):
             if (step := record["step"]) > highest:
                 taken, taken_from = set(), step

@@ -1,4 +1,4 @@
-"""Finds or makes the MLflow run of a run folder. A copy of a folder that goes its own way gets a run of its own."""
+"""Finds or makes the MLflow run of a run folder. A copy of a folder that is trained further gets a run of its own."""
 
 import os
 import re
@@ -20,7 +20,7 @@ def run_for(client: MlflowClient, folder: RunFolder, known_id: str | None, exper
     if run is None:
         query = f"tags.`raynpu.id` = '{_own_id(folder)}'"
         run = next(iter(client.search_runs([experiment_named(client, experiment)], query, max_results=1)), None)
-    if run is not None and not _is_anothers(run.data.tags, folder):
+    if run is not None and not _belongs_to_other_folder(run.data.tags, folder):
         return run
     tags = {} if run is None else {"raynpu.copy_of": run.info.run_id}
     experiment_id = experiment_named(client, experiment)
@@ -48,7 +48,8 @@ def experiment_named(client: MlflowClient, name: str) -> str:
     # Without the tag, MLflow's pages open on its view for traces of language-model applications.
     tags = {"mlflow.experimentKind": "custom_model_development"}
     try:
-        return str(client.create_experiment(name, database and database.with_name("mlflow-artifacts").as_uri(), tags))
+        artifacts = database.with_name("mlflow-artifacts").as_uri() if database else None
+        return str(client.create_experiment(name, artifacts, tags))
     except MlflowException:
         # Another job may have been quicker.
         if experiment := client.get_experiment_by_name(name):
@@ -69,7 +70,7 @@ def _own_id(folder: RunFolder) -> str:
     return re.sub(r"\W", "", folder.identity["id"])
 
 
-def _is_anothers(tags: dict[str, str], folder: RunFolder) -> bool:
+def _belongs_to_other_folder(tags: dict[str, str], folder: RunFolder) -> bool:
     jobs = folder.events_named("job_started")
     if "raynpu.job" in tags and tags["raynpu.job"] not in [job.get("job") for job in jobs]:
         return True
@@ -77,5 +78,5 @@ def _is_anothers(tags: dict[str, str], folder: RunFolder) -> bool:
     home, here = tags.get("raynpu.folder", ""), str(folder.location)
     if not (jobs and jobs[-1].get("folder") == here and folder.location.is_local and os.path.isdir(home)):
         return False
-    is_twin = read_side_file(Location.parse(home) / "run.json").get("id") == folder.identity["id"]
-    return is_twin and not os.path.samefile(home, here)
+    has_same_id = read_side_file(Location.parse(home) / "run.json").get("id") == folder.identity["id"]
+    return has_same_id and not os.path.samefile(home, here)

@@ -38,13 +38,13 @@ def warm_up(uri: str) -> threading.Thread:
     """Importing MLflow and creating its database take seconds, which are better spent while the workers start."""
 
     def prepare() -> None:
-        # Delivery meets the same error, and reports it.
+        # Delivery gets the same error, and reports it.
         with suppress(Exception):
-            from raynpu.tracking.mlflow_client import connect, own_calls
+            from raynpu.tracking.mlflow_client import connect, quiet_calls
 
             # MLflow would retry a database server for minutes, and hold a lock meanwhile.
             if uri.startswith("sqlite:"):
-                with own_calls():
+                with quiet_calls():
                     connect(uri)
 
     thread = threading.Thread(target=prepare, name="raynpu-mlflow-start", daemon=True)
@@ -62,7 +62,7 @@ class MlflowUploader:
         self._is_refused = False
         self._paused_until = 0.0
         self._wake, self._closing, self._ended, self._abandoned = (threading.Event() for _ in range(4))
-        # When a call last got through, or None during work that may rightly take any time.
+        # When a call last succeeded, or None during work that has no time limit, such as an upload.
         self._progress_at: float | None = None
         self._thread = threading.Thread(target=self._work, name="raynpu-mlflow", daemon=True)
         self._thread.start()
@@ -89,16 +89,18 @@ class MlflowUploader:
         while not self._abandoned.is_set():
             is_last = self._closing.is_set()
             is_due = is_last or time.monotonic() > self._paused_until
-            if is_due and (self._deliver(is_last) or self._is_refused) and is_last:
-                self._ended.set()
-                return
+            if is_due:
+                delivered = self._deliver(is_last)
+                if is_last and (delivered or self._is_refused):
+                    self._ended.set()
+                    return
             self._wake.wait(_EVERY_S)
             self._wake.clear()
 
     def _deliver(self, is_last: bool) -> bool:
         error: Exception | None
         try:
-            error = self._try(is_last)
+            error = self._try_delivery(is_last)
         except Exception as caught:  # Whatever MLflow or its store raises, the records stay in the run folder.
             error = caught
         if error is None:
@@ -106,30 +108,33 @@ class MlflowUploader:
                 self._say("MLflow is taking records again.")
             self.error, self._is_refused = None, False
             return True
-        self._progress_at = self._progress_at or time.monotonic()
+        if self._progress_at is None:
+            self._progress_at = time.monotonic()
         if self._holds_run():
             self._report(error)
         return False
 
-    def _try(self, is_last: bool) -> Exception | None:
-        from raynpu.tracking.mlflow_client import as_refusal, own_calls
+    def _try_delivery(self, is_last: bool) -> Exception | None:
+        from raynpu.tracking.mlflow_client import as_refusal, quiet_calls
         from raynpu.tracking.mlflow_mirror import LONGEST_WAIT_S, MlflowMirror
 
-        # The default database lies beside the run folder, and MLflow would make it anew.
+        # The default database lies beside the run folder, and MLflow would recreate it.
         self._run.location.guard()
         if self._mirror is None and self.error is None:
             self._note_progress(unbounded=self.uri.startswith("sqlite:"))
         try:
-            with own_calls():
+            with quiet_calls():
                 if self._mirror is None:
                     self._mirror = MlflowMirror(self._run, self.uri, self._experiment, self._note_progress, self._say)
                     self.run_id = self._mirror.run_id
-                setback: Exception | None = self._mirror.deliver(is_last)
+                event_error: Exception | None = self._mirror.deliver(is_last)
         except Exception as error:
             if refusal := as_refusal(error):
                 self._paused_until = time.monotonic() + LONGEST_WAIT_S
             return refusal or error
-        return setback and (as_refusal(setback) or setback)
+        if event_error is None:
+            return None
+        return as_refusal(event_error) or event_error
 
     def _report(self, error: Exception) -> None:
         is_refusal = isinstance(error, Refusal)
@@ -148,6 +153,6 @@ class MlflowUploader:
 
     def _note_progress(self, unbounded: bool) -> None:
         self._run.location.guard()
-        # An upload that is being retried earns no more time.
+        # Retrying an upload does not extend the deadline of `close`.
         if not (unbounded and self.error and self._closing.is_set()):
             self._progress_at = None if unbounded else time.monotonic()

@@ -1,4 +1,4 @@
-"""A journal on a store that cannot append. Its new lines go up as tails, so that an upload costs what is new."""
+"""A journal on a store that cannot append. New lines are uploaded as tail files, so an upload costs only those."""
 
 from pathlib import Path
 
@@ -36,22 +36,28 @@ class JournalUploader:
         self._whole = self._stored = size
 
     def upload(self, run: Location, whole: bool) -> None:
-        """Whole also once it has doubled, which keeps the total in proportion to its size."""
+        """Uploads the whole file also once it has doubled, which keeps the total in proportion to its size."""
         name, size = self._file.name, self._file.stat().st_size if self._file.exists() else 0
         if not size or size == (self._whole if whole else self._stored):
             return
-        whole |= size <= _SMALL_BYTES or size > 2 * self._whole or self._tails >= _MOST_TAILS
+        if size <= _SMALL_BYTES or size > 2 * self._whole or self._tails >= _MOST_TAILS:
+            whole = True
         with self._file.open("rb") as file:
             start = file.seek(0 if whole else self._stored)
             content = file.read(size - start)
         # A killed job's half line is cut off by the next write.
         content = content[: content.rfind(b"\n") + 1]
-        (run / name if whole else run / _TAILS / name / f"{start:015d}").write([content])
-        self._stored, self._tails = start + len(content), 0 if whole else self._tails + 1
         if whole:
-            self._whole = self._stored
-            for _, tail in _tails(run, name) if size > _SMALL_BYTES else []:
-                tail.delete()
+            (run / name).write([content])
+            self._whole = self._stored = len(content)
+            self._tails = 0
+            if size > _SMALL_BYTES:
+                for _, tail in _tails(run, name):
+                    tail.delete()
+        else:
+            (run / _TAILS / name / f"{start:015d}").write([content])
+            self._stored = start + len(content)
+            self._tails += 1
 
 
 def _tails(run: Location, name: str) -> list[tuple[int, Location]]:

@@ -65,7 +65,7 @@ class _Description(BaseModel):
     step: NonNegativeInt = 0
 
 
-_FORMS: dict[str, type[BaseModel]] = {
+_SCHEMAS: dict[str, type[BaseModel]] = {
     "result.json": _Result,
     "run.json": _Identity,
     "mlflow.json": _Delivery,
@@ -83,7 +83,7 @@ def read_side_file(file: Location) -> dict[str, Any]:
     except OSError as error:
         raise InputError(f"Cannot read {file}: {error}") from None
     try:
-        _FORMS[file.name].model_validate_json(text, strict=True)
+        _SCHEMAS[file.name].model_validate_json(text, strict=True)
     except ValidationError as error:
         problem = error.errors()[0]
         warn_of_damage(str(file), " ".join([*map(str, problem["loc"]), problem["msg"]]))

@@ -26,6 +26,11 @@ def status_of(run: Location) -> dict[str, Any]:
     # An exclusion lasts for one job, since the device may have been mended before the next.
     last_job = max((index for index, event in enumerate(events) if event["event"] == "job_started"), default=0)
     workers = [event.get("workers") for event in events if event["event"] == "worker_started"]
+    seconds_left = None
+    if state == "finished":
+        seconds_left = 0
+    elif steps and step_s:
+        seconds_left = max(steps - step, 0) * step_s
     has_report = state == "failed" and FAILURE_REPORT in result.get("error", "")
     return {
         "name": run.name,
@@ -38,7 +43,7 @@ def status_of(run: Location) -> dict[str, Any]:
         "steps_per_s": 1 / step_s if step_s else None,
         "samples_per_s": metrics.get("perf/samples_per_s"),
         "tokens_per_s": metrics.get("perf/tokens_per_s"),
-        "seconds_left": 0 if state == "finished" else max(steps - step, 0) * step_s if steps and step_s else None,
+        "seconds_left": seconds_left,
         "goodput": seconds.get("steps", 0) / sum(seconds.values()) if any(seconds.values()) else None,
         "last_checkpoint": _last_checkpoint(events),
         "snapshot": result.get("snapshot") if state == "running" else None,
@@ -52,9 +57,13 @@ def status_of(run: Location) -> dict[str, Any]:
 
 def _state(run: Location, result: dict[str, Any], is_live: bool) -> str:
     if not result:
-        return "unreadable" if (run / "result.json").exists() else "starting" if is_live else "killed"
-    # A job that is killed has no chance to say so.
-    return "killed" if result.get("status") == "running" and not is_live else str(result.get("status"))
+        if (run / "result.json").exists():
+            return "unreadable"
+        return "starting" if is_live else "killed"
+    # A killed job cannot update its status.
+    if result.get("status") == "running" and not is_live:
+        return "killed"
+    return str(result.get("status"))
 
 
 def _events(run: Location) -> list[Record]:
@@ -91,10 +100,11 @@ def _restarts(events: list[Record]) -> list[dict[str, Any]]:
         if event["event"] in ("failure", "job_started"):
             failure = event if event["event"] == "failure" else None
         elif event["event"] in ("restarting", "rolled_back"):
-            source, planned = failure or event, "planned" if event["event"] == "restarting" else "spike"
+            source = failure or event
+            default_cause = "planned" if event["event"] == "restarting" else "spike"
             facts = {name: source.get(name) for name in ("time", "step", "rank", "node")}
             headline = str(source.get("text", "")).partition("\n")[0]
-            restarts.append(facts | {"cause": source.get("cause", planned), "text": headline})
+            restarts.append(facts | {"cause": source.get("cause", default_cause), "text": headline})
             failure = None
     return restarts
 
@@ -104,7 +114,7 @@ def _exclusions(events: list[Record]) -> list[dict[str, Any]]:
     for event in events:
         node, device = str(event.get("node")), str(event.get("device") or "")
         if event["event"] in ("suspected", "excluded", "readmitted"):
-            # What is said of a node replaces what was said of its devices.
+            # An event about a whole node replaces the earlier ones about its devices.
             current = {key: kept for key, kept in current.items() if key[0] != node or device not in ("", key[1])}
         if event["event"] in ("suspected", "excluded"):
             facts = {name: event.get(name) for name in ("node", "device", "reason")}
