@@ -45,8 +45,9 @@ def examine(config: Config[Any, Any]) -> list[tuple[str, Check]]:
         checks.append(("cluster", network_checks.compare_tls(known)))
     if len(found) > 1:
         checks.append(("cluster", node_checks.compare_versions({name: f.versions for name, f in found.items()})))
-    if storage.status == "ok" and (blind := [name for name, findings in found.items() if not findings.sees_storage]):
-        storage = Check("storage", "fail", f"{storage.detail}, but not seen on {', '.join(blind)}", _SHARE_STORAGE)
+    unseen_on = [name for name, findings in found.items() if not findings.sees_storage]
+    if storage.status == "ok" and unseen_on:
+        storage = Check("storage", "fail", f"{storage.detail}, but not seen on {', '.join(unseen_on)}", _SHARE_STORAGE)
     checks.append(("cluster", storage))
     if config.mlflow.enabled:
         checks.append(("cluster", _check_mlflow(config)))
@@ -60,7 +61,7 @@ def _examine_node(probe: str | None, wants_npu: bool, node: Node) -> _Findings:
     except (OSError, InputError):
         sees_storage = False
     checks = node_checks.check_node(ray_npu_count=node.npus) if is_ascend else []
-    if any(check.name == "torch_npu import" and check.status == "ok" for check in checks):
+    if any(check.name == software_checks.IMPORT_CHECK and check.status == "ok" for check in checks):
         checks.append(software_checks.check_devices_open(timeout_s=120))
     has_chips = bool(node.npus or installation.device_files(installation.ROOT))
     ports = network_checks.query_ports() if has_chips else None

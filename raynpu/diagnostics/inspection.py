@@ -13,7 +13,8 @@ from raynpu.storage import Location
 
 def summarize(path: str) -> dict[str, Any]:
     location = Location.parse(path.removesuffix("@best"))
-    if prefix := location.is_local and not location.is_folder() and megatron.prefix_of(location.path):
+    is_local_file = location.is_local and not location.is_folder()
+    if is_local_file and (prefix := megatron.prefix_of(location.path)):
         pair = megatron.open_pair(prefix)
         counts = {"tokens": len(pair.tokens), "sequences": pair.sequences, "documents": pair.documents}
         return {"kind": "tokens", "dtype": pair.tokens.dtype.name, **counts}

@@ -33,8 +33,8 @@ _SLOW_DEVICE, _SLOW_LINK, _NOTICEABLE_S = 0.5, 5.0, 0.01
 
 def selftest(layers: list[Layer], acceptance: bool) -> dict[str, Any]:
     # HCCL's own error names the cause of a failed connection, so the test waits for that.
-    patience = {"recovery.slow_phase_timeout_s": environment.connect_timeout_s(os.environ) + 60}
-    config, console = load_config(layers, defaults=[_DEFAULTS, patience]), Console()
+    timeout = {"recovery.slow_phase_timeout_s": environment.connect_timeout_s(os.environ) + 60}
+    config, console = load_config(layers, defaults=[_DEFAULTS, timeout]), Console()
     external.follow_unless_first(config)
     started: dict[int, dict[str, Any]] = {}
 
@@ -140,9 +140,12 @@ def _wrong_ranks(ranks: list[RankInfo], results: list[dict[str, Any]]) -> list[d
     failed: defaultdict[int, list[str]] = defaultdict(list)
     for rank, result in enumerate(results):
         for check in result["checks"]:
-            failed[rank] += [f"{check['collective']} in {check['dtype']}"] * bool(check["wrong"])
-            for source in check["wrong"] if check["collective"] in ("all_gather", "all_to_all") else ():
-                receivers_of[source].add(rank)
+            if not check["wrong"]:
+                continue
+            failed[rank].append(f"{check['collective']} in {check['dtype']}")
+            if check["collective"] in ("all_gather", "all_to_all"):
+                for source in check["wrong"]:
+                    receivers_of[source].add(rank)
     everyone = set(range(len(ranks)))
     # With two ranks, one wrong arrival could be either end's fault, so the sender's own copy must be wrong too.
     senders = [s for s, receivers in receivers_of.items() if len(receivers) > 1 and receivers | {s} == everyone]
@@ -153,7 +156,6 @@ def _wrong_ranks(ranks: list[RankInfo], results: list[dict[str, Any]]) -> list[d
     return [
         _problem(ranks[rank], "wrong", f"Worker {ranks[rank]} got wrong data in {len(names)} checks, first {names[0]}.")
         for rank, names in failed.items()
-        if names
     ]
 
 
@@ -168,7 +170,7 @@ def _slow_ranks(ranks: list[RankInfo], results: list[dict[str, Any]]) -> list[di
             problems.append(
                 _problem(info, "slow", f"Worker {info} multiplies matrices at {share:.0%} of the usual rate.")
             )
-        # One slow link is what a node's edge looks like. Both slow is the rank.
+        # One slow link is normal at the boundary between two nodes. If both are slow, the rank is the cause.
         elif min(links[info.rank], links[info.rank - 1]) > slow_link:
             problems.append(_problem(info, "slow", f"Worker {info} has slow links to both of its neighbours."))
     return problems

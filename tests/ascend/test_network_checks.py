@@ -4,7 +4,7 @@ import pytest
 
 from raynpu.accelerators.npu.network_checks import check_ports, compare_tls, query_ports
 
-SOUND = {
+HEALTHY = {
     "link": "link status: UP",
     "net_health": "net health status: Success",
     "gateway": "default gateway:192.0.2.1, Iface:eth0",
@@ -23,7 +23,7 @@ def ports(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", "")
 
     def query(**changed):
-        for chip, answers in ((4, SOUND), (10, SOUND | changed)):
+        for chip, answers in ((4, HEALTHY), (10, HEALTHY | changed)):
             (tmp_path / f"dev/davinci{chip}").touch()
             for option, answer in answers.items():
                 (tools / f"{chip}-{option}").write_text(answer + "\n")
@@ -48,7 +48,7 @@ def test_a_bad_port_fails_only_where_nodes_must_talk(ports, changed, alone, amon
 
 
 def test_tls_must_be_the_same_on_all_chips(ports):
-    no_certificate, on = ports(tls="No certificate found"), ports(tls=SOUND["tls"].replace("switch[0]", "switch[1]"))
+    no_certificate, on = ports(tls="No certificate found"), ports(tls=HEALTHY["tls"].replace("switch[0]", "switch[1]"))
     assert compare_tls({"a": ports(), "b": no_certificate}).status == "ok"
     check = compare_tls({"a": ports(), "b": on})
     assert check.status == "fail" and "chip 10 of b" in check.detail

@@ -1,4 +1,4 @@
-"""Each test starts from a sound made-up node and breaks one thing on it."""
+"""Each test starts from a healthy made-up node and breaks one thing on it."""
 
 import os
 import shutil
@@ -79,7 +79,7 @@ def hide_other_packages(monkeypatch, *keep):
     monkeypatch.setattr(sys, "path", [*map(str, keep), *standard])
 
 
-def test_a_sound_node(node):
+def test_a_healthy_node(node):
     checks = check_node(False, 2, root=node.root)
     assert {check.status for check in checks} == {"ok"}
     assert (len(checks), checks[-1].detail) == (11, "visible NPUs: 2")

@@ -30,15 +30,15 @@ def check_driver(root: Path) -> Check:
 
 
 def check_health(chips: list[Chip]) -> Check:
-    unwell = [chip for chip in chips if not chip.healthy]
-    if not unwell:
+    unhealthy = [chip for chip in chips if not chip.healthy]
+    if not unhealthy:
         kinds = Counter(chip.name for chip in chips)
         return Check("chip health", "ok", ", ".join(f"{count} x {name}" for name, count in kinds.items()))
     return Check(
         "chip health",
-        "warn" if all(chip.health == "Warning" for chip in unwell) else "fail",
-        ", ".join(f"{chip.label}: {chip.health}" for chip in unwell),
-        f"Read the fault with `npu-smi info -t health -i {unwell[0].npu_id} -c {unwell[0].chip_id}`; "
+        "warn" if all(chip.health == "Warning" for chip in unhealthy) else "fail",
+        ", ".join(f"{chip.label}: {chip.health}" for chip in unhealthy),
+        f"Read the fault with `npu-smi info -t health -i {unhealthy[0].npu_id} -c {unhealthy[0].chip_id}`; "
         f"until it is mended, leave the chip out of {MASK}.",
     )
 

@@ -21,14 +21,14 @@ _EXECUTE_S = 1836  # HCCL's own default
 _TICK_S = 68  # first-generation chips round the execution timeout down to a multiple of this
 _NEVER_S = 14 * 24 * 3600  # stands for an execution timeout of 0, which means none
 
-# Above 60999, where Linux stops handing out ports of its own accord, so that none needs reserving.
+# Above 60999, the end of Linux's ephemeral port range, so that none needs reserving.
 _FIRST_HOST_PORT = 61000
 _FIRST_NPU_PORT = 63100
 _PORTS_PER_BLOCK = 64
 _BLOCKS = 32
 
 # A default is also left out when the user has set a variable that it would override or contradict.
-_RIVALS = {
+_CONFLICTS = {
     _EXECUTE: "HCCL_EVENT_TIMEOUT",
     _BASE_PORT: _HOST_PORTS,
     _HOST_PORTS: _BASE_PORT,
@@ -50,7 +50,7 @@ def runtime_defaults(env: Mapping[str, str], *, chip_name: str | None = None, ea
         "TASK_QUEUE_ENABLE": "2" if eager and not first_generation else "1",
         "CPU_AFFINITY_CONF": "1",  # each rank stays on its share of the cores, as in Huawei's launch scripts
     }
-    return _without_the_users(defaults, env)
+    return _without_user_settings(defaults, env)
 
 
 def hccl_defaults(
@@ -77,18 +77,22 @@ def hccl_defaults(
             defaults[name] = f"{first}-{first + _PORTS_PER_BLOCK - 1}"
     if interface:
         defaults["HCCL_SOCKET_IFNAME"] = f"={interface}"  # without "=" it is a prefix: eth1 would match eth10
-    return _without_the_users(defaults, env)
+    return _without_user_settings(defaults, env)
 
 
 def log_pattern(env: Mapping[str, str], pid: int) -> str:
     """Where CANN writes the log of that process, as a pattern for the shell."""
-    in_work_path = env.get("ASCEND_WORK_PATH") and os.path.join(env["ASCEND_WORK_PATH"], "log")
-    folder = env.get("ASCEND_PROCESS_LOG_PATH") or in_work_path or os.path.expanduser("~/ascend/log")
+    if env.get("ASCEND_PROCESS_LOG_PATH"):
+        folder = env["ASCEND_PROCESS_LOG_PATH"]
+    elif env.get("ASCEND_WORK_PATH"):
+        folder = os.path.join(env["ASCEND_WORK_PATH"], "log")
+    else:
+        folder = os.path.expanduser("~/ascend/log")
     return os.path.join(os.path.abspath(folder), "*", "plog", f"plog-{pid}_*.log")
 
 
 def group_timeout_s(env: Mapping[str, str]) -> float:
-    """A process-group timeout beyond both of HCCL's, so that HCCL's more telling error comes first.
+    """A process-group timeout beyond both of HCCL's, so that HCCL's more informative error comes first.
 
     `env` may be with or without the defaults.
     """
@@ -111,8 +115,10 @@ def interface_of(address: str) -> str | None:
     return None
 
 
-def _without_the_users(defaults: dict[str, str], env: Mapping[str, str]) -> dict[str, str]:
-    return {name: value for name, value in defaults.items() if name not in env and _RIVALS.get(name, name) not in env}
+def _without_user_settings(defaults: dict[str, str], env: Mapping[str, str]) -> dict[str, str]:
+    return {
+        name: value for name, value in defaults.items() if name not in env and _CONFLICTS.get(name, name) not in env
+    }
 
 
 def _is_first_generation(chip_name: str) -> bool:
@@ -121,7 +127,7 @@ def _is_first_generation(chip_name: str) -> bool:
 
 
 def _timeouts(env: Mapping[str, str], rank_table: bool) -> tuple[float, float]:
-    """Connect before execute, as far as the user's values and the least connect timeout allow."""
+    """The connect and execution timeouts. The first is the shorter, where the user's values and its minimum allow."""
     connect = float(env.get(_CONNECT, _CONNECT_S))
     if _EXECUTE not in env:
         return connect, max(_EXECUTE_S, (connect // _TICK_S + 2) * _TICK_S)

@@ -64,7 +64,9 @@ def cann_version(home: Path) -> str | None:
 def set_env_script(home: Path) -> Path:
     """CANN 8.5 and later keep it in their folder; earlier versions beside it."""
     beside = home.parent / "set_env.sh"
-    return beside if os.path.exists(beside) and not os.path.exists(home / "set_env.sh") else home / "set_env.sh"
+    if os.path.exists(beside) and not os.path.exists(home / "set_env.sh"):
+        return beside
+    return home / "set_env.sh"
 
 
 def gpu_build(torch: metadata.Distribution) -> str | None:

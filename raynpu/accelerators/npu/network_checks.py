@@ -43,7 +43,7 @@ def query_ports(root: Path = installation.ROOT) -> list[Port] | None:
         return None
     ids = sorted(int(file.name.removeprefix("davinci")) for file in installation.device_files(root))
     with ThreadPoolExecutor(max(len(ids), 1)) as pool:
-        return list(pool.map(lambda id: Port(id, *(_ask(tool, id, option) for option in _QUERIES)), ids))
+        return list(pool.map(lambda id: Port(id, *(_query(tool, id, option) for option in _QUERIES)), ids))
 
 
 def check_ports(ports: list[Port] | None, spans_nodes: bool) -> Check:
@@ -56,9 +56,9 @@ def check_ports(ports: list[Port] | None, spans_nodes: bool) -> Check:
         fix = f"Check the cable and the switch; `hccn_tool -i {down[0].physical_id} -lldp -g` names the switch's port."
         return Check(_NAME, severity, f"the link is down on {_chips(down)}", fix)
     # "Init" only says that no address to probe is set.
-    if unwell := [port for port in ports if port.net_health not in ("Success", "Init")]:
-        fix = f"Check the address that it probes with `hccn_tool -i {unwell[0].physical_id} -netdetect -g`."
-        return Check(_NAME, severity, f"the health is {unwell[0].net_health!r} on {_chips(unwell)}", fix)
+    if unhealthy := [port for port in ports if port.net_health not in ("Success", "Init")]:
+        fix = f"Check the address that it probes with `hccn_tool -i {unhealthy[0].physical_id} -netdetect -g`."
+        return Check(_NAME, severity, f"the health is {unhealthy[0].net_health!r} on {_chips(unhealthy)}", fix)
     if lacking := [port for port in ports if not port.gateway]:
         fix = "Chips in different subnets need one: `hccn_tool -i ID -gateway -s gateway ADDRESS`."
         return Check(_NAME, "warn", f"there is no gateway on {_chips(lacking)}", fix)
@@ -67,15 +67,19 @@ def check_ports(ports: list[Port] | None, spans_nodes: bool) -> Check:
 
 def compare_tls(nodes: Mapping[str, list[Port]]) -> Check:
     """HCCL cannot connect two chips of which only one has TLS on. A chip without a certificate has it off."""
-    on = {node: own for node, ports in nodes.items() if (own := [port for port in ports if port.tls == "1"])}
-    if sum(map(len, on.values())) in (0, sum(map(len, nodes.values()))):
+    on = {}
+    for node, ports in nodes.items():
+        if with_tls := [port for port in ports if port.tls == "1"]:
+            on[node] = with_tls
+    is_on_everywhere = sum(map(len, on.values())) == sum(map(len, nodes.values()))
+    if not on or is_on_everywhere:
         return Check("chip TLS", "ok", f"{'on' if on else 'off'} on every chip")
     where = "; ".join(f"{_chips(ports)} of {node}" for node, ports in list(on.items())[:3])
     fix = "Give all the same setting, as with `hccn_tool -i ID -tls -s enable 0`."
     return Check("chip TLS", "fail", f"on for {where}, and off elsewhere", fix)
 
 
-def _ask(tool: str, physical_id: int, option: str) -> str | None:
+def _query(tool: str, physical_id: int, option: str) -> str | None:
     try:
         result = command.run([tool, "-i", str(physical_id), f"-{option}", "-g"], _TIMEOUT_S)
     except (OSError, subprocess.TimeoutExpired):

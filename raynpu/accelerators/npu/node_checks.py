@@ -30,7 +30,7 @@ def check_node(
     else:
         chip_count = len(chips)
         checks.append(device_checks.check_health(chips))
-    if chip_count:  # with no chips, the driver's check has said all there is to say
+    if chip_count:  # with no chips, the driver's check has already reported the cause
         checks.append(device_checks.check_mask(chip_count))
     if ray_npu_count is not None:
         checks.append(device_checks.check_ray_count(ray_npu_count, chip_count))
@@ -43,13 +43,15 @@ def compare_versions(nodes: Mapping[str, Mapping[str, str]]) -> Check:
     """Compare each node's `versions()`. A node without Ascend software, such as a head, is not at fault for that."""
     differences = {}
     for name in dict.fromkeys(name for found in nodes.values() for name in found):
-        holders: dict[str, list[str]] = {}
+        nodes_by_version: dict[str, list[str]] = {}
         for node, found in nodes.items():
             version = found.get(name, ABSENT).partition("+")[0]  # "+cpu" depends on where the wheel came from
             if version != ABSENT or name not in _ASCEND_ONLY:
-                holders.setdefault(version, []).append(node)
-        if len(holders) > 1:
-            differences[name] = " but ".join(f"{version} on {_some(where)}" for version, where in holders.items())
+                nodes_by_version.setdefault(version, []).append(node)
+        if len(nodes_by_version) > 1:
+            differences[name] = " but ".join(
+                f"{version} on {_abbreviated(where)}" for version, where in nodes_by_version.items()
+            )
     if not differences:
         return Check("versions", "ok", "the same on every node")
     return Check(
@@ -60,5 +62,5 @@ def compare_versions(nodes: Mapping[str, Mapping[str, str]]) -> Check:
     )
 
 
-def _some(nodes: list[str]) -> str:
+def _abbreviated(nodes: list[str]) -> str:
     return ", ".join(nodes[:3]) + (f" and {len(nodes) - 3} more" if len(nodes) > 3 else "")

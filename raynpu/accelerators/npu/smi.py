@@ -25,7 +25,8 @@ def query_chips(timeout_s: float = TIMEOUT_S) -> list[Chip]:
     merged = []
     for place, chip in enumerate(chips):
         ids = mapped.get(chip.label, chip)
-        logical, physical = _known(ids.logical_id, chip.logical_id, place), _known(ids.physical_id, chip.physical_id)
+        logical = _first_not_none(ids.logical_id, chip.logical_id, place)
+        physical = _first_not_none(ids.physical_id, chip.physical_id)
         merged.append(replace(chip, logical_id=logical, physical_id=physical))
     return merged
 
@@ -70,7 +71,7 @@ def _readings(chip: Chip) -> dict[str, float | None]:
     }
 
 
-def _known(*values: int | None) -> int | None:
+def _first_not_none(*values: int | None) -> int | None:
     return next((value for value in values if value is not None), None)
 
 
@@ -85,6 +86,6 @@ def _run(arguments: list[str], timeout_s: float) -> str:
     except subprocess.TimeoutExpired:
         raise SmiError(f"{call} gave no answer in {timeout_s:g} s.") from None
     if result.returncode:
-        said = " ".join(f"{result.stdout} {result.stderr}".split())[:200]
-        raise SmiError(f"{call} exited with status {result.returncode}: {said}")
+        output = " ".join(f"{result.stdout} {result.stderr}".split())[:200]
+        raise SmiError(f"{call} exited with status {result.returncode}: {output}")
     return result.stdout

@@ -64,7 +64,7 @@ def parse_info(text: str) -> list[Chip]:
             chips.append(_chip(rows[0][1], rows[1][1], upper, lower))
         except (ValueError, KeyError):
             raise SmiError(f"cannot read the chip that starts at line {number}: {_excerpt(upper + lower)}") from None
-    return _completed(chips)
+    return _with_physical_ids(chips)
 
 
 def parse_mapping(text: str) -> list[Chip]:
@@ -83,7 +83,7 @@ def parse_mapping(text: str) -> list[Chip]:
                 raise SmiError(f"cannot read the chip on line {number}: {_excerpt(line)}") from None
     if not chips:
         raise SmiError(f"no table of chips in the output of npu-smi info -m: {_excerpt(text)}")
-    return _completed(chips)
+    return _with_physical_ids(chips)
 
 
 def _lines(text: str) -> list[_Row]:
@@ -162,7 +162,7 @@ def _number(cell: str) -> float | None:
     return float(cell)
 
 
-def _completed(chips: list[Chip]) -> list[Chip]:
+def _with_physical_ids(chips: list[Chip]) -> list[Chip]:
     """Training servers with one chip an NPU print no physical id: there it is the NPU id."""
     for label, count in Counter(chip.label for chip in chips).items():
         if count > 1:

@@ -16,6 +16,7 @@ from packaging.version import Version
 from raynpu.accelerators.check import Check
 from raynpu.accelerators.npu import command, error_codes, installation
 
+IMPORT_CHECK = "torch_npu import"
 _CPU_INDEX = "https://download.pytorch.org/whl/cpu"
 _COUNT_MARK = "visible NPUs:"
 _COUNT_DEVICES = f"import torch, torch_npu; print({_COUNT_MARK!r}, torch.npu.device_count())"
@@ -84,18 +85,17 @@ def check_packages(root: Path) -> Iterator[Check]:
 def check_releases(root: Path) -> Iterator[Check]:
     """Whether the driver, CANN and torch_npu are releases that Huawei lists together. Unknown ones get a warning."""
     home, torch_npu = installation.cann_home(root), installation.package("torch_npu")
-    cann, driver = (
-        _release(installation.cann_version(home) if home else None),
-        _release(installation.driver_version(root)),
-    )
+    cann = _release(installation.cann_version(home) if home else None)
+    driver = _release(installation.driver_version(root))
     if cann is None:
         return
     name, found = "releases", f"CANN {_dotted(cann)}"
-    takes = _CANN_FOR_TORCH_NPU.get(_release(torch_npu.version if torch_npu else None))
-    if torch_npu and takes and cann < takes[0]:
-        detail = f"torch_npu {torch_npu.version} takes CANN {_dotted(takes[0])} to {_dotted(takes[1])}, not {found}"
-        yield Check(name, "fail", detail, f"Install CANN {_dotted(takes[1])}.")
-    elif cann not in _LEAST_DRIVER or (takes and cann > takes[1]):
+    accepted = _CANN_FOR_TORCH_NPU.get(_release(torch_npu.version if torch_npu else None))
+    if torch_npu and accepted and cann < accepted[0]:
+        oldest, newest = map(_dotted, accepted)
+        detail = f"torch_npu {torch_npu.version} takes CANN {oldest} to {newest}, not {found}"
+        yield Check(name, "fail", detail, f"Install CANN {newest}.")
+    elif cann not in _LEAST_DRIVER or (accepted and cann > accepted[1]):
         yield Check(name, "warn", f"{found} is unknown to raynpu", "Compare the releases in Huawei's tables.")
     elif driver and driver < _LEAST_DRIVER[cann]:
         least = _dotted(_LEAST_DRIVER[cann])
@@ -136,7 +136,7 @@ def check_devices_open(timeout_s: float) -> Check:
 
 def check_import(timeout_s: float) -> Check:
     """Import torch_npu and count devices in another process, since a bad installation aborts or hangs."""
-    name = "torch_npu import"
+    name = IMPORT_CHECK
     env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     try:
         result = command.run([sys.executable, "-P", "-c", _COUNT_DEVICES], timeout_s, env)
@@ -179,5 +179,5 @@ def _cause(result: subprocess.CompletedProcess[str]) -> str:
     """The first error of a chain: torch ends it with a general "Failed to load the backend extension"."""
     lines = [line for line in result.stderr.splitlines() if line.strip()]
     errors = [line for line in lines if line.partition(":")[0].endswith(("Error", "Exception")) and line[0] != " "]
-    said = errors[0] if errors else "".join(lines[-1:]).strip()
-    return f"exit status {result.returncode}: {said[:300]}".rstrip(": ")
+    message = errors[0] if errors else "".join(lines[-1:]).strip()
+    return f"exit status {result.returncode}: {message[:300]}".rstrip(": ")

@@ -93,8 +93,11 @@ def _locate(table: RankTable, rank: int, slot: Slot, one_node: bool) -> tuple[Se
 def _servers_at(table: RankTable, slot: Slot) -> list[Server]:
     """By address first: host names are often the same in every container."""
     names = (slot.hostname.lower(), slot.hostname.lower().partition(".")[0])
-    return [
+    by_address = [
         server
         for server in table.servers
         if slot.address in (server.server_id, *(server.extra.get(key) for key in _ADDRESS_FIELDS))
-    ] or [server for server in table.servers if server.server_id.lower() in names]
+    ]
+    if by_address:
+        return by_address
+    return [server for server in table.servers if server.server_id.lower() in names]

@@ -1,4 +1,4 @@
-"""A rank table in memory, and the rules that HCCL holds it to."""
+"""A rank table in memory, and the rules that HCCL requires of it."""
 
 import json
 from collections import Counter
@@ -120,7 +120,7 @@ def _rank_defects(table: RankTable) -> Iterator[str]:
             missing = f"{below + 1} is" if above - below == 2 else f"{below + 1} to {above - 1} are"
             yield f"gap in the ranks: rank_id {missing} missing"
     if not duplicates:
-        for name in _scattered((server.server_id, server.ranks) for server in table.servers):
+        for name in _interleaved((server.server_id, server.ranks) for server in table.servers):
             yield f"the ranks of server {name!r} are interleaved with another server's; they must be consecutive"
 
 
@@ -142,10 +142,9 @@ def _malformed(where: str, fields: Mapping[str, Any]) -> Iterator[str]:
         if (value := fields.get(key)) and not is_address(str(value)):
             yield f"{key} {value!r} of {where} is not an IP address"
     for key in ("host_port", "device_port", "backup_device_port"):
-        if (value := str(fields.get(key) or "")) and not (
-            value.isdecimal() and len(value) < 6 and 0 < int(value) < 65536
-        ):
-            yield f"{key} {value!r} of {where} is not a port from 1 to 65535"
+        port = str(fields.get(key) or "")
+        if port and not (port.isdecimal() and len(port) < 6 and 0 < int(port) < 65536):
+            yield f"{key} {port!r} of {where} is not a port from 1 to 65535"
 
 
 def _super_pod_defects(table: RankTable) -> Iterator[str]:
@@ -166,7 +165,7 @@ def _super_pod_defects(table: RankTable) -> Iterator[str]:
             if not device.extra.get("super_device_id"):
                 yield f"super_device_id is missing for device {device.device_id} of server {server.server_id!r}"
     pods = ((pod.super_pod_id, [r for name in pod.server_ids for r in ranks.get(name, [])]) for pod in table.super_pods)
-    for name in _scattered(pods):
+    for name in _interleaved(pods):
         yield f"the servers of super pod {name!r} are not adjacent in rank order"
 
 
@@ -174,7 +173,7 @@ def _repeated(values: Iterable[T | None]) -> list[T]:
     return [value for value, count in Counter(values).items() if count > 1 and value is not None]
 
 
-def _scattered(groups: Iterable[tuple[str, list[int]]]) -> list[str]:
+def _interleaved(groups: Iterable[tuple[str, list[int]]]) -> list[str]:
     """The groups that have another group's rank among their own."""
     owners = [name for _, name in sorted((rank, name) for name, ranks in groups for rank in ranks)]
     return _repeated(name for name, _ in groupby(owners))
