@@ -33,7 +33,12 @@ class Annotations:
             raise InputError(f"Cannot read {path}: {error.strerror}.") from None
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise InputError(f"{path} is not a COCO instances file: {error!r}") from None
-        self.classes = wanted or (names if names and "background" in names[0].lower() else ["background", *names])
+        if wanted:
+            self.classes = wanted
+        elif names and "background" in names[0].lower():
+            self.classes = names
+        else:
+            self.classes = ["background", *names]
         if unknown := [name for name in self.classes[1:] if name not in names]:
             raise InputError(f"data.classes names {unknown[0]!r}, which is no category of {path}.")
         self._labels = {
@@ -41,7 +46,7 @@ class Annotations:
         }
 
     def mask(self, index: int) -> np.ndarray:
-        """Smaller objects lie over larger ones. A crowd's pixels are ignored, where no single object claims them."""
+        """Smaller objects lie over larger ones. A crowd's pixels are ignored, unless a single object covers them."""
         name, image_id, height, width = self.images[index]
         if height * width > MOST_PIXELS:
             raise InputError(f"{self.path} gives {name} more than {MOST_PIXELS:,} pixels, the limit.")

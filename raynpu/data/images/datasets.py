@@ -84,15 +84,15 @@ class Shapes(Pairs):
         return self.count
 
     def __getitem__(self, index: int) -> Sample:
-        chance = random.Random(f"{self.split}/{range(self.count)[index]}")
+        rng = random.Random(f"{self.split}/{range(self.count)[index]}")
 
         def color(least: int, most: int) -> tuple[int, ...]:
-            return tuple(chance.randint(least, most) for _ in range(3))
+            return tuple(rng.randint(least, most) for _ in range(3))
 
         image, mask = Image.new("RGB", (self.SIDE, self.SIDE), color(0, 90)), Image.new("L", (self.SIDE, self.SIDE))
-        for _ in range(chance.randint(2, 3)):
-            label, radius = chance.randint(1, 3), chance.randint(10, 16)
-            circle = (chance.randint(10, self.SIDE - 10), chance.randint(10, self.SIDE - 10), radius)
+        for _ in range(rng.randint(2, 3)):
+            label, radius = rng.randint(1, 3), rng.randint(10, 16)
+            circle = (rng.randint(10, self.SIDE - 10), rng.randint(10, self.SIDE - 10), radius)
             for canvas, fill in ((image, color(110, 255)), (mask, label)):
                 ImageDraw.Draw(canvas).regular_polygon(circle, (48, 4, 3)[label - 1], fill=fill)
         return image, np.asarray(mask, np.int16)

@@ -32,6 +32,10 @@ VOC_BORDER = (224, 224, 192)
 
 
 def voc_color(label: int) -> tuple[int, int, int]:
-    """Pascal VOC's palette deals a label's bits out to the three channels, from the top bit down."""
-    red, green, blue = (sum((label >> 3 * bit + channel & 1) << 7 - bit for bit in range(8)) for channel in range(3))
+    """Pascal VOC's palette distributes a label's bits over the three channels, from the top bit down."""
+    channels = [0, 0, 0]
+    for bit in range(8):
+        for channel in range(3):
+            channels[channel] |= ((label >> (3 * bit + channel)) & 1) << (7 - bit)
+    red, green, blue = channels
     return red, green, blue

@@ -26,7 +26,8 @@ class DatasetLayout:
         if data.colors and len(data.colors) < len(self.classes):
             raise InputError(f"data.colors has {len(data.colors)} colours for {len(self.classes)} classes.")
         own = [color for _, color in labels.CITYSCAPES.values()] if data.layout == "cityscapes" else []
-        self.colors = data.colors or own + [labels.voc_color(label) for label in range(len(own), len(self.classes))]
+        generated = [labels.voc_color(label) for label in range(len(own), len(self.classes))]
+        self.colors = data.colors or (own + generated)
 
     def _classes(self) -> list[str]:
         data = self._data
@@ -34,9 +35,8 @@ class DatasetLayout:
             if len(set(data.classes)) < len(data.classes):
                 raise InputError("data.classes names a class twice.")
             return data.classes
-        own = {"cityscapes": list(labels.CITYSCAPES), "voc": labels.VOC, "shapes": list(Shapes.CLASSES)}.get(
-            data.layout
-        )
+        built_in = {"cityscapes": list(labels.CITYSCAPES), "voc": labels.VOC, "shapes": list(Shapes.CLASSES)}
+        own = built_in.get(data.layout)
         if data.layout == "voc" and data.root and (listing := Path(data.root, "class_names.txt")).is_file():
             own = _lines(listing)
         if data.layout == "coco" or any(
@@ -46,8 +46,13 @@ class DatasetLayout:
             own = self._annotations(path).classes
             if data.classes not in (None, len(own)):
                 raise InputError(f"data.classes={data.classes}, and {path} gives {len(own)} with the background.")
-        count = data.classes or (150 if data.layout == "ade20k" else own and len(own))
-        if not count:
+        if data.classes:
+            count = data.classes
+        elif data.layout == "ade20k":
+            count = 150
+        elif own:
+            count = len(own)
+        else:
             raise InputError("Set data.classes to the number of classes, or to a list of their names.")
         return own if own and len(own) == count else [str(label) for label in range(count)]
 
@@ -63,10 +68,8 @@ class DatasetLayout:
         if data.layout == "cityscapes":
             return self._cityscapes(split)
         if data.layout == "ade20k":
-            root, name = (
-                self._root("ADEChallengeData2016"),
-                {"train": "training", "val": "validation"}.get(split, split),
-            )
+            root = self._root("ADEChallengeData2016")
+            name = {"train": "training", "val": "validation"}.get(split, split)
             folders = (given.images, given.masks) if given else (root / "images" / name, root / "annotations" / name)
             return self._files(_paired(*map(Path, folders)), labels.ADE20K_LABELS)
         return self._files(_paired(Path(given.images), Path(given.masks)) if given else self._voc(split))
@@ -74,13 +77,15 @@ class DatasetLayout:
     @property
     def _exif(self) -> str:
         """The published data sets were labelled on their images as stored."""
-        return (
-            "stored" if self._data.exif == "auto" and self._data.layout in ("cityscapes", "ade20k") else self._data.exif
-        )
+        if self._data.exif == "auto" and self._data.layout in ("cityscapes", "ade20k"):
+            return "stored"
+        return self._data.exif
 
     def _files(self, paths: list[tuple[Path, Path]], label_map: dict[int, int] | None = None) -> FilePairs:
         data = self._data
-        colors = data.colors or ([*self.colors, labels.VOC_BORDER] if data.layout == "voc" else None)
+        colors = data.colors or None
+        if colors is None and data.layout == "voc":
+            colors = [*self.colors, labels.VOC_BORDER]
         reader = MaskReader(len(self.classes), data.ignore_index, (label_map or {}) | data.label_map, colors)
         return FilePairs(paths, reader, self._exif)
 
@@ -95,7 +100,7 @@ class DatasetLayout:
         given = getattr(self._data, split)
         images = Path(given.images) if given else self._root() / "leftImg8bit" / split
         masks = Path(given.masks) if given else self._root() / "gtFine" / split
-        found = _some(images)
+        found = _require_images(images)
         stems = [str(masks / path.relative_to(images)).rpartition("_leftImg8bit")[0] for path in found]
         has_label_ids = Path(f"{stems[0]}_gtFine_labelIds.png").exists()
         ending = "_gtFine_labelIds.png" if has_label_ids else "_gtFine_labelTrainIds.png"
@@ -142,7 +147,7 @@ def _lines(path: Path) -> list[str]:
     return [line.strip() for line in read_text(path).splitlines() if line.strip()]
 
 
-def _some(folder: Path) -> list[Path]:
+def _require_images(folder: Path) -> list[Path]:
     if not (found := image_files(folder)):
         raise InputError(f"{folder} holds no images.")
     return found
@@ -157,7 +162,7 @@ def _by_stem(folder: Path) -> dict[str, Path]:
 
 
 def _paired(images: Path, masks: Path) -> list[tuple[Path, Path]]:
-    _some(images)
+    _require_images(images)
     of_images, of_masks = _by_stem(images), _by_stem(masks)
     if missing := [path for stem, path in of_images.items() if stem not in of_masks]:
         others = f" Nor have {len(missing) - 1} other images." if len(missing) > 1 else ""

@@ -1,4 +1,4 @@
-"""Reads images and masks as people have them, into upright RGB and class indices."""
+"""Reads images and masks in their common formats, into upright RGB and class indices."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ MOST_PIXELS = 80_000_000
 IMAGE_SUFFIXES = frozenset({".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".gif"})
 _FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "PPM", "GIF")
 _UNKNOWN = -2
-_TURNS = {
+_EXIF_TRANSPOSES = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -63,21 +63,22 @@ def read_image(path: Path) -> tuple[Image.Image, int]:
 
 
 def _upright(image: Image.Image, orientation: int) -> Image.Image:
-    return image.transpose(_TURNS[orientation]) if orientation in _TURNS else image
+    return image.transpose(_EXIF_TRANSPOSES[orientation]) if orientation in _EXIF_TRANSPOSES else image
 
 
 def aligned(
     labels: np.ndarray, image: Image.Image, orientation: int, exif: str, names: tuple[Path, Path]
 ) -> np.ndarray:
     """Labels that have no orientation of their own, laid over the upright image."""
-    if orientation in _TURNS:
+    if orientation in _EXIF_TRANSPOSES:
         turned = np.asarray(_upright(Image.fromarray(labels.astype(np.int32)), orientation), labels.dtype)
         if exif == "auto" and turned.shape == labels.shape:
             raise InputError(
                 f"{names[0]} has EXIF orientation {orientation}, and its mask fits it both ways. Set data.exif=upright "
                 "if the masks were drawn on the images as viewers show them, or data.exif=stored if not."
             )
-        labels = turned if exif == "stored" or (exif == "auto" and turned.shape == image.size[::-1]) else labels
+        if exif == "stored" or (exif == "auto" and turned.shape == image.size[::-1]):
+            labels = turned
     if labels.shape != image.size[::-1]:
         height, width = labels.shape
         raise InputError(f"{names[1]} is {width}x{height}, and its image {names[0]} is {image.width}x{image.height}.")
@@ -116,15 +117,14 @@ class MaskReader:
     @cached_property
     def _table(self) -> np.ndarray:
         table = np.full(65537, _UNKNOWN, np.int16)
-        for stored, label in ({n: n for n in [*range(self.classes), self.ignore_index or 0]} | self.label_map).items():
-            if 0 <= stored < 65536:
-                table[stored] = (
-                    IGNORED
-                    if label in (self.ignore_index, IGNORED)
-                    else label
-                    if 0 <= label < self.classes
-                    else _UNKNOWN
-                )
+        unmapped = {label: label for label in [*range(self.classes), self.ignore_index or 0]}
+        for stored, label in (unmapped | self.label_map).items():
+            if not 0 <= stored < 65536:
+                continue
+            if label in (self.ignore_index, IGNORED):
+                table[stored] = IGNORED
+            elif 0 <= label < self.classes:
+                table[stored] = label
         return table
 
     def _from_channels(self, stored: np.ndarray, path: Path) -> np.ndarray:

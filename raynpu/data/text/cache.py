@@ -24,7 +24,7 @@ def cached_tokens(pattern: str, encoder: Encoder, wanted: str | None = None) -> 
     With the key that is `wanted`, those tokens are given whatever has happened to the files since.
     """
     folder = cache_folder()
-    if wanted and os.path.exists(folder / "tokens" / f"{wanted}.json") and _is_whole(str(folder / "tokens" / wanted)):
+    if wanted and os.path.exists(folder / "tokens" / f"{wanted}.json") and _is_intact(str(folder / "tokens" / wanted)):
         files, stamps, key = [], Stamps([]), wanted
     else:
         files = files_of(pattern)
@@ -36,10 +36,10 @@ def cached_tokens(pattern: str, encoder: Encoder, wanted: str | None = None) -> 
     try:
         os.makedirs(folder / "tokens", exist_ok=True)
         with FileLock(f"{prefix}.lock"):
-            if not (record.exists() and _is_whole(prefix)):
+            if not (record.exists() and _is_intact(prefix)):
                 batches = read_batches(files, encoder.data, encoder.tokenizer)
                 totals = write_corpus(prefix, encoder.dtype, map(encoder, batches), files)
-                # Tokens of a file that was being written must not pass for those of its earlier content.
+                # Tokens of a file that was being written must not be cached as those of its earlier content.
                 stamps.check()
                 record.write_json({"skipped": totals.skipped.count, "notes": totals.skipped.notes})
     except OSError as error:
@@ -50,7 +50,7 @@ def cached_tokens(pattern: str, encoder: Encoder, wanted: str | None = None) -> 
     return megatron.open_pair(prefix).tokens, Skipped(noted["skipped"], tuple(noted.get("notes", ()))), key
 
 
-def _is_whole(prefix: str) -> bool:
+def _is_intact(prefix: str) -> bool:
     try:
         megatron.open_pair(prefix)
     except InputError:

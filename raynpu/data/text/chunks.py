@@ -14,7 +14,7 @@ BLOCK_CHARACTERS = 1 << 16
 MOST_CHARACTERS = 1 << 28
 _CONTEXT_CHARACTERS = 256
 # Just before white space, or before the marks that end a clause in Chinese and Japanese.
-_PLACES = re.compile(r"(?<=\S)[\s\u3002\uff0c]")
+_CUT_POINTS = re.compile(r"(?<=\S)[\s\u3002\uff0c]")
 
 
 class TextChunk(NamedTuple):
@@ -58,7 +58,7 @@ def encode_chunks(chunks: list[TextChunk], tokenizer: Tokenizer) -> list[np.ndar
 def _safe_cut(text: str, tokenizer: Tokenizer) -> int | None:
     """A place near the end that no token spans."""
     start = max(len(text) - 64 * _CONTEXT_CHARACTERS, _CONTEXT_CHARACTERS)
-    for match in _PLACES.finditer(text, start, max(len(text) - _CONTEXT_CHARACTERS, 0)):
+    for match in _CUT_POINTS.finditer(text, start, max(len(text) - _CONTEXT_CHARACTERS, 0)):
         cut = match.start()
         context = text[cut - _CONTEXT_CHARACTERS : cut]
         before, both = tokenizer.encode([context, context + text[cut : cut + _CONTEXT_CHARACTERS]])

@@ -16,7 +16,7 @@ from typing import Any
 import pyarrow
 
 from raynpu.data.text.chunks import BLOCK_CHARACTERS, MOST_CHARACTERS, TextChunk, cut_text
-from raynpu.data.text.salvage import Salvaged
+from raynpu.data.text.salvage import TolerantDecompressor
 from raynpu.data.text.schema import DataConfig
 from raynpu.data.text.tokenizer import Tokenizer
 from raynpu.errors import InputError
@@ -24,7 +24,7 @@ from raynpu.errors import InputError
 BATCH_CHARACTERS = 1 << 20
 _CODECS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
 _FORMATS = {".jsonl": "lines", ".ndjson": "lines", ".json": "lines", ".parquet": "parquet"}
-_UNREAD = (".xz", ".zip", ".tar", ".tgz", ".7z", ".arrow", ".npy", ".bin", ".idx")
+_UNSUPPORTED = (".xz", ".zip", ".tar", ".tgz", ".7z", ".arrow", ".npy", ".bin", ".idx")
 _PARQUET_ROWS = 64
 _MOST_NOTES = 10
 # Stands for bytes that do not decode. No decoder gives half of a surrogate pair by itself.
@@ -137,7 +137,7 @@ def format_of(path: str) -> tuple[str, str | None]:
     stem, end = os.path.splitext(path.lower())
     codec = _CODECS.get(end)
     end = os.path.splitext(stem)[1] if codec else end
-    if end in _UNREAD or (codec and end == ".parquet"):
+    if end in _UNSUPPORTED or (codec and end == ".parquet"):
         raise InputError(f"{path} is not text or JSON Lines (plain, .gz, .zst or .bz2), or Parquet.")
     return _FORMATS.get(end, "text"), codec
 
@@ -149,7 +149,7 @@ def read_batches(files: Iterable[str], data: DataConfig, tokenizer: Tokenizer) -
             if kind == "parquet":
                 yield from _parquet_rows(path, stored, data.text_field)
                 continue
-            stream = Salvaged(path, stored, codec) if codec else stored
+            stream = TolerantDecompressor(path, stored, codec) if codec else stored
             encoding = "utf-8-sig" if data.encoding == "utf-8" else data.encoding
             buffered: Any = io.BufferedReader(stream, 1 << 16) if codec else stream
             with io.TextIOWrapper(buffered, encoding, "raynpu.mark") as file:
@@ -167,7 +167,7 @@ class _Source:
 
     @property
     def damage(self) -> str | None:
-        return self.stream.damage if isinstance(self.stream, Salvaged) else None
+        return self.stream.damage if isinstance(self.stream, TolerantDecompressor) else None
 
 
 @contextmanager
@@ -195,9 +195,9 @@ def _passages(source: _Source, data: DataConfig, tokenizer: Tokenizer) -> Iterat
                 return
 
     chunks, position, is_first = cut_text(blocks(), tokenizer, source.path), 0, True
-    while some := list(islice(chunks, BATCH_CHARACTERS // BLOCK_CHARACTERS)):
+    while group := list(islice(chunks, BATCH_CHARACTERS // BLOCK_CHARACTERS)):
         before, position = position, source.stored.tell()
-        yield Passage(some, is_first, False, position - before)
+        yield Passage(group, is_first, False, position - before)
         is_first = False
     skipped = _skip(_broken_stream(source.path, line, source.damage), "line", data) if source.damage else Skipped()
     yield Passage([], False, not is_first, 0, skipped)

@@ -57,13 +57,19 @@ class Encoder:
                 f"data.tokenizer={tokenizer.name} has no end-of-text token to put between documents.\n"
                 "Set data.separator to the id of the token to use."
             )
-        return stated if stated is not None else tokenizer.end_of_text or 0
+        if stated is not None:
+            return stated
+        return 0 if tokenizer.end_of_text is None else tokenizer.end_of_text
 
     def __call__(self, batch: ReadBatch) -> Encoded:
         prefix, suffix = np.array(self.tokenizer.prefix, int), self.tokenizer.suffix
         if isinstance(batch, Passage):
-            parts = [prefix] * batch.starts_document + encode_chunks(batch.chunks, self.tokenizer)
-            tokens = self._joined(parts + [np.array(suffix, int)] * batch.ends_document)
+            parts = encode_chunks(batch.chunks, self.tokenizer)
+            if batch.starts_document:
+                parts.insert(0, prefix)
+            if batch.ends_document:
+                parts.append(np.array(suffix, int))
+            tokens = self._joined(parts)
             return Encoded(tokens, [len(tokens)] if batch.ends_document else [], batch.stored, batch.skipped)
         texts, skipped = batch.texts(self.data)
         documents = [chunks_of(text, self.tokenizer) for text in texts]

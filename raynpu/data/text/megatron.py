@@ -35,7 +35,9 @@ def prefix_of(path: str) -> str | None:
     """The pair that `path` names, by its prefix or by either of its files."""
     if path.endswith((".bin", ".idx")):
         return path[:-4]
-    return path if not os.path.isfile(path) and any(os.path.exists(path + end) for end in (".bin", ".idx")) else None
+    if not os.path.isfile(path) and any(os.path.exists(path + end) for end in (".bin", ".idx")):
+        return path
+    return None
 
 
 def open_pair(prefix: str) -> TokenFile:
@@ -62,9 +64,9 @@ def open_pair(prefix: str) -> TokenFile:
     dtype = np.dtype(_DTYPES[code])
     lengths = np.memmap(index, "<i4", "r", _HEADER.size, (sequences,))
     offsets = np.memmap(index, "<i8", "r", _HEADER.size + 4 * sequences, (sequences,))
-    some = np.unique(np.linspace(0, sequences - 1, 64).astype(np.int64))[:-1]
-    ends = offsets[some] + lengths[some].astype(np.int64) * dtype.itemsize
-    if offsets[0] != 0 or lengths[-1] < 0 or (lengths[some] < 0).any() or (ends != offsets[some + 1]).any():
+    sampled = np.unique(np.linspace(0, sequences - 1, 64).astype(np.int64))[:-1]
+    ends = offsets[sampled] + lengths[sampled].astype(np.int64) * dtype.itemsize
+    if offsets[0] != 0 or lengths[-1] < 0 or (lengths[sampled] < 0).any() or (ends != offsets[sampled + 1]).any():
         raise InputError(f"{index} is damaged: its sequences do not follow each other.")
     expected = int(offsets[-1]) + int(lengths[-1]) * dtype.itemsize
     if data_size != expected:
@@ -76,7 +78,11 @@ def open_pair(prefix: str) -> TokenFile:
 
 
 def dtype_for(vocabulary: int) -> np.dtype:
-    return np.dtype("u1" if vocabulary <= 1 << 8 else "<u2" if vocabulary <= 1 << 16 else "<i4")
+    if vocabulary <= 1 << 8:
+        return np.dtype("u1")
+    if vocabulary <= 1 << 16:
+        return np.dtype("<u2")
+    return np.dtype("<i4")
 
 
 class Writer:

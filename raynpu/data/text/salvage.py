@@ -11,7 +11,7 @@ import pyarrow
 _INPUT_BYTES = 1 << 16
 
 
-class Salvaged(io.RawIOBase):
+class TolerantDecompressor(io.RawIOBase):
     """Ends early, with `damage` set, where pyarrow would raise and lose what it had decompressed."""
 
     def __init__(self, path: str, stored: Any, codec: str) -> None:
@@ -39,11 +39,11 @@ class Salvaged(io.RawIOBase):
         self._delivered += count
         return count
 
-    def _replay(self, careful_from: int) -> bytes:
+    def _replay(self, bytewise_from: int) -> bytes:
         """Goes through the stream again, and through its last stretch byte by byte."""
         rest = bytearray()
-        with _Trickle(os.fsencode(self._path)) as file, suppress(OSError):
-            file.careful_from = careful_from
+        with _BytewiseFile(os.fsencode(self._path)) as file, suppress(OSError):
+            file.bytewise_from = bytewise_from
             stream, left = pyarrow.CompressedInputStream(pyarrow.PythonFile(file, "r"), self._codec), self._delivered
             while left and (skipped := len(stream.read(min(left, 1 << 20)))):
                 left -= skipped
@@ -52,8 +52,10 @@ class Salvaged(io.RawIOBase):
         return bytes(rest)
 
 
-class _Trickle(io.FileIO):
-    careful_from = 0
+class _BytewiseFile(io.FileIO):
+    """Returns one byte for each read from the offset `bytewise_from` on."""
+
+    bytewise_from = 0
 
     def read(self, size: int | None = -1) -> bytes:
-        return super().read(max(min(size or 1, self.careful_from - self.tell()), 1))
+        return super().read(max(min(size or 1, self.bytewise_from - self.tell()), 1))

@@ -17,7 +17,7 @@ import tokenizers
 import xxhash
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
-from raynpu.data.text.words import WordMemory, encodes_words_apart
+from raynpu.data.text.words import WordCache, encodes_words_apart
 from raynpu.errors import InputError
 from raynpu.redaction import redact
 from raynpu.storage import Location
@@ -43,14 +43,14 @@ class Tokenizer:
     @property
     def prefix(self) -> list[int]:
         """What goes before a text, such as BOS."""
-        return self._around[0] if self.special_tokens else []
+        return self._prefix_and_suffix[0] if self.special_tokens else []
 
     @property
     def suffix(self) -> list[int]:
-        return self._around[1] if self.special_tokens else []
+        return self._prefix_and_suffix[1] if self.special_tokens else []
 
     @cached_property
-    def _around(self) -> tuple[list[int], list[int]]:
+    def _prefix_and_suffix(self) -> tuple[list[int], list[int]]:
         encoding = self.backend.encode(_PROBE)
         own = [index for index, sequence in enumerate(encoding.sequence_ids) if sequence is not None]
         return (encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]) if own else ([], [])
@@ -69,16 +69,16 @@ class Tokenizer:
 
     @cached_property
     def byte_lengths(self) -> np.ndarray:
-        """The bytes of UTF-8 that each token spells. Special tokens spell none."""
+        """Each token's length in UTF-8 bytes. That of a special token is 0."""
         vocabulary, lengths = self.backend.get_vocab(), np.zeros(self.size, np.int64)
         ids = list(vocabulary.values())
         if "ByteLevel" in json.dumps(json.loads(self.backend.to_str())["decoder"]):
             lengths[ids] = list(map(len, vocabulary))
         else:
-            # Decoders drop the space that starts a text, so each token is spelt after another.
+            # Decoders drop the space that starts a text, so each token is decoded after another.
             lead = self.encode(["a"])[0][-1:]
-            spelt = self.backend.decode_batch([[*lead, id] for id in ids])
-            lengths[ids] = np.array([len(text.encode()) for text in spelt]) - len(self.decode(lead).encode())
+            decoded = self.backend.decode_batch([[*lead, id] for id in ids])
+            lengths[ids] = np.array([len(text.encode()) for text in decoded]) - len(self.decode(lead).encode())
             lengths[[id for token, id in vocabulary.items() if re.fullmatch("<0x[0-9A-F]{2}>", token)]] = 1
         for id, added in self.backend.get_added_tokens_decoder().items():
             lengths[id] = 0 if added.special else len(added.content.encode())
@@ -93,14 +93,14 @@ class Tokenizer:
         return self.prefix + self.encode([text or "\n"])[0] + self.suffix
 
     def encode_in_bulk(self, texts: list[str]) -> list[np.ndarray]:
-        if self._word_memory:
-            return self._word_memory.encode(texts)
+        if self._word_cache:
+            return self._word_cache.encode(texts)
         # The standard library's array reads a list faster than numpy's does.
         return [np.asarray(array("i", ids)) for ids in self.encode(texts)]
 
     @cached_property
-    def _word_memory(self) -> WordMemory | None:
-        return WordMemory(self.backend) if encodes_words_apart(self.backend) else None
+    def _word_cache(self) -> WordCache | None:
+        return WordCache(self.backend) if encodes_words_apart(self.backend) else None
 
     def decode(self, ids: list[int]) -> str:
         return str(self.backend.decode(ids))
@@ -111,7 +111,7 @@ class Tokenizer:
         if self.whole is not None:
             self.whole.save_pretrained(folder)
             return
-        ids = {"bos_token": next(iter(self._around[0]), None), "eos_token": self.end_of_text}
+        ids = {"bos_token": next(iter(self._prefix_and_suffix[0]), None), "eos_token": self.end_of_text}
         named = {name: self.backend.id_to_token(id) for name, id in ids.items() if id is not None}
         PreTrainedTokenizerFast(tokenizer_object=self.backend, **named).save_pretrained(folder)
 
@@ -196,7 +196,7 @@ def _byte_level(model: Any) -> Any:
 
 
 def _byte_vocabulary() -> dict[str, int]:
-    """Each byte's id is its value. Printable bytes spell themselves, and the others take the letters from U+0100."""
+    """Each byte's id is its value. Printable bytes map to themselves, and the others to the letters from U+0100."""
     alphabet = set(pre_tokenizers.ByteLevel.alphabet())
     stand_ins = iter(sorted(letter for letter in alphabet if ord(letter) > 255))
     return {chr(byte) if chr(byte) in alphabet else next(stand_ins): byte for byte in range(256)}

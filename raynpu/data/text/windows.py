@@ -91,7 +91,10 @@ class ScoredWindows(Stream):
 
     def __len__(self) -> int:
         targets = len(self.tokens) - 1
-        return 1 + -(-max(targets - self.seq_len, 0) // self.stride) if targets > 0 else 0
+        if targets <= 0:
+            return 0
+        beyond_first = max(targets - self.seq_len, 0)
+        return 1 + (beyond_first + self.stride - 1) // self.stride
 
     def __getitem__(self, index: int) -> Scored:
         window = self._checked(index * self.stride, self.seq_len + 1)

@@ -44,7 +44,7 @@ def _merges_stay_in_words(model: dict[str, Any]) -> bool:
     return keeps_all and not any("▁" in token.lstrip("▁") for token in model["vocab"])
 
 
-class WordMemory:
+class WordCache:
     def __init__(self, backend: Any) -> None:
         self._backend = backend
         self._tokens: dict[str, bytes] = {}
