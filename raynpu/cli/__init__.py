@@ -78,7 +78,7 @@ def _application(description: str | None) -> typer.Typer:
 
 def _run(app: typer.Typer, arguments: Sequence[str] | None, name: str | None) -> NoReturn:
     code: Any = 0
-    # Importing torch and transformers makes a million lasting objects, which the collector would scan over and over.
+    # Importing torch and transformers creates a million long-lived objects, which each collection would scan.
     gc.set_threshold(100_000)
     try:
         app(arguments, prog_name=name)
@@ -88,8 +88,8 @@ def _run(app: typer.Typer, arguments: Sequence[str] | None, name: str | None) ->
     except OSError as error:
         print(redact(f"Error: {error}"), file=sys.stderr)
         code = 1
-    except SystemExit as leaving:
-        code = leaving.code
+    except SystemExit as system_exit:
+        code = system_exit.code
     if any(thread.name == "raynpu-rank" for thread in threading.enumerate()):
         # A rank that is stuck in a collective would hold up the interpreter's exit.
         sys.stdout.flush()

@@ -37,15 +37,20 @@ def print_rows(rows: dict[str, str | None]) -> None:
 
 def print_table(rows: list[dict[str, Any]]) -> None:
     """Leaves out the columns that are empty throughout."""
-    columns = [
-        name for name in dict.fromkeys(n for row in rows for n in row) if any(r.get(name) is not None for r in rows)
-    ]
+    if not rows:
+        return
+    names = dict.fromkeys(name for row in rows for name in row)
+    columns = [name for name in names if any(row.get(name) is not None for row in rows)]
     cells = [columns, *([_cell(row.get(name)) for name in columns] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for line in cells if rows else []:
+    for line in cells:
         print("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
-    print(end="\n" if rows else "")
+    print()
 
 
 def _cell(value: Any) -> str:
-    return "-" if value is None else f"{value:.4g}" if isinstance(value, float) and abs(value) < 1e4 else str(value)
+    if value is None:
+        return "-"
+    if isinstance(value, float) and abs(value) < 1e4:
+        return f"{value:.4g}"
+    return str(value)

@@ -28,7 +28,8 @@ def convert(
     from raynpu.config.text import dump_yaml
     from raynpu.tasks import section_types
 
-    files, overrides = [a for a in arguments if not is_override(a)], [a for a in arguments if is_override(a)]
+    files = [argument for argument in arguments if not is_override(argument)]
+    overrides = [argument for argument in arguments if is_override(argument)]
     if not files:
         raise InputError(f"Name the {origin} config file to convert.")
     given = collect(overrides).tree
@@ -40,5 +41,6 @@ def convert(
     if as_json:
         print_json({"config": config, "notes": conversion.notes})
         return
-    print("".join(f"Note: {note}\n" for note in conversion.notes), end="", file=sys.stderr)
+    for note in conversion.notes:
+        print(f"Note: {note}", file=sys.stderr)
     print(dump_yaml(config), end="")

@@ -34,24 +34,27 @@ def _rows(summary: dict[str, Any]) -> dict[str, str | None]:
     workers = (
         f"{batch['workers'] // degree} groups of {degree} workers" if degree > 1 else f"{batch['workers']} workers"
     )
+    flops = None
+    if summary["flops"]:
+        flops = f"{summary['flops_per_step']:.3g} a step, {summary['flops']:.3g} in all"
     return {
         "Parameters": f"{summary['parameters']:,}",
         "Length": f"{summary['steps']:,} steps, "
         f"{summary['epochs']:.2f} epochs of {summary['train_samples']:,} samples{tokens}",
-        "FLOPs": summary["flops"] and f"{summary['flops_per_step']:.3g} a step, {summary['flops']:.3g} in all",
+        "FLOPs": flops,
         "Batch": f"{batch['size']} samples: {workers}{assumed} x {batch['micro_batches']} "
         f"micro-batches x at most {batch['micro_batch_size']}",
         "Memory": f"about {memory['total']:,.0f} MB a device ({parts})",
-        "Fit": _verdict(summary),
+        "Fit": _describe_fit(summary),
     }
 
 
-def _verdict(summary: dict[str, Any]) -> str | None:
+def _describe_fit(summary: dict[str, Any]) -> str | None:
     if summary["device_memory_gb"] is None:
         return None
     assumed = "" if summary["config"]["cluster"]["device_memory_gb"] else " (assumed; set cluster.device_memory_gb)"
     device = f"a device of {summary['device_memory_gb']:g} GB{assumed}"
     if summary["fits"]:
         return f"fits {device}"
-    way_out = f"This does: {' '.join(summary['suggestion'])}" if summary["suggestion"] else "No layout does."
-    return f"does not fit {device}. {way_out}"
+    remedy = f"This does: {' '.join(summary['suggestion'])}" if summary["suggestion"] else "No layout does."
+    return f"does not fit {device}. {remedy}"

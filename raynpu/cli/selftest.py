@@ -26,7 +26,7 @@ def selftest(
     if acceptance and not target:
         target = Location.parse(load_config(layers or []).run.storage) / "acceptance-report.json"
     if as_json:
-        print_json(result | {"report": target and str(target)})
+        print_json(result | {"report": str(target) if target else None})
     else:
         _print(result, f" The report is {target}." if target else "")
     if target:
@@ -34,7 +34,7 @@ def selftest(
     raise typer.Exit(0 if result["passed"] else 1)
 
 
-def _print(result: dict[str, Any], closing: str) -> None:
+def _print(result: dict[str, Any], suffix: str) -> None:
     print_table([{name: value for name, value in d.items() if name != "node_rank"} for d in result["devices"]])
     print_table(result["timings"])
     print_table(
@@ -45,6 +45,6 @@ def _print(result: dict[str, Any], closing: str) -> None:
     )
     for problem in result["problems"]:
         print(problem["text"])
-    right = sum(check["passed"] for check in result["checks"])
-    verdict = "Passed" if result["passed"] else "FAILED"
-    print(f"{verdict}: {right} of {len(result['checks'])} checks are right on {result['workers']} ranks.{closing}")
+    passed = sum(check["passed"] for check in result["checks"])
+    outcome = "Passed" if result["passed"] else "FAILED"
+    print(f"{outcome}: {passed} of {len(result['checks'])} checks are right on {result['workers']} ranks.{suffix}")

@@ -38,7 +38,7 @@ def status(
     if as_json:
         print_json(facts)
     else:
-        print_rows({label: text and _printable(redact(text)) for label, text in _rows(facts).items()})
+        print_rows({label: _printable(redact(text)) if text else None for label, text in _rows(facts).items()})
 
 
 def _rows(facts: dict[str, Any]) -> dict[str, str | None]:
@@ -52,11 +52,11 @@ def _rows(facts: dict[str, Any]) -> dict[str, str | None]:
         "Time left": None if is_done or facts["seconds_left"] is None else _duration(facts["seconds_left"]),
         "Goodput": None if facts["goodput"] is None else f"{facts['goodput']:.1%}",
         "Checkpoint": f"step {checkpoint['step']:,}, {_ago(checkpoint['time'])}" if checkpoint else "none",
-        "Snapshot": snapshot and _snapshot(snapshot),
+        "Snapshot": _snapshot(snapshot) if snapshot else None,
         "Restarts": _restarts(facts["restarts"]),
         "Excluded": "\n".join(map(_exclusion, facts["excluded"])) or "nothing",
-        "Slowest rank": slowest and f"{slowest['rank']} on {slowest['node']}, {slowest['ratio']:.2f} times the median",
-        "Error": facts["error"] and facts["error"].partition("\n")[0],
+        "Slowest rank": _slowest_rank(slowest) if slowest else None,
+        "Error": facts["error"].partition("\n")[0] if facts["error"] else None,
         "Report": facts["failure_report"],
     }
 
@@ -71,6 +71,10 @@ def _rate(facts: dict[str, Any]) -> str:
 def _snapshot(snapshot: dict[str, Any]) -> str:
     every = f", every {snapshot['every_steps']:,} steps" if snapshot["every_steps"] else ""
     return f"step {snapshot['step']:,}{every}"
+
+
+def _slowest_rank(slowest: dict[str, Any]) -> str:
+    return f"{slowest['rank']} on {slowest['node']}, {slowest['ratio']:.2f} times the median"
 
 
 def _restarts(restarts: list[dict[str, Any]]) -> str:

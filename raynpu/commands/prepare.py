@@ -52,7 +52,7 @@ def prepare(arguments: list[str], tokenizer_name: str | None, output: str) -> di
         else:
             from raynpu.cluster.ray.prepare import map_in_order
 
-            # Compression may hide several batches in a batch's worth of bytes.
+            # Compressed files hold more batches than their size suggests.
             most_useful = 1 + 8 * size // BATCH_CHARACTERS
             bundles = stack.enter_context(map_in_order(config.cluster, read, partial(_encode, encoder), most_useful))
         first, started = next(bundles, []), time.monotonic()
@@ -95,14 +95,14 @@ def _prefix_of(output: str) -> str:
 
 
 def _bundles(files: list[str], data: DataConfig, tokenizer: Tokenizer) -> Iterator[list[ReadBatch]]:
-    """Batches travel together, since each trip through Ray idles an encoder. A small corpus is still spread out."""
-    enough = min(max(sum(map(os.path.getsize, files)) // 64, BATCH_CHARACTERS // 2), 3 * BATCH_CHARACTERS)
+    """Groups batches, since an encoder is idle during each transfer through Ray. A small corpus is still spread out."""
+    bundle_size = min(max(sum(map(os.path.getsize, files)) // 64, BATCH_CHARACTERS // 2), 3 * BATCH_CHARACTERS)
     bundle: list[ReadBatch] = []
     size = 0
     for batch in read_batches(files, data, tokenizer):
         bundle.append(batch)
         size += batch.characters
-        if size >= enough:
+        if size >= bundle_size:
             yield bundle
             bundle, size = [], 0
     yield bundle
@@ -124,10 +124,12 @@ def _train(files: list[str], data: DataConfig, path: str) -> Tokenizer:
         for file in files:
             left = _BPE_CHARACTERS // len(files)
             for batch in read_batches([file], data, load_tokenizer("bytes")):
-                yield from (
-                    [chunk.text for chunk in batch.chunks] if isinstance(batch, Passage) else batch.texts(data)[0]
-                )
-                if (left := left - batch.characters) <= 0:
+                if isinstance(batch, Passage):
+                    yield from (chunk.text for chunk in batch.chunks)
+                else:
+                    yield from batch.texts(data)[0]
+                left -= batch.characters
+                if left <= 0:
                     break
 
     return train_bpe(texts(), int(size), path)

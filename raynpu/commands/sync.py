@@ -23,7 +23,8 @@ def sync_run(address: str, overrides: list[str]) -> str:
         result = run.read("result.json")
         if result.get("status") == "running":
             # The lease was free, so the job is dead.
-            run.write("result.json", result := result | {"status": "interrupted"})
+            result = result | {"status": "interrupted"}
+            run.write("result.json", result)
         uploader = MlflowUploader(
             run, tracking_uri(options, run, result.get("mlflow_uri")), options.experiment, console.say
         )

@@ -31,12 +31,12 @@ class DeepSpeedFile:
         return nest({name: value for name, value in self._values.items() if name in passed})
 
     def assumptions(self, config: Config[Any, Any]) -> list[str]:
-        """Where the file is silent, and the run does something else than DeepSpeed would."""
+        """Notes on the keys that the file leaves out, where raynpu's default differs from DeepSpeed's."""
         engine, optimizer, schedule, train = config.engine, config.optimizer, config.schedule, config.train
         micro, workers = self._number("train_micro_batch_size_per_gpu"), config.cluster.workers
         batch = micro * workers if micro and isinstance(workers, int) else f"{micro or 'a micro-batch'} for each worker"
         scheduler = self._values.get("scheduler.type")
-        # The keys that would have spoken, whether it matters, and then raynpu's key with both values.
+        # DeepSpeed's keys, whether they apply, raynpu's key, raynpu's value and DeepSpeed's default.
         cases = [
             ("train_batch_size gradient_accumulation_steps", True, "train.batch_size", train.batch_size, batch),
             ("gradient_clipping", True, "train.grad_clip", train.grad_clip, 1.0),
@@ -119,11 +119,11 @@ class DeepSpeedFile:
             take("scheduler.params.warmup_min_lr", "schedule.warmup_start", lambda _: least / peak)
             if values.get("scheduler.type") == "WarmupDecayLR":
                 take("scheduler.params.warmup_min_lr", "schedule.min_lr_ratio", lambda _: least / peak)
-        defaults = self._their_defaults()
+        defaults = self._deepspeed_defaults()
         found += [(k, v, "DeepSpeed's default") for k, v in defaults.items() if k not in chosen]
         return found + self._precision(chosen.get("engine.precision", "auto")) + self._batch(chosen)
 
-    def _their_defaults(self) -> dict[str, Any]:
+    def _deepspeed_defaults(self) -> dict[str, Any]:
         """Where the file names an optimizer or scheduler, what it leaves out means DeepSpeed's default."""
         kind = str(self._values.get("optimizer.type")).lower()
         own: dict[str, Any] = {"optimizer.params.betas": ("optimizer.type", [0.9, 0.999])}

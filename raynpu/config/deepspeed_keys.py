@@ -143,10 +143,11 @@ def check_keys(values: dict[str, Any], path: str) -> list[str]:
             if _is_on(name, values):
                 raise InputError(f"{name}={value} in {path} switches on a feature that raynpu lacks. Take it out.")
         elif name not in _KNOWN and not name.startswith(_OPEN_BLOCKS) and not _restates_the_default(name, values):
-            is_slip = difflib.get_close_matches(name, _KNOWN, n=1, cutoff=0.9 if "." not in name else 0.95)
-            if is_slip or (value and block in _CLOSED_BLOCKS):
+            is_typo = difflib.get_close_matches(name, _KNOWN, n=1, cutoff=0.9 if "." not in name else 0.95)
+            if is_typo or (value and block in _CLOSED_BLOCKS):
                 raise InputError(f"{name} in {path} is not a setting that raynpu supports.{nearest(name, _KNOWN)}")
-            ignored += [] if block in (*_CLOSED_BLOCKS, *ignored) else [block]
+            if block not in _CLOSED_BLOCKS and block not in ignored:
+                ignored.append(block)
     return ignored
 
 

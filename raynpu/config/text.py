@@ -82,12 +82,15 @@ def dump_yaml(value: Any) -> str:
 
 
 def check_size(value: Any, origin: str) -> None:
-    """Aliases can make a small file stand for a huge or endless value, so count what it stands for."""
+    """YAML aliases can expand a small file to a huge or recursive value, so the expanded values are counted."""
     level, seen = [value], 0
     for _ in range(MAX_DEPTH):
         below: list[Any] = []
         for item in level:
-            below.extend(item.values() if isinstance(item, dict) else item if isinstance(item, list) else ())
+            if isinstance(item, dict):
+                below.extend(item.values())
+            elif isinstance(item, list):
+                below.extend(item)
             if seen + len(below) > MAX_VALUES:
                 raise InputError(f"{origin} holds more than {MAX_VALUES:,} values.")
         level, seen = below, seen + len(below)

@@ -17,7 +17,7 @@ _MOST_PROBLEMS = 8
 def validate(draft: Draft, model: Any = dict[str, Any], data: Any = dict[str, Any]) -> Config[Any, Any]:
     schema = Config[model, data]
     try:
-        return _without_switches_as_numbers(schema.model_validate(draft.tree), draft)
+        return _reject_booleans_as_numbers(schema.model_validate(draft.tree), draft)
     except ValidationError as error:
         problems = [(_key_of(problem, draft.tree), problem) for problem in error.errors()]
     # An override that reads as a number may be meant as text.
@@ -35,7 +35,7 @@ def nearest(name: str, choices: Iterable[str]) -> str:
     return f" Did you mean {matches[0]}?" if matches else ""
 
 
-def _without_switches_as_numbers(config: Config[Any, Any], draft: Draft) -> Config[Any, Any]:
+def _reject_booleans_as_numbers(config: Config[Any, Any], draft: Draft) -> Config[Any, Any]:
     """pydantic would read `steps: true` as 1."""
     checked = dict(flatten(config.plain()))
     for key, value in flatten(draft.tree):
@@ -72,17 +72,17 @@ def _describe(key: str, problems: list[Any], keys: set[str]) -> str:
         return f"{key} is missing."
     if first["type"] == "union_tag_invalid":
         return f"{key}.name: {first['ctx']['tag']!r} is not one of {first['ctx']['expected_tags']}."
-    reasons = dict.fromkeys(
-        "should hold `key: value` lines"
-        if problem["type"] in ("model_type", "model_attributes_type", "dict_type")
-        else problem["msg"].removeprefix("Value error, ").removeprefix("Input ").split(", unable to")[0]
-        for problem in problems
-    )
-    reason = ", or ".join(reasons)
+    reason = ", or ".join(dict.fromkeys(map(_reason, problems)))
     if isinstance(first["input"], dict) and first["type"] == "value_error":
         return f"{reason}."
     hint = " Put it in quotes." if _wants_text(first) and not isinstance(first["input"], list | dict | None) else ""
     return f"{key} {reason}; it is {repr(first['input'])[:80]}.{hint}"
+
+
+def _reason(problem: Any) -> str:
+    if problem["type"] in ("model_type", "model_attributes_type", "dict_type"):
+        return "should hold `key: value` lines"
+    return str(problem["msg"]).removeprefix("Value error, ").removeprefix("Input ").split(", unable to")[0]
 
 
 def _unknown(key: str, value: Any, keys: set[str]) -> str:
@@ -95,7 +95,8 @@ def _unknown(key: str, value: Any, keys: set[str]) -> str:
     moved = sorted(known for known in keys if known.rpartition(".")[2] in (name, initials))
     if close:
         below = f".{next(iter(value))}" if isinstance(value, dict) and len(value) == 1 else ""
-        below = below if siblings[close[0]] + below in keys else ""
+        if siblings[close[0]] + below not in keys:
+            below = ""
         return f"Unknown key {key}{below}. Did you mean {siblings[close[0]]}{below}?"
     if moved:
         return f"Unknown key {key}. Did you mean {' or '.join(moved)}?"

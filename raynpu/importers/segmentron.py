@@ -37,7 +37,7 @@ _DEFAULTS: dict[str, Any] = dict(
     )
 )
 # Keys that are fine at SegmenTron's default, and why any other value is refused.
-_ONLY_AT = {
+_ONLY_AT_DEFAULT = {
     "MODEL.BACKBONE_SCALE": (1, "timm's encoders come at their own widths"),
     "MODEL.DEEPLABV3_PLUS.USE_ASPP": (True, "DeepLabV3+ here always has its ASPP"),
     "MODEL.DEEPLABV3_PLUS.ENABLE_DECODER": (True, "DeepLabV3+ here always has its decoder; see model.arch=deeplabv3"),
@@ -94,16 +94,20 @@ def convert(files: list[str], devices: int, overrides: dict[str, Any]) -> Conver
         config = _model(values, notes) | _data(values, notes, overrides) | _training(values, devices)
     except (TypeError, AttributeError) as error:
         raise InputError(f"A value in {', '.join(files)} has the wrong type: {error}.") from None
-    for key in [key for key in given if key not in _DEFAULTS]:
-        if key in _ONLY_AT and (config["model.arch"] == "deeplabv3plus" or "DEEPLAB" not in key):
-            if given[key] != _ONLY_AT[key][0]:
-                raise InputError(f"{key}={given[key]} is refused: {_ONLY_AT[key][1]}.")
+    for key in given:
+        if key in _DEFAULTS:
+            continue
+        if key in _ONLY_AT_DEFAULT and (config["model.arch"] == "deeplabv3plus" or "DEEPLAB" not in key):
+            if given[key] != _ONLY_AT_DEFAULT[key][0]:
+                raise InputError(f"{key}={given[key]} is refused: {_ONLY_AT_DEFAULT[key][1]}.")
         elif reason := next((why for keys, why in _IGNORED.items() if key.startswith(keys)), None):
             if config["model.arch"] == "deeplabv3plus" and "DEEPLAB" in key:
                 raise InputError(f"{key} is refused: the library's DeepLabV3+ has no such setting.")
             notes.append(f"{key} is ignored: {reason}.")
         else:
-            raise InputError(f"{key} is not a SegmenTron key that raynpu knows.{nearest(key, [*_DEFAULTS, *_ONLY_AT])}")
+            raise InputError(
+                f"{key} is not a SegmenTron key that raynpu knows.{nearest(key, [*_DEFAULTS, *_ONLY_AT_DEFAULT])}"
+            )
     return Conversion(
         nest({"task": "segmentation"} | {k: v for k, v in config.items() if v is not None or k == "train.grad_clip"}),
         notes,

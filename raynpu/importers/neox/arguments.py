@@ -114,9 +114,12 @@ def read_arguments(files: list[str], notes: list[str]) -> Arguments:
     for name, (value, path) in given.items():
         if name in _MAPPED:
             continue
-        if (reason := _reason(name, REFUSED)) and value and value != "none":
-            problems.append(f"{path} sets {name}, and {reason}.")
-        elif reason := "switched off" if reason else _reason(name, IGNORED):
+        if reason := _reason(name, REFUSED):
+            if value and value != "none":
+                problems.append(f"{path} sets {name}, and {reason}.")
+            else:
+                ignored.setdefault("switched off", []).append(name)
+        elif reason := _reason(name, IGNORED):
             ignored.setdefault(reason, []).append(name)
         elif value is not None and value != {}:
             problems.append(f"{path}: {name} is not a GPT-NeoX key that raynpu knows.{nearest(name, _MAPPED)}")

@@ -21,7 +21,12 @@ def model_settings(neox: Arguments, overrides: dict[str, Any], notes: list[str])
         raise InputError(f"pos_emb={neox.pos_emb} has no counterpart; raynpu converts rotary and learned.")
     if neox.activation not in _PLAIN | _GATED:
         raise InputError(f"activation={neox.activation} has no counterpart; these do: {', '.join(_PLAIN | _GATED)}.")
-    family = "gpt2" if neox.pos_emb == "learned" else "llama" if neox.activation in _GATED else "gpt_neox"
+    if neox.pos_emb == "learned":
+        family = "gpt2"
+    elif neox.activation in _GATED:
+        family = "llama"
+    else:
+        family = "gpt_neox"
     if overrides.get("model.family", family) != family:
         raise InputError(f"This config is of the {family} family, so model.family cannot be changed in converting it.")
     shared = {

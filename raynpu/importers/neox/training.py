@@ -28,8 +28,10 @@ def _corpora(paths: list[str] | None, weights: list[float] | None) -> Any:
         return None
     if weights and len(weights) != len(paths):
         raise InputError(f"train_data_weights has {len(weights)} weights for {len(paths)} train_data_paths.")
+    if len(paths) == 1:
+        return paths[0]
     pairs = zip(paths, weights or [1.0] * len(paths), strict=True)
-    return [{"path": path, "weight": weight} for path, weight in pairs if weight] if len(paths) > 1 else paths[0]
+    return [{"path": path, "weight": weight} for path, weight in pairs if weight]
 
 
 def _tokenizer(neox: Arguments, notes: list[str]) -> str | None:
@@ -85,14 +87,14 @@ def _batch_size(neox: Arguments, devices: int, notes: list[str]) -> int | None:
     if neox.global_num_gpus not in (None, devices):
         raise InputError(f"global_num_gpus={neox.global_num_gpus} contradicts --devices {devices}.")
     stages = max(neox.pipe_parallel_size, 1)
-    copies, rest = divmod(devices, stages * neox.model_parallel_size)
+    data_parallel_size, rest = divmod(devices, stages * neox.model_parallel_size)
     if rest:
         sizes = f"pipe_parallel_size={stages} times model_parallel_size={neox.model_parallel_size}"
         raise InputError(f"--devices {devices} is not a multiple of {sizes}.")
     if stages > 1:
         notes.append("pipe_parallel_size only sets the batch. If the model no longer fits, use engine.name=fsdp.")
     micro, accumulation = neox.train_micro_batch_size_per_gpu, neox.gradient_accumulation_steps
-    product = micro and micro * (accumulation or 1) * copies
+    product = micro * (accumulation or 1) * data_parallel_size if micro else None
     if product and accumulation and neox.train_batch_size not in (None, product):
         raise InputError(f"train_batch_size={neox.train_batch_size}, and --devices {devices} gives {product}.")
     return neox.train_batch_size or product
@@ -133,7 +135,9 @@ def _layout(neox: Arguments, stage: int, notes: list[str]) -> dict[str, Any]:
         notes.append(f"model_parallel_size needs engine.name=fsdp, which takes the place of ZeRO{dropped}.")
         return {"name": "fsdp", "tensor_parallel": neox.model_parallel_size}
     chosen = {name: True for name, is_on in offload.items() if is_on}
-    return {"name": "deepspeed", "zero_stage": stage, **chosen} if stage else {"name": "ddp"}
+    if stage:
+        return {"name": "deepspeed", "zero_stage": stage, **chosen}
+    return {"name": "ddp"}
 
 
 def _optimizer(neox: Arguments, overrides: dict[str, Any]) -> dict[str, Any]:
