@@ -27,7 +27,8 @@ def train(config: Layer, *overrides: Layer) -> Result:
     """Train, or resume the run of that name.
 
     Each argument is a YAML file, a dict, a config object or a "key=value" string, merged as on the command line.
-    In a dict, a class may stand for its import path. With an `http://` cluster.address, this is `submit` and then `attach`.
+    In a dict, a class may stand for its import path.
+    With an `http://` cluster.address, this is `submit` and then `attach`.
     Raises `InputError`, `RunFailed` or `Interrupted`. Under torchrun or Slurm, ranks other than 0 exit when it ends.
     """
     return run_training([config, *overrides])

@@ -6,7 +6,7 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -159,6 +159,12 @@ class Run:
 
     def worker_pid(self, rank):
         return [event["pid"] for event in self.events("worker_started") if event["rank"] == rank][-1]
+
+
+@contextmanager
+def with_kernels(task, model, kernels):
+    with ExitStack() as undo:
+        yield task.model_spec.apply_kernels(model, kernels, undo)
 
 
 def largest_difference(one, other):

@@ -149,6 +149,8 @@ def test_the_sweeps_get_as_far_as_their_trials(desk, monkeypatch):
 
 
 def test_the_python_examples_run(desk, capsys):
-    (example,) = typed_here(block for page in PAGES for block in blocks_of(page, "python"))
+    """test_extending.py runs those of docs/extending.md."""
+    pages = [page for page in PAGES if page.stem != "extending"]
+    (example,) = typed_here(block for page in pages for block in blocks_of(page, "python"))
     exec(example, names := {})
     assert names["result"].step == 200 and names["result"].checkpoint in capsys.readouterr().out

@@ -9,8 +9,10 @@ import torch
 from examples.digits import Digits
 from raynpu import InputError, Result, plugins
 from raynpu.driver.plan import make_plan
+from raynpu.driver.source import open_task
+from raynpu.models.segmenter.architectures import logits_of
 from raynpu.tasks.lm.task import LanguageModelTask
-from tests.runs import ENGINES, TINY_LM, largest_difference
+from tests.runs import ENGINES, TINY_LM, TOY, largest_difference
 
 
 class Subclass(LanguageModelTask):
@@ -59,6 +61,65 @@ def test_a_broken_method_is_named_before_anything_starts(train, as_in_a_cell, me
 
 def test_a_built_in_task_can_be_subclassed(train):
     assert make_plan(train.config({"task": f"{__name__}:Subclass"}, TINY_LM)).parameters > 10_000
+
+
+def test_random_augmentation_is_the_same_on_any_layout_and_after_a_resume(train):
+    options = [{"task": "tests.own:Augmented", "train.batch_size": 12, "schedule.name": "constant"}, "train.steps=6"]
+    one = train(*options, name="one")
+    train(*options, "train.steps=2", workers=3)
+    run = train(*options, "train.loader_workers=2", "train.micro_batch_size=4", workers=2)
+    assert largest_difference(run.curve(), one.curve()) < 1e-6
+    assert run.curve("val/loss")[6] == pytest.approx(one.curve("val/loss")[6], abs=1e-6)
+    # Each step is a whole epoch, so at a rate of 0 only the augmentation tells two steps apart.
+    still = train(*options, "optimizer.lr=0", name="still")
+    assert len({round(loss, 5) for loss in still.curve().values()}) == 6
+
+
+def test_augmentation_and_dropout_do_not_disturb_each_other(train):
+    options = [{"task": "tests.own:Augmented", "model.dropout": 0.5, "train": {"steps": 30, "batch_size": 64}}]
+    assert train(*options).curve() == train(*options, "train.loader_workers=1", name="apart").curve()
+
+
+def test_a_generator_that_cannot_be_seeded_is_pointed_out(train, caplog):
+    make_plan(train.config(TOY, "task=tests.own:OwnGenerator"))
+    assert "OwnGenerator.dataset gives another sample each time" in caplog.text
+
+
+@pytest.mark.parametrize("micro_batch", [None, 1])
+def test_under_ddp_any_rank_may_skip_a_branch_in_any_step(train, micro_batch):
+    options = {"task": "tests.own:Branching", "train": {"steps": 12, "batch_size": 5, "micro_batch_size": micro_batch}}
+    options |= {"optimizer.lr": 0.05, "schedule.name": "constant"}
+    run = train(options, workers=3)
+    assert largest_difference(run.weights(), train(options, name="one").weights()) < 1e-5
+    for steps in (5, 12):
+        resumed = train(options, f"train.steps={steps}", name="resumed", workers=3)
+    assert largest_difference(run.weights(), resumed.weights()) == 0
+
+
+def test_each_loss_term_is_logged_by_name(train):
+    options = {"task": "tests.own:TwoTerms", "train": {"steps": 3, "batch_size": 5}}
+    run, alone = (
+        train(options, "train.micro_batch_size=1", workers=3),
+        train(options, "task=tests.own:Augmented", name="a"),
+    )
+    labels, size = run.curve("train/loss/labels"), run.curve("train/loss/size")
+    assert largest_difference(run.curve(), {step: labels[step] + size[step] for step in (1, 2, 3)}) < 1e-6
+    assert labels[1] == pytest.approx(alone.curve()[1], abs=1e-6) and size[1] > 1e-3
+
+
+@pytest.mark.parametrize("name", ["ChangedSegmenter", "OwnSegmenter"])
+def test_a_changed_segmenter_trains_alike_on_any_layout_and_exports(train, name):
+    options = {"task": "segmentation", "model.encoder": "test_resnet", "data": {"layout": "shapes", "crop_size": 64}}
+    options |= {"train": {"steps": 2, "batch_size": 4}, "eval.max_samples": 2, "optimizer.name": "sgd"}
+    task = f"task=tests.own:{name}"
+    run, one = train(options, task, workers=2), train(options, task, name="one")
+    assert largest_difference(run.curve(), one.curve()) < 1e-5
+    source, opened = open_task(str(run.folder), [task])
+    model, images = opened.model_spec.restore(source.weights(opened)), torch.randn(1, 3, 64, 64)
+    graph = torch.export.load(run.folder / "model/model.pt2").module()
+    torch.testing.assert_close(graph(images), logits_of(model, images)[0])
+    scored = train.evaluate(run.folder / "model", task).metrics["val/loss"]
+    assert scored == pytest.approx(run.result["metrics"]["val/loss"], abs=1e-5)
 
 
 def test_a_result_shows_text_as_text():

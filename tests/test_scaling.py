@@ -179,15 +179,15 @@ def test_first_weights_made_one_by_one_are_drawn_as_transformers_draws_them(fami
     task = LanguageModelTask(
         load_config([TINY_LM, f"model.family={family}", "model.config.hidden_size=128"], section_types)
     )
-    unfilled, initial = task.model_spec.start()
-    assert all(parameter.is_meta for parameter in unfilled.parameters())
+    meta_model, initial = task.model_spec.start()
+    assert all(parameter.is_meta for parameter in meta_model.parameters())
     torch.manual_seed(0)
     theirs = AutoModelForCausalLM.from_config(task.model_config)
     assert initial.keys() == dict(theirs.named_parameters()).keys()
     for name, expected in theirs.named_parameters():
         assert initial[name].std().item() == pytest.approx(expected.std().item(), rel=0.1), name
         assert initial[name].mean().item() == pytest.approx(expected.mean().item(), abs=0.003), name
-    assert all(torch.equal(buffer, theirs.get_buffer(name)) for name, buffer in unfilled.named_buffers())
+    assert all(torch.equal(buffer, theirs.get_buffer(name)) for name, buffer in meta_model.named_buffers())
 
 
 @pytest.mark.parametrize(

@@ -77,9 +77,9 @@ class Source:
         takes_over = is_import_path(str(named)) and built_in_base(self.config) is not None
         if stored not in BUILT_IN and named != stored and not takes_over:
             raise InputError(f"{self} was made by task={stored}. Add task={stored} to allow importing that code.")
-        config = (
-            self.config if stored in BUILT_IN or named == stored else self.config | {"task": built_in_base(self.config)}
-        )
+        config: Tree = self.config
+        if stored not in BUILT_IN and named != stored:
+            config = config | {"task": built_in_base(config)}
         if not is_language_model(config) or named == "segmentation" or "model" not in config:
             return config
         from raynpu.models.causal_lm.overrides import restated

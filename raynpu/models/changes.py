@@ -67,6 +67,6 @@ def _shapes(module: nn.Module) -> dict[str, torch.Size]:
 
 
 def _is_same_buffer(module: nn.Module, stock: nn.Module, name: str) -> bool:
-    """A buffer that is not saved, such as a table of rotary frequencies, is computed anew by whoever loads the model."""
+    """A buffer that is not saved, such as the rotary frequencies, is computed anew by whoever loads the model."""
     own, theirs = getattr(module, name, None), getattr(stock, name)
     return own is theirs or (own is not None and theirs is not None and torch.equal(own, theirs))

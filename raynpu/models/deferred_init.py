@@ -31,13 +31,15 @@ class DeferredInit(TorchFunctionMode):
 
     def first_weights(self, model: nn.Module) -> LazyWeights:
         """By the names that the parameters have in the changed model."""
-        sources = {
-            name: self._deferred[id(parameter)][1:]
-            if id(parameter) in self._deferred
-            else ({name: parameter.data}, name)
-            for name, parameter in model.named_parameters()
-        }
-        return LazyWeights(sources, lambda name: sources[name][0][sources[name][1]])
+        loaders = {name: self._loader_of(parameter) for name, parameter in model.named_parameters()}
+        return LazyWeights(loaders, lambda name: loaders[name]())
+
+    def _loader_of(self, parameter: Tensor) -> Callable[[], Tensor]:
+        if id(parameter) in self._deferred:
+            _, initial, stock_name = self._deferred[id(parameter)]
+            return lambda: initial[stock_name]
+        values = parameter.detach()
+        return lambda: values
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None

@@ -46,7 +46,7 @@ class CustomOptimizer(Optimizer):
         # By the id of each group of an instance, its entries as they were constructed.
         self._constructed: dict[int, dict[str, Any]] = {}
         self.set_trainable(masters, since)
-        self.torch = _Delegating(self._groups(list(masters), by_start=True), self._step_tensors)
+        self.torch = _Delegating(self._groups(list(masters)), self._step_tensors)
 
     def use_partitions(self, partitions: dict[str, Tensor]) -> None:
         super().use_partitions(partitions)
@@ -127,21 +127,20 @@ class CustomOptimizer(Optimizer):
     def _instance_of(self, name: str) -> Any:
         config, key = self._config, self._key_of(name)
         if key not in self._instances:
-            groups = self._groups([other for other in self._masters if self._key_of(other) == key], by_start=False)
+            groups = self._groups([other for other in self._masters if self._key_of(other) == key])
             decay = {"weight_decay": config.weight_decay} if config.weight_decay else {}
             self._instances[key] = instance = self._class(groups, lr=config.lr, **decay, **config.arguments)
             self._constructed |= {id(group): dict(group) for group in instance.param_groups}
         return self._instances[key]
 
-    def _groups(self, names: list[str], by_start: bool) -> list[dict[str, Any]]:
+    def _groups(self, names: list[str]) -> list[dict[str, Any]]:
         weight_decay = self._config.weight_decay
         # A dict keeps the order, and lists a flat partition once.
         members: defaultdict[tuple[float, float | None, int], dict[Tensor, None]] = defaultdict(dict)
         for name in names:
             decay = weight_decay if weight_decay is None or self._decays[name] else 0.0
-            members[self._roles[name].rate_factor, decay, self._since[name] if by_start else 0][self._masters[name]] = (
-                None
-            )
+            group = self._roles[name].rate_factor, decay, self._since[name]
+            members[group][self._masters[name]] = None
         return [
             {"params": list(tensors), "rate_factor": factor} | ({} if decay is None else {"weight_decay": decay})
             for (factor, decay, _), tensors in members.items()

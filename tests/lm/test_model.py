@@ -2,6 +2,7 @@
 
 import copy
 import logging
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,15 +12,20 @@ from torch.utils.flop_counter import FlopCounterMode
 from raynpu import InputError
 from raynpu.config.loading import load_config
 from raynpu.driver.plan import make_plan
-from raynpu.kernels import plain as kernels
+from raynpu.kernels import chunked_loss, plain
 from raynpu.kernels.cpu import matmul, tiled_loss
 from raynpu.kernels.interface import Kernels
-from raynpu.models.causal_lm import chunked_loss
+from raynpu.kernels.selection import cpu_kernels
+from raynpu.models.causal_lm.loss_head import LossHead
 from raynpu.tasks import section_types
 from raynpu.tasks.lm.task import LanguageModelTask
-from tests.runs import TINY_LM, largest_difference
+from tests.runs import TINY_LM, largest_difference, with_kernels
 
-PLAIN_KERNELS = Kernels(kernels.rms_norm, kernels.rotary, kernels.swiglu, kernels.cross_entropy, matmul.linear)
+SWAPPED = replace(
+    cpu_kernels("fp32"),
+    linear=matmul.linear,
+    **{name: getattr(plain, name) for name in ("rms_norm", "rotary", "swiglu", "cross_entropy")},
+)
 NO_DROPOUT = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
 FAMILIES = [
     ("gpt_neox", {"rotary_pct": 0.5, "use_parallel_residual": False}),
@@ -44,7 +50,7 @@ def gradients(model, loss):
 
 
 @pytest.mark.usefixtures("onednn")
-@pytest.mark.parametrize("offered", [Kernels(), PLAIN_KERNELS], ids=["own", "swapped"])
+@pytest.mark.parametrize("offered", [Kernels(), SWAPPED], ids=["own", "swapped"])
 @pytest.mark.parametrize(("family", "fields"), FAMILIES)
 def test_loss_and_gradients_equal_those_of_transformers(monkeypatch, family, fields, offered):
     monkeypatch.setattr(chunked_loss, "_CPU_LOGITS", 1)
@@ -58,8 +64,8 @@ def test_loss_and_gradients_equal_those_of_transformers(monkeypatch, family, fie
     expected = torch.nn.functional.cross_entropy(output.logits.flatten(0, 1), windows[:, 1:].flatten())
     batch = task.collate(list(windows.numpy()))
     count = task.count_targets(batch)["tokens"]
-    with task._tuned(model, offered):
-        assert isinstance(model.get_output_embeddings(), chunked_loss.LossHead)
+    with with_kernels(task, model, offered):
+        assert isinstance(model.get_output_embeddings(), LossHead)
         loss = task.loss(model, batch)["tokens"] / count
         with torch.no_grad():
             scores = task.summarize(task.evaluate(model, batch))
@@ -80,43 +86,14 @@ def test_a_model_with_logits_of_its_own_keeps_them(caplog):
 
     model.forward = cubed
     batch = task.collate([task.dataset("train")[0]])
-    with caplog.at_level(logging.WARNING), task._tuned(model, Kernels()):
+    with caplog.at_level(logging.WARNING), with_kernels(task, model, Kernels()):
         expected = torch.nn.functional.cross_entropy(cubed(input_ids=batch["inputs"]).logits[0], batch["targets"][0])
         assert task.loss(model, batch)["tokens"].item() / 16 == pytest.approx(expected.item())
     assert "holds them whole" in caplog.text
 
 
-def test_the_form_for_the_compiler_gives_the_same_rows():
-    logits, targets = torch.randn(5, 9) * 4, torch.randint(9, (5,))
-    torch.testing.assert_close(
-        chunked_loss.fusable_row_loss(logits, targets), chunked_loss.plain_row_loss(logits, targets)
-    )
-
-
-@pytest.mark.usefixtures("either_library")
-@pytest.mark.parametrize("scale", [1, 40], ids=["tiled", "beyond the tiles' range"])
-def test_a_large_vocabulary_gives_torchs_loss_and_gradients(scale):
-    torch.manual_seed(0)
-    head, hidden = torch.nn.Linear(8, 5003, bias=False), (scale * torch.randn(600, 8)).requires_grad_()
-    targets = torch.randint(5003, (600,)).masked_fill(torch.rand(600) < 0.2, -100)
-    tiled = tiled_loss.losses_and_gradients(
-        hidden.detach(), head.weight.detach(), targets.clamp(min=0), torch.ones(600, 1)
-    )
-    assert tiled_loss.is_worthwhile(head.weight) and (tiled is None) == (scale > 1)
-    expected = torch.nn.functional.cross_entropy(head(hidden), targets)
-    chunked_loss.LossHead.adopt(head, None, None)
-    loss = head(hidden, targets) / (targets >= 0).sum()
-    torch.testing.assert_close(
-        *([value, *torch.autograd.grad(value, [hidden, head.weight])] for value in (loss, expected)),
-        rtol=1e-5,
-        atol=1e-6,
-    )
-
-
 @pytest.mark.parametrize("is_tiled", [False, True])
-def test_a_pass_makes_no_full_logits_no_mask_and_no_read_from_the_device(monkeypatch, is_tiled):
-    monkeypatch.setattr(tiled_loss, "is_worthwhile", lambda weight: is_tiled)
-
+def test_a_pass_makes_no_full_logits_no_mask_and_no_read_from_the_device(is_tiled):
     class Watch(TorchDispatchMode):
         def __init__(self):
             super().__init__()
@@ -130,7 +107,8 @@ def test_a_pass_makes_no_full_logits_no_mask_and_no_read_from_the_device(monkeyp
 
     task = make_task("model.config.vocab_size=40000", "data.seq_len=512")
     model, batch = task.build_model(), task.collate([task.dataset("train")[index] for index in range(4)])
-    with task._tuned(model, Kernels()), Watch() as watch:
+    kernels = Kernels(linear_cross_entropy=tiled_loss.linear_cross_entropy if is_tiled else None)
+    with with_kernels(task, model, kernels), Watch() as watch:
         task.loss(model, batch)["tokens"].backward()
     assert watch.largest <= 4 * 512 * 40000 // 4
     attention = [keywords for name, keywords in watch.operators if "flash_attention" in name]

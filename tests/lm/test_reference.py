@@ -21,11 +21,12 @@ from raynpu.data.text import megatron
 from raynpu.driver.plan import make_plan
 from raynpu.driver.source import open_task
 from raynpu.kernels import plain as kernels
+from raynpu.kernels.interface import Kernels
 from raynpu.models.causal_lm.causality import check_causal
 from raynpu.models.causal_lm.generation import Sampling
 from raynpu.tasks.lm.task import LanguageModelTask
 from tests.lm.tiny import FAMILIES, TEXT, bpe, edit_json, save_model, save_tokenizer, tiny_config
-from tests.runs import TINY_LM
+from tests.runs import TINY_LM, with_kernels
 
 BRIEF = {"data": {"train": "builtin://python-docs", "seq_len": 16}, "train": {"steps": 1, "batch_size": 2}}
 BRIEF["eval.max_samples"] = 2
@@ -291,7 +292,7 @@ def test_the_settings_alone_tell_which_encoders_see_later_tokens(monkeypatch):
         model = AutoModelForCausalLM.from_config(tiny_config(family, **{name: False})).eval()
         one, other = (model(torch.tensor([[5, 6, 7, last]]), use_cache=False).logits[0, 0] for last in (8, 9))
         try:
-            check_causal(model, None, 16)
+            check_causal(model, None, 16, 256)
         except InputError:
             assert not one.equal(other), family
         else:
@@ -335,7 +336,7 @@ def test_only_the_kernels_that_run_are_listed(family, applied):
         return lambda *arguments: called.add(name) or getattr(kernels, name)(*arguments)
 
     task = plan_of(family, {}).task
-    model, offered = task.build_model(), kernels.Kernels(*map(spy, ("rms_norm", "rotary", "swiglu", "cross_entropy")))
-    with task._tuned(model, offered) as listed:
+    model, offered = task.build_model(), Kernels(*map(spy, ("rms_norm", "rotary", "swiglu", "cross_entropy")))
+    with with_kernels(task, model, offered) as listed:
         task.loss(model, task.collate([task.dataset("train")[0]]))
     assert listed == applied and called == set(applied)

@@ -140,7 +140,7 @@ def test_augmentation_keeps_labels_on_their_pixels_and_follows_its_seed(folder, 
 
 
 def test_camvid_has_the_published_class_shares(shared_data):
-    pixels = task_for(camvid(shared_data))._pixels("val")
+    pixels = task_for(camvid(shared_data)).data_spec.pixel_counts("val")
     shares = [1.71, 9.13, 25.86, 0.56, 29.10, 8.72, 16.33, 0.89, 3.09, 1.75, 0.65, 2.22]
     assert list(100 * pixels / pixels.sum()) == pytest.approx(shares, abs=0.006)
 

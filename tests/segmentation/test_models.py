@@ -12,7 +12,8 @@ from torch.nn import functional
 from raynpu import InputError
 from raynpu.config.schema import EvalConfig
 from raynpu.driver.plan import make_plan
-from raynpu.kernels.cpu.convolutions import tune_convolutions
+from raynpu.kernels.selection import cpu_kernels
+from raynpu.models.segmenter.apply_kernels import apply_kernels
 from raynpu.models.segmenter.inference import probabilities
 from raynpu.models.segmenter.schema import LossConfig
 from raynpu.tasks.segmentation.losses import count_targets, loss_sums
@@ -158,7 +159,7 @@ def test_tuned_convolutions_give_the_librarys_logits_and_gradients(norm):
     torch.manual_seed(0)
     plain = smp.Unet("tu-resnet18", encoder_weights=None, classes=3, decoder_use_norm=norm).double()
     tuned, images = copy.deepcopy(plain), torch.randn(2, 3, 64, 96, dtype=torch.float64)
-    tune_convolutions(tuned)
+    apply_kernels(tuned, cpu_kernels("fp32"))
     with torch.profiler.profile() as profile:
         logits = tuned(images)
     calls = Counter(event.name for event in profile.events())

@@ -1,0 +1,117 @@
+"""Inputs for every faster form of an operator. As a program, this runs the NPU's forms and saves their results."""
+
+import sys
+from functools import partial
+
+import torch
+
+from raynpu.kernels import chunked_loss, plain
+from raynpu.kernels.cpu import matmul
+from raynpu.kernels.selection import cpu_kernels
+
+NPU_OPERATORS = ("rms_norm", "rotary", "swiglu", "cross_entropy")
+
+
+def weights(*shape, scale=1.0):
+    return (scale * torch.randn(shape)).requires_grad_()
+
+
+def targets(rows, classes, ignored=0.0):
+    return torch.randint(classes, (rows,)).masked_fill(torch.rand(rows) < ignored, plain.IGNORED)
+
+
+def rotary(batch, width, positions_per_sample=False):
+    angles = torch.randn(batch if positions_per_sample else 1, 1, 5, width)
+    return weights(batch, 2, 5, width), angles.cos(), angles.sin()
+
+
+def attention(tokens, width):
+    return *(weights(2, 3, tokens, width) for _ in range(3)), 0.3
+
+
+def output_layer(classes, scale=1.0, bias=False):
+    return (
+        weights(600, 8, scale=scale),
+        weights(classes, 8, scale=0.3),
+        weights(classes) if bias else None,
+        targets(600, classes, 0.2),
+    )
+
+
+def convolution(channels, side, bias=True):
+    return (
+        weights(2, channels, side, side + 1),
+        weights(4, channels, 3, 3, scale=channels**-0.5),
+        weights(4) if bias else None,
+    )
+
+
+# Each operator has cases that its faster forms take, and cases for which they must step aside.
+CASES = {
+    "rms_norm": {"a batch": lambda: (weights(2, 5, 16), weights(16), 1e-2)},
+    "rotary": {
+        "shared positions": partial(rotary, 2, 128),
+        "each sample's own positions": partial(rotary, 2, 16, positions_per_sample=True),
+        "too many samples": partial(rotary, 1000, 4),
+    },
+    "swiglu": {"a batch": lambda: (weights(2, 5, 16), weights(2, 5, 16))},
+    "cross_entropy": {
+        "a batch": lambda: (weights(7, 11), targets(7, 11)),
+        "too many rows": lambda: (weights(200_001, 3), targets(200_001, 3)),
+    },
+    "linear": {
+        "with a bias": lambda: (weights(2, 9, 5), weights(4, 5), weights(4)),
+        "without": lambda: (weights(9, 5), weights(4, 5), None),
+    },
+    "causal_attention": {
+        "one token": partial(attention, 1, 8),
+        "whole blocks": partial(attention, 128, 16),
+        "a last short block": partial(attention, 150, 32),
+        "too long": partial(attention, 70, 8),
+    },
+    "linear_cross_entropy": {
+        "a large vocabulary": partial(output_layer, 5003),
+        "losses beyond the tiles' range": partial(output_layer, 5003, scale=40),
+        "a bias": partial(output_layer, 5003, bias=True),
+        "a small vocabulary": partial(output_layer, 50),
+    },
+    "upsampled_conv3x3": {"with a bias": partial(convolution, 6, 5), "without": partial(convolution, 3, 1, bias=False)},
+    "conv3x3": {"many channels": partial(convolution, 512, 3), "few": partial(convolution, 3, 8, bias=False)},
+}
+
+_CPU = cpu_kernels("fp32")
+_ROW_LOSSES = {
+    "chunked": chunked_loss.plain_row_loss,
+    "chunked for the compiler": chunked_loss.fusable_row_loss,
+    "chunked by autograd": chunked_loss.row_loss_by_autograd(plain.cross_entropy),
+}
+HOST_FORMS = {
+    **{("cpu", name): getattr(_CPU, name) for name in _CPU.names()},
+    ("cpu", "linear"): matmul.linear,
+    **{
+        (n, "linear_cross_entropy"): partial(chunked_loss.linear_cross_entropy, row_loss=r)
+        for n, r in _ROW_LOSSES.items()
+    },
+}
+
+
+def value_and_gradients(function, operator, case, device="cpu", dtype=torch.float32):
+    torch.manual_seed(0)
+    arguments = [
+        value.detach().to(device, dtype if value.is_floating_point() else None).requires_grad_(value.requires_grad)
+        if isinstance(value, torch.Tensor)
+        else value
+        for value in CASES[operator][case]()
+    ]
+    result = function(*arguments)
+    leaves = [value for value in arguments if isinstance(value, torch.Tensor) and value.requires_grad]
+    gradients = torch.autograd.grad(result, leaves, torch.randn(result.shape).to(result))
+    return [tensor.detach().cpu().float() for tensor in (result, *gradients)]
+
+
+if __name__ == "__main__":
+    from raynpu.kernels.npu.fused import FUSED
+
+    assert tuple(FUSED) == NPU_OPERATORS
+    results = {(n, case): value_and_gradients(FUSED[n], n, case, "npu") for n in FUSED for case in CASES[n]}
+    torch.save(results, sys.argv[1])
