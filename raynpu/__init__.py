@@ -13,12 +13,26 @@ if TYPE_CHECKING:
     from raynpu.api import attach, evaluate, submit, sweep, train
     from raynpu.driver.result import Result
     from raynpu.tasks.base import Task
+    from raynpu.tracking.trackers.base import Tracker
 
-__all__ = ["InputError", "Interrupted", "Result", "RunFailed", "Task", "attach", "evaluate", "submit", "sweep", "train"]
+__all__ = [
+    "InputError",
+    "Interrupted",
+    "Result",
+    "RunFailed",
+    "Task",
+    "Tracker",
+    "attach",
+    "evaluate",
+    "submit",
+    "sweep",
+    "train",
+]
 _HOMES = {
     **dict.fromkeys(["train", "evaluate", "submit", "attach", "sweep"], "raynpu.api"),
     "Result": "raynpu.driver.result",
     "Task": "raynpu.tasks.base",
+    "Tracker": "raynpu.tracking.trackers.base",
 }
 
 os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")

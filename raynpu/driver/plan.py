@@ -21,6 +21,7 @@ from raynpu.errors import InputError
 from raynpu.optim.optimizers import state_names
 from raynpu.redaction import redact_all
 from raynpu.tasks import BUILT_IN, contract, task_class
+from raynpu.tracking.trackers.selection import check_trackers
 
 if TYPE_CHECKING:
     from torch import nn
@@ -162,6 +163,7 @@ def shape_change(manifest: Manifest, shapes: dict[str, tuple[int, ...]]) -> str 
 
 
 def make_plan(config: Config[Any, Any]) -> Plan:
+    check_trackers(config)
     check_optimizer(config)
     if config.cluster.rank_table:
         rank_table.load(config.cluster.rank_table)

@@ -22,7 +22,7 @@ from raynpu.tracking.console import Console
 from raynpu.tracking.goodput import Goodput
 from raynpu.tracking.mlflow_uploader import MlflowUploader, tracking_uri, warm_up
 from raynpu.tracking.run_folder import RunFolder, finite
-from raynpu.tracking.tensorboard import TensorBoard
+from raynpu.tracking.trackers.dispatcher import Dispatcher
 from raynpu.training.messages import Resumed, Slowest, Started, Stepped
 
 _RESULT_EVERY_S = 5
@@ -39,7 +39,7 @@ class Recorder:
         self.is_open = False
         # False while the run folder lacks a part of the result.
         self.is_stored = True
-        self._board = TensorBoard(run.live / "tensorboard", run.location.guard) if plan.config.log.tensorboard else None
+        self._trackers = Dispatcher(plan.config, run, console.say, lambda text: self.warn("warning", text))
         self._uploader: MlflowUploader | None = None
         self._warming: Thread | None = None
         self._node_versions: dict[str, dict[str, str]] = {}
@@ -75,6 +75,7 @@ class Recorder:
             self._warming = warm_up(self.mlflow_uri)
 
     def start_delivery(self) -> None:
+        self._trackers.start(only_behind=not self.is_open)
         if self.mlflow_uri:
             self._uploader = MlflowUploader(
                 self.run, self.mlflow_uri, self._plan.config.mlflow.experiment, self.console.say
@@ -141,8 +142,6 @@ class Recorder:
         self.goodput.report(stepped.spent, stepped.kept_s)
         if metrics:
             self.run.metrics.append({"step": step, "time": stepped.time, **metrics})
-            if self._board:
-                self._board.write(step, stepped.time, metrics)
         if "train/lr" in metrics:
             self.result["metrics"].pop("train/skipped", None)
         self.result |= {"step": step, "metrics": self.result["metrics"] | metrics}
@@ -179,8 +178,6 @@ class Recorder:
         self.run.event("checkpoint_saved", step=step, path=str(folder))
 
     def close(self, status: str, error: str | None) -> None:
-        if self._board:
-            self._board.close()
         if self.is_open:
             if self._went_back:
                 self._rebuild_metrics()
@@ -191,6 +188,8 @@ class Recorder:
             self.result |= {"error": error} if error else {}
             self.run.event("job_ended", status=status, step=self.result["step"], seconds=self.goodput.seconds())
             self.set_status(status)
+            self._upload()
+        if self._trackers.close(status):
             self._upload()
         if self._warming and not self._uploader:
             # Python cannot exit cleanly while a thread is importing.
@@ -207,6 +206,7 @@ class Recorder:
     def abandon(self) -> None:
         """The run folder is no longer this job's, and neither is its MLflow run."""
         self.is_stored = False
+        self._trackers.abandon()
         if self._uploader:
             self._uploader.abandon()
 

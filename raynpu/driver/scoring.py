@@ -23,6 +23,8 @@ from raynpu.tracking.console import Console
 from raynpu.tracking.lease import Lease
 from raynpu.tracking.mlflow_uploader import MlflowUploader, tracking_uri
 from raynpu.tracking.run_folder import RunFolder, finite
+from raynpu.tracking.trackers.dispatcher import Dispatcher
+from raynpu.tracking.trackers.selection import check_trackers
 from raynpu.training import messages
 from raynpu.training.job import Job
 
@@ -40,6 +42,9 @@ def run_evaluation(source: Source, config: Config[Any, Any], launcher: Launcher)
         run.event("evaluated", source=str(source), step=source.step, source_run_id=source.tracked_in.get("run_id"))
         result = {"status": "finished", "step": source.step, "metrics": metrics, "mlflow_run_id": None}
         run.write("result.json", result)
+        trackers = Dispatcher(config, run, console.say, console.warn)
+        trackers.start()
+        trackers.close("finished")
         uri, run_id = None, None
         if config.mlflow.enabled:
             uri = tracking_uri(config.mlflow, run, source.tracked_in.get("uri"))
@@ -56,6 +61,7 @@ def run_evaluation(source: Source, config: Config[Any, Any], launcher: Launcher)
 def _check(source: Source, config: Config[Any, Any], run: RunFolder) -> None:
     if run.identity:
         raise InputError(f"{run.location} exists. An evaluation takes a run.name of its own.")
+    check_trackers(config)
     task, split = task_class(config.task)(config), config.eval.split
     task._check_tensor_parallel()
     task._check_data([split])

@@ -24,7 +24,10 @@ from raynpu.tracking.remote_journal import JournalUploader, read_journal, stored
 from raynpu.tracking.side_files import read_side_file
 
 FORMAT_VERSION = 1
-_RECORDS = ("config.yaml", "metrics.jsonl", "events.jsonl", "system.jsonl", "result.json", "mlflow.json", "run.json")
+_RECORDS = (
+    *("config.yaml", "metrics.jsonl", "events.jsonl", "system.jsonl"),
+    *("result.json", "mlflow.json", "trackers.json", "run.json"),
+)
 
 
 class RunFolder:
@@ -103,6 +106,8 @@ class RunFolder:
         if self.location.is_local:
             return
         with self._uploading:
+            # First, so that it never points past the end of the stored metrics.
+            self._upload("trackers.json")
             for uploader in self._journal_uploaders.values():
                 uploader.upload(self.location, whole=not ongoing)
             for name in ("config.yaml", "result.json", "mlflow.json"):

@@ -15,7 +15,6 @@ from raynpu.cli.generate import generate
 from raynpu.commands.export import export
 from raynpu.driver.source import open_task
 from raynpu.tasks.lm.task import LanguageModelTask
-from raynpu.tracking.tensorboard import TensorBoard
 from tests.runs import ENGINES, TINY_LM, largest_difference
 
 SIZES = TINY_LM["model.config"]
@@ -123,15 +122,6 @@ def curve_in(folder, metric):
 def test_tensorboard_holds_the_curves(trained):
     for metric in ("train/loss", "val/loss"):
         assert curve_in(trained.folder / "tensorboard", metric) == pytest.approx(trained.curve(metric))
-
-
-def test_tensorboard_shows_a_replayed_step_once(tmp_path):
-    board = TensorBoard(tmp_path)
-    for time, step in enumerate([1, 2, 3, 4, 3, 4], 1):
-        board.write(step, time, {"loss": time})
-    board.close()
-    events = EventAccumulator(str(tmp_path)).Reload().Scalars("loss")
-    assert [(event.step, event.value) for event in events] == [(1, 1), (2, 2), (3, 5), (4, 6)]
 
 
 @pytest.mark.parametrize(

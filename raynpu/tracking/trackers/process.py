@@ -1,0 +1,130 @@
+"""A tracker in a process of its own.
+
+wandb and swanlab replace `sys.excepthook`, wait for their servers at exit without a limit, and keep global state.
+Here none of that reaches the driver, a rank in it, or a run that the user's notebook has open.
+"""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection, Pipe
+from typing import Any
+
+import psutil
+
+from raynpu.tracking.trackers.base import TrackedRun, Tracker
+
+# How long the process may take to finish its run after the driver was killed.
+_ORPHAN_S = 10
+
+
+class TrackerProcessError(Exception):
+    """What the tracker raised there, or that its process has ended."""
+
+
+class TrackerProcess(Tracker):
+    def __init__(self, cls: type[Tracker], arguments: dict[str, Any], say: Callable[[str], None]) -> None:
+        """Returns at once. What the process prints goes to `say`."""
+        self._connection, theirs = Pipe()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-u", "-m", __name__, str(theirs.fileno()), str(os.getpid())],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+                pass_fds=[theirs.fileno()],
+                # Without a terminal, it gets no Ctrl-C and cannot ask for a login.
+                start_new_session=True,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                errors="replace",
+            )
+        self._cls, self._arguments = cls, arguments
+        self._relay = threading.Thread(target=self._relay_output, args=[say], name="raynpu-tracker-output", daemon=True)
+        self._relay.start()
+
+    def build(self) -> None:
+        """Takes as long as the library's import."""
+        self._call(self._cls, self._arguments)
+
+    def start(self, run: TrackedRun) -> None:
+        self._call("start", run)
+
+    def log(self, step: int, metrics: dict[str, float]) -> None:
+        self._call("log", step, metrics)
+
+    def finish(self, status: str) -> None:
+        self._call("finish", status)
+        # The library removes its temporary files at exit.
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(2)
+
+    def kill(self) -> None:
+        """With its descendants, since wandb's service is in another session. Any thread may call it."""
+        if self._process.poll() is None:
+            with suppress(psutil.NoSuchProcess):
+                for descendant in psutil.Process(self._process.pid).children(recursive=True):
+                    with suppress(psutil.NoSuchProcess):
+                        descendant.kill()
+            self._process.kill()
+            self._process.wait()
+        self._relay.join(1)
+
+    def _call(self, *message: Any) -> None:
+        try:
+            self._connection.send(message)
+            error = self._connection.recv()
+        except (EOFError, OSError):
+            error = "its process has ended"
+        if error:
+            raise TrackerProcessError(error)
+
+    def _relay_output(self, say: Callable[[str], None]) -> None:
+        assert self._process.stdout
+        with self._process.stdout as lines:
+            for line in lines:
+                if line.strip():
+                    say(line.rstrip())
+
+
+def _serve(connection: Connection) -> None:
+    """The first message builds the tracker, and each later one calls a method. The answer is the error, if any."""
+    tracker, method = Tracker(), None
+    while method != "finish":
+        try:
+            method, *arguments = connection.recv()
+        except (EOFError, OSError):
+            # The driver was killed, and nothing reads the output any more.
+            nowhere = os.open(os.devnull, os.O_WRONLY)
+            os.dup2(nowhere, sys.stdout.fileno())
+            os.dup2(nowhere, sys.stderr.fileno())
+            method, arguments = "finish", ["interrupted"]
+        error = None
+        try:
+            if isinstance(method, str):
+                getattr(tracker, method)(*arguments)
+            else:
+                tracker = method(**arguments[0])
+        except Exception as problem:  # Whatever the library raises.
+            error = f"{type(problem).__name__}: {problem}"
+        with suppress(OSError):
+            connection.send(error)
+
+
+def _end_after(driver: int) -> None:
+    while os.getppid() == driver:
+        time.sleep(0.5)
+    time.sleep(_ORPHAN_S)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    # A scheduler signals every process of a job, and the driver still has records to send while it stops.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
+    threading.Thread(target=_end_after, args=[int(sys.argv[2])], daemon=True).start()
+    _serve(Connection(int(sys.argv[1])))

@@ -1,0 +1,36 @@
+"""TensorBoard's event files, as a second record of the metrics."""
+
+from typing import Any
+
+from raynpu.tracking.trackers.base import TrackedRun, Tracker
+
+
+class TensorBoard(Tracker):
+    def __init__(self) -> None:
+        self._writer: Any = None
+        self._last_step = 0
+
+    def start(self, run: TrackedRun) -> None:
+        self._folder = run.folder / "tensorboard"
+
+    def log(self, step: int, metrics: dict[str, float], time: float | None = None) -> None:
+        from tensorboardX import SummaryWriter
+
+        if self._writer is None or step < self._last_step:
+            self._close()
+            # TensorBoard then hides the points that an abandoned attempt wrote from this step on.
+            # Goodput is recorded as a job ends, at a step that stands.
+            first_abandoned = step + 1 if "perf/goodput" in metrics else step
+            self._writer = SummaryWriter(
+                str(self._folder), purge_step=first_abandoned, filename_suffix=f".{time}", flush_secs=5
+            )
+        self._last_step = step
+        for name, value in metrics.items():
+            self._writer.add_scalar(name, value, step, time)
+
+    def finish(self, status: str) -> None:
+        self._close()
+
+    def _close(self) -> None:
+        if self._writer is not None:
+            self._writer.close()
