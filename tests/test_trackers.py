@@ -18,7 +18,7 @@ from raynpu import InputError, Interrupted, RunFailed
 from raynpu.commands.sync import sync_run
 from raynpu.tracking.trackers import dispatcher, swanlab, wandb
 from raynpu.tracking.trackers.process import TrackerProcess
-from tests import accidents, runs
+from tests import accidents, runs, services
 from tests.runs import ROOT, TOY, Run, wait_until
 from tests.trackers import calls, recording, swanlab_jobs, wandb_jobs
 
@@ -121,6 +121,15 @@ class TestOwnTracker:
         run = train(TOY, "log.trackers=[my_tracker:Mine]")
         del sys.modules["my_tracker"]
         assert sync_run(str(run.folder), []) and "my_tracker" not in sys.modules
+
+    @pytest.mark.thorough
+    def test_a_job_on_another_machine_goes_on_where_it_stopped(self, train, heard, tmp_path, monkeypatch):
+        with services.s3_server(tmp_path, "bucket") as endpoint:
+            storage = f"s3://key:secret@bucket/runs?endpoint_override={endpoint}&scheme=http&region=us-east-1"
+            for steps in (2, 4):
+                monkeypatch.setenv("HOME", str(tmp_path / f"machine-{steps}"))
+                train(TOY, {"run.storage": storage, "log.trackers": [recording(heard)], "train.steps": steps})
+        assert calls(heard, "log") == records(Run(tmp_path / "machine-4/raynpu_runs/run"))
 
     def test_it_is_not_finished_by_a_job_that_lost_the_run(self, train, heard, monkeypatch):
         def take_over():

@@ -33,7 +33,8 @@ class Wandb(Tracker):
         os.environ.pop("WANDB_SERVICE", None)
         import wandb
 
-        self._wandb, self._arguments = wandb, arguments
+        self._wandb: Any = wandb
+        self._arguments = arguments
 
     def start(self, run: TrackedRun) -> None:
         project = self._wandb.setup().settings.project or DEFAULT_PROJECT
