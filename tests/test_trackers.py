@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from contextlib import suppress
 
 import psutil
@@ -159,7 +160,7 @@ class TestFaults:
         broken = [recording(tmp_path / method, method=method, fault=fault) for method in methods]
         run = train(TOY, {"log.trackers": [*broken, recording(heard)]})
         assert run.result["status"] == "finished" and calls(heard, "log") == records(run)
-        said = "did not finish in time" if fault == "hang" else r"failed \(\w+: the tracker broke\)"
+        said = "did not finish in time" if fault == "hang" else r"failed \(\w+: the tracker broke"
         labels = [re.match(rf"The tracker tests.trackers:Recording(.*) {said}", text)[1] for text in warnings(run)]
         assert sorted(labels) == ["", " (2)", " (3)", " (4)"]
         assert bool(calls(tmp_path / "log", "finish")) == (fault != "hang")
@@ -310,17 +311,18 @@ class TestLibraries:
     @pytest.mark.thorough
     @pytest.mark.parametrize("killed", ["the driver", "every process"])
     def test_a_killed_job_leaves_no_process_and_no_gap(self, train, tmp_path, killed):
-        slow = {"train.steps": 100_000, "data.step_s": 0.02, "checkpoint.every": 5, "schedule.name": "constant"}
-        command = runs.raynpu_command("train", *runs.stored_in(train.storage, TOY, LOCAL, LIBRARIES, slow))
+        hang = {"kind": "hang", "at": 251, "once": str(tmp_path / "struck")}
+        options = {"train.steps": 255, "checkpoint": {"every": 250, "background": False}, "data.faults": [hang]}
+        command = runs.raynpu_command("train", *runs.stored_in(train.storage, TOY, LOCAL, LIBRARIES, options))
         run = Run(train.storage / "run")
         with runs.background(command, tmp_path / "log") as job:
-            wait_until(lambda: len(list(run.folder.glob("*/*run-*/run-*"))) == 2, "their files", job)
-            then = run.last_step
-            wait_until(lambda: run.last_step > then + 150, "more steps", job)
+            wait_until(lambda: run.checkpoints() and len(list(run.folder.glob("*/*run-*/run-*"))) > 1, "step 250", job)
+            # The libraries have then taken every record, and hold the last ones in their buffers.
+            time.sleep(3)
             left = library_processes(job.pid)
             job.kill() if killed == "the driver" else runs.kill_tree(job.pid)
             wait_until(lambda: not any(map(runs.is_alive, left)), "their end")
-        train(TOY, LIBRARIES, slow, {"train.steps": run.last_step + 5})
+        train(TOY, LIBRARIES, options)
         for jobs in (wandb_jobs(run.folder), swanlab_jobs(run.folder)):
             assert {point[:2] for job in jobs for point in job.points} == {point[:2] for point in points(run)}
             assert jobs[0].ending in ((255, "RUN_STATE_ABORTED") if killed == "the driver" else (None,))

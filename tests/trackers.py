@@ -33,7 +33,7 @@ class Recording(raynpu.Tracker):
         if method == self.method and (method != "log" or arguments[0] >= self.step):
             if self.fault == "hang":
                 threading.Event().wait()
-            raise ERRORS[self.fault]("the tracker broke")
+            raise ERRORS[self.fault](f"the tracker broke on {arguments}")
         with open(self.path, "a") as file:
             print(json.dumps([method, *arguments]), file=file)
 
