@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from raynpu.tasks.base import Task
     from raynpu.tasks.lm.task import LanguageModelTask
     from raynpu.tasks.segmentation.task import SegmentationTask
+    from raynpu.tracking.trackers.base import Tracker
 
 __all__ = [
     "Callback",
@@ -30,6 +31,7 @@ __all__ = [
     "RunFailed",
     "SegmentationTask",
     "Task",
+    "Tracker",
     "attach",
     "evaluate",
     "submit",
@@ -42,6 +44,7 @@ _HOMES = {
     "Task": "raynpu.tasks.base",
     "LanguageModelTask": "raynpu.tasks.lm.task",
     "SegmentationTask": "raynpu.tasks.segmentation.task",
+    "Tracker": "raynpu.tracking.trackers.base",
     "Callback": "raynpu.callbacks.base",
     "EarlyStopping": "raynpu.callbacks.early_stopping",
     "GenerateSamples": "raynpu.callbacks.generate_samples",

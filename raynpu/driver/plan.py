@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from raynpu.tracking.trackers.selection import check_trackers
 import logging
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -189,6 +190,7 @@ def shape_change(manifest: Manifest, shapes: dict[str, tuple[int, ...]]) -> str 
 
 
 def make_plan(config: Config[Any, Any]) -> Plan:
+    check_trackers(config)
     check_optimizer(config)
     if config.cluster.rank_table:
         rank_table.load(config.cluster.rank_table)
