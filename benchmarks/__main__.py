@@ -4,6 +4,7 @@ import argparse
 import sys
 
 from benchmarks import throughput
+from benchmarks.cpu_kernels import cpu_forms
 from benchmarks.learning import final_loss, time_to_loss
 from benchmarks.overhead import overhead
 from benchmarks.segmentation import segmentation
@@ -16,6 +17,7 @@ PARTS = [
     time_to_loss,
     final_loss,
     segmentation,
+    cpu_forms,
     overhead,
     sync,
 ]

@@ -11,7 +11,7 @@ from benchmarks import simulated_model as model
 from raynpu.checkpoint.index import Entry, Run, merge
 from raynpu.checkpoint.manifest import Progress
 from raynpu.cluster.batch import Batch
-from raynpu.cluster.placement import Placed
+from raynpu.cluster.placement import WorkerPlacement
 from raynpu.cluster.pool import PoolLauncher
 from raynpu.snapshots.segments import Segment
 from raynpu.training import messages
@@ -30,7 +30,7 @@ def start(config, run, commands):
         ours = pipes[name][0]
         return SimpleNamespace(send=ours.send_bytes, receive=ours.recv_bytes, close=lambda: None)
 
-    pool = [Placed(name, "127.0.0.1", 192, str(device)) for name in NODES for device in range(model.ON_A_NODE)]
+    pool = [WorkerPlacement(name, "127.0.0.1", 192, str(device)) for name in NODES for device in range(model.ON_A_NODE)]
     return PoolLauncher(config, "npu", pool, connect), process
 
 

@@ -11,7 +11,6 @@ import os
 import sys
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cache
 from typing import Any
 
 from raynpu.errors import InputError
@@ -21,6 +20,8 @@ _MAIN = "__main__"
 VARIABLE = "RAYNPU_CELL_CLASSES"
 # Linux takes 128 KB for one variable.
 _MOST_CHARACTERS = 100_000
+# What this process has packed or unpacked. Unpickling a class that it has would cut it off from its globals.
+_at_hand: set[str] = set()
 
 
 def is_import_path(name: str) -> bool:
@@ -73,16 +74,18 @@ def pack(names: Iterable[str], model_family: Any) -> str | None:
     import cloudpickle
 
     try:
-        return base64.b64encode(zlib.compress(cloudpickle.dumps((classes, registered)))).decode()
+        packed = base64.b64encode(zlib.compress(cloudpickle.dumps((classes, registered)))).decode()
     except Exception as error:  # Whatever an object's own way of pickling raises.
         users = ", ".join(classes) or f"model.family={model_family}"
         raise InputError(f"{users} uses a global that cannot be sent to the workers: {error}") from None
+    _at_hand.add(packed)
+    return packed
 
 
-@cache
 def unpack(packed: str | None) -> None:
-    if not packed:
+    if not packed or packed in _at_hand:
         return
+    _at_hand.add(packed)
     import cloudpickle
 
     classes, registered = cloudpickle.loads(zlib.decompress(base64.b64decode(packed)))

@@ -39,7 +39,7 @@ class CheckpointInventory:
         return min(scores)[1] if scores else None
 
 
-def expendable(held: CheckpointInventory, keep: int | None, rollback_steps: int | None) -> list[int]:
+def steps_to_delete(held: CheckpointInventory, keep: int | None, rollback_steps: int | None) -> list[int]:
     """The steps that retention may delete. Pinned checkpoints are kept, and so are damaged ones, for repair."""
     if held.latest is None:
         return []

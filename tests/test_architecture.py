@@ -9,6 +9,8 @@ import grimp
 from tests.runs import ROOT
 
 TREES = {path.relative_to(ROOT): ast.parse(path.read_text()) for path in (ROOT / "raynpu").rglob("*.py")}
+# Members of multiprocessing and torch that share a name with one of ours.
+OF_LIBRARIES = {("raynpu/cluster/external.py", "_listener"), ("raynpu/parallel/apply.py", "_apply")}
 
 
 def is_private(name):
@@ -39,10 +41,10 @@ def test_no_package_uses_anothers_private_members():
         for name in filter(is_private, defined_in(tree)):
             homes[name].add(path.parts[1])
     uses = {(str(path), name) for path, tree in TREES.items() for name in used_from_outside(tree) if name in homes}
-    assert {(path, name) for path, name in uses if path.split("/")[1] not in homes[name]} == set()
+    assert {(path, name) for path, name in uses if path.split("/")[1] not in homes[name]} == OF_LIBRARIES
 
 
 def test_no_files_import_each_other_in_a_circle():
     graph = grimp.build_graph("raynpu", cache_dir=None)
-    imports = {module: graph.find_modules_directly_imported_by(module) - {"raynpu"} for module in graph.modules}
+    imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
     assert len(list(graphlib.TopologicalSorter(imports).static_order())) > 200

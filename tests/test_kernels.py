@@ -71,9 +71,10 @@ def test_attention_steps_aside_for_an_option_that_its_kernel_lacks(options):
         calls.append(arguments)
         return plain.causal_attention(*arguments)
 
-    attend(kernel, torch.nn.Module(), *values, None, scaling=0.5, **options)
+    layer = SimpleNamespace(causal_attention_kernel=kernel)
+    attend(layer, *values, None, scaling=0.5, **options)
     assert not calls
-    attend(kernel, torch.nn.Module(), *values, None, scaling=0.5, dropout=0.0)
+    attend(layer, *values, None, scaling=0.5, dropout=0.0)
     assert len(calls) == 1
 
 

@@ -59,6 +59,14 @@ def test_a_broken_method_is_named_before_anything_starts(train, as_in_a_cell, me
     assert not train.storage.exists()
 
 
+def test_a_class_keeps_its_globals_where_the_rank_is_a_thread_of_its_process(monkeypatch):
+    exec("seen = []\nclass Mine:\n    def note(self):\n        seen.append(1)", names := {"__name__": "__main__"})
+    monkeypatch.setattr(sys.modules["__main__"], "Mine", names["Mine"], raising=False)
+    plugins.unpack(plugins.pack(["__main__:Mine"], None))
+    names["Mine"]().note()
+    assert names["seen"] == [1]
+
+
 def test_a_built_in_task_can_be_subclassed(train):
     assert make_plan(train.config({"task": f"{__name__}:Subclass"}, TINY_LM)).parameters > 10_000
 

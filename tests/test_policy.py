@@ -6,17 +6,17 @@ from hypothesis import strategies as st
 
 from raynpu.cluster.failure import Failure
 from raynpu.distributed.rank_info import Place
-from raynpu.driver.policy import History, Setback, after_failure, after_step, after_straggler, without_suspicions
+from raynpu.driver.policy import FailedAttempt, History, after_failure, after_step, after_straggler, without_suspicions
 
 A0, A1, A2, B0 = Place("a", "0"), Place("a", "1"), Place("a", "2"), Place("b", "0")
 CHIP_FAULT = "RuntimeError: EZ9999: the task failed"
 
 
-def failed(place, step, cause="error", text=CHIP_FAULT, resumed_from=None, began_early=False, **facts):
+def failed(place, step, cause="error", text=CHIP_FAULT, resumed_from=None, devices_may_be_busy=False, **facts):
     suspects = frozenset(place if isinstance(place, set) else [place])
     failure = Failure(cause, text, None, step, suspects=suspects, **facts)
     start = max(step - 1, 0) if resumed_from is None else resumed_from
-    return Setback(failure, start if step else None, step - 1 if step - 1 > start else None, began_early)
+    return FailedAttempt(failure, start if step else None, step - 1 if step - 1 > start else None, devices_may_be_busy)
 
 
 def killed(place, step):
@@ -52,14 +52,14 @@ def test_a_device_that_fails_twice_is_excluded_once_the_run_passes_that_step_els
 def test_the_same_error_is_recognised_whatever_time_and_process_it_names():
     texts = [f"RuntimeError: no\n[ERROR] 2026-01-0{n}-10:00:0{n} (PID:{n}11, Device:0) ERR00100" for n in (1, 2)]
     decision = decide(*(failed(A0, 5, text=text) for text in texts), spare=False)
-    assert decision.action == "stop" and "same way" in decision.remark
+    assert decision.action == "stop" and "same way" in decision.explanation
     codes = [failed(A0, 5, text=f"RuntimeError: error code is {code}") for code in (507014, 507015)]
     assert decide(*codes, spare=False).action == "restart"
 
 
 def test_a_failure_that_follows_the_run_blames_no_place_and_ends_it():
     decision = decide(failed(A0, 12), failed(A0, 12), failed(B0, 12))
-    assert (decision.action, decision.history.places) == ("stop", set()) and "not to blame" in decision.remark
+    assert (decision.action, decision.history.places) == ("stop", set()) and "not to blame" in decision.explanation
 
 
 def test_a_failure_on_the_spare_of_the_same_node_puts_the_node_under_suspicion():
@@ -109,7 +109,7 @@ def test_a_failed_check_excludes_at_once_and_a_second_on_that_node_excludes_the_
     assert proven(decide(failed(A0, 0, "device")).history) == {A0}
     assert Place("a") in proven(decide(failed(A0, 0, "device"), failed(A1, 0, "device")).history)
     decision = decide(failed(A0, 0, "device"), spare=False)
-    assert decision.action == "stop" and "no spare" in decision.remark
+    assert decision.action == "stop" and "no spare" in decision.explanation
 
 
 @pytest.mark.parametrize("cause", ["peer", "lost"])
@@ -120,15 +120,18 @@ def test_the_effect_of_another_failure_blames_nothing(cause):
 def test_the_default_budget_refills_with_progress_and_the_users_does_not():
     advancing = [killed(A0, step) for step in range(10, 400, 10)]
     assert decide(*advancing).action == decide(*advancing, limit=None).action == "restart"
-    assert decide(*advancing[:3], limit=3).remark == "restart 3 of 3"
-    assert "max_failures=3" in decide(*advancing[:4], limit=3).remark
+    assert decide(*advancing[:3], limit=3).explanation == "restart 3 of 3"
+    assert "max_failures=3" in decide(*advancing[:4], limit=3).explanation
     assert decide(*advancing, *[killed(A0, 390)] * 4, spare=False).action == "restart"
     assert decide(*advancing, *[killed(A0, 390)] * 5, spare=False).action == "stop"
 
 
 def test_a_device_that_is_still_taken_is_waited_for_without_counting():
     ran = failed(A0, 9, "killed", resumed_from=0)
-    busy, full = failed(A0, 0, "busy", began_early=True), failed(A0, 0, "memory", began_early=True, repeats=True)
+    busy, full = (
+        failed(A0, 0, "busy", devices_may_be_busy=True),
+        failed(A0, 0, "memory", devices_may_be_busy=True, repeats=True),
+    )
     for taken in (busy, full):
         decision = decide(ran, *[taken] * 9, limit=1)
         assert (decision.action, len(decision.history.failed_attempts)) == ("wait", 1)

@@ -11,7 +11,7 @@ from torch.utils.data import default_collate
 from transformers import AutoModelForCausalLM
 
 from raynpu import InputError
-from raynpu.cluster.placement import Placed, check_tensor_groups, rank_infos
+from raynpu.cluster.placement import WorkerPlacement, check_tensor_groups, rank_infos
 from raynpu.commands.export import export
 from raynpu.config.loading import load_config
 from raynpu.data.order import sample_at
@@ -248,7 +248,7 @@ def test_a_layout_that_cannot_work_is_refused_with_those_that_would(layers, said
 
 def test_a_group_may_not_straddle_nodes():
     def seats(nodes):
-        return rank_infos([Placed(n, n, 1, None) for n in nodes], "cpu")
+        return rank_infos([WorkerPlacement(n, n, 1, None) for n in nodes], "cpu")
 
     check_tensor_groups(seats("abababab"), 4)
     with pytest.raises(InputError, match=r"(?s)nodes hold 6, 2 ranks.*allows 1, 2\."):

@@ -14,14 +14,14 @@ import pytest
 import torch
 
 from raynpu import RunFailed
-from raynpu.cluster.placement import Placed
+from raynpu.cluster.placement import WorkerPlacement
 from raynpu.cluster.pool import PoolLauncher
 from raynpu.distributed.tensor_shard import TensorShard
 from raynpu.driver.snapshots import Snapshots
 from raynpu.snapshots import segments, writer
 from raynpu.snapshots.plan import SnapshotPlan
 from raynpu.snapshots.segments import Segment, SegmentFolder, clear_abandoned, new_folder_name
-from raynpu.snapshots.transfer import Holder, SegmentClient, SegmentServer
+from raynpu.snapshots.transfer import SegmentClient, SegmentServer, SnapshotHost
 from raynpu.training.messages import CloseNode, encode
 from tests.accidents import add_a_byte, at_step
 from tests.runs import ENGINES, TOY, SharedSpawner, Trainer, largest_difference, segment_folders, wait_until
@@ -94,14 +94,14 @@ def flip_bits(folder):
 def test_a_snapshot_that_is_gone_or_damaged_is_neither_resumed_nor_stored(
     train, undisturbed, tmp_path, monkeypatch, accident
 ):
-    secure = Snapshots.secure
+    find_and_store_newest = Snapshots.find_and_store_newest
 
     def after_the_accident(snapshots, **options):
         for folder in segment_folders(train.spawner.process.pid) if train.run().events("failure") else []:
             accident(folder)
-        secure(snapshots, **options)
+        find_and_store_newest(snapshots, **options)
 
-    monkeypatch.setattr(Snapshots, "secure", after_the_accident)
+    monkeypatch.setattr(Snapshots, "find_and_store_newest", after_the_accident)
     run = train(*BASE, kill(tmp_path), workers=2)
     assert resumes(run) == [(5, "storage")] and run.checkpoints() == [5, 10, 14]
     assert largest_difference(run.tensors(), undisturbed.tensors()) == 0
@@ -150,7 +150,7 @@ class TestOneRank:
         monkeypatch.setattr(writer, "time", clock)
         info, said = SimpleNamespace(node="a", local_size=8), []
         world = SimpleNamespace(rank=0, info=info, accelerator=SimpleNamespace(kind="cpu"))
-        plan = SnapshotPlan({"a": Holder("a", "folder")}, {}, None)
+        plan = SnapshotPlan({"a": SnapshotHost("a", "folder")}, {}, None)
         snapshots = writer.SnapshotWriter(plan, None, "ab", world, said.append)
         yield SimpleNamespace(
             snapshots=snapshots, clock=clock, said=said, share=[TensorShard("w", (9,), torch.ones(9))]
@@ -186,7 +186,9 @@ def test_a_node_serves_its_segments_only_with_the_jobs_secret(tmp_path, monkeypa
     segment = Segment("ab", 0, 4, 10, "0" * 16)
     with SegmentServer("127.0.0.1", SegmentFolder("folder"), "secret") as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        client, stranger = (SegmentClient(Holder("b", "", server.server_address, word)) for word in ("secret", "guess"))
+        client, stranger = (
+            SegmentClient(SnapshotHost("b", "", server.server_address, word)) for word in ("secret", "guess")
+        )
         client.put(segment, io.BytesIO(b"0123456789"))
         file = client.open(segment)
         assert (file.seek(7), file.read(99), file.read(1)) == (7, b"789", b"")
@@ -238,7 +240,7 @@ class TestTwoNodes:
                 return trainer.cables[node]
 
             trainer.launched = PoolLauncher(
-                config, "cpu", [Placed(n, "127.0.0.1", 1, None) for n in trainer.pool], connect
+                config, "cpu", [WorkerPlacement(n, "127.0.0.1", 1, None) for n in trainer.pool], connect
             )
             return trainer.launched
 

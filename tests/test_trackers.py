@@ -155,7 +155,7 @@ class TestFaults:
     def test_a_fault_in_any_call_gives_one_warning_and_spares_the_others(
         self, train, heard, tmp_path, monkeypatch, fault
     ):
-        monkeypatch.setattr(dispatcher, "PATIENCE_S", 2)
+        monkeypatch.setattr(dispatcher, "END_TIMEOUT_S", 2)
         methods = ("build", "start", "log", "finish")
         broken = [recording(tmp_path / method, method=method, fault=fault) for method in methods]
         run = train(TOY, {"log.trackers": [*broken, recording(heard)]})
@@ -168,7 +168,7 @@ class TestFaults:
     @pytest.mark.parametrize("fault", ["raise", "hang"])
     def test_the_next_job_sends_what_it_missed(self, train, heard, monkeypatch, fault):
         with monkeypatch.context() as patch:
-            patch.setattr(dispatcher, "PATIENCE_S", 1)
+            patch.setattr(dispatcher, "END_TIMEOUT_S", 1)
             train(TOY, {"log.trackers": [recording(heard, method="log", fault=fault, step=4)]})
         assert [step for step, _ in calls(heard, "log")] == [1, 2, 3]
         run = train(TOY, {"log.trackers": [recording(heard)], "train.steps": 12})
@@ -221,7 +221,7 @@ class TestTensorBoard:
         for metric in ("train/loss", "val/loss", "perf/goodput"):
             steps, values = self.curve(run, metric)
             assert steps == list(run.curve(metric)) and values == pytest.approx(list(run.curve(metric).values()))
-        assert list(json.loads((run.folder / "trackers.json").read_text())) == ["tensorboard"]
+        assert list(json.loads((run.folder / "trackers.json").read_text())["offsets"]) == ["tensorboard"]
 
     def test_a_job_that_records_only_its_goodput_hides_nothing(self, train):
         train(TOY, "log.trackers=[tensorboard]")
@@ -264,7 +264,7 @@ class TestLibraries:
             raise error("The job ends here.")
 
         accidents.at_step(monkeypatch, 3, end)
-        monkeypatch.setattr(dispatcher, "PATIENCE_IF_INTERRUPTED_S", 300)
+        monkeypatch.setattr(dispatcher, "END_TIMEOUT_IF_INTERRUPTED_S", 300)
         trackers = [{"name": name, "arguments": {"project": "mine", "name": "trial"}} for name in ("wandb", "swanlab")]
         with pytest.raises(error):
             train(TOY, {"log.trackers": trackers})
@@ -297,7 +297,7 @@ class TestLibraries:
             frozen.extend(found)
 
         monkeypatch.setattr(TrackerProcess, "start", start_and_freeze)
-        monkeypatch.setattr(dispatcher, "PATIENCE_S", 0.1)
+        monkeypatch.setattr(dispatcher, "END_TIMEOUT_S", 0.1)
         commands = []
         accidents.at_step(
             monkeypatch,

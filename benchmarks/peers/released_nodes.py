@@ -10,14 +10,14 @@ from benchmarks import simulated_model as model
 
 def start(config, run, commands):
     from raynpu.cluster.local import SpawnedFleet
-    from raynpu.cluster.placement import Placed, seats_for
+    from raynpu.cluster.placement import WorkerPlacement, seats_for
 
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
     process = context.Process(target=simulate, args=[theirs, run, commands])
     process.start()
     nodes = [f"{rank // model.ON_A_NODE:03d}" for rank in range(model.RANKS)]
-    placed = [Placed(node, "node", "127.0.0.1", 192, str(n % model.ON_A_NODE)) for n, node in enumerate(nodes)]
+    placed = [WorkerPlacement(node, "node", "127.0.0.1", 192, str(n % model.ON_A_NODE)) for n, node in enumerate(nodes)]
     return SpawnedFleet(config, seats_for(placed, "npu"), SimpleNamespace(connection=ours)), process
 
 

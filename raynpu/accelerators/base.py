@@ -125,14 +125,3 @@ class Accelerator(ABC):
         ) as profiler:
             yield
         profiler.export_chrome_trace(os.path.join(folder, f"{name}.trace.json"))
-
-
-def accelerator_class(kind: str) -> type[Accelerator]:
-    if kind == "npu":
-        from raynpu.accelerators.npu.device import Npu
-
-        return Npu
-    from raynpu.accelerators.cpu import Cpu
-    from raynpu.accelerators.cuda import Cuda
-
-    return Cuda if kind == "cuda" else Cpu

@@ -47,7 +47,7 @@ class CheckpointStore:
                 return self.manifest(step)
         return None
 
-    def recall(self, events: Iterable[dict[str, Any]]) -> None:
+    def replay_events(self, events: Iterable[dict[str, Any]]) -> None:
         """Learn what the run's earlier jobs saved and deleted."""
         for event in events:
             if event["event"] == "checkpoint_saved":
@@ -121,7 +121,7 @@ class CheckpointStore:
         self._note_deleted(step)
         self.folder(step).delete()
 
-    def withdraw(self, step: int) -> None:
+    def delete_files(self, step: int) -> None:
         """Delete a checkpoint but not its folder, to which the ranks may be saving that step anew."""
         names = [MANIFEST, *(file.name for file in self.manifest(step).files)]
         self._note_deleted(step)

@@ -77,7 +77,7 @@ class _Keeper:
                 finally:
                     opened.set()
                 run = Location.parse(order.run)
-                run = run.guarded(partial(await_lease, run, order.lease, order.patience_s, lambda: False))
+                run = run.guarded(partial(await_lease, run, order.lease, order.timeout_s, lambda: False))
                 for segment, file in zip(order.segments, files, strict=True):
                     target = checkpoint_folder(run, segment.step) / shard_name(segment.rank, segment.tag)
                     target.write(checked_blocks(file, segment))

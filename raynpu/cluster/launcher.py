@@ -12,7 +12,7 @@ from typing import Any, Self
 from raynpu.config.schema import Config
 from raynpu.distributed.rank_info import Place, RankInfo
 from raynpu.errors import Interrupted, RunFailed
-from raynpu.snapshots.transfer import Holder
+from raynpu.snapshots.transfer import SnapshotHost
 from raynpu.training.job import Job
 from raynpu.training.messages import Message, Report
 
@@ -45,7 +45,7 @@ class Launcher(ABC):
         # The next ranks avoid these.
         self.excluded: frozenset[Place] = frozenset()
         # The nodes that can hold snapshots now.
-        self.holders: dict[str, Holder] = {}
+        self.holders: dict[str, SnapshotHost] = {}
         # Gets the messages of the nodes themselves, which may come at any time.
         self.on_node_message: Callable[[Message], None] = lambda message: None
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from raynpu.accelerators.kinds import KINDS
 from raynpu.cluster.in_process import InProcessLauncher
 from raynpu.cluster.launcher import Launcher, usable_cores
-from raynpu.cluster.placement import Placed
+from raynpu.cluster.placement import WorkerPlacement
 from raynpu.cluster.pool import PoolLauncher
 from raynpu.cluster.spawner import RankSpawner
 from raynpu.config.schema import Config
@@ -62,7 +62,7 @@ def local_devices(config: Config[Any, Any]) -> tuple[str, int]:
     if named == "cpu":
         return "cpu", 1
     try:
-        from raynpu.accelerators.base import accelerator_class
+        from raynpu.accelerators.choice import accelerator_class
     except (ImportError, RuntimeError) as error:
         raise InputError(f"torch does not import: {error}\n`raynpu doctor` says what to fix.") from None
     if named != "auto":
@@ -80,14 +80,14 @@ def local_devices(config: Config[Any, Any]) -> tuple[str, int]:
 
 def local_accelerator(config: Config[Any, Any]) -> Accelerator:
     """This machine's first device, for work that needs no ranks."""
-    from raynpu.accelerators.base import accelerator_class
+    from raynpu.accelerators.choice import accelerator_class
 
     return accelerator_class(local_devices(config)[0])(0, config.npu)
 
 
-def local_pool(device: str, devices: int) -> list[Placed]:
+def local_pool(device: str, devices: int) -> list[WorkerPlacement]:
     node, cores = socket.gethostname(), usable_cores()
-    return [Placed(node, "127.0.0.1", cores, _device_id(device, index)) for index in range(devices)]
+    return [WorkerPlacement(node, "127.0.0.1", cores, _device_id(device, index)) for index in range(devices)]
 
 
 def local_rank_info(device: str, index: int, count: int, **placement: Any) -> RankInfo:

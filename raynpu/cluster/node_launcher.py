@@ -17,7 +17,7 @@ from raynpu.config.schema import Config
 from raynpu.distributed.rank_info import RankInfo
 from raynpu.errors import RunFailed
 from raynpu.snapshots.segments import new_folder_name
-from raynpu.snapshots.transfer import Holder
+from raynpu.snapshots.transfer import SnapshotHost
 from raynpu.training import messages
 from raynpu.training.job import Job
 from raynpu.training.messages import Message, Report, decode_report, encode, type_of_report
@@ -161,7 +161,7 @@ class NodeLauncher(Launcher):
 
     def _on_opened(self, node: _Node, port: int | None) -> None:
         address = (node.host, port) if node.host and port else None
-        self.holders[node.name] = Holder(node.name, self._folders[node.name], address, self._secret)
+        self.holders[node.name] = SnapshotHost(node.name, self._folders[node.name], address, self._secret)
         self._failed_openings[node.name] = 0
 
     def _on_lost(self, node: _Node, reason: str) -> None:

@@ -10,7 +10,7 @@ from raynpu.errors import InputError
 
 
 @dataclass(frozen=True)
-class Placed:
+class WorkerPlacement:
     node: str
     address: str
     cores: int
@@ -21,13 +21,13 @@ class Placed:
         return Place(self.node, self.device_id)
 
 
-def rank_infos(workers: list[Placed], device: str) -> list[RankInfo]:
+def rank_infos(workers: list[WorkerPlacement], device: str) -> list[RankInfo]:
     """One for each worker, in the order of the ranks.
 
     Ray shows each NPU worker only its own device, so all would be `npu:0` while DeepSpeed binds LOCAL_RANK. Here the
     workers of a node see the same devices, in the ascending order that torch_npu requires, and ranks follow that order.
     """
-    nodes: dict[str, list[Placed]] = {}
+    nodes: dict[str, list[WorkerPlacement]] = {}
     for worker in workers:
         nodes.setdefault(worker.node, []).append(worker)
     ranks: list[RankInfo] = []

@@ -6,14 +6,18 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from raynpu.cluster.node_launcher import NodeConnection, NodeLauncher
-from raynpu.cluster.placement import Placed, rank_infos
+from raynpu.cluster.placement import WorkerPlacement, rank_infos
 from raynpu.config.schema import Config
 from raynpu.distributed.rank_info import Place, RankInfo
 
 
 class PoolLauncher(NodeLauncher):
     def __init__(
-        self, config: Config[Any, Any], device: str, pool: list[Placed], connect: Callable[[str], NodeConnection]
+        self,
+        config: Config[Any, Any],
+        device: str,
+        pool: list[WorkerPlacement],
+        connect: Callable[[str], NodeConnection],
     ) -> None:
         """`connect` opens a connection to the node of that name, at first and after each lost connection."""
         super().__init__(config)
@@ -33,7 +37,7 @@ class PoolLauncher(NodeLauncher):
     def can_do_without(self, places: Collection[Place]) -> bool:
         return self._choose(places) is not None
 
-    def _choose(self, excluded: Collection[Place]) -> list[Placed] | None:
+    def _choose(self, excluded: Collection[Place]) -> list[WorkerPlacement] | None:
         usable = [placed for placed in self._pool if not any(place.covers(placed.place) for place in excluded)]
         wanted = self.config.cluster.worker_range
         workers = wanted[0] if wanted else self.config.useful_workers(len(usable))

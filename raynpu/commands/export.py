@@ -2,32 +2,17 @@
 
 from __future__ import annotations
 
-import json
 import tempfile
-from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from raynpu.config.layers import Layer
-from raynpu.driver.source import DESCRIPTION, Source, open_task, reusable
+from raynpu.driver.final_model import write_model
+from raynpu.driver.source import open_task
 from raynpu.errors import InputError
 from raynpu.redaction import redact_all
 from raynpu.storage import Location
 from raynpu.tracking.mlflow_uploader import tracking_uri
 from raynpu.tracking.run_folder import RunFolder
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from raynpu.tasks.base import Task
-
-
-def write_model(task: Task, source: Source, folder: Path) -> Mapping[str, Tensor]:
-    weights = source.weights(task)
-    task.model_spec.export(weights, folder)
-    description = {"format_version": 1, "step": source.step, "config": redact_all(reusable(task.config.plain()))}
-    (folder / DESCRIPTION).write_text(json.dumps(description, indent=2))
-    return weights
 
 
 def export(name: str, directory: str, layers: list[Layer], register_as: str | None) -> dict[str, str | None]:

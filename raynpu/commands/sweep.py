@@ -107,7 +107,12 @@ def run_sweep(
             path = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
             with as_interrupts():
                 run_trials(
-                    config, trials, ranking, parallel, plugins.as_environment(config.packed_classes()) | path, on_end
+                    config,
+                    trials,
+                    ranking,
+                    parallel,
+                    plugins.as_environment(config.packed_classes(for_driver=True)) | path,
+                    on_end,
                 )
         _tell_mlflow(config, home, record, "KILLED" if "pending" in states else "FINISHED", console)
     if "pending" in states:

@@ -295,15 +295,16 @@ class Config(Section, Generic[ModelSection, DataSection]):
         return max(min(available // degree, self.train.batch_size), 1) * degree
 
     @property
-    def import_paths(self) -> list[str]:
-        """The user's classes that this config names."""
-        names = [self.task, self.optimizer.name, *(entry.name for entry in [*self.callbacks, *self.log.trackers])]
+    def worker_import_paths(self) -> list[str]:
+        """The user's classes that the workers run."""
+        names = [self.task, self.optimizer.name, *(entry.name for entry in self.callbacks)]
         return [name for name in names if is_import_path(name)]
 
-    def packed_classes(self) -> str | None:
-        """Those that another process cannot import, for `plugins.unpack`."""
+    def packed_classes(self, for_driver: bool = False) -> str | None:
+        """Those that another process cannot import, for `plugins.unpack`. Only a driver runs trackers."""
+        trackers = [entry.name for entry in self.log.trackers] if for_driver else []
         family = self.model.get("family") if isinstance(self.model, dict) else getattr(self.model, "family", None)
-        return pack(self.import_paths, family)
+        return pack([*self.worker_import_paths, *trackers], family)
 
     def plain(self) -> dict[str, Any]:
         return self.model_dump(mode="json")

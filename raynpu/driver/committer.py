@@ -56,12 +56,12 @@ class Committer:
         self._failed_saves = 0
         self._published_at = -math.inf
         # Why the job must not go on, if it must not.
-        self.verdict: str | None = None
+        self.fatal_error: str | None = None
 
-    def begin(self, struck: list[int]) -> None:
-        """The ranks have their state, so the checkpoints that a rollback has `struck` out can go."""
+    def begin(self, invalidated: list[int]) -> None:
+        """The ranks have their state, so the checkpoints that a rollback has `invalidated` can go."""
         self._submit(self._try, self._store.write_pins)
-        self._submit(self._try, lambda: self._delete(struck, self._store.withdraw))
+        self._submit(self._try, lambda: self._delete(invalidated, self._store.delete_files))
 
     def expect(self, state: SavedState) -> None:
         self._states[state.step] = state
@@ -129,7 +129,7 @@ class Committer:
     def _submit(self, task: Callable[..., None], *arguments: Any) -> None:
         while self._tasks and self._tasks[0].done():
             self._tasks.pop(0).result()
-        self._tasks.append(self._thread.submit(lambda: None if self._lease.verdict else task(*arguments)))
+        self._tasks.append(self._thread.submit(lambda: None if self._lease.fatal_error else task(*arguments)))
 
     def _commit_if_whole(self, step: int) -> None:
         if step in self._states and len(self._shards[step]) == self._states[step].ranks:
@@ -147,11 +147,11 @@ class Committer:
         try:
             if write_error:
                 raise OSError(write_error)
-            self._lease.outlast(lambda: None)
+            self._lease.retry_during_outage(lambda: None)
             self._plan.stamps.check()
-            self._lease.outlast(commit)
+            self._lease.retry_during_outage(commit)
         except InputError as error:
-            self.verdict = str(error)
+            self.fatal_error = str(error)
         except OSError as error:
             self._on_failed_save(step, error)
         else:
@@ -166,7 +166,7 @@ class Committer:
         self._failed_saves += 1
         # Saves that were already under way fail too, after the one that reached the limit.
         if self._failed_saves == (limit := self._plan.config.recovery.max_failed_saves):
-            self.verdict = (
+            self.fatal_error = (
                 f"The checkpoint of step {step} could not be saved ({error}), and that makes "
                 f"recovery.max_failed_saves={limit} in a row."
             )
@@ -177,7 +177,7 @@ class Committer:
 
         def prune() -> None:
             store.write_pins()
-            steps = rules.expendable(store.held, config.checkpoint.keep, guard.skip if guard.enabled else None)
+            steps = rules.steps_to_delete(store.held, config.checkpoint.keep, guard.skip if guard.enabled else None)
             self._delete(steps, store.delete)
 
         self._try(prune)
@@ -191,7 +191,7 @@ class Committer:
 
     def _try(self, deletion: Callable[[], None]) -> None:
         try:
-            self._lease.outlast(deletion)
+            self._lease.retry_during_outage(deletion)
         except (OSError, InputError, DamagedCheckpoint) as error:
-            if not self._lease.verdict:
+            if not self._lease.fatal_error:
                 self._recorder.warn("warning", f"An old checkpoint could not be deleted: {error}")

@@ -1,5 +1,6 @@
 """`<run>/model`. It holds the weights of the step that the result names, or it is not there."""
 
+import json
 import tempfile
 from collections.abc import Mapping
 from contextlib import suppress
@@ -8,14 +9,23 @@ from pathlib import Path
 from torch import Tensor
 
 from raynpu import rules
-from raynpu.commands.export import write_model
-from raynpu.driver.source import DESCRIPTION, Source
+from raynpu.driver.source import DESCRIPTION, Source, reusable
+from raynpu.redaction import redact_all
 from raynpu.storage import Location
 from raynpu.tasks.base import Task
 from raynpu.tracking.run_folder import RunFolder
 from raynpu.tracking.side_files import read_side_file
 
 _SET_ASIDE = "model-step-"
+
+
+def write_model(task: Task, source: Source, folder: Path) -> Mapping[str, Tensor]:
+    """As a folder that the model's own library loads, and that is a SOURCE too."""
+    weights = source.weights(task)
+    task.model_spec.export(weights, folder)
+    description = {"format_version": 1, "step": source.step, "config": redact_all(reusable(task.config.plain()))}
+    (folder / DESCRIPTION).write_text(json.dumps(description, indent=2))
+    return weights
 
 
 def is_current(run: RunFolder, step: int) -> bool:

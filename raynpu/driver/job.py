@@ -51,13 +51,13 @@ def run_job(config: Config[Any, Any], launcher: Launcher, started: float, keep_d
         initial_weights = plan.initial_weights() if store.latest is None else None
         run.open()
         recorder = Recorder(plan, run, console, started)
-        return _conduct(plan, launcher, store, recorder, lease, initial_weights, keep_devices)
+        return _run_and_record(plan, launcher, store, recorder, lease, initial_weights, keep_devices)
 
 
 def _open_store(plan: Plan, run: RunFolder) -> CheckpointStore:
     """Refuses a run that cannot go on, before anything is written."""
     store = CheckpointStore(run.location)
-    store.recall(run.events_named("checkpoint_saved", "checkpoint_deleted"))
+    store.replay_events(run.events_named("checkpoint_saved", "checkpoint_deleted"))
     if store.scan():
         plan.check_resume(store.manifest(store.latest or 0))
     result = run.read("result.json")
@@ -97,7 +97,7 @@ def open_run(config: Config[Any, Any]) -> RunFolder:
     return run
 
 
-def _conduct(
+def _run_and_record(
     plan: Plan,
     launcher: Launcher,
     store: CheckpointStore,
@@ -146,13 +146,13 @@ def _conduct(
     finally:
         recorder.console.close()
         with suppress(OSError):
-            lease.outlast(lambda: None)
-        if lease.lost or lease.is_away:
+            lease.retry_during_outage(lambda: None)
+        if lease.lost or lease.is_unreachable:
             recorder.abandon()
         else:
             recorder.close(status, error)
     if not recorder.is_stored:
-        reason = lease.verdict or f"The result could not be written to {recorder.run.location}."
+        reason = lease.fatal_error or f"The result could not be written to {recorder.run.location}."
         raise RunFailed(f"{reason} Run the job again to finish it.")
     result = recorder.result
     return Result(
@@ -175,10 +175,12 @@ def _export(plan: Plan, store: CheckpointStore, recorder: Recorder, lease: Lease
         recorder.console.say(f"A model above {MOST_PARAMETERS_TO_EXPORT:,} parameters is left to `raynpu export`.")
         return None
     try:
-        weights = lease.outlast(lambda: final_model.write(plan.task, run.location, store.folder(step), step))
+        weights = lease.retry_during_outage(
+            lambda: final_model.write(plan.task, run.location, store.folder(step), step)
+        )
     except (OSError, SafetensorError, DamagedCheckpoint) as error:
         way_out = "Training has ended and is saved. Run the job again to export it."
-        raise RunFailed(lease.verdict or f"The final model could not be exported: {error}. {way_out}") from None
+        raise RunFailed(lease.fatal_error or f"The final model could not be exported: {error}. {way_out}") from None
     except (MemoryError, RuntimeError) as error:
         recorder.warn("warning", f"The final model could not be exported: {error}")
         final_model.set_aside(run.location)

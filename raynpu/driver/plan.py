@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from raynpu.tracking.trackers.selection import check_trackers
 import logging
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -26,6 +25,7 @@ from raynpu.optim.trial import check_custom_optimizer
 from raynpu.redaction import redact_all
 from raynpu.tasks import BUILT_IN, contract, create_task
 from raynpu.tasks.base import fingerprint_of, samples_of
+from raynpu.tracking.trackers.selection import check_trackers
 
 if TYPE_CHECKING:
     from torch import nn

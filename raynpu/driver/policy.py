@@ -18,7 +18,7 @@ CanDoWithout = Callable[[Collection[Place]], bool]
 
 
 @dataclass(frozen=True)
-class Setback:
+class FailedAttempt:
     """A failure, and the attempt that it ended."""
 
     failure: Failure
@@ -26,7 +26,7 @@ class Setback:
     resumed_from: int | None = None
     reached: int | None = None
     # Whether it began so soon after other ranks had ended that those may still have held the devices.
-    began_early: bool = False
+    devices_may_be_busy: bool = False
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Exclusion:
 
 @dataclass(frozen=True)
 class History:
-    failed_attempts: tuple[Setback, ...] = ()
+    failed_attempts: tuple[FailedAttempt, ...] = ()
     exclusions: tuple[Exclusion, ...] = ()
     # The signatures of failures that recurred on other devices, and so come from the data or the code.
     not_hardware: frozenset[str] = frozenset()
@@ -60,11 +60,11 @@ class Decision:
     # "wait" is a restart after a pause, which counts as no failure.
     action: Literal["restart", "wait", "stop"]
     # For a stop, why. For a restart, how much of the budget it takes.
-    remark: str = ""
+    explanation: str = ""
 
 
 def after_failure(
-    history: History, failed: Setback, max_failures: Literal["auto"] | int | None, can_do_without: CanDoWithout
+    history: History, failed: FailedAttempt, max_failures: Literal["auto"] | int | None, can_do_without: CanDoWithout
 ) -> Decision:
     failure = failed.failure
     if _is_waiting_for_devices(history, failed):
@@ -117,9 +117,9 @@ def without_suspicions(history: History) -> History:
     return replace(history, exclusions=needed)
 
 
-def _is_waiting_for_devices(history: History, failed: Setback) -> bool:
+def _is_waiting_for_devices(history: History, failed: FailedAttempt) -> bool:
     """Memory that runs out at the start may be a killed rank's, but only if the model has fitted before."""
-    if not failed.began_early:
+    if not failed.devices_may_be_busy:
         return False
     has_fitted = any(earlier.reached is not None for earlier in history.failed_attempts)
     failure = failed.failure
@@ -171,7 +171,7 @@ def _suspect(history: History, can_do_without: CanDoWithout) -> History:
     return replace(history, exclusions=(*history.exclusions, Exclusion(place, reason, failure.signature, proven_at)))
 
 
-def _failed_back_to_back(before: list[Setback], latest: Setback) -> Place | None:
+def _failed_back_to_back(before: list[FailedAttempt], latest: FailedAttempt) -> Place | None:
     """The one device, or else the one node, that two failures without progress between them have in common."""
     if not before or not _is_back_to_back(before[-1], latest):
         return None
@@ -182,7 +182,7 @@ def _failed_back_to_back(before: list[Setback], latest: Setback) -> Place | None
     return Place(nodes.pop()) if one and other and len(nodes) == 1 else None
 
 
-def _failed_again(history: History, before: list[Setback], latest: Setback) -> Place | None:
+def _failed_again(history: History, before: list[FailedAttempt], latest: FailedAttempt) -> Place | None:
     """A place that failed earlier too, unless that failure has been seen elsewhere since, or came from outside."""
     failure, suspects = latest.failure, _suspects_of(latest.failure)
     if len(suspects) != 1 or failure.from_outside or failure.signature in history.not_hardware:
@@ -196,7 +196,7 @@ def _failed_again(history: History, before: list[Setback], latest: Setback) -> P
     return None
 
 
-def _is_back_to_back(earlier: Setback, latest: Setback) -> bool:
+def _is_back_to_back(earlier: FailedAttempt, latest: FailedAttempt) -> bool:
     return latest.failure.step <= earlier.failure.step
 
 
@@ -223,7 +223,7 @@ def _within_budget(history: History, max_failures: Literal["auto"] | int | None)
     return Decision(history, "restart", f"restart {count} of {max_failures}")
 
 
-def _failures_since_progress(failed_attempts: tuple[Setback, ...]) -> int:
+def _failures_since_progress(failed_attempts: tuple[FailedAttempt, ...]) -> int:
     """An attempt has made progress if it began from a later step, or got further, than any before it."""
     count, latest_start, furthest = 0, 0, 0
     for failed in failed_attempts:

@@ -86,7 +86,7 @@ class Recorder:
         self.result["status"] = status
         self._write_result()
         if self._uploader:
-            self._uploader.hurry()
+            self._uploader.deliver_now()
 
     def note(self, event: str, text: str, **fields: Any) -> None:
         self.run.event(event, text=text, **fields)
@@ -196,8 +196,8 @@ class Recorder:
             # Python cannot exit cleanly while a thread is importing.
             self._warming.join()
         if self._uploader:
-            patience_s = self._plan.config.mlflow.flush_timeout_s
-            if not self._uploader.close(min(patience_s, 5) if status == "interrupted" else patience_s):
+            timeout_s = self._plan.config.mlflow.flush_timeout_s
+            if not self._uploader.close(min(timeout_s, 5) if status == "interrupted" else timeout_s):
                 command = f"raynpu sync {shlex.quote(str(self.run.location))}"
                 self.console.warn(f"MLflow lacks some records. Deliver them with: {command}")
             if self._uploader.run_id not in (None, self.result["mlflow_run_id"]):

@@ -8,7 +8,7 @@ from dataclasses import replace
 from raynpu.cluster.launcher import GroupChange, Launcher, NoWorkers
 from raynpu.distributed.rank_info import Place, RankInfo
 from raynpu.driver import policy
-from raynpu.driver.policy import Decision, History, Setback
+from raynpu.driver.policy import Decision, FailedAttempt, History
 from raynpu.driver.recorder import Recorder
 
 # A place that is only suspected is not worth a longer wait for its replacement.
@@ -33,7 +33,7 @@ class Recovery:
                 self._apply(proven, "no other device has come")
         return self._launcher.await_ranks(on_wait, interrupted)
 
-    def on_failure(self, failed: Setback) -> Decision:
+    def on_failure(self, failed: FailedAttempt) -> Decision:
         failure = replace(failed.failure, suspects=frozenset(map(self._exclusion_unit, failed.failure.suspects)))
         can_do_without = self._launcher.can_do_without if failure.cause == "device" else self._can_spare
         decision = policy.after_failure(
@@ -45,7 +45,7 @@ class Recovery:
             decision = replace(decision, history=replace(decision.history, exclusions=self.history.exclusions))
         return decision
 
-    def carry_out(self, decision: Decision) -> None:
+    def apply_decision(self, decision: Decision) -> None:
         self._apply(decision.history, "the failure does not depend on it")
 
     def on_step(self, step: int) -> None:

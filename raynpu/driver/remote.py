@@ -32,7 +32,7 @@ def submit(layers: list[Layer], common: Config[Any, Any], working_dir: str | Non
     command = ["python", "-m", "raynpu", "train", *settings, "--json"]
     # Ray kills a stopped job after 3 s, which is too soon to save.
     environment = {_FOLLOWED: "1", "RAY_JOB_STOP_WAIT_TIME_S": str(math.ceil(common.recovery.stop_timeout_s))}
-    environment |= plugins.as_environment(common.packed_classes())
+    environment |= plugins.as_environment(common.packed_classes(for_driver=True))
     _jobs(common.cluster.address).submit(str(common.run.name), command, environment, working_dir)
 
 

@@ -19,7 +19,7 @@ class Start:
     checkpoints: list[int]
     skipped_steps: list[int]
     # Checkpoints to delete once the ranks have resumed.
-    struck: list[int]
+    invalidated: list[int]
     # The first and last step that this attempt is the first to skip.
     newly_skipped: tuple[int, int] | None = None
 
@@ -28,8 +28,8 @@ def choose_start(held: rules.CheckpointInventory, recorder: Recorder, spike: int
     """After a spike only one checkpoint is offered. If it proves damaged, the choice is made again."""
     skipped = _skipped_steps(recorder)
     if spike is None:
-        struck = rules.invalidated_checkpoints(held, skipped)
-        return Start(sorted(held.good.keys() - struck, reverse=True), skipped, struck)
+        invalidated = rules.invalidated_checkpoints(held, skipped)
+        return Start(sorted(held.good.keys() - invalidated, reverse=True), skipped, invalidated)
     target = rules.rollback_target(held, spike, skip)
     first = max(spike - skip, target or 0) + 1
     skipped = sorted({*skipped, *range(first, spike + 1)})

@@ -14,7 +14,7 @@ from raynpu.distributed.rank_info import RankInfo
 from raynpu.driver.committer import Committer, SavedState
 from raynpu.snapshots.plan import SnapshotPlan, SnapshotToResume
 from raynpu.snapshots.segments import Segment
-from raynpu.snapshots.transfer import Holder
+from raynpu.snapshots.transfer import SnapshotHost
 from raynpu.training import messages
 
 _REPLY_TIMEOUT_S = 10
@@ -37,7 +37,7 @@ class Snapshot:
 @dataclass
 class _PendingWrite:
     snapshot: Snapshot
-    awaited: dict[str, Holder]
+    awaited: dict[str, SnapshotHost]
     error: str | None = None
 
 
@@ -61,7 +61,7 @@ class Snapshots:
 
     @property
     def step(self) -> int | None:
-        """Of the snapshot that `secure` has found."""
+        """Of the snapshot that `find_and_store_newest` has found."""
         return self._resume_from.state.step if self._resume_from else None
 
     def note(self, state: SavedState) -> None:
@@ -70,7 +70,7 @@ class Snapshots:
     def note_kept_save(self, step: int) -> None:
         self._kept_saves.add(step)
 
-    def secure(self, drop_others: bool = True) -> None:
+    def find_and_store_newest(self, drop_others: bool = True) -> None:
         """While no rank runs: find the newest whole snapshot that no checkpoint outdates, and begin to store it.
 
         The others are worth keeping while a node that holds a newer one may still come back.
@@ -106,7 +106,7 @@ class Snapshots:
             resume = SnapshotToResume(manifest.model_dump_json(), self._resume_from.segments)
         return SnapshotPlan(dict(self._launcher.holders), self._launcher.partners(ranks), resume)
 
-    def tidy(self, tag: str) -> None:
+    def drop_superseded(self, tag: str) -> None:
         """While the attempt of that tag trains: drop what it resumed from, once that is no longer needed."""
         self._note_lost_nodes()
         is_superseded = len(self._taken) > 1 or (self._store.latest or 0) >= (self.step or 0)
@@ -133,7 +133,7 @@ class Snapshots:
     def store_newest(self) -> None:
         """For a job that is about to end."""
         self.await_stored()
-        self.secure()
+        self.find_and_store_newest()
         self.await_stored()
 
     def _list_segments(self) -> dict[str, list[Segment]]:
@@ -151,7 +151,7 @@ class Snapshots:
         self._storing = _PendingWrite(snapshot, {node: self._launcher.holders[node] for node in shares})
         timeout_s = self._options.storage_timeout_s
         for node, segments in shares.items():
-            order = messages.StoreSegments(segments=segments, run=self._run, lease=self._lease, patience_s=timeout_s)
+            order = messages.StoreSegments(segments=segments, run=self._run, lease=self._lease, timeout_s=timeout_s)
             self._launcher.send(order, [node])
 
     def _on_node_message(self, message: messages.Message) -> None:

@@ -19,7 +19,7 @@ from raynpu.driver import failure_report
 from raynpu.driver.attempt_state import AttemptState
 from raynpu.driver.committer import Committer, SavedState
 from raynpu.driver.plan import Plan
-from raynpu.driver.policy import Setback
+from raynpu.driver.policy import FailedAttempt
 from raynpu.driver.recorder import Recorder
 from raynpu.driver.recovery import Recovery
 from raynpu.driver.rollback import Start, choose_start, record_rollback
@@ -67,7 +67,7 @@ class Supervisor:
             while not self._attempt(interrupted):
                 pass
         except OSError:
-            self._end_if_hopeless()
+            self._raise_fatal_error()
             raise
         except RunFailed as error:
             raise RunFailed(f"{error}{self._write_report(error)}") from None
@@ -79,14 +79,14 @@ class Supervisor:
         ranks = self._await_ranks(interrupted)
         if not self._has_trained:
             self._plan.check_workers(len(ranks))
-        self._lease.outlast(self._choose_start)
+        self._lease.retry_during_outage(self._choose_start)
         self._reported, self._failed = AttemptState(ranks), None
         attempt = Attempt(self._launcher, ranks, self._job(), keeps_standby=self._launcher.restarts)
         self._devices_used_at = self._devices_used_at or time.monotonic()
-        began_early = time.monotonic() - self._devices_used_at < self._options.device_timeout_s
+        devices_may_be_busy = time.monotonic() - self._devices_used_at < self._options.device_timeout_s
 
         def should_stop() -> bool:
-            if self._lease.verdict or self._committer.verdict:
+            if self._lease.fatal_error or self._committer.fatal_error:
                 attempt.abandon()
             if interrupted() and recorder.is_open and recorder.result["status"] == "running":
                 recorder.console.say(
@@ -101,15 +101,15 @@ class Supervisor:
         except OSError:
             attempt.abandon()
             raise
-        was_away, failure = self._lease.is_away, attempt.failure
+        was_unreachable, failure = self._lease.is_unreachable, attempt.failure
         self._committer.settle()
-        self._end_if_hopeless()
-        if failure and was_away and self._launcher.restarts and not interrupted():
+        self._raise_fatal_error()
+        if failure and was_unreachable and self._launcher.restarts and not interrupted():
             # The ranks could not read either, which is no fault of theirs.
             return False
         if failure:
             self._failed = attempt
-            self._on_failure(failure, began_early, interrupted())
+            self._on_failure(failure, devices_may_be_busy, interrupted())
             return False
         self._devices_used_at = time.monotonic()
         ending = attempt.outcomes.get(0, {"outcome": "not started"})
@@ -128,13 +128,13 @@ class Supervisor:
         except (NoWorkers, Interrupted) as error:
             if not self._has_trained:
                 raise
-            raise type(error)(f"{error} {self._save_and_say_way_back()}") from None
+            raise type(error)(f"{error} {self._save_for_resume()}") from None
 
-    def _end_if_hopeless(self) -> None:
-        if self._lease.verdict:
-            raise RunFailed(self._lease.verdict) from None
-        if self._committer.verdict:
-            raise RunFailed(f"{self._committer.verdict} {self._way_back()}") from None
+    def _raise_fatal_error(self) -> None:
+        if self._lease.fatal_error:
+            raise RunFailed(self._lease.fatal_error) from None
+        if self._committer.fatal_error:
+            raise RunFailed(f"{self._committer.fatal_error} {self._how_to_resume()}") from None
 
     def _on_orderly_end(self, ending: dict[str, Any], interrupted: bool) -> bool:
         step = ending.get("step")
@@ -144,7 +144,7 @@ class Supervisor:
             self._committer.prune()
             self._committer.settle()
         if step is not None and not saved and (interrupted or ending["outcome"] == "finished"):
-            raise RunFailed(f"The checkpoint of step {step} could not be saved. {self._way_back()}")
+            raise RunFailed(f"The checkpoint of step {step} could not be saved. {self._how_to_resume()}")
         if ending["outcome"] == "finished":
             if step != self._plan.steps:
                 self._recorder.note("stopped_by_callback", f"A callback has ended the run at step {step}.", step=step)
@@ -152,18 +152,20 @@ class Supervisor:
             self._recovery.on_step(2**63)
             return True
         if interrupted or not self._launcher.restarts:
-            raise Interrupted(f"Interrupted. {self._save_and_say_way_back()}")
+            raise Interrupted(f"Interrupted. {self._save_for_resume()}")
         reason = self._launcher.change.reason if self._launcher.change else "a worker was asked to stop"
         self._recorder.note("restarting", f"Restarting the workers: {reason}.", step=step)
         return False
 
-    def _on_failure(self, failure: Failure, began_early: bool, interrupted: bool) -> None:
+    def _on_failure(self, failure: Failure, devices_may_be_busy: bool, interrupted: bool) -> None:
         recorder, reported = self._recorder, self._reported
         if failure.cause == "input" and not self._has_trained:
             raise failure.as_error()
         self._announce()
-        setback = Setback(failure, reported.training.step if reported.training else None, reported.reached, began_early)
-        decision = self._recovery.on_failure(setback)
+        failed = FailedAttempt(
+            failure, reported.training.step if reported.training else None, reported.reached, devices_may_be_busy
+        )
+        decision = self._recovery.on_failure(failed)
         if decision.action == "wait" and self._launcher.restarts and not interrupted:
             recorder.note("waiting", f"A process that has ended still holds a device. {failure.headline}")
             time.sleep(_BUSY_PAUSE_S)
@@ -172,22 +174,26 @@ class Supervisor:
         place = {"rank": failure.rank.rank, "node": failure.rank.node} if failure.rank else {}
         recorder.run.event("failure", cause=failure.cause, step=failure.step, text=str(failure), **place)
         if interrupted:
-            way_back = self._save_and_say_way_back()
-            raise Interrupted(f"Interrupted, and the workers could not save: {failure}\n{way_back}")
+            how_to_resume = self._save_for_resume()
+            raise Interrupted(f"Interrupted, and the workers could not save: {failure}\n{how_to_resume}")
         if not self._launcher.restarts:
             raise failure.as_error()
         if decision.action == "stop":
-            self._recovery.carry_out(decision)
-            way_back = self._save_and_say_way_back()
-            raise RunFailed(f"{failure}\n{decision.remark} {way_back}") if decision.remark else failure.as_error()
+            self._recovery.apply_decision(decision)
+            how_to_resume = self._save_for_resume()
+            raise (
+                RunFailed(f"{failure}\n{decision.explanation} {how_to_resume}")
+                if decision.explanation
+                else failure.as_error()
+            )
         recorder.console.warn(str(failure))
-        self._recovery.carry_out(decision)
-        recorder.note("restarting", f"Restarting the workers ({decision.remark}).", step=failure.step)
+        self._recovery.apply_decision(decision)
+        recorder.note("restarting", f"Restarting the workers ({decision.explanation}).", step=failure.step)
         if not failure.from_outside:
             self._checked = []
         # The wait for devices may be long, and storage is written meanwhile.
         if self._launcher.change or self._launcher.lost_nodes or self._launcher.excluded:
-            self._snapshots.secure(drop_others=False)
+            self._snapshots.find_and_store_newest(drop_others=False)
 
     def _on_spike(self, step: int) -> None:
         limit = self._options.spike_guard.max_rollbacks
@@ -202,17 +208,17 @@ class Supervisor:
         # A scan of a storage that is away would find every checkpoint missing, so it is kept only if it was there.
         store, earlier = self._store, copy.deepcopy(self._store.held)
         store.scan()
-        if self._lease.is_away:
+        if self._lease.is_unreachable:
             store.held = earlier
             return
         try:
             self._plan.stamps.check()
         except InputError as error:
-            raise RunFailed(f"{error} {self._way_back()}") from None
+            raise RunFailed(f"{error} {self._how_to_resume()}") from None
         self._start = choose_start(store.held, self._recorder, self._spike, self._options.spike_guard.skip)
         # The commit of a snapshot may change the store from here on.
         held = copy.deepcopy(store.held)
-        self._snapshots.secure()
+        self._snapshots.find_and_store_newest()
         if self._snapshots.step is None:
             rules.check_start(held, self._start.checkpoints, str(self._recorder.run.location))
 
@@ -278,10 +284,10 @@ class Supervisor:
         recorder.goodput.begin_training(is_restart=self._has_trained)
         self._has_trained, self._reported.training, self._checked = True, training, self._reported.ranks
         if self._spike is not None:
-            self._lease.outlast(lambda: record_rollback(self._start, recorder))
+            self._lease.retry_during_outage(lambda: record_rollback(self._start, recorder))
             self._spike = None
-        self._committer.begin(self._start.struck)
-        self._lease.outlast(lambda: recorder.starts_at(training.step))
+        self._committer.begin(self._start.invalidated)
+        self._lease.retry_during_outage(lambda: recorder.starts_at(training.step))
         if self._reported.resumed:
             recorder.resumed(self._reported.resumed, training.layout)
 
@@ -291,7 +297,7 @@ class Supervisor:
         if self._gradient_is_finite:
             self._committer.note_finite_step(stepped.step)
         self._recovery.on_step(stepped.step)
-        self._snapshots.tidy(self._reported.tag)
+        self._snapshots.drop_superseded(self._reported.tag)
         self._committer.publish_records()
 
     def _on_state_copied(self, copied: messages.StateCopied) -> None:
@@ -310,14 +316,14 @@ class Supervisor:
     def _announce(self) -> None:
         """The records open only once the ranks have built their engines, which can still refuse the config."""
         if not self._recorder.is_open:
-            self._lease.outlast(self._recorder.open)
+            self._lease.retry_during_outage(self._recorder.open)
         started, self._reported.unannounced = self._reported.unannounced, []
         for info, message in started:
             self._recorder.worker_started(info, message)
 
     def _write_report(self, error: RaynpuError) -> str:
         """Returns the line that points to it, if there is one."""
-        if self._failed is not None and not self._lease.verdict:
+        if self._failed is not None and not self._lease.fatal_error:
             file = self._recorder.run.location / FAILURE_REPORT
             with suppress(OSError):
                 text = failure_report.render(str(file.parent), str(error), self._failed, self._recovery.history)
@@ -325,11 +331,11 @@ class Supervisor:
                 return f"\nEach rank's stack is in {file}"
         return ""
 
-    def _save_and_say_way_back(self) -> str:
+    def _save_for_resume(self) -> str:
         self._snapshots.store_newest()
-        return self._way_back()
+        return self._how_to_resume()
 
-    def _way_back(self) -> str:
+    def _how_to_resume(self) -> str:
         step, name = self._store.latest, self._plan.config.run.name
         return (
             "There is no checkpoint yet."

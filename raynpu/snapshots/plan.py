@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from raynpu.snapshots.segments import Segment
-from raynpu.snapshots.transfer import Holder
+from raynpu.snapshots.transfer import SnapshotHost
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class SnapshotToResume:
 
 @dataclass(frozen=True)
 class SnapshotPlan:
-    holders: dict[str, Holder]
+    holders: dict[str, SnapshotHost]
     # For each node with ranks, the one that gets their second copies.
     partners: dict[str, str]
     resume: SnapshotToResume | None

@@ -8,11 +8,11 @@ from raynpu.checkpoint.shards import checksum_of
 from raynpu.distributed.world import World
 from raynpu.snapshots.plan import SnapshotToResume
 from raynpu.snapshots.segments import Segment, SegmentFolder
-from raynpu.snapshots.transfer import Holder, SegmentClient
+from raynpu.snapshots.transfer import SegmentClient, SnapshotHost
 
 
 class SnapshotReader:
-    def __init__(self, snapshot: SnapshotToResume, holders: dict[str, Holder], world: World) -> None:
+    def __init__(self, snapshot: SnapshotToResume, holders: dict[str, SnapshotHost], world: World) -> None:
         self.manifest = Manifest.model_validate_json(snapshot.manifest)
         self._segments = dict(zip((file.name for file in self.manifest.files), snapshot.segments, strict=True))
         self._holders, self._world = holders, world

@@ -20,7 +20,7 @@ _TIMEOUT_S = 30
 
 
 @dataclass(frozen=True)
-class Holder:
+class SnapshotHost:
     """A node's segments, as a rank reaches them."""
 
     node: str
@@ -109,7 +109,7 @@ class _Handler(BaseHTTPRequestHandler):
 class SegmentClient:
     """One connection to another node. Every failure is an OSError."""
 
-    def __init__(self, holder: Holder) -> None:
+    def __init__(self, holder: SnapshotHost) -> None:
         assert holder.address is not None
         self._holder = holder
         self._connection = HTTPConnection(*holder.address, timeout=_TIMEOUT_S, blocksize=_BLOCK_BYTES)

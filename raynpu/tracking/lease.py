@@ -57,7 +57,7 @@ def is_held(run: Location) -> bool:
 
 class Lease:
     def __init__(self, run: Location, say: Callable[[str], None], timeout_s: float = 0) -> None:
-        """`timeout_s` is how long `outlast` waits for a storage that is unavailable."""
+        """`timeout_s` is how long `retry_during_outage` waits for a storage that is unavailable."""
         self._run, self._say, self._timeout_s = run, say, timeout_s
         self.token = uuid.uuid4().hex
         # Set when another job has taken over, which happens if this one was suspended beyond the expiry.
@@ -99,7 +99,7 @@ class Lease:
             raise OSError(str(self._error or f"The lease in {self._run} could not be renewed"))
 
     @property
-    def is_away(self) -> bool:
+    def is_unreachable(self) -> bool:
         try:
             self.check()
         except OSError:
@@ -107,7 +107,7 @@ class Lease:
         return False
 
     @property
-    def verdict(self) -> str | None:
+    def fatal_error(self) -> str | None:
         """Why the job must end without another write, if it must."""
         if self.lost:
             return f"{self._error}. This job has written nothing since."
@@ -115,7 +115,7 @@ class Lease:
             return f"{self._error}. It did not come back within recovery.storage_timeout_s={self._timeout_s:g} s."
         return None
 
-    def outlast(self, work: Callable[[], T]) -> T:
+    def retry_during_outage(self, work: Callable[[], T]) -> T:
         """Do `work` while the storage is there from start to end, repeating it if need be. Raises OSError."""
         deadline = time.monotonic() + self._timeout_s
         while True:
@@ -125,7 +125,7 @@ class Lease:
                 self.check()
                 return result
             except OSError:
-                if not self.is_away or self.verdict or time.monotonic() > deadline:
+                if not self.is_unreachable or self.fatal_error or time.monotonic() > deadline:
                     raise
             time.sleep(0.2)
 

@@ -67,7 +67,7 @@ class MlflowUploader:
         self._thread = threading.Thread(target=self._work, name="raynpu-mlflow", daemon=True)
         self._thread.start()
 
-    def hurry(self) -> None:
+    def deliver_now(self) -> None:
         self._wake.set()
 
     def abandon(self) -> None:

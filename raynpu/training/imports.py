@@ -19,9 +19,7 @@ def node_modules(config: Config[Any, Any], device: str) -> list[str]:
 
 def rank_modules(config: Config[Any, Any], device: str) -> list[str]:
     modules = ["raynpu.accelerators.npu.device"] if device == "npu" else []
-    # Trackers run in the driver alone.
-    own = [config.task, config.optimizer.name, *(entry.name for entry in config.callbacks)]
-    return modules + _library_modules(config) + [name.partition(":")[0] for name in own if ":" in name]
+    return modules + _library_modules(config) + [name.partition(":")[0] for name in config.worker_import_paths]
 
 
 def import_ahead(modules: Iterable[str]) -> None:

@@ -122,7 +122,7 @@ class StoreSegments(Message):
     segments: list[Segment]
     run: str
     lease: str
-    patience_s: float
+    timeout_s: float
 
 
 # Orders to the ranks

@@ -96,8 +96,8 @@ def _run_folder(worker: Worker, lease: str) -> Location:
             f"run.storage={run.parent} is not shared: node {worker.info.node} does not see the run there.\n"
             "Use a path that every node mounts, or a URI such as s3://bucket/runs."
         )
-    patience_s = worker.config.recovery.storage_timeout_s
-    return run.guarded(partial(await_lease, run, lease, patience_s, lambda: worker.channel.closed))
+    timeout_s = worker.config.recovery.storage_timeout_s
+    return run.guarded(partial(await_lease, run, lease, timeout_s, lambda: worker.channel.closed))
 
 
 def _open_task(worker: Worker, data_keys: dict[str, str]) -> Task:

@@ -86,18 +86,18 @@ class Worker:
         from raynpu.distributed.world import World
 
         self.channel.mark("rendezvous", slow=True)
-        patience_s = self.config.recovery.slow_phase_timeout_s + 60
+        timeout_s = self.config.recovery.slow_phase_timeout_s + 60
         store = dist.TCPStore(
             self._meeting.address,
             self._meeting.port,
             self.info.size,
             is_master=self._listener is not None,
-            timeout=timedelta(seconds=patience_s),
+            timeout=timedelta(seconds=timeout_s),
             master_listen_fd=self._listener.detach() if self._listener else None,
         )
         if self.info.device == "npu":
-            patience_s = max(patience_s, environment.group_timeout_s(os.environ))
-        world = World(self.info, self.accelerator, store, patience_s, self.config.engine.tensor_parallel)
+            timeout_s = max(timeout_s, environment.group_timeout_s(os.environ))
+        world = World(self.info, self.accelerator, store, timeout_s, self.config.engine.tensor_parallel)
         self.cleanup.push(lambda failed, *_: world.close(wait=not failed))
         self.channel.count_collectives = world.collectives_started
         return world
@@ -151,7 +151,7 @@ class Worker:
         checks = node_checks.check_node(quick=True) if is_first_npu else []
         problems = [f"{check.name}: {check.detail}. {check.fix}" for check in checks if check.status == "fail"]
         try:
-            from raynpu.accelerators.base import accelerator_class
+            from raynpu.accelerators.choice import accelerator_class
 
             kind = accelerator_class(self.info.device)
         except (InputError, RuntimeError, ImportError, OSError) as error:

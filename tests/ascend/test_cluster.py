@@ -6,7 +6,7 @@ import os
 import psutil
 import pytest
 
-from raynpu.cluster.placement import Placed, rank_infos
+from raynpu.cluster.placement import WorkerPlacement, rank_infos
 from tests import emulator
 from tests.runs import (
     ENGINES,
@@ -51,7 +51,7 @@ def on_npus(tmp_path, *layers):
 
 def test_each_nodes_devices_are_shared_in_numeric_order_and_ranks_follow_them():
     placed = [("a", "10"), ("b", "5"), ("a", "8"), ("a", "11"), ("b", "4"), ("a", "9")]
-    ranks = rank_infos([Placed(node, node, 8, device) for node, device in placed], "npu")
+    ranks = rank_infos([WorkerPlacement(node, node, 8, device) for node, device in placed], "npu")
     assert [(info.node, info.device_id) for info in ranks] == sorted(placed, key=lambda pair: (pair[0], int(pair[1])))
     assert [(info.rank, info.local_rank) for info in ranks] == [(0, 0), (1, 1), (2, 2), (3, 3), (4, 0), (5, 1)]
     for info in ranks:

@@ -7,7 +7,7 @@ import time
 
 import torch
 
-from raynpu.accelerators.base import accelerator_class
+from raynpu.accelerators.choice import accelerator_class
 from raynpu.accelerators.npu.node_checks import versions
 from raynpu.cluster.local import local_devices
 from raynpu.config.loading import load_config

@@ -62,7 +62,7 @@ def test_the_changed_model_trains_and_its_export_is_not_taken_for_the_stock_one(
     assert load_file(exported / "model.safetensors")["model.layers.0.mlp.scale"].item() not in (3.0, 0.0)
     with pytest.raises(ValueError, match="raynpu_changed_llama"):
         AutoModelForCausalLM.from_pretrained(exported)
-    with pytest.raises(InputError, match="Add task=tests.own:ChangedLlama"):
+    with pytest.raises(InputError, match=r"Add task=tests.own:ChangedLlama"):
         train.evaluate(exported)
     scored = train.evaluate(exported, own("ChangedLlama")).metrics["val/loss"]
     assert scored == pytest.approx(run.result["metrics"]["val/loss"], abs=1e-5)
@@ -125,7 +125,7 @@ def test_attention_of_ones_own_that_is_not_causal_is_refused():
     def open_up(model):
         model.model.layers[0].self_attn.forward = lambda hidden_states, **_: (hidden_states.flip(1), None)
 
-    with pytest.raises(InputError, match="sees later tokens.*is_causal=True"):
+    with pytest.raises(InputError, match=r"sees later tokens.*is_causal=True"):
         changed_by(open_up).model_spec.check_model()
 
 

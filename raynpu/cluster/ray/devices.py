@@ -10,7 +10,7 @@ from typing import Any
 import ray
 
 from raynpu.cluster.launcher import GroupChange
-from raynpu.cluster.placement import Placed
+from raynpu.cluster.placement import WorkerPlacement
 from raynpu.cluster.ray import private
 from raynpu.cluster.ray.connection import live_nodes, name_of
 from raynpu.cluster.ray.demand import Demand, demand_of
@@ -38,7 +38,7 @@ class RayDevices:
         self._must_regroup = False
         self._granted_at = self._nodes_checked_at = self._size_checked_at = 0.0
 
-    def arrange(self, excluded: frozenset[Place]) -> list[Placed] | None:
+    def arrange(self, excluded: frozenset[Place]) -> list[WorkerPlacement] | None:
         """Between attempts. Returns the workers once Ray has placed them."""
         if excluded != self._excluded or (self._group and self._must_replace(self._group)):
             self._end_group()
@@ -119,7 +119,7 @@ class RayDevices:
     def _ask_for_more(self, size: int) -> None:
         self._reserves.ask(self.demand.most - size, self._config.engine.tensor_parallel, self._excluded)
 
-    def _drain_reason(self, placed: list[Placed]) -> str | None:
+    def _drain_reason(self, placed: list[WorkerPlacement]) -> str | None:
         if time.monotonic() - self._nodes_checked_at < 1:
             return None
         self._nodes_checked_at, draining = time.monotonic(), private.draining_nodes()

@@ -15,7 +15,7 @@ import ray
 from ray import train
 from ray.util.placement_group import PlacementGroup
 
-from raynpu.cluster.placement import Placed
+from raynpu.cluster.placement import WorkerPlacement
 from raynpu.cluster.ray import private
 from raynpu.cluster.ray.backend import ReportingConfig, hold_device
 from raynpu.cluster.ray.connection import name_of
@@ -31,7 +31,7 @@ class WorkerGroup:
         self.size, self.excluded, self._demand = size, excluded, demand
         self.waiting_since = time.monotonic()
         # None until Ray has placed the workers, and while it replaces them.
-        self.placed: list[Placed] | None = None
+        self.placed: list[WorkerPlacement] | None = None
         self._backend = ReportingConfig(mailbox, uuid.uuid4().hex)
         self._next_event = mailbox.collect.remote(self._backend.group)
         self._controller: Any = None
@@ -105,13 +105,13 @@ class WorkerGroup:
         except Exception as error:
             self._fit_error = error
 
-    def _locate(self, event: WorkersPlaced) -> list[Placed]:
+    def _locate(self, event: WorkersPlaced) -> list[WorkerPlacement]:
         nodes, placed = {node["NodeID"]: node for node in ray.nodes()}, []
         for node_id, devices in event.workers:
             node = nodes[node_id]
             device_id = None if self._demand.device == "cpu" else str(devices[self._demand.resource][0])
             cores = int(node["Resources"].get("CPU", 1))
-            placed.append(Placed(name_of(node), node["NodeManagerAddress"], cores, device_id))
+            placed.append(WorkerPlacement(name_of(node), node["NodeManagerAddress"], cores, device_id))
         return placed
 
     def _describe(self, event: WorkersEnded) -> str:

@@ -5,7 +5,6 @@ and causal SDPA without a mask is the form that reaches the fused kernel on CUDA
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -22,17 +21,16 @@ _PLAIN_OPTIONS = {*_PLAIN_CALL, "scaling", "position_ids"}
 
 
 def skip_needless_masks(model: Any, kernel: Callable[[Tensor, Tensor, Tensor, float], Tensor] | None) -> None:
-    for name in (_WITHOUT_MASK, _WITH_MASK):
-        AttentionInterface.register(name, partial(attend, kernel))
-    AttentionMaskInterface.register(_WITH_MASK, sdpa_mask)
+    for module in model.modules():
+        if hasattr(module, "is_causal"):
+            module.causal_attention_kernel = kernel
     model.config._attn_implementation = _WITHOUT_MASK
     model.base_model.register_forward_pre_hook(_choose_implementation, with_kwargs=True)
 
 
-def attend(
-    kernel: Any, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *rest: Any, **options: Any
-) -> Any:
-    """Takes what transformers' `sdpa_attention_forward` takes, after the kernel."""
+def attend(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *rest: Any, **options: Any) -> Any:
+    """Takes what transformers' `sdpa_attention_forward` takes."""
+    kernel = getattr(module, "causal_attention_kernel", None)
     is_plain = (
         len(rest) == 1
         and rest[0] is None
@@ -45,6 +43,11 @@ def attend(
     scale = options.get("scaling")
     result = kernel(query, key, value, query.shape[-1] ** -0.5 if scale is None else scale)
     return result.transpose(1, 2).contiguous(), None
+
+
+AttentionInterface.register(_WITHOUT_MASK, attend)
+AttentionInterface.register(_WITH_MASK, attend)
+AttentionMaskInterface.register(_WITH_MASK, sdpa_mask)
 
 
 def _is_unset(name: str, option: Any) -> bool:

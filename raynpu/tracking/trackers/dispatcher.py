@@ -5,9 +5,9 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
-from pydantic import NonNegativeInt, TypeAdapter, ValidationError
+from pydantic import BaseModel, NonNegativeInt, ValidationError
 
 from raynpu.config.schema import Config
 from raynpu.redaction import redact_all
@@ -18,11 +18,15 @@ from raynpu.tracking.trackers.feed import Feed
 from raynpu.tracking.trackers.selection import named_trackers
 
 # How long an ended job waits for all its trackers together.
-PATIENCE_S = 30.0
-PATIENCE_IF_INTERRUPTED_S = 10.0
+END_TIMEOUT_S = 30.0
+END_TIMEOUT_IF_INTERRUPTED_S = 10.0
 _SAVE_EVERY_S = 1
 _FILE = "trackers.json"
-_OFFSETS = TypeAdapter(dict[str, NonNegativeInt])
+
+
+class _Stored(BaseModel):
+    format_version: Literal[1] = 1
+    offsets: dict[str, NonNegativeInt]
 
 
 class Dispatcher:
@@ -50,7 +54,7 @@ class Dispatcher:
 
     def close(self, status: str) -> bool:
         """Returns whether any tracker ran, and so may have left files to upload."""
-        deadline = time.monotonic() + (PATIENCE_IF_INTERRUPTED_S if status == "interrupted" else PATIENCE_S)
+        deadline = time.monotonic() + (END_TIMEOUT_IF_INTERRUPTED_S if status == "interrupted" else END_TIMEOUT_S)
         try:
             for feed in self._feeds.values():
                 feed.end(status)
@@ -74,7 +78,7 @@ class Dispatcher:
     def _read_offsets(self) -> dict[str, int]:
         file = self._run.live / _FILE
         try:
-            return _OFFSETS.validate_json(file.read_bytes(), strict=True)
+            return _Stored.model_validate_json(file.read_bytes(), strict=True).offsets
         except FileNotFoundError:
             return {}
         except (OSError, ValidationError):
@@ -89,5 +93,5 @@ class Dispatcher:
         offsets = self._saved | {label: feed.delivered for label, feed in self._feeds.items()}
         if offsets != self._saved:
             with suppress(OSError):
-                self._run.write(_FILE, offsets)
+                self._run.write(_FILE, _Stored(offsets=offsets).model_dump())
                 self._saved = offsets
