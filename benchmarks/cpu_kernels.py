@@ -15,17 +15,19 @@ from raynpu.kernels.selection import cpu_kernels
 from raynpu.tasks import create_task, section_types
 
 STEPS_IN_A_ROUND = 8
+PYTHIA_70M = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 6, "num_attention_heads": 8}
 TEXT = {"data": {"train": "builtin://python-docs", "seq_len": 256}}
 IMAGES = {
     "task": "segmentation",
     "model.norm": "batch",
     "data": {"layout": "shapes", "crop_size": 160, "classes": None},
 }
-# The works of the throughput benchmarks, each with the forms that are meant for it.
+# Each work, with the forms that are meant for it.
 WORKS = {
     "a large vocabulary": (TEXT | {"model.config": PYTHIA_14M | {"vocab_size": 50304}}, ["linear_cross_entropy"]),
-    "a small vocabulary": (TEXT | {"model.config": PYTHIA_14M}, ["linear", "causal_attention"]),
-    "a U-Net": (IMAGES, ["conv3x3", "upsampled_conv3x3"]),
+    "a small vocabulary": (TEXT | {"model.config": PYTHIA_14M}, ["causal_attention"]),
+    "Pythia-70M's layers": (TEXT | {"model.config": PYTHIA_70M}, ["linear"]),
+    "a U-Net": (IMAGES, ["upsampled_conv3x3"]),
 }
 
 

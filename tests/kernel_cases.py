@@ -76,7 +76,6 @@ CASES = {
         "a small vocabulary": partial(output_layer, 50),
     },
     "upsampled_conv3x3": {"with a bias": partial(convolution, 6, 5), "without": partial(convolution, 3, 1, bias=False)},
-    "conv3x3": {"many channels": partial(convolution, 512, 3), "few": partial(convolution, 3, 8, bias=False)},
 }
 
 _CPU = cpu_kernels("fp32")

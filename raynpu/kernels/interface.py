@@ -22,7 +22,6 @@ class Kernels:
     linear: Affine | None = None
     causal_attention: Callable[[Tensor, Tensor, Tensor, float], Tensor] | None = None
     linear_cross_entropy: Callable[[Tensor, Tensor, Tensor | None, Tensor], Tensor] | None = None
-    conv3x3: Affine | None = None
     upsampled_conv3x3: Affine | None = None
 
     def names(self) -> list[str]:

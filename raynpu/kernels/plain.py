@@ -42,10 +42,6 @@ def linear_cross_entropy(hidden: Tensor, weight: Tensor, bias: Tensor | None, ta
     return functional.cross_entropy(logits, targets, ignore_index=IGNORED, reduction="sum")
 
 
-def conv3x3(values: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return functional.conv2d(values, weight, bias, padding=1)
-
-
 def upsampled_conv3x3(values: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """The convolution of a map whose pixels are repeated twice along each axis."""
-    return conv3x3(functional.interpolate(values, scale_factor=2, mode="nearest"), weight, bias)
+    return functional.conv2d(functional.interpolate(values, scale_factor=2, mode="nearest"), weight, bias, padding=1)

@@ -39,6 +39,5 @@ def cpu_kernels(precision: str) -> Kernels:
         linear=matmul.linear if precision == "fp32" and matmul.onednn_is_faster() else None,
         causal_attention=blocked_attention.causal_attention,
         linear_cross_entropy=tiled_loss.linear_cross_entropy,
-        conv3x3=convolutions.conv3x3,
         upsampled_conv3x3=convolutions.upsampled_conv3x3,
     )

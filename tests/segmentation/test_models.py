@@ -163,7 +163,7 @@ def test_tuned_convolutions_give_the_librarys_logits_and_gradients(norm):
     with torch.profiler.profile() as profile:
         logits = tuned(images)
     calls = Counter(event.name for event in profile.events())
-    assert (calls["aten::conv_transpose2d"], calls["aten::linear"]) == (3, 4)
+    assert calls["aten::conv_transpose2d"] == 3
 
     def with_gradients(result, model):
         return result, *torch.autograd.grad(result.square().mean(), list(model.parameters()))

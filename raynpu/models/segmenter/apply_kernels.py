@@ -1,26 +1,25 @@
-"""Gives a model's 3x3 convolutions the faster forms that its device has."""
+"""Gives a U-Net's decoder the faster form of its convolutions, where the device has one."""
 
 from functools import partial
 from typing import Any
 
 from segmentation_models_pytorch.decoders.unet.decoder import UnetDecoderBlock
 from torch import Tensor, nn
+from torch.nn import functional
 
-from raynpu.kernels import plain
-from raynpu.kernels.interface import Kernels
+from raynpu.kernels.interface import Affine, Kernels
 from raynpu.models.changes import has_hooks, runs_code_of
 
 _PLAIN = {"kernel_size": (3, 3), "stride": (1, 1), "padding": (1, 1), "dilation": (1, 1), "groups": 1}
 
 
 def apply_kernels(model: nn.Module, kernels: Kernels) -> None:
-    blocks = [module for module in model.modules() if kernels.upsampled_conv3x3 and _upsamples_then_convolves(module)]
-    convolutions = [module for module in model.modules() if kernels.conv3x3 and _is_plain_convolution(module)]
-    for block in blocks:
+    if kernels.upsampled_conv3x3 is None:
+        return
+    for block in filter(_upsamples_then_convolves, model.modules()):
+        convolution = block.get_submodule("conv1.0")
         block.forward = partial(_decode, block)
-        convolutions.append(block.get_submodule("conv1.0"))
-    for convolution in convolutions:
-        convolution.forward = partial(_convolve, kernels, convolution)
+        convolution.forward = partial(_convolve, kernels.upsampled_conv3x3, convolution)
 
 
 def _is_plain_convolution(module: nn.Module) -> bool:
@@ -56,11 +55,11 @@ def _decode(block: Any, coarse: Tensor, height: int, width: int, skip_connection
     return block.conv2(activation(norm(convolution(skip_connection, coarse))))
 
 
-def _convolve(kernels: Any, convolution: Any, fine: Tensor | None, coarse: Tensor | None = None) -> Tensor:
+def _convolve(kernel: Affine, convolution: Any, fine: Tensor | None, coarse: Tensor | None = None) -> Tensor:
     """The convolution of `coarse`, upsampled, beside `fine`. Sharded weights are whole only within this call."""
-    weight, bias, conv3x3 = convolution.weight, convolution.bias, kernels.conv3x3 or plain.conv3x3
+    weight, bias = convolution.weight, convolution.bias
     if coarse is None:
         assert fine is not None
-        return conv3x3(fine, weight, bias)
-    result = kernels.upsampled_conv3x3(coarse, weight[:, : coarse.shape[1]], bias)
-    return result if fine is None else result + conv3x3(fine, weight[:, coarse.shape[1] :], None)
+        return functional.conv2d(fine, weight, bias, padding=1)
+    result = kernel(coarse, weight[:, : coarse.shape[1]], bias)
+    return result if fine is None else result + functional.conv2d(fine, weight[:, coarse.shape[1] :], padding=1)
