@@ -97,6 +97,20 @@ def test_a_compiled_graph_gives_the_eager_results(train, tmp_path):
 
 
 @pytest.mark.thorough
+def test_a_changed_model_a_callback_and_ones_own_optimizer_give_the_cpus_losses(train, tmp_path):
+    freezes = {"code": "run.model.lm_head.requires_grad_(False)", "step": 2}
+    options = [
+        TINY_LM,
+        {"task": "tests.own:ChangedLlama", "model.family": "llama", "optimizer.name": "tests.own:Anchored"},
+    ]
+    options.append({"callbacks": [{"name": "tests.own:Script", "arguments": freezes}], "engine.precision": "fp32"})
+    done, run = train_on_npus(tmp_path, *options, "cluster.workers=2", "checkpoint.every=1")
+    assert done.returncode == 0, done.stderr
+    assert run.events("worker_started")[0]["fused_ops"] == ["rms_norm", "rotary", "swiglu", "cross_entropy"]
+    assert largest_difference(run.curve(), train(*options).curve()) < 1e-5
+
+
+@pytest.mark.thorough
 def test_fp16_under_zero_follows_the_same_loss_scale_as_ddp(train, tmp_path):
     scale = {"engine": {"precision": "fp16", "initial_loss_scale": 2.0**20, "loss_scale_window": 3}}
     done, run = train_on_npus(tmp_path, TOY, scale, {"engine.name": "deepspeed", "cluster.workers": 2})

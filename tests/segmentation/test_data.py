@@ -134,7 +134,7 @@ def test_augmentation_keeps_labels_on_their_pixels_and_follows_its_seed(folder, 
         folder.layer, {"data": {"crop_size": 32, "augment": {"color_jitter": [0.4, 0.4, 0.4, 0.1], "blur": 1}}}
     )
     first, again, other = (
-        busy._augment(busy.dataset("train")[0], value)[0].tobytes() for value in (seed, seed, seed + 99)
+        busy.data_spec.augment(busy.dataset("train")[0], value)[0].tobytes() for value in (seed, seed, seed + 99)
     )
     assert first == again != other
 
