@@ -5,6 +5,7 @@ import json
 import os
 import random
 import signal
+from collections import OrderedDict
 from pathlib import Path
 
 import numpy as np
@@ -235,3 +236,58 @@ class OwnGenerator(ToyTask):
                 return super().__getitem__(index) | {"weight": torch.tensor(np.random.default_rng().random())}
 
         return Unseeded(super().dataset(split) or ()) or None
+
+
+class RebindsData(torch.optim.SGD):
+    def step(self):
+        for group in self.param_groups:
+            for weight in group["params"]:
+                weight.data = weight.data - 10 * group["lr"] * weight.grad
+
+
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.experts = nn.ModuleList([nn.Linear(4, 2), nn.Linear(4, 2)])
+
+    def forward(self, points):
+        return self.experts[int(points[0, 3] > 0)](points)
+
+
+class Routing(Augmented):
+    def build_model(self):
+        return Experts()
+
+
+class TiedAndRandom(raynpu.LanguageModelTask):
+    """With a tie whose first name sorts last, a random buffer that is not saved, and a tensor as its data."""
+
+    def build_model(self):
+        model = nn.Sequential(OrderedDict(wte=nn.Embedding(256, 8), head=nn.Linear(8, 256, bias=False)))
+        model.wte.weight = model.head.weight
+        model.wte.register_buffer("shift", torch.randn(8), persistent=False)
+        model.wte.register_forward_hook(lambda table, _, values: values + table.shift)
+        return model
+
+    def dataset(self, split):
+        return torch.randint(256, (10, 9))
+
+
+class Distilled(raynpu.LanguageModelTask):
+    def build_model(self):
+        model = super().build_model()
+        teacher = copy.deepcopy(model).requires_grad_(False).eval()
+        if self.config.model.extra_config.get("outside"):
+            self.teacher = teacher
+        else:
+            model.teacher = teacher
+        return model
+
+    def loss(self, model, batch):
+        assert not model.teacher.training
+        return super().loss(model, batch)
+
+
+class WrappedSegmenter(raynpu.SegmentationTask):
+    def build_model(self):
+        return nn.Sequential(super().build_model())

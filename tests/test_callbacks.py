@@ -68,6 +68,21 @@ def test_an_exception_ends_the_run_with_its_traceback_and_no_restart(train, code
     assert not train.run().events("restarting") and train.run().result["status"] == "failed"
 
 
+@pytest.mark.parametrize("engine", ["ddp", "fsdp", "zero3"])
+def test_a_whole_weight_can_be_read_under_any_engine(train, engine):
+    logs = using("Script", code="run.log({'norm': run.weight('lm_head.weight').norm().item()})", step=4)
+    run = train(TINY_LM, "model.family=llama", "model.config.vocab_size=4000", ENGINES[engine], logs, workers=2)
+    assert run.curve("norm")[4] == pytest.approx(run.weights()["lm_head.weight"].norm().item(), rel=1e-5)
+
+
+def test_a_change_of_weights_reaches_the_average_and_is_refused_after_the_last_checkpoint(train):
+    code = "run.model.frozen.bias.data = torch.full([5], 7.0)"
+    run = train(TOY, "train.ema_decay=0.01", using("Script", code=code, step=2))
+    assert run.tensors()["ema/frozen.bias"].tolist() == pytest.approx([7] * 5)
+    with pytest.raises(RunFailed, match="after the last checkpoint"):
+        train(TOY, using("Script", code=code, step=10, hook="after_training"), name="late")
+
+
 def thawed_by_plain_torch(task, steps):
     config = task.config
     torch.manual_seed(derive_seed("weights", config.run.seed))
@@ -104,7 +119,8 @@ def test_freezing_and_unfreezing_give_a_plain_loops_weights(train, engine):
         ("run.model.norm.requires_grad_(False)", 1, "ddp", "norm.weight on some ranks only"),
         ("run.model.requires_grad_(False)", None, "ddp", "nothing left to train"),
         ("run.model.extra = torch.nn.Linear(2, 2)", None, "ddp", "added, removed or replaced extra.weight"),
-        ("run.model.norm.weight.detach().zero_()", None, "zero1", "changed weights"),
+        ("run.model.norm.weight.detach().zero_()", None, "zero1", "changed norm.weight, which under ZeRO"),
+        ("run.model.norm.weight.data = 2 * run.model.norm.weight.data", None, "fsdp", "Change it in place"),
         ("run.log({'step': 3})", None, "ddp", "names other than step"),
         ("run.log_text('../x', '')", None, "ddp", "name of letters"),
     ],

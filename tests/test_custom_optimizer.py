@@ -51,6 +51,14 @@ def test_an_elementwise_optimizer_goes_from_engine_to_engine(train, optimizer):
     assert largest_difference(run.weights(), by_plain_torch(train.config(*options))) < 1e-5
 
 
+@pytest.mark.parametrize("engine", ["fsdp", "zero2"])
+def test_one_that_assigns_data_still_moves_the_shards_and_their_average(train, engine):
+    options = [TOY, CONSTANT, named("tests.own:RebindsData"), "train.ema_decay=0.01"]
+    run, expected = train(*options, ENGINES[engine], workers=2), by_plain_torch(train.config(*options))
+    assert largest_difference(run.weights(), expected) < 1e-5
+    assert largest_difference(run.tensors(prefix="ema/"), expected) < 1e-3
+
+
 def test_factored_state_resumes_under_ddp_from_storage_and_from_memory(train, tmp_path):
     options = [TOY, CONSTANT, named("torch.optim:Adafactor"), "recovery.snapshot_every=1"]
     train(*options, "train.steps=3", workers=3)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from examples.digits import Digits
-from raynpu import InputError, Result, plugins
+from raynpu import InputError, Result, RunFailed, plugins
 from raynpu.driver.plan import make_plan
 from raynpu.driver.source import open_task
 from raynpu.models.segmenter.architectures import logits_of
@@ -102,6 +102,25 @@ def test_under_ddp_any_rank_may_skip_a_branch_in_any_step(train, micro_batch):
     for steps in (5, 12):
         resumed = train(options, f"train.steps={steps}", name="resumed", workers=3)
     assert largest_difference(run.weights(), resumed.weights()) == 0
+
+
+@pytest.mark.parametrize("engine", ["zero1", "zero2", "fsdp"])
+def test_under_sharding_ranks_that_take_different_branches_end_the_run(train, engine):
+    with pytest.raises(RunFailed, match=r"took different branches .* engine\.name=ddp"):
+        train({"task": "tests.own:Routing", "train": {"steps": 12, "batch_size": 2}}, ENGINES[engine], workers=2)
+    assert not train.run().checkpoints() and not train.run().events("restarting")
+
+
+@pytest.mark.thorough
+def test_a_wrapped_segmenter_starts_from_the_stock_ones_export(train):
+    options = {"task": "segmentation", "model.encoder": "test_resnet", "data": {"layout": "shapes", "crop_size": 64}}
+    options |= {"train": {"steps": 1, "batch_size": 2}, "eval.enabled": False}
+    stock = train(options, "run.seed=1", name="stock")
+    start = {"task": "tests.own:WrappedSegmenter", "train.init_from": str(stock.folder / "model"), "optimizer.lr": 0.0}
+    name = "encoder.model.conv1.0.weight"
+    assert train(options, start).weights()[f"0.{name}"].equal(stock.weights()[name])
+    with pytest.raises(InputError, match="they have no 0"):
+        train.evaluate(stock.folder / "model", {"task": start["task"]})
 
 
 def test_each_loss_term_is_logged_by_name(train):

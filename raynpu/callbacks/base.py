@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
-    from torch import nn
+    from torch import Tensor, nn
 
     from raynpu.tasks.base import Task
 
@@ -30,6 +30,9 @@ class Run(Protocol):
 
     def infer(self, function: Callable[[nn.Module], Any]) -> Any:
         """`function(model)` as in an evaluation, under any engine. Every rank must call this equally often."""
+
+    def weight(self, name: str) -> Tensor:
+        """A whole copy of that parameter, under any engine. Every rank must call this."""
 
     def save(self) -> None:
         """Asks for a checkpoint of this step. One rank's call is enough."""

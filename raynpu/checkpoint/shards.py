@@ -151,9 +151,10 @@ def fill_with_weights(shards: list[TensorShard], folder: Location, manifest: Man
     fill(chosen, folder, manifest)
 
 
-def read_weights(folder: Location, manifest: Manifest) -> LazyWeights:
+def read_weights(folder: Location, manifest: Manifest, verify: bool = True) -> LazyWeights:
     """The model's whole tensors, by the names that its `state_dict` uses."""
-    verify_shards(folder, manifest.files)
+    if verify:
+        verify_shards(folder, manifest.files)
     stored = manifest.weights()
 
     def read(name: str) -> torch.Tensor:

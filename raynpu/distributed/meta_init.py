@@ -41,7 +41,10 @@ def meta_init() -> AbstractContextManager[Any]:
 
 def give_values(parameter: Tensor, values: Tensor) -> None:
     """The parameter stays the same object, so that tied weights stay tied."""
-    torch.utils.swap_tensors(parameter, nn.Parameter(values, parameter.requires_grad))
+    filled = nn.Parameter(values, parameter.requires_grad)
+    # The swap exchanges the attributes too.
+    vars(filled).update(vars(parameter))
+    torch.utils.swap_tensors(parameter, filled)
 
 
 def allocate(parameters: Iterable[Tensor], device: torch.device | str) -> None:

@@ -39,3 +39,9 @@ class TensorShard:
     def copy_whole(self, whole: Tensor) -> None:
         if self.data.numel():
             self.copy_rows(whole[self.rows.start : self.rows.stop] if whole.ndim else whole)
+
+
+def keep_storage(parameter: Tensor, earlier: Tensor) -> None:
+    """Turns `parameter.data = ...` into a write in place, since shards are views of the `earlier` data."""
+    if parameter.data_ptr() != earlier.data_ptr():
+        parameter.data = earlier.copy_(parameter.data)

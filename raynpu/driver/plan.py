@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from raynpu.accelerators.npu import rank_table
@@ -20,6 +20,7 @@ from raynpu.driver import memory
 from raynpu.driver.source import Source, open_source
 from raynpu.engines.base import stored_buffers
 from raynpu.errors import InputError
+from raynpu.models.spec import ModelSpec, SampleCost
 from raynpu.optim.optimizers import state_names
 from raynpu.optim.trial import check_custom_optimizer
 from raynpu.redaction import redact_all
@@ -30,7 +31,6 @@ from raynpu.tracking.trackers.selection import check_trackers
 if TYPE_CHECKING:
     from torch import nn
 
-    from raynpu.models.spec import SampleCost
     from raynpu.tasks.base import Task
 
 _DIGESTS = "the sources of the training data"
@@ -114,18 +114,28 @@ class Plan:
         if self.config.train.init_from is None:
             return None
         source = open_source(self.config.train.init_from, self.config)
-        added = self.task.model_spec.added_tensors()
+        spec = self.task.model_spec
+        stock = spec.stock_model() if source.config.get("task") in BUILT_IN else None
         if source.checkpoint:
-            manifest = read_manifest(source.checkpoint)
-            added -= manifest.weights().keys()
-            if change := shape_change(manifest, {name: s for name, s in self.shapes.items() if name not in added}):
+            if change := shape_change(
+                read_manifest(source.checkpoint), shapes_of(spec.meta_model if stock is None else stock)
+            ):
                 raise InputError(f"train.init_from={source} does not fit this model: {change}.")
-        elif added:
-            added -= source.weights(self.task).keys()
-        if added:
-            text = "train.init_from=%s lacks %d tensors that task=%s adds, such as %s. They keep their first values."
-            logging.getLogger("raynpu").warning(text, source, len(added), self.config.task, min(added))
-        return source
+        elif self.config.task not in BUILT_IN:
+            self._check_export(source, stock)
+        return replace(source, is_of_stock=stock is not None)
+
+    def _check_export(self, source: Source, stock: nn.Module | None) -> None:
+        spec = self.task.model_spec
+        model, weights = (
+            spec.meta_model if stock is None else stock,
+            spec.pretrained_weights(str(source), of_stock=stock is not None),
+        )
+        if type(spec) is not ModelSpec:
+            spec.check_complete(model, weights)
+        elif lacking := spec.lacking(model, weights):
+            text = "train.init_from=%s lacks %d parameters, such as %s. They keep their first values."
+            logging.getLogger("raynpu").warning(text, source, len(lacking), lacking[0])
 
     def check_workers(self, workers: int) -> None:
         accumulation = self.deepspeed and self.deepspeed.accumulation()
@@ -215,6 +225,13 @@ def make_plan(config: Config[Any, Any]) -> Plan:
     if isinstance(config.optimizer, CustomOptimizerConfig):
         found = check_custom_optimizer(config.optimizer, config.engine, {p.ndim for p in trainable.values()})
         states, needs_whole_tensors = {}, not found.is_elementwise
+        for name, parameter in trainable.items():
+            marks = [mark for mark in vars(parameter) if not mark.startswith("_")]
+            if marks and not config.engine.is_ddp:
+                raise InputError(
+                    f"{name} has the attribute {marks[0]}, which the shards that {config.engine.label} gives to "
+                    f"optimizer.name={config.optimizer.name} would lack. Set engine.name=ddp."
+                )
         state_size = round(found.state_share * sum(parameter.numel() for parameter in trainable.values()))
     else:
         roles, needs_whole_tensors = task.model_spec.roles(meta_model), config.optimizer.name == "muon"

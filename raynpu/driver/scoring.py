@@ -19,7 +19,7 @@ from raynpu.driver.source import Source
 from raynpu.errors import InputError, Interrupted
 from raynpu.redaction import redact
 from raynpu.tasks import create_task
-from raynpu.tasks.base import samples_of
+from raynpu.tasks.base import count_samples
 from raynpu.tracking.console import Console
 from raynpu.tracking.lease import Lease
 from raynpu.tracking.mlflow_uploader import MlflowUploader, tracking_uri
@@ -66,7 +66,7 @@ def _check(source: Source, config: Config[Any, Any], run: RunFolder) -> None:
     task, split = create_task(config), config.eval.split
     task.model_spec.check_tensor_parallel()
     task.data_spec.check([split])
-    if not len(samples_of(task, split) or ()):
+    if not count_samples(task, split):
         raise InputError(f"There is nothing to score: eval.split={split} is empty. Set data.val or data.split.")
     meta_model = task.model_spec.meta_model
     task.model_spec.check_model()

@@ -49,6 +49,8 @@ class Source:
     checkpoint: Location | None = None
     pretrained: str | None = None
     step: int = 0
+    # Whether its weights are for the stock model, which the user's `build_model` then changes.
+    is_of_stock: bool = False
 
     def __str__(self) -> str:
         return str(self.checkpoint or self.pretrained)
@@ -181,6 +183,9 @@ def reusable(config: Tree) -> Tree:
     if is_import_path(str(config.get("optimizer", {}).get("name"))):
         of_the_job.append("optimizer")
     kept = merge({name: value for name, value in config.items() if name not in of_the_job}, {"log": {"trackers": []}})
+    # `build_model` may draw tensors that no checkpoint holds.
+    if "seed" in config.get("run", {}):
+        kept["run"] = {"seed": config["run"]["seed"]}
     layout = {"tensor_parallel": 1, "shard_over": "all", "offload_optimizer": False, "offload_parameters": False}
     return merge(
         kept, {"engine": {"deepspeed_config": None, **layout}, "train": {"init_from": None}, "eval": {"enabled": True}}

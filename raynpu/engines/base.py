@@ -64,6 +64,10 @@ class EvalEngine:
         ]
         return [*self._parameter_shards(), *buffers]
 
+    def whole_weight(self, name: str) -> Tensor:
+        """A copy of a parameter. Every rank must call this."""
+        return self.model.get_parameter(name).detach().clone()
+
     def refresh(self) -> None:
         """Bring the working weights in line after `shards` were written to."""
 
@@ -108,8 +112,6 @@ class EvalEngine:
 class Engine(EvalEngine, ABC):
     # Whether `set_trainable` works. Where it does not, the workers restart to build another engine.
     can_change_trainable = True
-    # Whether the model's parameters are the weights that are updated and saved, and not a copy of them.
-    trains_in_place = True
 
     def __init__(self, parallel: ParallelModel, options: EngineOptions) -> None:
         super().__init__(parallel, options)

@@ -26,6 +26,9 @@ class FsdpEvalEngine(EvalEngine):
             unit.reshard()
         return result
 
+    def whole_weight(self, name: str) -> Tensor:
+        return self._sharded[name].detach().full_tensor().clone()
+
     def _place_masters(self) -> dict[str, nn.Parameter]:
         self._sharded: dict[str, Any] = dict(self.model.named_parameters())
         # Plain views of the shards, which any optimizer takes and which spare it DTensor's dispatch.

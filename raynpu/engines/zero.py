@@ -43,13 +43,14 @@ def import_deepspeed(device: str) -> Any:
 
 
 class ZeroEngine(Engine):
-    can_change_trainable = trains_in_place = False
+    can_change_trainable = False
 
     def __init__(self, parallel: ParallelModel, options: EngineOptions) -> None:
         super().__init__(parallel, options)
         deepspeed = import_deepspeed(options.world.accelerator.kind)
         if options.precision == "fp16" and not deepspeed.get_accelerator().is_fp16_supported():
             raise InputError(f"engine.precision=fp16: DeepSpeed has no fp16 on this {options.world.accelerator.chip}.")
+        self._gathered = deepspeed.zero.GatheredParameters
         self._stage = options.config.engine.stage
         self._frozen_masters: dict[str, tuple[Tensor, Tensor]] = {}
         groups = enumerate(self.optimizer.torch.param_groups)
@@ -140,6 +141,10 @@ class ZeroEngine(Engine):
             run = partial(self._in_lockstep, function) if self._stage == 3 else function
             # In a list, since ZeRO-3's hooks search any other kind of result for tensors.
             return self._engine(lambda model: [run(model)])[0]
+
+    def whole_weight(self, name: str) -> Tensor:
+        with self._gathered([self._masters[name]]):
+            return super().whole_weight(name).float()
 
     def refresh(self) -> None:
         for master, working in self._frozen_masters.values():

@@ -1,22 +1,34 @@
 """Where the user's `build_model` has changed a model, so that nothing that assumes the stock code is applied there."""
 
+from functools import partial
 from types import FunctionType
 from typing import Any
 
 import torch
 from torch import nn
 
-# These differ between two builds of one model.
-_INCIDENTAL = ("training", "name_or_path")
+# These differ between two builds of one model, or as `vocab_size` go stale when it is resized.
+_INCIDENTAL = ("training", "name_or_path", "vocab_size")
+_LIBRARIES = ("raynpu.", "torch.", "transformers.", "kernels.", "deepspeed.", "timm.", "segmentation_models_pytorch.")
+
+
+def is_library_code(member: Any) -> bool:
+    """Of a function or a class. A function's globals tell where it was written, whatever `functools.wraps` says."""
+    member = member.func if isinstance(member, partial) else member
+    written_in = getattr(member, "__globals__", {}).get("__name__") or getattr(member, "__module__", None)
+    return str(written_in).startswith(_LIBRARIES)
 
 
 def runs_code_of(module: nn.Module, package: str | tuple[str, ...]) -> bool:
     """Whether the module's `forward` is the one that `package` has written."""
-    return "forward" not in vars(module) and type(module).forward.__module__.startswith(package)
+    forward = type(module).forward
+    return "forward" not in vars(module) and forward.__module__.startswith(package) and is_library_code(forward)
 
 
 def has_hooks(module: nn.Module) -> bool:
-    return any((module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks))
+    """Of the user's. The engines add their own."""
+    kinds = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
+    return not all(is_library_code(hook) for hooks in kinds for hook in hooks.values())
 
 
 def changed_modules(model: nn.Module, stock: nn.Module) -> list[str]:
@@ -40,12 +52,16 @@ def _first_names(model: nn.Module) -> dict[str, str]:
 def _differs(module: nn.Module, stock: nn.Module) -> bool:
     return (
         type(module) is not type(stock)
-        or (has_hooks(module) and not has_hooks(stock))
+        or _count_hooks(module) != _count_hooks(stock)
         or any(callable(value) and name not in vars(stock) for name, value in vars(module).items())
         or any(_settings(module).get(name) != value for name, value in _settings(stock).items())
         or _shapes(module) != _shapes(stock)
         or any(not _is_same_buffer(module, stock, name) for name in stock._non_persistent_buffers_set)
     )
+
+
+def _count_hooks(module: nn.Module) -> int:
+    return len(module._forward_hooks) + len(module._forward_pre_hooks)
 
 
 def _settings(module: nn.Module) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from raynpu.distributed.meta_init import LazyWeights, give_values
+from raynpu.errors import InputError
 
 _NEEDS_NO_VALUES = {
     *("shape", "size", "ndim", "dim", "numel", "nelement", "__len__", "dtype", "is_floating_point", "layout"),
@@ -31,13 +32,17 @@ class DeferredInit(TorchFunctionMode):
 
     def first_weights(self, model: nn.Module) -> LazyWeights:
         """By the names that the parameters have in the changed model."""
-        loaders = {name: self._loader_of(parameter) for name, parameter in model.named_parameters()}
+        loaders = {name: self._loader_of(name, parameter) for name, parameter in model.named_parameters()}
         return LazyWeights(loaders, lambda name: loaders[name]())
 
-    def _loader_of(self, parameter: Tensor) -> Callable[[], Tensor]:
+    def _loader_of(self, name: str, parameter: Tensor) -> Callable[[], Tensor]:
         if id(parameter) in self._deferred:
             _, initial, stock_name = self._deferred[id(parameter)]
             return lambda: initial[stock_name]
+        if parameter.is_meta:
+            raise InputError(
+                f"build_model leaves {name} without values. To copy a weight, use its `.detach().clone()`."
+            )
         values = parameter.detach()
         return lambda: values
 

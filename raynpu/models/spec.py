@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,6 +16,8 @@ from torch import Tensor, nn
 
 from raynpu.config.schema import Config
 from raynpu.data.batch_layout import BatchLayout
+from raynpu.data.order import derive_seed
+from raynpu.data.seeding import seeded
 from raynpu.distributed.meta_init import drop_values, give_values
 from raynpu.errors import InputError, RaynpuError
 from raynpu.kernels.interface import Kernels
@@ -47,6 +49,8 @@ class ModelSpec:
     channels_last = False
     # Whether `apply_kernels` has a use for a device's fused operators, which take a while to check.
     uses_fused_operators = False
+    # Whether `build_model` overrides that of one of raynpu's tasks.
+    _is_overridden = False
 
     def __init__(
         self, config: Config[Any, Any], build: Callable[[], nn.Module], blocks: Callable[[nn.Module], list[nn.Module]]
@@ -71,19 +75,36 @@ class ModelSpec:
                 pass
         return drop_values(self._build_unloaded())
 
-    def start(self, needs_pretrained: bool = True) -> tuple[nn.Module, Mapping[str, Tensor]]:
+    def start(
+        self, needs_pretrained: bool = True, stock_weights: Mapping[str, Tensor] | None = None
+    ) -> tuple[nn.Module, Mapping[str, Tensor]]:
         """A new model and its first weights. Its parameters may be on the meta device, to be filled once sharded.
 
-        Where other weights will replace those, no pretrained ones need be fetched.
+        Where other weights will replace those, no pretrained ones need be fetched. With a `stock_model`,
+        `stock_weights` are what the user's `build_model` finds in it.
         """
         model = self._build() if needs_pretrained else self._build_unloaded()
         return model, {name: parameter.detach() for name, parameter in model.named_parameters()}
 
     def restore(self, weights: Mapping[str, Tensor]) -> nn.Module:
         """The trained model on the CPU, ready to be used."""
-        model = self._build_unloaded()
+        with seeded(self.seed):
+            model = self._build_unloaded()
+        self.check_complete(model, weights)
         model.load_state_dict(weights, strict=False)
         return model.eval()
+
+    @property
+    def seed(self) -> int:
+        """For `build_model`, which may draw tensors that no checkpoint holds."""
+        return derive_seed("weights", self.config.run.seed)
+
+    def set_training_mode(self, model: nn.Module) -> None:
+        """A frozen module that a subclass of raynpu's tasks has put in evaluation mode stays so, as a teacher must."""
+        kept = [module for module in model.modules() if self._is_overridden and _is_frozen_for_inference(module)]
+        model.train()
+        for module in kept:
+            module.eval()
 
     def trial_model(self) -> nn.Module:
         """A whole model on the CPU, with first weights, for the driver to try the task on."""
@@ -97,11 +118,23 @@ class ModelSpec:
         """For a caller that has no use for pretrained weights."""
         return self._build()
 
-    def added_tensors(self) -> set[str]:
-        """Those that the user's `build_model` adds to the stock model, and that `train.init_from` may lack."""
-        return set()
+    def stock_model(self) -> nn.Module | None:
+        """On the meta device, what the user's `build_model` gets from raynpu's task and changes, if it does."""
+        return None
 
-    # Checking, in the driver
+    # Checking
+
+    def lacking(self, model: nn.Module, weights: Container[str]) -> list[str]:
+        """The parameters that the model cannot be used without, and that `weights` lacks."""
+        return [name for name, _ in model.named_parameters() if name not in weights]
+
+    def check_complete(self, model: nn.Module, weights: Container[str]) -> None:
+        if lacking := self.lacking(model, weights):
+            raise InputError(f"The weights do not fit the model of task={self.config.task}: they have no {lacking[0]}.")
+
+    def patched_code(self, model: nn.Module) -> list[str]:
+        """What the user has replaced in the model's library, in this process."""
+        return []
 
     def check_model(self) -> None:
         """Refuses a model that would give a wrong result."""
@@ -167,5 +200,17 @@ class ModelSpec:
         """Writes the model in the form that its own library loads."""
         safetensors.torch.save_model(self.restore(weights), str(folder / "model.safetensors"))
 
-    def pretrained_weights(self, source: str) -> Mapping[str, Tensor]:
-        return safetensors.torch.load_file(Path(source, "model.safetensors"))
+    def pretrained_weights(self, source: str, of_stock: bool = False) -> Mapping[str, Tensor]:
+        """By the names in the model, or in its `stock_model`."""
+        stored = safetensors.torch.load_file(Path(source, "model.safetensors"))
+        model = self.stock_model() if of_stock else self.meta_model
+        assert model is not None
+        # A tied weight is stored under one of its names, and need not be under the first.
+        names = dict(model.named_parameters(remove_duplicate=False))
+        values = {parameter: stored[name] for name, parameter in names.items() if name in stored}
+        return stored | {name: values[parameter] for name, parameter in names.items() if parameter in values}
+
+
+def _is_frozen_for_inference(module: nn.Module) -> bool:
+    parameters = list(module.parameters())
+    return not module.training and bool(parameters) and not any(parameter.requires_grad for parameter in parameters)

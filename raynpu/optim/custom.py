@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from raynpu.config.optimization import CustomOptimizerConfig
+from raynpu.distributed.tensor_shard import keep_storage
 from raynpu.errors import InputError
 from raynpu.optim import state_codec
 from raynpu.optim.base import Optimizer, Role, remove_parameters
@@ -119,7 +120,10 @@ class CustomOptimizer(Optimizer):
             instance = self._instance_of(name)
             for group in instance.param_groups:
                 group["lr"] = self._rate * group["rate_factor"]
+            storages = {tensor: tensor.data for group in instance.param_groups for tensor in group["params"]}
             instance.step()
+            for tensor, data in storages.items():
+                keep_storage(tensor, data)
 
     def _key_of(self, name: str) -> Hashable:
         return id(self._masters[name]) if self._is_partitioned else self._since[name]

@@ -100,6 +100,8 @@ def _apply_fsdp(
     for name, parameter in wrapper.model.named_parameters():
         if parameter.ndim == 0:
             raise InputError(f"engine.name=fsdp cannot shard {name}, which has no axis. Give it the shape [1].")
+        if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
+            raise InputError(f"engine.name=fsdp replaces {name} by its shard, which drops its hooks. Use ddp.")
     # Rotary tables and other inputs stay in fp32, as under the other engines.
     policy = MixedPrecisionPolicy(DTYPES[precision], torch.float32, cast_forward_inputs=False)
     units: list[Any] = [*blocks, wrapper]

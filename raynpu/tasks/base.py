@@ -72,7 +72,8 @@ class Task(ABC):
 
     def fingerprint(self) -> str:
         """Tells this training data from other data, by its size and some of its samples."""
-        samples = self.dataset("train") or ()
+        samples = self.dataset("train")
+        assert samples is not None
         digest = xxhash.xxh3_64()
         for index in range(0, len(samples), max(len(samples) // 8, 1)):
             for leaf in tree_leaves(self.collate([samples[index]])):
@@ -115,6 +116,11 @@ def samples_of(task: Task, split: str) -> Samples | None:
     """Every split in every process gets the same seed, so that a random split is the same in all of them."""
     with seeded(DATA_SEED):
         return task.dataset(split)
+
+
+def count_samples(task: Task, split: str) -> int:
+    samples = samples_of(task, split)
+    return 0 if samples is None else len(samples)
 
 
 def fingerprint_of(task: Task) -> str:

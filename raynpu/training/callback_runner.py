@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -21,6 +21,7 @@ from raynpu.callbacks.base import Callback
 from raynpu.callbacks.loading import callback_class
 from raynpu.data.order import derive_seed
 from raynpu.data.seeding import seed_globals
+from raynpu.distributed.tensor_shard import keep_storage
 from raynpu.engines.base import Engine
 from raynpu.errors import InputError, RunFailed
 from raynpu.storage import Location
@@ -43,6 +44,14 @@ class Requests:
     changes_trainable: bool = False
 
 
+class _Before(NamedTuple):
+    """A parameter as a hook found it."""
+
+    version: int
+    data: torch.Tensor
+    storage: int
+
+
 class RunView:
     """The `Run` that callbacks get."""
 
@@ -54,6 +63,8 @@ class RunView:
         self.step = 0
         self.metrics: dict[str, float] = {}
         self.requests = Requests()
+        # Whether ZeRO-3 may have moved the parameters' data during this hook.
+        self.has_gathered = False
 
     def log(self, metrics: Mapping[str, Any]) -> None:
         for name in metrics:
@@ -70,8 +81,13 @@ class RunView:
                 publish(self._channel, Path(folder), self._folder, f"{name}/step-{self.step:08d}")
 
     def infer(self, function: Callable[[nn.Module], Any]) -> Any:
+        self.has_gathered = True
         with in_eval_mode(self.model):
             return self._engine.infer(function)
+
+    def weight(self, name: str) -> torch.Tensor:
+        self.has_gathered = True
+        return self._engine.whole_weight(name)
 
     def save(self) -> None:
         self.requests.save = True
@@ -110,11 +126,12 @@ class CallbackRunner:
         seed = derive_seed(hook, view.task.config.run.seed, step)
         seed_globals(seed)
         world.accelerator.seed(seed)
-        versions = self._versions()
+        view.has_gathered = False
+        before = {name: _Before(p._version, p.data, _storage_of(p)) for name, p in self._parameters.items()}
         for key, callback in listening.items():
             with _ending_the_run(f"{key}.{hook} at step {step}"):
                 getattr(callback, hook)(view)
-        self._check_model(hook, versions)
+        self._check_model(hook, before)
         own = [view.requests.save, view.requests.stop, self.trainable() != self._engine.trainable_since.keys()]
         return Requests(*map(bool, world.start_sum(torch.tensor(own, dtype=torch.int64)).result()))
 
@@ -140,20 +157,33 @@ class CallbackRunner:
                 raise RunFailed(f"{key}.state_dict is {len(states[key]):,} bytes; the limit is {MOST_STATE_BYTES:,}.")
         return states
 
-    def _versions(self) -> list[int]:
-        return [] if self._engine.trains_in_place else [parameter._version for parameter in self._parameters.values()]
-
-    def _check_model(self, hook: str, versions: list[int]) -> None:
+    def _check_model(self, hook: str, before: dict[str, _Before]) -> None:
         """Refuses the changes that the engine would drop."""
         now = dict(self._engine.model.named_parameters())
         for name in now | self._parameters:
             if now.get(name) is not self._parameters.get(name):
                 raise RunFailed(f"A callback's {hook} added, removed or replaced {name}. Do that in `build_model`.")
-        if versions != self._versions():
-            raise RunFailed(
-                f"A callback's {hook} changed weights, and under ZeRO those are a copy that the next update "
-                "overwrites. Set engine.name=ddp or fsdp."
-            )
+        engine = self._engine.options.config.engine
+        if engine.stage == 3 and self._view.has_gathered:
+            return
+        for name, parameter in self._parameters.items():
+            is_replaced = _storage_of(parameter) != before[name].storage
+            if not is_replaced and parameter._version == before[name].version:
+                continue
+            changed = f"A callback's {hook} changed {name}"
+            if hook == "after_training":
+                raise RunFailed(f"{changed}, after the last checkpoint. Do that in the last step's after_step.")
+            if engine.stage:
+                raise RunFailed(f"{changed}, which under ZeRO is a copy of the weight. Set engine.name=ddp or fsdp.")
+            if is_replaced and not engine.is_ddp:
+                raise RunFailed(f"{changed} by assigning its `.data`, which FSDP drops. Change it in place.")
+            if is_replaced:
+                keep_storage(parameter, before[name].data)
+
+
+def _storage_of(parameter: torch.Tensor) -> int:
+    """An identity that a sharded parameter has too, unlike an address."""
+    return parameter.untyped_storage()._cdata
 
 
 def _has_hook(callback: Callback, hook: str) -> bool:

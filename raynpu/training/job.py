@@ -25,7 +25,7 @@ class Job:
 class TrainArguments(BaseModel):
     steps: int
     fingerprint: str
-    # What `Task._data_keys` gave in the driver.
+    # What `DataSpec.cache_keys` gave in the driver.
     data_keys: dict[str, str]
     # The lease's token, which each node must see in the run folder.
     lease: str
@@ -36,6 +36,9 @@ class TrainArguments(BaseModel):
     skipped_steps: list[int]
     # The `checkpoint` or `pretrained` model to take the first weights from.
     init_from: dict[str, str | None] | None
+    init_from_is_of_stock: bool = False
+    # What `ModelSpec.patched_code` gave in the driver.
+    patched_code: list[str] = []
     deepspeed_tuning: dict[str, Any]
     sample_tokens: int | None
     sample_flops: float | None

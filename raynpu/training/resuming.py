@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from raynpu.checkpoint.manifest import DamagedCheckpoint, Manifest, parse_manifest, read_manifest
-from raynpu.checkpoint.shards import ShardFolder, fill, fill_with_weights, verify_shards
+from raynpu.checkpoint.shards import ShardFolder, fill, fill_with_weights, read_weights, verify_shards
 from raynpu.checkpoint.store import checkpoint_folder
 from raynpu.distributed.world import World
 from raynpu.engines.base import Engine, EvalEngine
@@ -76,15 +76,13 @@ def load_weights(
     checkpoint: str | None = None,
     pretrained: str | None = None,
 ) -> None:
-    """From a SOURCE, where there is one. What that lacks, the driver has allowed to keep its `initial` values."""
+    """From a SOURCE, where there is one. What that lacks keeps its `initial` values."""
     shards, given = engine.weights(), spec.pretrained_weights(pretrained) if pretrained else {}
+    if pretrained and not isinstance(engine, Engine):
+        spec.check_complete(engine.model, given)
     if checkpoint:
-        folder = Location.parse(checkpoint)
-        manifest = read_manifest(folder)
-        if damage := _damage(folder, manifest, engine.world):
-            raise InputError(f"{damage}.")
-        fill_with_weights([shard for shard in shards if shard.name in manifest.tensors], folder, manifest)
-        shards = [shard for shard in shards if shard.name not in manifest.tensors]
+        fill_with_weights(shards, *_verified(checkpoint, engine.world))
+        shards = []
     for shard in shards:
         name = shard.name.removeprefix("model/")
         if (whole := (given if name in given else initial).get(name)) is not None:
@@ -92,6 +90,23 @@ def load_weights(
                 raise InputError(f"{pretrained} does not fit this model: {name} is {list(whole.shape)} there.")
             shard.copy_whole(whole)
     engine.refresh()
+
+
+def stock_weights(
+    spec: ModelSpec, world: World, checkpoint: str | None, pretrained: str | None
+) -> Mapping[str, Tensor]:
+    """A SOURCE's whole tensors, each read when it is asked for."""
+    if checkpoint:
+        return read_weights(*_verified(checkpoint, world), verify=False)
+    return spec.pretrained_weights(str(pretrained), of_stock=True)
+
+
+def _verified(checkpoint: str, world: World) -> tuple[Location, Manifest]:
+    folder = Location.parse(checkpoint)
+    manifest = read_manifest(folder)
+    if damage := _damage(folder, manifest, world):
+        raise InputError(f"{damage}.")
+    return folder, manifest
 
 
 def _damage(folder: Location, manifest: Manifest, world: World) -> str | None:

@@ -16,7 +16,6 @@ from raynpu.config.epochs import in_steps
 from raynpu.config.layers import Draft
 from raynpu.config.validation import validate
 from raynpu.data.batch_layout import BatchLayout
-from raynpu.data.order import derive_seed
 from raynpu.data.seeding import seed_globals
 from raynpu.engines.base import EngineOptions
 from raynpu.engines.choice import create_engine, create_eval_engine, evaluates_with_fsdp
@@ -24,7 +23,7 @@ from raynpu.errors import InputError
 from raynpu.parallel.apply import ParallelModel, parallelize
 from raynpu.storage import Location
 from raynpu.tasks import create_task, section_types
-from raynpu.tasks.base import Task, fingerprint_of, samples_of
+from raynpu.tasks.base import Task, count_samples, fingerprint_of, samples_of
 from raynpu.tracking.lease import await_lease, holds_lease
 from raynpu.training.device_check import check_pairs
 from raynpu.training.ema import Ema
@@ -32,7 +31,7 @@ from raynpu.training.evaluation import evaluate
 from raynpu.training.job import TrainArguments
 from raynpu.training.loop import Trainer
 from raynpu.training.messages import Telemetry
-from raynpu.training.resuming import find_saved_state, load_weights, restore
+from raynpu.training.resuming import find_saved_state, load_weights, restore, stock_weights
 from raynpu.training.worker import Worker
 
 _TELEMETRY_EVERY_S = 10
@@ -45,7 +44,7 @@ def train(worker: Worker) -> dict[str, Any]:
         files = ", ".join(task.data_spec.digests())
         where = f" It is read from {files}." if files else ""
         raise InputError(f"The training data on node {worker.info.node} differs from the driver's.{where}")
-    task.config = config = in_steps(task.config, len(samples_of(task, "train") or ()))
+    task.config = config = in_steps(task.config, count_samples(task, "train"))
     if arguments.pair_check is not None:
         check_pairs(worker.world, worker.channel, arguments.pair_check)
     saved = find_saved_state(worker, run, arguments)
@@ -58,7 +57,11 @@ def train(worker: Worker) -> dict[str, Any]:
     if arguments.trainable_from and arguments.trainable_from[0] == progress.step:
         progress.trainable_since, keeps_decisions = arguments.trainable_from[1], True
 
-    model, initial = _build(worker, task, needs_pretrained=not config.train.init_from)
+    source, weights = arguments.init_from or {}, None
+    if arguments.init_from_is_of_stock and saved is None:
+        source, weights = {}, stock_weights(task.model_spec, worker.world, **source)
+    model, initial = _build(worker, task, not config.train.init_from, weights)
+    _check_is_the_drivers_model(task, model, arguments.patched_code)
     if progress.trainable_since is not None:
         for name, parameter in model.named_parameters():
             parameter.requires_grad_(name in progress.trainable_since)
@@ -69,9 +72,9 @@ def train(worker: Worker) -> dict[str, Any]:
     if saved:
         restore(worker, engine, ema, saved)
     else:
-        load_weights(engine, task.model_spec, initial, **arguments.init_from or {})
+        load_weights(engine, task.model_spec, initial, **source)
         ema.restart()
-    del initial
+    del initial, weights
     if worker.info.device == "npu" and worker.info.local_rank == 0:
         _report_telemetry(worker)
     trainer = Trainer(worker, task, engine, ema, run, arguments, progress)
@@ -110,16 +113,36 @@ def _open_task(worker: Worker, data_keys: dict[str, str]) -> Task:
     return task
 
 
-def _build(worker: Worker, task: Task, needs_pretrained: bool) -> tuple[nn.Module, Mapping[str, Tensor]]:
+def _build(
+    worker: Worker, task: Task, needs_pretrained: bool, of_stock: Mapping[str, Tensor] | None = None
+) -> tuple[nn.Module, Mapping[str, Tensor]]:
     """The model and its first weights."""
     config, accelerator = task.config, worker.accelerator
     worker.cleanup.enter_context(accelerator.allocating(favour_memory=config.engine.shards_weights))
     worker.channel.mark("building the model", slow=True)
-    seed = derive_seed("weights", config.run.seed)
-    seed_globals(seed)
-    accelerator.seed(seed)
-    model, initial = task.model_spec.start(needs_pretrained)
-    return model.train(), initial
+    spec = task.model_spec
+    seed_globals(spec.seed)
+    accelerator.seed(spec.seed)
+    model, initial = spec.start(needs_pretrained, of_stock)
+    spec.set_training_mode(model)
+    # Such a module would have no values, or after a resume others than `train.init_from` gave it.
+    inside = set(model.parameters())
+    for name, held in vars(task).items():
+        outside = set(held.parameters()) - inside if isinstance(held, nn.Module) else set()
+        if outside and (of_stock is not None or any(parameter.is_meta for parameter in outside)):
+            raise InputError(
+                f"task={config.task} keeps a copy of the stock model as self.{name}. Make that a frozen submodule of "
+                "the model, so that it is placed and saved with it."
+            )
+    return model, initial
+
+
+def _check_is_the_drivers_model(task: Task, model: nn.Module, patched_in_driver: list[str]) -> None:
+    if unpatched := sorted(set(patched_in_driver) - set(task.model_spec.patched_code(model))):
+        raise InputError(
+            f"transformers' {unpatched[0]} is replaced in the process that started the run, and not in its workers. "
+            "Replace it inside `build_model` of a subclass of raynpu.LanguageModelTask."
+        )
 
 
 def _options(

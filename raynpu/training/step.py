@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -21,6 +22,7 @@ from raynpu.distributed.world import PendingSum
 from raynpu.engines.base import Engine
 from raynpu.tasks.base import Task
 from raynpu.tasks.contract import check_loss
+from raynpu.training.branches import BranchWatch, check_signatures
 from raynpu.training.channel import DriverChannel
 
 
@@ -63,6 +65,9 @@ class Stepper:
         self._is_counted = self._world.tensor_rank == 0
         self._norms = [module for module in engine.model.modules() if isinstance(module, nn.BatchNorm2d)]
         self._has_custom_optimizer = isinstance(task.config.optimizer, CustomOptimizerConfig)
+        options = task.config.engine
+        is_sharded = not options.is_ddp and self._world.size > 1
+        self._branches = BranchWatch(engine.model, options.stage >= 2) if is_sharded else None
         self._upcoming = self._load()
 
     def run(self, step: int, loss_scale: float, flags: Callable[[], list[bool]], skip: bool, slow: bool) -> StepResult:
@@ -80,7 +85,8 @@ class Stepper:
         self._upcoming = self._load()
         data_wait_s = time.perf_counter() - started
         self._channel.mark("update", slow)
-        raised = self._accelerator.to_device(torch.tensor(flags(), dtype=torch.float32))
+        signature = self._branches.take_signature() if self._branches else 0
+        raised = self._accelerator.to_device(torch.tensor([*flags(), signature], dtype=torch.float32))
         totals = self._world.start_sum(torch.cat([passes.losses * self._is_counted, raised]))
         totals.fetch()
         if self._upcoming:
@@ -89,7 +95,8 @@ class Stepper:
             # Ranks that hold the same weights must add the same noise to them.
             self._seed(derive_seed("update", self._task.config.run.seed, step))
         grad_norm = None if skip else self._engine.step(loss_scale)
-        loss, *others = totals.result()
+        loss, *others, signatures = totals.result()
+        check_signatures(signature, signatures, self._world.size, step, self._task.config.engine.label)
         return StepResult(
             loss=None if skip else loss,
             grad_norm=grad_norm,
@@ -119,7 +126,8 @@ class Stepper:
         batch_norm.mark_filler(self._norms, is_filler)
         self._seed(derive_seed("step", self._task.config.run.seed, step, micro_batch.first_slot))
         start = self._accelerator.mark()
-        sums = self._task.loss(model, data)
+        with self._branches.watching() if self._branches else nullcontext():
+            sums = self._task.loss(model, data)
         check_loss(self._task, sums, list(counts))
         weights = {term: 0.0 if is_filler else 1 / max(count, 1) for term, count in counts.items()}
         terms = torch.stack([sums[term].float() * weight for term, weight in weights.items()])

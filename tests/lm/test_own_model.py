@@ -1,13 +1,17 @@
 """Subclasses of the language-model task, and classes that are registered with transformers."""
 
 import copy
+import functools
 import json
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
+from transformers import AttentionInterface, AutoModelForCausalLM
+from transformers.models.llama.modeling_llama import LlamaMLP
 
 import raynpu
 from raynpu import InputError
@@ -19,9 +23,10 @@ from raynpu.kernels import plain
 from raynpu.kernels.interface import Kernels
 from raynpu.models.causal_lm import initialization
 from raynpu.models.causal_lm.generation import Sampling
+from raynpu.models.causal_lm.patches import patched_code
 from raynpu.tasks import create_task, section_types
 from tests.lm.test_model import SWAPPED
-from tests.lm.tiny import save_model
+from tests.lm.tiny import FAMILIES, save_model
 from tests.runs import ENGINES, ROOT, TINY_LM, largest_difference, run_raynpu, with_kernels
 
 LLAMA = {"task": "lm", **TINY_LM, "model.family": "llama", "optimizer.lr": 0.01}
@@ -129,15 +134,74 @@ def test_attention_of_ones_own_that_is_not_causal_is_refused():
         changed_by(open_up).model_spec.check_model()
 
 
-def test_a_model_that_adds_weights_starts_from_the_stock_ones(train, caplog):
+def test_build_model_changes_the_weights_that_the_run_starts_from(train):
     stock = train(LLAMA, name="stock")
+    theirs = stock.weights()
     for index, source in enumerate([stock.folder, stock.folder / "model"]):
-        options = [TINY_LM, own("AddsAGain"), {"train.init_from": str(source), "optimizer.lr": 0.0}]
-        run = train(*options, ENGINES["fsdp"], name=f"next-{index}", workers=2)
-        assert largest_difference(run.weights(), stock.weights() | {"model.norm.gain": torch.ones(1)}) == 0
-    assert caplog.text.count("such as model.norm.gain") == 2
+        options = [TINY_LM, {"train.init_from": str(source), "optimizer.lr": 0.0}]
+        run = train(*options, own("ChangedLlama"), ENGINES["fsdp"], name=f"next-{index}", workers=2)
+        ours, first_block = run.weights(), theirs["model.layers.0.mlp.up_proj.weight"]
+        assert ours["model.layers.0.mlp.inner.up_proj.weight"].equal(first_block)
+        assert ours["model.layers.1.mlp.up_proj.weight"].equal(first_block)
+        assert ours["lm_head.weight"].equal(theirs["lm_head.weight"])
+        assert not ours["model.layers.1.self_attn.o_proj.weight"].any()
     with pytest.raises(InputError, match="does not fit"):
-        train(TINY_LM, own("ChangedLlama"), {"train.init_from": str(stock.folder)}, name="renamed")
+        train(TINY_LM, own("AddsAGain"), {"train.init_from": str(run.folder)}, name="other")
+    with pytest.raises(InputError, match="does not fit"):
+        train.evaluate(stock.folder / "model", own("AddsAGain"))
+
+
+def test_a_teacher_has_the_pretrained_weights_and_stays_in_evaluation_mode(train):
+    stock = train(LLAMA, name="stock")
+    options = [TINY_LM, own("Distilled"), {"train.init_from": str(stock.folder)}]
+    assert largest_difference(train(*options).tensors(prefix="model/teacher."), stock.weights()) == 0
+    with pytest.raises(InputError, match=r"self\.teacher\. Make that a frozen submodule"):
+        train(*options, "model.extra_config.outside=true", name="outside")
+
+
+def test_a_resized_vocabulary_exports_as_usual_and_a_registered_attention_does_not(tmp_path):
+    def model_type(change):
+        task = changed_by(change)
+        task.model_spec.export(task.build_model().state_dict(), tmp_path)
+        return json.loads((tmp_path / "config.json").read_text())["model_type"]
+
+    assert model_type(lambda model: model.resize_token_embeddings(300, mean_resizing=False)) == "llama"
+    assert AutoModelForCausalLM.from_pretrained(tmp_path).lm_head.out_features == 300
+    AttentionInterface.register("values_only", lambda module, query, key, value, *_, **__: (value, None))
+    assert model_type(lambda model: model.set_attn_implementation("values_only")) == "raynpu_changed_llama"
+
+
+def test_a_patch_of_transformers_that_the_workers_lack_is_refused(train, monkeypatch):
+    monkeypatch.setattr(LlamaMLP, "forward", functools.wraps(LlamaMLP.forward)(lambda mlp, values: values))
+    assert task_of().model_spec.mlflow_loader is None
+    with pytest.raises(InputError, match=r"LlamaMLP\.forward is replaced in the process that started the run"):
+        train(LLAMA, workers=2)
+
+
+@pytest.mark.thorough
+def test_no_family_of_transformers_counts_as_patched():
+    for family in FAMILIES:
+        model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[transformers.CONFIG_MAPPING[family]]
+        assert patched_code(SimpleNamespace(modules=lambda cls=model_class: [cls.__new__(cls)])) == [], family
+
+
+def test_a_callbacks_hook_on_the_output_layer_gets_the_logits(train):
+    halves = {"code": "run.model.lm_head.register_forward_hook(lambda *call: call[2] / 2)", "step": 2}
+    options = [LLAMA, {"callbacks": [{"name": "tests.own:Script", "arguments": halves}]}]
+    assert (
+        largest_difference(train(*options).curve(), train(*options, "engine.fused_ops=false", name="b").curve()) < 1e-5
+    )
+
+
+def test_what_sharding_would_drop_is_refused(train):
+    with pytest.raises(InputError, match=r"layerdrop=0\.5 .* engine\.name=ddp"):
+        train(TINY_LM, "model.family=opt", "model.config.layerdrop=0.5", ENGINES["zero2"], workers=2)
+    with pytest.raises(InputError, match=r"leaves lm_head\.weight without values"):
+        changed_by(
+            lambda model: setattr(model.lm_head, "weight", torch.nn.Parameter(model.model.embed_tokens.weight))
+        ).model_spec.start()
+    task = changed_by(lambda model: setattr(model.lm_head.weight, "lr_scale", 0))
+    assert task.model_spec.trial_model().lm_head.weight.lr_scale == 0
 
 
 def test_from_pretrained_inside_build_model_trains_and_exports_as_usual(train, tmp_path):
@@ -151,9 +215,9 @@ def test_from_pretrained_inside_build_model_trains_and_exports_as_usual(train, t
 
 
 def test_a_module_that_is_not_from_transformers_trains(train):
-    run = train(LLAMA, own("Bigram"), workers=2)
-    assert run.weights().keys() == {"0.weight", "1.weight", "1.bias"}
-    scored = train.evaluate(run.folder / "model", own("Bigram")).metrics["val/loss"]
+    run = train(LLAMA, own("TiedAndRandom"), "run.seed=1", workers=2)
+    assert run.weights().keys() == {"wte.weight"}
+    scored = train.evaluate(run.folder / "model", own("TiedAndRandom")).metrics["val/loss"]
     assert scored == pytest.approx(run.result["metrics"]["val/loss"], abs=1e-5)
 
 

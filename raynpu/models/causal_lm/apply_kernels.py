@@ -14,7 +14,7 @@ from transformers.activations import ACT2FN
 from raynpu.kernels.interface import Kernels
 from raynpu.models.causal_lm.attention import skip_needless_masks
 from raynpu.models.causal_lm.loss_head import LossHead
-from raynpu.models.changes import has_hooks, runs_code_of
+from raynpu.models.changes import has_hooks, is_library_code, runs_code_of
 
 # Families whose attention, norms, rotary embedding and feed-forward block are known to have the forms assumed here.
 _KNOWN_FAMILIES = ("gpt_neox", "gpt2", "llama", "qwen2")
@@ -62,7 +62,7 @@ def _apply_to_layers(model: Any, kernels: Kernels, undo: ExitStack) -> set[str]:
             applied.add("swiglu")
     source: Any = sys.modules[family]
     original = getattr(source, "apply_rotary_pos_emb", None)
-    if kernels.rotary and getattr(original, "__module__", "").startswith(_THEIRS):
+    if kernels.rotary and original and is_library_code(original):
         undo.callback(setattr, source, "apply_rotary_pos_emb", original)
         source.apply_rotary_pos_emb = _with_rotary(kernels.rotary, original)
         applied.add("rotary")
@@ -128,7 +128,13 @@ def _with_rms_norm(kernel: Callable[[Tensor, Tensor, float], Tensor]) -> Callabl
 
 
 def _with_swiglu(kernel: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
-    return lambda mlp, hidden: mlp.down_proj(kernel(mlp.gate_proj(hidden), mlp.up_proj(hidden)))
+    def forward(mlp: Any, hidden: Tensor) -> Tensor:
+        # A callback may add a hook to the activation at any time.
+        if has_hooks(mlp.act_fn):
+            return type(mlp).forward(mlp, hidden)
+        return mlp.down_proj(kernel(mlp.gate_proj(hidden), mlp.up_proj(hidden)))
+
+    return forward
 
 
 def _with_rotary(

@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 
 from raynpu.kernels import chunked_loss, plain
 from raynpu.kernels.interface import Kernels
+from raynpu.models.changes import has_hooks
 
 LogitTransform = Callable[[Tensor], Tensor]
 
@@ -36,7 +37,8 @@ def losses_and_hits(model: Any, tokens: Tensor, targets: Tensor) -> tuple[Tensor
 
 def loss_head_of(model: Any) -> "LossHead | None":
     head = model.get_output_embeddings() if isinstance(model, PreTrainedModel) else None
-    return head if isinstance(head, LossHead) else None
+    # A callback may add a hook at any time, and that expects the model to be called and the head to give logits.
+    return head if isinstance(head, LossHead) and not has_hooks(head) and not has_hooks(model) else None
 
 
 class LossHead(nn.Linear):

@@ -109,14 +109,13 @@ def weights(source: str, meta_model: Any) -> Mapping[str, torch.Tensor]:
     return LazyWeights(keys, read)
 
 
-def weights_as_named(source: str, meta_model: Any, optional: set[str]) -> Mapping[str, torch.Tensor]:
+def weights_as_named(source: str, meta_model: Any) -> Mapping[str, torch.Tensor]:
     """The same for the export of a changed model, which transformers does not know how to read."""
     try:
         headers = _headers(source)
     except (OSError, SafetensorError, ValueError, KeyError) as error:
         raise InputError(f"{source} has no safetensors weights that open: {error}") from None
-    absent = {name: list(tensor.shape) for name, tensor in meta_model.state_dict().items() if name in optional}
-    _check_fit(source, absent | {name: header.shape for name, header in headers.items()}, meta_model)
+    _check_fit(source, {name: header.shape for name, header in headers.items()}, meta_model)
     return LazyWeights(headers, partial(_load, headers))
 
 

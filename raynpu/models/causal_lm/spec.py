@@ -16,12 +16,14 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers.initialization import no_init_weights
 
 from raynpu.config.schema import Config
+from raynpu.data.batch_layout import BatchLayout
+from raynpu.data.seeding import seeded
 from raynpu.data.text.tokenizer import Tokenizer
 from raynpu.distributed.meta_init import give_values, meta_init
 from raynpu.errors import InputError
 from raynpu.kernels import chunked_loss
 from raynpu.kernels.interface import Kernels
-from raynpu.models.causal_lm import export, families, initialization, parallel_plans, pretrained
+from raynpu.models.causal_lm import export, families, initialization, parallel_plans, patches, pretrained
 from raynpu.models.causal_lm.apply_kernels import apply_kernels
 from raynpu.models.causal_lm.causality import check_causal
 from raynpu.models.causal_lm.cost import layer_configs, sample_cost
@@ -52,12 +54,18 @@ class CausalLmSpec(ModelSpec):
         self._generation = families.generation_config(config.model)
         # Set while `start` runs the user's `build_model`.
         self._deferred: DeferredInit | None = None
+        self._stock_weights: Mapping[str, Tensor] | None = None
+        self._has_built_stock = False
 
     def build_stock(self) -> nn.Module:
         """The model that the config describes, for the task's `build_model`."""
+        self._has_built_stock = True
         if torch.get_default_device().type == "meta":
             return self._stock_meta_model()
         model, initial = self._start_stock()
+        if self._stock_weights is not None:
+            initial = self._stock_weights
+            _copy_buffers(model, initial)
         if self._deferred is not None:
             self._deferred.defer(model, initial)
         else:
@@ -65,15 +73,18 @@ class CausalLmSpec(ModelSpec):
                 give_values(parameter, initial[name])
         return model
 
-    def start(self, needs_pretrained: bool = True) -> tuple[nn.Module, Mapping[str, Tensor]]:
+    def start(
+        self, needs_pretrained: bool = True, stock_weights: Mapping[str, Tensor] | None = None
+    ) -> tuple[nn.Module, Mapping[str, Tensor]]:
         if not self._is_overridden:
             return self._start_stock()
         self._deferred = deferred = DeferredInit()
+        self._stock_weights = stock_weights
         try:
             with deferred:
                 model = self._build()
         finally:
-            self._deferred = None
+            self._deferred = self._stock_weights = None
         return model, deferred.first_weights(model)
 
     def _build_unloaded(self) -> nn.Module:
@@ -82,12 +93,20 @@ class CausalLmSpec(ModelSpec):
         return self._build() if is_on_meta else self.start()[0]
 
     def restore(self, weights: Mapping[str, Tensor]) -> nn.Module:
-        model = self.start()[0].float()
+        with seeded(self.seed):
+            model = self.start()[0].float()
+        self.check_complete(model, weights)
         for name, parameter in model.named_parameters():
             give_values(parameter, weights[name].float())
-        for name, buffer in model.named_buffers():
-            buffer.copy_(weights.get(name, buffer))
+        _copy_buffers(model, weights)
         return model.eval()
+
+    def stock_model(self) -> nn.Module | None:
+        _ = self.meta_model
+        return self._stock_meta_model() if self._is_overridden and self._has_built_stock else None
+
+    def patched_code(self, model: nn.Module) -> list[str]:
+        return patches.patched_code(model)
 
     def _start_stock(self) -> tuple[nn.Module, Mapping[str, Tensor]]:
         options, seed, model = self.config.model, self.config.run.seed, self._without_weights(self.model_config)
@@ -126,20 +145,23 @@ class CausalLmSpec(ModelSpec):
     @cached_property
     def _changed_modules(self) -> list[str]:
         """Those that transformers would not rebuild from the model's config."""
-        if not self._is_overridden:
-            return []
-        with torch.random.fork_rng(devices=[]):
+        if (patched := self.patched_code(self.meta_model)) or not self._is_overridden:
+            return patched
+        with seeded(self.seed):
             model: Any = self.start()[0]
         if not isinstance(model, PreTrainedModel) or not families.is_causal_lm(type(model.config)):
             return [name for name, _ in model.named_modules()]
+        if patches.has_own_attention(model):
+            return [f"{model.base_model_prefix}.layers' attention"]
         return changed_modules(model, self._without_weights(model.config))
 
-    def added_tensors(self) -> set[str]:
-        if not self._is_overridden:
-            return set()
-        own, stock = self.meta_model.state_dict().keys(), self._stock_meta_model().state_dict().keys()
-        # Where stock weights have lost their names, a new name may be one of them.
-        return set(own - stock) if stock <= own else set()
+    def check_batches(self, layout: BatchLayout) -> None:
+        layerdrop = getattr(getattr(self.meta_model, "config", None), "layerdrop", 0)
+        if layerdrop and layout.workers > 1 and not self.config.engine.is_ddp:
+            raise InputError(
+                f"model.config.layerdrop={layerdrop} has each worker skip other layers, which "
+                f"{self.config.engine.label} cannot follow. Set engine.name=ddp."
+            )
 
     def check_model(self) -> None:
         table = self.meta_model.get_input_embeddings() if self._is_overridden and self._is_from_transformers else None
@@ -167,6 +189,8 @@ class CausalLmSpec(ModelSpec):
     def _changed_layer(self) -> str | None:
         if not self._is_from_transformers or families.is_registered_by_user(self.meta_model.base_model):
             return "the model"
+        if patched := self.patched_code(self.meta_model):
+            return patched[0]
         layers = f"{self.meta_model.base_model_prefix}.layers"
         return next((name for name in self._changed_modules if name.startswith(layers)), None)
 
@@ -224,10 +248,14 @@ class CausalLmSpec(ModelSpec):
         elif difference := self._tokenizer.difference_in(str(folder)):
             warn("Warning about the exported model: %s", difference)
 
-    def pretrained_weights(self, source: str) -> Mapping[str, Tensor]:
-        if not self._is_from_transformers:
+    def pretrained_weights(self, source: str, of_stock: bool = False) -> Mapping[str, Tensor]:
+        if not of_stock and not self._is_from_transformers:
             return super().pretrained_weights(source)
-        if export.is_of_changed_model(source):
-            return pretrained.weights_as_named(source, self.meta_model, self.added_tensors())
-        # The stock model's weights fit a model that only adds to it.
-        return pretrained.weights(source, self._stock_meta_model() if self.added_tensors() else self.meta_model)
+        model = self._stock_meta_model() if of_stock else self.meta_model
+        read = pretrained.weights_as_named if export.is_of_changed_model(source) else pretrained.weights
+        return read(source, model)
+
+
+def _copy_buffers(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
+    for name, buffer in model.named_buffers():
+        buffer.copy_(weights.get(name, buffer))

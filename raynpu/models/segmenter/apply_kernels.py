@@ -31,8 +31,6 @@ def _is_plain_convolution(module: nn.Module) -> bool:
 def _upsamples_then_convolves(block: Any) -> bool:
     if type(block) is not UnetDecoderBlock or block.interpolation_mode != "nearest":
         return False
-    # `_decode` does not call these, or calls them with other arguments.
-    bypassed = [block.conv1, *block.attention1.modules(), *block.attention2.modules()]
     return (
         all(
             runs_code_of(module, "segmentation_models_pytorch.")
@@ -42,14 +40,15 @@ def _upsamples_then_convolves(block: Any) -> bool:
         and all(type(module.attention) is nn.Identity for module in (block.attention1, block.attention2))
         and len(block.conv1) == 3
         and _is_plain_convolution(block.conv1[0])
-        and not any(map(has_hooks, [*bypassed, block.conv1[0]]))
     )
 
 
 def _decode(block: Any, coarse: Tensor, height: int, width: int, skip_connection: Tensor | None = None) -> Tensor:
     channels, rows, columns = coarse.shape[1:]
+    # These would not be called, or with other arguments.
+    bypassed = [block.conv1, block.conv1[0], *block.attention1.modules(), *block.attention2.modules()]
     # On a small map with many channels, widening the kernel costs more than it saves.
-    if (height, width) != (2 * rows, 2 * columns) or height * width < channels:
+    if (height, width) != (2 * rows, 2 * columns) or height * width < channels or any(map(has_hooks, bypassed)):
         return UnetDecoderBlock.forward(block, coarse, height, width, skip_connection)
     convolution, norm, activation = block.conv1
     return block.conv2(activation(norm(convolution(skip_connection, coarse))))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -37,14 +37,27 @@ class SegmenterSpec(ModelSpec):
     ) -> None:
         super().__init__(config, lambda: self._with_norms(build()), blocks)
         self._classes, self._is_overridden = classes, is_overridden
-        self._needs_pretrained = True
+        self._needs_pretrained, self._has_built_stock = True, False
+        self._stock_weights: Mapping[str, Tensor] | None = None
         # A view of the user's own may need the strides that torch gives by default.
         self.channels_last = not is_overridden
 
     def build_stock(self) -> nn.Module:
         """The model that the config describes, for the task's `build_model`."""
-        options = self.config.model
-        return self._with_norms(Segmenter(options, self._classes, options.pretrained and self._needs_pretrained))
+        options, self._has_built_stock = self.config.model, True
+        model = self._with_norms(Segmenter(options, self._classes, options.pretrained and self._needs_pretrained))
+        if self._stock_weights is not None:
+            model.load_state_dict(dict(self._stock_weights), strict=False)
+        return model
+
+    def start(
+        self, needs_pretrained: bool = True, stock_weights: Mapping[str, Tensor] | None = None
+    ) -> tuple[nn.Module, Mapping[str, Tensor]]:
+        self._stock_weights = stock_weights
+        try:
+            return super().start(needs_pretrained)
+        finally:
+            self._stock_weights = None
 
     def _with_norms(self, model: nn.Module) -> nn.Module:
         """The BatchNorm layers that the user adds follow `model.norm` too."""
@@ -62,13 +75,14 @@ class SegmenterSpec(ModelSpec):
     def _unloaded_stock(self) -> nn.Module:
         return self._with_norms(Segmenter(self.config.model, self._classes, pretrained=False))
 
-    def added_tensors(self) -> set[str]:
-        if not self._is_overridden:
-            return set()
+    def stock_model(self) -> nn.Module | None:
+        _ = self.meta_model
         with torch.device("meta"):
-            stock = self._unloaded_stock().state_dict().keys()
-        own = self.meta_model.state_dict().keys()
-        return set(own - stock) if stock <= own else set()
+            return self._unloaded_stock() if self._is_overridden and self._has_built_stock else None
+
+    def lacking(self, model: nn.Module, weights: Container[str]) -> list[str]:
+        # An export leaves out the auxiliary head, which serves training alone.
+        return [name for name in super().lacking(model, weights) if not name.startswith("aux_head.")]
 
     def check_batches(self, layout: BatchLayout) -> None:
         model = self.config.model
