@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
@@ -93,6 +94,10 @@ class Task(ABC):
     @cached_property
     def data_spec(self) -> DataSpec:
         return DataSpec()
+
+    def forward_context(self, model: nn.Module, batch: Any) -> AbstractContextManager[None]:
+        """Encloses `loss` and `evaluate`, so that a setting such as a document mask holds in the user's own too."""
+        return nullcontext()
 
     def write_evaluation_files(self, run: Callable[[Any, Any], Any], sums: dict[str, Tensor], folder: Path) -> None:  # noqa: B027
         """`run(function, batch)` gives `function(model, batch)` on the device."""

@@ -64,11 +64,16 @@ def _sums(task: Task, engine: EvalEngine, channel: DriverChannel) -> dict[str, T
     count = min(len(samples), config.eval.max_samples or len(samples))
     batches = Batches(samples, task.collate, layout, world.dp_rank, limit=count, seeds_globals=has_own_data_code(task))
     totals: dict[str, Tensor] = {}
+
+    def evaluate_batch(model: nn.Module, batch: Any) -> dict[str, Tensor]:
+        with task.forward_context(model, batch):
+            return task.evaluate(model, batch)
+
     with closing(prefetch(batches, range(-(-count // layout.batch_size)), config.train.loader_workers)) as loader:
         for micro_batches in loader:
             channel.mark("evaluation", slow=True)
             for micro_batch in micro_batches:
-                for name, value in _on_device(engine, task.evaluate, micro_batch.data).items():
+                for name, value in _on_device(engine, evaluate_batch, micro_batch.data).items():
                     wide = value.cpu().to(torch.float64 if value.is_floating_point() else torch.int64)
                     total = totals.setdefault(name, torch.zeros_like(wide))
                     if micro_batch.samples and world.tensor_rank == 0:

@@ -126,7 +126,7 @@ class Stepper:
         batch_norm.mark_filler(self._norms, is_filler)
         self._seed(derive_seed("step", self._task.config.run.seed, step, micro_batch.first_slot))
         start = self._accelerator.mark()
-        with self._branches.watching() if self._branches else nullcontext():
+        with self._branches.watching() if self._branches else nullcontext(), self._task.forward_context(model, data):
             sums = self._task.loss(model, data)
         check_loss(self._task, sums, list(counts))
         weights = {term: 0.0 if is_filler else 1 / max(count, 1) for term, count in counts.items()}

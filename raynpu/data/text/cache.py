@@ -3,7 +3,6 @@
 import json
 import os
 
-import numpy as np
 import xxhash
 from filelock import FileLock
 
@@ -18,7 +17,7 @@ from raynpu.storage import Location
 _FORMAT_VERSION = 2
 
 
-def cached_tokens(pattern: str, encoder: Encoder, wanted: str | None = None) -> tuple[np.ndarray, Skipped, str]:
+def cached_tokens(pattern: str, encoder: Encoder, wanted: str | None = None) -> tuple[megatron.TokenFile, Skipped, str]:
     """The tokens, the skipped records, and their key, which is that of the files' content.
 
     With the key that is `wanted`, those tokens are given whatever has happened to the files since.
@@ -47,7 +46,7 @@ def cached_tokens(pattern: str, encoder: Encoder, wanted: str | None = None) -> 
             f"Cannot cache tokens in {folder}: {error.strerror}. Set RAYNPU_CACHE to another folder."
         ) from None
     noted = record.read_json()
-    return megatron.open_pair(prefix).tokens, Skipped(noted["skipped"], tuple(noted.get("notes", ()))), key
+    return megatron.open_pair(prefix), Skipped(noted["skipped"], tuple(noted.get("notes", ()))), key
 
 
 def _is_intact(prefix: str) -> bool:

@@ -7,6 +7,7 @@ import logging
 import os
 from fractions import Fraction
 from itertools import accumulate, pairwise
+from typing import Any
 
 import numpy as np
 
@@ -35,7 +36,7 @@ class Splits:
         _check_evaluation(evaluation, data)
         self._data, self._evaluation, self._tokenizer, self._vocabulary = data, evaluation, tokenizer, vocabulary
         self._parts: dict[str, Part | None] = {}
-        self._tokens: dict[str, np.ndarray] = {}
+        self._files: dict[str, megatron.TokenFile] = {}
         self._skipped: dict[str, Skipped] = {}
         self._stamps: dict[str, Stamps] = {}
         # The cache's key for each raw corpus.
@@ -89,37 +90,48 @@ class Splits:
             passages, self._skipped[str(setting)] = lambada.read_passages(str(setting), data, self._tokenizer)
             return passages
         corpora = [Corpus.model_construct(path=setting)] if isinstance(setting, str) else setting
-        streams = []
-        for corpus in corpora:
-            tokens = self._tokens_of(corpus.path)
-            part = tokens if is_whole else tokens[slice(*_cuts(data, len(tokens))[split])]
-            streams.append((corpus.path, part, data.seq_len, self._vocabulary))
+        streams = [self._stream(corpus.path, None if is_whole else split) for corpus in corpora]
         if split == "train":
-            windows = [Windows(*stream, stamps=self._stamps.get(stream[0])) for stream in streams]
+            windows = [Windows(**stream) for stream in streams]
             return Mixture(windows, [corpus.weight for corpus in corpora]) if len(windows) > 1 else windows[0]
         stride = self._evaluation.stride or data.seq_len
-        scored = [ScoredWindows(*stream, stride, stamps=self._stamps.get(stream[0])) for stream in streams]
+        scored = [ScoredWindows(**stream, stride=stride) for stream in streams]
         return Interleaved(scored) if len(scored) > 1 else scored[0]
 
-    def _tokens_of(self, path: str) -> np.ndarray:
-        if path not in self._tokens:
-            self._tokens[path] = self._load(path)
-        return self._tokens[path]
+    def _stream(self, path: str, split: str | None) -> dict[str, Any]:
+        """The fields of a `Stream` over that part of a corpus, or over all of it."""
+        if path not in self._files:
+            self._files[path] = self._load(path)
+        file = self._files[path]
+        first, end = _cuts(self._data, len(file.tokens))[split] if split else (0, len(file.tokens))
 
-    def _load(self, path: str) -> np.ndarray:
+        def document_starts(start: int, stop: int) -> np.ndarray:
+            return file.document_starts(first + start, first + stop) - first
+
+        return {
+            "path": path,
+            "tokens": file.tokens[first:end],
+            "seq_len": self._data.seq_len,
+            "vocabulary": self._vocabulary,
+            "stamps": self._stamps.get(path),
+            "document_starts": document_starts if self._data.document_mask else None,
+        }
+
+    def _load(self, path: str) -> megatron.TokenFile:
         encoder = Encoder(self._data, self._tokenizer)
         if path == PYTHON_DOCS:
             from pydoc_data.topics import topics
 
             chunks = chunks_of("".join(dict.fromkeys(topics.values())), self._tokenizer)
-            return encoder(Passage(chunks, True, True, 0)).tokens
+            tokens = encoder(Passage(chunks, True, True, 0)).tokens
+            return megatron.TokenFile(tokens, 1, 1, np.array([0]), np.array([0, 1]))
         if prefix := megatron.prefix_of(path):
             if not os.path.exists(prefix + ".idx") and glob.glob(prefix + ".idx"):
                 raise InputError(f"{path} is a glob of token files. List them instead: data.train=[first, second].")
             self._stamps[path] = Stamps([f"{prefix}.bin"])
-            return megatron.open_pair(prefix).tokens
-        tokens, self._skipped[path], self.keys[path] = cached_tokens(path, encoder, self.keys.get(path))
-        return tokens
+            return megatron.open_pair(prefix)
+        file, self._skipped[path], self.keys[path] = cached_tokens(path, encoder, self.keys.get(path))
+        return file
 
 
 def _check_evaluation(evaluation: EvalConfig, data: DataConfig) -> None:

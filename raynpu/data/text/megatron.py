@@ -4,6 +4,7 @@ import fcntl
 import os
 import struct
 import tempfile
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -29,6 +30,16 @@ class TokenFile:
     tokens: np.ndarray
     sequences: int
     documents: int
+    # Each sequence's first byte, and each document's first sequence.
+    offsets: np.ndarray
+    first_sequences: np.ndarray
+
+    def document_starts(self, start: int, stop: int) -> np.ndarray:
+        """The places from `start` up to `stop` at which a document begins, ascending and each once."""
+        size = self.tokens.itemsize
+        first, last = (bisect_left(self.offsets, place * size) for place in (start, stop))
+        begin, end = (bisect_left(self.first_sequences, sequence) for sequence in (first, last))
+        return np.unique(self.offsets[first:last][self.first_sequences[begin:end] - first] // size)
 
 
 def prefix_of(path: str) -> str | None:
@@ -74,7 +85,9 @@ def open_pair(prefix: str) -> TokenFile:
         raise InputError(f"{data} is {state}: it has {data_size:,} bytes, and its index describes {expected:,}.")
     if not data_size:
         raise InputError(f"{data} is empty.")
-    return TokenFile(np.memmap(data, dtype, "r"), sequences, max(documents - 1, 0))
+    start = _HEADER.size + 12 * sequences
+    first_sequences = np.memmap(index, "<i8", "r", start, (documents,)) if documents else np.zeros(0, np.int64)
+    return TokenFile(np.memmap(data, dtype, "r"), sequences, max(documents - 1, 0), offsets, first_sequences)
 
 
 def dtype_for(vocabulary: int) -> np.dtype:

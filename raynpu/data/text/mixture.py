@@ -8,6 +8,7 @@ from itertools import accumulate
 import numpy as np
 
 from raynpu.data.order import sample_at
+from raynpu.data.text.packing import Packed
 from raynpu.data.text.windows import Scored, ScoredWindows, Windows
 from raynpu.errors import InputError
 
@@ -28,7 +29,7 @@ class Mixture:
     def __len__(self) -> int:
         return self._edges[-1]
 
-    def __getitem__(self, index: int) -> np.ndarray:
+    def __getitem__(self, index: int) -> np.ndarray | Packed:
         corpus = bisect_right(self._edges, index) - 1
         part = self.parts[corpus]
         # The last, partial repeat of a corpus is spread over all of it.

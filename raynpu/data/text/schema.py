@@ -4,7 +4,7 @@ import codecs
 import math
 import os
 import re
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, TypeAdapter, field_validator, model_validator
 
@@ -50,6 +50,8 @@ class DataConfig(Section):
     )
     val: Corpora | None = key(None, "The same, for evaluation. By default the last 1% of `train` is held out.")
     split: str | None = key(None, 'Weights such as "949,50,1" that cut `train` into train, val and test by tokens.')
+    format: Literal["text", "chat"] = key("text", "`chat` reads conversations, and trains on the assistant's turns.")
+    document_mask: bool = key(False, "Start attention and positions anew at each document. Chat always does.")
     tokenizer: str = key("bytes", "`bytes`, a Hugging Face name or folder, `tokenizer.json`, or GPT-2's `vocab.json`.")
     special_tokens: bool = key(True, "Put around each document what the tokenizer puts around a text, such as BOS.")
     seq_len: PositiveInt = key(256, "Targets in a sample.", le=2**24)
@@ -59,6 +61,12 @@ class DataConfig(Section):
     separator: NonNegativeInt | None = key(
         None, "The token id after each such document. The default is the end-of-text token, or 0 for `bytes`."
     )
+    cache_gb: PositiveFloat = key(20, "The most that a node's disk keeps of token files that are read from S3.")
+    outage_timeout_s: PositiveFloat = key(3600, "How long a step waits for token files on S3 that cannot be reached.")
+
+    @property
+    def isolates_documents(self) -> bool:
+        return self.document_mask or self.format == "chat"
 
     @property
     def split_weights(self) -> list[float]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ import numpy as np
 import xxhash
 
 from raynpu.data.stamps import Stamps
+from raynpu.data.text.packing import Packed
 from raynpu.errors import InputError
 
 IGNORED = -100
@@ -24,6 +25,8 @@ class Scored(NamedTuple):
     # This many of its first targets only give context.
     unscored: int = 0
     corpus: int = 0
+    # Where documents begin in the window, if they are kept apart.
+    starts: np.ndarray | None = None
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,8 @@ class Stream:
     vocabulary: int
     # Of a token file, whose changes would show in `tokens`.
     stamps: Stamps | None = field(default=None, kw_only=True)
+    # From a range of `tokens` to the places in it at which a document begins, if documents are kept apart.
+    document_starts: Callable[[int, int], np.ndarray] | None = field(default=None, kw_only=True)
 
     def digest(self) -> str:
         """Of every token where that takes about a second, else of the fingerprint's sample."""
@@ -72,6 +77,12 @@ class Stream:
             )
         return window
 
+    def _starts_in(self, start: int) -> np.ndarray | None:
+        """Among the inputs of the window that begins there."""
+        if self.document_starts is None:
+            return None
+        return self.document_starts(start, min(start + self.seq_len, len(self.tokens))) - start
+
 
 class Windows(Stream):
     """Sample i is tokens i*L to i*L + L, so it shares one token with the next."""
@@ -79,8 +90,10 @@ class Windows(Stream):
     def __len__(self) -> int:
         return max(len(self.tokens) - 1, 0) // self.seq_len
 
-    def __getitem__(self, index: int) -> np.ndarray:
-        return self._checked(index * self.seq_len, self.seq_len + 1)
+    def __getitem__(self, index: int) -> np.ndarray | Packed:
+        window = self._checked(index * self.seq_len, self.seq_len + 1)
+        starts = self._starts_in(index * self.seq_len)
+        return window if starts is None else Packed(window[:-1], window[1:], starts)
 
 
 @dataclass(frozen=True)
@@ -99,4 +112,4 @@ class ScoredWindows(Stream):
     def __getitem__(self, index: int) -> Scored:
         window = self._checked(index * self.stride, self.seq_len + 1)
         padded = np.pad(window, (0, self.seq_len + 1 - len(window)), constant_values=IGNORED)
-        return Scored(padded, self.seq_len - self.stride if index else 0)
+        return Scored(padded, self.seq_len - self.stride if index else 0, starts=self._starts_in(index * self.stride))

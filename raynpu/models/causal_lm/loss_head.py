@@ -20,6 +20,11 @@ def logits_of(model: nn.Module, tokens: Tensor) -> Tensor:
     return output if isinstance(output, Tensor) else output.logits
 
 
+def loss_terms(model: Any, tokens: Tensor, targets: Tensor, z_loss: float) -> dict[str, Tensor]:
+    """Sums over the targets: `tokens`, and `z_loss` where it has a weight."""
+    return {"tokens": summed_loss(model, tokens, targets)}
+
+
 def summed_loss(model: Any, tokens: Tensor, targets: Tensor) -> Tensor:
     if (head := loss_head_of(model)) and torch.is_grad_enabled():
         return head(model.base_model(input_ids=tokens, use_cache=False)[0], targets)

@@ -2,6 +2,8 @@
 
 from typing import Any, Literal
 
+from pydantic import NonNegativeFloat
+
 from raynpu.config.section import Section, key
 
 InitScheme = Literal[
@@ -27,3 +29,4 @@ class ModelConfig(Section):
     output_init: InitScheme | None = key(
         None, "The same for the projections that end attention and feed-forward blocks."
     )
+    z_loss: NonNegativeFloat = key(0, "The weight of the squared log of the softmax's denominator, such as 1e-4.")

@@ -27,6 +27,7 @@ from raynpu.models.causal_lm import export, families, initialization, parallel_p
 from raynpu.models.causal_lm.apply_kernels import apply_kernels
 from raynpu.models.causal_lm.causality import check_causal
 from raynpu.models.causal_lm.cost import layer_configs, sample_cost
+from raynpu.models.causal_lm.isolation import check_isolation
 from raynpu.models.causal_lm.loss_head import loss_head_of
 from raynpu.models.changes import changed_modules
 from raynpu.models.deferred_init import DeferredInit
@@ -171,6 +172,8 @@ class CausalLmSpec(ModelSpec):
                 f"data.tokenizer={self.config.data.tokenizer} has {self._tokenizer.size:,} tokens."
             )
         check_causal(self.meta_model, self.restore, self.config.data.seq_len, self._tokenizer.size)
+        if self.config.data.isolates_documents:
+            check_isolation(self.meta_model, self.restore, self._tokenizer.size)
 
     def check_tensor_parallel(self) -> None:
         degree = self.config.engine.tensor_parallel

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from raynpu.data.text.packing import document_layout
 from raynpu.data.text.tokenizer import Tokenizer
 from raynpu.data.text.windows import IGNORED, Scored
 
@@ -18,7 +19,8 @@ def collate_scored(samples: list[Scored], tokenizer: Tokenizer) -> dict[str, Ten
     targets[np.arange(targets.shape[1]) < np.array([[sample.unscored] for sample in samples])] = IGNORED
     scored = targets[targets != IGNORED]
     known = scored[scored < tokenizer.size]
-    return {
+    starts = [sample.starts for sample in samples if sample.starts is not None]
+    return (document_layout(starts, targets.shape[1]) if starts else {}) | {
         "inputs": torch.from_numpy(windows[:, :-1].clip(min=0)),
         "targets": torch.from_numpy(targets),
         "corpus": torch.tensor([sample.corpus for sample in samples]),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -14,12 +15,14 @@ from raynpu.config.schema import Config
 from raynpu.data.loader import Samples
 from raynpu.data.text import schema as data_schema
 from raynpu.data.text.corpus import Splits
+from raynpu.data.text.packing import Packed, document_layout
 from raynpu.data.text.spec import TextSpec
 from raynpu.data.text.tokenizer import load_tokenizer
 from raynpu.data.text.windows import IGNORED, Scored
 from raynpu.models.causal_lm import loss_head, parallel_plans
 from raynpu.models.causal_lm import schema as model_schema
 from raynpu.models.causal_lm.generation import Sampling, continue_tokens
+from raynpu.models.causal_lm.isolation import isolating
 from raynpu.models.causal_lm.spec import CausalLmSpec
 from raynpu.tasks.base import Task, overrides
 from raynpu.tasks.lm import scores
@@ -55,20 +58,27 @@ class LanguageModelTask(Task):
         """A sample is a row of token ids, one longer than its targets."""
         return self._splits.get(split)
 
-    def collate(self, samples: list[Any]) -> dict[str, Tensor]:
+    def collate(self, samples: list[Any]) -> dict[str, Any]:
         if isinstance(samples[0], Scored):
             return scores.collate_scored(samples, self.tokenizer)
+        if isinstance(samples[0], Packed):
+            inputs, targets, starts = zip(*samples, strict=True)
+            rows = {"inputs": torch.from_numpy(np.stack(inputs)), "targets": torch.from_numpy(np.stack(targets))}
+            return rows | document_layout(list(starts), len(inputs[0]))
         windows = torch.from_numpy(np.stack(samples)).long()
         return {"inputs": windows[:, :-1].clamp(min=0), "targets": windows[:, 1:].contiguous()}
 
     def count_targets(self, batch: dict[str, Tensor]) -> dict[str, int]:
-        return {"tokens": int((batch["targets"] != IGNORED).sum())}
+        count = int((batch["targets"] != IGNORED).sum())
+        return {"tokens": count, "z_loss": count} if self.config.model.z_loss else {"tokens": count}
 
     def loss(self, model: nn.Module, batch: dict[str, Tensor]) -> dict[str, Tensor]:
-        return {"tokens": loss_head.summed_loss(model, batch["inputs"], batch["targets"])}
+        with self.forward_context(model, batch):
+            return loss_head.loss_terms(model, batch["inputs"], batch["targets"], self.config.model.z_loss)
 
     def evaluate(self, model: nn.Module, batch: dict[str, Tensor]) -> dict[str, Tensor]:
-        losses, hits = loss_head.losses_and_hits(model, batch["inputs"], batch["targets"])
+        with self.forward_context(model, batch):
+            losses, hits = loss_head.losses_and_hits(model, batch["inputs"], batch["targets"])
         corpora = len(self._splits.names(self.config.eval.split)) if "corpus" in batch else 0
         return scores.sums_of(batch, losses, hits, corpora)
 
@@ -82,6 +92,11 @@ class LanguageModelTask(Task):
         if samples is not None and id(self.dataset("train")) == id(samples):
             return f"{samples.fingerprint()}, seq_len {self.config.data.seq_len}"
         return super().fingerprint()
+
+    def forward_context(self, model: nn.Module, batch: Any) -> AbstractContextManager[None]:
+        if not self.config.data.isolates_documents:
+            return nullcontext()
+        return isolating(model, batch["positions"], batch["document_ends"])
 
     def closing_sample(self, weights: Mapping[str, Tensor]) -> str | None:
         evaluation = self.config.eval
