@@ -48,6 +48,28 @@ def evaluate(source: str | os.PathLike[str] | Result, *overrides: Layer) -> Resu
             return run_evaluation(opened, config, launcher)
 
 
+def generate(
+    source: str | os.PathLike[str] | Result,
+    prompt: str | list[dict[str, Any]],
+    *overrides: Layer,
+    max_tokens: int = 200,
+    temperature: float = 0.8,
+    top_k: int = 40,
+    seed: int = 0,
+    chat: bool | None = None,
+    tools: list[dict[str, Any]] | None = None,
+) -> str:
+    """The prompt with its continuation, or in a chat the assistant's answer. Runs on this machine.
+
+    The chat template is applied to a list of messages, for a model with `data.format=chat`, or as `chat` says.
+    """
+    from raynpu.commands.generate import generate_text
+    from raynpu.models.causal_lm.generation import Sampling
+
+    name = str(source.checkpoint if isinstance(source, Result) else source)
+    return generate_text(name, list(overrides), prompt, Sampling(max_tokens, temperature, top_k, seed), chat, tools)[0]
+
+
 def submit(config: Layer, *overrides: Layer, working_dir: str | None = None) -> str:
     """Start a run as a Ray job, which goes on when this process ends. Returns its name, for `attach`.
 
@@ -105,10 +127,17 @@ def run_training(layers: list[Layer], defaults: Iterable[Layer] = ()) -> Result:
 
 
 def training_config(layers: list[Layer], defaults: Iterable[Layer] = ()) -> Config[Any, Any]:
-    """With `train.init_from`, that SOURCE's model is the base. Once the run has begun, its own is."""
+    """With `train.init_from`, that SOURCE's model is the base, and with `train.branch_from` its whole config.
+
+    Once the run has begun, its own is.
+    """
     defaults = list(defaults)
     common = load_config(layers, defaults=defaults)
-    if common.train.init_from:
+    if common.train.branch_from:
+        from raynpu.driver.branching import branch_base
+
+        defaults = [branch_base(common, layers)]
+    elif common.train.init_from:
         from raynpu.driver.source import Source, open_source, own_config
 
         own = own_config(common)

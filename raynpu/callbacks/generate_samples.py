@@ -8,7 +8,8 @@ from transformers import GenerationMixin
 
 from raynpu.callbacks.base import Callback, Run
 from raynpu.errors import InputError
-from raynpu.models.causal_lm.generation import Sampling, continue_tokens
+from raynpu.models.causal_lm.generation import Prompter, Sampling
+from raynpu.tasks.base import has_evaluation
 from raynpu.tasks.lm.task import LanguageModelTask
 
 
@@ -29,9 +30,9 @@ class GenerateSamples(Callback):
         task = run.task
         if not isinstance(task, LanguageModelTask) or not isinstance(run.model, GenerationMixin):
             raise InputError(f"GenerateSamples needs a language model from transformers, unlike {task.config.task}.")
-        if self._every is None and (not task.config.eval.enabled or task.dataset(task.config.eval.split) is None):
+        if self._every is None and (not task.config.eval.enabled or not has_evaluation(task)):
             raise InputError("GenerateSamples needs `every` in a run that has no evaluations.")
-        self._tokenizer = task.tokenizer
+        self._tokenizer, self._prompter = task.tokenizer, Prompter(task.tokenizer, task.config.data.format == "chat")
 
     def after_step(self, run: Run) -> None:
         if self._every and run.step % self._every == 0:
@@ -44,7 +45,7 @@ class GenerateSamples(Callback):
     def _generate(self, run: Run) -> None:
         texts = []
         # Sharded weights take part in every forward pass, so all ranks generate.
-        for prompt in map(self._tokenizer.encode_prompt, self._prompts):
-            continuation = partial(continue_tokens, tokenizer=self._tokenizer, prompt=prompt, sampling=self._sampling)
+        for prompt in map(self._prompter.encode, self._prompts):
+            continuation = partial(self._prompter.continue_tokens, prompt=prompt, sampling=self._sampling)
             texts.append(self._tokenizer.decode(prompt + run.infer(continuation)))
         run.log_text("samples", "\n\n".join(texts))

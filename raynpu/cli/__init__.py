@@ -19,6 +19,7 @@ from raynpu.cli import (
     plan,
     predict,
     prepare,
+    preview,
     rank_table,
     recipes,
     runs,
@@ -34,6 +35,7 @@ from raynpu.redaction import redact
 COMMANDS: list[Callable[..., Any]] = [
     train.train,
     plan.plan,
+    preview.preview,
     sweep.sweep,
     runs.runs,
     status.status,

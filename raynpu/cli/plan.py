@@ -34,19 +34,32 @@ def _rows(summary: dict[str, Any]) -> dict[str, str | None]:
     workers = (
         f"{batch['workers'] // degree} groups of {degree} workers" if degree > 1 else f"{batch['workers']} workers"
     )
-    flops = None
+    flops, repeated = None, summary["repeated"]
     if summary["flops"]:
         flops = f"{summary['flops_per_step']:.3g} a step, {summary['flops']:.3g} in all"
     return {
         "Parameters": f"{summary['parameters']:,}",
         "Length": f"{summary['steps']:,} steps, "
         f"{summary['epochs']:.2f} epochs of {summary['train_samples']:,} samples{tokens}",
+        "Phases": "\n".join(map(_describe_phase, summary["phases"])) if len(summary["phases"]) > 1 else None,
+        "Sources": "\n".join(map(_describe_source, summary["sources"])),
+        "Repeats": None if repeated is None else f"about {repeated:.1%} of the tokens will have been seen before",
         "FLOPs": flops,
         "Batch": f"{batch['size']} samples: {workers}{assumed} x {batch['micro_batches']} "
         f"micro-batches x at most {batch['micro_batch_size']}",
         "Memory": f"about {memory['total']:,.0f} MB a device ({parts})",
         "Fit": _describe_fit(summary),
     }
+
+
+def _describe_phase(phase: dict[str, Any]) -> str:
+    size = f"{phase['batch_size']:,} x {phase['seq_len']:,}" if phase["tokens"] else f"{phase['batch_size']:,} samples"
+    tokens = f", {phase['tokens']:,} tokens" if phase["tokens"] else ""
+    return f"steps {phase['from_step']:,} to {phase['from_step'] + phase['steps'] - 1:,}: {size}{tokens}"
+
+
+def _describe_source(source: dict[str, Any]) -> str:
+    return f"{source['name']}: {source['tokens']:,} tokens, {source['epochs']:.2f} epochs, {source['repeated']:.1%} repeated"
 
 
 def _describe_fit(summary: dict[str, Any]) -> str | None:

@@ -1,19 +1,38 @@
-"""Continues a text with a language model."""
+"""Continues a text with a language model, or has it answer in a chat."""
+
+import logging
+from typing import Any
 
 from raynpu.cluster.local import local_accelerator
 from raynpu.config.layers import Layer
 from raynpu.driver.source import open_task
 from raynpu.errors import InputError
-from raynpu.models.causal_lm.generation import Sampling, continue_tokens
+from raynpu.models.causal_lm.generation import Prompter, Sampling
 from raynpu.tasks.lm.task import LanguageModelTask
 
 
-def continue_text(name: str, layers: list[Layer], prompt: str, sampling: Sampling) -> tuple[str, int]:
-    """The prompt with its continuation, and the number of tokens that were added."""
+def generate_text(
+    name: str,
+    layers: list[Layer],
+    prompt: str | list[dict[str, Any]],
+    sampling: Sampling,
+    chat: bool | None = None,
+    tools: list[Any] | None = None,
+) -> tuple[str, int]:
+    """The assistant's answer, or else the prompt with its continuation; and the number of tokens that were added."""
+    if sampling.count < 1 or sampling.top_k < 1 or not sampling.temperature >= 0:
+        raise InputError("max_tokens and top_k must be at least 1, and temperature at least 0.")
+    needs_chat = not isinstance(prompt, str) or bool(tools)
+    if needs_chat and chat is False:
+        raise InputError("Messages, a system prompt and tools need the chat template, which is switched off.")
     source, task = open_task(name, layers)
     if not isinstance(task, LanguageModelTask):
         raise InputError(f"{source} is not a language model. Try `raynpu predict`.")
+    is_chat = (needs_chat or task.config.data.format == "chat") if chat is None else chat
+    if chat is None and not is_chat and task.tokenizer.has_chat_template:
+        logging.getLogger("raynpu").warning("Continuing the prompt as plain text. For a chat, add --chat (chat=True).")
+    prompter = Prompter(task.tokenizer, is_chat)
+    tokens = prompter.encode(prompt, tools)
     model = task.model_spec.restore(source.weights(task)).to(local_accelerator(task.config).device)
-    tokens = task.tokenizer.encode_prompt(prompt)
-    added = continue_tokens(model, task.tokenizer, tokens, sampling)
-    return task.tokenizer.decode(tokens + added), len(added)
+    added = prompter.continue_tokens(model, tokens, sampling)
+    return prompter.decode_new(added) if is_chat else task.tokenizer.decode(tokens + added), len(added)

@@ -23,6 +23,11 @@ def check_combinations(config: Config[Any, Any]) -> None:
             )
     if isinstance(engine.shard_over, int) and engine.shard_over % engine.tensor_parallel:
         raise InputError(f"engine.shard_over must be a multiple of engine.tensor_parallel={engine.tensor_parallel}.")
+    for section in ("eval", "checkpoint"):
+        if getattr(config, section).every_epochs and any(p.batch_size or p.seq_len for p in config.train.phases):
+            raise InputError(
+                f"train.phases changes the steps in an epoch. Set {section}.every instead of every_epochs."
+            )
     if config.cluster.worker_range:
         _check_groups(engine, *config.cluster.worker_range)
 

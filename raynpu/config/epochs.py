@@ -1,17 +1,25 @@
-"""Restates in steps whatever a config gives in epochs."""
+"""Restates in steps whatever a config gives in epochs or tokens."""
 
 import math
 from typing import Any
 
+from raynpu.config.phases import Phase, phases_of
 from raynpu.config.schema import Config
 
 
 def in_steps(config: Config[Any, Any], samples: int) -> Config[Any, Any]:
+    phases = phases_of(config)
+    has_contexts = any(phase.seq_len for phase in config.train.phases)
+
     def steps(epochs: float) -> int:
-        # The rounding keeps 0.1 x 30 from counting as more than 3.
-        return max(math.ceil(round(epochs * samples / config.train.batch_size, 9)), 1)
+        # An epoch is as many tokens as the samples of the first context hold.
+        sizes = [phase.batch_size * (phase.seq_len or 1 if has_contexts else 1) for phase in phases]
+        return _steps_to_reach(epochs * samples * (phases[0].seq_len or 1 if has_contexts else 1), phases, sizes)
 
     changes = {}
+    if config.train.tokens:
+        last = _steps_to_reach(config.train.tokens, phases, [p.batch_size * (p.seq_len or 1) for p in phases])
+        changes["train"] = config.train.model_copy(update={"steps": last, "tokens": None})
     for name, in_epochs, key in (
         ("train", "epochs", "steps"),
         ("schedule", "warmup_epochs", "warmup_steps"),
@@ -26,3 +34,15 @@ def in_steps(config: Config[Any, Any], samples: int) -> Config[Any, Any]:
         milestones = (*getattr(schedule, "milestones", ()), *map(steps, epochs))
         changes["schedule"] = schedule.model_copy(update={"milestones": milestones, "milestone_epochs": ()})
     return config.model_copy(update=changes)
+
+
+def _steps_to_reach(total: float, phases: list[Phase], sizes: list[int]) -> int:
+    """`sizes` is what one step of each phase adds."""
+    index = 0
+    while index + 1 < len(phases):
+        whole = (phases[index + 1].first_step - phases[index].first_step) * sizes[index]
+        if total <= whole:
+            break
+        total, index = total - whole, index + 1
+    # The rounding keeps 0.1 x 30 from counting as more than 3.
+    return max(phases[index].first_step - 1 + math.ceil(round(total / sizes[index], 9)), 1)

@@ -24,7 +24,7 @@ _OVERRIDE = re.compile(r"([\w-]+(?:\.[\w-]+)*)=(.*)", re.DOTALL)
 _CLASS_KEYS = ("task", "optimizer.name", "callbacks", "callbacks.name", "log.trackers", "log.trackers.name")
 # Keys that are alternatives: setting one drops the others of earlier layers.
 _ALTERNATIVES = [
-    ("train", {"steps", "epochs"}),
+    ("train", {"steps", "epochs", "tokens"}),
     ("data", {"val", "split"}),
     ("schedule", {"warmup_steps", "warmup_epochs"}),
     ("eval", {"every", "every_epochs"}),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+from itertools import pairwise
 from typing import Annotated, Any, Generic, Literal, Self, TypeVar
 
 from pydantic import (
@@ -16,9 +17,11 @@ from pydantic import (
     model_validator,
 )
 
+from raynpu.config.benchmarks import BenchmarkKind, Benchmarks
 from raynpu.config.extensions import CallbackConfig, TrackerConfig
 from raynpu.config.optimization import AdamWConfig, DecaySchedule, ScheduleConfig, TaggedOptimizerConfig
 from raynpu.config.paths import AnchoredPath
+from raynpu.config.phases import PhaseConfig
 from raynpu.config.section import Decay, Section, key
 from raynpu.plugins import is_import_path, pack
 
@@ -139,12 +142,19 @@ class EngineConfig(Section):
 
 
 class TrainConfig(Section):
-    steps: PositiveInt | None = key(None, "The run's length; 1000 unless `epochs` is set.", le=10**9)
+    steps: PositiveInt | None = key(None, "The run's length; 1000 unless `epochs` or `tokens` is set.", le=10**9)
     epochs: PositiveFloat | None = key(None, "The run's length in passes over the data.")
+    tokens: PositiveInt | None = key(None, "`lm` only: the run's length in tokens, such as 2e10.", le=10**18)
+    phases: list[PhaseConfig] = key(
+        [], "Changes that each hold from a step on, in the order of their steps.", max_length=1000
+    )
     batch_size: PositiveInt = key(32, "Samples in a step, over all workers.", le=2**24)
     micro_batch_size: PositiveInt | None = key(None, "The most that one device takes at once.")
     grad_clip: NonNegativeFloat | None = key(1.0, "The largest gradient norm; null or 0 for no clipping.")
     init_from: str | None = key(None, "A SOURCE whose model and weights start this run, with a new optimizer.")
+    branch_from: str | None = key(
+        None, "A checkpoint, such as `RUN@500`, that this run goes on from, with its optimizer and place in the data."
+    )
     ema_decay: Decay | None = key(None, "Keep a moving average of the weights, which is evaluated and exported.")
     loader_workers: NonNegativeInt = key(
         0, "Loading processes for each worker. With 0, the worker itself loads.", le=256
@@ -155,11 +165,17 @@ class TrainConfig(Section):
     def _has_one_length(cls, values: Any) -> Any:
         if not isinstance(values, dict):
             return values
-        if values.get("epochs") is None:
-            return values if values.get("steps") is not None else {**values, "steps": 1000}
-        if values.get("steps") is not None:
-            raise ValueError("set train.steps or train.epochs, not both")
-        return values
+        given = [f"train.{name}" for name in ("steps", "epochs", "tokens") if values.get(name) is not None]
+        if len(given) > 1:
+            raise ValueError(f"set {given[0]} or {given[1]}, not both")
+        return values if given else {**values, "steps": 1000}
+
+    @model_validator(mode="after")
+    def _phases_are_in_order(self) -> Self:
+        for earlier, later in pairwise(phase.from_step for phase in self.phases):
+            if later <= earlier:
+                raise ValueError(f"train.phases must be in the order of their steps, and {later} follows {earlier}")
+        return self
 
 
 class EvalConfig(Section):
@@ -168,7 +184,8 @@ class EvalConfig(Section):
     every_epochs: PositiveFloat | None = key(None, "The same in epochs, instead.")
     split: Literal["val", "test"] = key("val", "The part of the data to score.")
     max_samples: PositiveInt | None = key(None, "Score only this many samples, from the start.")
-    benchmark: Literal["lambada"] | None = key(None, "`lm` only: score `data.val` as this benchmark.")
+    benchmark: BenchmarkKind | None = key(None, "`lm` only: score `data.val` as this benchmark.")
+    benchmarks: Benchmarks = key([], "`lm` only: benchmarks that each evaluation scores beside the validation loss.")
     stride: PositiveInt | None = key(None, "`lm` only: slide the window by this many tokens, and score only those.")
     scales: tuple[Annotated[float, Field(gt=0, le=4)], ...] = key(
         (1.0,), "`segmentation` only: average the predictions at these scales.", min_length=1
@@ -292,7 +309,8 @@ class Config(Section, Generic[ModelSection, DataSection]):
     def useful_workers(self, available: int) -> int:
         """What `workers: auto` takes: whole tensor-parallel groups, each with a sample to work on."""
         degree = self.engine.tensor_parallel
-        return max(min(available // degree, self.train.batch_size), 1) * degree
+        batch_size = max([self.train.batch_size, *(phase.batch_size or 0 for phase in self.train.phases)])
+        return max(min(available // degree, batch_size), 1) * degree
 
     @property
     def worker_import_paths(self) -> list[str]:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Protocol
 
 from torch.utils.data import DataLoader, Dataset
 
+from raynpu.config.phases import Phase, phase_index
 from raynpu.data.batch_layout import BatchLayout
 from raynpu.data.order import derive_seed, sample_at
 from raynpu.data.seeding import seed_globals, seeded
@@ -45,13 +46,22 @@ class Batches(Dataset[list[MicroBatch]]):
     augment: Callable[[Any, int], Any] | None = None
     # For the user's code: seed the global generators from each sample's position.
     seeds_globals: bool = False
+    # The position of the first sample of item 0.
+    offset: int = 0
+    # Whether `samples` is indexed by position, and so needs no shuffling.
+    is_shuffled: bool = False
 
     def __getitem__(self, index: int) -> list[MicroBatch]:
         with seeded(0) if self.seeds_globals else nullcontext():
             return self._micro_batches(index)
 
+    def opening(self, index: int, count: int) -> Any:
+        """A global batch's first samples, collated."""
+        first = self.offset + index * self.layout.batch_size
+        return self.collate([self._sample(first + slot) for slot in range(min(count, self.layout.batch_size))])
+
     def _micro_batches(self, index: int) -> list[MicroBatch]:
-        first = index * self.layout.batch_size
+        first = self.offset + index * self.layout.batch_size
         micro_batches = []
         for slots in self.layout.slots(self.rank):
             positions = [first + slot for slot in slots if self.limit is None or first + slot < self.limit]
@@ -62,13 +72,35 @@ class Batches(Dataset[list[MicroBatch]]):
     def _sample(self, position: int) -> Any:
         if self.seeds_globals:
             seed_globals(derive_seed("sample", str(self.seed), position))
-        if self.seed is None:
+        if self.seed is None or self.is_shuffled:
             return self.samples[position]
         sample = self.samples[sample_at(position, len(self.samples), self.seed)]
         return self.augment(sample, derive_seed("augment", self.seed, position)) if self.augment else sample
 
 
-def prefetch(batches: Batches, indices: Iterable[int], processes: int) -> Generator[list[MicroBatch], None, None]:
+@dataclass
+class PhasedBatches(Dataset[list[MicroBatch]]):
+    """Item i is one rank's part of step i + 1."""
+
+    phases: list[Phase]
+    batches: list[Batches]
+
+    @property
+    def seeds_globals(self) -> bool:
+        return self.batches[0].seeds_globals
+
+    def __getitem__(self, index: int) -> list[MicroBatch]:
+        batches, within = self.locate(index + 1)
+        return batches[within]
+
+    def locate(self, step: int) -> tuple[Batches, int]:
+        index = phase_index(self.phases, step)
+        return self.batches[index], step - self.phases[index].first_step
+
+
+def prefetch(
+    batches: Batches | PhasedBatches, indices: Iterable[int], processes: int
+) -> Generator[list[MicroBatch], None, None]:
     if processes:
         # Python 3.14 would pickle the task instead, which one from a notebook does not survive.
         yield from DataLoader(

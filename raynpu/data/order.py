@@ -1,7 +1,11 @@
 """The sample order, as a pure function. Checkpoints rely on it: its values must never change."""
 
 import hashlib
+from collections.abc import Callable
 from functools import lru_cache
+from typing import Any
+
+import numpy as np
 
 _MASK = (1 << 64) - 1
 _ROUNDS = 6
@@ -16,7 +20,7 @@ def derive_seed(*parts: int | str) -> int:
 def sample_at(position: int, samples: int, seed: int) -> int:
     """The sample at a position of the endless stream in which each epoch is a new permutation."""
     epoch, index = divmod(position, samples)
-    half_bits = max(((samples - 1).bit_length() + 1) // 2, 2)
+    half_bits = _half_bits(samples)
     half_mask = (1 << half_bits) - 1
     # A Feistel network permutes a power of four. Applying it until the result is in range permutes the range.
     while True:
@@ -28,12 +32,49 @@ def sample_at(position: int, samples: int, seed: int) -> int:
             return index
 
 
+def samples_at(places: np.ndarray, samples: int, seed: int, epoch: int) -> np.ndarray:
+    """`sample_at` for many places of one epoch."""
+
+    def rounds(left: Any, right: Any, half_mask: int) -> tuple[Any, Any]:
+        for key in _round_keys(seed, epoch):
+            left, right = right, left ^ (_mix(right ^ key) & half_mask)
+        return left, right
+
+    return _walk(places, samples, rounds)
+
+
+def places_of(indices: np.ndarray, samples: int, seed: int, epoch: int) -> np.ndarray:
+    """The inverse of `samples_at`."""
+
+    def rounds(left: Any, right: Any, half_mask: int) -> tuple[Any, Any]:
+        for key in reversed(_round_keys(seed, epoch)):
+            left, right = right ^ (_mix(left ^ key) & half_mask), left
+        return left, right
+
+    return _walk(indices, samples, rounds)
+
+
+def _walk(values: np.ndarray, samples: int, rounds: Callable[[Any, Any, int], tuple[Any, Any]]) -> np.ndarray:
+    half_bits = _half_bits(samples)
+    half_mask = (1 << half_bits) - 1
+    result, pending = values.astype(np.uint64), np.arange(len(values))
+    while len(pending):
+        left, right = rounds(result[pending] >> half_bits, result[pending] & half_mask, half_mask)
+        result[pending] = left << half_bits | right
+        pending = pending[result[pending] >= samples]
+    return result.astype(np.int64)
+
+
+def _half_bits(samples: int) -> int:
+    return max(((samples - 1).bit_length() + 1) // 2, 2)
+
+
 @lru_cache(maxsize=64)
 def _round_keys(seed: int, epoch: int) -> tuple[int, ...]:
     return tuple(derive_seed("order", seed, epoch, index) for index in range(_ROUNDS))
 
 
-def _mix(value: int) -> int:
+def _mix(value: Any) -> Any:
     value = (value * 0x9E3779B97F4A7C15) & _MASK
     value = ((value ^ value >> 32) * 0xD6E8FEB86659FD93) & _MASK
     return value ^ value >> 32

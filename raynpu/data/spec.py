@@ -4,6 +4,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from raynpu.data.loader import Samples
+
 
 class DataSpec:
     # Takes a training sample and a seed of its position.
@@ -19,6 +21,18 @@ class DataSpec:
     def digests(self) -> dict[str, str]:
         """For each source of training data, by its path, a digest that covers more of it than a fingerprint does."""
         return {}
+
+    def phase_samples(self, index: int) -> Samples | None:
+        """That phase's samples by their positions in the run, or None where it goes on shuffling the task's own."""
+        return None
+
+    def phase_identity(self, index: int, thorough: bool) -> Any:
+        """JSON that tells those samples from others. A `thorough` one may take a second for each source."""
+        return None
+
+    def usage(self, samples: list[int]) -> list[dict[str, Any]]:
+        """Each source's `name`, `tokens`, `epochs` and `repeated` share, given the samples that each phase takes."""
+        return []
 
     def cache_keys(self) -> dict[str, str]:
         """What lets a rank find the data as it was when the job began."""

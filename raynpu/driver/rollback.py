@@ -8,7 +8,7 @@ from raynpu import rules
 from raynpu.checkpoint.store import STEP_LIST
 from raynpu.driver.recorder import Recorder
 
-_FILE = "skipped_steps.json"
+SKIPPED_STEPS = "skipped_steps.json"
 
 
 @dataclass(frozen=True)
@@ -39,13 +39,13 @@ def choose_start(held: rules.CheckpointInventory, recorder: Recorder, spike: int
 def record_rollback(start: Start, recorder: Recorder) -> None:
     assert start.newly_skipped is not None
     first, spike = start.newly_skipped
-    (recorder.run.location / _FILE).write_json(start.skipped_steps, indent=None)
+    (recorder.run.location / SKIPPED_STEPS).write_json(start.skipped_steps, indent=None)
     text = f"The loss spiked at step {spike}. Rolling back, and skipping steps {first} to {spike}."
     recorder.warn("rolled_back", text, step=spike, skipped=[first, spike])
 
 
 def _skipped_steps(recorder: Recorder) -> list[int]:
-    file = recorder.run.location / _FILE
+    file = recorder.run.location / SKIPPED_STEPS
     try:
         return STEP_LIST.validate_json(file.read()) if file.exists() else []
     except ValidationError:

@@ -41,4 +41,6 @@ def create_task(config: Config[Any, Any]) -> "Task":
 
     cls = task_class(config.task)
     with seeded(DATA_SEED):
-        return cls(config)
+        task = cls(config)
+    task.refuse_foreign_settings()
+    return task

@@ -6,6 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
@@ -20,10 +21,21 @@ from raynpu.config.schema import Config
 from raynpu.data.loader import Samples
 from raynpu.data.seeding import seeded
 from raynpu.data.spec import DataSpec
+from raynpu.errors import InputError
 from raynpu.models.spec import ModelSpec
 
 # Not `run.seed`: an evaluation of the model must find the samples that its run held out.
 DATA_SEED = 0
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """Samples, and the functions that turn them into metrics, as a task's methods of the same names do."""
+
+    samples: Samples
+    collate: Callable[[list[Any]], Any]
+    evaluate: Callable[[nn.Module, Any], dict[str, Tensor]]
+    summarize: Callable[[dict[str, Tensor]], dict[str, float]]
 
 
 class Task(ABC):
@@ -95,6 +107,22 @@ class Task(ABC):
     def data_spec(self) -> DataSpec:
         return DataSpec()
 
+    @cached_property
+    def benchmarks(self) -> dict[str, Scoring]:
+        return {}
+
+    def refuse_foreign_settings(self) -> None:
+        """Those that this task would pass over."""
+        config = self.config
+        of_language_models = {
+            "eval.benchmarks": config.eval.benchmarks,
+            "train.tokens": config.train.tokens,
+            "A phase's seq_len": any(phase.seq_len for phase in config.train.phases),
+            "A phase's weights": any(phase.weights for phase in config.train.phases),
+        }
+        if given := [name for name, value in of_language_models.items() if value]:
+            raise InputError(f"{given[0]} is for task=lm and its subclasses, and not for task={config.task}.")
+
     def forward_context(self, model: nn.Module, batch: Any) -> AbstractContextManager[None]:
         """Encloses `loss` and `evaluate`, so that a setting such as a document mask holds in the user's own too."""
         return nullcontext()
@@ -126,6 +154,10 @@ def samples_of(task: Task, split: str) -> Samples | None:
 def count_samples(task: Task, split: str) -> int:
     samples = samples_of(task, split)
     return 0 if samples is None else len(samples)
+
+
+def has_evaluation(task: Task) -> bool:
+    return bool(task.benchmarks) or samples_of(task, task.config.eval.split) is not None
 
 
 def fingerprint_of(task: Task) -> str:

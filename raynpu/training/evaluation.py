@@ -15,7 +15,7 @@ from raynpu.data.loader import Batches, prefetch
 from raynpu.data.seeding import seeded
 from raynpu.engines.base import EvalEngine
 from raynpu.storage import Location
-from raynpu.tasks.base import DATA_SEED, Task, has_own_data_code, samples_of
+from raynpu.tasks.base import DATA_SEED, Scoring, Task, has_own_data_code, samples_of
 from raynpu.training.channel import DriverChannel
 from raynpu.training.messages import Artifact
 
@@ -26,15 +26,22 @@ def evaluate(
     """The task's metrics under the split's name, or None if the job was asked to stop meanwhile."""
     channel.mark("evaluation", slow=True)
     engine.broadcast_buffers()
+    split, metrics = task.config.eval.split, {}
     with in_eval_mode(engine.model):
-        sums = _sums(task, engine, channel)
-        if sums is None:
-            return None
-        with tempfile.TemporaryDirectory(prefix="raynpu-") as folder, seeded(DATA_SEED):
-            task.write_evaluation_files(partial(_on_device, engine), sums, Path(folder))
-            if engine.world.rank == 0 and any(Path(folder).iterdir()):
-                publish(channel, Path(folder), run, f"{task.config.eval.split}/step-{step:08d}")
-    return {f"{task.config.eval.split}/{name}": value for name, value in task.summarize(sums).items()}
+        if (samples := samples_of(task, split)) is not None:
+            scoring = Scoring(samples, task.collate, partial(_evaluate_batch, task), task.summarize)
+            if (sums := _sums(task, scoring, task.config.eval.max_samples, engine, channel)) is None:
+                return None
+            with tempfile.TemporaryDirectory(prefix="raynpu-") as folder, seeded(DATA_SEED):
+                task.write_evaluation_files(partial(_on_device, engine), sums, Path(folder))
+                if engine.world.rank == 0 and any(Path(folder).iterdir()):
+                    publish(channel, Path(folder), run, f"{split}/step-{step:08d}")
+            metrics = {f"{split}/{name}": value for name, value in task.summarize(sums).items()}
+        for benchmark, scoring in task.benchmarks.items():
+            if (sums := _sums(task, scoring, None, engine, channel)) is None:
+                return None
+            metrics |= {f"{split}/{benchmark}/{name}": value for name, value in scoring.summarize(sums).items()}
+    return metrics
 
 
 @contextmanager
@@ -57,23 +64,25 @@ def publish(channel: DriverChannel, folder: Path, run: Location, name: str) -> N
         channel.send(Artifact(path=name))
 
 
-def _sums(task: Task, engine: EvalEngine, channel: DriverChannel) -> dict[str, Tensor] | None:
-    config, world, layout = task.config, engine.world, engine.options.layout
-    samples = samples_of(task, config.eval.split)
-    assert samples is not None
-    count = min(len(samples), config.eval.max_samples or len(samples))
-    batches = Batches(samples, task.collate, layout, world.dp_rank, limit=count, seeds_globals=has_own_data_code(task))
+def _evaluate_batch(task: Task, model: nn.Module, batch: Any) -> dict[str, Tensor]:
+    with task.forward_context(model, batch):
+        return task.evaluate(model, batch)
+
+
+def _sums(
+    task: Task, scoring: Scoring, most: int | None, engine: EvalEngine, channel: DriverChannel
+) -> dict[str, Tensor] | None:
+    config, world, layout, samples = task.config, engine.world, engine.options.layout, scoring.samples
+    count = min(len(samples), most or len(samples))
+    batches = Batches(
+        samples, scoring.collate, layout, world.dp_rank, limit=count, seeds_globals=has_own_data_code(task)
+    )
     totals: dict[str, Tensor] = {}
-
-    def evaluate_batch(model: nn.Module, batch: Any) -> dict[str, Tensor]:
-        with task.forward_context(model, batch):
-            return task.evaluate(model, batch)
-
     with closing(prefetch(batches, range(-(-count // layout.batch_size)), config.train.loader_workers)) as loader:
         for micro_batches in loader:
             channel.mark("evaluation", slow=True)
             for micro_batch in micro_batches:
-                for name, value in _on_device(engine, evaluate_batch, micro_batch.data).items():
+                for name, value in _on_device(engine, scoring.evaluate, micro_batch.data).items():
                     wide = value.cpu().to(torch.float64 if value.is_floating_point() else torch.int64)
                     total = totals.setdefault(name, torch.zeros_like(wide))
                     if micro_batch.samples and world.tensor_rank == 0:

@@ -9,11 +9,13 @@ from typing import Any, Literal
 import torch
 
 from raynpu.checkpoint.manifest import Progress
-from raynpu.data.loader import Batches, prefetch
+from raynpu.config.phases import phase_index, phases_of
+from raynpu.data.loader import PhasedBatches, prefetch
 from raynpu.engines.base import Engine
 from raynpu.optim.schedules import rate_factor
 from raynpu.storage import Location
-from raynpu.tasks.base import Task, has_own_data_code, samples_of, score_of
+from raynpu.tasks.base import Task, has_evaluation, score_of
+from raynpu.tasks.batches import training_batches
 from raynpu.training.callback_runner import CallbackRunner, RunView
 from raynpu.training.ema import Ema
 from raynpu.training.evaluation import evaluate
@@ -76,15 +78,17 @@ class Trainer:
     def _train(self) -> Outcome:
         config, progress, last_step = self.config, self.progress, self.arguments.steps
         first_step = progress.step + 1
-        with closing(prefetch(self._batches(), range(progress.step, last_step), config.train.loader_workers)) as loader:
+        batches = training_batches(self.task, self.world.dp_size, self.world.dp_rank)
+        with closing(prefetch(batches, range(progress.step, last_step), config.train.loader_workers)) as loader:
             stepper = Stepper(self.task, self.engine, self.channel, loader)
             for step in range(first_step, last_step + 1):
                 rate = config.optimizer.lr * rate_factor(config.schedule, step, last_step)
                 self.engine.optimizer.set_rate(rate)
                 scale, skip = self.guards.loss_scale, step in self.arguments.skipped_steps
+                begins_phase = self._begin_step(step, batches)
                 self.profiler.before(step)
                 with self.meter.timing("steps"):
-                    is_slow = step == first_step or self.profiler.covers(step)
+                    is_slow = step == first_step or begins_phase or self.profiler.covers(step)
                     result = stepper.run(step, scale, partial(self._flags, step), skip, is_slow)
                 interrupted, timer_rang, no_snapshot = result.flags
                 progress.step = step
@@ -104,18 +108,18 @@ class Trainer:
                     return outcome
         raise AssertionError("The last step ends the run.")
 
-    def _batches(self) -> Batches:
-        task, samples = self.task, samples_of(self.task, "train")
-        assert samples is not None
-        return Batches(
-            samples,
-            task.collate,
-            self.engine.options.layout,
-            self.world.dp_rank,
-            self.config.run.seed,
-            augment=task.data_spec.augment,
-            seeds_globals=has_own_data_code(task),
-        )
+    def _begin_step(self, step: int, batches: PhasedBatches) -> bool:
+        """Returns whether it is the first of a phase, which may take far longer than the steps before it."""
+        own, within = batches.locate(step)
+        self.meter.set_phase(phase_index(batches.phases, step), own.layout)
+        if within == 0 and step > 1 and self._changes_data(step):
+            # Other data has another loss, which is no spike.
+            self.progress.recent_losses.clear()
+        return within == 0
+
+    def _changes_data(self, step: int) -> bool:
+        spec, index = self.task.data_spec, phase_index(phases_of(self.config), step)
+        return spec.phase_samples(index) is not spec.phase_samples(index - 1)
 
     def _flags(self, step: int) -> list[bool]:
         return [self.channel.stop_requested, self.saver.timer_rang, self.saver.objects_to_snapshot(step)]
@@ -214,7 +218,7 @@ class Trainer:
     def _evaluation_is_due(self) -> bool:
         options = self.config.eval
         due = self._is_last_step or _is_multiple(self.progress.step, options.every)
-        return due and options.enabled and samples_of(self.task, options.split) is not None
+        return due and options.enabled and has_evaluation(self.task)
 
     def _ending(self, outcome: Outcome) -> dict[str, Any]:
         trainable = {"trainable_since": self.progress.trainable_since} if outcome == "rebuild" else {}

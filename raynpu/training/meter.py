@@ -2,11 +2,12 @@
 
 import math
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from raynpu.checkpoint.manifest import Progress
+from raynpu.data.batch_layout import BatchLayout
 from raynpu.engines.base import Engine
 from raynpu.training.channel import DriverChannel
 from raynpu.training.job import TrainArguments
@@ -21,11 +22,22 @@ class Meter:
     def __init__(self, channel: DriverChannel, engine: Engine, arguments: TrainArguments, progress: Progress) -> None:
         self._channel, self._world, self._arguments, self._progress = channel, engine.world, arguments, progress
         self._config, self._precision = engine.options.config, engine.options.precision
-        self._own_samples = max(sum(map(len, engine.options.layout.slots(self._world.dp_rank))), 1)
+        self.set_phase(0, engine.options.layout)
         # Seconds by activity in this attempt, and the same since the last record.
         self._spent: dict[str, float] = dict.fromkeys(("steps", "evaluation", "checkpoints"), 0.0)
-        self._window: Counter[str] = Counter()
+        self._window: defaultdict[str, float] = defaultdict(float)
         self._busy_s, self._reported_at, self.last_span_s = 0.0, 0.0, 0.0
+
+    def set_phase(self, index: int, layout: BatchLayout) -> None:
+        self._own_samples = max(sum(map(len, layout.slots(self._world.dp_rank))), 1)
+        tokens, flops = self._arguments.sample_costs[index]
+        samples = layout.batch_size
+        self._work = {
+            "steps": 1,
+            "samples": samples,
+            "tokens": samples * (tokens or 0),
+            "flops": samples * (flops or 0),
+        }
 
     @contextmanager
     def timing(self, activity: str) -> Iterator[None]:
@@ -49,7 +61,8 @@ class Meter:
             busy_s=self._busy_s,
             samples=self._own_samples,
         )
-        self._window.update({"steps": 1, "seconds": step_s, "data_wait": result.data_wait_s})
+        for name, amount in (self._work | {"seconds": step_s, "data_wait": result.data_wait_s}).items():
+            self._window[name] += amount
         applied = result.grad_norm is not None and math.isfinite(result.grad_norm)
         metrics = _known(
             {
@@ -94,13 +107,12 @@ class Meter:
 
     def _performance(self) -> dict[str, float | None]:
         """Means over the steps since the last record."""
-        window, arguments, accelerator = self._window, self._arguments, self._world.accelerator
-        samples_per_s = self._config.train.batch_size * window["steps"] / window["seconds"]
+        window, accelerator = self._window, self._world.accelerator
         peak = self._config.cluster.peak_tflops or accelerator.known_peak_tflops(self._precision)
-        flops = arguments.sample_flops and arguments.sample_flops * samples_per_s
+        flops = window["flops"] / window["seconds"]
         return {
-            "perf/samples_per_s": samples_per_s,
-            "perf/tokens_per_s": arguments.sample_tokens and arguments.sample_tokens * samples_per_s,
+            "perf/samples_per_s": window["samples"] / window["seconds"],
+            "perf/tokens_per_s": window["tokens"] / window["seconds"] or None,
             "perf/step_s": window["seconds"] / window["steps"],
             "perf/data_wait_s": window["data_wait"] / window["steps"],
             "perf/peak_memory_mb": accelerator.peak_memory_mb(),

@@ -9,7 +9,8 @@ from filelock import FileLock
 from raynpu.config.paths import cache_folder
 from raynpu.data.stamps import Stamps
 from raynpu.data.text import megatron
-from raynpu.data.text.documents import Skipped, files_of, format_of, read_batches
+from raynpu.data.text.chat.encoding import ChatEncoder
+from raynpu.data.text.documents import Skipped, files_of, format_of
 from raynpu.data.text.encoding import Encoder, write_corpus
 from raynpu.errors import InputError
 from raynpu.storage import Location
@@ -17,7 +18,9 @@ from raynpu.storage import Location
 _FORMAT_VERSION = 2
 
 
-def cached_tokens(pattern: str, encoder: Encoder, wanted: str | None = None) -> tuple[megatron.TokenFile, Skipped, str]:
+def cached_tokens(
+    pattern: str, encoder: Encoder | ChatEncoder, wanted: str | None = None
+) -> tuple[megatron.TokenFile, Skipped, str]:
     """The tokens, the skipped records, and their key, which is that of the files' content.
 
     With the key that is `wanted`, those tokens are given whatever has happened to the files since.
@@ -36,8 +39,7 @@ def cached_tokens(pattern: str, encoder: Encoder, wanted: str | None = None) -> 
         os.makedirs(folder / "tokens", exist_ok=True)
         with FileLock(f"{prefix}.lock"):
             if not (record.exists() and _is_intact(prefix)):
-                batches = read_batches(files, encoder.data, encoder.tokenizer)
-                totals = write_corpus(prefix, encoder.dtype, map(encoder, batches), files)
+                totals = write_corpus(prefix, encoder.dtype, encoder.encode_files(files), files)
                 # Tokens of a file that was being written must not be cached as those of its earlier content.
                 stamps.check()
                 record.write_json({"skipped": totals.skipped.count, "notes": totals.skipped.notes})
@@ -57,13 +59,9 @@ def _is_intact(prefix: str) -> bool:
     return True
 
 
-def _key(files: list[str], encoder: Encoder) -> str:
-    settings = encoder.data.model_dump(include={"encoding", "text_field", "skip_bad_records", "separator"})
+def _key(files: list[str], encoder: Encoder | ChatEncoder) -> str:
     contents = [(format_of(path), _digest(path)) for path in files]
-    tokenizer: list[object] = [encoder.tokenizer.identity, encoder.tokenizer.end_of_text]
-    if encoder.tokenizer.prefix or encoder.tokenizer.suffix:
-        tokenizer += [encoder.tokenizer.prefix, encoder.tokenizer.suffix]
-    return xxhash.xxh3_128_hexdigest(json.dumps([_FORMAT_VERSION, settings, tokenizer, contents]).encode())
+    return xxhash.xxh3_128_hexdigest(json.dumps([_FORMAT_VERSION, *encoder.settings, contents]).encode())
 
 
 def _digest(path: str) -> str:

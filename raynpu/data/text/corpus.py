@@ -13,22 +13,27 @@ import numpy as np
 
 from raynpu.config.schema import EvalConfig
 from raynpu.data.stamps import Stamps
-from raynpu.data.text import lambada, megatron
+from raynpu.data.text import megatron
+from raynpu.data.text.benchmarks import READERS
 from raynpu.data.text.cache import cached_tokens
+from raynpu.data.text.chat.encoding import ChatEncoder
+from raynpu.data.text.chat.rows import ChatRows
 from raynpu.data.text.chunks import chunks_of
 from raynpu.data.text.documents import Passage, Skipped
 from raynpu.data.text.encoding import Encoder
-from raynpu.data.text.mixture import Interleaved, Mixture
+from raynpu.data.text.mixture import Interleaved, Mixture, Source
+from raynpu.data.text.multiple_choice import Question
 from raynpu.data.text.schema import Corpus, DataConfig, names_of
 from raynpu.data.text.tokenizer import Tokenizer
 from raynpu.data.text.windows import Scored, ScoredWindows, Stream, Windows
 from raynpu.errors import InputError
+from raynpu.redaction import redact
 
 # Python's own documentation: real text that every node has.
 PYTHON_DOCS = "builtin://python-docs"
 MOST_HELD_OUT = 1_000_000
 
-Part = Windows | Mixture | ScoredWindows | Interleaved | list[Scored]
+Part = Source | Mixture | ScoredWindows | Interleaved | list[Scored] | list[Question]
 
 
 class Splits:
@@ -36,6 +41,7 @@ class Splits:
         _check_evaluation(evaluation, data)
         self._data, self._evaluation, self._tokenizer, self._vocabulary = data, evaluation, tokenizer, vocabulary
         self._parts: dict[str, Part | None] = {}
+        self._sources: dict[tuple[str, int], Source] = {}
         self._files: dict[str, megatron.TokenFile] = {}
         self._skipped: dict[str, Skipped] = {}
         self._stamps: dict[str, Stamps] = {}
@@ -47,39 +53,71 @@ class Splits:
             self._parts[split] = self._open(split)
         return self._parts[split]
 
-    def streams(self, split: str) -> list[Stream]:
+    def streams(self, split: str) -> list[Stream | ChatRows]:
         part = self.get(split)
-        return [part] if isinstance(part, Stream) else list(getattr(part, "parts", []))
+        return [part] if isinstance(part, Stream | ChatRows) else list(getattr(part, "parts", []))
 
     def names(self, split: str) -> list[str]:
         """Of the corpora, where the config lists them."""
-        listed = self._setting(split)
-        return names_of(listed) if isinstance(listed, list) else []
+        return list(self._corpora(split)) if isinstance(self._setting(split), list) else []
+
+    def weights(self) -> dict[str, float | None]:
+        """Of the training corpora, by name. One that stands alone has the weight 1."""
+        corpora = self._corpora("train")
+        return {name: 1 if len(corpora) == 1 and not c.weight else c.weight for name, c in corpora.items()}
+
+    def source(self, name: str, seq_len: int) -> Source:
+        """A training corpus, cut for that context."""
+        if (name, seq_len) not in self._sources:
+            path = self._corpora("train")[name].path
+            if self._data.format == "chat":
+                self._sources[name, seq_len] = self._chat_rows(path, "train", seq_len)
+            else:
+                self._sources[name, seq_len] = Windows(**self._stream(path, "train") | {"seq_len": seq_len})
+        return self._sources[name, seq_len]
 
     def token_files(self, splits: list[str]) -> list[str]:
         """Those that are read where they lie. Raw files are read from the cache."""
-        prefixes = [megatron.prefix_of(s.path) for split in splits for s in self.streams(split) if s.stamps]
-        return [f"{prefix}{end}" for prefix in prefixes for end in (".bin", ".idx")]
+        for split in splits:
+            self.get(split)
+        return [f"{megatron.prefix_of(path)}{end}" for path in self._stamps for end in (".bin", ".idx")]
 
     def check(self, splits: list[str]) -> None:
-        seq_len = self._data.seq_len
         for split in splits:
-            for stream in self.streams(split):
+            # Those of the phases too.
+            for stream in self.streams(split) if split != "train" else self._training_sources():
+                if isinstance(stream, ChatRows):
+                    _check_conversations(stream, split)
+                    continue
                 stream.check_ids()
-                count = len(stream.tokens)
-                if split == "train" and count <= seq_len:
-                    raise InputError(
-                        f"{stream.path} has {count:,} tokens to train on, fewer than one sample of "
-                        f"data.seq_len + 1 = {seq_len + 1:,}. Use more text or a smaller data.seq_len."
-                    )
-                if count < 2:
+                if split == "train":
+                    self.check_trainable(stream)
+                elif (count := len(stream.tokens)) < 2:
                     raise InputError(f"The {split} part of {stream.path} has {count} tokens; evaluation needs 2.")
         for path, skipped in self._skipped.items():
             if skipped.count:
                 logging.getLogger("raynpu").warning("Bad records skipped in %s: %s", path, skipped)
 
+    def check_trainable(self, source: Stream | ChatRows) -> None:
+        if isinstance(source, ChatRows) and not len(source):
+            _check_conversations(source, "train")
+        if isinstance(source, Stream) and len(source.tokens) <= source.seq_len:
+            raise InputError(
+                f"{source.path} has {len(source.tokens):,} tokens to train on, fewer than one sample of "
+                f"data.seq_len + 1 = {source.seq_len + 1:,}. Use more text or a smaller data.seq_len."
+            )
+
+    def _training_sources(self) -> list[Stream | ChatRows]:
+        self.get("train")
+        return list(self._sources.values())
+
     def _setting(self, split: str) -> str | list[Corpus] | None:
         return self._data.val if split == "val" and self._data.val else self._data.train
+
+    def _corpora(self, split: str) -> dict[str, Corpus]:
+        setting = self._setting(split) or []
+        corpora = [Corpus.model_construct(path=setting)] if isinstance(setting, str) else setting
+        return dict(zip(names_of(corpora), corpora, strict=True))
 
     def _open(self, split: str) -> Part | None:
         data, setting = self._data, self._setting(split)
@@ -87,22 +125,42 @@ class Splits:
         if setting is None or not (is_whole or split in _cuts(data, 0)):
             return None
         if is_whole and self._evaluation.benchmark:
-            passages, self._skipped[str(setting)] = lambada.read_passages(str(setting), data, self._tokenizer)
-            return passages
-        corpora = [Corpus.model_construct(path=setting)] if isinstance(setting, str) else setting
-        streams = [self._stream(corpus.path, None if is_whole else split) for corpus in corpora]
+            read = READERS[self._evaluation.benchmark]
+            samples, self._skipped[str(setting)] = read(str(setting), data, self._tokenizer)
+            return samples
         if split == "train":
-            windows = [Windows(**stream) for stream in streams]
-            return Mixture(windows, [corpus.weight for corpus in corpora]) if len(windows) > 1 else windows[0]
-        stride = self._evaluation.stride or data.seq_len
-        scored = [ScoredWindows(**stream, stride=stride) for stream in streams]
+            weights = {name: weight for name, weight in self.weights().items() if weight != 0}
+            sources = [self.source(name, data.seq_len) for name in weights]
+            return Mixture(sources, list(weights.values())) if len(sources) > 1 else sources[0]
+        scored = [self._scored(corpus.path, None if is_whole else split) for corpus in self._corpora(split).values()]
         return Interleaved(scored) if len(scored) > 1 else scored[0]
+
+    def _scored(self, path: str, split: str | None) -> ScoredWindows | ChatRows:
+        if self._data.format == "chat":
+            return self._chat_rows(path, split, self._data.seq_len)
+        return ScoredWindows(**self._stream(path, split), stride=self._evaluation.stride or self._data.seq_len)
+
+    def _chat_rows(self, path: str, split: str | None, seq_len: int) -> ChatRows:
+        file = self._file(path)
+        edges = np.append(file.offsets // file.tokens.itemsize, len(file.tokens))
+        first, end = _cuts(self._data, file.sequences)[split] if split else (0, file.sequences)
+        return ChatRows(path, file.tokens, edges[first : end + 1], seq_len)
+
+    def _file(self, path: str) -> megatron.TokenFile:
+        if path not in self._files:
+            self._files[path] = self._load_conversations(path) if self._data.format == "chat" else self._load(path)
+        return self._files[path]
+
+    def _load_conversations(self, path: str) -> megatron.TokenFile:
+        if "://" in path or megatron.prefix_of(path):
+            raise InputError(redact(f"data.format=chat reads JSON or Parquet on a mounted filesystem, unlike {path}."))
+        encoder = ChatEncoder(self._data, self._tokenizer)
+        file, self._skipped[path], self.keys[path] = cached_tokens(path, encoder, self.keys.get(path))
+        return file
 
     def _stream(self, path: str, split: str | None) -> dict[str, Any]:
         """The fields of a `Stream` over that part of a corpus, or over all of it."""
-        if path not in self._files:
-            self._files[path] = self._load(path)
-        file = self._files[path]
+        file = self._file(path)
         first, end = _cuts(self._data, len(file.tokens))[split] if split else (0, len(file.tokens))
 
         def document_starts(start: int, stop: int) -> np.ndarray:
@@ -144,15 +202,32 @@ def _check_evaluation(evaluation: EvalConfig, data: DataConfig) -> None:
         )
     if evaluation.benchmark and (not isinstance(data.val, str) or evaluation.split != "val" or evaluation.stride):
         raise InputError(
-            "eval.benchmark=lambada scores one file or glob in data.val, with no eval.stride or eval.split."
+            f"eval.benchmark={evaluation.benchmark} scores one file or glob in data.val, with no eval.stride or "
+            "eval.split."
         )
+    if evaluation.stride and data.format == "chat":
+        raise InputError("eval.stride does not apply to data.format=chat, whose conversations are scored whole.")
+
+
+def _check_conversations(rows: ChatRows, split: str) -> None:
+    if not rows.conversations:
+        raise InputError(f"{rows.path} has too few conversations for a {split} part. Set data.val or data.split.")
+    if rows.too_long:
+        text = (
+            f"{rows.too_long:,} of the {rows.conversations:,} conversations in the {split} part of {rows.path} are "
+            f"longer than the context of {rows.seq_len:,}, and are left out. data.seq_len={rows.longest} holds them all."
+        )
+        if not len(rows):
+            raise InputError(text)
+        logging.getLogger("raynpu").warning("%s", text)
 
 
 def _cuts(data: DataConfig, tokens: int) -> dict[str, tuple[int, int]]:
+    """Conversations are cut as tokens are, and one is enough to score."""
     if data.val:
         return {"train": (0, tokens)}
     if data.split is None:
-        held_out = min(max(tokens // 100, 2), MOST_HELD_OUT, tokens)
+        held_out = min(max(tokens // 100, 1 if data.format == "chat" else 2), MOST_HELD_OUT, tokens)
         return {"train": (0, tokens - held_out), "val": (tokens - held_out, tokens)}
     weights = [Fraction(str(weight)) for weight in data.split_weights]
     edges = [int(tokens * reached / sum(weights)) for reached in accumulate([Fraction(0), *weights])]

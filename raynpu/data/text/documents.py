@@ -7,11 +7,11 @@ import glob
 import io
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import Any, TypeVar
 
 import pyarrow
 
@@ -27,6 +27,7 @@ _FORMATS = {".jsonl": "lines", ".ndjson": "lines", ".json": "lines", ".parquet":
 _UNSUPPORTED = (".xz", ".zip", ".tar", ".tgz", ".7z", ".arrow", ".npy", ".bin", ".idx")
 _PARQUET_ROWS = 64
 _MOST_NOTES = 10
+Parsed = TypeVar("Parsed")
 # Stands for bytes that do not decode. No decoder gives half of a surrogate pair by itself.
 _UNDECODED = "\udfff"
 codecs.register_error("raynpu.mark", lambda error: (_UNDECODED, error.end))
@@ -87,6 +88,8 @@ class Records:
     stored: int
     # Why a compressed stream ends with these lines, the last of which may be cut.
     damage: str | None = None
+    # Where the one value is an item of a JSON array, its number. A whole array may stand on one line.
+    item: int | None = None
 
     @property
     def characters(self) -> int:
@@ -94,22 +97,30 @@ class Records:
 
     def texts(self, data: DataConfig) -> tuple[list[str], Skipped]:
         """The documents that are not empty, and the bad records that were skipped."""
-        texts, skipped, unit = [], Skipped(), "line" if self.are_json else "row"
+        return self.parsed(
+            data, lambda value: _text_of(value, data) if self.are_json else _checked(value, data.text_field)
+        )
+
+    def parsed(self, data: DataConfig, parse: Callable[[Any], Parsed]) -> tuple[list[Parsed], Skipped]:
+        """`parse` takes a line's object or a row, and raises ValueError to say what is wrong with it."""
+        results, skipped, unit = [], Skipped(), "line" if self.are_json else "row"
+        item = "" if self.item is None else f" item {self.item},"
         unread = self.first_number + len(self.values)
         for number, value in enumerate(self.values, self.first_number):
             try:
-                text = _text_of_line(value, data) if self.are_json else _checked(value, data.text_field)
+                record = _object_of_line(value, data) if self.are_json else value
+                result = None if self.are_json and record is None else parse(record)
             except ValueError as error:
                 if self.damage and not value.endswith("\n"):
                     unread = number
                 else:
-                    skipped += _skip(f"{self.path}, {unit} {number}, {error}", unit, data)
+                    skipped += _skip(f"{self.path}, {unit} {number},{item} {error}", unit, data)
                 continue
-            if text:
-                texts.append(text)
+            if result:
+                results.append(result)
         if self.damage:
             skipped += _skip(_broken_stream(self.path, unread, self.damage), unit, data)
-        return texts, skipped
+        return results, skipped
 
 
 ReadBatch = Passage | Records
@@ -142,12 +153,15 @@ def format_of(path: str) -> tuple[str, str | None]:
     return _FORMATS.get(end, "text"), codec
 
 
-def read_batches(files: Iterable[str], data: DataConfig, tokenizer: Tokenizer) -> Iterator[ReadBatch]:
+def read_batches(
+    files: Iterable[str], data: DataConfig, tokenizer: Tokenizer, whole_rows: bool = False
+) -> Iterator[ReadBatch]:
+    """With `whole_rows`, a row of Parquet is read as a dict of all its columns."""
     for path in files:
         kind, codec = format_of(path)
         with _named_in_errors(path, data.encoding), pyarrow.OSFile(os.fsencode(path)) as stored:
             if kind == "parquet":
-                yield from _parquet_rows(path, stored, data.text_field)
+                yield from _parquet_rows(path, stored, None if whole_rows else data.text_field)
                 continue
             stream = TolerantDecompressor(path, stored, codec) if codec else stored
             encoding = "utf-8-sig" if data.encoding == "utf-8" else data.encoding
@@ -225,13 +239,15 @@ def _wrong_encoding(data: DataConfig) -> str:
     return f"is not {data.encoding} text. Set data.encoding to its encoding, unless the file is damaged."
 
 
-def _parquet_rows(path: str, stored: Any, field: str) -> Iterator[Records]:
+def _parquet_rows(path: str, stored: Any, field: str | None) -> Iterator[Records]:
     from pyarrow import parquet
 
     file = parquet.ParquetFile(stored, buffer_size=BATCH_CHARACTERS, pre_buffer=False)
-    if field not in (names := file.schema_arrow.names):
+    names = file.schema_arrow.names
+    if field is not None and field not in names:
         raise InputError(f"{path} has no column {field!r}. Set data.text_field to one of: {', '.join(names[:20])}.")
-    cells = (cell for rows in file.iter_batches(_PARQUET_ROWS, columns=[field]) for cell in rows[0].to_pylist())
+    batches = file.iter_batches(_PARQUET_ROWS, columns=None if field is None else [field])
+    cells = (cell for rows in batches for cell in (rows if field is None else rows[0]).to_pylist())
     for number, values in _grouped(cells):
         yield Records(path, number, values, False, stored.size() * len(values) // file.metadata.num_rows)
 
@@ -252,18 +268,18 @@ def _grouped(values: Iterable[Any]) -> Iterator[tuple[int, list[Any]]]:
 
 def _size_of(value: Any) -> int:
     """Short records cost more than their characters."""
-    return 64 + (len(value) if isinstance(value, str) else 0)
+    return 64 + (len(value) if isinstance(value, str) else 1024 * isinstance(value, dict))
 
 
-def _text_of_line(line: str, data: DataConfig) -> str:
-    field = data.text_field
+def _object_of_line(line: str, data: DataConfig) -> dict[str, Any] | None:
+    """None for a blank line."""
     _check_length(line)
     if _UNDECODED in line:
         raise ValueError(_wrong_encoding(data))
     # Files that were joined keep their byte-order marks.
     line = line.lstrip("\ufeff")
     if not line.strip():
-        return ""
+        return None
     try:
         record = json.loads(line)
     except (ValueError, RecursionError) as error:
@@ -271,8 +287,15 @@ def _text_of_line(line: str, data: DataConfig) -> str:
         raise ValueError(f"is not valid JSON ({reason}). Each line must hold one whole object.") from None
     if not isinstance(record, dict):
         raise ValueError("is not a JSON object. Each line must hold one whole object.")
+    return record
+
+
+def _text_of(record: dict[str, Any], data: DataConfig) -> str:
+    field = data.text_field
     if field not in record:
         known = ", ".join(map(repr, record))[:200]
+        if record.keys() & {"messages", "conversations", "instruction"}:
+            known += ". For conversations, set data.format=chat"
         raise ValueError(f"has no field {field!r}. Set data.text_field to the one with the text; it has: {known}.")
     return _checked(record[field], field)
 

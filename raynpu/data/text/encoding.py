@@ -5,15 +5,16 @@ from __future__ import annotations
 import os
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
+from typing import Any
 
 import numpy as np
 
 from raynpu.data.text import megatron
 from raynpu.data.text.chunks import chunks_of, encode_chunks
-from raynpu.data.text.documents import Passage, ReadBatch, Skipped
+from raynpu.data.text.documents import Passage, ReadBatch, Skipped, read_batches
 from raynpu.data.text.schema import DataConfig
 from raynpu.data.text.tokenizer import Tokenizer
 from raynpu.errors import InputError
@@ -60,6 +61,18 @@ class Encoder:
         if stated is not None:
             return stated
         return 0 if tokenizer.end_of_text is None else tokenizer.end_of_text
+
+    @property
+    def settings(self) -> list[Any]:
+        """All that the tokens depend on, beside the files."""
+        reading = self.data.model_dump(include={"encoding", "text_field", "skip_bad_records", "separator"})
+        tokenizer: list[object] = [self.tokenizer.identity, self.tokenizer.end_of_text]
+        if self.tokenizer.prefix or self.tokenizer.suffix:
+            tokenizer += [self.tokenizer.prefix, self.tokenizer.suffix]
+        return [reading, tokenizer]
+
+    def encode_files(self, files: list[str]) -> Iterator[Encoded]:
+        return map(self, read_batches(files, self.data, self.tokenizer))
 
     def __call__(self, batch: ReadBatch) -> Encoded:
         prefix, suffix = np.array(self.tokenizer.prefix, int), self.tokenizer.suffix

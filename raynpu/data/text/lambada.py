@@ -14,7 +14,7 @@ def read_passages(pattern: str, data: DataConfig, tokenizer: Tokenizer) -> tuple
     samples, skipped = [], Skipped()
     for batch in read_batches(files_of(pattern), data, tokenizer):
         if not isinstance(batch, Records):
-            raise InputError(f"eval.benchmark=lambada takes JSON Lines or Parquet, and {pattern} is plain text.")
+            raise InputError(f"LAMBADA takes JSON Lines or Parquet, and {pattern} is plain text.")
         texts, bad = batch.texts(data)
         skipped += bad
         for text in texts:

@@ -8,50 +8,54 @@ from itertools import accumulate
 import numpy as np
 
 from raynpu.data.order import sample_at
+from raynpu.data.text.chat.rows import ChatRows
 from raynpu.data.text.packing import Packed
 from raynpu.data.text.windows import Scored, ScoredWindows, Windows
 from raynpu.errors import InputError
 
 _MOST_SAMPLES = 1 << 62
 
+# One corpus's training samples.
+Source = Windows | ChatRows
+
 
 class Mixture:
     """Each corpus fills its weight's share of an epoch, which is just long enough to hold every sample once."""
 
-    def __init__(self, parts: Sequence[Windows], weights: Sequence[float | None]) -> None:
+    def __init__(self, parts: Sequence[Source], weights: Sequence[float | None]) -> None:
         self.parts = parts
         shares = [Fraction(str(weight or len(part))) for part, weight in zip(parts, weights, strict=True)]
         scale = max(len(part) / share if share else Fraction(0) for part, share in zip(parts, shares, strict=True))
-        self._edges = list(accumulate((round(share * scale) for share in shares), initial=0))
-        if self._edges[-1] > _MOST_SAMPLES:
+        self.edges = list(accumulate((round(share * scale) for share in shares), initial=0))
+        if self.edges[-1] > _MOST_SAMPLES:
             raise InputError("The weights in data.train are too far apart. Leave out the corpus with the smallest.")
 
     def __len__(self) -> int:
-        return self._edges[-1]
+        return self.edges[-1]
 
     def __getitem__(self, index: int) -> np.ndarray | Packed:
-        corpus = bisect_right(self._edges, index) - 1
+        corpus = bisect_right(self.edges, index) - 1
         part = self.parts[corpus]
         # The last, partial repeat of a corpus is spread over all of it.
-        return part[sample_at(index - self._edges[corpus], len(part), corpus)]
+        return part[sample_at(index - self.edges[corpus], len(part), corpus)]
 
     def fingerprint(self) -> str:
         return " + ".join(
             f"{slots} samples of {part.fingerprint()}"
-            for part, slots in zip(self.parts, np.diff(self._edges), strict=True)
+            for part, slots in zip(self.parts, np.diff(self.edges), strict=True)
         )
 
 
 class Interleaved:
     """Every window of every corpus once. The corpora take turns, so that `eval.max_samples` reaches each."""
 
-    def __init__(self, parts: Sequence[ScoredWindows]) -> None:
+    def __init__(self, parts: Sequence[ScoredWindows | ChatRows]) -> None:
         self.parts = parts
 
     def __len__(self) -> int:
         return sum(map(len, self.parts))
 
-    def __getitem__(self, index: int) -> Scored:
+    def __getitem__(self, index: int) -> Scored | Packed:
         turn = 0
         for length in sorted(set(map(len, self.parts))):
             left = [corpus for corpus, part in enumerate(self.parts) if len(part) >= length]

@@ -7,12 +7,19 @@ import torch
 
 
 class Packed(NamedTuple):
-    """A training sample whose documents must not see each other."""
+    """A sample whose documents must not see each other."""
 
     inputs: np.ndarray
     targets: np.ndarray
     # The places in `inputs` at which a document begins. The first place always begins one.
     starts: np.ndarray
+    corpus: int = 0
+
+
+def collate_packed(samples: list[Packed]) -> dict[str, Any]:
+    inputs, targets, starts, corpora = zip(*samples, strict=True)
+    rows = {"inputs": torch.from_numpy(np.stack(inputs)), "targets": torch.from_numpy(np.stack(targets))}
+    return rows | {"corpus": torch.tensor(corpora)} | document_layout(list(starts), len(inputs[0]))
 
 
 def document_layout(starts: list[np.ndarray], length: int) -> dict[str, Any]:

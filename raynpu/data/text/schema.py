@@ -4,9 +4,19 @@ import codecs
 import math
 import os
 import re
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, TypeAdapter, field_validator, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    TypeAdapter,
+    field_validator,
+    model_validator,
+)
 
 from raynpu.config.paths import AnchoredPath, anchored
 from raynpu.config.section import Section, key
@@ -14,7 +24,9 @@ from raynpu.config.section import Section, key
 
 class Corpus(Section):
     path: AnchoredPath = key(..., "As `data.train`.")
-    weight: PositiveFloat | None = key(None, "Its share of the training samples. The default is its size.")
+    weight: NonNegativeFloat | None = key(
+        None, "Its share of the training samples. The default is its size. With 0 it waits for a phase to give it one."
+    )
     name: str | None = key(
         None, "Its loss is `val/loss/<name>`. The default is from its path.", pattern=r"^\w[\w.-]{0,99}$"
     )
@@ -44,6 +56,10 @@ def names_of(corpora: list[Corpus]) -> list[str]:
     return names
 
 
+def _is_jinja(text: str) -> bool:
+    return "{{" in text or "{%" in text
+
+
 class DataConfig(Section):
     train: Corpora | None = key(
         None, "Text, JSON Lines or Parquet, as a file or a glob; a Megatron `.bin`/`.idx` prefix; or a weighted list."
@@ -53,6 +69,9 @@ class DataConfig(Section):
     format: Literal["text", "chat"] = key("text", "`chat` reads conversations, and trains on the assistant's turns.")
     document_mask: bool = key(False, "Start attention and positions anew at each document. Chat always does.")
     tokenizer: str = key("bytes", "`bytes`, a Hugging Face name or folder, `tokenizer.json`, or GPT-2's `vocab.json`.")
+    chat_template: str | None = key(
+        None, "Instead of the tokenizer's: a Jinja file, a template's text, or `simple`. It is exported with the model."
+    )
     special_tokens: bool = key(True, "Put around each document what the tokenizer puts around a text, such as BOS.")
     seq_len: PositiveInt = key(256, "Targets in a sample.", le=2**24)
     encoding: str = key("utf-8", "The encoding of text and JSON Lines files.")
@@ -85,6 +104,8 @@ class DataConfig(Section):
         corpora = _CORPUS_LIST.validate_python(value) if isinstance(value, list) else validate(value)
         if isinstance(corpora, list) and len({corpus.weight is None for corpus in corpora}) > 1:
             raise ValueError("must give a weight for every corpus or for none")
+        if isinstance(corpora, list) and all(corpus.weight == 0 for corpus in corpora):
+            raise ValueError("must give some corpus a weight above 0")
         return corpora
 
     @field_validator("tokenizer")
@@ -92,6 +113,27 @@ class DataConfig(Section):
     def _local_tokenizer_is_anchored(cls, tokenizer: str) -> str:
         is_local = tokenizer != "bytes" and os.path.exists(os.path.expanduser(tokenizer))
         return anchored(tokenizer) if is_local else tokenizer
+
+    @field_validator("chat_template")
+    @classmethod
+    def _file_is_read_once(cls, template: str | None) -> str | None:
+        """The config holds the text, so that the run does not depend on the file."""
+        if template is None or template == "simple" or _is_jinja(template):
+            return template
+        try:
+            text = Path(template).expanduser().read_text("utf-8-sig")
+        except (OSError, ValueError):
+            raise ValueError("must be `simple`, a Jinja template, or a UTF-8 file that holds one") from None
+        if not _is_jinja(text):
+            raise ValueError("names a file that holds no Jinja template")
+        return text
+
+    @model_validator(mode="after")
+    def _chat_has_no_settings_of_text(self) -> Self:
+        for name in ("text_field", "separator") if self.format == "chat" else ():
+            if getattr(self, name) != type(self).model_fields[name].default:
+                raise ValueError(f"data.{name} does not apply to data.format=chat")
+        return self
 
     @field_validator("encoding")
     @classmethod

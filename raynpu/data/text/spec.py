@@ -1,17 +1,32 @@
 """The data spec of corpora."""
 
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
+from raynpu.config.phases import Phase
+from raynpu.data.loader import Samples
 from raynpu.data.spec import DataSpec
 from raynpu.data.text.corpus import Splits
+from raynpu.data.text.phased import PhasedText
 from raynpu.data.text.tokenizer import Tokenizer
 
 
 class TextSpec(DataSpec):
-    def __init__(self, splits: Splits, tokenizer: Tokenizer) -> None:
-        self._splits, self._tokenizer = splits, tokenizer
+    def __init__(self, splits: Splits, tokenizer: Tokenizer, phases: list[Phase] | None, seed: int) -> None:
+        """Without `phases`, the samples are the user's own."""
+        self._splits, self._tokenizer, self._phases, self._seed = splits, tokenizer, phases, seed
+
+    @cached_property
+    def _phased(self) -> PhasedText | None:
+        if self._phases is None or self._splits.get("train") is None:
+            return None
+        return PhasedText(self._splits, self._phases, self._seed)
 
     def check(self, splits: list[str]) -> None:
+        if "train" in splits:
+            # This opens the corpora of every phase.
+            _ = self._phased
         self._splits.check(splits)
 
     def files(self, splits: list[str]) -> list[str]:
@@ -19,6 +34,18 @@ class TextSpec(DataSpec):
 
     def digests(self) -> dict[str, str]:
         return {stream.path: stream.digest() for stream in self._splits.streams("train")}
+
+    def phase_samples(self, index: int) -> Samples | None:
+        return self._phased.blends[index] if self._phased else None
+
+    def phase_identity(self, index: int, thorough: bool) -> Any:
+        if self._phased is None or self._phased.blends[index] is None:
+            return None
+        mixture = self._phased.mixture(index)
+        return [[source.digest() if thorough else source.fingerprint(), str(share)] for source, share in mixture]
+
+    def usage(self, samples: list[int]) -> list[dict[str, Any]]:
+        return self._phased.usage(samples) if self._phased else []
 
     def cache_keys(self) -> dict[str, str]:
         return self._splits.keys

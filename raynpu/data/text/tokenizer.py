@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import json
 import os
 import re
 import tempfile
 from array import array
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -25,6 +26,16 @@ from raynpu.storage import Location
 _END_OF_TEXT = ("<|endoftext|>", "</s>", "<|end_of_text|>", "<eos>")
 # Digits, white space, case, contractions, and letters that have two forms: where splitting rules differ.
 _PROBE = " It's 12345;  WE'LL pay\t$1,990.50!\n\n  if x_1 != y:\r\n e\u0301 \u00e9 \ufb01 \u8bad\u3002 \U0001f642 "
+# For a model that has no chat template. It needs no special token but the one that ends a text.
+_SIMPLE_TEMPLATE = """\
+{%- if bos_token and bos_token != eos_token %}{{ bos_token }}{% endif %}
+{%- if tools %}{{ '### tools\\n' + (tools | tojson) + '\\n' }}{% endif %}
+{%- for message in messages %}
+    {{- '### ' + message.role + '\\n' + message.content }}
+    {%- for call in message.tool_calls or [] %}{{ '<tool_call>' + (call.function | tojson) + '</tool_call>' }}{% endfor %}
+    {%- if message.role == 'assistant' %}{{ eos_token }}{% endif %}{{ '\\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ '### assistant\\n' }}{% endif %}"""
 
 
 @dataclass(frozen=True)
@@ -58,6 +69,20 @@ class Tokenizer:
     @property
     def is_bytes(self) -> bool:
         return self.name == "bytes"
+
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(getattr(self.whole, "chat_template", None))
+
+    def with_chat_template(self, template: str) -> Tokenizer:
+        if template == "simple" and self.end_of_text is None:
+            raise InputError(f"data.chat_template=simple needs an end-of-text token, which {self.name} lacks.")
+        whole = copy.copy(self._as_in_transformers())
+        if template == "simple" and whole.eos_token is None:
+            whole = copy.deepcopy(whole)
+            whole.eos_token = self.backend.id_to_token(self.end_of_text)
+        whole.chat_template = _SIMPLE_TEMPLATE if template == "simple" else template
+        return replace(self, whole=whole)
 
     @cached_property
     def size(self) -> int:
@@ -106,14 +131,16 @@ class Tokenizer:
         return str(self.backend.decode(ids))
 
     def save(self, folder: str) -> None:
+        self._as_in_transformers().save_pretrained(folder)
+
+    def _as_in_transformers(self) -> Any:
         from transformers import PreTrainedTokenizerFast
 
         if self.whole is not None:
-            self.whole.save_pretrained(folder)
-            return
+            return self.whole
         ids = {"bos_token": next(iter(self._prefix_and_suffix[0]), None), "eos_token": self.end_of_text}
         named = {name: self.backend.id_to_token(id) for name, id in ids.items() if id is not None}
-        PreTrainedTokenizerFast(tokenizer_object=self.backend, **named).save_pretrained(folder)
+        return PreTrainedTokenizerFast(tokenizer_object=self.backend, **named)
 
     def difference_in(self, folder: str) -> str | None:
         """How AutoTokenizer encodes otherwise from a model's folder, where it goes by the family too."""

@@ -1,6 +1,7 @@
 """Continues text with a trained model, for the closing sample and for `mlflow.pyfunc`."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,10 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
+from raynpu.data.text.chat.formats import conversation_of
+from raynpu.data.text.chat.template import ChatTemplate
 from raynpu.data.text.tokenizer import Tokenizer, load_tokenizer
+from raynpu.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -20,7 +24,32 @@ class Sampling:
     seed: int = 0
 
 
-def continue_tokens(model: Any, tokenizer: Tokenizer, prompt: list[int], sampling: Sampling) -> list[int]:
+class Prompter:
+    """From a prompt to tokens and from the model's tokens to text, as plain text or through the chat template."""
+
+    def __init__(self, tokenizer: Tokenizer, is_chat: bool) -> None:
+        self._tokenizer, self._template = tokenizer, ChatTemplate(tokenizer) if is_chat else None
+
+    def encode(self, prompt: str | list[dict[str, Any]], tools: list[Any] | None = None) -> list[int]:
+        if self._template is None:
+            return self._tokenizer.encode_prompt(str(prompt))
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        try:
+            return self._template.encode_prompt(conversation_of({"messages": messages, "tools": tools}))
+        except ValueError as error:
+            raise InputError(f"The prompt {error}") from None
+
+    def continue_tokens(self, model: Any, prompt: list[int], sampling: Sampling) -> list[int]:
+        stops = self._template.stop_tokens if self._template else []
+        return continue_tokens(model, self._tokenizer, prompt, sampling, stops)
+
+    def decode_new(self, tokens: list[int]) -> str:
+        return self._template.decode_reply(tokens) if self._template else self._tokenizer.decode(tokens)
+
+
+def continue_tokens(
+    model: Any, tokenizer: Tokenizer, prompt: list[int], sampling: Sampling, other_stops: Sequence[int] = ()
+) -> list[int]:
     """A full context slides on by half its length."""
     context = max(getattr(model.config, "max_position_embeddings", None) or 2048, 2)
     options: dict[str, Any] = {"do_sample": sampling.temperature > 0, "pad_token_id": 0, "max_length": None}
@@ -30,7 +59,7 @@ def continue_tokens(model: Any, tokenizer: Tokenizer, prompt: list[int], samplin
     options["suppress_tokens"] = [*(model.generation_config.suppress_tokens or ()), *padding] or None
     stated = model.generation_config.eos_token_id
     stop = tokenizer.end_of_text if stated is None else stated
-    stops = [] if stop is None else stop if isinstance(stop, list) else [stop]
+    stops = [*([] if stop is None else stop if isinstance(stop, list) else [stop]), *other_stops]
     options["eos_token_id"] = stops or None
     new: list[int] = []
     with torch.random.fork_rng(devices=[]):
@@ -51,13 +80,13 @@ class TextContinuations:
         self._model = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=False, use_safetensors=True)
         description = Path(folder, "raynpu.json")
         data = json.loads(description.read_text())["config"]["data"] if description.exists() else {}
-        self._tokenizer = load_tokenizer(folder, data.get("special_tokens", False))
+        tokenizer = load_tokenizer(folder, data.get("special_tokens", False))
+        self._prompter = Prompter(tokenizer, data.get("format") == "chat")
 
     def get_raw_model(self) -> Any:
         return self._model
 
     def predict(self, prompts: Any, params: Any = None) -> list[str]:
-        encoded = [self._tokenizer.encode_prompt(str(prompt)) for prompt in np.ravel(prompts)]
-        return [
-            self._tokenizer.decode(continue_tokens(self._model, self._tokenizer, ids, Sampling(64))) for ids in encoded
-        ]
+        prompter = self._prompter
+        encoded = [prompter.encode(str(prompt)) for prompt in np.ravel(prompts)]
+        return [prompter.decode_new(prompter.continue_tokens(self._model, ids, Sampling(64))) for ids in encoded]

@@ -4,11 +4,12 @@ import math
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from raynpu.data.text.packing import document_layout
 from raynpu.data.text.tokenizer import Tokenizer
 from raynpu.data.text.windows import IGNORED, Scored
+from raynpu.models.causal_lm.loss_head import losses_and_hits
 
 
 def collate_scored(samples: list[Scored], tokenizer: Tokenizer) -> dict[str, Tensor]:
@@ -29,7 +30,8 @@ def collate_scored(samples: list[Scored], tokenizer: Tokenizer) -> dict[str, Ten
     }
 
 
-def sums_of(batch: dict[str, Tensor], losses: Tensor, hits: Tensor, corpora: int) -> dict[str, Tensor]:
+def score_batch(model: nn.Module, batch: dict[str, Tensor], corpora: int = 0) -> dict[str, Tensor]:
+    losses, hits = losses_and_hits(model, batch["inputs"], batch["targets"])
     shape = batch["targets"].shape
     losses, hits, tokens = losses.view(shape).sum(1), hits.view(shape).sum(1), (batch["targets"] != IGNORED).sum(1)
     sums = {

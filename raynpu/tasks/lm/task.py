@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -11,21 +12,27 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from raynpu.config.phases import phases_of
 from raynpu.config.schema import Config
 from raynpu.data.loader import Samples
 from raynpu.data.text import schema as data_schema
+from raynpu.data.text.benchmarks import read_benchmark
+from raynpu.data.text.chat.rows import ChatRows
 from raynpu.data.text.corpus import Splits
-from raynpu.data.text.packing import Packed, document_layout
+from raynpu.data.text.encoding import Encoder
+from raynpu.data.text.multiple_choice import Question
+from raynpu.data.text.packing import Packed, collate_packed, document_layout
 from raynpu.data.text.spec import TextSpec
 from raynpu.data.text.tokenizer import load_tokenizer
 from raynpu.data.text.windows import IGNORED, Scored
+from raynpu.errors import InputError
 from raynpu.models.causal_lm import loss_head, parallel_plans
 from raynpu.models.causal_lm import schema as model_schema
 from raynpu.models.causal_lm.generation import Sampling, continue_tokens
 from raynpu.models.causal_lm.isolation import isolating
 from raynpu.models.causal_lm.spec import CausalLmSpec
-from raynpu.tasks.base import Task, overrides
-from raynpu.tasks.lm import scores
+from raynpu.tasks.base import Scoring, Task, overrides
+from raynpu.tasks.lm import choices, scores
 
 
 class LanguageModelTask(Task):
@@ -38,6 +45,8 @@ class LanguageModelTask(Task):
     def __init__(self, config: Config[model_schema.ModelConfig, data_schema.DataConfig]) -> None:
         super().__init__(config)
         self.tokenizer = load_tokenizer(config.data.tokenizer, config.data.special_tokens)
+        if config.data.chat_template:
+            self.tokenizer = self.tokenizer.with_chat_template(config.data.chat_template)
         self.model_spec = CausalLmSpec(
             config, self.build_model, self.blocks, self.tokenizer, overrides(self, "build_model")
         )
@@ -46,7 +55,8 @@ class LanguageModelTask(Task):
         # An id among the rows that only pad the vocabulary means that another tokenizer made the file.
         vocabulary = config.model.config.get("vocab_size", self.tokenizer.size)
         self._splits = Splits(config.data, config.eval, self.tokenizer, vocabulary)
-        self.data_spec = TextSpec(self._splits, self.tokenizer)
+        phases = None if overrides(self, "dataset") else phases_of(config)
+        self.data_spec = TextSpec(self._splits, self.tokenizer, phases, config.run.seed)
 
     def build_model(self) -> nn.Module:
         return self.model_spec.build_stock()
@@ -55,18 +65,33 @@ class LanguageModelTask(Task):
         return parallel_plans.blocks_of(model) if isinstance(model, PreTrainedModel) else []
 
     def dataset(self, split: str) -> Samples | None:
-        """A sample is a row of token ids, one longer than its targets."""
+        """A sample is a row of token ids, one longer than its targets; with document masks, a `Packed`."""
         return self._splits.get(split)
 
     def collate(self, samples: list[Any]) -> dict[str, Any]:
         if isinstance(samples[0], Scored):
-            return scores.collate_scored(samples, self.tokenizer)
-        if isinstance(samples[0], Packed):
-            inputs, targets, starts = zip(*samples, strict=True)
-            rows = {"inputs": torch.from_numpy(np.stack(inputs)), "targets": torch.from_numpy(np.stack(targets))}
-            return rows | document_layout(list(starts), len(inputs[0]))
-        windows = torch.from_numpy(np.stack(samples)).long()
-        return {"inputs": windows[:, :-1].clamp(min=0), "targets": windows[:, 1:].contiguous()}
+            batch = scores.collate_scored(samples, self.tokenizer)
+        elif isinstance(samples[0], Question):
+            batch = choices.collate(samples, self.tokenizer)
+        elif isinstance(samples[0], Packed):
+            batch = collate_packed(samples)
+        else:
+            batch = self._collate_rows(np.stack(samples))
+        if self.config.data.isolates_documents and "positions" not in batch:
+            # Each row of a benchmark is one document.
+            rows, length = batch["inputs"].shape
+            batch |= document_layout([np.array([0])] * rows, length)
+        return batch
+
+    def _collate_rows(self, rows: np.ndarray) -> dict[str, Any]:
+        windows, data = torch.from_numpy(rows).long(), self.config.data
+        batch = {"inputs": windows[:, :-1].clamp(min=0), "targets": windows[:, 1:].contiguous()}
+        if not data.isolates_documents:
+            return batch
+        # The user's own samples have no index of documents.
+        separator = Encoder(data, self.tokenizer).separator
+        starts = [np.flatnonzero(row[:-2] == separator) + 1 for row in rows]
+        return batch | document_layout(starts, rows.shape[1] - 1)
 
     def count_targets(self, batch: dict[str, Tensor]) -> dict[str, int]:
         count = int((batch["targets"] != IGNORED).sum())
@@ -77,25 +102,60 @@ class LanguageModelTask(Task):
             return loss_head.loss_terms(model, batch["inputs"], batch["targets"], self.config.model.z_loss)
 
     def evaluate(self, model: nn.Module, batch: dict[str, Tensor]) -> dict[str, Tensor]:
-        with self.forward_context(model, batch):
-            losses, hits = loss_head.losses_and_hits(model, batch["inputs"], batch["targets"])
         corpora = len(self._splits.names(self.config.eval.split)) if "corpus" in batch else 0
-        return scores.sums_of(batch, losses, hits, corpora)
+        with self.forward_context(model, batch):
+            if "answers" in batch:
+                return choices.score_batch(model, batch)
+            return scores.score_batch(model, batch, corpora)
 
     def summarize(self, sums: dict[str, Tensor]) -> dict[str, float]:
+        if "questions" in sums:
+            return choices.metrics_of(sums)
         evaluation = self.config.eval
         names = self._splits.names(evaluation.split) if "corpus_tokens" in sums else []
         return scores.metrics_of(sums, names, evaluation.benchmark == "lambada")
 
     def fingerprint(self) -> str:
-        samples: Any = self._splits.get("train")
-        if samples is not None and id(self.dataset("train")) == id(samples):
+        if self._has_stock_samples:
+            samples: Any = self._splits.get("train")
             return f"{samples.fingerprint()}, seq_len {self.config.data.seq_len}"
         return super().fingerprint()
+
+    @property
+    def _has_stock_samples(self) -> bool:
+        samples = self._splits.get("train")
+        return samples is not None and id(self.dataset("train")) == id(samples)
+
+    @cached_property
+    def benchmarks(self) -> dict[str, Scoring]:
+        """They use none of a subclass's methods, so that their scores stay comparable."""
+        found = {}
+        for benchmark in self.config.eval.benchmarks:
+            samples = read_benchmark(benchmark, self.config.data.seq_len, self.tokenizer)
+            if benchmark.kind == "lambada":
+                collate: Any = partial(scores.collate_scored, tokenizer=self.tokenizer)
+                summarize = partial(scores.metrics_of, names=[], by_passage=True)
+                found[benchmark.name] = Scoring(samples, collate, scores.score_batch, summarize)
+            else:
+                collate = partial(choices.collate, tokenizer=self.tokenizer)
+                found[benchmark.name] = Scoring(samples, collate, choices.score_batch, choices.metrics_of)
+        return found
+
+    def refuse_foreign_settings(self) -> None:
+        if overrides(self, "dataset") and any(phase.seq_len or phase.weights for phase in self.config.train.phases):
+            raise InputError(
+                f"A phase's seq_len and weights apply to data.train, and task={self.config.task} has a `dataset` of "
+                "its own. Its phases may change the batch size only."
+            )
 
     def forward_context(self, model: nn.Module, batch: Any) -> AbstractContextManager[None]:
         if not self.config.data.isolates_documents:
             return nullcontext()
+        if not isinstance(batch, Mapping) or not batch.keys() >= {"positions", "document_ends"}:
+            raise InputError(
+                f"{type(self).__name__}.collate must keep the `positions` and `document_ends` that raynpu's gives, "
+                "since they keep the documents apart."
+            )
         return isolating(model, batch["positions"], batch["document_ends"])
 
     def closing_sample(self, weights: Mapping[str, Tensor]) -> str | None:
@@ -104,9 +164,13 @@ class LanguageModelTask(Task):
         streams = held_out or self._splits.streams("train")
         if not streams or not isinstance(self.model_spec.meta_model, PreTrainedModel):
             return None
-        unknown_tokenizer = self.tokenizer.is_bytes and streams[0].tokens.itemsize > 1
-        if unknown_tokenizer:
+        if isinstance(streams[0], ChatRows):
+            sample = streams[0][0]
+            prompt = sample.inputs[: np.argmax(sample.targets != IGNORED) + 1].tolist()
+        elif self.tokenizer.is_bytes and streams[0].tokens.itemsize > 1:
+            # Another tokenizer made the file.
             return None
-        prompt = [int(token) for token in streams[0].tokens[:16]]
+        else:
+            prompt = [int(token) for token in streams[0].tokens[:16]]
         model, count = self.model_spec.restore(weights), 200 if self.tokenizer.is_bytes else 50
         return self.tokenizer.decode(prompt + continue_tokens(model, self.tokenizer, prompt, Sampling(count)))

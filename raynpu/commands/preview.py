@@ -1,0 +1,60 @@
+"""A step's samples, as they will be trained on."""
+
+from itertools import groupby, pairwise
+from typing import Any
+
+import numpy as np
+
+from raynpu.config.schema import Config
+from raynpu.data.text.tokenizer import Tokenizer
+from raynpu.data.text.windows import IGNORED
+from raynpu.errors import InputError
+from raynpu.tasks import create_task
+from raynpu.tasks.base import count_samples
+from raynpu.tasks.batches import training_batches
+from raynpu.tasks.lm.task import LanguageModelTask
+
+
+def preview_samples(config: Config[Any, Any], step: int, count: int) -> list[dict[str, Any]]:
+    """Each has its `documents`, which are lists of spans with a `text`, their `tokens` and whether they are a `target`."""
+    task = create_task(config)
+    if not isinstance(task, LanguageModelTask):
+        raise InputError(f"raynpu preview shows the samples of task=lm, and not those of task={config.task}.")
+    task.data_spec.check(["train"])
+    if not count_samples(task, "train"):
+        raise InputError("There is nothing to show. Set data.train, such as data.train=corpus.txt.")
+    batches, index = training_batches(task, 1, 0).locate(step)
+    batch = batches.opening(index, count)
+    inputs, targets = batch["inputs"].numpy(), batch["targets"].numpy()
+    positions = batch["positions"].numpy() if "positions" in batch else np.indices(inputs.shape)[1]
+    is_chat = config.data.format == "chat"
+    return [_sample(*row, task.tokenizer, is_chat) for row in zip(inputs, targets, positions, strict=True)]
+
+
+def _sample(
+    inputs: np.ndarray, targets: np.ndarray, positions: np.ndarray, tokenizer: Tokenizer, is_chat: bool
+) -> dict[str, Any]:
+    documents, padding, is_target = [], 0, targets != IGNORED
+    for start, stop in pairwise([*np.flatnonzero(positions == 0), len(inputs)]):
+        if is_chat and not is_target[start:stop].any():
+            padding += int(stop - start)
+            continue
+        # A token is the target of the one before it.
+        tokens, marks = inputs[start:stop].tolist(), [start and is_target[start - 1], *is_target[start : stop - 1]]
+        marks[0] = marks[0] and not is_chat
+        if is_target[stop - 1] and (is_chat or stop == len(inputs)):
+            tokens, marks = [*tokens, int(targets[stop - 1])], [*marks, True]
+        documents.append(_spans(tokens, [bool(mark) for mark in marks], tokenizer))
+    return {"tokens": len(inputs), "targets": int(is_target.sum()), "padding": padding, "documents": documents}
+
+
+def _spans(tokens: list[int], marks: list[bool], tokenizer: Tokenizer) -> list[dict[str, Any]]:
+    """Decoders drop the space that starts a text, so each span is decoded after the token before it."""
+    spans, start = [], 0
+    for mark, group in groupby(marks):
+        stop = start + len(list(group))
+        lead = tokens[max(start - 1, 0) : start]
+        before, both = tokenizer.backend.decode_batch([lead, lead + tokens[start:stop]], skip_special_tokens=False)
+        spans.append({"text": both.removeprefix(before), "tokens": stop - start, "target": mark})
+        start = stop
+    return spans

@@ -1,0 +1,78 @@
+"""The entries of `train.phases`, and the settings that they give each step."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic import NonNegativeFloat, PositiveInt
+
+from raynpu.config.section import Section, key
+
+
+class PhaseConfig(Section):
+    from_step: PositiveInt = key(..., "Its first step.", le=10**9)
+    batch_size: PositiveInt | None = key(None, "As `train.batch_size`.", le=2**24)
+    micro_batch_size: PositiveInt | None = key(
+        None, "As `train.micro_batch_size`. By default a longer context shrinks that in proportion."
+    )
+    seq_len: PositiveInt | None = key(None, "`lm` only: as `data.seq_len`. Evaluation keeps its own.", le=2**24)
+    weights: dict[str, NonNegativeFloat] = key({}, "`lm` only: new weights for corpora of `data.train`, by name.")
+
+
+@dataclass(frozen=True)
+class Phase:
+    """All that holds from a step on."""
+
+    first_step: int
+    batch_size: int
+    micro_batch_size: int | None
+    seq_len: int | None
+    # The samples that the run has taken before it.
+    first_position: int = 0
+    # Those that differ from the weights in `data.train`.
+    weights: dict[str, float] = field(default_factory=dict)
+
+    def position_at(self, step: int) -> int:
+        """Of that step's first sample."""
+        return self.first_position + (step - self.first_step) * self.batch_size
+
+
+def phases_of(config: Any) -> list[Phase]:
+    """The first is the config's own settings. It has no step if another phase begins at step 1."""
+    train, data = config.train, config.data
+    seq_len = data.get("seq_len") if isinstance(data, dict) else getattr(data, "seq_len", None)
+    phases = [Phase(1, train.batch_size, train.micro_batch_size, seq_len)]
+    limit, limit_seq_len = train.micro_batch_size, seq_len
+    for change in train.phases:
+        before = phases[-1]
+        seq_len = change.seq_len or before.seq_len
+        if change.micro_batch_size:
+            limit, limit_seq_len = change.micro_batch_size, seq_len
+        is_longer = limit and limit_seq_len and seq_len > limit_seq_len
+        phases.append(
+            Phase(
+                first_step=change.from_step,
+                batch_size=change.batch_size or before.batch_size,
+                micro_batch_size=max(limit * limit_seq_len // seq_len, 1) if is_longer else limit,
+                seq_len=seq_len,
+                first_position=before.position_at(change.from_step),
+                weights=before.weights | change.weights,
+            )
+        )
+    return phases
+
+
+def phase_index(phases: list[Phase], step: int) -> int:
+    return bisect_right(phases, step, key=lambda phase: phase.first_step) - 1
+
+
+def steps_in_phases(phases: list[Phase], steps: int) -> list[int]:
+    """How many steps of each a run of that length takes."""
+    ends = [*(min(phase.first_step, steps + 1) for phase in phases[1:]), steps + 1]
+    return [max(end - phase.first_step, 0) for phase, end in zip(phases, ends, strict=True)]
+
+
+def longest_context(config: Any) -> int:
+    return max(phase.seq_len or 0 for phase in phases_of(config))

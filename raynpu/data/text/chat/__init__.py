@@ -1,0 +1,1 @@
+"""Conversations: their file formats, their tokens and targets, and their packing."""

@@ -1,0 +1,70 @@
+"""The samples of one corpus that a mixture has yet to reach, so that new weights can go on where it stopped."""
+
+import math
+
+import numpy as np
+
+from raynpu.data.order import derive_seed, places_of, samples_at
+from raynpu.data.text.mixture import Mixture
+
+# Samples that are sifted at once.
+BLOCK = 1 << 18
+# A corpus that one epoch of the mixture repeats more often than this just starts a new shuffle.
+_MOST_REPEATS = 16
+_DEVIATIONS = 6
+
+
+def unseen_share(mixture: Mixture, corpus: int, reached: int) -> float:
+    """The share of a corpus that is expected to lie wholly beyond that many positions of an epoch."""
+    repeats, rest = divmod(mixture.edges[corpus + 1] - mixture.edges[corpus], len(mixture.parts[corpus]))
+    done = min(reached / len(mixture), 1)
+    return float((1 - done) ** repeats * (1 - done * rest / len(mixture.parts[corpus])))
+
+
+class Unseen:
+    """Those that the mixture's present epoch has not reached at `position`, shuffled.
+
+    Each block of a large corpus gives equally many, a little under its expected number. So finding one takes one
+    block's work, however far the run has come.
+    """
+
+    def __init__(self, mixture: Mixture, corpus: int, position: int, seed: int) -> None:
+        self._mixture, self._corpus, self._seed = mixture, corpus, seed
+        self._epoch, self._reached = divmod(position, len(mixture))
+        self._samples = len(mixture.parts[corpus])
+        self._slots = mixture.edges[corpus + 1] - mixture.edges[corpus]
+        self._blocks = -(-self._samples // BLOCK)
+        self._sifted: dict[int, np.ndarray] = {}
+        if self._slots > _MOST_REPEATS * self._samples:
+            self._quota = 0
+        elif self._blocks == 1:
+            self._quota = len(self._block(0))
+        else:
+            share = unseen_share(mixture, corpus, self._reached)
+            expected = share * (self._samples // self._blocks)
+            self._quota = max(math.floor(expected - _DEVIATIONS * math.sqrt(expected * (1 - share))), 0)
+
+    def __len__(self) -> int:
+        return self._quota * self._blocks
+
+    def __getitem__(self, index: int) -> int:
+        block = self._block(index // self._quota)
+        return int(block[index % self._quota % len(block)])
+
+    def _block(self, block: int) -> np.ndarray:
+        if (found := self._sifted.get(block)) is None:
+            found = self._sift(block)
+            self._sifted = {block: found}
+        return found
+
+    def _sift(self, block: int) -> np.ndarray:
+        samples, size, first_slot = self._samples, self._samples // self._blocks, self._mixture.edges[self._corpus]
+        shuffle = derive_seed("unseen", self._seed, self._corpus)
+        left = samples_at(np.arange(block * size, (block + 1) * size), samples, shuffle, 0)
+        for repeat in range(-(-self._slots // samples)):
+            slots = repeat * samples + places_of(left, samples, self._corpus, repeat)
+            is_seen = slots < self._slots
+            positions = places_of(first_slot + slots[is_seen], len(self._mixture), self._seed, self._epoch)
+            is_seen[is_seen.copy()] = positions < self._reached
+            left = left[~is_seen]
+        return left

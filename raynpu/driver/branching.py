@@ -1,0 +1,97 @@
+"""`train.branch_from`. A branch begins with a copy of the checkpoint, so its parent may go on and prune that."""
+
+import logging
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+from raynpu.checkpoint.manifest import DamagedCheckpoint, Manifest, read_manifest
+from raynpu.checkpoint.store import CheckpointStore
+from raynpu.config.layers import Layer, Tree, collect, merge
+from raynpu.config.schema import Config
+from raynpu.driver.plan import Plan
+from raynpu.driver.rollback import SKIPPED_STEPS
+from raynpu.driver.source import Source, open_source, own_config, reusable
+from raynpu.errors import InputError
+from raynpu.redaction import redact
+from raynpu.storage import Location
+from raynpu.tracking.run_folder import RunFolder
+
+
+def branch_base(common: Config[Any, Any], layers: Iterable[Layer]) -> Tree:
+    """The config that the user's layers go over: the parent's, or the branch's own once it has begun."""
+    if (stored := own_config(common)) is not None:
+        source = Source(reusable(stored))
+    else:
+        source = _open_parent(common)
+        stored = read_manifest(_checkpoint_of(source)).config
+        if stored.get("callbacks") and "callbacks" not in collect(layers).tree:
+            text = "%s ran with callbacks, which the branch has only if its config names them again."
+            logging.getLogger("raynpu").warning(text, source)
+    # An evaluation has no use for these, and a branch trains.
+    kept = {"train": {"phases": stored["train"].get("phases", [])}, "eval": {"enabled": stored["eval"]["enabled"]}}
+    layout = {name: value for name, value in stored["engine"].items() if name != "deepspeed_config"}
+    return merge(source.base_for(layers), kept | {"engine": layout})
+
+
+def check_parent(plan: Plan) -> tuple[Location, Manifest]:
+    folder = _checkpoint_of(_open_parent(plan.config))
+    manifest = read_manifest(folder)
+    plan.check_resume(manifest)
+    if manifest.step >= plan.steps:
+        raise InputError(
+            f"train.branch_from={folder} is at step {manifest.step}, and the run has {plan.steps} steps. "
+            "A branch counts its parent's steps too, so raise its length."
+        )
+    return folder, manifest
+
+
+def check_is_the_branch(plan: Plan, latest: Manifest) -> None:
+    """A forgotten `run.name` must not turn the parent into its own branch."""
+    wanted, then = plan.config.train.branch_from, latest.config.get("train", {}).get("branch_from")
+    if wanted and redact(wanted) != then:
+        origin = f"branched from {then}" if then else "is no branch"
+        raise InputError(
+            f"The run {plan.config.run.name} exists and {origin}. train.branch_from={redact(wanted)} needs a new run.name."
+        )
+
+
+def begin_branch(plan: Plan, run: RunFolder, store: CheckpointStore) -> None:
+    parent, manifest = check_parent(plan)
+    folder = store.folder(manifest.step)
+    try:
+        for file in manifest.files:
+            _link_or_copy(parent / file.name, folder / file.name)
+    except (OSError, DamagedCheckpoint) as error:
+        raise InputError(f"train.branch_from={parent} could not be copied: {error}") from None
+    if manifest.progress.skipped_steps:
+        (run.location / SKIPPED_STEPS).write_json(manifest.progress.skipped_steps, indent=None)
+    # The parent's scores may be on other data, and its time is not this run's.
+    progress = manifest.progress.model_copy(
+        update={"best_score": None, "step_seconds": 0.0, "stopped_by_callback": False}
+    )
+    config = merge(manifest.config, {"train": {"branch_from": redact(str(plan.config.train.branch_from))}})
+    store.commit(manifest.model_copy(update={"progress": progress, "score": None, "metrics": None, "config": config}))
+    run.event("branched", source=str(parent), step=manifest.step)
+
+
+def _open_parent(config: Config[Any, Any]) -> Source:
+    return open_source(str(config.train.branch_from), config)
+
+
+def _checkpoint_of(source: Source) -> Location:
+    if source.checkpoint is None:
+        raise InputError(f"train.branch_from={source} holds weights alone, and no optimizer. Use train.init_from.")
+    return source.checkpoint
+
+
+def _link_or_copy(file: Location, target: Location) -> None:
+    """A shard is never written twice, so two runs can share one."""
+    if file.is_local and target.is_local:
+        target.delete()
+        os.makedirs(target.parent.path, exist_ok=True)
+        with suppress(OSError):
+            os.link(file.path, target.path)
+            return
+    file.copy_to(target)

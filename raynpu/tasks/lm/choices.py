@@ -1,0 +1,54 @@
+"""Multiple choice: a batch has one row for each choice of each question."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from raynpu.data.text.multiple_choice import Question
+from raynpu.data.text.tokenizer import Tokenizer
+from raynpu.data.text.windows import IGNORED
+from raynpu.models.causal_lm.loss_head import losses_and_hits
+from raynpu.tasks.lm.scores import collate_scored
+
+
+def collate(questions: list[Question], tokenizer: Tokenizer) -> dict[str, Any]:
+    """`choice_rows` and `characters` are [questions, most choices]. Where a question has fewer, the row is -1."""
+    rows = torch.full((len(questions), max(len(question.choices) for question in questions)), -1)
+    characters, first = torch.ones(rows.shape), 0
+    for index, question in enumerate(questions):
+        count = len(question.choices)
+        rows[index, :count] = torch.arange(first, first + count)
+        characters[index, :count] = torch.tensor(question.characters)
+        first += count
+    batch = collate_scored([choice for question in questions for choice in question.choices], tokenizer)
+    answers = torch.tensor([question.answer for question in questions])
+    return batch | {"choice_rows": rows, "characters": characters, "answers": answers}
+
+
+def score_batch(model: nn.Module, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+    losses, _ = losses_and_hits(model, batch["inputs"], batch["targets"])
+    rows, answers = batch["choice_rows"], batch["answers"]
+    totals = losses.view(batch["targets"].shape).sum(1)
+    by_choice = totals[rows.clamp(min=0)].masked_fill(rows < 0, torch.inf)
+    right_rows = rows.gather(1, answers[:, None])[:, 0]
+    # Among scores that are not numbers, the first choice would win.
+    is_scored = ~by_choice.isnan().any(1)
+    return {
+        "questions": torch.tensor(len(answers)),
+        "right": ((by_choice.argmin(1) == answers) & is_scored).sum(),
+        "right_by_length": (((by_choice / batch["characters"]).argmin(1) == answers) & is_scored).sum(),
+        "loss": totals[right_rows].sum(),
+        "tokens": (batch["targets"][right_rows] != IGNORED).sum(),
+    }
+
+
+def metrics_of(sums: dict[str, Tensor]) -> dict[str, float]:
+    """The loss is that of the right answers' tokens."""
+    questions = int(sums["questions"])
+    return {
+        "loss": float(sums["loss"]) / int(sums["tokens"]),
+        "accuracy": int(sums["right"]) / questions,
+        "accuracy_by_length": int(sums["right_by_length"]) / questions,
+        "questions": questions,
+    }
