@@ -5,14 +5,15 @@ import os
 import struct
 import tempfile
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 import numpy as np
 
+from raynpu.data.remote.array import Array, RemoteArray
 from raynpu.errors import InputError
 from raynpu.storage import Location
 
@@ -27,19 +28,39 @@ _INDEX_BLOCK_BYTES = 1 << 22
 
 @dataclass(frozen=True)
 class TokenFile:
-    tokens: np.ndarray
+    tokens: Array
     sequences: int
     documents: int
     # Each sequence's first byte, and each document's first sequence.
-    offsets: np.ndarray
-    first_sequences: np.ndarray
+    offsets: Array
+    first_sequences: Array
 
     def document_starts(self, start: int, stop: int) -> np.ndarray:
         """The places from `start` up to `stop` at which a document begins, ascending and each once."""
         size = self.tokens.itemsize
-        first, last = (bisect_left(self.offsets, place * size) for place in (start, stop))
-        begin, end = (bisect_left(self.first_sequences, sequence) for sequence in (first, last))
-        return np.unique(self.offsets[first:last][self.first_sequences[begin:end] - first] // size)
+        first, last = _range_of(self.offsets, start * size, stop * size)
+        if first == last:
+            return np.zeros(0, np.int64)
+        begin, end = _range_of(self.first_sequences, first, last)
+        sequences = np.asarray(self.first_sequences[begin:end])
+        return np.unique(np.asarray(self.offsets[first:last])[sequences - first] // size)
+
+
+class PairFile(NamedTuple):
+    """A `.bin` or an `.idx`, wherever it is."""
+
+    name: str
+    size: int
+    # From a type, the first byte and a number of items.
+    array: Callable[[np.dtype, int, int], Array]
+
+
+def _range_of(ascending: Array, low: int, high: int) -> tuple[int, int]:
+    """Where the items from `low` up to `high` are."""
+    if isinstance(ascending, RemoteArray):
+        first = ascending.bisect_left(low)
+        return first, ascending.bisect_left(high, near=first)
+    return bisect_left(ascending, low), bisect_left(ascending, high)
 
 
 def prefix_of(path: str) -> str | None:
@@ -53,41 +74,58 @@ def prefix_of(path: str) -> str | None:
 
 def open_pair(prefix: str) -> TokenFile:
     """Maps the tokens as one stream. The time taken does not grow with the files."""
-    index, data = prefix + ".idx", prefix + ".bin"
     try:
-        with open(index, "rb") as file:
-            header = file.read(_HEADER.size)
-        data_size = os.path.getsize(data)
+        return read_pair(_mapped(prefix + ".idx"), _mapped(prefix + ".bin"))
     except OSError as error:
         raise InputError(
-            f"Cannot read {error.filename}: {error.strerror}. A token file is a .bin with its .idx."
+            f"Cannot read {error.filename or prefix}: {error.strerror}. A token file is a .bin with its .idx."
         ) from None
-    if len(header) < _HEADER.size or not header.startswith(MAGIC):
-        raise InputError(f"{index} is not a Megatron index: it lacks the MMIDIDX header.")
+
+
+def read_pair(index: PairFile, data: PairFile, check_order: bool = True) -> TokenFile:
+    """Reads a bounded part of the index, and none of the tokens."""
+    header = np.asarray(index.array(np.dtype("u1"), 0, _HEADER.size)).tobytes() if index.size >= _HEADER.size else b""
+    if not header.startswith(MAGIC):
+        raise InputError(f"{index.name} is not a Megatron index: it lacks the MMIDIDX header.")
     _, version, code, sequences, documents = _HEADER.unpack(header)
     if version != 1 or code not in _DTYPES:
-        raise InputError(f"{index} has version {version} and type code {code}; only version 1 with integers is read.")
+        raise InputError(
+            f"{index.name} has version {version} and type code {code}; only version 1 with integers is read."
+        )
     needed = _HEADER.size + 12 * sequences + 8 * documents
-    if os.path.getsize(index) < needed:
-        raise InputError(f"{index} is truncated: it has {os.path.getsize(index):,} bytes of {needed:,}.")
+    if index.size < needed:
+        raise InputError(f"{index.name} is truncated: it has {index.size:,} bytes of {needed:,}.")
     if not sequences:
-        raise InputError(f"{index} is empty.")
+        raise InputError(f"{index.name} is empty.")
     dtype = np.dtype(_DTYPES[code])
-    lengths = np.memmap(index, "<i4", "r", _HEADER.size, (sequences,))
-    offsets = np.memmap(index, "<i8", "r", _HEADER.size + 4 * sequences, (sequences,))
-    sampled = np.unique(np.linspace(0, sequences - 1, 64).astype(np.int64))[:-1]
-    ends = offsets[sampled] + lengths[sampled].astype(np.int64) * dtype.itemsize
-    if offsets[0] != 0 or lengths[-1] < 0 or (lengths[sampled] < 0).any() or (ends != offsets[sampled + 1]).any():
-        raise InputError(f"{index} is damaged: its sequences do not follow each other.")
+    lengths = index.array(np.dtype("<i4"), _HEADER.size, sequences)
+    offsets = index.array(np.dtype("<i8"), _HEADER.size + 4 * sequences, sequences)
+    if check_order and not _follow_each_other(lengths, offsets, dtype.itemsize):
+        raise InputError(f"{index.name} is damaged: its sequences do not follow each other.")
     expected = int(offsets[-1]) + int(lengths[-1]) * dtype.itemsize
-    if data_size != expected:
-        state = "truncated" if data_size < expected else "too long"
-        raise InputError(f"{data} is {state}: it has {data_size:,} bytes, and its index describes {expected:,}.")
-    if not data_size:
-        raise InputError(f"{data} is empty.")
+    if data.size != expected:
+        state = "truncated" if data.size < expected else "too long"
+        raise InputError(f"{data.name} is {state}: it has {data.size:,} bytes, and its index describes {expected:,}.")
+    if not data.size:
+        raise InputError(f"{data.name} is empty.")
+    if data.size % dtype.itemsize:
+        raise InputError(f"{index.name} is damaged: its last sequence begins inside a token.")
     start = _HEADER.size + 12 * sequences
-    first_sequences = np.memmap(index, "<i8", "r", start, (documents,)) if documents else np.zeros(0, np.int64)
-    return TokenFile(np.memmap(data, dtype, "r"), sequences, max(documents - 1, 0), offsets, first_sequences)
+    first_sequences = index.array(np.dtype("<i8"), start, documents) if documents else np.zeros(0, np.int64)
+    tokens = data.array(dtype, 0, data.size // dtype.itemsize)
+    return TokenFile(tokens, sequences, max(documents - 1, 0), offsets, first_sequences)
+
+
+def _mapped(path: str) -> PairFile:
+    return PairFile(path, os.path.getsize(path), lambda dtype, offset, n: np.memmap(path, dtype, "r", offset, (n,)))
+
+
+def _follow_each_other(lengths: Array, offsets: Array, itemsize: int) -> bool:
+    """Judged from a sample of the sequences."""
+    sampled = np.unique(np.linspace(0, len(lengths) - 1, 64).astype(np.int64))[:-1]
+    sizes = lengths[sampled].astype(np.int64) * itemsize
+    are_adjacent = (offsets[sampled] + sizes == offsets[sampled + 1]).all()
+    return bool(are_adjacent and offsets[0] == 0 and lengths[-1] >= 0 and (sizes >= 0).all())
 
 
 def dtype_for(vocabulary: int) -> np.dtype:

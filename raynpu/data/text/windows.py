@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 import xxhash
 
+from raynpu.data.remote.array import Array, RemoteArray
+from raynpu.data.remote.concurrency import map_concurrently
 from raynpu.data.stamps import Stamps
 from raynpu.data.text.packing import Packed
 from raynpu.errors import InputError
 
 IGNORED = -100
 _PROBES, _FINGERPRINT_TOKENS, _CHECKED_TOKENS = 64, 1024, 1 << 18
+_CHECKED_REMOTE_TOKENS = 1 << 13
 _MOST_TOKENS_TO_DIGEST = 1 << 28
 
 
@@ -32,7 +35,7 @@ class Scored(NamedTuple):
 @dataclass(frozen=True)
 class Stream:
     path: str
-    tokens: np.ndarray
+    tokens: Array
     seq_len: int
     vocabulary: int
     # Of a token file, whose changes would show in `tokens`.
@@ -40,13 +43,21 @@ class Stream:
     # From a range of `tokens` to the places in it at which a document begins, if documents are kept apart.
     document_starts: Callable[[int, int], np.ndarray] | None = field(default=None, kw_only=True)
 
+    @property
+    def is_remote(self) -> bool:
+        return isinstance(self.tokens, RemoteArray)
+
     def digest(self) -> str:
         """Of every token where that takes about a second, else of the fingerprint's sample."""
         if len(self.tokens) > _MOST_TOKENS_TO_DIGEST:
             return self.fingerprint()
+
+        def read(start: int) -> np.ndarray:
+            return np.asarray(self.tokens[start : start + _CHECKED_TOKENS])
+
         digest = xxhash.xxh3_64()
-        for start in range(0, len(self.tokens), _CHECKED_TOKENS):
-            digest.update(self.tokens[start : start + _CHECKED_TOKENS].astype("<i4").tobytes())
+        for part in self._map(read, range(0, len(self.tokens), _CHECKED_TOKENS)):
+            digest.update(part.astype("<i4").tobytes())
         return digest.hexdigest()
 
     def fingerprint(self) -> str:
@@ -57,12 +68,16 @@ class Stream:
 
     def check_ids(self) -> None:
         """Reads a small corpus whole, and a bounded sample of a large one."""
-        for _ in self._probes(min(len(self.tokens) // (_PROBES - 1) + 1, _CHECKED_TOKENS)):
+        most = _CHECKED_REMOTE_TOKENS if self.is_remote else _CHECKED_TOKENS
+        for _ in self._probes(min(len(self.tokens) // (_PROBES - 1) + 1, most)):
             pass
 
     def _probes(self, length: int) -> Iterator[np.ndarray]:
         last = max(len(self.tokens) - length, 0)
-        return (self._checked(probe * last // (_PROBES - 1), length) for probe in range(_PROBES))
+        return self._map(lambda probe: self._checked(probe * last // (_PROBES - 1), length), range(_PROBES))
+
+    def _map(self, read: Callable[[int], np.ndarray], places: Iterable[int]) -> Iterator[np.ndarray]:
+        return map_concurrently(read, places) if self.is_remote else map(read, places)
 
     def _checked(self, start: int, length: int) -> np.ndarray:
         # Reading a mapped file that has been cut would kill the process.

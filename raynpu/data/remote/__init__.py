@@ -1,0 +1,1 @@
+"""Files on S3, read by range."""

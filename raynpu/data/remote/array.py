@@ -1,0 +1,93 @@
+"""An array in a remote file, with as much of a memory map's behaviour as token files need."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from itertools import count
+from typing import Any
+
+import numpy as np
+
+from raynpu.data.remote.concurrency import map_concurrently
+
+# What a search reads with one request.
+_PAGE_ITEMS = 1024
+# A search begins with this many halvings, whose pivots are the same for every value, and so are read only once.
+_SHARED_HALVINGS = 8
+_TRUSTED_INTERPOLATIONS = 4
+
+
+class RemoteArray:
+    """A slice is another such array, and reads nothing. `np.asarray` reads it."""
+
+    def __init__(self, read: Callable[[int, int], bytes], dtype: np.dtype, offset: int, length: int) -> None:
+        """`read` takes a range of bytes in the file, where the array begins at `offset`."""
+        self._read, self.dtype, self._offset, self._length = read, dtype, offset, length
+        self.itemsize = dtype.itemsize
+        self._pivots: dict[int, int] = {}
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: int | slice | np.ndarray) -> Any:
+        if isinstance(index, np.ndarray):
+            return np.array(list(map_concurrently(self.__getitem__, index.tolist())), self.dtype)
+        if not isinstance(index, slice):
+            place = range(self._length)[index]
+            return np.asarray(self[place : place + 1])[0]
+        places = range(self._length)[index]
+        if places.step != 1:
+            raise IndexError("A remote array takes no step.")
+        return RemoteArray(self._read, self.dtype, self._offset + places.start * self.itemsize, len(places))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        data = self._read(self._offset, self._offset + self._length * self.itemsize)
+        return np.frombuffer(data, self.dtype).astype(dtype or self.dtype)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(np.asarray(self))
+
+    def bisect_left(self, value: int, near: int | None = None) -> int:
+        """As the function of that name, in a few requests: it interpolates, and reads a page around each guess."""
+        if not self._length or value <= self._pivot(0):
+            return 0
+        if value > self._pivot(self._length - 1):
+            return self._length
+        # Throughout, the item at `low` is below the value, and the item at `high` is not.
+        low, high = self._bracket(value)
+        low_value, high_value = self._pivot(low), self._pivot(high)
+        for probe in count():
+            if high - low == 1:
+                break
+            if probe == 0 and near is not None:
+                guess = min(max(near, low), high)
+            elif probe < _TRUSTED_INTERPOLATIONS or probe % 2:
+                guess = low + (high - low) * (value - low_value) // (high_value - low_value)
+            else:
+                # Halving bounds the search where the values grow unevenly.
+                guess = (low + high) // 2
+            first = max(guess - _PAGE_ITEMS // 2, low + 1)
+            page = np.asarray(self[first : min(guess + _PAGE_ITEMS // 2, high)])
+            below = int(np.searchsorted(page, value))
+            if below:
+                low, low_value = first + below - 1, int(page[below - 1])
+            if below < len(page):
+                high, high_value = first + below, int(page[below])
+        return high
+
+    def _bracket(self, value: int) -> tuple[int, int]:
+        low, high = 0, self._length - 1
+        for _ in range(_SHARED_HALVINGS):
+            if high - low <= _PAGE_ITEMS:
+                break
+            middle = (low + high) // 2
+            low, high = (middle, high) if self._pivot(middle) < value else (low, middle)
+        return low, high
+
+    def _pivot(self, place: int) -> int:
+        if place not in self._pivots:
+            self._pivots[place] = int(self[place])
+        return self._pivots[place]
+
+
+Array = np.ndarray | RemoteArray
