@@ -12,6 +12,7 @@ from typing import Any
 from raynpu.accelerators.npu import rank_table
 from raynpu.cluster.failure import Failure
 from raynpu.cluster.launcher import Launcher
+from raynpu.cluster.outage_notices import OutageNotices
 from raynpu.cluster.placement import check_tensor_groups
 from raynpu.cluster.watchdog import Hang, Stragglers, Watchdog
 from raynpu.distributed.rank_info import Place, RankInfo
@@ -32,6 +33,7 @@ class Attempt:
         self._nodes = {info.node for info in ranks}
         self._recovery = launcher.config.recovery
         self._watchdog, self._stragglers = Watchdog(len(ranks), self._recovery), Stragglers()
+        self._outage_notices = OutageNotices(ranks, self._watchdog)
         self._needs_standby = keeps_standby
         self._exited: set[int] = set()
         self._failures: list[Failure] = []
@@ -89,6 +91,8 @@ class Attempt:
                 last_straggler_check = now
                 for rank, slowest in self._stragglers.check(self._watchdog.beats):
                     on_message(self.ranks[rank], slowest)
+                if notice := self._outage_notices.take():
+                    on_message(self.ranks[0], messages.Warned(text=notice))
             last_tick = now
 
     def abandon(self) -> None:

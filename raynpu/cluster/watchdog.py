@@ -9,6 +9,8 @@ from raynpu.training.channel import BEAT_S
 from raynpu.training.messages import Beat, Pace, Slowest
 
 _LEAST_AUTO_LIMIT_S = 60
+# A rank that has been silent for this long is no longer believed to be waiting for its data.
+_OUTAGE_REPORT_LASTS_S = 10
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,8 @@ class Watchdog:
         self._last_heartbeat_at = [0.0] * ranks
         self._slow, self._on_device = set(range(ranks)), set[int]()
         self._frozen, self._ended = set[int](), set[int]()
+        # For each rank that cannot read its data, since when.
+        self._waiting_since: dict[int, float] = {}
         self._step_times: deque[float] = deque(maxlen=20)
         self._clock = self._advanced_at = 0.0
 
@@ -51,6 +55,10 @@ class Watchdog:
                 self._slow.add(rank)
             elif beat.patience == "device":
                 self._on_device.add(rank)
+        if beat.outage:
+            self._waiting_since.setdefault(rank, self._clock)
+        else:
+            self._waiting_since.pop(rank, None)
         if beat.stack:
             self.stacks[rank] = beat.stack
         self.beats[rank], self._last_heartbeat_at[rank] = beat, self._clock
@@ -64,8 +72,19 @@ class Watchdog:
     def set_ended(self, rank: int) -> None:
         self._ended.add(rank)
 
+    def waiting_for_data(self) -> dict[int, float]:
+        """The ranks whose data's store is away, and for how many seconds it has been."""
+        return {
+            rank: self._clock - since
+            for rank, since in self._waiting_since.items()
+            if rank not in self._ended and self._clock - self._last_heartbeat_at[rank] < _OUTAGE_REPORT_LASTS_S
+        }
+
     def tick(self, seconds: float) -> Hang | None:
         self._clock += min(seconds, 1.0)
+        # One rank that waits for data holds up all the others. It keeps the time limit for that itself.
+        if self.waiting_for_data() and not self._frozen:
+            self._advanced_at = self._clock
         stalled = self._clock - self._advanced_at
         if stalled <= max(self._limit(), 1):
             return None

@@ -83,7 +83,12 @@ def _absolute(path: str) -> str:
 
 
 def _prefix_of(output: str) -> str:
-    if "://" in output or not os.path.basename(output) or os.path.isdir(output):
+    if "://" in output:
+        raise InputError(
+            "--output takes the start of two file names on a mounted filesystem, not an address. "
+            "To train from S3, copy the .bin and the .idx there afterwards."
+        )
+    if not os.path.basename(output) or os.path.isdir(output):
         raise InputError("--output takes the start of two file names on a mounted filesystem, such as data/corpus.")
     prefix = _absolute(output[:-4] if output.endswith((".bin", ".idx")) else output)
     folder = os.path.dirname(prefix)

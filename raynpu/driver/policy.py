@@ -72,7 +72,7 @@ def after_failure(
     earlier = history.failed_attempts[-1].failure if history.failed_attempts else None
     history = replace(history, failed_attempts=(*history.failed_attempts, failed))
     if failure.repeats:
-        return Decision(history, "stop")
+        return Decision(history, "stop", "No device is at fault." if failure.cause == "outage" else "")
     if failure.cause == "device":
         history = _exclude_proven(history, failure, can_do_without)
         if not can_do_without(history.places):
@@ -201,7 +201,7 @@ def _is_back_to_back(earlier: FailedAttempt, latest: FailedAttempt) -> bool:
 
 
 def _suspects_of(failure: Failure) -> frozenset[Place]:
-    return frozenset() if failure.cause in ("peer", "lost") else failure.suspects
+    return frozenset() if failure.cause in ("peer", "lost", "outage") else failure.suspects
 
 
 def _readmit(history: History, signature: str) -> History:

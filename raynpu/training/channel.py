@@ -12,6 +12,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
+from raynpu.data.remote.outage import OutageMonitor
 from raynpu.training.messages import Beat, Exit, Message, Pace, Patience, Stop, Warned, decode, encode_report
 
 BEAT_S = 0.5
@@ -39,6 +40,7 @@ class DriverChannel:
         self._place: tuple[int, str, Patience] = (0, "start-up", "slow")
         self.stop_requested = self.closed = False
         self.pace: Pace | None = None
+        self.outages = OutageMonitor()
         self.count_collectives: Callable[[], int] = lambda: 0
         threading.Thread(target=self._listen, name="raynpu-channel", daemon=True).start()
 
@@ -48,6 +50,7 @@ class DriverChannel:
 
     def begin(self, attempt: str, rank: int) -> None:
         self._thread, self._step_cell.value = threading.get_ident(), 0
+        self.outages = OutageMonitor()
         self._place, self.pace, self._sender = (0, "start-up", "slow"), None, (attempt, rank)
 
     def end(self) -> None:
@@ -85,7 +88,8 @@ class DriverChannel:
             mark, phase, patience = self._place
             stack = self._stack() if with_stack else None
             place = {"mark": mark, "phase": phase, "patience": patience, "collectives": self.count_collectives()}
-            self.send(Beat.model_validate({"step": self.step, "pace": self.pace, "stack": stack, **place}))
+            state = {"step": self.step, "pace": self.pace, "stack": stack, "outage": self.outages.outage}
+            self.send(Beat.model_validate(state | place))
 
     def _listen(self) -> None:
         last_beat, last_mark, beats_in_place = 0.0, None, 0
@@ -98,11 +102,14 @@ class DriverChannel:
                 self.stop_requested = True
             elif isinstance(order, Exit):
                 self.stop_requested = self.closed = True
+                self.outages.request_stop()
                 self._on_exit(order.status)
                 self._orders.put(order)
                 return
             elif order:
                 self._orders.put(order)
+            if self.stop_requested:
+                self.outages.request_stop()
             if self._sender and time.monotonic() - last_beat >= BEAT_S:
                 beats_in_place = beats_in_place + 1 if self._place[0] == last_mark else 0
                 last_beat, last_mark = time.monotonic(), self._place[0]

@@ -5,6 +5,7 @@ import traceback
 from collections.abc import Sequence
 
 from raynpu.accelerators.npu.error_codes import codes_in, explain
+from raynpu.data.remote.outage import Outage, StoppedInOutage
 from raynpu.errors import InputError, RaynpuError
 from raynpu.training.messages import Cause, Failed
 
@@ -63,6 +64,9 @@ def describe(error: BaseException, step: int, has_stepped: bool) -> Failed:
         text = str(error).strip()
         if text.startswith("Caught "):
             text = text.rpartition(f"{type(error).__name__}: ")[2]
+        if isinstance(error, Outage):
+            # A drain or a resize asks for a stop too, and the next attempt then goes on waiting.
+            return Failed(cause="outage", text=text, step=step, repeats=not isinstance(error, StoppedInOutage))
         return Failed(cause="input" if isinstance(error, InputError) else "error", text=text, step=step, repeats=True)
     text, detail = text_of(error), "".join(traceback.format_tb(error.__traceback__, limit=-15))
     if is_out_of_memory(error):

@@ -14,8 +14,8 @@ from raynpu.training.job import Job
 
 Metrics = dict[str, int | float]
 # "peer" is the effect of another rank's failure. "device" is proof against a device, and "busy" is one that a process
-# which has just ended still holds.
-Cause = Literal["input", "memory", "error", "killed", "hang", "lost", "peer", "device", "busy"]
+# which has just ended still holds. "outage" is that of the store which the data is read from.
+Cause = Literal["input", "memory", "error", "killed", "hang", "lost", "peer", "device", "busy", "outage"]
 # Which limit a phase has: a step's, that of slow work, or that of opening and checking a device.
 Patience = Literal["step", "slow", "device"]
 # The one phase in which a rank waits for nothing but its own device.
@@ -207,6 +207,8 @@ class Beat(Message):
     patience: Patience = "slow"
     pace: Pace | None = None
     stack: str | None = None
+    # Why the rank cannot read its data at present.
+    outage: str | None = None
 
 
 class Arrived(Message):

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 from raynpu.accelerators.npu import environment, node_checks, smi
 from raynpu.config.environment import scoped_environment
 from raynpu.config.schema import Config
+from raynpu.data.remote import outage
 from raynpu.distributed.rank_info import RankInfo
 from raynpu.errors import InputError, Interrupted
 from raynpu.training import failures
@@ -31,6 +32,9 @@ if TYPE_CHECKING:
     from raynpu.distributed.world import World
 
 _BUSY_RETRY_S = 0.25
+_HCCL_TIMEOUT = "HCCL_EXEC_TIMEOUT"
+# The most that first-generation chips take.
+_LONGEST_HCCL_TIMEOUT_S = 17340
 
 
 def stand_by(info: RankInfo, job: Job) -> None:
@@ -50,7 +54,7 @@ def run_attempt(channel: DriverChannel, order: Start) -> None:
     (info,) = order.ranks
     channel.begin(order.attempt, info.rank)
     try:
-        with ExitStack() as cleanup:
+        with outage.reporting_to(channel.outages), ExitStack() as cleanup:
             worker = Worker(channel, info, order.job, cleanup)
             module, _, function = order.job.entry.partition(":")
             outcome = getattr(importlib.import_module(module), function)(worker)
@@ -66,6 +70,8 @@ class Worker:
         cleanup.enter_context(scoped_environment({}))
         self.config = _settle_process(info, job)
         self._forward_warnings()
+        # While one rank waits for its data, the others wait in a collective, which must not time out first.
+        self._outage_s = outage.longest_wait_s(job.config.get("data", {}))
         self._listener = cleanup.enter_context(_listen(info.address)) if info.rank == 0 else None
         self._meeting = self._meet()
         if interface := environment.interface_of(info.address):
@@ -86,7 +92,7 @@ class Worker:
         from raynpu.distributed.world import World
 
         self.channel.mark("rendezvous", slow=True)
-        timeout_s = self.config.recovery.slow_phase_timeout_s + 60
+        timeout_s = self.config.recovery.slow_phase_timeout_s + self._outage_s + 60
         store = dist.TCPStore(
             self._meeting.address,
             self._meeting.port,
@@ -138,13 +144,27 @@ class Worker:
             with open(path, "w") as file:
                 file.write(self._meeting.rank_table)
         chip = _chip_of(self.info)
-        os.environ |= environment.hccl_defaults(
+        defaults = environment.hccl_defaults(
             os.environ,
             rank_table="RANK_TABLE_FILE" in os.environ,
             interface=interface,
             first_device=self._meeting.first_device,
             chip_name=chip.name if chip else None,
         )
+        os.environ |= defaults
+        if self._outage_s:
+            self._let_hccl_outlast_an_outage(is_default=_HCCL_TIMEOUT in defaults)
+
+    def _let_hccl_outlast_an_outage(self, is_default: bool) -> None:
+        timeout_s = float(os.environ.get(_HCCL_TIMEOUT, 0))
+        if is_default:
+            timeout_s = max(timeout_s, min(timeout_s + self._outage_s, _LONGEST_HCCL_TIMEOUT_S))
+            os.environ[_HCCL_TIMEOUT] = f"{timeout_s:.0f}"
+        if 0 < timeout_s <= self._outage_s:
+            self.channel.warn(
+                f"{_HCCL_TIMEOUT}={timeout_s:g} is within data.outage_timeout_s={self._outage_s:g}, "
+                "so an outage that lasts longer than the first restarts the workers."
+            )
 
     def _bind(self) -> Accelerator:
         is_first_npu = self.info.device == "npu" and self.info.local_rank == 0
