@@ -8,8 +8,11 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import urllib.request
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
+from http.client import HTTPConnection
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import psutil
@@ -62,11 +65,58 @@ def suspended(pid):
 
 @contextmanager
 def s3_server(folder, bucket):
+    with s3_process(folder, bucket) as (endpoint, _):
+        yield endpoint
+
+
+@contextmanager
+def s3_process(folder, bucket):
     port = free_port()
     with background([BIN / "moto_server", "-H", "127.0.0.1", "-p", str(port)], Path(folder, "s3.log")) as server:
         wait_until(lambda: answers(f"http://127.0.0.1:{port}/moto-api/"), "S3 to start", server)
         urllib.request.urlopen(urllib.request.Request(f"http://127.0.0.1:{port}/{bucket}", method="PUT")).close()
-        yield f"127.0.0.1:{port}"
+        yield f"127.0.0.1:{port}", server
+
+
+class Gateway(ThreadingHTTPServer):
+    """Passes reads on to a server, and lists them. `fault(path, byte_range)` may give a status, "drop" or "cut"."""
+
+    request_queue_size = 256
+
+    def __init__(self, upstream):
+        super().__init__(("127.0.0.1", 0), _Forwarder)
+        self.upstream, self.endpoint = upstream, f"127.0.0.1:{self.server_port}"
+        self.requests, self.bytes_sent, self.fault = [], 0, lambda path, byte_range: None
+        threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
+
+    def __exit__(self, *error):
+        self.shutdown()
+        self.server_close()
+
+
+class _Forwarder(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.requests.append((self.path, self.headers["Range"]))
+        fault = self.server.fault(self.path, self.headers["Range"])
+        if isinstance(fault, int):
+            self.send_error(fault)
+        elif fault != "drop":
+            with suppress(OSError), closing(HTTPConnection(self.server.upstream)) as upstream:
+                upstream.request(self.command, self.path, headers=dict(self.headers))
+                answer = upstream.getresponse()
+                body = answer.read()
+                self.server.bytes_sent += len(body)
+                self.send_response_only(answer.status)
+                for name, value in answer.getheaders():
+                    self.send_header(name, value)
+                self.end_headers()
+                self.wfile.write(body[: len(body) // 2] if fault == "cut" else body)
+
+    def do_HEAD(self):
+        self.do_GET()
+
+    def log_message(self, *arguments):
+        pass
 
 
 class RayCluster(ExitStack):
