@@ -3,6 +3,7 @@
 import math
 from typing import Annotated, Any, Literal, Self
 
+import xxhash
 from pydantic import (
     BaseModel,
     ConfigDict,
@@ -15,9 +16,10 @@ from pydantic import (
 
 from raynpu.checkpoint.index import Index, Run
 from raynpu.errors import InputError, RaynpuError
+from raynpu.redaction import redact
 from raynpu.storage import Location
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST = "manifest.json"
 # Up to this many pieces are listed one by one, which is version 1 and is the simplest for other tools to read.
 MOST_PIECES_TO_LIST = 20_000
@@ -54,6 +56,32 @@ class StoredTensor(Record):
     @property
     def runs(self) -> list[Run]:
         return [Run(*piece) for piece in self.pieces]
+
+
+class BaseTensor(Record):
+    shape: tuple[NonNegativeInt, ...]
+    xxh3_64: str
+
+
+class Base(Record):
+    """The model that a LoRA run adapts: where it was last read, and what it holds."""
+
+    checkpoint: str | None
+    pretrained: str | None
+    # Whether its weights are for the stock model, which the user's `build_model` then changes.
+    is_of_stock: bool
+    tensors: dict[str, BaseTensor]
+
+    def __str__(self) -> str:
+        return redact(str(self.checkpoint or self.pretrained))
+
+    @property
+    def digest(self) -> str:
+        lines = [f"{name} {list(tensor.shape)} {tensor.xxh3_64}\n" for name, tensor in sorted(self.tensors.items())]
+        return xxhash.xxh3_128_hexdigest("".join(lines).encode())
+
+    def without_credentials(self) -> Self:
+        return self.model_copy(update={"checkpoint": self.checkpoint and redact(self.checkpoint)})
 
 
 class Progress(Record):
@@ -94,6 +122,8 @@ class Manifest(Record):
     versions: dict[str, str]
     files: list[ShardFile]
     tensors: dict[str, StoredTensor]
+    # From version 3: the model that has the weights which `tensors` lacks.
+    base: Base | None = None
 
     @model_validator(mode="after")
     def _pieces_tile_each_tensor(self) -> Self:
@@ -123,7 +153,8 @@ def build_manifest(index: Index, files: list[ShardFile], **facts: Any) -> Manife
         if is_small:
             pieces = [piece for run in runs for piece in run.within(run.start, run.stop)]
         tensors[name] = {"shape": shape, "dtype": dtype, "column_blocks": column_blocks, "pieces": pieces}
-    version = 1 if is_small else FORMAT_VERSION
+    # The lowest version that can hold it, so that earlier releases open what they can, and refuse the rest.
+    version = 3 if facts.get("base") else 1 if is_small else 2
     return Manifest.model_validate({"format_version": version, "files": files, "tensors": tensors, **facts})
 
 

@@ -1,6 +1,6 @@
 """`raynpu export`."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -12,6 +12,10 @@ def export(
     directory: Annotated[str, typer.Argument(metavar="DIR", help="A new or empty folder.")],
     layers: Layers = None,
     register: Annotated[str | None, typer.Option(help="Also add it to MLflow's registry, under this name.")] = None,
+    dtype: Annotated[Literal["fp32", "bf16", "fp16"], typer.Option(help="The type of the weights.")] = "fp32",
+    adapter: Annotated[
+        bool, typer.Option("--adapter", help="Write a LoRA run as the adapter that peft loads, instead of merged.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Write a folder that transformers or segmentation_models_pytorch loads."""
@@ -19,5 +23,5 @@ def export(
     from raynpu.commands import export
 
     with libraries_to_stderr(), without_torch_npu():
-        written = export.export(source, directory, list(layers or []), register)
+        written = export.export(source, directory, list(layers or []), register, dtype, adapter)
     (print_json if as_json else print_rows)(written)

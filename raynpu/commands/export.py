@@ -5,6 +5,8 @@ from __future__ import annotations
 import tempfile
 from pathlib import Path
 
+from raynpu.accelerators.base import DTYPES
+from raynpu.commands.export_adapter import write_adapter
 from raynpu.config.layers import Layer
 from raynpu.driver.final_model import write_model
 from raynpu.driver.source import open_task
@@ -15,14 +17,20 @@ from raynpu.tracking.mlflow_uploader import tracking_uri
 from raynpu.tracking.run_folder import RunFolder
 
 
-def export(name: str, directory: str, layers: list[Layer], register_as: str | None) -> dict[str, str | None]:
+def export(
+    name: str, directory: str, layers: list[Layer], register_as: str | None, dtype: str = "fp32", adapter: bool = False
+) -> dict[str, str | None]:
+    if dtype not in DTYPES:
+        raise InputError(f"--dtype is one of {', '.join(DTYPES)}; it is {dtype}.")
+    if adapter and register_as:
+        raise InputError("--register needs a model that MLflow can serve, and --adapter writes none. Drop one of them.")
     target = Location.parse(directory)
     if target.exists() and (not target.is_folder() or target.sizes()):
         raise InputError(f"{target} exists and is not an empty folder. Nothing was written.")
     source, task = open_task(name, layers)
     registered = None
     with tempfile.TemporaryDirectory(prefix="raynpu-") as folder:
-        write_model(task, source, Path(folder))
+        (write_adapter if adapter else write_model)(task, source, Path(folder), DTYPES[dtype])
         Location.parse(folder).copy_to(target)
         if register_as:
             from raynpu.tracking.mlflow_models import register

@@ -29,6 +29,7 @@ def summarize(path: str) -> dict[str, Any]:
 
 def _checkpoint(folder: Location) -> dict[str, Any]:
     manifest = read_manifest(folder)
+    base = {"base": str(manifest.base), "base_digest": manifest.base.digest} if manifest.base else {}
     return {
         "kind": "checkpoint",
         "path": str(folder),
@@ -36,6 +37,7 @@ def _checkpoint(folder: Location) -> dict[str, Any]:
         "step": manifest.step,
         "task": manifest.config.get("task"),
         "values": sum(math.prod(tensor.shape) for tensor in manifest.weights().values()),
+        **base,
         "shards": len(manifest.files),
         "bytes": sum(file.size for file in manifest.files),
         "layout": manifest.layout,

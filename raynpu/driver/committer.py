@@ -92,6 +92,7 @@ class Committer:
             metrics=metrics,
             score=score_of(self._plan.task, metrics),
             identity=self._plan.identity,
+            base=self._plan.base and self._plan.base.without_credentials(),
             layout=state.layout,
             config=redact_all(self._plan.config.plain()),
             versions=self._recorder.versions,

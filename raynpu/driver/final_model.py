@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from raynpu import rules
@@ -19,11 +20,15 @@ from raynpu.tracking.side_files import read_side_file
 _SET_ASIDE = "model-step-"
 
 
-def write_model(task: Task, source: Source, folder: Path) -> Mapping[str, Tensor]:
+def write_model(task: Task, source: Source, folder: Path, dtype: torch.dtype = torch.float32) -> Mapping[str, Tensor]:
     """As a folder that the model's own library loads, and that is a SOURCE too."""
     weights = source.weights(task)
-    task.model_spec.export(weights, folder)
-    description = {"format_version": 1, "step": source.step, "config": redact_all(reusable(task.config.plain()))}
+    task.model_spec.export(weights, folder, dtype)
+    config = reusable(task.config.plain())
+    if task.model_spec.lora:
+        # The weights are merged, so whatever opens them must add no adapter.
+        config["model"]["lora"] = None
+    description = {"format_version": 1, "step": source.step, "config": redact_all(config)}
     (folder / DESCRIPTION).write_text(json.dumps(description, indent=2))
     return weights
 

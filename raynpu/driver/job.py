@@ -3,24 +3,26 @@
 from __future__ import annotations
 
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from safetensors import SafetensorError
 
 from raynpu import rules
-from raynpu.checkpoint.manifest import DamagedCheckpoint
+from raynpu.checkpoint.manifest import Base, DamagedCheckpoint
 from raynpu.checkpoint.shards import verify_shards
 from raynpu.checkpoint.store import CheckpointStore
 from raynpu.cluster.launcher import Launcher
 from raynpu.config.paths import in_job_upload
 from raynpu.config.schema import Config
 from raynpu.driver import final_model
+from raynpu.driver.base_model import pin_base
 from raynpu.driver.plan import Plan, make_plan
 from raynpu.driver.recorder import Recorder
 from raynpu.driver.remote import job_console
 from raynpu.driver.result import Result
 from raynpu.driver.signals import stop_requests
-from raynpu.driver.source import Source
+from raynpu.driver.source import Source, base_of
 from raynpu.driver.supervisor import Supervisor
 from raynpu.errors import InputError, Interrupted, RunFailed
 from raynpu.redaction import redact
@@ -49,6 +51,8 @@ def run_job(config: Config[Any, Any], launcher: Launcher, started: float, keep_d
         run.hold(lease)
         store = _open_store(plan, run)
         initial_weights = plan.initial_weights() if store.latest is None else None
+        if plan.task.model_spec.lora and not _has_finished(plan, store, run.read("result.json")):
+            plan = replace(plan, base=_lora_base(plan, store, initial_weights))
         run.open()
         recorder = Recorder(plan, run, console, started)
         return _run_and_record(plan, launcher, store, recorder, lease, initial_weights, keep_devices)
@@ -74,6 +78,12 @@ def _open_store(plan: Plan, run: RunFolder) -> CheckpointStore:
     rules.check_start(store.held, store.held.good, str(run.location))
     store.read_pins(plan.config.checkpoint.at)
     return store
+
+
+def _lora_base(plan: Plan, store: CheckpointStore, initial_weights: Source | None) -> Base:
+    if initial_weights is None:
+        return base_of(store.manifest(store.latest or 0), plan.task)
+    return pin_base(plan.task.model_spec, initial_weights.is_of_stock, **initial_weights.for_workers)
 
 
 def _has_finished(plan: Plan, store: CheckpointStore, result: dict[str, Any]) -> bool:

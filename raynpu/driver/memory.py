@@ -34,6 +34,9 @@ class ModelSize:
     tensor_parallel_degrees: list[int]
     # Whether the optimizer works under DDP alone.
     needs_whole_tensors: bool = False
+    # The parameters that a LoRA run does not save, and those of them that DDP holds in the working precision.
+    in_base: int = 0
+    narrowable: int = 0
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,7 @@ class ParallelLayout:
 def size_of(task: Task, meta_model: nn.Module, optimizer_state: int, needs_whole_tensors: bool) -> ModelSize:
     parameters, blocks = list(meta_model.parameters()), [set(block.parameters()) for block in task.blocks(meta_model)]
     blocks.append(set(parameters).difference(*blocks))
+    spec, frozen = task.model_spec, sum(parameter.numel() for parameter in parameters if not parameter.requires_grad)
     return ModelSize(
         parameters=sum(parameter.numel() for parameter in parameters),
         trainable=sum(parameter.numel() for parameter in parameters if parameter.requires_grad),
@@ -55,6 +59,8 @@ def size_of(task: Task, meta_model: nn.Module, optimizer_state: int, needs_whole
         cost=task.model_spec.sample_cost(),
         tensor_parallel_degrees=task.model_spec.tensor_parallel_degrees(),
         needs_whole_tensors=needs_whole_tensors,
+        in_base=frozen if spec.lora else 0,
+        narrowable=sum(weight.numel() for weight in spec.narrowable_weights(meta_model)),
     )
 
 
@@ -69,23 +75,25 @@ def estimate_mb(config: Config[Any, Any], model: ModelSize, layout: ParallelLayo
     if not engine.fused_ops:
         # The logits, their fp32 log-probabilities and the gradient of those.
         sizes["activations"] += model.cost.logits * batch.micro_batch_size * (working + 8)
+    saved = model.parameters - model.in_base
     if on_cpu:
         # A checkpoint's copy is in host memory, which is a CPU worker's own.
-        sizes["checkpoint"] = 4 * (model.parameters + model.optimizer_state) / _span(layout)
+        sizes["checkpoint"] = 4 * (saved + model.optimizer_state) / _span(layout)
     if config.train.ema_decay and (on_cpu or not engine.offload_optimizer):
-        sizes["average"] = 4 * model.parameters / (1 if engine.is_ddp else _span(layout))
+        sizes["average"] = 4 * saved / (1 if engine.is_ddp else _span(layout))
     return {name: size / 2**20 for name, size in (sizes | {"total": sum(sizes.values())}).items()}
 
 
 def _under_torch(model: ModelSize, layout: ParallelLayout, working: int, on_cpu: bool) -> dict[str, float]:
     """DDP and FSDP keep fp32 weights, and narrow them as they go."""
+    narrow = model.narrowable if working == 2 and layout.engine.is_ddp else 0
     if layout.engine.name == "fsdp":
         # A block and the next one are gathered, and a block's gradient waits for its reduction.
         shares, buffers = _span(layout), model.largest_block * (2 * working + 4)
     else:
-        shares, buffers = 1, 4 * model.largest_tensor + (2 * model.parameters if working == 2 else 0)
+        shares, buffers = 1, 4 * model.largest_tensor + (2 * (model.parameters - narrow) if working == 2 else 0)
     return {
-        "weights": 4 * model.parameters / shares,
+        "weights": (4 * model.parameters - 2 * narrow) / shares,
         "gradients": 4 * model.trainable / shares,
         "optimizer": 4 * model.optimizer_state / shares,
         "buffers": buffers,

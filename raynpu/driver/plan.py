@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from raynpu.accelerators.npu import rank_table
 from raynpu.callbacks.loading import check_callbacks, has_same_callbacks
-from raynpu.checkpoint.manifest import Manifest, Progress, read_manifest
+from raynpu.checkpoint.manifest import Base, Manifest, Progress, read_manifest
 from raynpu.config.combinations import check_optimizer
 from raynpu.config.deepspeed_json import DeepSpeedFile
 from raynpu.config.epochs import in_steps
@@ -17,8 +17,8 @@ from raynpu.config.schema import Config
 from raynpu.data.batch_layout import BatchLayout
 from raynpu.data.stamps import Stamps
 from raynpu.driver import memory
+from raynpu.driver.shapes import shape_change, shapes_of
 from raynpu.driver.source import Source, open_source
-from raynpu.engines.base import stored_buffers
 from raynpu.errors import InputError
 from raynpu.models.spec import ModelSpec, SampleCost
 from raynpu.optim.optimizers import state_names
@@ -52,6 +52,8 @@ class Plan:
     packed_classes: str | None
     digests: dict[str, str]
     stamps: Stamps
+    # Of a LoRA run, once the job has found it.
+    base: Base | None = None
 
     @property
     def parameters(self) -> int:
@@ -82,7 +84,10 @@ class Plan:
             if stored.get(key, now) != now and key != _DIGESTS
         ]
         changes += self._changed_data(stored)
-        changes += filter(None, [shape_change(manifest, self.shapes)])
+        if (manifest.base is None) != (self.task.model_spec.lora is None):
+            changes.append(f"model.lora was {'set and is now null' if manifest.base else 'null and is now set'}")
+        else:
+            changes += filter(None, [shape_change(manifest, self.shapes)])
         if not changes and (missing := sorted(self._needed_state(manifest.progress) - manifest.tensors.keys())):
             changes.append(f"the checkpoint has no {missing[0]}")
         if changes:
@@ -117,9 +122,13 @@ class Plan:
         spec = self.task.model_spec
         stock = spec.stock_model() if source.config.get("task") in BUILT_IN else None
         if source.checkpoint:
-            if change := shape_change(
-                read_manifest(source.checkpoint), shapes_of(spec.meta_model if stock is None else stock)
-            ):
+            manifest = read_manifest(source.checkpoint)
+            if manifest.base is not None:
+                raise InputError(
+                    f"train.init_from={source} holds a LoRA adapter, and no whole model. Start from its merged "
+                    "weights: the run's model/ folder, or what `raynpu export` writes."
+                )
+            if change := shape_change(manifest, shapes_of(spec.meta_model if stock is None else stock)):
                 raise InputError(f"train.init_from={source} does not fit this model: {change}.")
         elif self.config.task not in BUILT_IN:
             self._check_export(source, stock)
@@ -183,22 +192,6 @@ class Plan:
         }
 
 
-def shapes_of(meta_model: nn.Module) -> dict[str, tuple[int, ...]]:
-    tensors = dict(meta_model.named_parameters()) | {
-        name: meta_model.get_buffer(name) for name in stored_buffers(meta_model)
-    }
-    return {name: tuple(tensor.shape) for name, tensor in tensors.items()}
-
-
-def shape_change(manifest: Manifest, shapes: dict[str, tuple[int, ...]]) -> str | None:
-    stored = {name: tensor.shape for name, tensor in manifest.weights().items()}
-    for name in sorted(stored.keys() | shapes.keys()):
-        if stored.get(name) != shapes.get(name):
-            then, now = (list(known[name]) if name in known else "absent" for known in (stored, shapes))
-            return f"the model's shape has changed ({name} was {then} and is now {now})"
-    return None
-
-
 def make_plan(config: Config[Any, Any]) -> Plan:
     check_trackers(config)
     check_optimizer(config)
@@ -206,6 +199,8 @@ def make_plan(config: Config[Any, Any]) -> Plan:
         rank_table.load(config.cluster.rank_table)
     task = create_task(config)
     check_callbacks(config)
+    if task.model_spec.lora and config.train.init_from is None:
+        raise InputError("model.lora adapts a trained model, and keeps it frozen. Name one as train.init_from.")
     splits = ["train", config.eval.split] if config.eval.enabled else ["train"]
     if config.task in BUILT_IN:
         task.model_spec.check_tensor_parallel()
@@ -219,7 +214,7 @@ def make_plan(config: Config[Any, Any]) -> Plan:
         raise InputError("There is nothing to train on. Set data.train, such as data.train=corpus.txt.")
     if config.eval.enabled and config.eval.split == "test" and samples_of(task, "test") is None:
         raise InputError("eval.split=test, and the data has no test part. Set data.split, such as data.split=98,1,1.")
-    meta_model = task.model_spec.meta_model
+    meta_model = task.model_spec.adapted_meta_model
     task.model_spec.check_model()
     trainable = {name: parameter for name, parameter in meta_model.named_parameters() if parameter.requires_grad}
     if isinstance(config.optimizer, CustomOptimizerConfig):

@@ -6,14 +6,14 @@ import time
 from typing import Any
 
 from raynpu.accelerators.npu.node_checks import versions
-from raynpu.checkpoint.manifest import read_manifest
+from raynpu.checkpoint.manifest import Base, read_manifest
 from raynpu.cluster.attempt import Attempt
 from raynpu.cluster.launcher import Launcher
 from raynpu.config.schema import Config
 from raynpu.distributed.rank_info import RankInfo
 from raynpu.driver.job import open_run
-from raynpu.driver.plan import shape_change, shapes_of
 from raynpu.driver.result import Result
+from raynpu.driver.shapes import shape_change, shapes_of
 from raynpu.driver.signals import stop_requests
 from raynpu.driver.source import Source
 from raynpu.errors import InputError, Interrupted
@@ -32,11 +32,11 @@ from raynpu.training.job import Job
 
 def run_evaluation(source: Source, config: Config[Any, Any], launcher: Launcher) -> Result:
     console, run = Console(), open_run(config)
-    _check(source, config, run)
+    base = _check(source, config, run)
     with run.removed_unless_used(lambda: bool(run.read("result.json"))), Lease(run.location, console.say) as lease:
         run.hold(lease)
         run.open()
-        metrics = finite(_score(source, config, launcher, run, lease, console))
+        metrics = finite(_score(source, base, config, launcher, run, lease, console))
         run.write_config(config.plain())
         run.event("job_started", versions=versions(), git_commit=None, parameters=None)
         run.metrics.append({"step": source.step, "time": time.time(), **metrics})
@@ -59,7 +59,8 @@ def run_evaluation(source: Source, config: Config[Any, Any], launcher: Launcher)
     )
 
 
-def _check(source: Source, config: Config[Any, Any], run: RunFolder) -> None:
+def _check(source: Source, config: Config[Any, Any], run: RunFolder) -> Base | None:
+    """Returns the base model, where the source is a LoRA run."""
     if run.identity:
         raise InputError(f"{run.location} exists. An evaluation takes a run.name of its own.")
     check_trackers(config)
@@ -68,14 +69,22 @@ def _check(source: Source, config: Config[Any, Any], run: RunFolder) -> None:
     task.data_spec.check([split])
     if not count_samples(task, split):
         raise InputError(f"There is nothing to score: eval.split={split} is empty. Set data.val or data.split.")
-    meta_model = task.model_spec.meta_model
+    meta_model = task.model_spec.adapted_meta_model
     task.model_spec.check_model()
+    base = source.lora_base(task)
     if source.checkpoint and (change := shape_change(read_manifest(source.checkpoint), shapes_of(meta_model))):
         raise InputError(f"{source} does not fit this config: {change}.")
+    return base
 
 
 def _score(
-    source: Source, config: Config[Any, Any], launcher: Launcher, run: RunFolder, lease: Lease, console: Console
+    source: Source,
+    base: Base | None,
+    config: Config[Any, Any],
+    launcher: Launcher,
+    run: RunFolder,
+    lease: Lease,
+    console: Console,
 ) -> dict[str, float]:
     def on_message(info: RankInfo, message: messages.Message) -> None:
         match message:
@@ -93,7 +102,12 @@ def _score(
         while True:
             ranks = launcher.await_ranks(console.say, interrupted)
             console.say(f"Scoring {source} on {len(ranks)} x {ranks[0].device}.")
-            arguments = {"lease": lease.token, "weights": source.for_workers, "step": source.step}
+            arguments = {
+                "lease": lease.token,
+                "weights": source.for_workers,
+                "step": source.step,
+                "base": base and base.model_dump(),
+            }
             job = Job("raynpu.training.session:score", config.plain(), arguments, config.packed_classes())
             attempt = Attempt(launcher, ranks, job)
             attempt.run(on_message, interrupted)

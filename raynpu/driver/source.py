@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import xxhash
 
-from raynpu.checkpoint.manifest import MANIFEST, read_manifest
+from raynpu.checkpoint.manifest import MANIFEST, Base, Manifest, read_manifest
 from raynpu.checkpoint.source import find_checkpoint
 from raynpu.checkpoint.store import CheckpointStore
 from raynpu.config.layers import Layer, Tree, collect, merge
@@ -65,11 +65,33 @@ class Source:
         return read_side_file(self.checkpoint.parent.parent / "mlflow.json") if self.checkpoint else {}
 
     def weights(self, task: Task) -> Mapping[str, Tensor]:
+        """Those of a LoRA run are merged with its base's."""
         from raynpu.checkpoint.shards import read_weights
+        from raynpu.driver.base_model import adapted_weights
+        from raynpu.models.lora.weights import merged
 
+        spec, base = task.model_spec, self.lora_base(task)
         if self.checkpoint is None:
-            return task.model_spec.pretrained_weights(str(self.pretrained))
-        return read_weights(self.checkpoint, read_manifest(self.checkpoint))
+            return spec.pretrained_weights(str(self.pretrained))
+        manifest = read_manifest(self.checkpoint)
+        if base is None or spec.lora is None:
+            return read_weights(self.checkpoint, manifest)
+        return merged(adapted_weights(self.checkpoint, manifest, base, spec), spec.meta_model, spec.lora.scale)
+
+    def lora_base(self, task: Task) -> Base | None:
+        """The model that its adapter was trained on, once that is found unchanged."""
+        from raynpu.driver.shapes import shape_change, shapes_of
+
+        spec, manifest = task.model_spec, read_manifest(self.checkpoint) if self.checkpoint else None
+        if manifest is None or manifest.base is None:
+            if spec.lora:
+                raise InputError(f"{self} holds a whole model, and no LoRA adapter. Set model.lora=null.")
+            return None
+        if spec.lora is None:
+            raise InputError(f"{self} holds a LoRA adapter, so model.lora cannot be null. Its base is {manifest.base}.")
+        if change := shape_change(manifest, shapes_of(spec.adapted_meta_model)):
+            raise InputError(f"{self} does not fit this config: {change}.")
+        return base_of(manifest, task)
 
     def base_for(self, layers: Iterable[Layer]) -> Tree:
         """Its config as the base for the user's layers. A stored task is code, so the user must name it again."""
@@ -138,6 +160,11 @@ def open_source(name: str, common: Config[Any, Any]) -> Source:
     entries = list(folder.sizes()) if folder.is_folder() else [folder.name]
     if MANIFEST in entries or "checkpoints" in entries or folder.name.startswith("step-"):
         return _from_checkpoint(find_checkpoint(name))
+    if "adapter_config.json" in entries:
+        raise InputError(
+            f"{folder} is a peft adapter, which is no SOURCE. Name the run that it came from, or merge it into its "
+            "base with peft's `merge_and_unload` and `save_pretrained`."
+        )
     if not any(entry.endswith(".safetensors") for entry in entries):
         for pattern, advice in _CONVERT.items():
             if any(re.search(pattern, entry) for entry in entries):
@@ -145,6 +172,12 @@ def open_source(name: str, common: Config[Any, Any]) -> Source:
     if ("config.json" not in entries and DESCRIPTION not in entries) or not folder.is_local:
         raise InputError(f"{folder} is not a run with a checkpoint, a checkpoint, or a local model folder.")
     return _from_export(folder.path)
+
+
+def base_of(manifest: Manifest, task: Task) -> Base:
+    from raynpu.driver.base_model import find_base
+
+    return find_base(manifest, task.model_spec, lambda name: open_source(name, task.config).for_workers)
 
 
 def own_config(common: Config[Any, Any]) -> Tree | None:

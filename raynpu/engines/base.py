@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -36,6 +36,8 @@ class EngineOptions:
     # The parameters that train, each with the number of updates that the run had made when it began to.
     trainable_since: dict[str, int]
     deepspeed_tuning: dict[str, Any]
+    # The frozen parameters whose values a LoRA run reads from its base model, and does not save.
+    left_to_base: frozenset[str] = frozenset()
 
 
 class EvalEngine:
@@ -45,6 +47,7 @@ class EvalEngine:
         self.model, self.options, self.world = parallel.model, options, options.world
         self._wrapper: Any = parallel.wrapper
         self._shapes, self._fsdp_units = parallel.shapes, parallel.fsdp_units
+        self._left_to_base = options.left_to_base
         self._buffer_names = stored_buffers(self.model)
         # The fp32 weights, or the parts of them that this rank updates.
         self._masters = self._place_masters()
@@ -59,10 +62,15 @@ class EvalEngine:
         return self.weights()
 
     def weights(self) -> list[TensorShard]:
+        """Those that a checkpoint holds."""
         buffers = [
             TensorShard(f"model/{name}", tuple(buffer.shape), buffer, spread="own") for name, buffer in self._buffers()
         ]
-        return [*self._parameter_shards(), *buffers]
+        return [*self._parameter_shards([name for name in self._masters if name not in self._left_to_base]), *buffers]
+
+    def base_weights(self) -> list[TensorShard]:
+        """The others. They may be in half precision."""
+        return list(self._parameter_shards([name for name in self._masters if name in self._left_to_base]))
 
     def whole_weight(self, name: str) -> Tensor:
         """A copy of a parameter. Every rank must call this."""
@@ -81,9 +89,9 @@ class EvalEngine:
         allocate(self.model.parameters(), self.world.accelerator.device)
         return dict(self.model.to(self.world.accelerator.device).named_parameters())
 
-    def _parameter_shards(self) -> Iterator[TensorShard]:
-        for name, master in self._masters.items():
-            yield self._shard("model", name, master.detach())
+    def _parameter_shards(self, names: list[str]) -> Iterator[TensorShard]:
+        for name in names:
+            yield self._shard("model", name, self._masters[name].detach())
 
     def _shard(self, prefix: str, name: str, data: Tensor) -> TensorShard:
         return TensorShard(f"{prefix}/{name}", tuple(data.shape), data)
@@ -116,6 +124,8 @@ class Engine(EvalEngine, ABC):
     def __init__(self, parallel: ParallelModel, options: EngineOptions) -> None:
         super().__init__(parallel, options)
         self.trainable_since = options.trainable_since
+        # Called after `set_trainable`, which may add to `weights`.
+        self.on_trainable_change: Callable[[], None] = lambda: None
         self.optimizer = create_optimizer(
             options.config,
             self._trainable_masters(),
@@ -137,6 +147,9 @@ class Engine(EvalEngine, ABC):
         """Every rank calls this between two steps, after the same change of `requires_grad`."""
         self.trainable_since = trainable_since
         self.optimizer.set_trainable(self._trainable_masters(), trainable_since)
+        # Once a weight has trained, it is saved even after it is frozen again.
+        self._left_to_base = self._left_to_base.difference(trainable_since)
+        self.on_trainable_change()
 
     def shards(self) -> list[TensorShard]:
         return [*self.weights(), *self.optimizer_shards()]

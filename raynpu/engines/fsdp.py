@@ -87,4 +87,5 @@ class FsdpEngine(FsdpEvalEngine, Engine):
     @cached_property
     def _counted_here(self) -> set[str]:
         """Where several ranks hold the same shard, one of them counts it in the norm."""
-        return {shard.name.removeprefix("model/") for shard in self.weights() if shard.spread == "sharded"}
+        shards = [*self.weights(), *self.base_weights()]
+        return {shard.name.removeprefix("model/") for shard in shards if shard.spread == "sharded"}

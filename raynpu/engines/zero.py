@@ -96,7 +96,10 @@ class ZeroEngine(Engine):
 
     def _settings(self) -> dict[str, Any]:
         options = self.options
-        engine, total = options.config.engine, sum(math.prod(shape) for shape in self._shapes.values())
+        engine = options.config.engine
+        # Before stage 3, only gradients pass through the bucket.
+        names = self._shapes.keys() - (self._left_to_base if self._stage < 3 else set())
+        total = sum(math.prod(self._shapes[name]) for name in names)
         # DeepSpeed's defaults take no account of the model's size. Its bucket is 2 GB, and ZeRO-3 would gather a
         # billion parameters ahead, and keep them from the forward pass to the backward one.
         bucket = min(total if self._stage < 3 else max(total // 64, 1 << 16), _BUCKET_ELEMENTS)
@@ -164,12 +167,13 @@ class ZeroEngine(Engine):
             for shard in self._part_of(f"optimizer/{key}", name, state)
         ]
 
-    def _parameter_shards(self) -> Iterator[TensorShard]:
-        for name, parameter in self._masters.items():
+    def _parameter_shards(self, names: list[str]) -> Iterator[TensorShard]:
+        for name in names:
+            parameter = self._masters[name]
             if name in self.trainable_since:
                 yield from self._part_of("model", name, self._master(parameter)[0])
             else:
-                yield self._frozen(f"model/{name}", self._shapes[name], parameter)
+                yield self._frozen(name, parameter)
 
     def _part_of(self, prefix: str, name: str, flat: Tensor) -> Iterator[TensorShard]:
         """The elements of one parameter in a tensor that is laid out as its partition, if this rank has any."""
@@ -193,14 +197,15 @@ class ZeroEngine(Engine):
         start, stop = max(-offset, 0), min(size - offset, parameter.numel())
         return self._zero.single_partition_of_fp32_groups[group], max(offset, 0), start, stop - start
 
-    def _frozen(self, name: str, shape: tuple[int, ...], parameter: Any) -> TensorShard:
-        """DeepSpeed keeps no master of a frozen parameter, so in half precision one is kept here, on the host."""
+    def _frozen(self, name: str, parameter: Any) -> TensorShard:
+        """DeepSpeed keeps no master of a frozen parameter, so in half precision one is kept here, to be saved."""
         start, count = self._partition(parameter) if self._stage == 3 else (0, 0)
         working: Tensor = parameter.ds_tensor.detach()[:count] if self._stage == 3 else parameter.detach()
-        if working.dtype != torch.float32 and name not in self._frozen_masters:
+        if working.dtype != torch.float32 and name not in self._frozen_masters and name not in self._left_to_base:
             self._frozen_masters[name] = working.to("cpu", torch.float32), working
         master = self._frozen_masters.get(name, [working])[0]
-        return TensorShard(name, shape, master, start, "sharded" if self._stage == 3 else "replicated")
+        spread: Any = "sharded" if self._stage == 3 else "replicated"
+        return TensorShard(f"model/{name}", self._shapes[name], master, start, spread)
 
     def _partition(self, parameter: Any) -> tuple[int, int]:
         """ZeRO-3 pads each parameter to a multiple of the ranks. This leaves the padding out."""

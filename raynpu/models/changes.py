@@ -9,7 +9,10 @@ from torch import nn
 
 # These differ between two builds of one model, or as `vocab_size` go stale when it is resized.
 _INCIDENTAL = ("training", "name_or_path", "vocab_size")
-_LIBRARIES = ("raynpu.", "torch.", "transformers.", "kernels.", "deepspeed.", "timm.", "segmentation_models_pytorch.")
+_LIBRARIES = (
+    *("raynpu.", "torch.", "transformers.", "kernels.", "deepspeed.", "peft."),
+    *("timm.", "segmentation_models_pytorch."),
+)
 
 
 def is_library_code(member: Any) -> bool:

@@ -21,6 +21,9 @@ from raynpu.data.seeding import seeded
 from raynpu.distributed.meta_init import drop_values, give_values
 from raynpu.errors import InputError, RaynpuError
 from raynpu.kernels.interface import Kernels
+from raynpu.models.export_dtype import model_in_dtype
+from raynpu.models.lora import layers as lora_layers
+from raynpu.models.lora.schema import LoraConfig
 from raynpu.optim.base import Role
 
 
@@ -51,6 +54,8 @@ class ModelSpec:
     uses_fused_operators = False
     # Whether `build_model` overrides that of one of raynpu's tasks.
     _is_overridden = False
+    # Only `adapted_meta_model` and `add_adapters` give a model with adapters. The other methods build the plain one.
+    lora: LoraConfig | None = None
 
     def __init__(
         self, config: Config[Any, Any], build: Callable[[], nn.Module], blocks: Callable[[nn.Module], list[nn.Module]]
@@ -63,6 +68,18 @@ class ModelSpec:
     @cached_property
     def meta_model(self) -> Any:
         """The model without its values, to count and compare shapes."""
+        return self._build_meta_model()
+
+    @cached_property
+    def adapted_meta_model(self) -> Any:
+        """The same as it trains: with its adapters, if it has any."""
+        if self.lora is None:
+            return self.meta_model
+        model = self._build_meta_model()
+        self.add_adapters(model, {})
+        return model
+
+    def _build_meta_model(self) -> nn.Module:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*copying from a non-meta parameter")
             try:
@@ -85,6 +102,13 @@ class ModelSpec:
         """
         model = self._build() if needs_pretrained else self._build_unloaded()
         return model, {name: parameter.detach() for name, parameter in model.named_parameters()}
+
+    def add_adapters(self, model: nn.Module, initial: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        """Changes what `start` gave. Returns the first weights, by the names that they have from then on."""
+        if self.lora is None:
+            return initial
+        lora_layers.add_adapters(model, self.blocks(model), self.lora)
+        return lora_layers.first_weights(model, initial, self.config.run.seed)
 
     def restore(self, weights: Mapping[str, Tensor]) -> nn.Module:
         """The trained model on the CPU, ready to be used."""
@@ -176,6 +200,13 @@ class ModelSpec:
         """Swaps in faster code that gives the same results. Returns the names of the fused operators to report."""
         return []
 
+    def narrowable_weights(self, model: nn.Module) -> list[nn.Parameter]:
+        """Frozen weights that autocast would narrow at every use, so that they may as well be held narrow."""
+        # The user's code may unfreeze one, or use it outside autocast.
+        if self.lora is None or self._is_overridden or self.config.callbacks:
+            return []
+        return lora_layers.frozen_matrices(model)
+
     def tensor_parallel_degrees(self) -> list[int]:
         return [1]
 
@@ -196,9 +227,9 @@ class ModelSpec:
         """The module whose `_load_pyfunc` serves an exported folder through `mlflow.pyfunc`."""
         return None
 
-    def export(self, weights: Mapping[str, Tensor], folder: Path) -> None:
+    def export(self, weights: Mapping[str, Tensor], folder: Path, dtype: torch.dtype = torch.float32) -> None:
         """Writes the model in the form that its own library loads."""
-        safetensors.torch.save_model(self.restore(weights), str(folder / "model.safetensors"))
+        safetensors.torch.save_model(model_in_dtype(self.restore(weights), dtype), str(folder / "model.safetensors"))
 
     def pretrained_weights(self, source: str, of_stock: bool = False) -> Mapping[str, Tensor]:
         """By the names in the model, or in its `stock_model`."""

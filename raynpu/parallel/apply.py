@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from raynpu.accelerators.base import DTYPES, Accelerator
+from raynpu.distributed.meta_init import give_values
 from raynpu.distributed.world import World
 from raynpu.errors import InputError
 from raynpu.kernels.interface import Kernels
@@ -54,13 +55,19 @@ def parallelize(
     warn: Callable[[str], None],
     undo: ExitStack,
 ) -> ParallelModel:
-    """DDP and ZeRO wrap the result in their engines, since they need the optimizer or its parameters."""
+    """The model has its adapters already, since they decide which parameters train and what those are called.
+
+    DDP and ZeRO wrap the result in their engines, since they need the optimizer or its parameters.
+    """
     engine, accelerator = spec.config.engine, world.accelerator
     wrapper = ForwardWrapper(model.float(), accelerator, precision)
     shapes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
     meshes = build_meshes(world, engine) if use_fsdp else None
 
     fused_ops = apply_kernels(model, spec, accelerator, precision, warn, undo)
+    if engine.is_ddp and precision != "fp32":
+        for weight in spec.narrowable_weights(model):
+            give_values(weight, weight.detach().to(DTYPES[precision]))
     # Sharded weights are flat, and an NPU has layouts of its own.
     if spec.channels_last and engine.fused_ops and engine.is_ddp and accelerator.kind != "npu":
         model.to(memory_format=torch.channels_last)

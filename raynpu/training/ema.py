@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import torch
 
+from raynpu.distributed.tensor_shard import TensorShard
 from raynpu.engines.base import Engine
 
 
@@ -14,9 +15,19 @@ class Ema:
 
     def __init__(self, engine: Engine) -> None:
         self._engine, self._decay = engine, engine.options.config.train.ema_decay
-        self._live = [shard for shard in engine.weights() if self._decay and shard.data.is_floating_point()]
+        self._live: list[TensorShard] = []
+        self.shards: list[TensorShard] = []
+        self._follow_weights()
+        engine.on_trainable_change = self._follow_weights
+
+    def _follow_weights(self) -> None:
+        """A weight of a LoRA run's base is its own average, until a callback unfreezes it."""
+        averages = {live.name: average for live, average in zip(self._live, self.shards, strict=True)}
+        self._live = [shard for shard in self._engine.weights() if self._decay and shard.data.is_floating_point()]
         self.shards = [
-            replace(live, name=live.name.replace("model/", "ema/", 1), data=live.data.clone()) for live in self._live
+            averages.get(live.name)
+            or replace(live, name=live.name.replace("model/", "ema/", 1), data=live.data.clone())
+            for live in self._live
         ]
 
     def restart(self) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from raynpu.checkpoint.manifest import Base
 from raynpu.snapshots.plan import SnapshotPlan
 
 
@@ -37,6 +38,8 @@ class TrainArguments(BaseModel):
     # The `checkpoint` or `pretrained` model to take the first weights from.
     init_from: dict[str, str | None] | None
     init_from_is_of_stock: bool = False
+    # Of a LoRA run, which reads it at every start instead of `init_from`.
+    base: Base | None = None
     # What `ModelSpec.patched_code` gave in the driver.
     patched_code: list[str] = []
     deepspeed_tuning: dict[str, Any]

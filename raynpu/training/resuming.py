@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from raynpu.checkpoint.manifest import DamagedCheckpoint, Manifest, parse_manifest, read_manifest
+from raynpu.checkpoint.manifest import Base, DamagedCheckpoint, Manifest, parse_manifest, read_manifest
 from raynpu.checkpoint.shards import ShardFolder, fill, fill_with_weights, read_weights, verify_shards
 from raynpu.checkpoint.store import checkpoint_folder
 from raynpu.distributed.world import World
@@ -17,6 +17,7 @@ from raynpu.errors import InputError
 from raynpu.models.spec import ModelSpec
 from raynpu.snapshots.reader import SnapshotReader
 from raynpu.storage import Location
+from raynpu.training.base_weights import fill_from_base
 from raynpu.training.ema import Ema
 from raynpu.training.job import TrainArguments
 from raynpu.training.messages import Damaged, Resumed, SnapshotUnusable
@@ -50,9 +51,12 @@ def find_saved_state(worker: Worker, run: Location, arguments: TrainArguments) -
     return None
 
 
-def restore(worker: Worker, engine: Engine, ema: Ema, saved: SavedState) -> None:
+def restore(worker: Worker, engine: Engine, ema: Ema, saved: SavedState, spec: ModelSpec, base: Base | None) -> None:
     folder, manifest, progress = saved.folder, saved.manifest, saved.manifest.progress
-    fill(engine.weights(), folder, manifest)
+    shards = engine.weights()
+    if base is not None:
+        shards = fill_from_base(engine, base, spec, manifest)
+    fill(shards, folder, manifest)
     engine.optimizer.restore_state(progress.updates, progress.optimizer_state)
     # A parameter that begins to train at this step has had no update, and so has no state to load.
     new = {name for name, since in engine.trainable_since.items() if since == progress.updates}
@@ -75,13 +79,18 @@ def load_weights(
     initial: Mapping[str, Tensor],
     checkpoint: str | None = None,
     pretrained: str | None = None,
+    base: Base | None = None,
 ) -> None:
-    """From a SOURCE, where there is one. What that lacks keeps its `initial` values."""
-    shards, given = engine.weights(), spec.pretrained_weights(pretrained) if pretrained else {}
+    """From a SOURCE, where there is one. What that lacks keeps its `initial` values, or has them from a LoRA `base`."""
+    shards = [*engine.weights(), *engine.base_weights()]
+    given = spec.pretrained_weights(pretrained) if pretrained else {}
     if pretrained and not isinstance(engine, Engine):
         spec.check_complete(engine.model, given)
     if checkpoint:
-        fill_with_weights(shards, *_verified(checkpoint, engine.world))
+        folder, manifest = _verified(checkpoint, engine.world)
+        if base is not None:
+            shards = fill_from_base(engine, base, spec, manifest)
+        fill_with_weights(shards, folder, manifest)
         shards = []
     for shard in shards:
         name = shard.name.removeprefix("model/")

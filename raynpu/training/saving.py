@@ -15,8 +15,10 @@ from raynpu.config.optimization import CustomOptimizerConfig
 from raynpu.distributed.tensor_shard import TensorShard
 from raynpu.engines.base import Engine
 from raynpu.errors import RunFailed
+from raynpu.plugins import is_import_path
 from raynpu.snapshots.writer import SnapshotWriter
 from raynpu.storage import Location
+from raynpu.training.base_weights import BaseGuard
 from raynpu.training.callback_runner import CallbackRunner
 from raynpu.training.ema import Ema
 from raynpu.training.job import TrainArguments
@@ -45,6 +47,8 @@ class Saver:
         self._state_may_change = bool(self._config.callbacks) or isinstance(
             self._config.optimizer, CustomOptimizerConfig
         )
+        runs_users_code = self._config.callbacks or is_import_path(self._config.task)
+        self._base_guard = BaseGuard(engine) if arguments.base and runs_users_code else None
         self._saved_at = time.monotonic()
         self._writer, self._last_save_is_kept = ShardWriter(), False
         worker.cleanup.callback(self._writer.close)
@@ -90,6 +94,8 @@ class Saver:
 
     def _share(self) -> list[TensorShard]:
         """The first time, and after each change, the ranks also put together the index of all their shards."""
+        if self._base_guard:
+            self._base_guard.check()
         share = self._cut_share()
         own_index = index_of(share, self._world.rank)
         is_new = own_index != self._own_index
@@ -105,7 +111,8 @@ class Saver:
 
     def _check_weights_keep_their_form(self) -> None:
         forms = {shard.name: (shard.shape, stored_dtype(shard)) for shard in self._engine.weights()}
-        self._first_forms = self._first_forms or forms
+        # A LoRA run begins to save a weight of its base when a callback unfreezes it.
+        self._first_forms = forms | self._first_forms
         for name, form in forms.items():
             if form != self._first_forms.get(name):
                 raise RunFailed(f"{name} has changed its shape or type during training, so it cannot be saved.")

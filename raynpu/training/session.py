@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import threading
+from collections import ChainMap
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,7 +13,7 @@ from torch import Tensor, nn
 
 from raynpu import plugins
 from raynpu.callbacks.loading import has_same_callbacks
-from raynpu.checkpoint.manifest import Progress
+from raynpu.checkpoint.manifest import Base, Progress
 from raynpu.config.epochs import in_steps
 from raynpu.config.layers import Draft
 from raynpu.config.validation import validate
@@ -25,6 +27,7 @@ from raynpu.storage import Location
 from raynpu.tasks import create_task, section_types
 from raynpu.tasks.base import Task, count_samples, fingerprint_of, samples_of
 from raynpu.tracking.lease import await_lease, holds_lease
+from raynpu.training.base_weights import left_to_base, read_base
 from raynpu.training.device_check import check_pairs
 from raynpu.training.ema import Ema
 from raynpu.training.evaluation import evaluate
@@ -57,22 +60,27 @@ def train(worker: Worker) -> dict[str, Any]:
     if arguments.trainable_from and arguments.trainable_from[0] == progress.step:
         progress.trainable_since, keeps_decisions = arguments.trainable_from[1], True
 
-    source, weights = arguments.init_from or {}, None
-    if arguments.init_from_is_of_stock and saved is None:
+    source, weights, base = arguments.init_from or {}, None, arguments.base
+    if base is not None and saved is None:
+        source, weights = {}, read_base(base, task.model_spec)
+    elif arguments.init_from_is_of_stock and saved is None:
         source, weights = {}, stock_weights(task.model_spec, worker.world, **source)
-    model, initial = _build(worker, task, not config.train.init_from, weights)
+    is_of_stock = base is None or base.is_of_stock
+    model, initial = _build(worker, task, not config.train.init_from, weights, is_of_stock)
     _check_is_the_drivers_model(task, model, arguments.patched_code)
     if progress.trainable_since is not None:
         for name, parameter in model.named_parameters():
             parameter.requires_grad_(name in progress.trainable_since)
     options = _options(worker, task, model, progress.trainable_since, arguments.deepspeed_tuning)
+    if base is not None:
+        options = replace(options, left_to_base=left_to_base(model, base, initial, saved.manifest if saved else None))
     engine = create_engine(_parallelize(worker, task, model, use_fsdp=config.engine.name == "fsdp"), options)
     ema = Ema(engine)
     worker.channel.mark("restore", slow=True)
     if saved:
-        restore(worker, engine, ema, saved)
+        restore(worker, engine, ema, saved, task.model_spec, base)
     else:
-        load_weights(engine, task.model_spec, initial, **source)
+        load_weights(engine, task.model_spec, initial, source.get("checkpoint"), source.get("pretrained"))
         ema.restart()
     del initial, weights
     if worker.info.device == "npu" and worker.info.local_rank == 0:
@@ -87,7 +95,8 @@ def score(worker: Worker) -> dict[str, Any]:
     model, initial = _build(worker, task, needs_pretrained=False)
     options, use_fsdp = _options(worker, task, model, {}, {}), evaluates_with_fsdp(task.config, model, worker.info.size)
     engine = create_eval_engine(_parallelize(worker, task, model, use_fsdp), options)
-    load_weights(engine, task.model_spec, initial, **arguments["weights"])
+    base = Base.model_validate(arguments["base"]) if arguments.get("base") else None
+    load_weights(engine, task.model_spec, initial, **arguments["weights"], base=base)
     del initial
     return {"metrics": evaluate(task, engine, worker.channel, run, arguments["step"])}
 
@@ -114,9 +123,14 @@ def _open_task(worker: Worker, data_keys: dict[str, str]) -> Task:
 
 
 def _build(
-    worker: Worker, task: Task, needs_pretrained: bool, of_stock: Mapping[str, Tensor] | None = None
+    worker: Worker,
+    task: Task,
+    needs_pretrained: bool,
+    given: Mapping[str, Tensor] | None = None,
+    is_of_stock: bool = True,
 ) -> tuple[nn.Module, Mapping[str, Tensor]]:
-    """The model and its first weights."""
+    """The model and its first weights. Those `given` are the stock model's, or else the built one's."""
+    of_stock = given if is_of_stock else None
     config, accelerator = task.config, worker.accelerator
     worker.cleanup.enter_context(accelerator.allocating(favour_memory=config.engine.shards_weights))
     worker.channel.mark("building the model", slow=True)
@@ -134,7 +148,9 @@ def _build(
                 f"task={config.task} keeps a copy of the stock model as self.{name}. Make that a frozen submodule of "
                 "the model, so that it is placed and saved with it."
             )
-    return model, initial
+    if given is not None and not is_of_stock:
+        initial = ChainMap(given, initial)  # type: ignore[arg-type]
+    return model, spec.add_adapters(model, initial)
 
 
 def _check_is_the_drivers_model(task: Task, model: nn.Module, patched_in_driver: list[str]) -> None:

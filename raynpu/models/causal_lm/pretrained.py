@@ -6,7 +6,6 @@ import logging
 import os
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -116,7 +115,12 @@ def weights_as_named(source: str, meta_model: Any) -> Mapping[str, torch.Tensor]
     except (OSError, SafetensorError, ValueError, KeyError) as error:
         raise InputError(f"{source} has no safetensors weights that open: {error}") from None
     _check_fit(source, {name: header.shape for name, header in headers.items()}, meta_model)
-    return LazyWeights(headers, partial(_load, headers))
+
+    def read(name: str) -> torch.Tensor:
+        tensor = _load(headers, name)
+        return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
+
+    return LazyWeights(headers, read)
 
 
 def _load(headers: dict[str, "_Header"], key: str) -> torch.Tensor:

@@ -5,6 +5,7 @@ from typing import Any, Literal
 from pydantic import NonNegativeFloat
 
 from raynpu.config.section import Section, key
+from raynpu.models.lora.schema import LoraConfig
 
 InitScheme = Literal[
     "normal",
@@ -30,3 +31,4 @@ class ModelConfig(Section):
         None, "The same for the projections that end attention and feed-forward blocks."
     )
     z_loss: NonNegativeFloat = key(0, "The weight of the squared log of the softmax's denominator, such as 1e-4.")
+    lora: LoraConfig | None = key(None, "Train [low-rank adapters](lora.md) on the frozen model of `train.init_from`.")

@@ -6,6 +6,7 @@ import copy
 import logging
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,7 @@ from raynpu.models.causal_lm.isolation import check_isolation
 from raynpu.models.causal_lm.loss_head import loss_head_of
 from raynpu.models.changes import changed_modules
 from raynpu.models.deferred_init import DeferredInit
+from raynpu.models.lora import layers as lora_layers
 from raynpu.models.spec import ModelSpec, SampleCost
 
 _ARCHITECTURE = ("num_attention_heads", "num_key_value_heads", "use_parallel_residual", "tie_word_embeddings")
@@ -51,6 +53,7 @@ class CausalLmSpec(ModelSpec):
     ) -> None:
         super().__init__(config, build, blocks)
         self._tokenizer, self._is_overridden = tokenizer, is_overridden
+        self.lora = config.model.lora
         self.model_config = families.transformers_config(config.model, tokenizer, config.data.seq_len)
         self._generation = families.generation_config(config.model)
         # Set while `start` runs the user's `build_model`.
@@ -179,6 +182,11 @@ class CausalLmSpec(ModelSpec):
         degree = self.config.engine.tensor_parallel
         if degree == 1:
             return
+        if self.lora:
+            raise InputError(
+                f"engine.tensor_parallel={degree} cannot divide the layers of model.lora: torch has no parallel style "
+                "for peft's. Set engine.tensor_parallel=1; FSDP and ZeRO-3 shard the frozen weights too."
+            )
         if changed := self._changed_layer():
             raise InputError(
                 f"engine.tensor_parallel={degree} has a plan for transformers' own layers only, and task="
@@ -187,7 +195,7 @@ class CausalLmSpec(ModelSpec):
         parallel_plans.check_degree(self.meta_model.config, degree)
 
     def tensor_parallel_degrees(self) -> list[int]:
-        return [1] if self._changed_layer() else parallel_plans.degrees(self.meta_model.config)
+        return [1] if self.lora or self._changed_layer() else parallel_plans.degrees(self.meta_model.config)
 
     def _changed_layer(self) -> str | None:
         if not self._is_from_transformers or families.is_registered_by_user(self.meta_model.base_model):
@@ -201,22 +209,29 @@ class CausalLmSpec(ModelSpec):
         return parallel_plans.tensor_parallel_plan(model)
 
     def architecture(self) -> dict[str, Any]:
+        adapters = self.lora.identity() if self.lora else {}
         if not self._is_from_transformers:
-            return {}
+            return adapters
         config = self.meta_model.config if self._is_overridden else self.model_config
         first = layer_configs(config)[0]
         fields = {f"model.config.{name}": getattr(first, name, None) for name in _ARCHITECTURE}
-        return {"model.family": self.config.model.family} | fields
+        return {"model.family": self.config.model.family} | fields | adapters
 
     def sample_cost(self) -> SampleCost:
         tokens = self.config.data.seq_len
-        return sample_cost(self.meta_model, tokens) if self._is_from_transformers else SampleCost(tokens)
+        cost = sample_cost(self.adapted_meta_model, tokens) if self._is_from_transformers else SampleCost(tokens)
+        if self.lora is None or cost.flops is None:
+            return cost
+        # Of a weight's 6 operations a token, 2 are for its own gradient.
+        return replace(cost, flops=cost.flops - 2 * tokens * _frozen_matrix_elements(self.adapted_meta_model))
 
     def _output_layers(self, model: Any) -> list[nn.Module]:
         head = model.get_output_embeddings() if isinstance(model, PreTrainedModel) else None
         return [] if head is None else [head]
 
     def apply_kernels(self, model: nn.Module, kernels: Kernels, undo: ExitStack) -> list[str]:
+        if self.lora:
+            lora_layers.apply_kernels(model)
         return apply_kernels(model, kernels, undo) if isinstance(model, PreTrainedModel) else []
 
     def checkpoint_activations(self, model: Any) -> None:
@@ -234,11 +249,11 @@ class CausalLmSpec(ModelSpec):
     def mlflow_loader(self) -> str | None:
         return None if self._changed_modules else "raynpu.tasks.lm.generation"
 
-    def export(self, weights: Mapping[str, Tensor], folder: Path) -> None:
+    def export(self, weights: Mapping[str, Tensor], folder: Path, dtype: torch.dtype = torch.float32) -> None:
         if self._is_from_transformers:
-            export.save(self.meta_model, weights, folder, is_changed=bool(self._changed_modules))
+            export.save(self.meta_model, weights, folder, dtype, is_changed=bool(self._changed_modules))
         else:
-            super().export(weights, folder)
+            super().export(weights, folder, dtype)
         self._tokenizer.save(str(folder))
         warn = logging.getLogger("raynpu").warning
         if self._changed_modules and self._is_from_transformers:
@@ -257,6 +272,12 @@ class CausalLmSpec(ModelSpec):
         model = self._stock_meta_model() if of_stock else self.meta_model
         read = pretrained.weights_as_named if export.is_of_changed_model(source) else pretrained.weights
         return read(source, model)
+
+
+def _frozen_matrix_elements(model: nn.Module) -> int:
+    layers = [module for module in model.modules() if not isinstance(module, nn.Embedding)]
+    weights = [parameter for layer in layers for parameter in layer.parameters(recurse=False)]
+    return sum(weight.numel() for weight in weights if weight.ndim > 1 and not weight.requires_grad)
 
 
 def _copy_buffers(model: nn.Module, weights: Mapping[str, Tensor]) -> None:

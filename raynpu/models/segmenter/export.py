@@ -6,24 +6,27 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from raynpu.models.export_dtype import model_in_dtype
 from raynpu.models.segmenter.architectures import SIZE_MULTIPLE, library_model, logits_of
 from raynpu.models.segmenter.schema import ModelConfig
 
 
-def save_for_library(model: nn.Module, config: ModelConfig, classes: int, folder: Path) -> None:
+def save_for_library(model: nn.Module, config: ModelConfig, classes: int, folder: Path, dtype: torch.dtype) -> None:
     """As a folder for `smp.from_pretrained`."""
     plain = library_model(config, classes, pretrained=False)
     plain.load_state_dict(_weights_for_inference(model))
+    model_in_dtype(plain, dtype)
     plain.save_pretrained(folder)
     # Its model card states a licence, which is the user's to choose.
     (folder / "README.md").unlink(missing_ok=True)
 
 
-def save_graph(model: nn.Module, size: tuple[int, int], folder: Path) -> None:
-    """For a model that the library cannot build: its weights, and a graph for images of `size`."""
+def save_graph(model: nn.Module, size: tuple[int, int], folder: Path, dtype: torch.dtype) -> None:
+    """For a model that the library cannot build: its weights, and a graph for images of `size` and `dtype`."""
+    model_in_dtype(model, dtype)
     safetensors.torch.save_file(_weights_for_inference(model), folder / "model.safetensors")
     # Some encoders work their padding out from the size, in a way that a graph cannot leave open.
-    example = torch.zeros(2, 3, *(-(-side // SIZE_MULTIPLE) * SIZE_MULTIPLE for side in size))
+    example = torch.zeros(2, 3, *(-(-side // SIZE_MULTIPLE) * SIZE_MULTIPLE for side in size), dtype=dtype)
     graph = torch.export.export(_Logits(model), (example,), dynamic_shapes=({0: torch.export.Dim.AUTO},))
     graph.example_inputs = None
     torch.export.save(graph, folder / "model.pt2")

@@ -126,10 +126,10 @@ class SegmenterSpec(ModelSpec):
             super().checkpoint_activations(model)
         model.encoder.model.set_grad_checkpointing(True)
 
-    def export(self, weights: Mapping[str, Tensor], folder: Path) -> None:
+    def export(self, weights: Mapping[str, Tensor], folder: Path, dtype: torch.dtype = torch.float32) -> None:
         model, options = self.restore(weights), self.config.model
         is_changed = self._is_overridden and bool(changed_modules(model, self._unloaded_stock()))
         if is_changed or options.arch == "fcn" or options.norm == "group" or options.encoder_norm_eps:
-            export.save_graph(model, as_pair(self.config.data.crop_size), folder)
+            export.save_graph(model, as_pair(self.config.data.crop_size), folder, dtype)
         else:
-            export.save_for_library(model, options, self._classes, folder)
+            export.save_for_library(model, options, self._classes, folder, dtype)

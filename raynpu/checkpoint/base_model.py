@@ -1,0 +1,37 @@
+"""The model that a LoRA run adapts. Its checkpoints hold none of that model's weights, and know them by content."""
+
+from collections.abc import Mapping
+
+import torch
+import xxhash
+from torch import Tensor
+
+from raynpu.checkpoint.manifest import Base, BaseTensor
+from raynpu.distributed.meta_init import LazyWeights
+from raynpu.errors import InputError
+
+
+def describe_tensor(tensor: Tensor) -> BaseTensor:
+    """By its fp32 values, so that neither the files' layout nor a lossless change of type matters."""
+    flat = (tensor.float() if tensor.is_floating_point() else tensor).detach().contiguous().view(-1)
+    return BaseTensor(shape=tuple(tensor.shape), xxh3_64=xxhash.xxh3_64_hexdigest(flat.view(torch.uint8).numpy().data))
+
+
+def checked(weights: Mapping[str, Tensor], base: Base) -> LazyWeights:
+    """Refuses a changed tensor as it is read, since the base may change at any time, or differ between nodes."""
+
+    def read(name: str) -> Tensor:
+        if name not in weights or describe_tensor(tensor := weights[name]) != base.tensors[name]:
+            raise InputError(f"The base model {base} has changed: its {name} is not what the adapter was trained on.")
+        return tensor
+
+    return LazyWeights(base.tensors, read)
+
+
+def differing(weights: Mapping[str, Tensor], names: Mapping[str, str], base: Base) -> list[str]:
+    """`names` maps each weight to compare to its name in the base."""
+    return [
+        name
+        for name, base_name in names.items()
+        if base_name not in base.tensors or describe_tensor(weights[name]) != base.tensors[base_name]
+    ]

@@ -1,0 +1,44 @@
+"""`raynpu export --adapter`."""
+
+import logging
+from pathlib import Path
+
+import torch
+
+from raynpu.checkpoint.base_model import differing
+from raynpu.checkpoint.manifest import Base, read_manifest
+from raynpu.config.layers import flatten
+from raynpu.driver.base_model import adapted_weights
+from raynpu.driver.source import Source, open_source
+from raynpu.errors import InputError
+from raynpu.models.lora.export import save_adapter
+from raynpu.models.lora.weights import plain_name
+from raynpu.tasks import BUILT_IN
+from raynpu.tasks.base import Task
+
+
+def write_adapter(task: Task, source: Source, folder: Path, dtype: torch.dtype) -> None:
+    spec, base = task.model_spec, source.lora_base(task)
+    if base is None or source.checkpoint is None or spec.lora is None:
+        raise InputError(f"--adapter needs a run or a checkpoint with model.lora, and {source} is none.")
+    manifest = read_manifest(source.checkpoint)
+    weights = adapted_weights(source.checkpoint, manifest, base, spec)
+    changed = differing(weights, {name: plain_name(name) for name in manifest.weights()}, base)
+    save_adapter(spec.meta_model, spec.lora, weights, changed, str(base), folder, dtype)
+    task.tokenizer.save(str(folder))  # type: ignore[attr-defined]
+    for caveat in _caveats(task, base):
+        logging.getLogger("raynpu").warning("About the exported adapter: %s", caveat)
+
+
+def _caveats(task: Task, base: Base) -> list[str]:
+    """Why the base, as transformers loads it, may not be the model that the adapter was trained on."""
+    caveats = []
+    if task.config.task not in BUILT_IN:
+        caveats.append(f"it belongs on the model that `build_model` of task={task.config.task} makes of the base.")
+    if base.pretrained is None:
+        return [*caveats, f"transformers cannot open its base. Run: raynpu export {base} DIR"]
+    stated = dict(flatten(open_source(base.pretrained, task.config).config["model"].get("config", {})))
+    used = flatten(task.config.model.config)
+    if overridden := [f"{name}={value}" for name, value in used if stated.get(name) != value]:
+        caveats.append(f"load its base with these settings, which the run changed: {', '.join(overridden)}.")
+    return caveats

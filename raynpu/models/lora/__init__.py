@@ -1,0 +1,1 @@
+"""Low-rank adapters, through peft. docs/lora.md describes them."""

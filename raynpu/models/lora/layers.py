@@ -1,0 +1,103 @@
+"""Puts peft's LoRA layers into a model, whose parameters may be on the meta device."""
+
+import importlib.util
+import warnings
+from collections.abc import Mapping
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from raynpu.data.order import derive_seed
+from raynpu.distributed.meta_init import LazyWeights
+from raynpu.errors import InputError
+from raynpu.models.changes import runs_code_of
+from raynpu.models.lora import targets
+from raynpu.models.lora.schema import LoraConfig
+from raynpu.models.lora.weights import MATRIX_A, MATRIX_B, adapted_layers, is_adapter, is_transposed, plain_name
+
+
+def peft_config(model: nn.Module, layers: list[str], options: LoraConfig, **more: Any) -> Any:
+    """`model` has no adapters yet."""
+    if importlib.util.find_spec("peft") is None:
+        raise InputError("model.lora needs peft, which is not installed. Run: pip install 'raynpu[lora]'")
+    import peft
+
+    # peft matches the ends of names too, and servers expect the short form.
+    endings = {layer.rpartition(".")[2] for layer in layers}
+    matched = {name for name, _ in model.named_modules() if name.rpartition(".")[2] in endings}
+    return peft.LoraConfig(
+        r=options.rank,
+        lora_alpha=int(options.alpha) if float(options.alpha).is_integer() else options.alpha,  # type: ignore[arg-type]
+        lora_dropout=options.dropout,
+        target_modules=sorted(endings if matched == set(layers) else layers),
+        fan_in_fan_out=all(is_transposed(model.get_submodule(layer)) for layer in layers),
+        **more,
+    )
+
+
+def add_adapters(model: nn.Module, blocks: list[nn.Module], options: LoraConfig) -> None:
+    """Freezes every parameter but the adapters' and those of `train_modules`."""
+    layers, whole = targets.target_layers(model, blocks, options), targets.trained_whole(model, options)
+    config = peft_config(model, layers, options)
+    import peft
+
+    before = set(model.parameters())
+    try:
+        with warnings.catch_warnings():
+            # peft sets it for each layer, and says so.
+            warnings.filterwarnings("ignore", "fan_in_fan_out")
+            peft.inject_adapter_in_model(config, model)
+    except ValueError as error:
+        raise InputError(f"peft refuses these model.lora.target_modules: {error}") from None
+    # For some mixtures of experts, peft reads the name of a linear layer as that of the experts' weights.
+    added = {name for name, parameter in model.named_parameters() if parameter not in before}
+    if strays := added ^ {layer + matrix for layer in layers for matrix in (MATRIX_A, MATRIX_B)}:
+        raise InputError(
+            f"peft adapts other weights of this model than its linear layers, such as {min(strays)}. "
+            "Set model.lora.target_modules to the attention's layers."
+        )
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(name in added or parameter in whole)
+    for layer in layers:
+        # Under autocast, peft would widen each input to fp32 only for the product to narrow it again.
+        model.get_submodule(layer).cast_input_dtype_enabled = False  # type: ignore[assignment]
+
+
+def first_weights(model: nn.Module, plain: Mapping[str, Tensor], seed: int) -> LazyWeights:
+    """By the adapted model's names. The adapters start as peft's do, each from a seed of its own."""
+    shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
+
+    def read(name: str) -> Tensor:
+        if not is_adapter(name):
+            return plain[plain_name(name)]
+        values = torch.zeros(shapes[name])
+        if name.endswith(MATRIX_A):
+            generator = torch.Generator().manual_seed(derive_seed("weights", seed, name))
+            nn.init.kaiming_uniform_(values, a=5**0.5, generator=generator)
+        return values
+
+    return LazyWeights([name for name in shapes if is_adapter(name) or plain_name(name) in plain], read)
+
+
+def frozen_matrices(model: nn.Module) -> list[nn.Parameter]:
+    """The weights under the adapters, which take part in nothing but a matrix product."""
+    layers = adapted_layers(name for name, _ in model.named_parameters())
+    weights = [model.get_parameter(f"{layer}.base_layer.weight") for layer in layers]
+    return [weight for weight in weights if not weight.requires_grad]
+
+
+def apply_kernels(model: nn.Module) -> None:
+    for name in adapted_layers(name for name, _ in model.named_parameters()):
+        if runs_code_of(layer := model.get_submodule(name), "peft."):
+            layer.forward = MethodType(_scaling_at_low_rank, layer)  # type: ignore[method-assign]
+
+
+def _scaling_at_low_rank(layer: Any, values: Tensor) -> Tensor:
+    """peft scales the adapter's output, which takes a pass over a full-sized tensor each way."""
+    # A callback may switch the adapters off at any time.
+    if layer.disable_adapters or layer.merged:
+        return type(layer).forward(layer, values)
+    inner = layer.lora_A["default"](layer.lora_dropout["default"](values)) * layer.scaling["default"]
+    return layer.base_layer(values) + layer.lora_B["default"](inner)

@@ -1,0 +1,32 @@
+"""The `model.lora` section."""
+
+from typing import Any
+
+from pydantic import PositiveFloat, PositiveInt
+
+from raynpu.config.section import Decay, Section, key
+
+
+class LoraConfig(Section):
+    rank: PositiveInt = key(8, "The inner size of each adapter's two matrices.")
+    alpha: PositiveFloat = key(16.0, "An adapter's output is multiplied by alpha / rank.")
+    dropout: Decay = key(0.0, "On each adapter's input.")
+    target_modules: list[str] | None = key(
+        None,
+        "The linear layers that get an adapter, by the end of their names. The default is all those of the blocks.",
+        min_length=1,
+    )
+    train_modules: list[str] = key([], "Modules that train whole, named likewise: peft's `modules_to_save`.")
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank
+
+    def identity(self) -> dict[str, Any]:
+        """The settings that a resumed run must keep."""
+        return {
+            "model.lora.rank": self.rank,
+            "model.lora.alpha": self.alpha,
+            "model.lora.target_modules": self.target_modules and sorted(set(self.target_modules)),
+            "model.lora.train_modules": sorted(set(self.train_modules)),
+        }

@@ -1,0 +1,45 @@
+"""The names that peft gives to an adapted model's weights, and the plain weights that compute the same."""
+
+from collections.abc import Iterable, Mapping
+
+from torch import Tensor, nn
+
+from raynpu.distributed.meta_init import LazyWeights
+
+# These follow the name of an adapted layer.
+MATRIX_A, MATRIX_B = ".lora_A.default.weight", ".lora_B.default.weight"
+BASE_LAYER = ".base_layer."
+
+
+def plain_name(name: str) -> str:
+    """What a weight of the adapted model is called in the model without adapters."""
+    return name.replace(BASE_LAYER, ".")
+
+
+def is_adapter(name: str) -> bool:
+    return name.endswith((MATRIX_A, MATRIX_B))
+
+
+def adapted_layers(names: Iterable[str]) -> list[str]:
+    return [name.removesuffix(MATRIX_A) for name in names if name.endswith(MATRIX_A)]
+
+
+def is_transposed(layer: nn.Module) -> bool:
+    """GPT-2's Conv1D is a linear layer whose weight is [inputs, outputs]."""
+    return type(layer).__name__ == "Conv1D"
+
+
+def merged(weights: Mapping[str, Tensor], plain_model: nn.Module, scale: float) -> LazyWeights:
+    """An adapted model's weights as the plain model's. peft's own merge would need the whole model in memory."""
+    names = {plain_name(name): name for name in weights if not is_adapter(name)}
+    layers = {f"{layer}.weight": layer for layer in adapted_layers(weights)}
+
+    def read(name: str) -> Tensor:
+        weight = weights[names[name]]
+        if name not in layers:
+            return weight
+        layer = layers[name]
+        update = (weights[layer + MATRIX_B] @ weights[layer + MATRIX_A]).mul_(scale)
+        return weight + (update.T if is_transposed(plain_model.get_submodule(layer)) else update)
+
+    return LazyWeights(names, read)

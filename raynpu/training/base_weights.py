@@ -1,0 +1,75 @@
+"""Reads the frozen weights of a LoRA run from its base model, since no checkpoint holds them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from raynpu.checkpoint.base_model import checked, differing
+from raynpu.checkpoint.manifest import Base, DamagedCheckpoint, Manifest, read_manifest
+from raynpu.checkpoint.shards import read_weights
+from raynpu.distributed.tensor_shard import TensorShard
+from raynpu.engines.base import EvalEngine
+from raynpu.errors import InputError, RunFailed
+from raynpu.models.lora.weights import plain_name
+from raynpu.models.spec import ModelSpec
+from raynpu.storage import Location
+
+
+def read_base(base: Base, spec: ModelSpec) -> Mapping[str, Tensor]:
+    """By the base's own names. Each tensor is read, and checked, when it is asked for."""
+    if base.checkpoint is None:
+        return checked(spec.pretrained_weights(str(base.pretrained), base.is_of_stock), base)
+    folder = Location.parse(base.checkpoint)
+    try:
+        return checked(read_weights(folder, read_manifest(folder), verify=False), base)
+    except DamagedCheckpoint as damage:
+        reason = damage if folder.exists() else "it is gone, perhaps because its run keeps only checkpoint.keep"
+        raise InputError(f"The base model {base} does not open: {reason}.") from None
+
+
+def left_to_base(model: nn.Module, base: Base, initial: Mapping[str, Tensor], saved: Manifest | None) -> frozenset[str]:
+    """The frozen parameters that have the base's values. The user's `build_model` may have changed or added some."""
+    frozen = {name: plain_name(name) for name, parameter in model.named_parameters() if not parameter.requires_grad}
+    if saved is not None:
+        return frozenset(frozen).difference(saved.weights())
+    if base.is_of_stock:
+        return frozenset(frozen).difference(differing(initial, frozen, base))
+    return frozenset(name for name, base_name in frozen.items() if base_name in base.tensors)
+
+
+def fill_from_base(engine: EvalEngine, base: Base, spec: ModelSpec, saved: Manifest) -> list[TensorShard]:
+    """Fills what the checkpoint lacks, such as a weight that a callback has just unfrozen. Returns the other shards."""
+    weights, shards = read_base(base, spec), [*engine.weights(), *engine.base_weights()]
+    for shard in shards:
+        if shard.name not in saved.tensors:
+            shard.copy_whole(weights[plain_name(shard.name.removeprefix("model/"))])
+    return [shard for shard in shards if shard.name in saved.tensors]
+
+
+class BaseGuard:
+    """Notices that the user's code has written to a frozen weight, which a checkpoint would lose."""
+
+    def __init__(self, engine: EvalEngine) -> None:
+        self._engine = engine
+        self._first = self._sums()
+
+    def check(self) -> None:
+        for name, sums in self._sums().items():
+            if sums != self._first[name]:
+                raise RunFailed(
+                    f"{name.removeprefix('model/')} has changed while it was frozen, and a LoRA run does not save "
+                    "such weights. Name its module in model.lora.train_modules, or set its requires_grad."
+                )
+
+    def _sums(self) -> dict[str, list[int]]:
+        """Taken on the device. A tensor's version would miss a write through `.data`."""
+        shards = [shard for shard in self._engine.base_weights() if shard.data.numel()]
+        if not shards:
+            return {}
+        sums = [torch.stack([shard.data.sum(dtype=torch.float32), shard.data.norm().float()]) for shard in shards]
+        # As bits, since a NaN would not equal itself.
+        rows = torch.stack(sums).cpu().view(torch.int32).tolist()
+        return {shard.name: row for shard, row in zip(shards, rows, strict=True)}
