@@ -91,7 +91,7 @@ def frozen_matrices(model: nn.Module) -> list[nn.Parameter]:
 def apply_kernels(model: nn.Module) -> None:
     for name in adapted_layers(name for name, _ in model.named_parameters()):
         if runs_code_of(layer := model.get_submodule(name), "peft."):
-            layer.forward = MethodType(_scaling_at_low_rank, layer)  # type: ignore[method-assign]
+            layer.forward = MethodType(_scaling_at_low_rank, layer)
 
 
 def _scaling_at_low_rank(layer: Any, values: Tensor) -> Tensor:

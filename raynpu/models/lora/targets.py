@@ -30,7 +30,7 @@ def target_layers(model: nn.Module, blocks: list[nn.Module], options: LoraConfig
     free = {
         name: layer
         for name, layer in linear.items()
-        if layer.weight.requires_grad and layer.weight not in whole and uses[layer.weight] == 1  # type: ignore[index]
+        if layer.weight.requires_grad and layer.weight not in whole and uses[layer.weight] == 1
     }
     if options.target_modules is None:
         targets = _inside(blocks, model, free)

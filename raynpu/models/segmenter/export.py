@@ -25,6 +25,10 @@ def save_graph(model: nn.Module, size: tuple[int, int], folder: Path, dtype: tor
     """For a model that the library cannot build: its weights, and a graph for images of `size` and `dtype`."""
     model_in_dtype(model, dtype)
     safetensors.torch.save_file(_weights_for_inference(model), folder / "model.safetensors")
+    # raynpu's BatchNorm computes in fp32 whatever its input, and needs its statistics so.
+    for module in model.modules():
+        if isinstance(module, nn.BatchNorm2d):
+            module.float()
     # Some encoders work their padding out from the size, in a way that a graph cannot leave open.
     example = torch.zeros(2, 3, *(-(-side // SIZE_MULTIPLE) * SIZE_MULTIPLE for side in size), dtype=dtype)
     graph = torch.export.export(_Logits(model), (example,), dynamic_shapes=({0: torch.export.Dim.AUTO},))
