@@ -9,7 +9,7 @@ from raynpu.kernels import chunked_loss, plain
 from raynpu.kernels.cpu import matmul
 from raynpu.kernels.selection import cpu_kernels
 
-NPU_OPERATORS = ("rms_norm", "rotary", "swiglu", "cross_entropy")
+NPU_OPERATORS = ("rms_norm", "rotary", "swiglu", "geglu", "cross_entropy", "varlen_attention")
 
 
 def weights(*shape, scale=1.0):
@@ -27,6 +27,11 @@ def rotary(batch, width, positions_per_sample=False):
 
 def attention(tokens, width):
     return *(weights(2, 3, tokens, width) for _ in range(3)), 0.3
+
+
+def documents(ends, window=None, heads=4, key_heads=2):
+    tokens = ends[-1]
+    return weights(tokens, heads, 8), *(weights(tokens, key_heads, 8) for _ in range(2)), ends, 0.3, window, 0.0
 
 
 def output_layer(classes, scale=1.0, bias=False):
@@ -55,6 +60,14 @@ CASES = {
         "too many samples": partial(rotary, 1000, 4),
     },
     "swiglu": {"a batch": lambda: (weights(2, 5, 16), weights(2, 5, 16))},
+    "geglu": {"a batch": lambda: (weights(2, 5, 16), weights(2, 5, 16))},
+    "varlen_attention": {
+        "documents": partial(documents, (7, 8, 30)),
+        "a window": partial(documents, (3, 600), window=5),
+        "a window beyond a block": partial(documents, (3, 600), window=300),
+        "too many documents": partial(documents, tuple(range(2, 2200, 2))),
+        "too many heads": partial(documents, (2, 5), heads=258),
+    },
     "cross_entropy": {
         "a batch": lambda: (weights(7, 11), targets(7, 11)),
         "too many rows": lambda: (weights(200_001, 3), targets(200_001, 3)),

@@ -1,5 +1,6 @@
 """Every faster form of an operator against its reference."""
 
+import inspect
 import os
 import subprocess
 import sys
@@ -11,8 +12,10 @@ import torch
 
 from raynpu.config.loading import load_config
 from raynpu.kernels import plain
+from raynpu.kernels.checking import faults_of
 from raynpu.kernels.cpu import matmul
 from raynpu.kernels.interface import Kernels
+from raynpu.kernels.varlen import attend_in_groups, lengths_of
 from raynpu.models.causal_lm.attention import attend
 from raynpu.optim.base import Role
 from raynpu.optim.optimizers import BuiltInOptimizer
@@ -54,6 +57,62 @@ def test_a_faster_form_gives_the_references_values_and_gradients(form, operator,
     expected = value_and_gradients(getattr(plain, operator), operator, case, dtype=torch.float64)
     for one, other in zip(found, expected, strict=True):
         torch.testing.assert_close(one, other, rtol=1e-5, atol=1e-5 * max(other.abs().max().item(), 1))
+
+
+def by_one_mask(query, key, value, ends, scale, window, dropout):
+    """Attention over documents as it is defined, with all the scores at once."""
+    seen = torch.block_diag(*(torch.ones(length, length) for length in lengths_of(ends))).tril()
+    seen = seen.triu(1 - window) if window else seen
+    key, value = (each.repeat_interleave(query.shape[1] // key.shape[1], 1) for each in (key, value))
+    scores = scale * torch.einsum("qhw,khw->hqk", query, key)
+    return torch.einsum("hqk,khw->qhw", scores.masked_fill(seen == 0, -torch.inf).softmax(-1), value)
+
+
+@pytest.mark.parametrize("case", ["documents", "a window", "a window beyond a block"])
+def test_the_reference_for_documents_follows_the_definition(case):
+    forms = plain.varlen_attention, by_one_mask
+    torch.testing.assert_close(*(value_and_gradients(f, "varlen_attention", case, dtype=torch.float64) for f in forms))
+
+
+def test_a_recomputed_block_drops_out_what_its_forward_pass_did():
+    """The result is linear in the values, so it equals their product with their gradient."""
+    torch.manual_seed(0)
+    query, key, value = (torch.randn(600, 1, 4, dtype=torch.float64, requires_grad=True) for _ in range(3))
+    total, whole = (plain.varlen_attention(query, key, value, (600,), 0.5, None, rate).sum() for rate in (0.5, 0.0))
+    torch.testing.assert_close((torch.autograd.grad(total, value)[0] * value).sum(), total)
+    assert not torch.isclose(total, whole)
+
+
+def test_a_call_is_split_between_whole_documents():
+    calls, rows = [], torch.arange(12)
+    joined = attend_in_groups(lambda *call: calls.append(call[3]) or call[0], (rows,) * 3, (1, 2, 3, 7, 12), 2, 5)
+    assert calls == [(1, 2), (1, 5), (5,)] and joined.equal(rows)
+
+
+def test_the_check_at_start_up_sees_a_window_that_is_one_too_long():
+    def wider(query, key, value, ends, scale, window, dropout):
+        return plain.varlen_attention(query, key, value, ends, scale, window and window + 1, dropout)
+
+    (fault,) = faults_of({"varlen_attention": wider}, torch.device("cpu"), torch.bfloat16).values()
+    assert "forward pass differs" in fault
+
+
+def test_the_gpus_form_calls_torchs_kernel_as_that_is_documented(monkeypatch):
+    """The kernel itself needs a GPU. Its signature is torch's, and its work is done by the definition."""
+    from raynpu.kernels.cuda import fused
+
+    signature, calls = inspect.signature(fused.varlen_attn), []
+
+    def kernel(*arguments, **keywords):
+        calls.append(call := SimpleNamespace(**signature.bind(*arguments, **keywords).arguments))
+        (left, right), bounds = call.window_size, call.cu_seq_q
+        assert (right, bounds[0], bounds.dtype, call.max_q) == (0, 0, torch.int32, bounds.diff().max())
+        assert call.enable_gqa == (call.query.shape != call.key.shape)
+        inputs = (each.float() for each in (call.query, call.key, call.value))
+        return by_one_mask(*inputs, bounds[1:].tolist(), call.scale, left + 1, 0.0)
+
+    monkeypatch.setattr(fused, "varlen_attn", kernel)
+    assert faults_of(fused.FUSED, torch.device("cpu"), torch.bfloat16) == {"varlen_attention": None} and len(calls) == 3
 
 
 def test_every_operator_has_a_form_that_is_tested():

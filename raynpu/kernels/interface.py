@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from raynpu.kernels.varlen import Ends
+
 Affine = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
 
@@ -18,9 +20,11 @@ class Kernels:
     rms_norm: Callable[[Tensor, Tensor, float], Tensor] | None = None
     rotary: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
     swiglu: Callable[[Tensor, Tensor], Tensor] | None = None
+    geglu: Callable[[Tensor, Tensor], Tensor] | None = None
     cross_entropy: Callable[[Tensor, Tensor], Tensor] | None = None
     linear: Affine | None = None
     causal_attention: Callable[[Tensor, Tensor, Tensor, float], Tensor] | None = None
+    varlen_attention: Callable[[Tensor, Tensor, Tensor, Ends, float, int | None, float], Tensor] | None = None
     linear_cross_entropy: Callable[[Tensor, Tensor, Tensor | None, Tensor], Tensor] | None = None
     upsampled_conv3x3: Affine | None = None
 

@@ -3,8 +3,13 @@
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+from raynpu.kernels.varlen import Ends, lengths_of
 
 IGNORED = -100
+# The queries that one mask covers, where attention needs a mask.
+_QUERY_BLOCK = 256
 
 
 def rms_norm(values: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -22,6 +27,10 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     return functional.silu(gate) * up
 
 
+def geglu(gate: Tensor, up: Tensor) -> Tensor:
+    return functional.gelu(gate, approximate="tanh") * up
+
+
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
     """One loss for each row. Every target is a valid class."""
     return functional.cross_entropy(logits.float(), targets, reduction="none")
@@ -34,6 +43,54 @@ def linear(values: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 def causal_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
     """All are [batch, heads, tokens, width], with equally many heads and tokens."""
     return functional.scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale)
+
+
+def varlen_attention(
+    query: Tensor, key: Tensor, value: Tensor, ends: Ends, scale: float, window: int | None, dropout: float
+) -> Tensor:
+    """Causal attention within each document, in memory that grows with the tokens and not with their square.
+
+    All are [tokens, heads, width], and groups of queries may share a head of `key` and `value`. With a `window`, a
+    query sees that many keys, of which its own is the last.
+    """
+    # On a GPU, SDPA takes grouped heads in fp32 only by keeping all the probabilities.
+    if (group := query.shape[1] // key.shape[1]) > 1:
+        key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
+    queries, keys, values = (whole[None].split(lengths_of(ends), 1) for whole in (query, key, value))
+    results = [
+        _attend_in_document(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), scale, window, dropout)
+        for query, key, value in zip(queries, keys, values, strict=True)
+    ]
+    return torch.cat([result.transpose(1, 2) for result in results], 1).squeeze(0)
+
+
+def _attend_in_document(
+    query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, dropout: float
+) -> Tensor:
+    tokens = query.shape[2]
+    # On a CPU, SDPA with dropout keeps all the probabilities too.
+    is_quadratic = dropout > 0 and query.device.type == "cpu" and tokens > _QUERY_BLOCK
+    if not is_quadratic and (window is None or window >= tokens):
+        return functional.scaled_dot_product_attention(query, key, value, None, dropout, is_causal=True, scale=scale)
+
+    def attend(block: Tensor, key: Tensor, value: Tensor, end: int) -> Tensor:
+        start = 0 if window is None else max(end - block.shape[2] - window + 1, 0)
+        mask = causal_band(block.shape[2], end - start, window, block.device)
+        seen_keys, seen_values = key[:, :, start:end], value[:, :, start:end]
+        return functional.scaled_dot_product_attention(block, seen_keys, seen_values, mask, dropout, scale=scale)
+
+    results, end = [], 0
+    for block in query.split(_QUERY_BLOCK, 2):
+        end += block.shape[2]
+        # Recomputed in the backward pass, so that one block's mask and probabilities exist at a time.
+        results.append(checkpoint(attend, block, key, value, end, use_reentrant=False, preserve_rng_state=dropout > 0))
+    return torch.cat(results, 2)
+
+
+def causal_band(queries: int, keys: int, window: int | None, device: torch.device) -> Tensor:
+    """True where a query sees a key. The last query belongs to the last key's token."""
+    behind = torch.arange(keys - queries, keys, device=device)[:, None] - torch.arange(keys, device=device)
+    return (behind >= 0) & (behind < (window or keys))
 
 
 def linear_cross_entropy(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from typing import Any
 
 from raynpu.accelerators.base import DTYPES, Accelerator
 from raynpu.config.schema import Config
+from raynpu.kernels.checking import faults_of
 from raynpu.kernels.cpu import blocked_attention, convolutions, matmul, tiled_loss
 from raynpu.kernels.interface import Kernels
 
@@ -14,24 +15,31 @@ def select_kernels(
 ) -> Kernels:
     if accelerator.kind == "cpu":
         return cpu_kernels(precision)
-    faults = kernel_faults(accelerator, precision) if config.npu.fused_ops else {}
-    if not faults:
+    if accelerator.kind == "npu" and not config.npu.fused_ops:
         return Kernels()
-    from raynpu.kernels.npu import fused
-
+    forms, faults = _fused_forms(accelerator, precision), kernel_faults(accelerator, precision)
     for name, fault in faults.items():
         if fault:
             warn(f"The fused {name} is switched off: {fault}.")
-    return Kernels(**{name: fused.FUSED[name] for name, fault in faults.items() if not fault})
+    return Kernels(**{name: forms[name] for name, fault in faults.items() if not fault})
 
 
 def kernel_faults(accelerator: Accelerator, precision: str) -> dict[str, str | None]:
     """For each fused operator that the chip has, how it differs from the plain form, or None."""
-    if not accelerator.has_fused_operators:
-        return {}
-    from raynpu.kernels.npu import fused
+    forms = _fused_forms(accelerator, precision)
+    return faults_of(forms, accelerator.device, DTYPES[precision]) if forms else {}
 
-    return fused.check(accelerator.device, DTYPES[precision])
+
+def _fused_forms(accelerator: Accelerator, precision: str) -> dict[str, Any]:
+    if accelerator.kind == "cuda":
+        from raynpu.kernels.cuda import fused as on_gpu
+
+        return on_gpu.FUSED if on_gpu.is_available(accelerator.device, DTYPES[precision]) else {}
+    if accelerator.has_fused_operators:
+        from raynpu.kernels.npu import fused as on_npu
+
+        return on_npu.FUSED
+    return {}
 
 
 def cpu_kernels(precision: str) -> Kernels:

@@ -40,6 +40,8 @@ def test_every_name_and_keyword_that_raynpu_uses_is_in_the_wheel(wheel):
     ("right", "wrong"),
     [
         ("epsilon=eps", "eps=eps"),
+        ("pre_tockens=", "pre_tokens="),
+        ("activate_left=", "left="),
         ("rotary_mode=", "rotate_mode="),
         ("torch_npu.npu_swiglu", "torch_npu.npu_swi_glu"),
         ("set_compile_mode(jit_compile=", "set_compile_mode(jit="),
@@ -64,12 +66,16 @@ for name in sys.argv[1:]:
         found[name] = list(inspect.signature(value).parameters)
 print(json.dumps(found))
 """
-    names = [*NAMES, "torch_npu.npu_fusion_attention"]
-    printed = subprocess.check_output([sys.executable, "-c", script, *names], env=os.environ | emulator.environment())
+    printed = subprocess.check_output([sys.executable, "-c", script, *NAMES], env=os.environ | emulator.environment())
     emulated = {name: found for name, found in json.loads(printed).items() if wheel.signature(name) is not None}
     schemas = {f"torch_npu.{name}": str(schema) for name, schema in wheel.schemas().items()}
     assert len(emulated) > 15
     assert emulated == {name: schemas.get(name) or list(wheel.signature(name).parameters) for name in emulated}
+
+
+def test_the_wheel_has_a_backward_pass_for_geglu_and_none_for_gemmas_norm(real_torch_npu):
+    library = (real_torch_npu / "torch_npu/lib/libtorch_npu.so").read_bytes()
+    assert b"NpuGegluBackward0" in library and b"NpuGemmaRmsNormBackward" not in library
 
 
 def test_the_wheel_registers_the_compiler_backend_and_knows_the_variables_that_raynpu_sets(real_torch_npu):

@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import re
 from functools import cache
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import torch
 from ruamel.yaml import YAML
 
 Parameter = inspect.Parameter
+_OLDER = "torch_npu.utils.custom_ops"
 
 
 class Missing(LookupError):
@@ -25,7 +27,10 @@ class Package:
         listed = YAML(typ="safe").load(self.folder / "torch_npu/csrc/aten/npu_native_functions_by_codegen.yaml")[
             "custom"
         ]
-        texts = [entry["func"].replace("Tensor self", "Tensor input") for entry in listed if entry.get("exposed")]
+        # Older operators are not marked as exposed, and are exported one by one.
+        older = re.findall(r"^torch_npu\.(\w+) = torch\.ops\.npu\.\1$", self._path(_OLDER).read_text(), re.MULTILINE)
+        exported = [entry for entry in listed if entry.get("exposed") or entry["func"].partition("(")[0] in older]
+        texts = [entry["func"].replace("Tensor self", "Tensor input") for entry in exported]
         return {text.partition("(")[0]: torch._C.parse_schema(f"npu::{text}") for text in texts}
 
     def signature(self, dotted):

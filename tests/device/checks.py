@@ -52,6 +52,21 @@ class Checks:
         started = run.events("worker_started")[0]
         return {"largest_loss_difference": difference} | {k: started[k] for k in ("workers", "backend", "fused_ops")}
 
+    def isolates_documents(self):
+        """The fused attention over documents, in full and in a window, against the CPU's plain form."""
+        corpus = self.scratch / "documents.jsonl"
+        corpus.write_text("".join(f'{{"text": "{number ** (number % 7)}"}}\n' for number in range(400)))
+        window = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1, "num_key_value_heads": 1}
+        data = {"train": str(corpus), "document_mask": True}
+        options = [*LLAMA, {"model": {"family": "qwen3", "config": window}, "data": data}]
+        run = self.train("documents", *options, {"engine.precision": "bf16"})
+        fused = run.events("worker_started")[0]["fused_ops"]
+        assert "varlen_attention" in fused, f"the fused attention is not in use, only {fused}"
+        on_the_cpu = self.train("documents-cpu", *options, {"cluster.device": "cpu", "engine.precision": "fp32"})
+        difference = largest_difference(run.curve(), on_the_cpu.curve())
+        assert difference < TOLERANCES["bf16"], f"the losses differ from the CPU's by {difference:g}"
+        return {"largest_loss_difference": difference, "fused_ops": fused}
+
     def resumes_bit_for_bit(self):
         options = {"model.config.hidden_dropout": 0.1, "schedule.name": "constant", "engine.deterministic": True}
         self.train("resumed", TINY_LM, options, {"train.steps": 3})
@@ -87,6 +102,7 @@ class Checks:
             "fp16": partial(self.follows_the_cpu, "ddp", "fp16"),
             "FSDP": partial(self.follows_the_cpu, "fsdp", "fp32"),
             "resume": self.resumes_bit_for_bit,
+            "document masks": self.isolates_documents,
             "GPT-2 124M": partial(self.benchmark, "eager"),
             "GPT-2 124M, compiled": partial(self.benchmark, "compiled"),
             "GPT-2 124M, a plain compiled loop": partial(self.benchmark, "peer"),

@@ -24,7 +24,7 @@ from tests.runs import TINY_LM, largest_difference, with_kernels
 SWAPPED = replace(
     cpu_kernels("fp32"),
     linear=matmul.linear,
-    **{name: getattr(plain, name) for name in ("rms_norm", "rotary", "swiglu", "cross_entropy")},
+    **{name: getattr(plain, name) for name in ("rms_norm", "rotary", "swiglu", "geglu", "cross_entropy")},
 )
 NO_DROPOUT = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
 FAMILIES = [
@@ -33,6 +33,9 @@ FAMILIES = [
     ("gpt2", NO_DROPOUT),
     ("qwen2", {}),
     ("qwen2", {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 0}),
+    ("qwen3", {"num_key_value_heads": 1, "head_dim": 8}),
+    ("mistral", {"sliding_window": 4}),
+    ("gemma3_text", {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}),
     ("gemma2", {"final_logit_softcapping": 0.3, "attn_logit_softcapping": None}),
     ("cohere", {"logit_scale": 3.0}),
     ("granite", {"logits_scaling": 0.25}),

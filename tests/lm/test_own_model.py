@@ -284,6 +284,16 @@ def test_a_mask_or_positions_are_honoured(family, call):
     assert not torch.allclose(reference(TOKENS, use_cache=False, **CALLS[call]).logits[:, 5:], theirs[:, 5:])
 
 
+def test_a_window_holds_with_a_cache():
+    task = task_of({"model": {"family": "mistral", "config": {"sliding_window": 4, "initializer_range": 0.2}}})
+    model = task.build_model().eval()
+    expected = model(TOKENS).logits
+    with with_kernels(task, model, Kernels()):
+        first = model(TOKENS[:, :9], use_cache=True)
+        later = [model(part, cache=first.cache).logits for part in TOKENS[:, 9:].split(2, 1)]
+    torch.testing.assert_close(torch.cat([first.logits, *later], 1), expected)
+
+
 def test_without_fused_ops_only_torchs_and_transformers_operators_run(train):
     def operators(name, *layers):
         run = train(LLAMA, "profile.steps=[2, 2]", "model.config.vocab_size=5000", *layers, name=name)

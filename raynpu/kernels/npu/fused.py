@@ -1,6 +1,6 @@
 """Ascend's fused operators. Each is used only after it has matched the plain form on this device."""
 
-from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -8,12 +8,15 @@ import torch_npu
 from torch import Tensor
 
 from raynpu.kernels import plain
+from raynpu.kernels.varlen import Ends, attend_in_groups, lengths_of
 
-# The largest error, relative to the result's norm. Rounding stays several times below it.
-TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}
 # The operators' limits, from op-plugin's documents. Rotary's second holds for the batch and for the heads.
 _WIDEST_ROTARY, _LARGEST_ROTARY_AXIS = 894, 999
 _MOST_LOSS_ROWS = 200_000
+# Attention's, for one call. The documents say "1K" and "1M", and these are the smaller readings.
+_MOST_DOCUMENTS, _MOST_TOKENS, _MOST_HEADS, _WIDEST_HEAD = 1000, 1_000_000, 256, 768
+# Its sparse modes, the side of the mask that they take, and its default for `pre_tockens`.
+_CAUSAL, _BAND, _MASK_SIDE, _UNLIMITED = 3, 4, 2048, 2**31 - 1
 
 
 def rms_norm(values: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -33,6 +36,11 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     return torch_npu.npu_swiglu(torch.cat([gate, up], dim=-1), dim=-1)
 
 
+def geglu(gate: Tensor, up: Tensor) -> Tensor:
+    # Approximation 1 is tanh's.
+    return torch_npu.npu_geglu(torch.cat([gate, up], dim=-1), dim=-1, approximate=1, activate_left=True)[0]
+
+
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
     if len(targets) > _MOST_LOSS_ROWS:
         parts = zip(logits.split(_MOST_LOSS_ROWS), targets.split(_MOST_LOSS_ROWS), strict=True)
@@ -41,41 +49,45 @@ def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
     return torch_npu.npu_cross_entropy_loss(logits.float(), targets, reduction="none")[0]
 
 
-FUSED: dict[str, Any] = {"rms_norm": rms_norm, "rotary": rotary, "swiglu": swiglu, "cross_entropy": cross_entropy}
+def varlen_attention(
+    query: Tensor, key: Tensor, value: Tensor, ends: Ends, scale: float, window: int | None, dropout: float
+) -> Tensor:
+    _, heads, width = query.shape
+    is_too_large = heads > _MOST_HEADS or width > _WIDEST_HEAD or max(lengths_of(ends)) > _MOST_TOKENS
+    # The operator has a dropout, but no check at start-up could compare that with the plain form's.
+    if dropout or is_too_large or value.shape != key.shape:
+        return plain.varlen_attention(query, key, value, ends, scale, window, dropout)
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, ends: Ends) -> Tensor:
+        return torch_npu.npu_fusion_attention(
+            query,
+            key,
+            value,
+            head_num=heads,
+            input_layout="TND",
+            atten_mask=_compressed_mask(query.device),
+            scale=scale,
+            pre_tockens=_UNLIMITED if window is None else window - 1,
+            next_tockens=0,
+            actual_seq_qlen=ends,
+            actual_seq_kvlen=ends,
+            sparse_mode=_CAUSAL if window is None else _BAND,
+        )[0]
+
+    return attend_in_groups(attend, (query, key, value), ends, _MOST_DOCUMENTS, _MOST_TOKENS)
 
 
-def check(device: torch.device, dtype: torch.dtype) -> dict[str, str | None]:
-    """For each operator, how it differs from the plain form, or None."""
-    generator = torch.Generator().manual_seed(0)
-
-    def random(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator).to(device, dtype).requires_grad_()
-
-    angles = random(1, 1, 32, 128).detach().float()
-    arguments = {
-        "rms_norm": (random(2, 32, 256), random(256), 1e-5),
-        "rotary": (random(2, 32, 4, 128).transpose(1, 2), angles.cos().to(dtype), angles.sin().to(dtype)),
-        "swiglu": (random(2, 32, 256), random(2, 32, 256)),
-        "cross_entropy": (random(64, 512), torch.randint(512, (64,), generator=generator).to(device)),
-    }
-    return {name: _fault(name, values, TOLERANCES[dtype]) for name, values in arguments.items()}
+@cache
+def _compressed_mask(device: torch.device) -> Tensor:
+    """It serves any length. Without it the operator ignores `sparse_mode`, and every token sees every other."""
+    return torch.ones(_MASK_SIDE, _MASK_SIDE, dtype=torch.bool).triu(1).to(device)
 
 
-def _fault(name: str, arguments: tuple[Any, ...], tolerance: float) -> str | None:
-    expected = _forward_and_backward(getattr(plain, name), arguments)
-    try:
-        actual = _forward_and_backward(FUSED[name], arguments)
-    except (RuntimeError, AttributeError, TypeError) as error:
-        return f"it fails with {str(error).strip().splitlines()[0]}"
-    for index, (got, wanted) in enumerate(zip(actual, expected, strict=True)):
-        error_share = ((got - wanted).norm() / wanted.norm()).item() if got.shape == wanted.shape else float("inf")
-        if not error_share <= tolerance:
-            return f"its {'backward' if index else 'forward'} pass differs from the plain one by {error_share:.2%}"
-    return None
-
-
-def _forward_and_backward(operator: Callable[..., Tensor], arguments: tuple[Any, ...]) -> list[Tensor]:
-    result = operator(*arguments).float()
-    upstream = torch.randn(result.shape, generator=torch.Generator().manual_seed(1)).to(result.device)
-    inputs = [value for value in arguments if isinstance(value, Tensor) and value.requires_grad]
-    return [value.detach().float().cpu() for value in (result, *torch.autograd.grad(result, inputs, upstream))]
+FUSED: dict[str, Any] = {
+    "rms_norm": rms_norm,
+    "rotary": rotary,
+    "swiglu": swiglu,
+    "geglu": geglu,
+    "cross_entropy": cross_entropy,
+    "varlen_attention": varlen_attention,
+}

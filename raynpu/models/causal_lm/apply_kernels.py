@@ -12,16 +12,18 @@ from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
 from raynpu.kernels.interface import Kernels
-from raynpu.models.causal_lm.attention import skip_needless_masks
+from raynpu.models.causal_lm.attention import has_window, skip_needless_masks, takes_documents
 from raynpu.models.causal_lm.loss_head import LossHead
 from raynpu.models.changes import has_hooks, is_library_code, runs_code_of
 
 # Families whose attention, norms, rotary embedding and feed-forward block are known to have the forms assumed here.
-_KNOWN_FAMILIES = ("gpt_neox", "gpt2", "llama", "qwen2")
+_KNOWN_FAMILIES = ("gpt_neox", "gpt2", "llama", "mistral", "qwen2", "qwen3", "gemma3")
+# For each gated kernel, the activations that it stands for.
+_GATES = {"swiglu": (nn.SiLU, type(ACT2FN["silu"])), "geglu": (type(ACT2FN["gelu_pytorch_tanh"]),)}
 _THEIRS = "transformers."
 
 
-def apply_kernels(model: Any, kernels: Kernels, undo: ExitStack) -> list[str]:
+def apply_kernels(model: Any, kernels: Kernels, undo: ExitStack, isolates_documents: bool = False) -> list[str]:
     """Returns the names of the fused operators that the model now uses. The user's own code is left as it is."""
     transform, applied = _logit_transform(model.config), set()
     if _head_is_separable(model, transform):
@@ -31,9 +33,11 @@ def apply_kernels(model: Any, kernels: Kernels, undo: ExitStack) -> list[str]:
         logging.getLogger("raynpu").warning(
             "%s computes its logits in a way of its own, so the loss holds them whole.", model.config.model_type
         )
-    if _is_known_family(model):
-        if model.config._attn_implementation == "sdpa" and not getattr(model.config, "sliding_window", None):
-            skip_needless_masks(model, kernels.causal_attention)
+    if is_known_family(model):
+        if model.config._attn_implementation == "sdpa":
+            skip_needless_masks(model, kernels)
+        if takes_documents(model.base_model) and (isolates_documents or has_window(model.config)):
+            applied.add("varlen_attention")
         applied |= _apply_to_layers(model, kernels, undo)
     return [name for name in kernels.names() if name in applied]
 
@@ -42,10 +46,12 @@ def _family_module(model: Any) -> str:
     return str(type(model.base_model).forward.__module__)
 
 
-def _is_known_family(model: Any) -> bool:
+def is_known_family(model: Any) -> bool:
     """By the code that runs, since a registered subclass has a model type of its own."""
     known = [f"transformers.models.{family}.modeling_{family}" for family in _KNOWN_FAMILIES]
-    return _family_module(model) in known and runs_code_of(model.base_model, _THEIRS)
+    # Gemma 3's module also has the model that takes images.
+    is_text_only = not model.config.sub_configs
+    return _family_module(model) in known and is_text_only and runs_code_of(model.base_model, _THEIRS)
 
 
 def _apply_to_layers(model: Any, kernels: Kernels, undo: ExitStack) -> set[str]:
@@ -57,9 +63,12 @@ def _apply_to_layers(model: Any, kernels: Kernels, undo: ExitStack) -> set[str]:
         elif kernels.rms_norm and runs_code_of(module, family) and hasattr(module, "variance_epsilon"):
             module.forward = MethodType(_with_rms_norm(kernels.rms_norm), module)
             applied.add("rms_norm")
-        elif kernels.swiglu and runs_code_of(module, family) and _is_swiglu(module):
-            module.forward = MethodType(_with_swiglu(kernels.swiglu), module)
-            applied.add("swiglu")
+        elif kernels.rms_norm and runs_code_of(module, family) and type(module).__name__ == "Gemma3RMSNorm":
+            module.forward = MethodType(_with_gemma_norm(kernels.rms_norm), module)
+            applied.add("rms_norm")
+        elif runs_code_of(module, family) and (gate := _gate_of(module)) and getattr(kernels, gate):
+            module.forward = MethodType(_with_gate(getattr(kernels, gate)), module)
+            applied.add(gate)
     source: Any = sys.modules[family]
     original = getattr(source, "apply_rotary_pos_emb", None)
     if kernels.rotary and original and is_library_code(original):
@@ -69,10 +78,12 @@ def _apply_to_layers(model: Any, kernels: Kernels, undo: ExitStack) -> set[str]:
     return applied
 
 
-def _is_swiglu(mlp: Any) -> bool:
-    if not hasattr(mlp, "gate_proj") or type(mlp.act_fn) not in (nn.SiLU, type(ACT2FN["silu"])):
-        return False
-    return "forward" not in vars(mlp.act_fn) and not has_hooks(mlp.act_fn)
+def _gate_of(mlp: Any) -> str | None:
+    """The name of the kernel that stands for a gated feed-forward block's activation."""
+    if not hasattr(mlp, "gate_proj"):
+        return None
+    gate = next((name for name, activations in _GATES.items() if type(mlp.act_fn) in activations), None)
+    return gate if gate and "forward" not in vars(mlp.act_fn) and not has_hooks(mlp.act_fn) else None
 
 
 def _logit_transform(config: Any) -> Callable[[Tensor], Tensor] | None:
@@ -90,7 +101,7 @@ def _head_is_separable(model: Any, transform: Callable[[Tensor], Tensor] | None)
     # No trial could show that the user's own code leaves the logits alone at every step.
     if not runs_code_of(model, _THEIRS) or not runs_code_of(head, "torch.") or has_hooks(model) or has_hooks(head):
         return False
-    if _is_known_family(model):
+    if is_known_family(model):
         return True
     inputs = {"input_ids": torch.arange(2)[None], "use_cache": False}
     # A new model's logits are too small for a cap to show.
@@ -127,7 +138,12 @@ def _with_rms_norm(kernel: Callable[[Tensor, Tensor, float], Tensor]) -> Callabl
     return lambda norm, hidden: kernel(hidden, norm.weight, norm.variance_epsilon)
 
 
-def _with_swiglu(kernel: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
+def _with_gemma_norm(kernel: Callable[[Tensor, Tensor, float], Tensor]) -> Callable[..., Tensor]:
+    # Ascend's own operator for this has no backward pass. In half precision, adding 1 would round the weight away.
+    return lambda norm, hidden: kernel(hidden.float(), 1 + norm.weight.float(), norm.eps).to(hidden.dtype)
+
+
+def _with_gate(kernel: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
     def forward(mlp: Any, hidden: Tensor) -> Tensor:
         # A callback may add a hook to the activation at any time.
         if has_hooks(mlp.act_fn):

@@ -59,7 +59,7 @@ def _looks_ahead(meta_model: Any, restore: Restore, length: int, vocabulary: int
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         model = restore(
-            {name: _telling_values(name, parameter.shape) for name, parameter in meta_model.named_parameters()}
+            {name: telling_values(name, parameter.shape) for name, parameter in meta_model.named_parameters()}
         )
         try:
             rows = tokens[:, None] % vocabulary
@@ -69,7 +69,7 @@ def _looks_ahead(meta_model: Any, restore: Restore, length: int, vocabulary: int
     return bool(half and (one - other)[0, :half].abs().max() > 1e-3 * one.abs().max())
 
 
-def _telling_values(name: str, shape: torch.Size) -> Tensor:
+def telling_values(name: str, shape: torch.Size) -> Tensor:
     if len(shape) > 1:
         return torch.randn(shape) / max(shape[-1], 1) ** 0.5
     return torch.randn(shape) / 10 + ("bias" not in name)

@@ -21,7 +21,10 @@ def sample_cost(meta_model: Any, tokens: int) -> SampleCost:
         if parameter.ndim > 1 and not isinstance(module, nn.Embedding)
     )
     kinds = getattr(meta_model.config, "layer_types", None) or ["attention"] * len(layers)
-    attended = tokens * sum(map(_attention_width, layers, kinds))
+    attended = sum(
+        _keys_seen(layer, kind, tokens) * _attention_width(layer, kind)
+        for layer, kind in zip(layers, kinds, strict=False)
+    )
     # Queries, keys, values, attention's result, and the feed-forward block's inner values.
     is_gated = any(hasattr(module, "gate_proj") for module in meta_model.modules())
     divided = 6 * width + (4 if is_gated else 2) * (max(inner) if isinstance(inner, list) else inner or 4 * width)
@@ -36,6 +39,12 @@ def layer_configs(config: Any) -> list[Any]:
     if getattr(config, "is_heterogeneous", False):
         return list(config.per_layer_config)
     return [config] * max(getattr(config, "num_hidden_layers", 1), 1)
+
+
+def _keys_seen(config: Any, kind: str, tokens: int) -> int:
+    """Mistral names no kinds of layer, and has its window in all of them."""
+    has_window = kind == "sliding_attention" or config.model_type == "mistral"
+    return min(tokens, config.sliding_window or tokens) if has_window else tokens
 
 
 def _attention_width(config: Any, kind: str) -> int:

@@ -1,6 +1,5 @@
 """From tokens to their loss. Where the model allows it, the output layer computes that loss without whole logits."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,9 +8,8 @@ from transformers import PreTrainedModel
 
 from raynpu.kernels import chunked_loss, plain
 from raynpu.kernels.interface import Kernels
+from raynpu.kernels.z_loss import LogitTransform, cross_entropy_and_z_loss, summed_z_loss
 from raynpu.models.changes import has_hooks
-
-LogitTransform = Callable[[Tensor], Tensor]
 
 
 def logits_of(model: nn.Module, tokens: Tensor) -> Tensor:
@@ -20,9 +18,23 @@ def logits_of(model: nn.Module, tokens: Tensor) -> Tensor:
     return output if isinstance(output, Tensor) else output.logits
 
 
-def loss_terms(model: Any, tokens: Tensor, targets: Tensor, z_loss: float) -> dict[str, Tensor]:
-    """Sums over the targets: `tokens`, and `z_loss` where it has a weight."""
-    return {"tokens": summed_loss(model, tokens, targets)}
+def loss_terms(
+    model: Any, tokens: Tensor, targets: Tensor, z_loss: float, scaled_alike: bool = False
+) -> dict[str, Tensor]:
+    """Sums over the targets: `tokens`, and `z_loss` where it has a weight.
+
+    `scaled_alike` promises that both will be multiplied by the same number, which saves the z-loss a pass of its own.
+    """
+    if not z_loss:
+        return {"tokens": summed_loss(model, tokens, targets)}
+    if head := loss_head_of(model):
+        hidden = model.base_model(input_ids=tokens, use_cache=False)[0]
+        cross_entropy, penalty = head(hidden, targets, z_loss=z_loss, scaled_alike=scaled_alike)
+    else:
+        logits, targets = logits_of(model, tokens).flatten(0, 1).float(), targets.flatten()
+        cross_entropy = _row_losses(logits, targets).sum()
+        penalty = z_loss * (logits.logsumexp(-1).square() * (targets != plain.IGNORED)).sum()
+    return {"tokens": cross_entropy, "z_loss": penalty}
 
 
 def summed_loss(model: Any, tokens: Tensor, targets: Tensor) -> Tensor:
@@ -49,6 +61,7 @@ def loss_head_of(model: Any) -> "LossHead | None":
 class LossHead(nn.Linear):
     """A model's output layer that, given targets, returns their summed loss, or `per_token` losses and hits.
 
+    With a `z_loss` it returns that term too.
     The loss runs inside `forward` because that is where ZeRO-3 has the weight gathered.
     """
 
@@ -71,7 +84,14 @@ class LossHead(nn.Linear):
         else:
             head.row_loss = chunked_loss.plain_row_loss
 
-    def forward(self, hidden: Tensor, targets: Tensor | None = None, per_token: bool = False) -> Any:
+    def forward(
+        self,
+        hidden: Tensor,
+        targets: Tensor | None = None,
+        per_token: bool = False,
+        z_loss: float = 0.0,
+        scaled_alike: bool = False,
+    ) -> Any:
         if targets is None:
             return super().forward(hidden)
         device = hidden.device.type
@@ -80,9 +100,17 @@ class LossHead(nn.Linear):
         with torch.autocast(device, enabled=False):
             if per_token:
                 return self._per_token(hidden, targets)
-            if self.kernels.linear_cross_entropy and self.row_loss is chunked_loss.plain_row_loss:
-                return self.kernels.linear_cross_entropy(hidden, self.weight, self.bias, targets)
-            return chunked_loss.linear_cross_entropy(hidden, self.weight, self.bias, targets, self.row_loss)
+            if not z_loss:
+                return self._summed(hidden, targets)
+            inputs = hidden, self.weight, self.bias, targets
+            if scaled_alike:
+                return cross_entropy_and_z_loss(inputs, self.row_loss, self.transform, z_loss)
+            return self._summed(hidden, targets), z_loss * summed_z_loss(inputs, self.row_loss, self.transform)
+
+    def _summed(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        if self.kernels.linear_cross_entropy and self.row_loss is chunked_loss.plain_row_loss:
+            return self.kernels.linear_cross_entropy(hidden, self.weight, self.bias, targets)
+        return chunked_loss.linear_cross_entropy(hidden, self.weight, self.bias, targets, self.row_loss)
 
     def _per_token(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         losses, hits = torch.zeros_like(targets, dtype=torch.float32), torch.zeros_like(targets, dtype=torch.bool)

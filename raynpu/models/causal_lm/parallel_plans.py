@@ -1,21 +1,26 @@
-"""Where a transformers model can be cut: into blocks for FSDP, and by heads and hidden units for tensor parallelism."""
+"""Where a transformers model can be cut: into blocks for FSDP, and by heads and hidden units for tensor parallelism.
 
+The second goes by the family's own `base_model_tp_plan`, where that is sure to give one process's gradients.
+"""
+
+import copy
 import math
+import re
 from typing import Any
 
+import torch
 from torch import nn
+from transformers import AutoModelForCausalLM
+from transformers.initialization import no_init_weights
 
 from raynpu.errors import InputError
+from raynpu.models.causal_lm.cost import layer_configs
 
-# For each family: its attention module, its column-parallel layers, and its row-parallel ones.
-# GPT-NeoX lays its fused weight out head by head, so a plain cut keeps each head's query, key and value together.
-_NEOX = ("attention", ["attention.query_key_value", "mlp.dense_h_to_4h"], ["attention.dense", "mlp.dense_4h_to_h"])
-_LLAMA = (
-    "self_attn",
-    ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "mlp.gate_proj", "mlp.up_proj"],
-    ["self_attn.o_proj", "mlp.down_proj"],
-)
-_PLANS = {"gpt_neox": _NEOX, "llama": _LLAMA, "mistral": _LLAMA, "qwen2": _LLAMA}
+# For each style of transformers that divides a linear layer, the axis of the weight that it divides.
+_AXES = {"colwise": 0, "colwise_gather_output": 0, "rowwise": 1, "rowwise_split_input": 1}
+_SUMMED = "replicated_with_grad_allreduce"
+# Their attention and feed-forward blocks do nothing with their input but project it.
+_LIKE_LLAMA = ("llama", "mistral", "qwen2", "qwen3", "gemma3_text")
 _DIVIDED = ("num_attention_heads", "num_key_value_heads", "intermediate_size")
 
 
@@ -30,41 +35,78 @@ def blocks_of(model: Any) -> list[nn.Module]:
 
 def degrees(config: Any) -> list[int]:
     """The degrees of tensor parallelism that the model allows."""
-    common = math.gcd(*_sizes(config).values()) if config.model_type in _PLANS else 1
-    return [degree for degree in range(1, common + 1) if common % degree == 0]
+    sizes, fault = _judge(config)
+    return [1] if fault else _common_divisors(sizes)
 
 
 def check_degree(config: Any, degree: int) -> None:
-    if degree in degrees(config):
-        return
-    if config.model_type not in _PLANS:
+    sizes, fault = _judge(config)
+    if fault:
         raise InputError(
-            f"engine.tensor_parallel={degree}: model.family={config.model_type} has no plan for it, so only 1 works. "
-            f"These have one: {', '.join(_PLANS)}."
+            f"engine.tensor_parallel={degree}: model.family={config.model_type} has no plan for it, so only 1 works: "
+            f"{fault}. Among those that have one are gpt_neox, {', '.join(_LIKE_LLAMA)}."
         )
-    name, size = next((name, size) for name, size in _sizes(config).items() if size % degree)
-    raise InputError(
-        f"engine.tensor_parallel={degree} does not divide model.config.{name}={size}. "
-        f"This model allows {', '.join(map(str, degrees(config)))}."
-    )
+    if uneven := [f"{name}={size}" for name, size in sizes if size % degree]:
+        raise InputError(
+            f"engine.tensor_parallel={degree} does not divide {uneven[0]}. "
+            f"This model allows {', '.join(map(str, _common_divisors(sizes)))}."
+        )
 
 
 def tensor_parallel_plan(model: Any) -> dict[str, Any]:
-    from torch.distributed.tensor import Replicate
-    from torch.distributed.tensor.parallel import ColwiseParallel, PrepareModuleInput, RowwiseParallel
+    # torch's tensor parallelism takes a while to import.
+    from raynpu.models.causal_lm.parallel_styles import shared_inputs, torch_style
 
-    attention, column_parallel, row_parallel = _PLANS[model.config.model_type]
-    plan: dict[str, Any] = dict.fromkeys(column_parallel, ColwiseParallel()) | dict.fromkeys(
-        row_parallel, RowwiseParallel()
-    )
-    if len(column_parallel) > len(row_parallel):
-        # Layers that share an input then add up its gradient before one reduction, instead of making one each.
-        whole = Replicate()
-        named: dict[str, Any] = {"hidden_states": whole}
-        plan[attention] = PrepareModuleInput(input_kwarg_layouts=named, desired_input_kwarg_layouts=named)
-        plan["mlp"] = PrepareModuleInput(input_layouts=whole, desired_input_layouts=whole)
-    return {f"{model.base_model_prefix}.layers.*.{name}": style for name, style in plan.items()}
+    plan = {name: torch_style(style) for name, style in _styles(model.base_model).items()}
+    if model.config.model_type in _LIKE_LLAMA:
+        plan |= {f"layers.*.{name}": style for name, style in shared_inputs().items()}
+    return {f"{model.base_model_prefix}.{name}": style for name, style in plan.items()}
 
 
-def _sizes(config: Any) -> dict[str, int]:
-    return {name: getattr(config, name) for name in _DIVIDED if getattr(config, name, None)}
+def _styles(base_model: Any) -> dict[str, str]:
+    """For each module that the plan names. Embeddings are left to FSDP, which shards them over the same ranks."""
+    plan, styles = base_model.config.base_model_tp_plan, {}
+    for name, module in base_model.named_modules():
+        style = plan.get(re.sub(r"\.\d+(?=\.|$)", ".*", name))
+        if style and not isinstance(module, nn.Embedding):
+            styles[name] = style
+    return styles
+
+
+def _judge(config: Any) -> tuple[list[tuple[str, int]], str | None]:
+    """The named sizes that a degree must divide, and why the family's plan cannot be used, or None."""
+    if not config.base_model_tp_plan or type(config) not in AutoModelForCausalLM._model_mapping:
+        return [], "transformers gives it none"
+    with torch.device("meta"), no_init_weights():
+        base_model = AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=False).base_model
+    styles = _styles(base_model)
+    if fault := _fault(base_model, styles):
+        return [], fault
+    settings = [(name, getattr(layer, name, None)) for layer in layer_configs(config) for name in _DIVIDED]
+    sizes = [(f"model.config.{name}", size) for name, size in settings if isinstance(size, int) and size]
+    for name, style in styles.items():
+        if style in _AXES:
+            sizes.append((f"the width of {name}", base_model.get_submodule(name).weight.shape[_AXES[style]]))
+    return sizes, None
+
+
+def _fault(base_model: Any, styles: dict[str, str]) -> str | None:
+    parameters = dict(base_model.named_parameters())
+    if stack := next((name for name, parameter in parameters.items() if parameter.ndim > 2), None):
+        return f"{stack} holds experts or a convolution"
+    if not styles or not all(name.startswith("layers.") for name in styles):
+        return "transformers' plan divides no modules under `layers`, or others too"
+    for name, style in styles.items():
+        if style != _SUMMED and (style not in _AXES or type(base_model.get_submodule(name)) is not nn.Linear):
+            return f"raynpu lacks the style {style} for {name}"
+    # After a column-parallel layer each rank has its own part of the values, up to the end of that block.
+    divided = tuple(name.rpartition(".")[0] + "." for name, style in styles.items() if style == "colwise")
+    for name in parameters:
+        if name.startswith(divided) and name.rpartition(".")[0] not in styles:
+            return f"under transformers' plan each rank would get only a part of the gradient of {name}"
+    return None
+
+
+def _common_divisors(sizes: list[tuple[str, int]]) -> list[int]:
+    common = math.gcd(*(size for _, size in sizes))
+    return [degree for degree in range(1, common + 1) if common % degree == 0]

@@ -116,6 +116,22 @@ def check_fused_attention_reads_the_mask():
         attend(causal[:5, :5])
 
 
+def check_packed_attention_has_its_limits():
+    def attend(tokens, ends):
+        values = torch.ones(tokens, 1, 1, device="npu")
+        return torch.ops.npu.npu_fusion_attention(*[values] * 3, 1, "TND", actual_seq_qlen=ends, actual_seq_kvlen=ends)
+
+    assert attend(5, [2, 5])[0].shape == (5, 1, 1)
+    refused = {
+        "1024 sequences": (1025, range(1, 1026)),
+        "1048576 tokens": (2**20 + 1, [2**20 + 1]),
+        "end at T": (5, [2, 3]),
+    }
+    for said, (tokens, ends) in refused.items():
+        with pytest.raises(RuntimeError, match=said):
+            attend(tokens, list(ends))
+
+
 def check_fused_operators_refuse_bad_input():
     rows = torch.ones(2, 4, device="npu")
     with pytest.raises(NotImplementedError, match="'CPU' backend"):

@@ -13,6 +13,7 @@ from . import _faults, _hccl, dynamo, npu, profiler  # noqa: E402
 from ._fused import (  # noqa: E402
     npu_cross_entropy_loss,
     npu_fusion_attention,
+    npu_geglu,
     npu_rms_norm,
     npu_rotary_mul,
     npu_swiglu,
@@ -22,6 +23,7 @@ __all__ = [
     "npu",
     "npu_cross_entropy_loss",
     "npu_fusion_attention",
+    "npu_geglu",
     "npu_rms_norm",
     "npu_rotary_mul",
     "npu_swiglu",

@@ -6,7 +6,7 @@ from .. import _faults
 from .attention import fusion_attention
 from .checks import require
 from .cross_entropy import cross_entropy_loss
-from .elementwise import rms_norm, rotary_mul, swiglu
+from .elementwise import geglu, rms_norm, rotary_mul, swiglu
 
 _library = torch.library.Library("npu", "DEF")
 
@@ -39,6 +39,10 @@ npu_rotary_mul = _define(
 )
 
 npu_swiglu = _define("npu_swiglu(Tensor input, int dim=-1) -> Tensor", swiglu)
+
+npu_geglu = _define(
+    "npu_geglu(Tensor input, int dim=-1, int approximate=1, bool activate_left=False) -> (Tensor, Tensor)", geglu
+)
 
 npu_cross_entropy_loss = _define(
     "npu_cross_entropy_loss(Tensor input, Tensor target, Tensor? weight=None, str reduction='mean', "

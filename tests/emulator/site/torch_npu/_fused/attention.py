@@ -1,4 +1,6 @@
-"""Fused attention, for batches of equal length; packed sequences and prefix masks are not emulated."""
+"""Fused attention, for batches of equal length and for packed sequences. Prefix masks are not emulated."""
+
+from itertools import pairwise
 
 import torch
 
@@ -7,6 +9,7 @@ from .checks import require, require_one_float_dtype, require_second_generation
 NAME = "npu_fusion_attention"
 UNLIMITED = 2147483647
 COMPRESSED_MASK_SIZE = 2048
+MOST_SEQUENCES, MOST_TOKENS = 2**10, 2**20
 DEFAULT_MASK, ALL_MASK, LEFT_UP_CAUSAL, RIGHT_DOWN_CAUSAL, BAND = range(5)
 
 # From each layout, once H has been split into heads N and their size D, to batch, heads, sequence, size.
@@ -41,11 +44,41 @@ def fusion_attention(
 ):
     require_second_generation(NAME)
     require_one_float_dtype(NAME, query, key, value, pse)
-    if input_layout == "TND" or sparse_mode > BAND or sink is not None or dropout_mask is not None:
-        raise NotImplementedError(f"{NAME}: TND, sparse modes above 4, sink and dropout_mask are not emulated")
+    if sparse_mode > BAND or sink is not None or dropout_mask is not None:
+        raise NotImplementedError(f"{NAME}: sparse modes above 4, sink and dropout_mask are not emulated")
     require(padding_mask is None, f"{NAME}: padding_mask is not supported")
     require(0 < keep_prob <= 1, f"{NAME}: keep_prob must be in (0, 1]")
 
+    masking = atten_mask, sparse_mode, pre_tockens, next_tockens
+    if input_layout != "TND":
+        results = _attend(query, key, value, head_num, input_layout, pse, masking, scale, keep_prob)
+        return *results, query.new_empty(0), 0, 0, 0
+    if pse is not None or (atten_mask is not None and sparse_mode < LEFT_UP_CAUSAL):
+        raise NotImplementedError(f"{NAME}: TND is emulated without pse, and with compressed masks only")
+    require(query.dim() == key.dim() == value.dim() == 3, f"{NAME}: the inputs are not laid out as TND")
+    require(key.shape == value.shape, f"{NAME}: key and value differ in shape")
+    of_queries, of_keys = _lengths(actual_seq_qlen, query), _lengths(actual_seq_kvlen, key)
+    require(len(of_queries) == len(of_keys), f"{NAME}: queries and keys differ in their number of sequences")
+    sequences = zip(query[None].split(of_queries, 1), *(t[None].split(of_keys, 1) for t in (key, value)), strict=True)
+    results = [_attend(*sequence, head_num, "BSND", None, masking, scale, keep_prob) for sequence in sequences]
+    outputs, *statistics = zip(*results, strict=True)
+    row_max, row_sum = (torch.cat(parts, 2)[0].transpose(0, 1) for parts in statistics)
+    return torch.cat(outputs, 1)[0], row_max, row_sum, query.new_empty(0), 0, 0, 0
+
+
+def _lengths(ends, packed):
+    require(ends, f"{NAME}: TND needs actual_seq_qlen and actual_seq_kvlen")
+    require(len(ends) <= MOST_SEQUENCES, f"{NAME}: TND takes at most {MOST_SEQUENCES} sequences")
+    require(len(packed) <= MOST_TOKENS, f"{NAME}: TND takes at most {MOST_TOKENS} tokens")
+    lengths = [end - start for start, end in pairwise([0, *ends])]
+    require(min(lengths) >= 0 and ends[-1] == len(packed), f"{NAME}: the lengths must be cumulative, and end at T")
+    if 0 in lengths:
+        raise NotImplementedError(f"{NAME}: empty sequences are not emulated")
+    return lengths
+
+
+def _attend(query, key, value, head_num, input_layout, pse, masking, scale, keep_prob):
+    atten_mask, sparse_mode, pre_tockens, next_tockens = masking
     queries, keys, values = _split_heads(query, key, value, head_num, input_layout)
     scores = queries @ keys.transpose(-1, -2)
     scores = scale * (scores if pse is None else scores + pse.float())
@@ -58,7 +91,7 @@ def fusion_attention(
     # The kernel keeps eight copies of each row's statistics.
     row_max = scores.detach().amax(-1, keepdim=True)
     row_sum = (scores.detach() - row_max).exp().sum(-1, keepdim=True)
-    return output, row_max.repeat(1, 1, 1, 8), row_sum.repeat(1, 1, 1, 8), query.new_empty(0), 0, 0, 0
+    return output, row_max.repeat(1, 1, 1, 8), row_sum.repeat(1, 1, 1, 8)
 
 
 def _split_heads(query, key, value, head_num, layout):

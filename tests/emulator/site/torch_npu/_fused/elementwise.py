@@ -1,4 +1,4 @@
-"""RMS norm, rotary embedding and SwiGLU. Each computes in float32 and rounds once."""
+"""RMS norm, rotary embedding, SwiGLU and GeGLU. Each computes in float32 and rounds once."""
 
 import torch
 
@@ -23,6 +23,16 @@ def swiglu(input, dim=-1):
     require(input.size(dim) % 2 == 0, "npu_swiglu: the size of the split dimension must be even")
     gate, values = input.float().chunk(2, dim)
     return (torch.nn.functional.silu(gate) * values).to(input.dtype)
+
+
+def geglu(input, dim=-1, approximate=1, activate_left=False):
+    require_one_float_dtype("npu_geglu", input)
+    require(input.size(dim) % 2 == 0, "npu_geglu: the size of the split dimension must be even")
+    require(approximate in (0, 1), "npu_geglu: approximate must be 0 or 1")
+    left, right = input.float().chunk(2, dim)
+    gate, values = (left, right) if activate_left else (right, left)
+    activated = torch.nn.functional.gelu(gate, approximate="tanh" if approximate else "none")
+    return (activated * values).to(input.dtype), activated.detach().to(input.dtype)
 
 
 def rotary_mul(input, r1, r2, rotary_mode="half", rotate=None):

@@ -1,0 +1,65 @@
+"""Compares a device's fused operators with their plain forms, on that device, before they are used."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from raynpu.kernels import plain
+
+# The largest error, relative to the result's norm. Rounding stays several times below it.
+TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}
+
+Operator = Callable[..., Tensor]
+
+
+def faults_of(forms: Mapping[str, Operator], device: torch.device, dtype: torch.dtype) -> dict[str, str | None]:
+    """For each operator, how it differs from the plain form, or None."""
+    cases, faults = _cases(device, dtype), {}
+    for name, form in forms.items():
+        found = (_fault(form, getattr(plain, name), arguments, TOLERANCES[dtype]) for arguments in cases[name])
+        faults[name] = next(filter(None, found), None)
+    return faults
+
+
+def _cases(device: torch.device, dtype: torch.dtype) -> dict[str, list[tuple[Any, ...]]]:
+    generator = torch.Generator().manual_seed(0)
+
+    def random(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator).to(device, dtype).requires_grad_()
+
+    def attention(key_heads: int, window: int | None) -> tuple[Any, ...]:
+        ends = (19, 20, 160)
+        return random(160, 4, 64), random(160, key_heads, 64), random(160, key_heads, 64), ends, 0.1, window, 0.0
+
+    angles = random(1, 1, 32, 128).detach().float()
+    return {
+        "rms_norm": [(random(2, 32, 256), random(256), 1e-5)],
+        "rotary": [(random(2, 32, 4, 128).transpose(1, 2), angles.cos().to(dtype), angles.sin().to(dtype))],
+        "swiglu": [(random(2, 32, 256), random(2, 32, 256))],
+        "geglu": [(random(2, 32, 256), random(2, 32, 256))],
+        "cross_entropy": [(random(64, 512), torch.randint(512, (64,), generator=generator).to(device))],
+        # The window is so short that one token more or less shows in half precision.
+        "varlen_attention": [attention(4, None), attention(2, None), attention(2, 3)],
+    }
+
+
+def _fault(form: Operator, reference: Operator, arguments: tuple[Any, ...], tolerance: float) -> str | None:
+    expected = _forward_and_backward(reference, arguments)
+    try:
+        actual = _forward_and_backward(form, arguments)
+    except (RuntimeError, AttributeError, TypeError) as error:
+        return f"it fails with {str(error).strip().splitlines()[0]}"
+    for index, (got, wanted) in enumerate(zip(actual, expected, strict=True)):
+        error_share = ((got - wanted).norm() / wanted.norm()).item() if got.shape == wanted.shape else float("inf")
+        if not error_share <= tolerance:
+            return f"its {'backward' if index else 'forward'} pass differs from the plain one by {error_share:.2%}"
+    return None
+
+
+def _forward_and_backward(operator: Operator, arguments: tuple[Any, ...]) -> list[Tensor]:
+    result = operator(*arguments).float()
+    upstream = torch.randn(result.shape, generator=torch.Generator().manual_seed(1)).to(result.device)
+    inputs = [value for value in arguments if isinstance(value, Tensor) and value.requires_grad]
+    return [value.detach().float().cpu() for value in (result, *torch.autograd.grad(result, inputs, upstream))]

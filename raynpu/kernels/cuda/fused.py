@@ -1,0 +1,50 @@
+"""torch's variable-length FlashAttention. It is used only after it has matched the plain form on this device."""
+
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
+
+from raynpu.kernels import plain
+from raynpu.kernels.varlen import Ends, attend_in_groups, lengths_of
+
+# FlashAttention's limits. Each document takes a place along one axis of the kernel's grid, and offsets are int32.
+_WIDEST_HEAD, _HEAD_MULTIPLE = 256, 8
+_MOST_DOCUMENTS, _MOST_TOKENS = 65_535, 2**31 - 1
+_FIRST_CAPABILITY = 8
+
+
+def is_available(device: torch.device, dtype: torch.dtype) -> bool:
+    return dtype != torch.float32 and torch.cuda.get_device_capability(device)[0] >= _FIRST_CAPABILITY
+
+
+def varlen_attention(
+    query: Tensor, key: Tensor, value: Tensor, ends: Ends, scale: float, window: int | None, dropout: float
+) -> Tensor:
+    width = query.shape[-1]
+    has_kernel = query.dtype != torch.float32 and width <= _WIDEST_HEAD and width % _HEAD_MULTIPLE == 0
+    if dropout or not has_kernel or value.shape != key.shape:
+        return plain.varlen_attention(query, key, value, ends, scale, window, dropout)
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, ends: Ends) -> Any:
+        bounds, longest = _bounds_on(query.device, ends), max(lengths_of(ends))
+        # The left side counts the keys before a query's own, and -1 stands for all of them.
+        sides = (-1 if window is None else window - 1, 0)
+        is_grouped = query.shape[1] != key.shape[1]
+        return varlen_attn(
+            query, key, value, bounds, bounds, longest, longest, scale=scale, window_size=sides, enable_gqa=is_grouped
+        )
+
+    return attend_in_groups(attend, (query, key, value), ends, _MOST_DOCUMENTS, _MOST_TOKENS)
+
+
+@lru_cache(maxsize=4)
+def _bounds_on(device: torch.device, ends: Ends) -> Tensor:
+    """One copy serves all the layers. From pinned memory it does not wait for the device."""
+    bounds = torch.tensor((0, *ends), dtype=torch.int32, pin_memory=device.type == "cuda")
+    return bounds.to(device, non_blocking=True)
+
+
+FUSED: dict[str, Any] = {"varlen_attention": varlen_attention}

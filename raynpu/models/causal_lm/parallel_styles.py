@@ -1,0 +1,61 @@
+"""torch's forms of the styles that transformers' tensor-parallel plans name."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, PrepareModuleInput, RowwiseParallel
+
+
+class SummedGradients(ParallelStyle):
+    """For a module that each rank holds whole and applies to its own heads, such as a norm of the queries."""
+
+    def _apply(self, module: nn.Module, device_mesh: Any) -> nn.Module:
+        group, names = device_mesh.get_group(), [name for name, _ in module.named_parameters(recurse=False)]
+
+        # FSDP replaces the parameters, and their hooks with them. So an attribute hides each one during the call.
+        def hide_parameters(module: nn.Module, _: Any) -> None:
+            vars(module).update({name: _SumInBackward.apply(module._parameters[name], group) for name in names})
+
+        def show_parameters(module: nn.Module, *_: Any) -> None:
+            for name in names:
+                vars(module).pop(name, None)
+
+        module.register_forward_pre_hook(hide_parameters)
+        module.register_forward_hook(show_parameters, always_call=True)
+        return module
+
+
+class _SumInBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, parameter: Tensor, group: Any) -> Tensor:
+        ctx.group = group
+        return parameter.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        total = gradient.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+        dist.all_reduce(total, group=ctx.group)
+        return total, None
+
+
+def torch_style(name: str) -> ParallelStyle:
+    return {
+        "colwise": ColwiseParallel(),
+        "colwise_gather_output": ColwiseParallel(output_layouts=Replicate()),
+        "rowwise": RowwiseParallel(),
+        "rowwise_split_input": RowwiseParallel(input_layouts=Replicate()),
+        "replicated_with_grad_allreduce": SummedGradients(),
+    }[name]
+
+
+def shared_inputs() -> dict[str, ParallelStyle]:
+    """In a layer like Llama's, projections that share an input then add up its gradient before one reduction."""
+    whole = Replicate()
+    named: dict[str, Any] = {"hidden_states": whole}
+    return {
+        "self_attn": PrepareModuleInput(input_kwarg_layouts=named, desired_input_kwarg_layouts=named),
+        "mlp": PrepareModuleInput(input_layouts=whole, desired_input_layouts=whole),
+    }
