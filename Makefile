@@ -59,11 +59,11 @@ device-wheels:
 	$(PYTHON) -m pip download --quiet --only-binary :all: --dest .wheels -c constraints.txt -r tests/device/requirements.txt \
 		--python-version $(DEVICE_PYTHON) $(foreach glibc,2014 _2_28,--platform manylinux$(glibc)_$(DEVICE_ARCH))
 
-# Trainer needs accelerate. It stays out of the environment, where transformers would import it at every start.
-.venv/peers: | $(INSTALLED)
-	$(BIN)/pip install --quiet --no-deps --target $@ -c constraints.txt accelerate
+# TRL and its data sets are peers only, and stay out of the environment.
+.venv/peers/trl: | $(INSTALLED)
+	$(BIN)/pip install --quiet --no-deps --target .venv/peers -c constraints.txt trl datasets dill multiprocess
 
-bench: compiled .venv/peers
+bench: compiled .venv/peers/trl
 	$(BIN)/python -m benchmarks $(ARGS)
 
 lint: install

@@ -3,5 +3,5 @@
 from huggingface_hub import snapshot_download
 
 if __name__ == "__main__":
-    snapshot_download("EleutherAI/pythia-14m", allow_patterns=["*.json", "*.safetensors"])
-    snapshot_download("EleutherAI/pythia-70m", allow_patterns=["*.json"])
+    for name in ("EleutherAI/pythia-14m", "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M-Instruct"):
+        snapshot_download(name, allow_patterns=["*.json", "*.safetensors"], ignore_patterns=["*/*"])

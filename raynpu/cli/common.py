@@ -15,7 +15,7 @@ Layers = Annotated[
 ]
 SourceName = Annotated[
     str,
-    typer.Argument(metavar="SOURCE", help="A run, RUN@best, a checkpoint, an MLflow address or a Hugging Face model."),
+    typer.Argument(metavar="SOURCE", help="A run, RUN@best, RUN@500, a checkpoint, an MLflow address or a model."),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 

@@ -1,6 +1,6 @@
 """`raynpu generate`."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -26,7 +26,7 @@ def generate(
         from raynpu.commands.generate import generate_text
         from raynpu.models.causal_lm.generation import Sampling
 
-        messages = [{"role": "system", "content": system}, {"role": "user", "content": prompt}]
+        messages: list[dict[str, Any]] = [{"role": "system", "content": system}, {"role": "user", "content": prompt}]
         sampling = Sampling(max_tokens, temperature, top_k, seed)
         text, added = generate_text(source, list(layers or []), prompt if system is None else messages, sampling, chat)
     if as_json:

@@ -13,10 +13,14 @@ def plan(layers: Layers = None, as_json: AsJson = False) -> None:
 
     with libraries_to_stderr(), without_torch_npu():
         config = training_config(list(layers or []))
+        from raynpu.driver.branching import check_parent
         from raynpu.driver.plan import make_plan
+        from raynpu.driver.source import own_config
 
         planned = make_plan(config)
         planned.initial_weights()
+        if config.train.branch_from and own_config(config) is None:
+            check_parent(planned)
     summary = planned.summary()
     if as_json:
         print_json(summary)
@@ -59,7 +63,7 @@ def _describe_phase(phase: dict[str, Any]) -> str:
 
 
 def _describe_source(source: dict[str, Any]) -> str:
-    return f"{source['name']}: {source['tokens']:,} tokens, {source['epochs']:.2f} epochs, {source['repeated']:.1%} repeated"
+    return "{name}: {tokens:,} tokens, {epochs:.2f} epochs, {repeated:.1%} repeated".format_map(source)
 
 
 def _describe_fit(summary: dict[str, Any]) -> str | None:

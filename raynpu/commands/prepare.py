@@ -35,6 +35,8 @@ def prepare(arguments: list[str], tokenizer_name: str | None, output: str) -> di
     chosen = [{"data.tokenizer": tokenizer_name}] if tokenizer_name else []
     config = load_config([*chosen, *settings], lambda _: (ModelConfig, DataConfig))
     data, console, prefix = config.data, Console(), _prefix_of(output)
+    if data.format == "chat":
+        raise InputError("A token file has no place for a conversation's targets. Name the chat files as data.train.")
     files = [path for name in arguments if name not in settings for path in files_of(_absolute(name))]
     if not files:
         raise InputError("Name the files to encode, such as 'shards/*.jsonl.gz'.")

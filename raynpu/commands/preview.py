@@ -16,7 +16,7 @@ from raynpu.tasks.lm.task import LanguageModelTask
 
 
 def preview_samples(config: Config[Any, Any], step: int, count: int) -> list[dict[str, Any]]:
-    """Each has its `documents`, which are lists of spans with a `text`, their `tokens` and whether they are a `target`."""
+    """Each has `documents`: lists of spans with a `text`, their `tokens` and whether they are a `target`."""
     task = create_task(config)
     if not isinstance(task, LanguageModelTask):
         raise InputError(f"raynpu preview shows the samples of task=lm, and not those of task={config.task}.")

@@ -26,10 +26,10 @@ def in_steps(config: Config[Any, Any], samples: int) -> Config[Any, Any]:
         ("eval", "every_epochs", "every"),
         ("checkpoint", "every_epochs", "every"),
     ):
-        section = getattr(config, name)
+        section: Any = getattr(config, name)
         if epochs := getattr(section, in_epochs):
             changes[name] = section.model_copy(update={key: steps(epochs), in_epochs: None})
-    schedule = changes.get("schedule", config.schedule)
+    schedule: Any = changes.get("schedule", config.schedule)
     if epochs := getattr(schedule, "milestone_epochs", ()):
         milestones = (*getattr(schedule, "milestones", ()), *map(steps, epochs))
         changes["schedule"] = schedule.model_copy(update={"milestones": milestones, "milestone_epochs": ()})

@@ -7,6 +7,7 @@ from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass
+from itertools import chain, islice
 from typing import Any, NamedTuple, Protocol
 
 from torch.utils.data import DataLoader, Dataset
@@ -14,6 +15,7 @@ from torch.utils.data import DataLoader, Dataset
 from raynpu.config.phases import Phase, phase_index
 from raynpu.data.batch_layout import BatchLayout
 from raynpu.data.order import derive_seed, sample_at
+from raynpu.data.remote.concurrency import is_remote, map_concurrently
 from raynpu.data.seeding import seed_globals, seeded
 
 _BATCHES_AHEAD = 2
@@ -62,10 +64,15 @@ class Batches(Dataset[list[MicroBatch]]):
 
     def _micro_batches(self, index: int) -> list[MicroBatch]:
         first = self.offset + index * self.layout.batch_size
+        cuts = self.layout.slots(self.rank)
+        groups = [[first + slot for slot in slots if self.limit is None or first + slot < self.limit] for slots in cuts]
+        wanted = chain.from_iterable(positions or [first] for positions in groups)
+        # The user's code seeds the global generators for each sample, which threads would share.
+        is_concurrent = is_remote(self.samples) and not self.seeds_globals
+        samples = map_concurrently(self._sample, wanted) if is_concurrent else map(self._sample, wanted)
         micro_batches = []
-        for slots in self.layout.slots(self.rank):
-            positions = [first + slot for slot in slots if self.limit is None or first + slot < self.limit]
-            data = self.collate([self._sample(position) for position in positions or [first]])
+        for slots, positions in zip(cuts, groups, strict=True):
+            data = self.collate(list(islice(samples, len(positions) or 1)))
             micro_batches.append(MicroBatch(data, slots.start, len(positions)))
         return micro_batches
 

@@ -5,14 +5,14 @@ from typing import Any
 
 from raynpu.accelerators.npu import files
 from raynpu.checkpoint.manifest import MANIFEST, read_manifest
-from raynpu.checkpoint.source import find_checkpoint
+from raynpu.checkpoint.source import find_checkpoint, split_source
 from raynpu.data.text import megatron
 from raynpu.errors import InputError
 from raynpu.storage import Location
 
 
 def summarize(path: str) -> dict[str, Any]:
-    location = Location.parse(path.removesuffix("@best"))
+    location = split_source(path)[0]
     is_local_file = location.is_local and not location.is_folder()
     if is_local_file and (prefix := megatron.prefix_of(location.path)):
         pair = megatron.open_pair(prefix)

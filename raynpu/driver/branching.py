@@ -53,12 +53,12 @@ def check_is_the_branch(plan: Plan, latest: Manifest) -> None:
     if wanted and redact(wanted) != then:
         origin = f"branched from {then}" if then else "is no branch"
         raise InputError(
-            f"The run {plan.config.run.name} exists and {origin}. train.branch_from={redact(wanted)} needs a new run.name."
+            f"The run {plan.config.run.name} exists and {origin}. "
+            f"train.branch_from={redact(wanted)} needs a new run.name."
         )
 
 
-def begin_branch(plan: Plan, run: RunFolder, store: CheckpointStore) -> None:
-    parent, manifest = check_parent(plan)
+def begin_branch(plan: Plan, run: RunFolder, store: CheckpointStore, parent: Location, manifest: Manifest) -> None:
     folder = store.folder(manifest.step)
     try:
         for file in manifest.files:

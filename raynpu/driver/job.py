@@ -17,6 +17,7 @@ from raynpu.config.paths import in_job_upload
 from raynpu.config.schema import Config
 from raynpu.driver import final_model
 from raynpu.driver.base_model import pin_base
+from raynpu.driver.branching import begin_branch, check_is_the_branch, check_parent
 from raynpu.driver.plan import Plan, make_plan
 from raynpu.driver.recorder import Recorder
 from raynpu.driver.remote import job_console
@@ -50,6 +51,10 @@ def run_job(config: Config[Any, Any], launcher: Launcher, started: float, keep_d
     ):
         run.hold(lease)
         store = _open_store(plan, run)
+        if config.train.branch_from and store.latest is None:
+            parent = check_parent(plan)
+            run.open()
+            begin_branch(plan, run, store, *parent)
         initial_weights = plan.initial_weights() if store.latest is None else None
         if plan.task.model_spec.lora and not _has_finished(plan, store, run.read("result.json")):
             plan = replace(plan, base=_lora_base(plan, store, initial_weights))
@@ -63,6 +68,7 @@ def _open_store(plan: Plan, run: RunFolder) -> CheckpointStore:
     store = CheckpointStore(run.location)
     store.replay_events(run.events_named("checkpoint_saved", "checkpoint_deleted"))
     if store.scan():
+        check_is_the_branch(plan, store.manifest(store.latest or 0))
         plan.check_resume(store.manifest(store.latest or 0))
     result = run.read("result.json")
     # The ranks check what they load. These would not be loaded, and yet they decide what the job does.

@@ -13,19 +13,21 @@ from raynpu.config.combinations import check_optimizer
 from raynpu.config.deepspeed_json import DeepSpeedFile
 from raynpu.config.epochs import in_steps
 from raynpu.config.optimization import CustomOptimizerConfig
+from raynpu.config.phases import Phase, phases_of
 from raynpu.config.schema import Config
 from raynpu.data.batch_layout import BatchLayout
 from raynpu.data.stamps import Stamps
 from raynpu.driver import memory
+from raynpu.driver.plan_summary import summarize
 from raynpu.driver.shapes import shape_change, shapes_of
 from raynpu.driver.source import Source, open_source
 from raynpu.errors import InputError
 from raynpu.models.spec import ModelSpec, SampleCost
 from raynpu.optim.optimizers import state_names
 from raynpu.optim.trial import check_custom_optimizer
-from raynpu.redaction import redact_all
 from raynpu.tasks import BUILT_IN, contract, create_task
 from raynpu.tasks.base import fingerprint_of, samples_of
+from raynpu.tasks.batches import phase_identities
 from raynpu.tracking.trackers.selection import check_trackers
 
 if TYPE_CHECKING:
@@ -33,7 +35,7 @@ if TYPE_CHECKING:
 
     from raynpu.tasks.base import Task
 
-_DIGESTS = "the sources of the training data"
+_DIGESTS, _PHASES = "the sources of the training data", "the phases"
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,9 @@ class Plan:
     trainable: set[str]
     state_names: dict[str, tuple[str, ...]]
     size: memory.ModelSize
+    # For each phase, the first being the config's own settings.
+    costs: list[SampleCost]
+    phase_identities: list[list[Any]]
     deepspeed: DeepSpeedFile | None
     packed_classes: str | None
     digests: dict[str, str]
@@ -73,6 +78,7 @@ class Plan:
             "optimizer.name": config.optimizer.name,
             "the training data": self.fingerprint,
             _DIGESTS: list(self.digests.values()),
+            _PHASES: self.phase_identities,
             **self.task.model_spec.architecture(),
         }
 
@@ -81,9 +87,9 @@ class Plan:
         changes = [
             f"{key} was {stored[key]} and is now {now}"
             for key, now in self.identity.items()
-            if stored.get(key, now) != now and key != _DIGESTS
+            if stored.get(key, now) != now and key not in (_DIGESTS, _PHASES)
         ]
-        changes += self._changed_data(stored)
+        changes += self._changed_data(stored) + self._changed_phases(stored.get(_PHASES, []), manifest.step)
         if (manifest.base is None) != (self.task.model_spec.lora is None):
             changes.append(f"model.lora was {'set and is now null' if manifest.base else 'null and is now set'}")
         else:
@@ -114,9 +120,17 @@ class Plan:
         is_same = stored.get("the training data", self.fingerprint) == self.fingerprint
         return [f"the data is read from {', '.join(self.digests)}"] if self.digests and not is_same else []
 
+    def _changed_phases(self, stored: list[list[Any]], step: int) -> list[str]:
+        """A phase that lies ahead may come, go or change."""
+        then, now = ([phase for phase in phases if phase[0] <= step] for phases in (stored, self.phase_identities))
+        differing = [phase[0] for phase in then + now if phase not in then or phase not in now]
+        if not differing:
+            return []
+        return [f"train.phases or their data differ from step {min(differing)} on, which has been taken"]
+
     def initial_weights(self) -> Source | None:
         """What `train.init_from` names, once it is known to fit."""
-        if self.config.train.init_from is None:
+        if self.config.train.init_from is None or self.config.train.branch_from:
             return None
         source = open_source(self.config.train.init_from, self.config)
         spec = self.task.model_spec
@@ -149,47 +163,20 @@ class Plan:
     def check_workers(self, workers: int) -> None:
         accumulation = self.deepspeed and self.deepspeed.accumulation()
         layout = self.layout(workers)
-        self.task.model_spec.check_batches(layout)
+        for phase in phases_of(self.config):
+            self.task.model_spec.check_batches(self.layout(workers, phase))
         if accumulation and accumulation != layout.micro_batches:
             raise InputError(
                 f"gradient_accumulation_steps={accumulation} in {self.config.engine.deepspeed_config} contradicts "
                 f"train.batch_size={layout.batch_size}, which takes {layout.micro_batches} on {workers} workers."
             )
 
-    def layout(self, workers: int) -> BatchLayout:
-        groups = max(workers // self.config.engine.tensor_parallel, 1)
-        return BatchLayout(self.config.train.batch_size, groups, self.config.train.micro_batch_size)
+    def layout(self, workers: int, phase: Phase | None = None) -> BatchLayout:
+        groups, settings = max(workers // self.config.engine.tensor_parallel, 1), phase or self.config.train
+        return BatchLayout(settings.batch_size, groups, settings.micro_batch_size)
 
     def summary(self) -> dict[str, Any]:
-        config, cost = self.config, self.cost
-        workers = config.cluster.worker_range[0] if config.cluster.worker_range else config.useful_workers(1)
-        layout, chosen = (
-            self.layout(workers),
-            memory.ParallelLayout(config.engine, workers, config.train.micro_batch_size),
-        )
-        fits = memory.fits(config, self.size, chosen)
-        seen = self.steps * layout.batch_size
-        return {
-            "config": redact_all(config.plain()),
-            "parameters": self.parameters,
-            "steps": self.steps,
-            "train_samples": self.samples,
-            "epochs": seen / self.samples,
-            "tokens": cost.tokens and cost.tokens * seen,
-            "flops_per_step": cost.flops and cost.flops * layout.batch_size,
-            "flops": cost.flops and cost.flops * seen,
-            "batch": {
-                "size": layout.batch_size,
-                "workers": workers,
-                "tensor_parallel": config.engine.tensor_parallel,
-                "micro_batches": layout.micro_batches,
-                "micro_batch_size": layout.micro_batch_size,
-            },
-            "memory_mb": memory.estimate_mb(config, self.size, chosen),
-            "device_memory_gb": memory.device_memory_gb(config),
-            "fits": fits,
-            "suggestion": None if fits else memory.suggest(config, self.size, chosen),
-        }
+        return summarize(self.task, self.size, self.costs, self.steps, self.samples)
 
 
 def make_plan(config: Config[Any, Any]) -> Plan:
@@ -199,7 +186,7 @@ def make_plan(config: Config[Any, Any]) -> Plan:
         rank_table.load(config.cluster.rank_table)
     task = create_task(config)
     check_callbacks(config)
-    if task.model_spec.lora and config.train.init_from is None:
+    if task.model_spec.lora and not (config.train.init_from or config.train.branch_from):
         raise InputError("model.lora adapts a trained model, and keeps it frozen. Name one as train.init_from.")
     splits = ["train", config.eval.split] if config.eval.enabled else ["train"]
     if config.task in BUILT_IN:
@@ -214,7 +201,9 @@ def make_plan(config: Config[Any, Any]) -> Plan:
         raise InputError("There is nothing to train on. Set data.train, such as data.train=corpus.txt.")
     if config.eval.enabled and config.eval.split == "test" and samples_of(task, "test") is None:
         raise InputError("eval.split=test, and the data has no test part. Set data.split, such as data.split=98,1,1.")
-    meta_model = task.model_spec.adapted_meta_model
+    if config.eval.enabled:
+        _ = task.benchmarks
+    meta_model, phases = task.model_spec.adapted_meta_model, phases_of(config)
     task.model_spec.check_model()
     trainable = {name: parameter for name, parameter in meta_model.named_parameters() if parameter.requires_grad}
     if isinstance(config.optimizer, CustomOptimizerConfig):
@@ -242,6 +231,8 @@ def make_plan(config: Config[Any, Any]) -> Plan:
         trainable=set(trainable),
         state_names=states,
         size=memory.size_of(task, meta_model, state_size, needs_whole_tensors),
+        costs=[task.model_spec.sample_cost(phase.seq_len) for phase in phases],
+        phase_identities=phase_identities(task, thorough=True),
         packed_classes=config.packed_classes(),
         digests=task.data_spec.digests(),
         stamps=stamps,
@@ -251,9 +242,12 @@ def make_plan(config: Config[Any, Any]) -> Plan:
         logging.getLogger("raynpu").warning(note)
     if config.profile.steps and config.profile.steps[0] > plan.steps:
         raise InputError(f"profile.steps starts at {config.profile.steps[0]}, and the run has {plan.steps} steps.")
+    if (last := phases[-1].first_step) > max(plan.steps, 1):
+        logging.getLogger("raynpu").warning("The run ends at step %d, before its phase from step %d.", plan.steps, last)
     if config.cluster.worker_range:
         plan.check_workers(config.cluster.worker_range[0])
     else:
         # What fails on the whole batch at once fails however it is cut.
-        task.model_spec.check_batches(BatchLayout(config.train.batch_size, 1))
+        for phase in phases:
+            task.model_spec.check_batches(BatchLayout(phase.batch_size, 1))
     return plan

@@ -67,7 +67,7 @@ def _check(source: Source, config: Config[Any, Any], run: RunFolder) -> Base | N
     task, split = create_task(config), config.eval.split
     task.model_spec.check_tensor_parallel()
     task.data_spec.check([split])
-    if not count_samples(task, split):
+    if not task.benchmarks and not count_samples(task, split):
         raise InputError(f"There is nothing to score: eval.split={split} is empty. Set data.val or data.split.")
     meta_model = task.model_spec.adapted_meta_model
     task.model_spec.check_model()

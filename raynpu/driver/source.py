@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import xxhash
 
 from raynpu.checkpoint.manifest import MANIFEST, Base, Manifest, read_manifest
-from raynpu.checkpoint.source import find_checkpoint
+from raynpu.checkpoint.source import find_checkpoint, split_source
 from raynpu.checkpoint.store import CheckpointStore
 from raynpu.config.layers import Layer, Tree, collect, merge
 from raynpu.config.loading import load_config
@@ -148,7 +148,7 @@ def open_source(name: str, common: Config[Any, Any]) -> Source:
     """`common` says where MLflow and the storage are."""
     if name.startswith(("runs:/", "models:/")):
         name = _through_mlflow(name, common)
-    folder = Location.parse(name.removesuffix("@best"))
+    folder, choice = split_source(name, common.run.storage)
     if not folder.exists():
         if (
             not folder.is_local
@@ -159,7 +159,9 @@ def open_source(name: str, common: Config[Any, Any]) -> Source:
         return Source(_pretrained_config(name), pretrained=name)
     entries = list(folder.sizes()) if folder.is_folder() else [folder.name]
     if MANIFEST in entries or "checkpoints" in entries or folder.name.startswith("step-"):
-        return _from_checkpoint(find_checkpoint(name))
+        return _from_checkpoint(find_checkpoint(name, common.run.storage))
+    if choice not in (None, "best"):
+        raise InputError(f"{folder} is no run, so it has no checkpoint of step {choice}.")
     if "adapter_config.json" in entries:
         raise InputError(
             f"{folder} is a peft adapter, which is no SOURCE. Name the run that it came from, or merge it into its "
@@ -220,9 +222,11 @@ def reusable(config: Tree) -> Tree:
     if "seed" in config.get("run", {}):
         kept["run"] = {"seed": config["run"]["seed"]}
     layout = {"tensor_parallel": 1, "shard_over": "all", "offload_optimizer": False, "offload_parameters": False}
-    return merge(
-        kept, {"engine": {"deepspeed_config": None, **layout}, "train": {"init_from": None}, "eval": {"enabled": True}}
-    )
+    # The longest context sets the model's length. A phase's weights name corpora that the user may replace.
+    phases = config.get("train", {}).get("phases", [])
+    contexts = [{name: phase[name] for name in ("from_step", "seq_len")} for phase in phases if phase.get("seq_len")]
+    train = {"init_from": None, "branch_from": None, "phases": contexts}
+    return merge(kept, {"engine": {"deepspeed_config": None, **layout}, "train": train, "eval": {"enabled": True}})
 
 
 def _from_checkpoint(folder: Location) -> Source:
@@ -255,7 +259,7 @@ def _as_in_folder(config: Tree, folder: str) -> Tree:
     """The `model` section from the files that transformers reads, since people edit those."""
     described, found = config.get("model", {}), _pretrained_config(folder)["model"]
     # A length that merely followed data.seq_len goes on doing so.
-    length, seq_len = "max_position_embeddings", config.get("data", {}).get("seq_len")
+    length, seq_len = "max_position_embeddings", _longest_context(config)
     if length not in described.get("config", {}) and found["config"].get(length, 0) == seq_len:
         del found["config"][length]
     return dict(described | found)
@@ -266,7 +270,12 @@ def _with_trained_positions(config: Tree) -> Tree:
         return config
     from raynpu.models.causal_lm.families import fixed_positions
 
-    return merge(config, {"model": {"config": fixed_positions(config.get("model", {}), config["data"]["seq_len"])}})
+    return merge(config, {"model": {"config": fixed_positions(config.get("model", {}), _longest_context(config))}})
+
+
+def _longest_context(config: Tree) -> int:
+    stated = [config.get("data", {}), *config.get("train", {}).get("phases", [])]
+    return int(max(section.get("seq_len") or 0 for section in stated))
 
 
 def _through_mlflow(address: str, common: Config[Any, Any]) -> str:

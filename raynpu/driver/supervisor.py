@@ -26,6 +26,7 @@ from raynpu.driver.rollback import Start, choose_start, record_rollback
 from raynpu.driver.snapshots import Snapshots
 from raynpu.driver.source import Source
 from raynpu.errors import InputError, Interrupted, RaynpuError, RunFailed
+from raynpu.tasks.batches import phase_identities
 from raynpu.tracking.lease import Lease
 from raynpu.tracking.status import FAILURE_REPORT
 from raynpu.training import messages
@@ -239,8 +240,8 @@ class Supervisor:
             base=plan.base,
             patched_code=plan.task.model_spec.patched_code(plan.task.model_spec.meta_model),
             deepspeed_tuning=plan.deepspeed.tuning() if plan.deepspeed else {},
-            sample_tokens=plan.cost.tokens,
-            sample_flops=plan.cost.flops,
+            sample_costs=[(cost.tokens, cost.flops) for cost in plan.costs],
+            phases=phase_identities(plan.task, thorough=False),
             pair_check=pair_check,
             snapshots=self._snapshots.plan(ranks),
             trainable_from=self._trainable_from,

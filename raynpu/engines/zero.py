@@ -130,6 +130,8 @@ class ZeroEngine(Engine):
     def forward_backward(self, micro_batches: list[MicroBatch], loss_of: LossOf, loss_scale: float) -> None:
         for micro_batch in micro_batches:
             self._zero.loss_scaler.cur_scale = loss_scale
+            # A phase may take another number of micro-batches than DeepSpeed was told.
+            self._engine.set_gradient_accumulation_boundary(micro_batch is micro_batches[-1])
             self._engine.backward(self._engine(partial(loss_of, micro_batch=micro_batch)), scale_wrt_gas=False)
             if micro_batch is not micro_batches[-1]:
                 # This only counts the micro-batch.

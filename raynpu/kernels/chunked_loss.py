@@ -19,9 +19,9 @@ _FEWEST_ROWS = 128
 
 # From logits and valid targets to each row's loss and the gradient of their sum.
 RowLoss = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
-# From hidden states, weight, valid targets and a column that is 1 for the rows that count, to each row's loss and
-# the gradients of the hidden states, the weight and the bias, if there is one.
-LossesAndGradients = Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, ...]]
+# From hidden states, weight, valid targets, a column that is 1 for the rows that count and whether the weight trains,
+# to each row's loss and the gradients of the hidden states, the weight and the bias, if there is one.
+LossesAndGradients = Callable[[Tensor, Tensor, Tensor, Tensor, bool], tuple[Any, ...]]
 
 
 def plain_row_loss(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -72,7 +72,7 @@ class SummedLoss(torch.autograd.Function):
     ) -> Tensor:
         counted = (targets != IGNORED).to(hidden.dtype)[:, None]
         losses, hidden_gradient, *others = compute(
-            hidden.detach(), weight.detach().to(hidden.dtype), targets.clamp(min=0), counted
+            hidden.detach(), weight.detach().to(hidden.dtype), targets.clamp(min=0), counted, ctx.needs_input_grad[1]
         )
         ctx.save_for_backward(hidden_gradient.mul_(counted), *others)
         return (losses * counted[:, 0]).sum()
@@ -80,7 +80,7 @@ class SummedLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         # In fp32, since `upstream` holds the loss scale. Autograd casts each result to its input's type.
-        gradients = [kept.float().mul_(upstream) for kept in ctx.saved_tensors]
+        gradients = [None if kept is None else kept.float().mul_(upstream) for kept in ctx.saved_tensors]
         return *gradients, *[None] * (5 - len(gradients))
 
 
@@ -89,19 +89,21 @@ def losses_and_gradients(
     weight: Tensor,
     targets: Tensor,
     counted: Tensor,
+    weight_trains: bool = True,
     bias: Tensor | None = None,
     row_loss: RowLoss = plain_row_loss,
-) -> tuple[Tensor, ...]:
+) -> tuple[Any, ...]:
     # Ignored rows are masked on the narrow side of each product, which saves a pass over the logits.
     counted_hidden = hidden * counted
     losses, hidden_gradient = hidden.new_empty(len(hidden), dtype=torch.float32), torch.empty_like(hidden)
-    weight_gradient, bias_gradient = torch.zeros_like(weight, dtype=torch.float32), losses.new_zeros(len(weight))
+    weight_gradient = torch.zeros_like(weight, dtype=torch.float32) if weight_trains else None
+    bias_gradient = losses.new_zeros(len(weight))
     for rows, logits in logit_chunks(hidden, weight, bias):
         losses[rows], gradient = row_loss(logits, targets[rows])
         torch.mm(gradient, weight, out=hidden_gradient[rows])
-        if gradient.dtype == torch.float32:
+        if weight_gradient is not None and gradient.dtype == torch.float32:
             weight_gradient.addmm_(gradient.T, counted_hidden[rows])
-        else:
+        elif weight_gradient is not None:
             weight_gradient += gradient.T @ counted_hidden[rows]
         if bias is not None:
             bias_gradient += counted[rows, 0] @ gradient

@@ -174,7 +174,7 @@ class ModelSpec:
         """Settings that change what the weights mean without changing their shapes."""
         return {}
 
-    def sample_cost(self) -> SampleCost:
+    def sample_cost(self, seq_len: int | None = None) -> SampleCost:
         return SampleCost()
 
     # Optimizing

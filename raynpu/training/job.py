@@ -26,6 +26,8 @@ class Job:
 class TrainArguments(BaseModel):
     steps: int
     fingerprint: str
+    # What `phase_identities` gave in the driver.
+    phases: list[list[Any]] = []
     # What `DataSpec.cache_keys` gave in the driver.
     data_keys: dict[str, str]
     # The lease's token, which each node must see in the run folder.
@@ -43,8 +45,8 @@ class TrainArguments(BaseModel):
     # What `ModelSpec.patched_code` gave in the driver.
     patched_code: list[str] = []
     deepspeed_tuning: dict[str, Any]
-    sample_tokens: int | None
-    sample_flops: float | None
+    # A sample's tokens and FLOPs in each phase.
+    sample_costs: list[tuple[int | None, float | None]]
     # Whether to test the collectives in pairs before training, and which pairing comes first.
     pair_check: int | None
     snapshots: SnapshotPlan | None

@@ -26,6 +26,7 @@ from raynpu.parallel.apply import ParallelModel, parallelize
 from raynpu.storage import Location
 from raynpu.tasks import create_task, section_types
 from raynpu.tasks.base import Task, count_samples, fingerprint_of, samples_of
+from raynpu.tasks.batches import phase_identities
 from raynpu.tracking.lease import await_lease, holds_lease
 from raynpu.training.base_weights import left_to_base, read_base
 from raynpu.training.device_check import check_pairs
@@ -43,7 +44,7 @@ _TELEMETRY_EVERY_S = 10
 def train(worker: Worker) -> dict[str, Any]:
     arguments = TrainArguments.model_validate(worker.job.arguments)
     run, task = _run_folder(worker, arguments.lease), _open_task(worker, arguments.data_keys)
-    if fingerprint_of(task) != arguments.fingerprint:
+    if fingerprint_of(task) != arguments.fingerprint or phase_identities(task, thorough=False) != arguments.phases:
         files = ", ".join(task.data_spec.digests())
         where = f" It is read from {files}." if files else ""
         raise InputError(f"The training data on node {worker.info.node} differs from the driver's.{where}")
@@ -119,6 +120,8 @@ def _open_task(worker: Worker, data_keys: dict[str, str]) -> Task:
     task.data_spec.use_cache_keys(data_keys)
     # Any preparing of data happens now, before a peer can be waiting in a collective.
     samples_of(task, config.eval.split)
+    if config.eval.enabled:
+        _ = task.benchmarks
     return task
 
 

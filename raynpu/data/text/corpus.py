@@ -5,6 +5,7 @@ from __future__ import annotations
 import glob
 import logging
 import os
+from dataclasses import replace
 from fractions import Fraction
 from itertools import accumulate, pairwise
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from raynpu.config.schema import EvalConfig
+from raynpu.data.remote.address import is_s3
 from raynpu.data.stamps import Stamps
 from raynpu.data.text import megatron
 from raynpu.data.text.benchmarks import READERS
@@ -23,6 +25,7 @@ from raynpu.data.text.documents import Passage, Skipped
 from raynpu.data.text.encoding import Encoder
 from raynpu.data.text.mixture import Interleaved, Mixture, Source
 from raynpu.data.text.multiple_choice import Question
+from raynpu.data.text.s3_tokens import S3TokenFiles
 from raynpu.data.text.schema import Corpus, DataConfig, names_of
 from raynpu.data.text.tokenizer import Tokenizer
 from raynpu.data.text.windows import Scored, ScoredWindows, Stream, Windows
@@ -45,7 +48,8 @@ class Splits:
         self._files: dict[str, megatron.TokenFile] = {}
         self._skipped: dict[str, Skipped] = {}
         self._stamps: dict[str, Stamps] = {}
-        # The cache's key for each raw corpus.
+        self._s3 = S3TokenFiles(data)
+        # The cache's key for each raw corpus, and the version of each one on S3.
         self.keys: dict[str, str] = {}
 
     def get(self, split: str) -> Part | None:
@@ -73,7 +77,7 @@ class Splits:
             if self._data.format == "chat":
                 self._sources[name, seq_len] = self._chat_rows(path, "train", seq_len)
             else:
-                self._sources[name, seq_len] = Windows(**self._stream(path, "train") | {"seq_len": seq_len})
+                self._sources[name, seq_len] = replace(Windows(**self._stream(path, "train")), seq_len=seq_len)
         return self._sources[name, seq_len]
 
     def token_files(self, splits: list[str]) -> list[str]:
@@ -142,9 +146,9 @@ class Splits:
 
     def _chat_rows(self, path: str, split: str | None, seq_len: int) -> ChatRows:
         file = self._file(path)
-        edges = np.append(file.offsets // file.tokens.itemsize, len(file.tokens))
+        edges = np.append(np.asarray(file.offsets) // file.tokens.itemsize, len(file.tokens))
         first, end = _cuts(self._data, file.sequences)[split] if split else (0, file.sequences)
-        return ChatRows(path, file.tokens, edges[first : end + 1], seq_len)
+        return ChatRows(path, np.asarray(file.tokens), edges[first : end + 1], seq_len)
 
     def _file(self, path: str) -> megatron.TokenFile:
         if path not in self._files:
@@ -167,7 +171,7 @@ class Splits:
             return file.document_starts(first + start, first + stop) - first
 
         return {
-            "path": path,
+            "path": redact(path),
             "tokens": file.tokens[first:end],
             "seq_len": self._data.seq_len,
             "vocabulary": self._vocabulary,
@@ -183,6 +187,9 @@ class Splits:
             chunks = chunks_of("".join(dict.fromkeys(topics.values())), self._tokenizer)
             tokens = encoder(Passage(chunks, True, True, 0)).tokens
             return megatron.TokenFile(tokens, 1, 1, np.array([0]), np.array([0, 1]))
+        if is_s3(path):
+            file, self.keys[path] = self._s3.open(path, self.keys.get(path))
+            return file
         if prefix := megatron.prefix_of(path):
             if not os.path.exists(prefix + ".idx") and glob.glob(prefix + ".idx"):
                 raise InputError(f"{path} is a glob of token files. List them instead: data.train=[first, second].")
@@ -215,7 +222,8 @@ def _check_conversations(rows: ChatRows, split: str) -> None:
     if rows.too_long:
         text = (
             f"{rows.too_long:,} of the {rows.conversations:,} conversations in the {split} part of {rows.path} are "
-            f"longer than the context of {rows.seq_len:,}, and are left out. data.seq_len={rows.longest} holds them all."
+            f"longer than the context of {rows.seq_len:,}, and are left out. "
+            f"data.seq_len={rows.longest} holds them all."
         )
         if not len(rows):
             raise InputError(text)

@@ -1,12 +1,12 @@
 """Questions whose answer is the choice that the model finds likeliest."""
 
-from os.path import commonprefix
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from raynpu.data.text.documents import Skipped, files_of
 from raynpu.data.text.objects import read_objects
+from raynpu.data.text.prefixes import shared_length
 from raynpu.data.text.schema import DataConfig
 from raynpu.data.text.tokenizer import Tokenizer
 from raynpu.data.text.windows import Scored
@@ -50,7 +50,7 @@ def _question(record: dict[str, Any], tokenizer: Tokenizer, seq_len: int) -> Que
 
 def _scored(context: list[int], whole: list[int], tokenizer: Tokenizer, seq_len: int) -> Scored:
     """A token that joins the context's end to the choice counts as the choice's."""
-    added = len(whole) - len(commonprefix([context, whole]))
+    added = len(whole) - shared_length(context, whole)
     if not 0 < added <= seq_len:
         raise ValueError(f"has a choice of {added} tokens, which must be from 1 to data.seq_len={seq_len}.")
     # The first token needs something before it.

@@ -43,6 +43,10 @@ class Blend:
     shares: dict[str, Fraction]
     cursors: dict[str, _Cursor]
 
+    @property
+    def parts(self) -> list[Source]:
+        return [self.cursors[name].source for name in self.shares]
+
     def __len__(self) -> int:
         return 1 << 62
 

@@ -20,6 +20,7 @@ from pydantic import (
 
 from raynpu.config.paths import AnchoredPath, anchored
 from raynpu.config.section import Section, key
+from raynpu.data.remote.address import without_options
 
 
 class Corpus(Section):
@@ -46,7 +47,8 @@ def names_of(corpora: list[Corpus]) -> list[str]:
     """A file's name up to its first dot, or a glob's folder. Repeats are numbered."""
     names: list[str] = []
     for corpus in corpora:
-        stems = (re.split(r"[.*?\[]", part)[0].strip("-_ ") for part in reversed(corpus.path.split("/")))
+        parts = without_options(corpus.path).split("/")
+        stems = (re.split(r"[.*?\[]", part)[0].strip("-_ ") for part in reversed(parts))
         name = stem = corpus.name or re.sub(r"[^\w-]", "_", next(filter(None, stems), "corpus"))[:100]
         repeats = 1
         while name in names:

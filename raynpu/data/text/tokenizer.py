@@ -32,7 +32,9 @@ _SIMPLE_TEMPLATE = """\
 {%- if tools %}{{ '### tools\\n' + (tools | tojson) + '\\n' }}{% endif %}
 {%- for message in messages %}
     {{- '### ' + message.role + '\\n' + message.content }}
-    {%- for call in message.tool_calls or [] %}{{ '<tool_call>' + (call.function | tojson) + '</tool_call>' }}{% endfor %}
+    {%- for call in message.tool_calls or [] %}
+        {{- '<tool_call>' + (call.function | tojson) + '</tool_call>' }}
+    {%- endfor %}
     {%- if message.role == 'assistant' %}{{ eos_token }}{% endif %}{{ '\\n' }}
 {%- endfor %}
 {%- if add_generation_prompt %}{{ '### assistant\\n' }}{% endif %}"""

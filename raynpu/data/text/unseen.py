@@ -1,6 +1,7 @@
 """The samples of one corpus that a mixture has yet to reach, so that new weights can go on where it stopped."""
 
 import math
+import threading
 
 import numpy as np
 
@@ -35,6 +36,8 @@ class Unseen:
         self._slots = mixture.edges[corpus + 1] - mixture.edges[corpus]
         self._blocks = -(-self._samples // BLOCK)
         self._sifted: dict[int, np.ndarray] = {}
+        # Remote samples are read by several threads, which would each sift the block.
+        self._lock = threading.Lock()
         if self._slots > _MOST_REPEATS * self._samples:
             self._quota = 0
         elif self._blocks == 1:
@@ -52,10 +55,11 @@ class Unseen:
         return int(block[index % self._quota % len(block)])
 
     def _block(self, block: int) -> np.ndarray:
-        if (found := self._sifted.get(block)) is None:
-            found = self._sift(block)
-            self._sifted = {block: found}
-        return found
+        with self._lock:
+            if block not in self._sifted:
+                # A step's samples may lie on both sides of a block's end.
+                self._sifted = dict(list(self._sifted.items())[-1:]) | {block: self._sift(block)}
+            return self._sifted[block]
 
     def _sift(self, block: int) -> np.ndarray:
         samples, size, first_slot = self._samples, self._samples // self._blocks, self._mixture.edges[self._corpus]

@@ -5,6 +5,7 @@ beforehand, so no pass looks for a maximum. The division by their sum is done on
 """
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,7 +25,11 @@ def linear_cross_entropy(hidden: Tensor, weight: Tensor, bias: Tensor | None, ta
     return chunked_loss.linear_cross_entropy(hidden, weight, bias, targets)
 
 
-def _losses_and_gradients(hidden: Tensor, weight: Tensor, targets: Tensor, counted: Tensor) -> tuple[Tensor, ...]:
+def _losses_and_gradients(
+    hidden: Tensor, weight: Tensor, targets: Tensor, counted: Tensor, weight_trains: bool
+) -> tuple[Any, ...]:
+    if not weight_trains:
+        return chunked_loss.losses_and_gradients(hidden, weight, targets, counted, weight_trains)
     picked, tiles, weight_gradient = weight[targets], weight.split(_COLUMNS), torch.zeros_like(weight)
     # A tile of logits has a token in each column, so that the shift is the product's bias.
     turned_tiles, sums, mixed = [tile.T.contiguous() for tile in tiles], [], []

@@ -123,8 +123,8 @@ def _attend_by_documents(
     # Autocast leaves a fused kernel's inputs as they are, and rotary embedding may have widened two of them.
     device = query.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else value.dtype
-    packed = (each.to(dtype).transpose(1, 2).flatten(0, 1) for each in (query, key, value))
-    return kernel(*packed, _ends_of(query, documents), scale, window, dropout).unflatten(0, (len(query), -1))
+    q, k, v = (each.to(dtype).transpose(1, 2).flatten(0, 1) for each in (query, key, value))
+    return kernel(q, k, v, _ends_of(query, documents), scale, window, dropout).unflatten(0, (len(query), -1))
 
 
 @torch.compiler.disable

@@ -2,7 +2,7 @@
 
 import copy
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +55,16 @@ def save(meta_model: Any, weights: Mapping[str, Tensor], folder: Path, dtype: to
     if meta_model.can_generate():
         # `save_pretrained` refuses settings that published models have, such as a temperature without sampling.
         meta_model.generation_config.to_json_file(folder / "generation_config.json")
+
+
+def add_stop_tokens(folder: Path, tokens: Iterable[int]) -> None:
+    """A base model stops at the end of a text only, and would talk on past the end of its turn."""
+    if (file := folder / "generation_config.json").exists():
+        settings = read_json_object(str(file))
+        known = settings.get("eos_token_id", [])
+        known = known if isinstance(known, list) else [known]
+        if added := sorted(set(tokens) - set(known)):
+            file.write_text(json.dumps(settings | {"eos_token_id": [*known, *added]}, indent=2))
 
 
 def is_of_changed_model(source: str) -> bool:

@@ -163,6 +163,20 @@ def fixed_positions(model: dict[str, Any], seq_len: int) -> dict[str, int]:
     return {} if is_stated or "rope_parameters" in fields or name not in fields else {name: seq_len}
 
 
+def check_lengthening(model: ModelConfig, config: Any) -> None:
+    """A phase with a longer context raises the default length, which must not change the steps before it."""
+    name = field_for(type(config), "max_position_embeddings")
+    if {name, "max_position_embeddings"} & (model.extra_config | model.config).keys():
+        return
+    rope = getattr(config, "rope_parameters", None) or {}
+    kinds = {each.get("rope_type", "default") for each in (rope, *rope.values()) if isinstance(each, dict)}
+    if name in _fields(type(config)) and (not rope or kinds - {"default", "linear"}):
+        raise InputError(
+            f"A phase lengthens the context, and this {model.family} model's positions depend on their number. "
+            f"State model.config.{name} from the run's start."
+        )
+
+
 def check_rotary_width(model: Any, layer_config: Any) -> None:
     frequencies = getattr(getattr(model.base_model, "rotary_emb", None), "inv_freq", None)
     if frequencies is not None:

@@ -19,16 +19,21 @@ def logits_of(model: nn.Module, tokens: Tensor) -> Tensor:
 
 
 def loss_terms(
-    model: Any, tokens: Tensor, targets: Tensor, z_loss: float, scaled_alike: bool = False
+    model: Any, tokens: Tensor, targets: Tensor, z_loss: float, scaled_alike: bool = False, rows: Tensor | None = None
 ) -> dict[str, Tensor]:
     """Sums over the targets: `tokens`, and `z_loss` where it has a weight.
 
     `scaled_alike` promises that both will be multiplied by the same number, which saves the z-loss a pass of its own.
+    `rows` are places in the flattened batch that include every target. The output layer skips the others.
     """
-    if not z_loss:
+    if not z_loss and (rows is None or not loss_head_of(model)):
         return {"tokens": summed_loss(model, tokens, targets)}
     if head := loss_head_of(model):
         hidden = model.base_model(input_ids=tokens, use_cache=False)[0]
+        if rows is not None:
+            hidden, targets = hidden.flatten(0, 1).index_select(0, rows), targets.flatten().index_select(0, rows)
+        if not z_loss:
+            return {"tokens": head(hidden, targets)}
         cross_entropy, penalty = head(hidden, targets, z_loss=z_loss, scaled_alike=scaled_alike)
     else:
         logits, targets = logits_of(model, tokens).flatten(0, 1).float(), targets.flatten()

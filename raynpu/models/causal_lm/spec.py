@@ -16,9 +16,11 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers.initialization import no_init_weights
 
+from raynpu.config.phases import longest_context
 from raynpu.config.schema import Config
 from raynpu.data.batch_layout import BatchLayout
 from raynpu.data.seeding import seeded
+from raynpu.data.text.chat.template import ChatTemplate
 from raynpu.data.text.tokenizer import Tokenizer
 from raynpu.distributed.meta_init import give_values, meta_init
 from raynpu.errors import InputError
@@ -54,7 +56,7 @@ class CausalLmSpec(ModelSpec):
         super().__init__(config, build, blocks)
         self._tokenizer, self._is_overridden = tokenizer, is_overridden
         self.lora = config.model.lora
-        self.model_config = families.transformers_config(config.model, tokenizer, config.data.seq_len)
+        self.model_config = families.transformers_config(config.model, tokenizer, longest_context(config))
         self._generation = families.generation_config(config.model)
         # Set while `start` runs the user's `build_model`.
         self._deferred: DeferredInit | None = None
@@ -176,7 +178,9 @@ class CausalLmSpec(ModelSpec):
             )
         check_causal(self.meta_model, self.restore, self.config.data.seq_len, self._tokenizer.size)
         if self.config.data.isolates_documents:
-            check_isolation(self.meta_model, self.restore, self._tokenizer.size)
+            check_isolation(self.meta_model, self.restore, self._tokenizer.size, longest_context(self.config))
+        if longest_context(self.config) > self.config.data.seq_len:
+            families.check_lengthening(self.config.model, self.model_config)
 
     def check_tensor_parallel(self) -> None:
         degree = self.config.engine.tensor_parallel
@@ -217,8 +221,8 @@ class CausalLmSpec(ModelSpec):
         fields = {f"model.config.{name}": getattr(first, name, None) for name in _ARCHITECTURE}
         return {"model.family": self.config.model.family} | fields | adapters
 
-    def sample_cost(self) -> SampleCost:
-        tokens = self.config.data.seq_len
+    def sample_cost(self, seq_len: int | None = None) -> SampleCost:
+        tokens = seq_len or self.config.data.seq_len
         cost = sample_cost(self.adapted_meta_model, tokens) if self._is_from_transformers else SampleCost(tokens)
         if self.lora is None or cost.flops is None:
             return cost
@@ -252,6 +256,8 @@ class CausalLmSpec(ModelSpec):
     def export(self, weights: Mapping[str, Tensor], folder: Path, dtype: torch.dtype = torch.float32) -> None:
         if self._is_from_transformers:
             export.save(self.meta_model, weights, folder, dtype, is_changed=bool(self._changed_modules))
+            if self.config.data.format == "chat":
+                export.add_stop_tokens(folder, ChatTemplate(self._tokenizer).stop_tokens)
         else:
             super().export(weights, folder, dtype)
         self._tokenizer.save(str(folder))

@@ -75,6 +75,9 @@ class LanguageModelTask(Task):
             batch = choices.collate(samples, self.tokenizer)
         elif isinstance(samples[0], Packed):
             batch = collate_packed(samples)
+            # Found here, since a device would have to be waited for. A compiled loss wants fixed shapes.
+            if self.config.data.format == "chat" and not self.config.engine.compile:
+                batch["target_rows"] = torch.from_numpy(np.flatnonzero(batch["targets"].numpy() != IGNORED))
         else:
             batch = self._collate_rows(np.stack(samples))
         if self.config.data.isolates_documents and "positions" not in batch:
@@ -98,8 +101,11 @@ class LanguageModelTask(Task):
         return {"tokens": count, "z_loss": count} if self.config.model.z_loss else {"tokens": count}
 
     def loss(self, model: nn.Module, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+        # A subclass may change the targets, or weight the terms.
+        is_stock = not any(overrides(self, method) for method in ("collate", "count_targets", "loss"))
+        rows, z_loss = batch.get("target_rows") if is_stock else None, self.config.model.z_loss
         with self.forward_context(model, batch):
-            return loss_head.loss_terms(model, batch["inputs"], batch["targets"], self.config.model.z_loss)
+            return loss_head.loss_terms(model, batch["inputs"], batch["targets"], z_loss, is_stock, rows)
 
     def evaluate(self, model: nn.Module, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         corpora = len(self._splits.names(self.config.eval.split)) if "corpus" in batch else 0

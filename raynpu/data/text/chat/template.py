@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from datetime import datetime
 from functools import cached_property
-from os.path import commonprefix
 from typing import Any
 
 import numpy as np
 import tokenizers
 
 from raynpu.data.text.chat.formats import Conversation, Message, is_target
+from raynpu.data.text.prefixes import shared_length
 from raynpu.data.text.tokenizer import Tokenizer
 from raynpu.errors import InputError
 
@@ -95,7 +95,7 @@ class ChatTemplate:
         prompt = self._render(conversation.messages[:turn], conversation.tools, prompts=True) if turn else None
         if prompt is not None and self._generation_prompt and text.startswith(prompt):
             return len(prompt)
-        # The template rewrites earlier turns, as Qwen3's drops their reasoning, or its prompt opens a block that they lack.
+        # The template rewrites earlier turns (Qwen3's drops their reasoning), or its prompt opens a block they lack.
         inside = self._place_of(conversation, turn, text)
         if prompt is not None and text.startswith(prompt) and len(prompt) <= inside:
             return len(prompt)
@@ -129,7 +129,7 @@ class ChatTemplate:
             marked = self._render(messages, conversation.tools)
         if marked == text:
             raise ValueError(f"has a {message['role']} message, number {index + 1}, that the chat template leaves out.")
-        return len(commonprefix([text, marked]))
+        return shared_length(text, marked)
 
     def _check_nothing_is_dropped(self, conversation: Conversation, text: str) -> None:
         """Many templates pass over what they do not know."""
@@ -147,7 +147,7 @@ class ChatTemplate:
 
     def _find_generation_prompt(self) -> str:
         plain, prompting = self._render([_QUESTION]), self._render([_QUESTION], prompts=True)
-        shared = len(commonprefix([plain, prompting]))
+        shared = shared_length(plain, prompting)
         # A template may close a conversation with a token that begins as the prompt's first does.
         encoding = self._exact_backend.encode(prompting, add_special_tokens=False)
         is_cut = [start for start, end in encoding.offsets if start < shared < end and shared < len(plain)]
