@@ -4,7 +4,9 @@ import argparse
 import sys
 
 from benchmarks import throughput
+from benchmarks.chat import chat
 from benchmarks.cpu_kernels import cpu_forms
+from benchmarks.document_masks import document_masks
 from benchmarks.learning import final_loss, time_to_loss
 from benchmarks.overhead import overhead
 from benchmarks.segmentation import segmentation
@@ -17,6 +19,8 @@ PARTS = [
     time_to_loss,
     final_loss,
     segmentation,
+    chat,
+    document_masks,
     cpu_forms,
     overhead,
     sync,

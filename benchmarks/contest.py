@@ -31,7 +31,7 @@ def torchrun(workers):
 def peer(name, settings, under_torchrun=True):
     """A contestant is a function from its folder to its command."""
     start = torchrun(settings["workers"]) if under_torchrun else [sys.executable]
-    if name == "trainer":
+    if name == "sft":
         start = ["env", f"PYTHONPATH={ENVIRONMENT['PYTHONPATH']}{os.pathsep}{ROOT / '.venv/peers'}", *start]
     return lambda folder: [*start, "-m", f"benchmarks.peers.{name}", json.dumps(settings | {"folder": str(folder)})]
 

@@ -9,6 +9,11 @@ from tests.runs import ROOT
 pytestmark = pytest.mark.slow
 CHECKS = {
     "pretraining": ["result.history['val/loss'].dropna().is_monotonic_decreasing", "result.metrics['val/loss'] < 2.5"],
+    "text-to-chat": [
+        "annealed.metrics['val/loss'] < 2.5",
+        "annealed.history['train/lr'].dropna().iloc[-1] < 0.2 * trunk.history['train/lr'].dropna().iloc[-1]",
+        "{question: ask(question) for question in answers} == answers",
+    ],
     "segmentation": ["result.metrics['val/miou'] > 0.3", "len(list(artifacts.glob('overlay-*.png'))) == 4"],
     "your-own-task": [
         "result.metrics['val/accuracy'] > 0.85",
