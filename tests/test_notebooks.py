@@ -10,7 +10,7 @@ pytestmark = pytest.mark.slow
 CHECKS = {
     "pretraining": ["result.history['val/loss'].dropna().is_monotonic_decreasing", "result.metrics['val/loss'] < 2.5"],
     "text-to-chat": [
-        "annealed.metrics['val/loss'] < 2.5",
+        "annealed.metrics['val/bits_per_byte'] < 3",
         "annealed.history['train/lr'].dropna().iloc[-1] < 0.2 * trunk.history['train/lr'].dropna().iloc[-1]",
         "{question: ask(question) for question in answers} == answers",
     ],

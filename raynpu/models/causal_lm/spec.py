@@ -236,7 +236,9 @@ class CausalLmSpec(ModelSpec):
     def apply_kernels(self, model: nn.Module, kernels: Kernels, undo: ExitStack) -> list[str]:
         if self.lora:
             lora_layers.apply_kernels(model)
-        return apply_kernels(model, kernels, undo) if isinstance(model, PreTrainedModel) else []
+        if not isinstance(model, PreTrainedModel):
+            return []
+        return apply_kernels(model, kernels, undo, self.config.data.isolates_documents)
 
     def checkpoint_activations(self, model: Any) -> None:
         if not getattr(model, "supports_gradient_checkpointing", False):
