@@ -164,6 +164,11 @@ def test_a_template_that_rewrites_earlier_turns_keeps_its_targets(shown, tmp_pat
     )
 
 
+def test_a_template_that_writes_the_date_gives_the_same_data_every_day(shown):
+    dated = "{% if strftime_now is defined %}{{ strftime_now('%d %b %Y') }}{% endif %}" + TEMPLATE
+    assert shown(exchange(0), {"data.chat_template": dated}).startswith("26 Jul 2024<s>user")
+
+
 def test_every_format_gives_the_same_conversation(shown, tmp_path):
     messages = turns(("system", "Be brief."), ("user", "Add.\n\n1 2"), ("assistant", "3"))
     speakers = [

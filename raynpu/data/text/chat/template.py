@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import json
+import re
 from datetime import datetime
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,7 @@ from raynpu.errors import InputError
 
 # Some templates write today's date, which would give a resumed run other data. This one is Llama 3's default.
 _TODAY = datetime(2024, 7, 26)
+_DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")
 # A character for private use, which shows where a template puts a text.
 _MARK = "\ue000"
 _PROBE_TOOL = {"name": _MARK, "description": _MARK, "parameters": {"type": "object", "properties": {}}}
@@ -79,9 +82,11 @@ class ChatTemplate:
         return np.array(encoding.ids), targets
 
     def _render(self, messages: list[Message], tools: list[Any] | None = None, prompts: bool = False) -> str:
+        whole = self._tokenizer.whole
         try:
-            text = self._tokenizer.whole.apply_chat_template(
-                messages, tools, tokenize=False, add_generation_prompt=prompts, strftime_now=_TODAY.strftime
+            template = _with_fixed_date(whole.get_chat_template(tools=tools))
+            text = whole.apply_chat_template(
+                messages, tools, chat_template=template, tokenize=False, add_generation_prompt=prompts
             )
         except Exception as error:  # A template raises what its author chose, or whatever its filters do.
             raise ValueError(f"is refused by the chat template: {' '.join(str(error).split())[:300]}") from None
@@ -177,3 +182,12 @@ class ChatTemplate:
         backend = tokenizers.Tokenizer.from_str(self._tokenizer.backend.to_str())
         backend.post_processor = None
         return backend
+
+
+@cache
+def _with_fixed_date(template: str) -> str:
+    """transformers lets no function be passed to a template, so each call is replaced by its result."""
+    fixed = _DATE_CALL.sub(lambda call: json.dumps(_TODAY.strftime(call[2])), template)
+    if re.search(r"strftime_now\s*\(", fixed):
+        raise ValueError("it reads the clock in a way that raynpu cannot hold still")
+    return fixed
