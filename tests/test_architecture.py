@@ -10,7 +10,11 @@ from tests.runs import ROOT
 
 TREES = {path.relative_to(ROOT): ast.parse(path.read_text()) for path in (ROOT / "raynpu").rglob("*.py")}
 # Members of multiprocessing and torch that share a name with one of ours.
-OF_LIBRARIES = {("raynpu/cluster/external.py", "_listener"), ("raynpu/parallel/apply.py", "_apply")}
+OF_LIBRARIES = {
+    ("raynpu/cluster/external.py", "_listener"),
+    ("raynpu/parallel/apply.py", "_apply"),
+    ("raynpu/models/causal_lm/parallel_styles.py", "_parameters"),
+}
 
 
 def is_private(name):

@@ -117,7 +117,7 @@ class Source:
         return {"task": config["task"], "model": config.get("model", {}), "data": data}
 
 
-_DATA_OF_THE_MODEL = ("tokenizer", "special_tokens", "classes", "mean", "std")
+_DATA_OF_THE_MODEL = ("tokenizer", "chat_template", "special_tokens", "classes", "mean", "std")
 _MODEL_KEYS = {
     "lm": {"family", "config", "init", "output_init"},
     "segmentation": {"arch", "encoder", "aux_weight", "norm"},
@@ -252,6 +252,8 @@ def _from_export(folder: str) -> Source:
         config["model"] = _as_in_folder(config, folder)
     if config.get("data", {}).get("tokenizer", "bytes") != "bytes":
         config = merge(config, {"data": {"tokenizer": folder}})
+        # The folder's own, which people edit.
+        config["data"].pop("chat_template", None)
     return Source(_with_trained_positions(config), pretrained=folder, step=description.get("step", 0))
 
 

@@ -59,6 +59,11 @@ def test_a_bad_question_is_refused_before_the_run_with_its_line(train, tmp_path,
         make_plan(train.config(TINY_LM, benchmarks_in(tmp_path, [QUESTIONS[0], QUESTIONS[0] | change])))
 
 
+def test_a_choice_without_its_space_gets_a_warning(train, tmp_path, caplog):
+    make_plan(train.config(TINY_LM, benchmarks_in(tmp_path, [QUESTIONS[0], QUESTIONS[0] | {"choices": ["a", "b"]}])))
+    assert "In 1 questions" in caplog.text
+
+
 @pytest.mark.thorough
 def test_pythia_70m_on_piqa(train, shared_data):
     model = cached_model("EleutherAI/pythia-70m", "model.safetensors")

@@ -14,6 +14,8 @@ from raynpu import InputError, LanguageModelTask
 from raynpu.commands.export import export
 from raynpu.commands.preview import preview_samples
 from raynpu.driver.plan import make_plan
+from raynpu.driver.source import open_task
+from raynpu.tasks.lm.generation import _load_pyfunc
 from tests.lm.conftest import cached_model
 from tests.lm.tiny import save_model, save_tokenizer
 from tests.runs import ENGINES, largest_difference, overrides, run_raynpu
@@ -183,6 +185,53 @@ def test_every_format_gives_the_same_conversation(shown, tmp_path):
     assert texts == {"<s>system\nBe brief.</s>\n<s>user\nAdd.\n\n1 2</s>\n<s>assistant\n[[3</s>]]"}
 
 
+def calling(call, **more):
+    return {"messages": [*turns(("user", "?")), {"role": "assistant", "content": "", "tool_calls": [call], **more}]}
+
+
+def test_a_tool_call_keeps_its_own_arguments_however_it_is_saved(shown, tmp_path):
+    other = calling({"name": "weather", "arguments": {"city": "x" * 600}})
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([calling(CALL), other]), tmp_path / "calls.parquet")
+    as_llama_writes_it = calling({"name": CALL["name"], "parameters": CALL["arguments"]})
+    assert shown(str(tmp_path / "calls.parquet")) == shown(as_llama_writes_it) == shown(calling(CALL))
+
+
+@pytest.mark.parametrize("switch", ["train", "loss"])
+def test_a_turn_that_is_switched_off_is_no_target(shown, switch):
+    record = exchange(1)
+    record["messages"][1][switch] = False
+    assert shown(record).count("[[") == 1
+
+
+def test_an_address_in_a_template_is_stored_as_it_is(train, settings):
+    template = "See https://example.com/?lang=en&key=abc" + TEMPLATE
+    run = train(settings, {"data.chat_template": template, "train.steps": 1})
+    assert open_task(str(run.folder), [])[1].tokenizer.whole.chat_template == template
+    (run.folder / "model/chat_template.jinja").write_text(TEMPLATE)
+    assert open_task(str(run.folder / "model"), [])[1].tokenizer.whole.chat_template == TEMPLATE
+
+
+def test_an_export_warns_of_a_turn_that_no_one_token_ends(tuned, tmp_path, caplog):
+    export(
+        str(tuned.folder), str(tmp_path / "out"), [{"data.chat_template": TEMPLATE.replace("</s>", "<|end|>")}], None
+    )
+    assert "'<|end|>', which is several tokens" in caplog.text
+
+
+def test_the_logged_model_answers_a_conversation_once(tuned):
+    messages = turns(("system", "Be brief."), ("user", "Order 3?"))
+    assert _load_pyfunc(str(tuned.folder / "model")).predict(messages) == [
+        raynpu.generate(tuned.folder, messages, max_tokens=64)
+    ]
+
+
+def test_what_is_held_out_by_default_can_be_scored(train, settings, tmp_path):
+    long = {"messages": turns(("user", "?"), ("assistant", "x" * 300))}
+    path = write_lines(tmp_path / "long.jsonl", [*map(exchange, range(5)), long])
+    task = make_plan(train.config(settings, {"data": {"train": path, "val": None}})).task
+    assert (task.dataset("train").conversations, len(task.dataset("val"))) == (4, 1)
+
+
 def test_a_conversation_that_is_too_long_is_counted_and_left_out(train, settings, tmp_path, caplog):
     long = {"messages": turns(("user", "?"), ("assistant", "x" * 300))}
     path = write_lines(tmp_path / "long.jsonl", [exchange(0), long, exchange(2)])
@@ -197,6 +246,11 @@ def test_a_conversation_that_is_too_long_is_counted_and_left_out(train, settings
         ({"messages": turns(("user", "?"), ("robot", "!"))}, "unknown role 'robot'"),
         ({"messages": turns(("user", "?"), ("assistant", 3))}, "int in 'content'"),
         ({"text": "?"}, "no field 'messages'"),
+        (calling(CALL, reasoning_content="Hm."), "'reasoning_content' in the assistant's message, number 2, which"),
+        (exchange(0) | {"functions": [CALL]}, "under 'tools'"),
+        (exchange(0) | {"images": ["cat.png"]}, "only text"),
+        ({"messages": turns(("user", [{"type": "image", "text": ""}]), ("assistant", "!"))}, "not text"),
+        ({"system": "A", "messages": turns(("system", "B"), ("assistant", "!"))}, "differs from its first message"),
     ],
 )
 def test_a_bad_conversation_is_refused_with_its_line(train, settings, tmp_path, record, message):
@@ -205,10 +259,22 @@ def test_a_bad_conversation_is_refused_with_its_line(train, settings, tmp_path, 
         make_plan(train.config(settings, {"data.train": path}))
 
 
-def test_a_template_that_would_drop_a_part_is_refused(shown, tmp_path):
-    (tmp_path / "own.jinja").write_text(TEMPLATE[TEMPLATE.index("{% for message") :])
-    with pytest.raises(InputError, match="has tools, which the chat template leaves out"):
-        shown(exchange(0) | {"tools": TOOLS}, {"data.chat_template": str(tmp_path / "own.jinja")})
+@pytest.mark.parametrize(
+    ("change", "record", "message"),
+    [
+        (("in tools or []", "in []"), exchange(0) | {"tools": TOOLS}, "has tools, which"),
+        (
+            ("message.content", "'' if message.tool_calls else message.content"),
+            calling(CALL, content="Look."),
+            "number 2",
+        ),
+        (("in messages", "in messages if message.role != 'system'"), calling(CALL) | {"system": "?"}, "number 1"),
+        (("</s>", ""), exchange(0), "no end-of-turn token"),
+    ],
+)
+def test_a_template_that_would_drop_a_part_is_refused(shown, change, record, message):
+    with pytest.raises(InputError, match=message):
+        shown(record, {"data.chat_template": TEMPLATE.replace(*change)})
 
 
 def test_a_tokenizer_without_a_template_is_refused(train, settings):

@@ -113,7 +113,7 @@ def test_a_sentencepiece_vocabulary_knows_its_bytes():
         ("eval.stride=17", "above data.seq_len=16"),
         ("eval.benchmark=lambada", "in data.val"),
         ("data.train=[{path: a, weight: 1}, b]", "a weight for every corpus or for none"),
-        ("data.train=[{path: a, weight: 0}]", "data.train.0.weight should be greater than 0"),
+        ("data.train=[{path: a, weight: 0}]", "some corpus a weight above 0"),
         ("data.train=[{path: a, wieght: 1}]", "Unknown key data.train.0.wieght"),
     ],
 )

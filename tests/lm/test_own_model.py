@@ -15,7 +15,7 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 
 import raynpu
 from raynpu import InputError
-from raynpu.commands.generate import continue_text
+from raynpu.commands.generate import generate_text
 from raynpu.config.layers import as_overrides
 from raynpu.config.loading import load_config
 from raynpu.driver.plan import make_plan
@@ -71,7 +71,7 @@ def test_the_changed_model_trains_and_its_export_is_not_taken_for_the_stock_one(
         train.evaluate(exported)
     scored = train.evaluate(exported, own("ChangedLlama")).metrics["val/loss"]
     assert scored == pytest.approx(run.result["metrics"]["val/loss"], abs=1e-5)
-    assert continue_text(str(run.folder), [own("ChangedLlama")], "The", Sampling(3))[1] == 3
+    assert generate_text(str(run.folder), [own("ChangedLlama")], "The", Sampling(3))[1] == 3
 
 
 def set_attribute(path, value):
@@ -296,7 +296,9 @@ def test_a_window_holds_with_a_cache():
 
 def test_without_fused_ops_only_torchs_and_transformers_operators_run(train):
     def operators(name, *layers):
-        run = train(LLAMA, "profile.steps=[2, 2]", "model.config.vocab_size=5000", *layers, name=name)
+        # Adam would turn the rounding of a gradient near 0 into a whole step.
+        descent = {"optimizer": {"name": "sgd", "lr": 0.5}}
+        run = train(LLAMA, descent, "profile.steps=[2, 2]", "model.config.vocab_size=5000", *layers, name=name)
         (trace,) = (run.folder / "artifacts/profile").rglob("*.json")
         return run, {event.get("name") for event in json.loads(trace.read_text())["traceEvents"]}
 

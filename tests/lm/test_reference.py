@@ -15,7 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Genera
 from raynpu import InputError
 from raynpu.api import training_config
 from raynpu.commands.export import export
-from raynpu.commands.generate import continue_text
+from raynpu.commands.generate import generate_text
 from raynpu.commands.prepare import prepare
 from raynpu.data.text import megatron
 from raynpu.driver.plan import make_plan
@@ -105,7 +105,7 @@ def test_lambada_and_generate_see_the_bos(train, tmp_path):
     greedy = model.generate(**tokenizer("Order", return_tensors="pt"), max_new_tokens=9, do_sample=False)[0]
     edit_json(tmp_path / "generation_config.json", eos_token_id=[2, int(greedy[-3])])
     stopped = AutoModelForCausalLM.from_pretrained(tmp_path).generate(greedy[None, :-9], max_new_tokens=9)[0]
-    text, added = continue_text(str(tmp_path), ["cluster.device=cpu", "data.seq_len=8"], "Order", Sampling(9, 0))
+    text, added = generate_text(str(tmp_path), ["cluster.device=cpu", "data.seq_len=8"], "Order", Sampling(9, 0))
     assert text == tokenizer.decode(stopped, skip_special_tokens=True) and added <= 7
 
 

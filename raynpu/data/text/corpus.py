@@ -147,7 +147,13 @@ class Splits:
     def _chat_rows(self, path: str, split: str | None, seq_len: int) -> ChatRows:
         file = self._file(path)
         edges = np.append(np.asarray(file.offsets) // file.tokens.itemsize, len(file.tokens))
-        first, end = _cuts(self._data, file.sequences)[split] if split else (0, file.sequences)
+        cuts = _cuts(self._data, file.sequences)
+        fitting = np.flatnonzero(np.diff(edges) - 1 <= self._data.seq_len)
+        if not self._data.val and self._data.split is None and len(fitting):
+            # What is held out by default includes a conversation that can be scored.
+            edge = min(cuts["val"][0], int(fitting[-1]))
+            cuts = {"train": (0, edge), "val": (edge, file.sequences)}
+        first, end = cuts[split] if split else (0, file.sequences)
         return ChatRows(path, np.asarray(file.tokens), edges[first : end + 1], seq_len)
 
     def _file(self, path: str) -> megatron.TokenFile:

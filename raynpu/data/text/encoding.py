@@ -113,6 +113,6 @@ def write_corpus(prefix: str, dtype: np.dtype, encoded: Iterable[Encoded], files
                 print(f"Encoding: {progress}, {rate:.1f} MB/s", file=sys.stderr, flush=True)
         if not writer.tokens:
             subject = files[0] if len(files) == 1 else f"Each of the {len(files)} files, from {files[0]} on,"
-            detail = f", apart from {skipped.count:,} bad records. Check data.text_field" if skipped.count else ""
+            detail = f", apart from {skipped.count:,} bad records" if skipped.count else ""
             raise InputError("\n".join([f"{subject} is empty{detail}.", *skipped.notes[:1]]))
     return Totals(writer.documents, writer.tokens, skipped)

@@ -1,5 +1,7 @@
 """Questions whose answer is the choice that the model finds likeliest."""
 
+import logging
+import re
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +20,8 @@ class Question(NamedTuple):
     choices: list[Scored]
     characters: list[int]
     answer: int
+    # Whether a choice goes on from a word of the context without a space.
+    is_joined: bool = False
 
 
 def read_questions(pattern: str, data: DataConfig, tokenizer: Tokenizer) -> tuple[list[Question], Skipped]:
@@ -26,6 +30,9 @@ def read_questions(pattern: str, data: DataConfig, tokenizer: Tokenizer) -> tupl
         read, bad = records.parsed(data, lambda record: _question(record, tokenizer, data.seq_len))
         questions += read
         skipped += bad
+    if joined := sum(question.is_joined for question in questions):
+        text = "In %d questions of %s, no space comes between the context and a choice. raynpu adds none."
+        logging.getLogger("raynpu").warning(text, joined, pattern)
     return questions, skipped
 
 
@@ -45,7 +52,8 @@ def _question(record: dict[str, Any], tokenizer: Tokenizer, seq_len: int) -> Que
         raise ValueError("holds half of a surrogate pair, which is no character.") from None
     alone, *wholes = tokenizer.encode([context, *(context + choice for choice in choices)])
     scored = [_scored(alone, whole, tokenizer, seq_len) for whole in wholes]
-    return Question(scored, [len(choice.removeprefix(" ")) for choice in choices], answer)
+    is_joined = any(re.fullmatch(r"[\w:.?]\w", context[-1:] + choice[0], re.ASCII) for choice in choices)
+    return Question(scored, [len(choice.removeprefix(" ")) for choice in choices], answer, is_joined)
 
 
 def _scored(context: list[int], whole: list[int], tokenizer: Tokenizer, seq_len: int) -> Scored:

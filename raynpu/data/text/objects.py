@@ -19,7 +19,8 @@ _SPACE = re.compile(r"[\s\ufeff]*")
 def read_objects(files: Iterable[str], data: DataConfig, tokenizer: Tokenizer) -> Iterator[Records]:
     for path in files:
         if format_of(path)[0] == "text":
-            raise InputError(f"{path} is plain text by its name. It must be .jsonl, .json or .parquet.")
+            advice = " For plain text, set data.format=text." if data.format == "chat" else ""
+            raise InputError(f"{path} is plain text by its name. It must be .jsonl, .json or .parquet.{advice}")
         batches = (
             batch for batch in read_batches([path], data, tokenizer, whole_rows=True) if isinstance(batch, Records)
         )

@@ -42,6 +42,16 @@ def apply_kernels(model: Any, kernels: Kernels, undo: ExitStack, isolates_docume
     return [name for name in kernels.names() if name in applied]
 
 
+def skip_hub_kernel_routing(model: nn.Module) -> None:
+    """A stock model uses no kernels from the Hub. Routing to them would keep recomputed layers from compiling."""
+    for module in model.modules():
+        forward: Any = type(module).forward
+        if "forward" not in vars(module) and getattr(forward, "__globals__", {}).get("__name__", "").startswith(
+            "kernels."
+        ):
+            module.forward = MethodType(getattr(forward, "__wrapped__", forward), module)
+
+
 def _family_module(model: Any) -> str:
     return str(type(model.base_model).forward.__module__)
 

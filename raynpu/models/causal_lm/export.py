@@ -2,7 +2,8 @@
 
 import copy
 import json
-from collections.abc import Iterable, Mapping
+import logging
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from raynpu.config.text import read_json_object
+from raynpu.data.text.chat.template import ChatTemplate
 from raynpu.models.export_dtype import in_dtype
 
 FILE_BYTES = 1 << 28
@@ -57,8 +59,14 @@ def save(meta_model: Any, weights: Mapping[str, Tensor], folder: Path, dtype: to
         meta_model.generation_config.to_json_file(folder / "generation_config.json")
 
 
-def add_stop_tokens(folder: Path, tokens: Iterable[int]) -> None:
+def add_stop_tokens(folder: Path, template: ChatTemplate) -> None:
     """A base model stops at the end of a text only, and would talk on past the end of its turn."""
+    if not (tokens := template.stop_tokens):
+        logging.getLogger("raynpu").warning(
+            "The chat template ends a turn with %r, which is several tokens, so transformers will not stop there. "
+            "Pass it to `generate` in stop_strings, or end turns with one of the tokenizer's special tokens.",
+            template.answer_endings[0],
+        )
     if (file := folder / "generation_config.json").exists():
         settings = read_json_object(str(file))
         known = settings.get("eos_token_id", [])

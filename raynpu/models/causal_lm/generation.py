@@ -81,12 +81,19 @@ class TextContinuations:
         description = Path(folder, "raynpu.json")
         data = json.loads(description.read_text())["config"]["data"] if description.exists() else {}
         tokenizer = load_tokenizer(folder, data.get("special_tokens", False))
-        self._prompter = Prompter(tokenizer, data.get("format") == "chat")
+        self._is_chat = data.get("format") == "chat"
+        self._prompter = Prompter(tokenizer, self._is_chat)
 
     def get_raw_model(self) -> Any:
         return self._model
 
     def predict(self, prompts: Any, params: Any = None) -> list[str]:
-        prompter = self._prompter
-        encoded = [prompter.encode(str(prompt)) for prompt in np.ravel(prompts)]
+        """For a chat model, `prompts` may also be the messages of one conversation."""
+        prompter, listed = self._prompter, np.ravel(prompts).tolist()
+        if self._is_chat and any(not isinstance(prompt, str) for prompt in listed):
+            if np.ndim(prompts) != 1:
+                raise InputError("A chat model takes a list of questions, or the list of one conversation's messages.")
+            encoded = [prompter.encode(listed)]
+        else:
+            encoded = [prompter.encode(str(prompt)) for prompt in np.ravel(prompts)]
         return [prompter.decode_new(prompter.continue_tokens(self._model, ids, Sampling(64))) for ids in encoded]

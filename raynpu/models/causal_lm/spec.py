@@ -27,7 +27,7 @@ from raynpu.errors import InputError
 from raynpu.kernels import chunked_loss
 from raynpu.kernels.interface import Kernels
 from raynpu.models.causal_lm import export, families, initialization, parallel_plans, patches, pretrained
-from raynpu.models.causal_lm.apply_kernels import apply_kernels
+from raynpu.models.causal_lm.apply_kernels import apply_kernels, skip_hub_kernel_routing
 from raynpu.models.causal_lm.causality import check_causal
 from raynpu.models.causal_lm.cost import layer_configs, sample_cost
 from raynpu.models.causal_lm.isolation import check_isolation
@@ -247,6 +247,8 @@ class CausalLmSpec(ModelSpec):
         model.gradient_checkpointing_enable({"use_reentrant": False})
 
     def compile(self, model: Any, backend: str) -> None:
+        if not self._is_overridden:
+            skip_hub_kernel_routing(model)
         (model.base_model if isinstance(model, PreTrainedModel) else model).compile(backend=backend)
         if (head := loss_head_of(model)) and head.row_loss is chunked_loss.plain_row_loss:
             head.row_loss = torch.compile(chunked_loss.fusable_row_loss, backend=backend, dynamic=False)
@@ -259,7 +261,7 @@ class CausalLmSpec(ModelSpec):
         if self._is_from_transformers:
             export.save(self.meta_model, weights, folder, dtype, is_changed=bool(self._changed_modules))
             if self.config.data.format == "chat":
-                export.add_stop_tokens(folder, ChatTemplate(self._tokenizer).stop_tokens)
+                export.add_stop_tokens(folder, ChatTemplate(self._tokenizer))
         else:
             super().export(weights, folder, dtype)
         self._tokenizer.save(str(folder))

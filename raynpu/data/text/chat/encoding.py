@@ -1,7 +1,7 @@
 """From files of conversations to the cache. A stored value is twice the token's id, plus 1 for a target."""
 
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -31,10 +31,20 @@ class ChatEncoder:
 
     def encode_files(self, files: list[str]) -> Iterator[Encoded]:
         for records in read_objects(files, self._data, self._tokenizer):
-            encoded, skipped = records.parsed(self._data, lambda record: self._template.encode(conversation_of(record)))
+            encoded, skipped = records.parsed(self._data, partial(self._encode, is_of_parquet=not records.are_json))
             values = [2 * tokens + targets for tokens, targets in encoded]
             ends = np.cumsum([len(conversation) for conversation in values]).tolist()
             yield Encoded(np.concatenate([np.empty(0, int), *values]), ends, records.stored, skipped)
+
+    def _encode(self, record: dict[str, Any], is_of_parquet: bool) -> tuple[np.ndarray, np.ndarray]:
+        return self._template.encode(conversation_of(_without_any_nulls(record) if is_of_parquet else record))
+
+
+def _without_any_nulls(value: Any) -> Any:
+    """Parquet gives each object, down to a tool call's arguments, every field that any of its kind has."""
+    if isinstance(value, dict):
+        return {name: _without_any_nulls(item) for name, item in value.items() if item is not None}
+    return list(map(_without_any_nulls, value)) if isinstance(value, list) else value
 
 
 def decode(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

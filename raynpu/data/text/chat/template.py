@@ -22,6 +22,7 @@ _DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")
 # A character for private use, which shows where a template puts a text.
 _MARK = "\ue000"
 _PROBE_TOOL = {"name": _MARK, "description": _MARK, "parameters": {"type": "object", "properties": {}}}
+_REASONING = ("reasoning_content", "reasoning", "thinking")
 _QUESTION = {"role": "user", "content": "?"}
 
 
@@ -30,14 +31,16 @@ class ChatTemplate:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         if not tokenizer.has_chat_template:
+            simple = "" if tokenizer.end_of_text is None else ", or to `simple`"
             raise InputError(
                 f"data.tokenizer={tokenizer.name} has no chat template. Name a tokenizer that has one, or set "
-                "data.chat_template to a Jinja file, or to `simple`."
+                f"data.chat_template to a Jinja file{simple}."
             )
         self._tokenizer = tokenizer
         try:
             self._generation_prompt = self._find_generation_prompt()
-            self._turn_endings = self._find_turn_endings()
+            # An earlier turn may end otherwise, with a token that the last one also has inside, as in gpt-oss.
+            self.answer_endings, self._turn_endings = self._find_turn_endings()
         except ValueError as error:
             raise InputError(f"A question with its answer {error}") from None
 
@@ -48,7 +51,7 @@ class ChatTemplate:
     @property
     def stop_tokens(self) -> list[int]:
         """Those that end an assistant's turn."""
-        return [ids[0] for ids in self._tokenizer.encode(self._turn_endings) if len(ids) == 1]
+        return [ids[0] for ids in self._tokenizer.encode(self.answer_endings) if len(ids) == 1]
 
     def encode_prompt(self, conversation: Conversation) -> list[int]:
         """What the assistant's next turn follows."""
@@ -58,7 +61,7 @@ class ChatTemplate:
     def decode_reply(self, tokens: list[int]) -> str:
         """Up to the end of the turn, which a template may write in several tokens."""
         text = self._tokenizer.decode(tokens)
-        for ending in filter(str.strip, self._turn_endings):
+        for ending in self.answer_endings:
             text = text.partition(ending)[0]
         return text
 
@@ -142,13 +145,25 @@ class ChatTemplate:
         if conversation.tools and self._render(messages, [{"type": "function", "function": _PROBE_TOOL}]) == text:
             raise ValueError("has tools, which the chat template leaves out.")
         for index, message in enumerate(messages):
-            if message["content"].strip() not in text and message["role"] != "assistant":
-                self._place_of(conversation, index, text)
+            if message["content"].strip() not in text or message["role"] in ("system", "developer"):
+                self._check_is_rendered(conversation, index, "content")
+            for field in (name for name in _REASONING if message.get(name) and str(message[name]).strip() not in text):
+                # Only that of the last turn needs to be.
+                self._check_is_rendered(Conversation(messages[: index + 1], conversation.tools), index, field)
             if calls := message.get("tool_calls"):
                 renamed = [*calls[:-1], calls[-1] | {"function": calls[-1]["function"] | {"name": _MARK}}]
                 changed = [*messages[:index], message | {"tool_calls": renamed}, *messages[index + 1 :]]
                 if self._render(changed, conversation.tools) == text:
                     raise ValueError(f"has a tool call, in message {index + 1}, that the chat template leaves out.")
+
+    def _check_is_rendered(self, conversation: Conversation, index: int, field: str) -> None:
+        messages, message = list(conversation.messages), conversation.messages[index]
+        messages[index] = message | {field: f"{message[field]}{_MARK}"}
+        if self._render(messages, conversation.tools) == self._render(conversation.messages, conversation.tools):
+            raise ValueError(
+                f"has {field!r} in the {message['role']}'s message, number {index + 1}, which the chat template "
+                "leaves out."
+            )
 
     def _find_generation_prompt(self) -> str:
         plain, prompting = self._render([_QUESTION]), self._render([_QUESTION], prompts=True)
@@ -158,19 +173,20 @@ class ChatTemplate:
         is_cut = [start for start, end in encoding.offsets if start < shared < end and shared < len(plain)]
         return prompting[min([shared, *is_cut]) :]
 
-    def _find_turn_endings(self) -> list[str]:
-        """What follows an answer at the end of a conversation, and in its middle."""
+    def _find_turn_endings(self) -> tuple[list[str], list[str]]:
+        """What follows an answer at the end of a conversation, and anywhere in it."""
         exchange = [_QUESTION, {"role": "assistant", "content": _MARK}]
         last, earlier = (self._render(messages).partition(_MARK)[2] for messages in (exchange, [*exchange, _QUESTION]))
-        if not last:
+        if not last.strip():
             raise ValueError(
                 "gets no end-of-turn token from the chat template, so the model would never learn to stop."
             )
         added = [token.content for token in self._tokenizer.backend.get_added_tokens_decoder().values()]
         endings = [token for token in added if token.strip() and last.lstrip().startswith(token)]
         if not endings:
-            return [last.rstrip() or last]
-        return sorted({*endings, *(token for token in added if token.strip() and earlier.lstrip().startswith(token))})
+            return [last.rstrip()], [last.rstrip()]
+        others = [token for token in added if token.strip() and earlier.lstrip().startswith(token)]
+        return endings, sorted({*endings, *others})
 
     @cached_property
     def _special_tokens(self) -> list[str]:
