@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from raynpu.accelerators.kinds import without_torch_npu
 from raynpu.cluster import external
 from raynpu.cluster.choice import open_launcher
-from raynpu.config.layers import Layer, collect
+from raynpu.config.layers import Layer, as_overrides, collect
 from raynpu.config.loading import load_config
 from raynpu.config.schema import Config
 from raynpu.driver import remote
@@ -119,11 +119,16 @@ def run_training(layers: list[Layer], defaults: Iterable[Layer] = ()) -> Result:
     if common.cluster.launcher == "ray" and remote.is_job_server(common.cluster.address):
         return attach(submit(*defaults, *layers), common.cluster.address)
     external.follow_unless_first(common)
-    # A local launcher starts its own imports now, beside the driver's.
-    with remote.reporting_errors(), open_launcher(common) as launcher, driver_imports(common):
-        from raynpu.driver.job import run_job
+    with remote.reporting_errors():
+        if common.train.branch_from:
+            # The launcher needs the parent's batch and layout.
+            with driver_imports(common):
+                common = training_config(layers, defaults)
+        # A local launcher starts its own imports now, beside the driver's.
+        with open_launcher(common) as launcher, driver_imports(common):
+            from raynpu.driver.job import run_job
 
-        return run_job(training_config(layers, defaults), launcher, started)
+            return run_job(training_config(layers, defaults), launcher, started)
 
 
 def training_config(layers: list[Layer], defaults: Iterable[Layer] = ()) -> Config[Any, Any]:
@@ -132,7 +137,7 @@ def training_config(layers: list[Layer], defaults: Iterable[Layer] = ()) -> Conf
     Once the run has begun, its own is.
     """
     defaults = list(defaults)
-    common = load_config(layers, defaults=defaults)
+    common = _common_config(layers, defaults)
     if common.train.branch_from:
         from raynpu.driver.branching import branch_base
 
@@ -159,11 +164,20 @@ def driver_imports(config: Config[Any, Any]) -> AbstractContextManager[None]:
     return nullcontext() if is_beside_devices else without_torch_npu()
 
 
+def _common_config(layers: list[Layer], defaults: list[Layer], partial: bool = False) -> Config[Any, Any]:
+    """A branch's other settings can be checked only on top of its parent's."""
+    train = collect(layers).tree.get("train")
+    if not isinstance(train, dict) or not train.get("branch_from"):
+        return load_config(layers, defaults=defaults, partial=partial)
+    own = ("task=", "run.", "cluster.", "npu.", "mlflow.", "recovery.", "train.branch_from=")
+    return load_config([each for each in as_overrides(layers) if each.startswith(own)], partial=True)
+
+
 def _named(
     layers: list[Layer], defaults: list[Layer], prefix: str = "", partial: bool = False
 ) -> tuple[list[Layer], Config[Any, Any]]:
     """The layers with a generated `run.name` if they have none, and the sections that every task has."""
-    common = load_config(layers, defaults=defaults, partial=partial)
+    common = _common_config(layers, defaults, partial)
     if common.run.name:
         return layers, common
     prefix = prefix or common.task.rpartition(":")[2].lower()

@@ -13,14 +13,13 @@ def plan(layers: Layers = None, as_json: AsJson = False) -> None:
 
     with libraries_to_stderr(), without_torch_npu():
         config = training_config(list(layers or []))
-        from raynpu.driver.branching import check_parent
+        from raynpu.driver.branching import check_branch
         from raynpu.driver.plan import make_plan
-        from raynpu.driver.source import own_config
 
         planned = make_plan(config)
         planned.initial_weights()
-        if config.train.branch_from and own_config(config) is None:
-            check_parent(planned)
+        if config.train.branch_from:
+            check_branch(planned)
     summary = planned.summary()
     if as_json:
         print_json(summary)

@@ -21,23 +21,43 @@ from raynpu.tracking.run_folder import RunFolder
 
 def branch_base(common: Config[Any, Any], layers: Iterable[Layer]) -> Tree:
     """The config that the user's layers go over: the parent's, or the branch's own once it has begun."""
+    user = collect(layers).tree
     if (stored := own_config(common)) is not None:
         source = Source(reusable(stored))
     else:
         source = _open_parent(common)
         stored = read_manifest(_checkpoint_of(source)).config
-        if stored.get("callbacks") and "callbacks" not in collect(layers).tree:
+        if stored.get("callbacks") and "callbacks" not in user:
             text = "%s ran with callbacks, which the branch has only if its config names them again."
             logging.getLogger("raynpu").warning(text, source)
     # An evaluation has no use for these, and a branch trains.
     kept = {"train": {"phases": stored["train"].get("phases", [])}, "eval": {"enabled": stored["eval"]["enabled"]}}
     layout = {name: value for name, value in stored["engine"].items() if name != "deepspeed_config"}
-    return merge(source.base_for(layers), kept | {"engine": layout})
+    # Once the user has named its class again, a custom optimizer keeps its settings.
+    if _name_in(user, "optimizer") == stored["optimizer"]["name"]:
+        kept["optimizer"] = stored["optimizer"]
+    base = merge(source.base_for(layers), kept | {"engine": layout})
+    if _name_in(user, "schedule") not in (None, stored["schedule"]["name"]):
+        # It counts from the start in one schedule, and from the end in another.
+        base["schedule"].pop("decay_steps", None)
+    return base
+
+
+def check_branch(plan: Plan) -> None:
+    """What the job would refuse, for `raynpu plan`."""
+    run = plan.config.run
+    latest = CheckpointStore(Location.parse(run.storage) / run.name).newest_manifest() if run.name else None
+    if latest is None:
+        check_parent(plan)
+    else:
+        check_is_the_branch(plan, latest)
 
 
 def check_parent(plan: Plan) -> tuple[Location, Manifest]:
     folder = _checkpoint_of(_open_parent(plan.config))
     manifest = read_manifest(folder)
+    if plan.config.train.init_from and not plan.task.model_spec.lora:
+        raise InputError("train.init_from and train.branch_from both give the first weights. Set only one of them.")
     plan.check_resume(manifest)
     if manifest.step >= plan.steps:
         raise InputError(
@@ -51,7 +71,7 @@ def check_is_the_branch(plan: Plan, latest: Manifest) -> None:
     """A forgotten `run.name` must not turn the parent into its own branch."""
     wanted, then = plan.config.train.branch_from, latest.config.get("train", {}).get("branch_from")
     if wanted and redact(wanted) != then:
-        origin = f"branched from {then}" if then else "is no branch"
+        origin = f"has train.branch_from={then}, which resumes it" if then else "is no branch"
         raise InputError(
             f"The run {plan.config.run.name} exists and {origin}. "
             f"train.branch_from={redact(wanted)} needs a new run.name."
@@ -68,12 +88,20 @@ def begin_branch(plan: Plan, run: RunFolder, store: CheckpointStore, parent: Loc
     if manifest.progress.skipped_steps:
         (run.location / SKIPPED_STEPS).write_json(manifest.progress.skipped_steps, indent=None)
     # The parent's scores may be on other data, and its time is not this run's.
+    states = {
+        key: state for key, state in manifest.progress.callback_states.items() if key.split()[0] != "EarlyStopping"
+    }
     progress = manifest.progress.model_copy(
-        update={"best_score": None, "step_seconds": 0.0, "stopped_by_callback": False}
+        update={"best_score": None, "step_seconds": 0.0, "stopped_by_callback": False, "callback_states": states}
     )
     config = merge(manifest.config, {"train": {"branch_from": redact(str(plan.config.train.branch_from))}})
     store.commit(manifest.model_copy(update={"progress": progress, "score": None, "metrics": None, "config": config}))
-    run.event("branched", source=str(parent), step=manifest.step)
+    parent_run_id = Source({}, checkpoint=parent).tracked_in.get("run_id")
+    run.event("branched", source=str(parent), step=manifest.step, source_run_id=parent_run_id)
+
+
+def _name_in(tree: Tree, section: str) -> Any:
+    return tree[section].get("name") if isinstance(tree.get(section), dict) else None
 
 
 def _open_parent(config: Config[Any, Any]) -> Source:

@@ -97,9 +97,11 @@ class Plan:
         if not changes and (missing := sorted(self._needed_state(manifest.progress) - manifest.tensors.keys())):
             changes.append(f"the checkpoint has no {missing[0]}")
         if changes:
+            is_for_a_phase = changes[0].startswith("train.batch_size") or "seq_len" in changes[0]
+            phases = " A later batch size or context belongs in train.phases." if is_for_a_phase else ""
             raise InputError(
                 f"The run {self.config.run.name} cannot resume from step {manifest.step}: {'; '.join(changes)}.\n"
-                "Undo the change, or choose a new run.name and set train.init_from to start from these weights."
+                f"Undo the change, or choose a new run.name and set train.init_from to start from these weights.{phases}"
             )
 
     def _needed_state(self, progress: Progress) -> set[str]:

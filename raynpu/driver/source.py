@@ -20,6 +20,7 @@ from raynpu.config.schema import Config
 from raynpu.config.text import read_json_object
 from raynpu.errors import InputError
 from raynpu.plugins import is_import_path
+from raynpu.redaction import redact
 from raynpu.storage import Location
 from raynpu.tasks import BUILT_IN, create_task, section_types
 from raynpu.tracking.mlflow_uploader import tracking_uri
@@ -155,7 +156,8 @@ def open_source(name: str, common: Config[Any, Any]) -> Source:
             or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)
             or re.search(r"\.(nemo|pt|bin)$", name)
         ):
-            raise InputError(f"{folder} does not exist.")
+            nor = f", and run.storage={common.run.storage} has no such run" if "/" not in name else ""
+            raise InputError(redact(f"{folder} does not exist{nor}."))
         return Source(_pretrained_config(name), pretrained=name)
     entries = list(folder.sizes()) if folder.is_folder() else [folder.name]
     if MANIFEST in entries or "checkpoints" in entries or folder.name.startswith("step-"):
@@ -194,7 +196,10 @@ def own_config(common: Config[Any, Any]) -> Tree | None:
     is_gone = os.path.isabs(name) and not os.path.exists(name)
     # An export's tokenizer was once read with its family's rules, and the copy holds those.
     was_misread = name != "bytes" and config is not manifest.config and os.path.exists(os.path.join(name, DESCRIPTION))
-    if (is_gone or was_misread or "://" in name) and copy.exists():
+    # Another run's tokenizer, or its final model's, is replaced along with that run.
+    is_of_a_run = os.path.isabs(name) and os.path.exists(os.path.join(os.path.dirname(name), "config.yaml"))
+    is_of_a_run &= os.path.basename(name) in ("tokenizer", "model")
+    if (is_gone or was_misread or is_of_a_run or "://" in name) and copy.exists():
         config = merge(config, {"data": {"tokenizer": copy.address}})
     return config
 

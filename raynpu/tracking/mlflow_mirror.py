@@ -208,6 +208,9 @@ class MlflowMirror:
             upload(self._client, model_id, folder, event["loader_module"])
         self._tag({"raynpu.model": f"models:/{model_id}"})
 
+    def _on_branched(self, event: dict[str, Any]) -> None:
+        self._tag({"raynpu.source": event["source"], "raynpu.source_run_id": event["source_run_id"]})
+
     def _on_evaluated(self, event: dict[str, Any]) -> None:
         self._tag({"raynpu.source": event["source"], "raynpu.source_run_id": event["source_run_id"]})
         if not live_run(self._client, event["source_run_id"]):

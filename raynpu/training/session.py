@@ -67,7 +67,9 @@ def train(worker: Worker) -> dict[str, Any]:
     elif arguments.init_from_is_of_stock and saved is None:
         source, weights = {}, stock_weights(task.model_spec, worker.world, **source)
     is_of_stock = base is None or base.is_of_stock
-    model, initial = _build(worker, task, not config.train.init_from, weights, is_of_stock)
+    model, initial = _build(
+        worker, task, not (config.train.init_from or config.train.branch_from), weights, is_of_stock
+    )
     _check_is_the_drivers_model(task, model, arguments.patched_code)
     if progress.trainable_since is not None:
         for name, parameter in model.named_parameters():

@@ -286,12 +286,13 @@ def test_a_mask_or_positions_are_honoured(family, call):
 
 def test_a_window_holds_with_a_cache():
     task = task_of({"model": {"family": "mistral", "config": {"sliding_window": 4, "initializer_range": 0.2}}})
-    model = task.build_model().eval()
-    expected = model(TOKENS).logits
+    # With weights this large, fp32's rounding alone would show.
+    model = task.build_model().double().eval()
+    expected = model(TOKENS).logits.float()
     with with_kernels(task, model, Kernels()):
         first = model(TOKENS[:, :9], use_cache=True)
         later = [model(part, cache=first.cache).logits for part in TOKENS[:, 9:].split(2, 1)]
-    torch.testing.assert_close(torch.cat([first.logits, *later], 1), expected)
+    torch.testing.assert_close(torch.cat([first.logits, *later], 1).float(), expected)
 
 
 def test_without_fused_ops_only_torchs_and_transformers_operators_run(train):

@@ -13,7 +13,8 @@ from raynpu.driver.plan import make_plan
 from raynpu.driver.source import open_task
 from raynpu.tasks import create_task
 from raynpu.tasks.batches import training_batches
-from tests.runs import ENGINES, TINY_LM, TOY, largest_difference, overrides, run_raynpu
+from tests.lm.tiny import save_tokenizer
+from tests.runs import ENGINES, TINY_LM, TOY, largest_difference, overrides, run_raynpu, stored_in
 
 PHASES = [
     {"from_step": 4, "batch_size": 7, "weights": {"upper": 3}},
@@ -121,6 +122,55 @@ def test_a_branch_that_cannot_go_on_from_its_parent_is_refused(module_train, tru
 def test_a_phase_that_has_been_taken_cannot_change(module_train, settings, planned, phases):
     with pytest.raises(InputError, match=r"train\.phases or their data differ from step [46] on"):
         module_train(settings, {"train": {"phases": phases, "steps": 12}}, name="planned")
+
+
+def test_a_branchs_settings_are_checked_on_top_of_its_parents(train):
+    custom = {"name": "torch.optim:RMSprop", "lr": 0.02, "arguments": {"alpha": 0.5}}
+    stopping = {"callbacks": [{"name": "raynpu:EarlyStopping", "arguments": {"patience": 2, "min_delta": 9}}]}
+    own = {"optimizer": custom, "schedule": {"name": "cosine", "decay_steps": 99}, "eval.every": 1, "train.steps": 2}
+    train(TOY, own, stopping, ENGINES["zero1"], name="parent")
+    branch = {"task": TOY["task"], "train": {"branch_from": "parent", "steps": 9}, "optimizer.name": custom["name"]}
+    config = train.config(branch, "engine.offload_optimizer=true", "schedule.name=wsd")
+    assert (config.optimizer.lr, config.optimizer.arguments) == (0.02, {"alpha": 0.5})
+    assert config.engine.offload_optimizer and config.schedule.decay_steps != 99
+    assert train(branch, stopping).last_step == 4
+    with pytest.raises(InputError, match="only one of them"):
+        train(branch, "train.init_from=parent", name="both")
+
+
+@pytest.mark.parametrize("key", ["branch_from", "init_from"])
+def test_a_run_keeps_its_tokenizer_when_its_parent_is_replaced(train, tmp_path, key):
+    save_tokenizer(tmp_path / "first", chat_template="{{ 1 }}")
+    parent = train(TINY_LM, {"data.tokenizer": str(tmp_path / "first"), "train.steps": 1}, name="parent")
+    layers = {"data": TINY_LM["data"], "train": {key: "parent", "batch_size": 4}, "eval.enabled": False}
+    train(layers, "train.steps=2")
+    (parent.folder / "tokenizer/chat_template.jinja").write_text("{{ 2 }}")
+    run = train(layers, "train.steps=3")
+    assert (run.folder / "model/chat_template.jinja").read_text() == "{{ 1 }}"
+
+
+def test_a_corpus_that_is_added_for_later_changes_neither_loss(train, corpora):
+    used, later = (
+        [str(corpora / "lower.txt"), str(corpora / "upper.txt")],
+        {"path": str(corpora / "digits.txt"), "weight": 0},
+    )
+    plain, more = (
+        train(TINY_LM, {"data.train": listed}, name=f"of-{len(listed)}") for listed in (used, [*used, later])
+    )
+    assert plain.curve() == more.curve() and plain.curve("val/loss") == more.curve("val/loss")
+
+
+@thorough
+def test_a_branch_starts_from_the_command_line_and_names_its_parent_in_mlflow(train, tmp_path):
+    from mlflow import MlflowClient
+
+    tracked = {"mlflow": {"enabled": True, "uri": f"sqlite:///{tmp_path}/mlflow.db"}, "task": TOY["task"]}
+    parent = train(TOY, tracked, {"optimizer": {"name": "sgd"}}, name="parent")
+    branch = {"train": {"branch_from": "parent@10", "steps": 12}, "optimizer.momentum": 0, "cluster.launcher": "local"}
+    done = run_raynpu("train", *stored_in(train.storage, branch, tracked))
+    assert done.returncode == 0, done.stderr
+    tags = MlflowClient(tracked["mlflow"]["uri"]).get_run(train.run().result["mlflow_run_id"]).data.tags
+    assert tags["raynpu.source_run_id"] == parent.result["mlflow_run_id"] and list(train.run().curve()) == [11, 12]
 
 
 def test_a_step_of_a_run_is_a_source(module_train, planned):

@@ -63,7 +63,7 @@ class Splits:
 
     def names(self, split: str) -> list[str]:
         """Of the corpora, where the config lists them."""
-        return list(self._corpora(split)) if isinstance(self._setting(split), list) else []
+        return list(self._scored_corpora(split)) if isinstance(self._setting(split), list) else []
 
     def weights(self) -> dict[str, float | None]:
         """Of the training corpora, by name. One that stands alone has the weight 1."""
@@ -123,6 +123,11 @@ class Splits:
         corpora = [Corpus.model_construct(path=setting)] if isinstance(setting, str) else setting
         return dict(zip(names_of(corpora), corpora, strict=True))
 
+    def _scored_corpora(self, split: str) -> dict[str, Corpus]:
+        """Adding a corpus for a later phase must not change what the validation loss means."""
+        is_of_train = self._setting(split) is self._data.train
+        return {name: corpus for name, corpus in self._corpora(split).items() if corpus.weight != 0 or not is_of_train}
+
     def _open(self, split: str) -> Part | None:
         data, setting = self._data, self._setting(split)
         is_whole = split == "val" and bool(data.val)
@@ -136,7 +141,9 @@ class Splits:
             weights = {name: weight for name, weight in self.weights().items() if weight != 0}
             sources = [self.source(name, data.seq_len) for name in weights]
             return Mixture(sources, list(weights.values())) if len(sources) > 1 else sources[0]
-        scored = [self._scored(corpus.path, None if is_whole else split) for corpus in self._corpora(split).values()]
+        scored = [
+            self._scored(corpus.path, None if is_whole else split) for corpus in self._scored_corpora(split).values()
+        ]
         return Interleaved(scored) if len(scored) > 1 else scored[0]
 
     def _scored(self, path: str, split: str | None) -> ScoredWindows | ChatRows:

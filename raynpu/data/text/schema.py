@@ -104,7 +104,7 @@ class DataConfig(Section):
     def _is_a_path_or_a_list(cls, value: Any, validate: Any) -> Any:
         # A union's error would blame the whole list for not being a path.
         corpora = _CORPUS_LIST.validate_python(value) if isinstance(value, list) else validate(value)
-        if isinstance(corpora, list) and len({corpus.weight is None for corpus in corpora}) > 1:
+        if isinstance(corpora, list) and len({corpus.weight is None for corpus in corpora if corpus.weight != 0}) > 1:
             raise ValueError("must give a weight for every corpus or for none")
         if isinstance(corpora, list) and all(corpus.weight == 0 for corpus in corpora):
             raise ValueError("must give some corpus a weight above 0")

@@ -213,4 +213,6 @@ def _check_sizes(sizes: dict[str, Any], given: dict[str, Any], tokenizer: Tokeni
         raise InputError(f"model.config.vocab_size={sizes['vocab_size']} is below the tokenizer's {tokenizer.size}.")
     if (sizes["max_position_embeddings"] or seq_len) < seq_len:
         longest = sizes["max_position_embeddings"]
-        raise InputError(f"model.config.max_position_embeddings={longest} is below data.seq_len={seq_len}.")
+        raise InputError(
+            f"model.config.max_position_embeddings={longest} is below data.seq_len={seq_len}, or a phase's."
+        )
