@@ -101,7 +101,8 @@ class Plan:
             phases = " A later batch size or context belongs in train.phases." if is_for_a_phase else ""
             raise InputError(
                 f"The run {self.config.run.name} cannot resume from step {manifest.step}: {'; '.join(changes)}.\n"
-                f"Undo the change, or choose a new run.name and set train.init_from to start from these weights.{phases}"
+                "Undo the change, or choose a new run.name and set train.init_from to start from these weights."
+                + phases
             )
 
     def _needed_state(self, progress: Progress) -> set[str]:

@@ -326,7 +326,8 @@ raynpu.train(json.loads(sys.argv[2]), "cluster.launcher=local", "mlflow.enabled=
     [
         ("llama", ["rms_norm", "rotary", "swiglu", "cross_entropy"]),
         ("gpt_neox", ["rotary", "cross_entropy"]),
-        ("qwen3", ["cross_entropy"]),
+        ("qwen3", ["rms_norm", "rotary", "swiglu", "cross_entropy"]),
+        ("olmo2", ["cross_entropy"]),
     ],
 )
 def test_only_the_kernels_that_run_are_listed(family, applied):
@@ -336,7 +337,8 @@ def test_only_the_kernels_that_run_are_listed(family, applied):
         return lambda *arguments: called.add(name) or getattr(kernels, name)(*arguments)
 
     task = plan_of(family, {}).task
-    model, offered = task.build_model(), Kernels(*map(spy, ("rms_norm", "rotary", "swiglu", "cross_entropy")))
+    offered = Kernels(**{name: spy(name) for name in ("rms_norm", "rotary", "swiglu", "geglu", "cross_entropy")})
+    model = task.build_model()
     with with_kernels(task, model, offered) as listed:
         task.loss(model, task.collate([task.dataset("train")[0]]))
     assert listed == applied and called == set(applied)
