@@ -1,8 +1,9 @@
 """Chat tuning with LoRA beside TRL's SFTTrainer: one epoch of the same conversations, in one process on all cores."""
 
+import os
 import statistics
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 
 from benchmarks.contest import data_folder, ours, peer, report, take_turns
 from raynpu.api import training_config
@@ -13,9 +14,7 @@ PEER = "TRL's SFTTrainer"
 
 
 def chat(rounds):
-    model = snapshot_download(
-        MODEL, allow_patterns=["*.json", "*.safetensors"], ignore_patterns=["*/*"], local_files_only=True
-    )
+    model = os.path.dirname(hf_hub_download(MODEL, "model.safetensors", local_files_only=True))
     text = str(data_folder() / "text/chat/seed_tasks.jsonl")
     recipe = {
         "model.lora": {"rank": RANK, "alpha": 2 * RANK},

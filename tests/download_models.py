@@ -1,7 +1,26 @@
 """Fetches the Hugging Face models that tests compare with. `make references` runs this."""
 
-from huggingface_hub import snapshot_download
+import sys
+
+from huggingface_hub import hf_hub_download, model_info
+from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError
+
+MODELS = ("EleutherAI/pythia-14m", "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+def download(name):
+    """File by file, as transformers does it: not every mirror has the listing that `snapshot_download` asks for."""
+    files = [file.rfilename for file in model_info(name).siblings if "/" not in file.rfilename]
+    # The weights come last, since tests take them as the sign of a whole model.
+    for suffix in (".json", ".safetensors"):
+        for file in files:
+            if file.endswith(suffix):
+                hf_hub_download(name, file)
+
 
 if __name__ == "__main__":
-    for name in ("EleutherAI/pythia-14m", "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M-Instruct"):
-        snapshot_download(name, allow_patterns=["*.json", "*.safetensors"], ignore_patterns=["*/*"])
+    for name in MODELS:
+        try:
+            download(name)
+        except (HfHubHTTPError, EntryNotFoundError) as error:
+            print(f"Warning: {name} is not available, so the tests that need it will skip: {error}", file=sys.stderr)
