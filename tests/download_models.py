@@ -6,16 +6,23 @@ from huggingface_hub import hf_hub_download, model_info
 from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError
 
 MODELS = ("EleutherAI/pythia-14m", "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M-Instruct")
+# The weights come last, since tests take them as the sign of a whole model.
+FILES = (
+    "config.json",
+    "generation_config.json",
+    "special_tokens_map.json",
+    "tokenizer_config.json",
+    "tokenizer.json",
+    "model.safetensors",
+)
 
 
 def download(name):
     """File by file, as transformers does it: not every mirror has the listing that `snapshot_download` asks for."""
-    files = [file.rfilename for file in model_info(name).siblings if "/" not in file.rfilename]
-    # The weights come last, since tests take them as the sign of a whole model.
-    for suffix in (".json", ".safetensors"):
-        for file in files:
-            if file.endswith(suffix):
-                hf_hub_download(name, file)
+    present = {file.rfilename for file in model_info(name).siblings}
+    for file in FILES:
+        if file in present:
+            hf_hub_download(name, file)
 
 
 if __name__ == "__main__":
