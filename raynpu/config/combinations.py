@@ -32,15 +32,6 @@ def check_combinations(config: Config[Any, Any]) -> None:
         _check_groups(engine, *config.cluster.worker_range)
 
 
-def check_optimizer(config: Config[Any, Any]) -> None:
-    """For training alone: a model that Muon trained can be evaluated under any engine."""
-    if config.optimizer.name == "muon" and not config.engine.is_ddp:
-        raise InputError(
-            f"optimizer.name=muon needs whole matrices, which {config.engine.label} cuts up. "
-            "Set engine.name=ddp or optimizer.name=adamw."
-        )
-
-
 def _check_groups(engine: EngineConfig, least: int, most: int) -> None:
     if least < most and engine.tensor_parallel > 1:
         raise InputError("engine.tensor_parallel needs a fixed cluster.workers: an elastic run takes any count.")

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 from raynpu.accelerators.npu import rank_table
 from raynpu.callbacks.loading import check_callbacks, has_same_callbacks
 from raynpu.checkpoint.manifest import Base, Manifest, Progress, read_manifest
-from raynpu.config.combinations import check_optimizer
 from raynpu.config.deepspeed_json import DeepSpeedFile
 from raynpu.config.epochs import in_steps
 from raynpu.config.optimization import CustomOptimizerConfig
@@ -184,7 +183,6 @@ class Plan:
 
 def make_plan(config: Config[Any, Any]) -> Plan:
     check_trackers(config)
-    check_optimizer(config)
     if config.cluster.rank_table:
         rank_table.load(config.cluster.rank_table)
     task = create_task(config)
@@ -221,7 +219,7 @@ def make_plan(config: Config[Any, Any]) -> Plan:
                 )
         state_size = round(found.state_share * sum(parameter.numel() for parameter in trainable.values()))
     else:
-        roles, needs_whole_tensors = task.model_spec.roles(meta_model), config.optimizer.name == "muon"
+        roles, needs_whole_tensors = task.model_spec.roles(meta_model), False
         states = {name: state_names(config.optimizer, role.is_hidden_matrix) for name, role in roles.items()}
         state_size = sum(len(states[name]) * parameter.numel() for name, parameter in trainable.items())
     plan = Plan(

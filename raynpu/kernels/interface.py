@@ -27,6 +27,9 @@ class Kernels:
     varlen_attention: Callable[[Tensor, Tensor, Tensor, Ends, float, int | None, float], Tensor] | None = None
     linear_cross_entropy: Callable[[Tensor, Tensor, Tensor | None, Tensor], Tensor] | None = None
     upsampled_conv3x3: Affine | None = None
+    grouped_linear: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
+    permute: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] | None = None
+    unpermute: Callable[[Tensor, Tensor, Tensor | None], Tensor] | None = None
 
     def names(self) -> list[str]:
         return [name for name, kernel in vars(self).items() if kernel]

@@ -102,3 +102,27 @@ def linear_cross_entropy(hidden: Tensor, weight: Tensor, bias: Tensor | None, ta
 def upsampled_conv3x3(values: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """The convolution of a map whose pixels are repeated twice along each axis."""
     return functional.conv2d(functional.interpolate(values, scale_factor=2, mode="nearest"), weight, bias, padding=1)
+
+
+def grouped_linear(rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
+    """The first `counts[0]` rows times `weights[0]`, and so on. `weights` is [groups, out, in], of the rows' type.
+
+    Any group may be empty, or all of them. Its weight then gets a gradient of zero.
+    """
+    groups = rows.split(counts.tolist())
+    return torch.cat([functional.linear(group, weight) for group, weight in zip(groups, weights.unbind(), strict=True)])
+
+
+def permute(tokens: Tensor, choices: Tensor) -> tuple[Tensor, Tensor]:
+    """A row for each of the [tokens, k] `choices`, stably sorted by choice; and each choice's place among the rows."""
+    order = choices.flatten().argsort(stable=True)
+    places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
+    return tokens.index_select(0, order // choices.shape[1]), places.int()
+
+
+def unpermute(rows: Tensor, places: Tensor, weights: Tensor | None) -> Tensor:
+    """Each token's rows, summed with its [tokens, k] fp32 `weights`. Without weights, a token has one row."""
+    unsorted = rows.index_select(0, places)
+    if weights is None:
+        return unsorted
+    return (unsorted.view(*weights.shape, rows.shape[1]) * weights[..., None]).sum(1).to(rows.dtype)
