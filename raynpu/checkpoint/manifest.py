@@ -104,6 +104,9 @@ class Progress(Record):
     # These two are JSON as Python writes it, which unlike the manifest's own has infinite numbers.
     callback_states: dict[str, str] = {}
     optimizer_state: str | None = None
+    # Whether a mixture's routers are balanced, which holds for a whole run; and each expert's load in the last update.
+    balances_experts: bool = False
+    expert_loads: list[list[NonNegativeInt]] | None = None
 
 
 class Manifest(Record):
@@ -154,7 +157,8 @@ def build_manifest(index: Index, files: list[ShardFile], **facts: Any) -> Manife
             pieces = [piece for run in runs for piece in run.within(run.start, run.stop)]
         tensors[name] = {"shape": shape, "dtype": dtype, "column_blocks": column_blocks, "pieces": pieces}
     # The lowest version that can hold it, so that earlier releases open what they can, and refuse the rest.
-    version = 3 if facts.get("base") else 1 if is_small else 2
+    is_balanced = Progress.model_validate(facts["progress"]).balances_experts
+    version = 3 if facts.get("base") or is_balanced else 1 if is_small else 2
     return Manifest.model_validate({"format_version": version, "files": files, "tensors": tensors, **facts})
 
 

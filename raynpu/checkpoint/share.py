@@ -16,9 +16,9 @@ def share_of(shards: list[TensorShard], rank: int, ranks: int) -> list[TensorSha
     for shard in shards:
         if shard.spread == "replicated":
             by_replica[rank, ranks].append(shard)
-        elif shard.spread != "own":
+        elif shard.spread in ("sharded", "spare"):
             by_replica[shard.copy].append(shard)
-        elif rank == 0:
+        elif shard.spread == "own" and rank == 0:
             by_replica[0, 1].append(shard)
     return [part for (copy, copies), group in by_replica.items() for part in _split(group, copy, copies)]
 

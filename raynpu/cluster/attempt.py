@@ -32,7 +32,8 @@ class Attempt:
         self._id = uuid.uuid4().hex[:12]
         self._nodes = {info.node for info in ranks}
         self._recovery = launcher.config.recovery
-        self._watchdog, self._stragglers = Watchdog(len(ranks), self._recovery), Stragglers()
+        stages = launcher.config.engine.pipeline_parallel
+        self._watchdog, self._stragglers = Watchdog(len(ranks), self._recovery, stages), Stragglers(stages)
         self._outage_notices = OutageNotices(ranks, self._watchdog)
         self._needs_standby = keeps_standby
         self._exited: set[int] = set()

@@ -28,8 +28,8 @@ class Hang:
 class Watchdog:
     """Time is counted in `tick`s, so a pause of the driver itself is not taken for a hang."""
 
-    def __init__(self, ranks: int, recovery: RecoveryConfig) -> None:
-        self._recovery = recovery
+    def __init__(self, ranks: int, recovery: RecoveryConfig, stages: int = 1) -> None:
+        self._recovery, self._stage_size = recovery, ranks // stages
         self.beats = [Beat(mark=-1)] * ranks
         # Each rank's stack at its current position, if it has sent one.
         self.stacks: dict[int, str] = {}
@@ -101,10 +101,17 @@ class Watchdog:
         elif silent:
             stuck = silent
         else:
-            positions = {rank: (self.beats[rank].mark, self.beats[rank].collectives) for rank in running}
-            furthest_behind = min(positions.values())
-            stuck = [rank for rank in running if positions[rank] == furthest_behind]
+            stuck = self._furthest_behind(running)
         return Hang(stuck, stalled, stuck[0] in silent, stuck[0] in self._frozen, self.beats[stuck[0]])
+
+    def _furthest_behind(self, running: list[int]) -> list[int]:
+        """A pipeline's stages are at different places by design. One that waits for another is not at fault."""
+        busy = [rank for rank in running if not self.beats[rank].awaits_stage]
+        held_up = {rank // self._stage_size for rank in running if self.beats[rank].awaits_stage}
+        suspects = [rank for rank in busy if rank // self._stage_size not in held_up] or busy or running
+        positions = {rank: (self.beats[rank].mark, self.beats[rank].collectives) for rank in suspects}
+        least = min(positions.values())
+        return [rank for rank in suspects if positions[rank] == least]
 
     def _limit(self) -> float:
         limit = self._recovery.hang_timeout_s
@@ -124,7 +131,8 @@ class Stragglers:
 
     RATIO, SHARE_OF_STEP, WINDOWS, WINDOW_STEPS = 1.5, 0.1, 3, 5
 
-    def __init__(self) -> None:
+    def __init__(self, stages: int = 1) -> None:
+        self._stages = stages
         self._earlier: list[Pace] = []
         self._streaks: dict[int, int] = {}
         self._reported: set[int] = set()
@@ -142,11 +150,14 @@ class Stragglers:
         busy = [(now.busy_s - then.busy_s) / n for now, then, n in zip(paces, self._earlier, steps, strict=True)]
         step_s = (paces[0].stepping_s - self._earlier[0].stepping_s) / steps[0]
         self._earlier = paces
-        usual_s, usual_samples = statistics.median_low(busy), statistics.median_low(pace.samples for pace in paces)
+        # The stages of a pipeline have different work, so a rank is compared with its own stage.
+        size = len(busy) // self._stages
+        usual_s = [statistics.median_low(busy[first : first + size]) for first in range(0, len(busy), size)]
+        usual_samples = statistics.median_low(pace.samples for pace in paces)
         found, ratios = [], []
         for rank, seconds in enumerate(busy):
             # A rank with more samples than the others may take longer.
-            expected = max(usual_s * max(paces[rank].samples / usual_samples, 1), 1e-6)
+            expected = max(usual_s[rank // size] * max(paces[rank].samples / usual_samples, 1), 1e-6)
             ratios.append(seconds / expected)
             slow = seconds > self.RATIO * expected and seconds - expected > self.SHARE_OF_STEP * step_s
             self._streaks[rank] = self._streaks.get(rank, 0) + 1 if slow else 0

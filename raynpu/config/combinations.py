@@ -2,16 +2,19 @@
 
 from typing import Any
 
-from raynpu.config.schema import Config, EngineConfig
+from raynpu.config.engine import PARALLEL_AXES, EngineConfig
+from raynpu.config.schema import Config
 from raynpu.errors import InputError
+from raynpu.plugins import is_import_path
 
 
 def check_combinations(config: Config[Any, Any]) -> None:
     engine = config.engine
     needs = {
-        "compile": (engine.is_ddp, "engine.name=ddp"),
-        "tensor_parallel": (engine.name == "fsdp", "engine.name=fsdp"),
-        "shard_over": (engine.name == "fsdp", "engine.name=fsdp"),
+        "compile": (engine.stage < 3, "DDP, FSDP, ZeRO-1 and ZeRO-2"),
+        **dict.fromkeys((*PARALLEL_AXES, "shard_over"), (engine.name == "fsdp", "engine.name=fsdp")),
+        "pipeline_chunks": (engine.pipeline_parallel > 1, "engine.pipeline_parallel above 1"),
+        "pipeline_layers": (engine.pipeline_parallel > 1, "engine.pipeline_parallel above 1"),
         "offload_optimizer": (engine.stage > 0, "engine.name=deepspeed and a zero_stage from 1"),
         "offload_parameters": (engine.stage == 3, "engine.name=deepspeed and zero_stage=3"),
     }
@@ -19,10 +22,12 @@ def check_combinations(config: Config[Any, Any]) -> None:
         if not is_met and getattr(engine, name) != (default := EngineConfig.model_fields[name].default):
             raise InputError(
                 f"engine.{name} works with {need} only, and the engine is {engine.label}. "
-                f"Change that, or set engine.{name}={str(default).lower()}."
+                f"Change that, or set engine.{name}={'null' if default is None else str(default).lower()}."
             )
-    if isinstance(engine.shard_over, int) and engine.shard_over % engine.tensor_parallel:
-        raise InputError(f"engine.shard_over must be a multiple of engine.tensor_parallel={engine.tensor_parallel}.")
+    for name in ("tensor_parallel", "expert_parallel"):
+        if isinstance(engine.shard_over, int) and engine.shard_over % getattr(engine, name):
+            raise InputError(f"engine.shard_over must be a multiple of engine.{name}={getattr(engine, name)}.")
+    _check_pipeline(config)
     for section in ("eval", "checkpoint"):
         if getattr(config, section).every_epochs and any(p.batch_size or p.seq_len for p in config.train.phases):
             raise InputError(
@@ -32,14 +37,38 @@ def check_combinations(config: Config[Any, Any]) -> None:
         _check_groups(engine, *config.cluster.worker_range)
 
 
+def _check_pipeline(config: Config[Any, Any]) -> None:
+    engine = config.engine
+    chunks = engine.pipeline_parallel * engine.pipeline_chunks
+    if engine.pipeline_layers is not None and len(engine.pipeline_layers) != chunks:
+        raise InputError(
+            f"engine.pipeline_layers has {len(engine.pipeline_layers)} entries, and needs {chunks}: "
+            f"engine.pipeline_chunks={engine.pipeline_chunks} for each of {engine.pipeline_parallel} stages."
+        )
+    if engine.pipeline_parallel > 1 and is_import_path(config.optimizer.name):
+        raise InputError(
+            f"optimizer.name={config.optimizer.name} may keep state that spans its parameters, and a stage of "
+            "engine.pipeline_parallel has only some of them. Use one of raynpu's optimizers, or no pipeline."
+        )
+
+
 def _check_groups(engine: EngineConfig, least: int, most: int) -> None:
-    if least < most and engine.tensor_parallel > 1:
-        raise InputError("engine.tensor_parallel needs a fixed cluster.workers: an elastic run takes any count.")
-    for name in ("tensor_parallel", "shard_over") if least == most else ():
-        if isinstance(size := getattr(engine, name), int) and least % size:
-            divisors = ", ".join(str(n) for n in range(1, min(least, 1024) + 1) if least % n == 0)
-            below = least // size * size
-            raise InputError(
-                f"engine.{name}={size} does not divide cluster.workers={least}. "
-                f"Set it to one of {divisors}, or the workers to {f'{below} or ' if below else ''}{below + size}."
-            )
+    for workers in (least, most):
+        for name, degree in engine.degrees.items():
+            _check_divides(name, degree, workers, workers)
+        if workers % (replica := engine.replica_workers):
+            axes = " with ".join(f"engine.{name}={degree}" for name, degree in engine.degrees.items())
+            raise InputError(f"{axes} takes a multiple of {replica} workers, and cluster.workers has {workers}.")
+    if least == most and isinstance(engine.shard_over, int):
+        _check_divides("shard_over", engine.shard_over, least // engine.pipeline_parallel, least)
+
+
+def _check_divides(name: str, size: int, ranks: int, workers: int) -> None:
+    if ranks % size:
+        divisors = ", ".join(str(n) for n in range(1, min(ranks, 1024) + 1) if ranks % n == 0)
+        step = size * (workers // ranks)
+        below, part = workers // step * step, "" if ranks == workers else f"a stage's {ranks} of "
+        raise InputError(
+            f"engine.{name}={size} does not divide {part}cluster.workers={workers}. "
+            f"Set it to one of {divisors}, or the workers to {f'{below} or ' if below else ''}{below + step}."
+        )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 from itertools import pairwise
 from typing import Annotated, Any, Generic, Literal, Self, TypeVar
@@ -18,6 +17,7 @@ from pydantic import (
 )
 
 from raynpu.config.benchmarks import BenchmarkKind, Benchmarks
+from raynpu.config.engine import EngineConfig
 from raynpu.config.extensions import CallbackConfig, TrackerConfig
 from raynpu.config.optimization import AdamWConfig, DecaySchedule, ScheduleConfig, TaggedOptimizerConfig
 from raynpu.config.paths import AnchoredPath
@@ -90,55 +90,6 @@ class NpuConfig(Section):
     compile_backend: Literal["inductor", "npu"] = key(
         "inductor", "For `engine.compile`. `inductor` needs Triton-Ascend; `npu` is TorchAir, which lacks attention."
     )
-
-
-class EngineConfig(Section):
-    name: Literal["ddp", "deepspeed", "fsdp"] = key("ddp", "How gradients are reduced and applied.")
-    zero_stage: int = key(2, "The ZeRO stage under `deepspeed`. Stage 0 runs as DDP.", ge=0, le=3)
-    offload_optimizer: bool = key(
-        False, "`deepspeed` only: keep the optimizer's state in host memory, and update there."
-    )
-    offload_parameters: bool = key(False, "ZeRO-3 only: keep the weights in host memory between their uses.")
-    shard_over: Literal["all", "node"] | PositiveInt = key(
-        "all", "`fsdp` only: the workers that share one copy of the model. `node` shards in a node and copies across."
-    )
-    tensor_parallel: PositiveInt = key(1, "`fsdp` only: the workers of one node that divide each layer.", le=1024)
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = key("auto", "`auto` is bf16 on devices that have it.")
-    deepspeed_config: AnchoredPath | None = key(None, "A DeepSpeed JSON file, which fills the keys left unset.")
-    activation_checkpointing: bool = key(False, "Recompute each block's activations in the backward pass.")
-    fused_ops: bool = key(True, "False runs plain torch and transformers operators, on any device.")
-    compile: bool = key(False, "Run the model as a graph, through `torch.compile`. DDP only.")
-    deterministic: bool = key(False, "Use deterministic kernels, for bitwise resume on a GPU or NPU.")
-    loss_scale: Literal["dynamic"] | PositiveFloat = key("dynamic", "fp16 only. A number is a static scale.")
-    initial_loss_scale: PositiveFloat = key(65536, "Where a dynamic scale starts.")
-    min_loss_scale: PositiveFloat = key(1, "The least that a dynamic scale falls to.")
-    loss_scale_window: PositiveInt = key(1000, "Steps without overflow after which a dynamic scale doubles.")
-    loss_scale_hysteresis: PositiveInt = key(1, "Overflows after which a dynamic scale starts to halve.")
-
-    @property
-    def stage(self) -> int:
-        """The ZeRO stage in effect."""
-        return self.zero_stage if self.name == "deepspeed" else 0
-
-    @property
-    def is_ddp(self) -> bool:
-        """Whether every rank holds the whole model and the whole optimizer."""
-        return self.name != "fsdp" and self.stage == 0
-
-    @property
-    def shards_weights(self) -> bool:
-        return self.name == "fsdp" or self.stage == 3
-
-    def shard_span(self, workers: int, on_a_node: int) -> int:
-        """How many neighbouring workers share one copy of the model: the most that `shard_over` allows."""
-        wanted = self.shard_over
-        return workers if wanted == "all" else math.gcd(workers, on_a_node if wanted == "node" else wanted)
-
-    @property
-    def label(self) -> str:
-        if self.name == "fsdp":
-            return "FSDP" + (f" with tensor parallel {self.tensor_parallel}" if self.tensor_parallel > 1 else "")
-        return f"ZeRO-{self.stage}" if self.stage else "DDP"
 
 
 class TrainConfig(Section):
@@ -307,10 +258,10 @@ class Config(Section, Generic[ModelSection, DataSection]):
         return section
 
     def useful_workers(self, available: int) -> int:
-        """What `workers: auto` takes: whole tensor-parallel groups, each with a sample to work on."""
-        degree = self.engine.tensor_parallel
+        """What `workers: auto` takes: whole replicas of the model, each with a sample to work on."""
+        replica = self.engine.replica_workers
         batch_size = max([self.train.batch_size, *(phase.batch_size or 0 for phase in self.train.phases)])
-        return max(min(available // degree, batch_size), 1) * degree
+        return max(min(available, batch_size * self.engine.workers_per_sample) // replica, 1) * replica
 
     @property
     def worker_import_paths(self) -> list[str]:

@@ -16,7 +16,8 @@ class TensorShard:
     start: int = 0
     # "sharded": this rank answers for these elements. "spare": another does. "replicated": all ranks have them.
     # "own": each rank has its own version, and rank 0's counts.
-    spread: Literal["sharded", "spare", "replicated", "own"] = "replicated"
+    # "mirror": another stage of the pipeline has the same elements, and saves them.
+    spread: Literal["sharded", "spare", "replicated", "own", "mirror"] = "replicated"
     # Above 1, the order is that of so many equal blocks of columns, laid end to end. A shard lies in one block.
     column_blocks: int = 1
     # Where several ranks hold these same elements of a sharded tensor: which of how many this one is.

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from raynpu.accelerators.base import Accelerator
+from raynpu.config.engine import EngineConfig
 from raynpu.distributed.rank_info import RankInfo
 
 T = TypeVar("T")
@@ -23,13 +24,20 @@ warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", Fu
 
 class World:
     def __init__(
-        self, info: RankInfo, accelerator: Accelerator, store: dist.Store, timeout_s: float, tensor_parallel: int
+        self, info: RankInfo, accelerator: Accelerator, store: dist.Store, timeout_s: float, engine: EngineConfig
     ) -> None:
         self.info, self.accelerator = info, accelerator
         self.rank, self.size = info.rank, info.size
-        # The ranks of a tensor-parallel group are neighbours, and take the same samples.
-        self.tensor_parallel, self.dp_size = tensor_parallel, info.size // tensor_parallel
-        self.dp_rank, self.tensor_rank = divmod(info.rank, tensor_parallel)
+        # From the outside in: stage, samples, context, tensor. Axes that talk more are further in, and so in a node.
+        self.stages, self.stage_size = engine.pipeline_parallel, info.size // engine.pipeline_parallel
+        self.context_parallel, self.tensor_parallel = engine.context_parallel, engine.tensor_parallel
+        self.dp_size = info.size // engine.workers_per_sample
+        self.stage, self.rank_in_stage = divmod(info.rank, self.stage_size)
+        self.dp_rank, within = divmod(self.rank_in_stage, self.context_parallel * self.tensor_parallel)
+        self.context_rank, self.tensor_rank = divmod(within, self.tensor_parallel)
+        # Of the ranks that take the same samples, this one adds their counts and losses to a sum.
+        self.is_counted = within == 0 and self.stage == self.stages - 1
+        self.awaits_stage = False
         # DeepSpeed reads these, and binds device LOCAL_RANK.
         os.environ.update(RANK=str(info.rank), WORLD_SIZE=str(info.size), LOCAL_RANK=str(info.local_rank))
         self._timeout = timeout = timedelta(seconds=timeout_s)
@@ -42,19 +50,35 @@ class World:
         self._subgroups: list[Any] = []
 
     def mesh(self, **axes: int) -> Any:
-        """A device mesh, outermost axis first, with the world's timeout. An outermost axis of 1 is left out."""
+        """A device mesh, outermost axis first, with the world's timeout. An outermost axis of 1 is left out.
+
+        Axes that span less than the world, such as a stage, repeat through it, and this rank gets its own mesh.
+        """
         from torch.distributed.device_mesh import DeviceMesh
 
         names = tuple(axes)[next(iter(axes.values())) == 1 :]
-        ranks, groups = torch.arange(self.size).view([axes[name] for name in names]), []
-        for axis, name in enumerate(names):
-            if axes[name] == self.size:
-                groups.append(self._group)
-                continue
-            members = ranks.movedim(axis, -1).reshape(-1, axes[name]).tolist()
-            groups.append(dist.new_subgroups_by_enumeration(members, self._timeout)[0])
-        self._subgroups += groups
-        return DeviceMesh.from_group(groups, self.accelerator.kind, ranks, mesh_dim_names=names)
+        ranks = torch.arange(self.size).view(-1, *(axes[name] for name in names))
+        groups = [
+            self.group(ranks.movedim(axis, -1).reshape(-1, axes[name]).tolist()) for axis, name in enumerate(names, 1)
+        ]
+        own = ranks[self.rank // ranks[0].numel()]
+        return DeviceMesh.from_group(groups, self.accelerator.kind, own, mesh_dim_names=names)
+
+    def group_along(self, size: int, stride: int = 1) -> Any:
+        """This rank's group of `size` ranks that lie `stride` apart, or None for a group of one."""
+        if size == 1:
+            return None
+        return self.group(torch.arange(self.size).view(-1, size, stride).mT.reshape(-1, size).tolist())
+
+    def group(self, members: list[list[int]], is_separate: bool = False) -> Any:
+        """This rank's group among `members`, if any. Every rank must call this. Only `is_separate` copies the world."""
+        if len(members[0]) == self.size and not is_separate:
+            return self._group
+        group = dist.new_subgroups_by_enumeration(members, self._timeout)[0]
+        # Sends and receives differ from rank to rank, so counting them would not show who is behind.
+        if not is_separate:
+            self._subgroups.append(group)
+        return group
 
     def second_group(self) -> Any:
         """All ranks again, for collectives whose order relative to the others may differ between the ranks."""

@@ -57,7 +57,7 @@ def size_of(task: Task, meta_model: nn.Module, optimizer_state: int, needs_whole
         largest_tensor=max((parameter.numel() for parameter in parameters), default=0),
         largest_block=max(sum(parameter.numel() for parameter in block) for block in blocks),
         cost=task.model_spec.sample_cost(),
-        tensor_parallel_degrees=task.model_spec.tensor_parallel_degrees(),
+        tensor_parallel_degrees=task.model_spec.division.tensor_parallel_degrees(),
         needs_whole_tensors=needs_whole_tensors,
         in_base=frozen if spec.lora else 0,
         narrowable=sum(weight.numel() for weight in spec.narrowable_weights(meta_model)),

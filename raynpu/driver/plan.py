@@ -174,7 +174,7 @@ class Plan:
             )
 
     def layout(self, workers: int, phase: Phase | None = None) -> BatchLayout:
-        groups, settings = max(workers // self.config.engine.tensor_parallel, 1), phase or self.config.train
+        groups, settings = max(workers // self.config.engine.workers_per_sample, 1), phase or self.config.train
         return BatchLayout(settings.batch_size, groups, settings.micro_batch_size)
 
     def summary(self) -> dict[str, Any]:
@@ -191,11 +191,11 @@ def make_plan(config: Config[Any, Any]) -> Plan:
         raise InputError("model.lora adapts a trained model, and keeps it frozen. Name one as train.init_from.")
     splits = ["train", config.eval.split] if config.eval.enabled else ["train"]
     if config.task in BUILT_IN:
-        task.model_spec.check_tensor_parallel()
+        task.model_spec.division.check()
     task.data_spec.check(splits)
     if config.task not in BUILT_IN:
         contract.check(task)
-        task.model_spec.check_tensor_parallel()
+        task.model_spec.division.check()
     stamps = Stamps(task.data_spec.files(splits))
     samples = samples_of(task, "train")
     if samples is None or not len(samples):

@@ -24,7 +24,7 @@ def summarize(task: Task, size: memory.ModelSize, costs: list[SampleCost], lengt
     taken = [(phase, cost, count) for phase, cost, count in zip(phases, costs, steps, strict=True) if count]
     rows = [_phase_row(*each) for each in taken]
     (first, first_cost, _), sources = taken[0], task.data_spec.usage(samples)
-    groups = max(workers // config.engine.tensor_parallel, 1)
+    groups = max(workers // config.engine.workers_per_sample, 1)
     layout, tokens = BatchLayout(first.batch_size, groups, first.micro_batch_size), _total(rows, "tokens")
     needs = [_memory(config, replace(size, cost=cost), phase, workers) for phase, cost, _ in taken]
     repeated = sum(source["tokens"] * source["repeated"] for source in sources)

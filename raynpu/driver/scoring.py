@@ -65,7 +65,7 @@ def _check(source: Source, config: Config[Any, Any], run: RunFolder) -> Base | N
         raise InputError(f"{run.location} exists. An evaluation takes a run.name of its own.")
     check_trackers(config)
     task, split = create_task(config), config.eval.split
-    task.model_spec.check_tensor_parallel()
+    task.model_spec.division.check()
     task.data_spec.check([split])
     if not task.benchmarks and not count_samples(task, split):
         raise InputError(f"There is nothing to score: eval.split={split} is empty. Set data.val or data.split.")

@@ -14,6 +14,7 @@ import xxhash
 from raynpu.checkpoint.manifest import MANIFEST, Base, Manifest, read_manifest
 from raynpu.checkpoint.source import find_checkpoint, split_source
 from raynpu.checkpoint.store import CheckpointStore
+from raynpu.config.engine import UNDIVIDED
 from raynpu.config.layers import Layer, Tree, collect, merge
 from raynpu.config.loading import load_config
 from raynpu.config.schema import Config
@@ -226,12 +227,11 @@ def reusable(config: Tree) -> Tree:
     # `build_model` may draw tensors that no checkpoint holds.
     if "seed" in config.get("run", {}):
         kept["run"] = {"seed": config["run"]["seed"]}
-    layout = {"tensor_parallel": 1, "shard_over": "all", "offload_optimizer": False, "offload_parameters": False}
     # The longest context sets the model's length. A phase's weights name corpora that the user may replace.
     phases = config.get("train", {}).get("phases", [])
     contexts = [{name: phase[name] for name in ("from_step", "seq_len")} for phase in phases if phase.get("seq_len")]
     train = {"init_from": None, "branch_from": None, "phases": contexts}
-    return merge(kept, {"engine": {"deepspeed_config": None, **layout}, "train": train, "eval": {"enabled": True}})
+    return merge(kept, {"engine": {"deepspeed_config": None, **UNDIVIDED}, "train": train, "eval": {"enabled": True}})
 
 
 def _from_checkpoint(folder: Location) -> Source:

@@ -19,8 +19,9 @@ def create_eval_engine(parallel: ParallelModel, options: EngineOptions) -> EvalE
     if not parallel.fsdp_units:
         return EvalEngine(parallel, options)
     from raynpu.engines.fsdp import FsdpEvalEngine
+    from raynpu.engines.pipeline import PipelineEvalEngine
 
-    return FsdpEvalEngine(parallel, options)
+    return (PipelineEvalEngine if parallel.stage else FsdpEvalEngine)(parallel, options)
 
 
 def create_engine(parallel: ParallelModel, options: EngineOptions) -> Engine:
@@ -31,8 +32,9 @@ def create_engine(parallel: ParallelModel, options: EngineOptions) -> Engine:
         engine = ZeroEngine(parallel, options)
     elif parallel.fsdp_units:
         from raynpu.engines.fsdp import FsdpEngine
+        from raynpu.engines.pipeline import PipelineEngine
 
-        engine = FsdpEngine(parallel, options)
+        engine = (PipelineEngine if parallel.stage else FsdpEngine)(parallel, options)
     else:
         from raynpu.engines.ddp import DdpEngine
 

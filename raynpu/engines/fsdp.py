@@ -12,13 +12,17 @@ from torch import Tensor, nn
 
 from raynpu.data.loader import MicroBatch
 from raynpu.distributed.tensor_shard import TensorShard
-from raynpu.engines.base import Engine, EvalEngine, LossOf, backward
+from raynpu.engines.base import Engine, EngineOptions, EvalEngine, LossOf, backward
 from raynpu.errors import RunFailed
-from raynpu.parallel.apply import Forward
+from raynpu.parallel.apply import Forward, ParallelModel
 from raynpu.parallel.mesh import REPLICATE, SHARD, TENSOR
 
 
 class FsdpEvalEngine(EvalEngine):
+    def __init__(self, parallel: ParallelModel, options: EngineOptions) -> None:
+        self._divided_experts, self._ranks_sharing_loss = parallel.divided_experts, parallel.ranks_sharing_loss
+        super().__init__(parallel, options)
+
     def infer(self, function: Forward) -> Any:
         result = super().infer(lambda model: self._in_lockstep(function, model))
         # FSDP keeps some weights gathered for a backward pass that will not come.
@@ -27,7 +31,20 @@ class FsdpEvalEngine(EvalEngine):
         return result
 
     def whole_weight(self, name: str) -> Tensor:
-        return self._sharded[name].detach().full_tensor().clone()
+        if name not in self._divided_experts:
+            return self._sharded[name].detach().full_tensor().clone()
+        return self._assembled(name)
+
+    def _assembled(self, name: str) -> Tensor:
+        """A sum over all ranks of the shards that they answer for, laid into zeros."""
+        whole = torch.zeros(self._shapes[name], device=self.world.accelerator.device)
+        shard = self._shard("model", name, self._masters[name].detach()) if name in self._masters else None
+        if shard and shard.spread == "sharded":
+            blocks = whole.view(len(whole), shard.column_blocks, -1).transpose(0, 1).contiguous()
+            blocks.view(-1)[shard.start : shard.start + shard.data.numel()] = shard.data.flatten()
+            whole = blocks.transpose(0, 1).reshape(whole.shape).contiguous()
+        dist.all_reduce(whole)
+        return whole
 
     def _place_masters(self) -> dict[str, nn.Parameter]:
         self._sharded: dict[str, Any] = dict(self.model.named_parameters())
@@ -38,22 +55,24 @@ class FsdpEvalEngine(EvalEngine):
         }
 
     def _shard(self, prefix: str, name: str, data: Tensor) -> TensorShard:
-        """Tensor parallelism cuts a tensor into equal parts, and FSDP cuts each part by rows."""
-        shape, parameter = self._shapes[name], self._sharded[name]
+        """Tensor or expert parallelism cuts a tensor into equal parts, and FSDP cuts each part by rows."""
+        world, shape, parameter = self.world, self._shapes[name], self._sharded[name]
         if data.shape != self._masters[name].shape:
             raise RunFailed(f"{prefix}/{name} is not elementwise, so FSDP cannot shard it. Set engine.name=ddp.")
         mesh = parameter.device_mesh
         place = dict(zip(mesh.mesh_dim_names, mesh.get_coordinate(), strict=True))
         axis = parameter.placements[-1].dim if TENSOR in place and parameter.placements[-1].is_shard() else None
-        parts, part = (1, 0) if axis is None else (self.world.tensor_parallel, self.world.tensor_rank)
-        size, rows = math.prod(shape) // parts, shape[0] // (parts if axis == 0 else 1)
-        first_row = min(place[SHARD] * -(-rows // mesh.size(mesh.mesh_dim_names.index(SHARD))), rows)
-        # Within a divided block, each rank of the group has its own copy of what is not divided.
-        is_in_block = TENSOR in place or mesh.size() < self.world.size
+        parts, part = (1, 0) if axis is None else (world.tensor_parallel, world.tensor_rank)
+        rows = shape[0] // (parts if axis == 0 else 1)
         copy, copies = place.get(REPLICATE, 0), mesh.size(0) if REPLICATE in place else 1
-        if is_in_block and axis is None:
-            degree = self.world.tensor_parallel
-            copy, copies = copy * degree + self.world.tensor_rank, copies * degree
+        if name in self._divided_experts:
+            parts, rows = self.options.config.engine.expert_parallel, len(parameter)
+            part = world.rank_in_stage % parts
+        elif axis is None and mesh.size() < world.stage_size:
+            # Within a divided block, each rank of the group has its own copy of what is not divided.
+            copy, copies = copy * world.tensor_parallel + world.tensor_rank, copies * world.tensor_parallel
+        size = math.prod(shape) // parts
+        first_row = min(place[SHARD] * -(-rows // mesh.size(mesh.mesh_dim_names.index(SHARD))), rows)
         start, column_blocks = part * size + first_row * (size // rows), parts if axis == 1 else 1
         return TensorShard(
             f"{prefix}/{name}", shape, data, start, "spare" if copy else "sharded", column_blocks, (copy, copies)
@@ -65,24 +84,26 @@ class FsdpEngine(FsdpEvalEngine, Engine):
         for micro_batch in micro_batches:
             # Replicas exchange their sums once a step, since that crosses the nodes.
             self._wrapper.set_requires_all_reduce(micro_batch is micro_batches[-1])
-            backward(self._wrapper(partial(loss_of, micro_batch=micro_batch)), loss_scale)
+            backward(self._wrapper(partial(loss_of, micro_batch=micro_batch)), loss_scale / self._ranks_sharing_loss)
 
     def step(self, loss_scale: float) -> float:
-        counted = []
-        for name, master in self._masters.items():
-            parameter = self._sharded[name]
-            if parameter.grad is not None:
-                master.grad, parameter.grad = parameter.grad.to_local(), None
-                if name in self._counted_here:
-                    counted.append(master.grad)
+        self._take_gradients()
+        counted = [m.grad for name, m in self._masters.items() if m.grad is not None and name in self._counted_here]
         squares = torch.nn.utils.get_total_norm(counted, foreach=True).to(self.world.accelerator.device).square()
         dist.all_reduce(squares)
-        return self.optimizer.clipped_step(squares.sqrt(), loss_scale, self.options.config.train.grad_clip)
+        # The gradients are sums over the ranks, and each loss was scaled up for a mean.
+        scale = loss_scale * self.world.dp_size
+        return self.optimizer.clipped_step(squares.sqrt(), scale, self.options.config.train.grad_clip)
 
     def set_trainable(self, trainable_since: dict[str, int]) -> None:
         for name, master in self._masters.items():
             master.requires_grad_(name in trainable_since)
         super().set_trainable(trainable_since)
+
+    def _take_gradients(self) -> None:
+        for name, master in self._masters.items():
+            if (parameter := self._sharded[name]).grad is not None:
+                master.grad, parameter.grad = parameter.grad.to_local(), None
 
     @cached_property
     def _counted_here(self) -> set[str]:

@@ -14,6 +14,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from raynpu.accelerators.base import Accelerator
 from raynpu.config.schema import Config
 from raynpu.data.batch_layout import BatchLayout
 from raynpu.data.order import derive_seed
@@ -21,9 +22,11 @@ from raynpu.data.seeding import seeded
 from raynpu.distributed.meta_init import drop_values, give_values
 from raynpu.errors import InputError, RaynpuError
 from raynpu.kernels.interface import Kernels
+from raynpu.models.division import Division
 from raynpu.models.export_dtype import model_in_dtype
 from raynpu.models.lora import layers as lora_layers
 from raynpu.models.lora.schema import LoraConfig
+from raynpu.models.routing import Routing
 from raynpu.optim.base import Role
 
 
@@ -166,10 +169,6 @@ class ModelSpec:
     def check_batches(self, layout: BatchLayout) -> None:
         """Refuses micro-batches that the model cannot train on."""
 
-    def check_tensor_parallel(self) -> None:
-        if self.config.engine.tensor_parallel > 1:
-            raise InputError(f"engine.tensor_parallel must be 1: task={self.config.task} has no plan for it.")
-
     def architecture(self) -> dict[str, Any]:
         """Settings that change what the weights mean without changing their shapes."""
         return {}
@@ -207,18 +206,24 @@ class ModelSpec:
             return []
         return lora_layers.frozen_matrices(model)
 
-    def tensor_parallel_degrees(self) -> list[int]:
-        return [1]
+    def routing(self, model: nn.Module, accelerator: Accelerator) -> Routing | None:
+        """Readies a mixture's routers and experts. None for any other model."""
+        return None
 
-    def tensor_parallel_plan(self, model: nn.Module) -> dict[str, Any]:
-        """torch's style for each module that is divided."""
-        return {}
+    @property
+    def division(self) -> Division:
+        return Division(self.config)
 
     def checkpoint_activations(self, model: nn.Module) -> None:
         raise InputError(f"engine.activation_checkpointing is not supported by task={self.config.task}.")
 
     def compile(self, model: nn.Module, backend: str) -> None:
-        model.compile(backend=backend)
+        if self.config.engine.name != "fsdp":
+            model.compile(backend=backend)
+            return
+        # FSDP's hooks stay outside each graph. A single layer, such as an embedding, has nothing to fuse.
+        for block in [block for block in self.blocks(model) if list(block.children())] or [model]:
+            block.forward = torch.compile(block.forward, backend=backend)  # type: ignore[method-assign]
 
     # Exporting
 

@@ -13,11 +13,13 @@ from torch import nn
 from raynpu.accelerators.base import DTYPES, Accelerator
 from raynpu.distributed.meta_init import give_values
 from raynpu.distributed.world import World
-from raynpu.errors import InputError
 from raynpu.kernels.interface import Kernels
 from raynpu.kernels.selection import select_kernels
+from raynpu.models.pipeline import Stage
+from raynpu.models.routing import Routing
 from raynpu.models.spec import ModelSpec
 from raynpu.parallel.mesh import Meshes, build_meshes
+from raynpu.parallel.sharding import shard
 
 Forward = Callable[[nn.Module], Any]
 
@@ -44,6 +46,12 @@ class ParallelModel:
     # The modules that FSDP gathers one at a time; none without FSDP.
     fsdp_units: list[Any]
     fused_ops: list[str]
+    routing: Routing | None
+    stage: Stage | None
+    # The parameters of which this rank has some of the experts.
+    divided_experts: frozenset[str]
+    # So many ranks compute the same loss, and their gradients are added up.
+    ranks_sharing_loss: int
 
 
 def parallelize(
@@ -64,6 +72,7 @@ def parallelize(
     shapes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
     meshes = build_meshes(world, engine) if use_fsdp else None
 
+    routing = spec.routing(model, accelerator)
     fused_ops = apply_kernels(model, spec, accelerator, precision, warn, undo)
     if engine.is_ddp and precision != "fp32":
         for weight in spec.narrowable_weights(model):
@@ -71,16 +80,37 @@ def parallelize(
     # Sharded weights are flat, and an NPU has layouts of its own.
     if spec.channels_last and engine.fused_ops and engine.is_ddp and accelerator.kind != "npu":
         model.to(memory_format=torch.channels_last)
-    if meshes and meshes.tensor is not None:
-        from torch.distributed.tensor.parallel import parallelize_module
-
-        parallelize_module(model, meshes.tensor, spec.tensor_parallel_plan(model), src_data_rank=None)
+    stage = _divide(model, spec, meshes, DTYPES[precision]) if meshes and engine.degrees else None
+    if routing:
+        routing.keep_routers_in(model)
     if engine.activation_checkpointing:
         spec.checkpoint_activations(model)
     if engine.compile:
         spec.compile(model, accelerator.compile_backend)
-    units = _apply_fsdp(wrapper, spec.blocks(model), meshes, precision, accelerator.device) if meshes else []
-    return ParallelModel(model, wrapper, shapes, units, fused_ops)
+    if meshes is None:
+        return ParallelModel(model, wrapper, shapes, [], fused_ops, routing, None, frozenset(), 1)
+    # Of a tensor-parallel group, each rank has either a part of an undivided weight's gradient or all of it.
+    parts = engine.tensor_parallel if engine.tensor_parallel > 1 and spec.division.has_partial_gradients else 1
+    experts = spec.division.expert_modules(model) if engine.expert_parallel * engine.tensor_parallel > 1 else []
+    units = shard(wrapper, spec.blocks(model), experts, meshes, DTYPES[precision], engine.tensor_parallel // parts)
+    if any(parameter.is_meta for parameter in wrapper.parameters()):
+        wrapper._apply(lambda tensor: torch.zeros_like(tensor, device=accelerator.device) if tensor.is_meta else tensor)
+    stacks = {weight for module in experts for weight in module.parameters() if engine.expert_parallel > 1}
+    divided = frozenset(name for name, weight in model.named_parameters() if weight in stacks)
+    return ParallelModel(
+        model, wrapper, shapes, units, fused_ops, routing, stage, divided, engine.context_parallel * parts
+    )
+
+
+def _divide(model: nn.Module, spec: ModelSpec, meshes: Meshes, dtype: torch.dtype) -> Stage | None:
+    division = spec.division
+    if meshes.context_group is not None:
+        division.divide_context(model, meshes.context_group)
+    if meshes.tensor is not None:
+        division.divide_tensors(model, meshes.tensor)
+    if meshes.expert_group is not None:
+        division.divide_experts(model, meshes.expert_group)
+    return division.divide_layers(model, meshes.links, dtype) if meshes.links else None
 
 
 def apply_kernels(
@@ -96,28 +126,3 @@ def apply_kernels(
     has_use = spec.uses_fused_operators or not accelerator.has_fused_operators
     kernels = select_kernels(spec.config, accelerator, precision, warn) if has_use else Kernels()
     return spec.apply_kernels(model, kernels, undo)
-
-
-def _apply_fsdp(
-    wrapper: ForwardWrapper, blocks: list[nn.Module], meshes: Meshes, precision: str, device: torch.device
-) -> list[Any]:
-    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-    from torch.distributed.tensor import DTensor
-
-    for name, parameter in wrapper.model.named_parameters():
-        if parameter.ndim == 0:
-            raise InputError(f"engine.name=fsdp cannot shard {name}, which has no axis. Give it the shape [1].")
-        if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
-            raise InputError(f"engine.name=fsdp replaces {name} by its shard, which drops its hooks. Use ddp.")
-    # Rotary tables and other inputs stay in fp32, as under the other engines.
-    policy = MixedPrecisionPolicy(DTYPES[precision], torch.float32, cast_forward_inputs=False)
-    units: list[Any] = [*blocks, wrapper]
-    for unit in units:
-        is_divided = unit is not wrapper and any(isinstance(parameter, DTensor) for parameter in unit.parameters())
-        fully_shard(unit, mesh=meshes.data_beside_tensor if is_divided else meshes.data, mp_policy=policy)
-        # Not every HCCL has an averaging reduction.
-        unit.set_force_sum_reduction_for_comms(True)
-        unit.set_unshard_in_backward(type(unit) is not nn.Embedding)
-    if any(parameter.is_meta for parameter in wrapper.parameters()):
-        wrapper._apply(lambda tensor: torch.zeros_like(tensor, device=device) if tensor.is_meta else tensor)
-    return units

@@ -1,36 +1,56 @@
-"""The named axes that the ranks are arranged along. Axes that talk more are further in, and so stay within a node."""
+"""The named axes that a stage's ranks are arranged along. `World` has their order."""
 
 import math
 from dataclasses import dataclass
 from typing import Any
 
-from raynpu.config.schema import EngineConfig
+from raynpu.config.engine import EngineConfig
+from raynpu.distributed.stage_links import StageLinks
 from raynpu.distributed.world import World
 
 # Ranks along this axis hold the same shards.
 REPLICATE = "replicate"
-# FSDP divides each weight along this one.
+# FSDP divides each weight along this one. It takes in the ranks of context parallelism.
 SHARD = "shard"
 # Tensor parallelism divides each layer along this one.
 TENSOR = "tensor"
+# Expert parallelism divides each layer's experts along this one. Its ranks have different tokens.
+EXPERT = "expert"
 
 
 @dataclass(frozen=True)
 class Meshes:
-    # For weights that tensor parallelism leaves whole. They are sharded over its ranks too, so none is held twice.
+    # For weights that nothing else divides. They are sharded over all ranks of a copy, so none is held twice.
     data: Any
-    # For the blocks that tensor parallelism divides: the ranks that hold the same part of them.
+    # For the blocks that tensor parallelism divides, and for experts: the ranks that hold the same part of them.
     data_beside_tensor: Any
-    # None without tensor parallelism.
+    data_beside_expert: Any
+    # Each of the rest is None where its degree is 1.
     tensor: Any
+    expert_group: Any
+    context_group: Any
+    links: StageLinks | None
 
 
 def build_meshes(world: World, engine: EngineConfig) -> Meshes:
-    on_every_node = math.gcd(*world.gather(world.info.local_size))
-    span, degree = engine.shard_span(world.size, on_every_node), world.tensor_parallel
-    replicas = world.size // span
+    span = engine.shard_span(world.size, math.gcd(*world.gather(world.info.local_size)))
+    replicas = world.stage_size // span
     data = world.mesh(**{REPLICATE: replicas, SHARD: span})
-    if degree == 1:
-        return Meshes(data, data, None)
-    mesh = world.mesh(**{REPLICATE: replicas, SHARD: span // degree, TENSOR: degree})
-    return Meshes(data, mesh[(REPLICATE, SHARD) if replicas > 1 else SHARD], mesh[TENSOR])
+
+    def split(axis: str, degree: int) -> tuple[Any, Any]:
+        if degree == 1:
+            return data, None
+        mesh = world.mesh(**{REPLICATE: replicas, SHARD: span // degree, axis: degree})
+        return mesh[(REPLICATE, SHARD) if replicas > 1 else SHARD], mesh[axis]
+
+    beside_tensor, tensor = split(TENSOR, engine.tensor_parallel)
+    beside_expert, expert = split(EXPERT, engine.expert_parallel)
+    return Meshes(
+        data,
+        beside_tensor,
+        beside_expert,
+        tensor,
+        expert_group=None if expert is None else expert.get_group(),
+        context_group=world.group_along(engine.context_parallel, stride=engine.tensor_parallel),
+        links=StageLinks(world, is_ring=engine.pipeline_chunks > 1) if world.stages > 1 else None,
+    )

@@ -123,6 +123,10 @@ class Task(ABC):
         if given := [name for name, value in of_language_models.items() if value]:
             raise InputError(f"{given[0]} is for task=lm and its subclasses, and not for task={config.task}.")
 
+    def real_tokens(self, batch: Any) -> Tensor | None:
+        """[rows, tokens], false for the padding that a mixture's routers are not to be balanced on; or None."""
+        return None
+
     def forward_context(self, model: nn.Module, batch: Any) -> AbstractContextManager[None]:
         """Encloses `loss` and `evaluate`, so that a setting such as a document mask holds in the user's own too."""
         return nullcontext()

@@ -132,18 +132,22 @@ class CallbackRunner:
             with _ending_the_run(f"{key}.{hook} at step {step}"):
                 getattr(callback, hook)(view)
         self._check_model(hook, before)
-        own = [view.requests.save, view.requests.stop, self.trainable() != self._engine.trainable_since.keys()]
+        were_trainable = self._engine.trainable_since.keys() & self._parameters.keys()
+        own = [view.requests.save, view.requests.stop, self.trainable() != were_trainable]
         return Requests(*map(bool, world.start_sum(torch.tensor(own, dtype=torch.int64)).result()))
 
     def trainable(self) -> set[str]:
         return {name for name, parameter in self._parameters.items() if parameter.requires_grad}
 
     def agreed_trainable(self) -> set[str]:
-        trainable, world = self.trainable(), self._engine.world
-        flags = torch.tensor([name in trainable for name in self._parameters])
-        for name, ranks in zip(self._parameters, world.sum_on_host(flags).tolist(), strict=True):
-            if 0 < ranks < world.size:
+        """Of the whole model, of which a pipeline's stage holds a part."""
+        own, names, trainable = self.trainable(), list(self._engine.options.roles), set()
+        flags = torch.tensor([[name in own, name in self._parameters] for name in names])
+        for name, (ranks, holders) in zip(names, self._engine.world.sum_on_host(flags).tolist(), strict=True):
+            if 0 < ranks < holders:
                 raise RunFailed(f"A callback set requires_grad of {name} on some ranks only. Set it on all of them.")
+            if ranks:
+                trainable.add(name)
         if not trainable:
             raise RunFailed("A callback has frozen every parameter, so there is nothing left to train.")
         return trainable

@@ -41,7 +41,8 @@ class DriverChannel:
         self.stop_requested = self.closed = False
         self.pace: Pace | None = None
         self.outages = OutageMonitor()
-        self.count_collectives: Callable[[], int] = lambda: 0
+        # Where the rank is among its collectives, as fields of a `Beat`.
+        self.position: Callable[[], dict[str, Any]] = dict
         threading.Thread(target=self._listen, name="raynpu-channel", daemon=True).start()
 
     @property
@@ -54,7 +55,7 @@ class DriverChannel:
         self._place, self.pace, self._sender = (0, "start-up", "slow"), None, (attempt, rank)
 
     def end(self) -> None:
-        self._sender, self.count_collectives = None, lambda: 0
+        self._sender, self.position = None, dict
 
     def mark(self, phase: str, slow: bool = False, step: int | None = None) -> None:
         """Record progress."""
@@ -87,7 +88,7 @@ class DriverChannel:
         with self._sending:
             mark, phase, patience = self._place
             stack = self._stack() if with_stack else None
-            place = {"mark": mark, "phase": phase, "patience": patience, "collectives": self.count_collectives()}
+            place = {"mark": mark, "phase": phase, "patience": patience, **self.position()}
             state = {"step": self.step, "pace": self.pace, "stack": stack, "outage": self.outages.outage}
             self.send(Beat.model_validate(state | place))
 

@@ -85,7 +85,7 @@ def _sums(
                 for name, value in _on_device(engine, scoring.evaluate, micro_batch.data).items():
                     wide = value.cpu().to(torch.float64 if value.is_floating_point() else torch.int64)
                     total = totals.setdefault(name, torch.zeros_like(wide))
-                    if micro_batch.samples and world.tensor_rank == 0:
+                    if micro_batch.samples and world.is_counted:
                         total += wide
             if world.start_sum(torch.tensor([int(channel.stop_requested)])).result()[0]:
                 return None

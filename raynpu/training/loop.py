@@ -12,7 +12,9 @@ from raynpu.checkpoint.manifest import Progress
 from raynpu.config.phases import phase_index, phases_of
 from raynpu.data.loader import PhasedBatches, prefetch
 from raynpu.engines.base import Engine
+from raynpu.models.routing import Loads
 from raynpu.optim.schedules import rate_factor
+from raynpu.parallel.apply import ParallelModel
 from raynpu.storage import Location
 from raynpu.tasks.base import Task, has_evaluation, score_of
 from raynpu.tasks.batches import training_batches
@@ -37,6 +39,7 @@ class Trainer:
         self,
         worker: Worker,
         task: Task,
+        parallel: ParallelModel,
         engine: Engine,
         ema: Ema,
         run: Location,
@@ -45,6 +48,7 @@ class Trainer:
     ) -> None:
         self.task, self.engine, self.run_folder, self.arguments, self.progress = task, engine, run, arguments, progress
         self.config, self.channel, self.world, self.ema = task.config, worker.channel, engine.world, ema
+        self.parallel = parallel
         self.guards = Guards(self.config, engine.options.precision, progress, arguments.steps)
         self.meter = Meter(self.channel, engine, arguments, progress)
         self.profiler = Profiler(worker, run)
@@ -80,7 +84,7 @@ class Trainer:
         first_step = progress.step + 1
         batches = training_batches(self.task, self.world.dp_size, self.world.dp_rank)
         with closing(prefetch(batches, range(progress.step, last_step), config.train.loader_workers)) as loader:
-            stepper = Stepper(self.task, self.engine, self.channel, loader)
+            stepper = Stepper(self.task, self.parallel, self.engine, self.channel, loader)
             for step in range(first_step, last_step + 1):
                 rate = config.optimizer.lr * rate_factor(config.schedule, step, last_step)
                 self.engine.optimizer.set_rate(rate)
@@ -97,6 +101,7 @@ class Trainer:
                 elif self.guards.is_spike(result.loss):
                     return "spike"
                 elif self.guards.count_update(result.loss, result.grad_norm):
+                    self._balance_experts(result.expert_loads)
                     self.ema.update(progress.updates)
                 self._metrics = self.meter.record(result, rate, scale)
                 self._call("after_step")
@@ -107,6 +112,13 @@ class Trainer:
                     self.profiler.after(step, last=True)
                     return outcome
         raise AssertionError("The last step ends the run.")
+
+    def _balance_experts(self, loads: Loads | None) -> None:
+        routing = self.parallel.routing
+        if routing and routing.balances and loads:
+            self.progress.expert_loads = loads
+            routing.remember(loads)
+            routing.move_biases(loads)
 
     def _begin_step(self, step: int, batches: PhasedBatches) -> bool:
         """Returns whether it is the first of a phase, which may take far longer than the steps before it."""

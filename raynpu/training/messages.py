@@ -202,6 +202,8 @@ class Beat(Message):
     # Every rank marks the same places, so that their counts can be compared.
     mark: int = 0
     collectives: int = 0
+    # Whether it waits for another stage of a pipeline.
+    awaits_stage: bool = False
     step: int = 0
     phase: str = "start-up"
     patience: Patience = "slow"

@@ -68,6 +68,7 @@ class Meter:
             {
                 "train/loss": result.loss,
                 **{f"train/loss/{term}": value for term, value in result.loss_terms.items()},
+                **result.expert_metrics,
                 "train/lr": rate,
                 "train/grad_norm": result.grad_norm,
                 "train/skipped": None if applied else 1,

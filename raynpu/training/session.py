@@ -22,6 +22,7 @@ from raynpu.data.seeding import seed_globals
 from raynpu.engines.base import EngineOptions
 from raynpu.engines.choice import create_engine, create_eval_engine, evaluates_with_fsdp
 from raynpu.errors import InputError
+from raynpu.models.routing import Routing
 from raynpu.parallel.apply import ParallelModel, parallelize
 from raynpu.storage import Location
 from raynpu.tasks import create_task, section_types
@@ -77,7 +78,10 @@ def train(worker: Worker) -> dict[str, Any]:
     options = _options(worker, task, model, progress.trainable_since, arguments.deepspeed_tuning)
     if base is not None:
         options = replace(options, left_to_base=left_to_base(model, base, initial, saved.manifest if saved else None))
-    engine = create_engine(_parallelize(worker, task, model, use_fsdp=config.engine.name == "fsdp"), options)
+    parallel = _parallelize(worker, task, model, use_fsdp=config.engine.name == "fsdp")
+    engine = create_engine(parallel, options)
+    if parallel.routing:
+        _start_balancing(worker, parallel.routing, progress, is_new=saved is None)
     ema = Ema(engine)
     worker.channel.mark("restore", slow=True)
     if saved:
@@ -88,7 +92,7 @@ def train(worker: Worker) -> dict[str, Any]:
     del initial, weights
     if worker.info.device == "npu" and worker.info.local_rank == 0:
         _report_telemetry(worker)
-    trainer = Trainer(worker, task, engine, ema, run, arguments, progress)
+    trainer = Trainer(worker, task, parallel, engine, ema, run, arguments, progress)
     return trainer.run(saved.manifest.metrics if saved else None, keeps_trainable=keeps_decisions)
 
 
@@ -102,6 +106,18 @@ def score(worker: Worker) -> dict[str, Any]:
     load_weights(engine, task.model_spec, initial, **arguments["weights"], base=base)
     del initial
     return {"metrics": evaluate(task, engine, worker.channel, run, arguments["step"])}
+
+
+def _start_balancing(worker: Worker, routing: Routing, progress: Progress, is_new: bool) -> None:
+    progress.balances_experts |= is_new
+    routing.balances = progress.balances_experts
+    if progress.expert_loads:
+        routing.remember(progress.expert_loads)
+    if not routing.balances and worker.info.rank == 0:
+        worker.channel.warn(
+            "This run was begun without balancing its experts, and goes on without it. "
+            "To balance them, start a new run with train.init_from."
+        )
 
 
 def _run_folder(worker: Worker, lease: str) -> Location:

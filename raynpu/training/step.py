@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -20,10 +20,14 @@ from raynpu.data.seeding import seed_globals
 from raynpu.distributed import batch_norm
 from raynpu.distributed.world import PendingSum
 from raynpu.engines.base import Engine
+from raynpu.models.routing import Loads, Routing
+from raynpu.parallel.apply import ParallelModel
 from raynpu.tasks.base import Task
 from raynpu.tasks.contract import check_loss
 from raynpu.training.branches import BranchWatch, check_signatures
 from raynpu.training.channel import DriverChannel
+
+_BALANCING = "balancing"
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,9 @@ class StepResult:
     loss_terms: dict[str, float]
     # Each is true if any rank raised it.
     flags: list[bool]
+    # Of a mixture of experts.
+    expert_loads: Loads | None
+    expert_metrics: dict[str, float]
     data_wait_s: float
     # Loading and forward passes: this rank's own work, without its waiting for the others.
     busy_s: float
@@ -44,13 +51,19 @@ class StepResult:
 class _Batch:
     micro_batches: list[MicroBatch]
     terms: list[str]
+    # Of each term's targets, and then of the tokens that routers are balanced on.
     counts: PendingSum
 
 
 @dataclass
 class _Passes:
-    """What a step's forward passes on this rank leave behind."""
+    """What a step's forward passes on this rank are given, and what they leave behind."""
 
+    step: int
+    counts: dict[str, int]
+    routed_tokens: int
+    loss_scale: float
+    is_slow: bool
     # The loss, followed by its terms.
     losses: Tensor
     # The device's marks before and after each.
@@ -58,27 +71,37 @@ class _Passes:
 
 
 class Stepper:
-    def __init__(self, task: Task, engine: Engine, channel: DriverChannel, batches: Iterator[list[MicroBatch]]) -> None:
+    def __init__(
+        self,
+        task: Task,
+        parallel: ParallelModel,
+        engine: Engine,
+        channel: DriverChannel,
+        batches: Iterator[list[MicroBatch]],
+    ) -> None:
         self._task, self._engine, self._channel, self._batches = task, engine, channel, batches
         self._world, self._accelerator = engine.world, engine.world.accelerator
-        # A tensor-parallel group's samples count once.
-        self._is_counted = self._world.tensor_rank == 0
+        self._routing, self._stage = parallel.routing, parallel.stage
         self._norms = [module for module in engine.model.modules() if isinstance(module, nn.BatchNorm2d)]
         self._has_custom_optimizer = isinstance(task.config.optimizer, CustomOptimizerConfig)
         options = task.config.engine
-        is_sharded = not options.is_ddp and self._world.size > 1
-        self._branches = BranchWatch(engine.model, options.stage >= 2) if is_sharded else None
+        # A pipeline's stages call different modules by design, and its models have no branches.
+        may_branch = not options.is_ddp and self._world.size > 1 and not self._stage
+        self._branches = BranchWatch(engine.model, options.stage >= 2) if may_branch else None
         self._upcoming = self._load()
 
     def run(self, step: int, loss_scale: float, flags: Callable[[], list[bool]], skip: bool, slow: bool) -> StepResult:
-        batch = self._upcoming
+        batch, routing, world = self._upcoming, self._routing, self._world
         assert batch is not None
         self._channel.mark("forward and backward", slow, step=step)
-        counts = dict(zip(batch.terms, batch.counts.result(), strict=True))
-        passes = _Passes(torch.zeros(1 + len(counts), device=self._accelerator.device))
+        *targets, routed_tokens = batch.counts.result()
+        counts = dict(zip(batch.terms, targets, strict=True))
+        losses = torch.zeros(1 + len(counts), device=self._accelerator.device)
+        passes = _Passes(step, counts, routed_tokens, loss_scale, slow, losses)
+        if routing:
+            routing.begin_step()
         if not skip:
-            loss_of = partial(self._loss, step, counts, slow, passes)
-            self._engine.forward_backward(batch.micro_batches, loss_of, loss_scale)
+            self._engine.forward_backward(batch.micro_batches, partial(self._loss, passes), loss_scale)
         # A device is still computing, so the next batch is loaded and counted meanwhile.
         self._channel.mark("loading data", slow)
         started = time.perf_counter()
@@ -87,23 +110,32 @@ class Stepper:
         self._channel.mark("update", slow)
         signature = self._branches.take_signature() if self._branches else 0
         raised = self._accelerator.to_device(torch.tensor([*flags(), signature], dtype=torch.float32))
-        totals = self._world.start_sum(torch.cat([passes.losses * self._is_counted, raised]))
-        totals.fetch()
-        if self._upcoming:
-            self._upcoming.counts.fetch()
+        # Unlike the task's terms, the balancing loss has a part on every rank.
+        balancing = [routing.loss[None]] if routing and routing.has_loss else []
+        totals = world.start_sum(torch.cat([losses * world.is_counted, *balancing, raised]))
+        loads = world.start_sum(routing.counts.flatten()) if routing and not skip else None
+        for pending in filter(None, (totals, loads, self._upcoming and self._upcoming.counts)):
+            pending.fetch()
         if self._has_custom_optimizer:
             # Ranks that hold the same weights must add the same noise to them.
             self._seed(derive_seed("update", self._task.config.run.seed, step))
         grad_norm = None if skip else self._engine.step(loss_scale)
         loss, *others, signatures = totals.result()
-        check_signatures(signature, signatures, self._world.size, step, self._task.config.engine.label)
+        check_signatures(signature, signatures, world.size, step, self._task.config.engine.label)
+        terms = {term: others.pop(0) for term in counts}
+        if balancing:
+            loss += (balancing_loss := others.pop(0))
+            terms[_BALANCING] = terms.get(_BALANCING, 0) + balancing_loss
+        expert_loads = routing.by_layer(loads.result()) if routing and loads else None
         return StepResult(
             loss=None if skip else loss,
             grad_norm=grad_norm,
-            loss_terms={} if skip else dict(zip(counts, others, strict=False)),
-            flags=[bool(flag) for flag in others[len(counts) :]],
+            loss_terms={} if skip else terms,
+            flags=[bool(flag) for flag in others],
+            expert_loads=expert_loads,
+            expert_metrics=routing.metrics_of(expert_loads) if routing and expert_loads else {},
             data_wait_s=data_wait_s,
-            busy_s=data_wait_s + sum(start.elapsed_time(end) for start, end in passes.spans) / 1000,
+            busy_s=data_wait_s + self._forward_s(passes),
         )
 
     def _load(self) -> _Batch | None:
@@ -112,29 +144,55 @@ class Stepper:
             return None
         counted = [self._task.count_targets(micro_batch.data) for micro_batch in micro_batches]
         terms = sorted(counted[0])
-        real = [counts for counts, micro_batch in zip(counted, micro_batches, strict=True) if micro_batch.samples]
-        local = torch.tensor([sum(int(counts[term]) for counts in real) for term in terms], dtype=torch.int64)
-        return _Batch(micro_batches, terms, self._world.start_sum(local * self._is_counted))
+        real = [(counts, each.data) for counts, each in zip(counted, micro_batches, strict=True) if each.samples]
+        targets = [sum(int(counts[term]) for counts, _ in real) for term in terms]
+        routed = sum(self._count_routed(counts, data) for counts, data in real) if self._routing else 0
+        local = torch.tensor([*targets, routed], dtype=torch.int64)
+        return _Batch(micro_batches, terms, self._world.start_sum(local * self._world.is_counted))
 
-    def _loss(
-        self, step: int, counts: dict[str, int], slow: bool, passes: _Passes, model: nn.Module, micro_batch: MicroBatch
-    ) -> Tensor:
+    def _count_routed(self, counts: dict[str, int], data: Any) -> int:
+        is_real = self._task.real_tokens(data)
+        return int(max(counts.values()) if is_real is None else is_real.sum())
+
+    def _loss(self, passes: _Passes, model: nn.Module, micro_batch: MicroBatch) -> Tensor:
         """The micro-batch's share of the step's loss, times the ranks that the engine will average over."""
-        self._channel.mark("forward and backward", slow)
+        self._channel.mark("forward and backward", passes.is_slow)
         data = tree_map_only(Tensor, self._accelerator.to_device, micro_batch.data)
-        is_filler = micro_batch.samples == 0
+        is_filler, world = micro_batch.samples == 0, self._world
         batch_norm.mark_filler(self._norms, is_filler)
-        self._seed(derive_seed("step", self._task.config.run.seed, step, micro_batch.first_slot))
-        start = self._accelerator.mark()
-        with self._branches.watching() if self._branches else nullcontext(), self._task.forward_context(model, data):
+        # Ranks with other tokens or layers of the same samples draw other dropout masks.
+        place = (world.stage, world.context_rank) if world.stage or world.context_rank else ()
+        self._seed(derive_seed("step", self._task.config.run.seed, passes.step, micro_batch.first_slot, *place))
+        with ExitStack() as stack:
+            # Before the last stage, the pass leaves through here and has no loss.
+            start = self._accelerator.mark()
+            stack.callback(lambda: passes.spans.append((start, self._accelerator.mark())))
+            if self._branches:
+                stack.enter_context(self._branches.watching())
+            if self._routing:
+                stack.enter_context(self._watching_routers(self._routing, passes, micro_batch))
+            stack.enter_context(self._task.forward_context(model, data))
             sums = self._task.loss(model, data)
-        check_loss(self._task, sums, list(counts))
-        weights = {term: 0.0 if is_filler else 1 / max(count, 1) for term, count in counts.items()}
+        check_loss(self._task, sums, list(passes.counts))
+        weights = {term: 0.0 if is_filler else 1 / max(count, 1) for term, count in passes.counts.items()}
         terms = torch.stack([sums[term].float() * weight for term, weight in weights.items()])
         loss = terms.sum()
         passes.losses += torch.cat([loss[None], terms]).detach()
-        passes.spans.append((start, self._accelerator.mark()))
-        return loss * self._world.dp_size
+        return loss * world.dp_size
+
+    def _watching_routers(self, routing: Routing, passes: _Passes, micro_batch: MicroBatch) -> Any:
+        is_real = self._task.real_tokens(micro_batch.data)
+        return routing.watching(
+            None if is_real is None else self._accelerator.to_device(is_real),
+            token_weight=1 / max(passes.routed_tokens, 1) if micro_batch.samples else 0.0,
+            gradient_scale=passes.loss_scale * self._world.dp_size,
+        )
+
+    def _forward_s(self, passes: _Passes) -> float:
+        def seconds(spans: list[tuple[Any, Any]]) -> float:
+            return sum(start.elapsed_time(end) for start, end in spans) / 1000
+
+        return seconds(passes.spans) - seconds(self._stage.links.take_waits() if self._stage else [])
 
     def _seed(self, seed: int) -> None:
         seed_globals(seed)

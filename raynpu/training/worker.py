@@ -103,9 +103,9 @@ class Worker:
         )
         if self.info.device == "npu":
             timeout_s = max(timeout_s, environment.group_timeout_s(os.environ))
-        world = World(self.info, self.accelerator, store, timeout_s, self.config.engine.tensor_parallel)
+        world = World(self.info, self.accelerator, store, timeout_s, self.config.engine)
         self.cleanup.push(lambda failed, *_: world.close(wait=not failed))
-        self.channel.count_collectives = world.collectives_started
+        self.channel.position = lambda: {"collectives": world.collectives_started(), "awaits_stage": world.awaits_stage}
         return world
 
     def announce(self, **facts: Any) -> None:

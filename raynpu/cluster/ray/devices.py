@@ -89,7 +89,7 @@ class RayDevices:
     def _demand_without(self, excluded: Collection[Place]) -> Demand:
         """`workers: auto` takes what there is, so it goes on with fewer."""
         if excluded and self._config.cluster.worker_range is None:
-            return replace(self._first_demand, least=self._config.engine.tensor_parallel)
+            return replace(self._first_demand, least=self._config.engine.replica_workers)
         return self._first_demand
 
     def _must_replace(self, group: WorkerGroup) -> bool:
@@ -117,7 +117,7 @@ class RayDevices:
         return None
 
     def _ask_for_more(self, size: int) -> None:
-        self._reserves.ask(self.demand.most - size, self._config.engine.tensor_parallel, self._excluded)
+        self._reserves.ask(self.demand.most - size, self._config.engine.replica_workers, self._excluded)
 
     def _drain_reason(self, placed: list[WorkerPlacement]) -> str | None:
         if time.monotonic() - self._nodes_checked_at < 1:

@@ -63,7 +63,7 @@ class RayLauncher(NodeLauncher):
         from raynpu.cluster.ray.devices import RayDevices
 
         config, self._forwarded = self.config, forwarded_environment()
-        self._is_embedded = self._cleanup.enter_context(connection(config.cluster, config.engine.tensor_parallel))
+        self._is_embedded = self._cleanup.enter_context(connection(config.cluster, config.engine.replica_workers))
         self._least_batch_s = 0 if self._is_embedded else _BATCH_S
         # Each check takes milliseconds from the ranks' cores, and one machine loses no node.
         checks = {"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "2" if self._is_embedded else "0.5"}

@@ -12,12 +12,13 @@ from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
 from raynpu.kernels.interface import Kernels
+from raynpu.models.causal_lm import experts
 from raynpu.models.causal_lm.attention import has_window, skip_needless_masks, takes_documents
 from raynpu.models.causal_lm.loss_head import LossHead
 from raynpu.models.changes import has_hooks, is_library_code, runs_code_of
 
 # Families whose attention, norms, rotary embedding and feed-forward block are known to have the forms assumed here.
-_KNOWN_FAMILIES = ("gpt_neox", "gpt2", "llama", "mistral", "qwen2", "qwen3", "gemma3")
+_KNOWN_FAMILIES = ("gpt_neox", "gpt2", "llama", "mistral", "qwen2", "qwen3", "gemma3", *experts.FAMILIES)
 # For each gated kernel, the activations that it stands for.
 _GATES = {"swiglu": (nn.SiLU, type(ACT2FN["silu"])), "geglu": (type(ACT2FN["gelu_pytorch_tanh"]),)}
 _THEIRS = "transformers."
@@ -39,6 +40,9 @@ def apply_kernels(model: Any, kernels: Kernels, undo: ExitStack, isolates_docume
         if takes_documents(model.base_model) and (isolates_documents or has_window(model.config)):
             applied.add("varlen_attention")
         applied |= _apply_to_layers(model, kernels, undo)
+    for forward in experts.grouped_forwards(model):
+        forward.kernels = kernels
+        applied |= {*experts.KERNELS, "swiglu"} if forward.is_swiglu else set(experts.KERNELS)
     return [name for name in kernels.names() if name in applied]
 
 

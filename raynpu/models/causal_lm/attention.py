@@ -6,6 +6,7 @@ CUDA and on Ascend.
 """
 
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from transformers.masking_utils import sdpa_mask
 from raynpu.kernels import plain
 from raynpu.kernels.interface import Kernels
 from raynpu.kernels.varlen import Ends, lengths_of
+from raynpu.models.causal_lm.token_split import SPLIT
 from raynpu.models.changes import has_hooks, runs_code_of
 
 # The keyword of a model's call that brings `Documents` to each attention layer, also when that layer is recomputed.
@@ -27,7 +29,7 @@ _WITHOUT_MASK, _WITH_MASK = "raynpu_causal", "raynpu_masked"
 _PLAIN_CALL = {"input_ids", "inputs_embeds", "use_cache", "output_hidden_states", "return_dict", "num_items_in_batch"}
 _PACKED_CALL = {*_PLAIN_CALL, "position_ids", DOCUMENTS}
 # The options of an attention call that every form here honours, or that do not concern attention.
-_KNOWN_OPTIONS = {*_PACKED_CALL, "scaling", "dropout", "sliding_window", "is_causal"}
+_KNOWN_OPTIONS = {*_PACKED_CALL, "scaling", "dropout", "sliding_window", "is_causal", "output_router_logits"}
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class Documents:
 
 def skip_needless_masks(model: Any, kernels: Kernels) -> None:
     base = model.base_model
-    base.takes_documents = _is_stock_attention(base)
+    base.takes_documents = is_stock_attention(base)
     # Only the mask tells the user's own layer about the window.
     if has_window(model.config) and not base.takes_documents:
         return
@@ -57,12 +59,17 @@ def takes_documents(base_model: Any) -> bool:
     return is_ours and vars(base_model).get("takes_documents", False)
 
 
+def needs_no_mask(base_model: Any) -> bool:
+    """Whether the call that is beginning goes by its keywords alone, as one whose tokens are divided must."""
+    return takes_documents(base_model) and base_model.config._attn_implementation == _WITHOUT_MASK
+
+
 def has_window(config: Any) -> bool:
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"]
     return bool(getattr(config, "sliding_window", None)) and "sliding_attention" in kinds
 
 
-def _is_stock_attention(base_model: Any) -> bool:
+def is_stock_attention(base_model: Any) -> bool:
     """Whether a call's keywords are sure to reach `attend`, with the window that transformers' mask would have."""
     family, config = type(base_model).forward.__module__, base_model.config
     layers = base_model.layers if hasattr(base_model, "layers") else base_model.h
@@ -79,6 +86,11 @@ def _is_stock_attention(base_model: Any) -> bool:
 
 def attend(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *rest: Any, **options: Any) -> Any:
     """Takes what transformers' `sdpa_attention_forward` takes."""
+    if split := options.pop(SPLIT, None):
+        query, key, value = split.by_heads(query, key, value)
+        # Key-value heads may have been repeated.
+        layer = _with_groups(module, query.shape[1] // key.shape[1])
+        return split.by_tokens(attend(layer, query, key, value, *rest, **options)[0]), None
     tokens, is_causal = query.shape[2], options.get("is_causal")
     is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     if len(rest) != 1 or rest[0] is not None or not is_causal or key.shape[2] != tokens:
@@ -100,6 +112,12 @@ def attend(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *rest: 
     if kernel is None or dropout or not is_known or not query.shape == key.shape == value.shape:
         return sdpa_attention_forward(module, query, key, value, None, **options)
     return kernel(query, key, value, scale).transpose(1, 2).contiguous(), None
+
+
+def _with_groups(module: Any, groups: int) -> Any:
+    if getattr(module, "num_key_value_groups", 1) == groups:
+        return module
+    return SimpleNamespace(**vars(module) | {"num_key_value_groups": groups})
 
 
 AttentionInterface.register(_WITHOUT_MASK, attend)

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import nn
 
+from raynpu.models.causal_lm.experts import stacks_of
 from raynpu.models.spec import SampleCost
 
 
@@ -14,12 +15,7 @@ def sample_cost(meta_model: Any, tokens: int) -> SampleCost:
     layers = layer_configs(meta_model.config)
     width, inner = layers[0].hidden_size, getattr(layers[0], "intermediate_size", None)
     # Every weight of a matrix product costs 6 operations a token, and so does each value that attention reads.
-    weights = sum(
-        parameter.numel()
-        for module in meta_model.modules()
-        for parameter in module.parameters(recurse=False)
-        if parameter.ndim > 1 and not isinstance(module, nn.Embedding)
-    )
+    weights = active_weights(meta_model, layers[0])
     kinds = getattr(meta_model.config, "layer_types", None) or ["attention"] * len(layers)
     attended = sum(
         _keys_seen(layer, kind, tokens) * _attention_width(layer, kind)
@@ -28,10 +24,26 @@ def sample_cost(meta_model: Any, tokens: int) -> SampleCost:
     # Queries, keys, values, attention's result, and the feed-forward block's inner values.
     is_gated = any(hasattr(module, "gate_proj") for module in meta_model.modules())
     divided = 6 * width + (4 if is_gated else 2) * (max(inner) if isinstance(inner, list) else inner or 4 * width)
-    has_experts = any(parameter.ndim > 2 for parameter in meta_model.parameters())
-    flops = None if has_experts else 6 * tokens * (weights + attended)
+    stacks = stacks_of(meta_model) if getattr(layers[0], "num_experts_per_tok", None) else []
+    is_known = sum(parameter.ndim > 2 for parameter in meta_model.parameters()) == len(stacks)
+    if stacks:
+        # For each choice: the token's row on the way in and out, and the expert's inner values.
+        divided = 6 * width + layers[0].num_experts_per_tok * (2 * width + 4 * stacks[-1].shape[2])
+    flops = 6 * tokens * (weights + attended) if is_known else None
     sizes = width, 4 * width + divided, divided, getattr(meta_model.config, "vocab_size", 0)
     return SampleCost(tokens, flops, len(layers), *(tokens * size for size in sizes))
+
+
+def active_weights(part: nn.Module, config: Any) -> int:
+    """The weights that a token is multiplied by. It passes only the experts that it chooses."""
+    weights = sum(
+        parameter.numel()
+        for module in part.modules()
+        for parameter in module.parameters(recurse=False)
+        if parameter.ndim > 1 and not isinstance(module, nn.Embedding)
+    )
+    chosen = getattr(config, "num_experts_per_tok", None) or 0
+    return weights - sum(stack[0].numel() * (len(stack) - chosen) for stack in stacks_of(part))
 
 
 def layer_configs(config: Any) -> list[Any]:
@@ -43,7 +55,7 @@ def layer_configs(config: Any) -> list[Any]:
 
 def _keys_seen(config: Any, kind: str, tokens: int) -> int:
     """Mistral names no kinds of layer, and has its window in all of them."""
-    has_window = kind == "sliding_attention" or config.model_type == "mistral"
+    has_window = kind == "sliding_attention" or config.model_type in ("mistral", "mixtral")
     return min(tokens, config.sliding_window or tokens) if has_window else tokens
 
 

@@ -43,10 +43,7 @@ def transformers_config(model: ModelConfig, tokenizer: Tokenizer, seq_len: int) 
     }
     values = {field_for(config_class, name): defaults[name] for name in defaulted(config_class)} | given
     _check_sizes({name: values.get(field_for(config_class, name)) for name in _SIZES}, given, tokenizer, seq_len)
-    config = build_config(config_class, values)
-    if getattr(config, "output_router_logits", False):
-        raise InputError("model.config.output_router_logits: a router's balancing loss is not supported.")
-    return config
+    return build_config(config_class, values)
 
 
 def generation_config(model: ModelConfig) -> Any:
@@ -138,6 +135,9 @@ def _declared(config_class: Any) -> set[str]:
     fields, aliases = _fields(config_class), config_class.attribute_map
     # Older names that transformers still folds into `rope_parameters`.
     rope = {"rope_scaling", *old_rope_names(config_class).values()}
+    # transformers has no balancing loss for this family, and raynpu has.
+    if config_class.model_type == "deepseek_v3":
+        fields.add("router_aux_loss_coef")
     return fields | {*aliases, *aliases.values()} | (rope if "rope_parameters" in fields else set())
 
 

@@ -1,5 +1,6 @@
 """From tokens to their loss. Where the model allows it, the output layer computes that loss without whole logits."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from transformers import PreTrainedModel
 from raynpu.kernels import chunked_loss, plain
 from raynpu.kernels.interface import Kernels
 from raynpu.kernels.z_loss import LogitTransform, cross_entropy_and_z_loss, summed_z_loss
+from raynpu.models.causal_lm.token_split import TokenSplit
 from raynpu.models.changes import has_hooks
 
 
@@ -26,28 +28,32 @@ def loss_terms(
     `scaled_alike` promises that both will be multiplied by the same number, which saves the z-loss a pass of its own.
     `rows` are places in the flattened batch that include every target. The output layer skips the others.
     """
-    if not z_loss and (rows is None or not loss_head_of(model)):
-        return {"tokens": summed_loss(model, tokens, targets)}
-    if head := loss_head_of(model):
+    if (head := loss_head_of(model)) is None:
+        return _terms_of_logits(logits_of(model, tokens).flatten(0, 1).float(), targets.flatten(), z_loss)
+    if not z_loss and rows is None and not torch.is_grad_enabled():
+        return {"tokens": losses_and_hits(model, tokens, targets)[0].sum()}
+    hidden, split = _own_hidden_states(model, tokens)
+    if split:
+        targets = split.own(targets, plain.IGNORED)
+    elif rows is not None:
+        hidden, targets = hidden.flatten(0, 1).index_select(0, rows), targets.flatten().index_select(0, rows)
+    sums = head(hidden, targets, z_loss=z_loss, scaled_alike=scaled_alike) if z_loss else [head(hidden, targets)]
+    return dict(zip(("tokens", "z_loss"), split.total(torch.stack(sums)) if split else sums, strict=False))
+
+
+def _terms_of_logits(logits: Tensor, targets: Tensor, z_loss: float) -> dict[str, Tensor]:
+    terms = {"tokens": _row_losses(logits, targets).sum()}
+    if z_loss:
+        terms["z_loss"] = z_loss * (logits.logsumexp(-1).square() * (targets != plain.IGNORED)).sum()
+    return terms
+
+
+def _own_hidden_states(model: Any, tokens: Tensor) -> tuple[Tensor, TokenSplit | None]:
+    """Where ranks divide the tokens, each scores its own."""
+    loop = vars(model.base_model).get("layer_loop")
+    with loop.leaving_tokens_divided() if loop else nullcontext():
         hidden = model.base_model(input_ids=tokens, use_cache=False)[0]
-        if rows is not None:
-            hidden, targets = hidden.flatten(0, 1).index_select(0, rows), targets.flatten().index_select(0, rows)
-        if not z_loss:
-            return {"tokens": head(hidden, targets)}
-        cross_entropy, penalty = head(hidden, targets, z_loss=z_loss, scaled_alike=scaled_alike)
-    else:
-        logits, targets = logits_of(model, tokens).flatten(0, 1).float(), targets.flatten()
-        cross_entropy = _row_losses(logits, targets).sum()
-        penalty = z_loss * (logits.logsumexp(-1).square() * (targets != plain.IGNORED)).sum()
-    return {"tokens": cross_entropy, "z_loss": penalty}
-
-
-def summed_loss(model: Any, tokens: Tensor, targets: Tensor) -> Tensor:
-    if (head := loss_head_of(model)) and torch.is_grad_enabled():
-        return head(model.base_model(input_ids=tokens, use_cache=False)[0], targets)
-    if head:
-        return losses_and_hits(model, tokens, targets)[0].sum()
-    return _row_losses(logits_of(model, tokens).flatten(0, 1), targets.flatten()).sum()
+    return hidden, loop.split if loop else None
 
 
 def losses_and_hits(model: Any, tokens: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:

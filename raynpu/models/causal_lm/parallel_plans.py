@@ -15,12 +15,13 @@ from transformers.initialization import no_init_weights
 
 from raynpu.errors import InputError
 from raynpu.models.causal_lm.cost import layer_configs
+from raynpu.models.causal_lm.layer_loop import LayerLoop
 
 # For each style of transformers that divides a linear layer, the axis of the weight that it divides.
 _AXES = {"colwise": 0, "colwise_gather_output": 0, "rowwise": 1, "rowwise_split_input": 1}
 _SUMMED = "replicated_with_grad_allreduce"
-# Their attention and feed-forward blocks do nothing with their input but project it.
-_LIKE_LLAMA = ("llama", "mistral", "qwen2", "qwen3", "gemma3_text")
+# In their layers only attention mixes tokens, so they get sequence parallelism too.
+_LIKE_LLAMA = ("llama", "mistral", "qwen2", "qwen3", "gemma3_text", "qwen3_moe", "mixtral", "deepseek_v3")
 _DIVIDED = ("num_attention_heads", "num_key_value_heads", "intermediate_size")
 
 
@@ -53,14 +54,23 @@ def check_degree(config: Any, degree: int) -> None:
         )
 
 
-def tensor_parallel_plan(model: Any) -> dict[str, Any]:
-    # torch's tensor parallelism takes a while to import.
-    from raynpu.models.causal_lm.parallel_styles import shared_inputs, torch_style
+def has_sequence_parallelism(config: Any) -> bool:
+    return config.model_type in _LIKE_LLAMA
 
-    plan = {name: torch_style(style) for name, style in _styles(model.base_model).items()}
-    if model.config.model_type in _LIKE_LLAMA:
-        plan |= {f"layers.*.{name}": style for name, style in shared_inputs().items()}
-    return {f"{model.base_model_prefix}.{name}": style for name, style in plan.items()}
+
+def divide_tensors(model: Any, mesh: Any) -> None:
+    # torch's tensor parallelism takes a while to import.
+    from torch.distributed.tensor.parallel import parallelize_module
+
+    from raynpu.models.causal_lm import parallel_styles, sequence_parallel
+
+    styles = _styles(model.base_model)
+    if has_sequence_parallelism(model.config):
+        sequence_parallel.divide(model.base_model, styles, mesh)
+        LayerLoop.of(model).tensor = mesh.get_group()
+    else:
+        plan = {name: parallel_styles.torch_style(style) for name, style in styles.items()}
+        parallelize_module(model.base_model, mesh, plan, src_data_rank=None)
 
 
 def _styles(base_model: Any) -> dict[str, str]:
@@ -68,7 +78,8 @@ def _styles(base_model: Any) -> dict[str, str]:
     plan, styles = base_model.config.base_model_tp_plan, {}
     for name, module in base_model.named_modules():
         style = plan.get(re.sub(r"\.\d+(?=\.|$)", ".*", name))
-        if style and not isinstance(module, nn.Embedding):
+        # Like the other experts, a shared one works on each rank's own tokens.
+        if style and not isinstance(module, nn.Embedding) and "shared_experts" not in name:
             styles[name] = style
     return styles
 
@@ -80,7 +91,7 @@ def _judge(config: Any) -> tuple[list[tuple[str, int]], str | None]:
     with torch.device("meta"), no_init_weights():
         base_model = AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=False).base_model
     styles = _styles(base_model)
-    if fault := _fault(base_model, styles):
+    if not has_sequence_parallelism(config) and (fault := _fault(base_model, styles)):
         return [], fault
     settings = [(name, getattr(layer, name, None)) for layer in layer_configs(config) for name in _DIVIDED]
     sizes = [(f"model.config.{name}", size) for name, size in settings if isinstance(size, int) and size]

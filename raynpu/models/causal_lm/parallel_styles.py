@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import Replicate
-from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, PrepareModuleInput, RowwiseParallel
+from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel
 
 
 class SummedGradients(ParallelStyle):
@@ -17,7 +17,7 @@ class SummedGradients(ParallelStyle):
 
         # FSDP replaces the parameters, and their hooks with them. So an attribute hides each one during the call.
         def hide_parameters(module: nn.Module, _: Any) -> None:
-            vars(module).update({name: _SumInBackward.apply(module._parameters[name], group) for name in names})
+            vars(module).update({name: with_summed_gradient(module._parameters[name], group) for name in names})
 
         def show_parameters(module: nn.Module, *_: Any) -> None:
             for name in names:
@@ -26,6 +26,11 @@ class SummedGradients(ParallelStyle):
         module.register_forward_pre_hook(hide_parameters)
         module.register_forward_hook(show_parameters, always_call=True)
         return module
+
+
+@torch.compiler.disable
+def with_summed_gradient(parameter: Tensor, group: Any) -> Tensor:
+    return _SumInBackward.apply(parameter, group)
 
 
 class _SumInBackward(torch.autograd.Function):
@@ -49,13 +54,3 @@ def torch_style(name: str) -> ParallelStyle:
         "rowwise_split_input": RowwiseParallel(input_layouts=Replicate()),
         "replicated_with_grad_allreduce": SummedGradients(),
     }[name]
-
-
-def shared_inputs() -> dict[str, ParallelStyle]:
-    """In a layer like Llama's, projections that share an input then add up its gradient before one reduction."""
-    whole = Replicate()
-    named: dict[str, Any] = {"hidden_states": whole}
-    return {
-        "self_attn": PrepareModuleInput(input_kwarg_layouts=named, desired_input_kwarg_layouts=named),
-        "mlp": PrepareModuleInput(input_layouts=whole, desired_input_layouts=whole),
-    }

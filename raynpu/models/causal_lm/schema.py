@@ -31,4 +31,7 @@ class ModelConfig(Section):
         None, "The same for the projections that end attention and feed-forward blocks."
     )
     z_loss: NonNegativeFloat = key(0, "The weight of the squared log of the softmax's denominator, such as 1e-4.")
+    router_bias_rate: NonNegativeFloat = key(
+        0.001, "`deepseek_v3` only: how far each expert's selection bias moves in a step. 0 holds it still."
+    )
     lora: LoraConfig | None = key(None, "Train [low-rank adapters](lora.md) on the frozen model of `train.init_from`.")

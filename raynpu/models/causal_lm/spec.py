@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers.initialization import no_init_weights
 
+from raynpu.accelerators.base import Accelerator
 from raynpu.config.phases import longest_context
 from raynpu.config.schema import Config
 from raynpu.data.batch_layout import BatchLayout
@@ -26,15 +27,18 @@ from raynpu.distributed.meta_init import give_values, meta_init
 from raynpu.errors import InputError
 from raynpu.kernels import chunked_loss
 from raynpu.kernels.interface import Kernels
-from raynpu.models.causal_lm import export, families, initialization, parallel_plans, patches, pretrained
+from raynpu.models.causal_lm import export, families, initialization, patches, pretrained, recompute, routers
 from raynpu.models.causal_lm.apply_kernels import apply_kernels, skip_hub_kernel_routing
 from raynpu.models.causal_lm.causality import check_causal
 from raynpu.models.causal_lm.cost import layer_configs, sample_cost
+from raynpu.models.causal_lm.division import CausalLmDivision
 from raynpu.models.causal_lm.isolation import check_isolation
 from raynpu.models.causal_lm.loss_head import loss_head_of
 from raynpu.models.changes import changed_modules
 from raynpu.models.deferred_init import DeferredInit
+from raynpu.models.division import Division
 from raynpu.models.lora import layers as lora_layers
+from raynpu.models.routing import Routing
 from raynpu.models.spec import ModelSpec, SampleCost
 
 _ARCHITECTURE = ("num_attention_heads", "num_key_value_heads", "use_parallel_residual", "tie_word_embeddings")
@@ -176,41 +180,20 @@ class CausalLmSpec(ModelSpec):
                 f"The model of task={self.config.task} has {table.num_embeddings:,} embeddings, and "
                 f"data.tokenizer={self.config.data.tokenizer} has {self._tokenizer.size:,} tokens."
             )
+        if warning := routers.check(self.meta_model, self.config.model):
+            logging.getLogger("raynpu").warning(warning)
         check_causal(self.meta_model, self.restore, self.config.data.seq_len, self._tokenizer.size)
         if self.config.data.isolates_documents:
             check_isolation(self.meta_model, self.restore, self._tokenizer.size, longest_context(self.config))
         if longest_context(self.config) > self.config.data.seq_len:
             families.check_lengthening(self.config.model, self.model_config)
 
-    def check_tensor_parallel(self) -> None:
-        degree = self.config.engine.tensor_parallel
-        if degree == 1:
-            return
-        if self.lora:
-            raise InputError(
-                f"engine.tensor_parallel={degree} cannot divide the layers of model.lora: torch has no parallel style "
-                "for peft's. Set engine.tensor_parallel=1; FSDP and ZeRO-3 shard the frozen weights too."
-            )
-        if changed := self._changed_layer():
-            raise InputError(
-                f"engine.tensor_parallel={degree} has a plan for transformers' own layers only, and task="
-                f"{self.config.task} has changed {changed}. Set engine.tensor_parallel=1."
-            )
-        parallel_plans.check_degree(self.meta_model.config, degree)
+    @property
+    def division(self) -> Division:
+        return CausalLmDivision(self.config, self.meta_model, lambda: self._changed_modules)
 
-    def tensor_parallel_degrees(self) -> list[int]:
-        return [1] if self.lora or self._changed_layer() else parallel_plans.degrees(self.meta_model.config)
-
-    def _changed_layer(self) -> str | None:
-        if not self._is_from_transformers or families.is_registered_by_user(self.meta_model.base_model):
-            return "the model"
-        if patched := self.patched_code(self.meta_model):
-            return patched[0]
-        layers = f"{self.meta_model.base_model_prefix}.layers"
-        return next((name for name in self._changed_modules if name.startswith(layers)), None)
-
-    def tensor_parallel_plan(self, model: nn.Module) -> dict[str, Any]:
-        return parallel_plans.tensor_parallel_plan(model)
+    def routing(self, model: nn.Module, accelerator: Accelerator) -> Routing | None:
+        return routers.routing_of(model, self.config.model, accelerator)
 
     def architecture(self) -> dict[str, Any]:
         adapters = self.lora.identity() if self.lora else {}
@@ -241,15 +224,18 @@ class CausalLmSpec(ModelSpec):
         return apply_kernels(model, kernels, undo, self.config.data.isolates_documents)
 
     def checkpoint_activations(self, model: Any) -> None:
-        if not getattr(model, "supports_gradient_checkpointing", False):
-            family = model.config.model_type if isinstance(model, PreTrainedModel) else type(model).__name__
-            raise InputError(f"engine.activation_checkpointing is not supported by {family}.")
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        if self.config.engine.activation_checkpointing == "selective":
+            recompute.recompute_feed_forward(model)
+        else:
+            recompute.recompute_layers(model)
 
     def compile(self, model: Any, backend: str) -> None:
         if not self._is_overridden:
             skip_hub_kernel_routing(model)
-        (model.base_model if isinstance(model, PreTrainedModel) else model).compile(backend=backend)
+        if self.config.engine.name == "fsdp" or not isinstance(model, PreTrainedModel):
+            super().compile(model, backend)
+        else:
+            model.base_model.compile(backend=backend)
         if (head := loss_head_of(model)) and head.row_loss is chunked_loss.plain_row_loss:
             head.row_loss = torch.compile(chunked_loss.fusable_row_loss, backend=backend, dynamic=False)
 

@@ -117,6 +117,8 @@ class SegmenterSpec(ModelSpec):
         return []
 
     def checkpoint_activations(self, model: Any) -> None:
+        if self.config.engine.activation_checkpointing == "selective":
+            raise InputError("engine.activation_checkpointing=selective is for language models. Set it to true.")
         if self.config.model.norm in ("sync", "batch"):
             raise InputError(
                 "engine.activation_checkpointing would run BatchNorm twice. Set model.norm=frozen or group."

@@ -148,11 +148,23 @@ class LanguageModelTask(Task):
         return found
 
     def refuse_foreign_settings(self) -> None:
+        if self.config.engine.pipeline_parallel > 1 and overrides(self, "loss"):
+            raise InputError(
+                f"task={self.config.task} has a `loss` of its own, which may use any part of the model, and a stage of "
+                "engine.pipeline_parallel has only its own layers. Set engine.pipeline_parallel=1."
+            )
         if overrides(self, "dataset") and any(phase.seq_len or phase.weights for phase in self.config.train.phases):
             raise InputError(
                 f"A phase's seq_len and weights apply to data.train, and task={self.config.task} has a `dataset` of "
                 "its own. Its phases may change the batch size only."
             )
+
+    def real_tokens(self, batch: Any) -> Tensor | None:
+        """Padding is what follows a row's last target."""
+        targets = batch.get("targets") if isinstance(batch, Mapping) else None
+        if not isinstance(targets, Tensor) or targets.ndim != 2:
+            return None
+        return (targets != IGNORED).flip(1).cumsum(1).flip(1) > 0
 
     def forward_context(self, model: nn.Module, batch: Any) -> AbstractContextManager[None]:
         if not self.config.data.isolates_documents:

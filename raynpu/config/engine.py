@@ -1,0 +1,95 @@
+"""The `engine` section: how a model is spread over the workers, and in which precision it runs."""
+
+import math
+from typing import Literal
+
+from pydantic import PositiveFloat, PositiveInt
+
+from raynpu.config.paths import AnchoredPath
+from raynpu.config.section import Section, key
+
+PARALLEL_AXES = ("tensor_parallel", "context_parallel", "expert_parallel", "pipeline_parallel")
+# The settings that suit one cluster only, at their defaults.
+UNDIVIDED = {
+    **dict.fromkeys(PARALLEL_AXES, 1),
+    "pipeline_chunks": 1,
+    "pipeline_layers": None,
+    "shard_over": "all",
+    "offload_optimizer": False,
+    "offload_parameters": False,
+}
+
+
+class EngineConfig(Section):
+    name: Literal["ddp", "deepspeed", "fsdp"] = key("ddp", "How gradients are reduced and applied.")
+    zero_stage: int = key(2, "The ZeRO stage under `deepspeed`. Stage 0 runs as DDP.", ge=0, le=3)
+    offload_optimizer: bool = key(
+        False, "`deepspeed` only: keep the optimizer's state in host memory, and update there."
+    )
+    offload_parameters: bool = key(False, "ZeRO-3 only: keep the weights in host memory between their uses.")
+    shard_over: Literal["all", "node"] | PositiveInt = key(
+        "all", "`fsdp` only: the workers that share one copy of the model. `node` shards in a node and copies across."
+    )
+    tensor_parallel: PositiveInt = key(1, "`fsdp` only: the workers of one node that divide each layer.", le=1024)
+    context_parallel: PositiveInt = key(1, "`fsdp` only: the workers that divide each sequence.", le=1024)
+    expert_parallel: PositiveInt = key(1, "`fsdp` only: the workers that divide each layer's experts.", le=1024)
+    pipeline_parallel: PositiveInt = key(1, "`fsdp` only: the stages that divide the layers.", le=1024)
+    pipeline_chunks: PositiveInt = key(1, "Runs of layers in each stage. Above 1, the schedule is interleaved.", le=64)
+    pipeline_layers: list[PositiveInt] | None = key(
+        None, "The layers in each chunk, in the model's order. The default evens out the work.", max_length=4096
+    )
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = key("auto", "`auto` is bf16 on devices that have it.")
+    deepspeed_config: AnchoredPath | None = key(None, "A DeepSpeed JSON file, which fills the keys left unset.")
+    activation_checkpointing: bool | Literal["selective"] = key(
+        False, "Recompute each block in the backward pass; with `selective`, only its feed-forward part."
+    )
+    fused_ops: bool = key(True, "False runs plain torch and transformers operators, on any device.")
+    compile: bool = key(False, "Run the model as a graph, through `torch.compile`. Not under ZeRO-3.")
+    deterministic: bool = key(False, "Use deterministic kernels, for bitwise resume on a GPU or NPU.")
+    loss_scale: Literal["dynamic"] | PositiveFloat = key("dynamic", "fp16 only. A number is a static scale.")
+    initial_loss_scale: PositiveFloat = key(65536, "Where a dynamic scale starts.")
+    min_loss_scale: PositiveFloat = key(1, "The least that a dynamic scale falls to.")
+    loss_scale_window: PositiveInt = key(1000, "Steps without overflow after which a dynamic scale doubles.")
+    loss_scale_hysteresis: PositiveInt = key(1, "Overflows after which a dynamic scale starts to halve.")
+
+    @property
+    def stage(self) -> int:
+        """The ZeRO stage in effect."""
+        return self.zero_stage if self.name == "deepspeed" else 0
+
+    @property
+    def is_ddp(self) -> bool:
+        """Whether every rank holds the whole model and the whole optimizer."""
+        return self.name != "fsdp" and self.stage == 0
+
+    @property
+    def shards_weights(self) -> bool:
+        return self.name == "fsdp" or self.stage == 3
+
+    def shard_span(self, workers: int, on_a_node: int) -> int:
+        """How many neighbouring workers share one copy of a stage: the most that `shard_over` allows."""
+        wanted, in_stage = self.shard_over, max(workers // self.pipeline_parallel, 1)
+        span = in_stage if wanted == "all" else math.gcd(in_stage, on_a_node if wanted == "node" else wanted)
+        return math.lcm(span, self.tensor_parallel, self.expert_parallel)
+
+    @property
+    def degrees(self) -> dict[str, int]:
+        """Of the ways in which the model is divided, those in use."""
+        return {name: degree for name in PARALLEL_AXES if (degree := getattr(self, name)) > 1}
+
+    @property
+    def workers_per_sample(self) -> int:
+        """So many workers take the same samples."""
+        return self.tensor_parallel * self.context_parallel * self.pipeline_parallel
+
+    @property
+    def replica_workers(self) -> int:
+        """The fewest workers that the layout runs on. A run takes a multiple of this."""
+        return math.lcm(self.tensor_parallel * self.context_parallel, self.expert_parallel) * self.pipeline_parallel
+
+    @property
+    def label(self) -> str:
+        if self.name == "fsdp":
+            axes = ", ".join(f"{name.replace('_', ' ')} {degree}" for name, degree in self.degrees.items())
+            return f"FSDP with {axes}" if axes else "FSDP"
+        return f"ZeRO-{self.stage}" if self.stage else "DDP"

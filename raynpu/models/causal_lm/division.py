@@ -1,0 +1,135 @@
+"""Tensor, context, expert and pipeline parallelism for a transformers model: what it allows, and how each is done."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from raynpu.config.schema import Config
+from raynpu.distributed.stage_links import StageLinks
+from raynpu.errors import InputError
+from raynpu.kernels.interface import Kernels
+from raynpu.models.causal_lm import attention, experts, families, parallel_plans, patches
+from raynpu.models.causal_lm.apply_kernels import is_known_family
+from raynpu.models.causal_lm.cost import active_weights
+from raynpu.models.causal_lm.layer_loop import LayerLoop
+from raynpu.models.causal_lm.stage import ModelStage
+from raynpu.models.division import Division
+from raynpu.models.pipeline import Stage, chunk_sizes
+
+_WITH_KNOWN_LAYERS = "gpt_neox, llama, mistral, qwen2, qwen3, gemma3_text, qwen3_moe, mixtral and deepseek_v3"
+
+
+class CausalLmDivision(Division):
+    def __init__(self, config: Config[Any, Any], meta_model: Any, changed_modules: Callable[[], list[str]]) -> None:
+        super().__init__(config)
+        self._model, self._changed_modules = meta_model, changed_modules
+
+    def check(self) -> None:
+        checks = {
+            "tensor_parallel": self._check_tensors,
+            "context_parallel": self._check_context,
+            "expert_parallel": self._check_experts,
+            "pipeline_parallel": self._check_pipeline,
+        }
+        for name, degree in self._engine.degrees.items():
+            checks[name](f"engine.{name}={degree}")
+
+    @property
+    def has_partial_gradients(self) -> bool:
+        return isinstance(self._model, PreTrainedModel) and parallel_plans.has_sequence_parallelism(self._model.config)
+
+    def tensor_parallel_degrees(self) -> list[int]:
+        return [1] if self._config.model.lora or self._changed_layer() else parallel_plans.degrees(self._model.config)
+
+    def layers_of_chunks(self) -> list[int]:
+        engine, layers, config = self._engine, self._model.base_model.layers, self._model.config
+        output_cost = config.vocab_size * config.hidden_size * len(layers) / active_weights(layers, config)
+        return engine.pipeline_layers or chunk_sizes(
+            len(layers), engine.pipeline_parallel, engine.pipeline_chunks, output_cost
+        )
+
+    def expert_modules(self, model: nn.Module) -> list[nn.Module]:
+        return [forward.experts for forward in experts.grouped_forwards(model)]
+
+    def divide_tensors(self, model: nn.Module, mesh: Any) -> None:
+        parallel_plans.divide_tensors(model, mesh)
+
+    def divide_experts(self, model: nn.Module, group: Any) -> None:
+        experts.divide(model, group)
+
+    def divide_context(self, model: Any, group: Any) -> None:
+        # The exchange is part of raynpu's attention function, which `engine.fused_ops=false` has left out.
+        if not attention.takes_documents(model.base_model):
+            attention.skip_needless_masks(model, Kernels())
+        LayerLoop.of(model).context = group
+
+    def divide_layers(self, model: nn.Module, links: StageLinks, dtype: torch.dtype) -> Stage:
+        LayerLoop.of(model).stage = stage = ModelStage(model, self.layers_of_chunks(), links, dtype)
+        return stage
+
+    def _check_tensors(self, setting: str) -> None:
+        if self._config.model.lora:
+            raise InputError(
+                f"{setting} cannot divide the layers of model.lora: torch has no parallel style for peft's. "
+                "Set engine.tensor_parallel=1; FSDP and ZeRO-3 shard the frozen weights too."
+            )
+        self._refuse_change(setting, self._changed_layer())
+        parallel_plans.check_degree(self._model.config, self._engine.tensor_parallel)
+
+    def _check_context(self, setting: str) -> None:
+        self._refuse_change(setting, self._changed_layer())
+        self._check_layers_are_known(setting)
+        config, tensor_parallel = self._model.config, self._engine.tensor_parallel
+        if config._attn_implementation != "sdpa" or not attention.is_stock_attention(self._model.base_model):
+            raise InputError(f"{setting} needs attention that takes no mask, and this model's needs one.")
+        if config.num_attention_heads % (self._engine.context_parallel * tensor_parallel):
+            beside = f" times engine.tensor_parallel={tensor_parallel}" if tensor_parallel > 1 else ""
+            raise InputError(
+                f"{setting}{beside} does not divide model.config.num_attention_heads={config.num_attention_heads}. "
+                "Each worker attends over the whole sequence, with its own heads."
+            )
+
+    def _check_experts(self, setting: str) -> None:
+        stacks = experts.stacks_of(self._model)
+        stock = {weight for module in filter(experts.is_stock, self._model.modules()) for weight in module.parameters()}
+        if not stacks:
+            raise InputError(f"{setting}: this model has no stacks of experts to divide.")
+        if set(stacks) != stock:
+            raise InputError(f"{setting} divides only the unchanged experts of {', '.join(experts.FAMILIES)}.")
+        if uneven := next((len(stack) for stack in stacks if len(stack) % self._engine.expert_parallel), None):
+            raise InputError(f"{setting} does not divide the {uneven} experts of a layer.")
+
+    def _check_pipeline(self, setting: str) -> None:
+        changed = self._changed_layer() or next((name or "the model" for name in self._changed_modules()), None)
+        self._refuse_change(setting, changed)
+        self._check_layers_are_known(setting)
+        engine, layers = self._engine, len(self._model.base_model.layers)
+        if layers < (chunks := engine.pipeline_parallel * engine.pipeline_chunks):
+            raise InputError(
+                f"{setting} with engine.pipeline_chunks={engine.pipeline_chunks} needs at least {chunks} layers, "
+                f"and the model has {layers}."
+            )
+        if engine.pipeline_layers and (stated := sum(engine.pipeline_layers)) != layers:
+            raise InputError(f"engine.pipeline_layers adds up to {stated}, and the model has {layers} layers.")
+
+    def _check_layers_are_known(self, setting: str) -> None:
+        if not is_known_family(self._model) or not hasattr(self._model.base_model, "layers"):
+            raise InputError(f"{setting} works for {_WITH_KNOWN_LAYERS}, and not for {self._model.config.model_type}.")
+
+    def _refuse_change(self, setting: str, changed: str | None) -> None:
+        if changed:
+            raise InputError(
+                f"{setting} has a plan for transformers' own layers only, and task={self._config.task} has changed "
+                f"{changed}. Set {setting.partition('=')[0]}=1."
+            )
+
+    def _changed_layer(self) -> str | None:
+        if not isinstance(self._model, PreTrainedModel) or families.is_registered_by_user(self._model.base_model):
+            return "the model"
+        if patched := patches.patched_code(self._model):
+            return patched[0]
+        layers = f"{self._model.base_model_prefix}.layers"
+        return next((name for name in self._changed_modules() if name.startswith(layers)), None)

@@ -1,0 +1,104 @@
+"""A layer's experts as grouped products over all their tokens, on one rank or divided among several.
+
+No token is dropped, however uneven the load.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from transformers.activations import ACT2FN
+
+from raynpu.distributed.differentiable import all_to_all
+from raynpu.kernels import plain
+from raynpu.kernels.interface import Kernels
+from raynpu.models.changes import has_hooks, runs_code_of
+
+FAMILIES = ("qwen3_moe", "mixtral", "deepseek_v3")
+CODE = tuple(f"transformers.models.{family}.modeling_{family}" for family in FAMILIES)
+KERNELS = ("grouped_linear", "permute", "unpermute")
+
+
+@dataclass(eq=False)
+class GroupedForward:
+    """Takes the place of the `forward` of transformers' stack of experts."""
+
+    experts: Any
+    kernels: Kernels = field(default_factory=Kernels)
+    # The ranks that divide the experts.
+    group: Any = None
+
+    # The groups' sizes differ in every call.
+    @torch.compiler.disable
+    def __call__(self, hidden: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
+        device = hidden.device.type
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
+        with torch.autocast(device, enabled=False):
+            flat = choices.flatten()
+            counts = flat.new_zeros(self.experts.num_experts).scatter_add_(0, flat, torch.ones_like(flat))
+            rows, places = self._kernel("permute")(hidden.to(dtype), choices)
+            rows = self._apply(rows, counts) if self.group is None else self._apply_on_owners(rows, counts)
+            return self._kernel("unpermute")(rows, places, weights.float()).to(hidden.dtype)
+
+    @property
+    def is_swiglu(self) -> bool:
+        activation = self.experts.act_fn
+        return type(activation) in (nn.SiLU, type(ACT2FN["silu"])) and not has_hooks(activation)
+
+    def _apply_on_owners(self, rows: Tensor, counts: Tensor) -> Tensor:
+        ranks = self.group.size()
+        arriving = torch.empty_like(counts)
+        dist.all_to_all_single(arriving, counts, group=self.group)
+        # The layer's one wait for the device: an uneven all-to-all takes its lengths from the host.
+        sent, received = torch.stack([counts, arriving]).view(2, ranks, -1).sum(2).tolist()
+        rows, own = all_to_all(rows, self.group, sent, received), len(counts) // ranks
+        if own == 1:
+            return all_to_all(self._apply(rows, arriving.sum()[None]), self.group, received, sent)
+        # The rows arrive sorted by their sender first, and only then by their expert.
+        experts = torch.arange(own, device=rows.device).repeat(ranks).repeat_interleave(arriving, output_size=len(rows))
+        rows, places = self._kernel("permute")(rows, experts[:, None])
+        rows = self._kernel("unpermute")(self._apply(rows, arriving.view(ranks, own).sum(0)), places, None)
+        return all_to_all(rows, self.group, received, sent)
+
+    def _apply(self, rows: Tensor, counts: Tensor) -> Tensor:
+        experts, linear = self.experts, self._kernel("grouped_linear")
+        gate_up, down = (
+            weight.view(len(counts), -1, weight.shape[-1]).to(rows.dtype)
+            for weight in (experts.gate_up_proj, experts.down_proj)
+        )
+        gate, up = linear(rows, gate_up, counts).chunk(2, dim=-1)
+        if self.kernels.swiglu and self.is_swiglu and len(rows):
+            return linear(self.kernels.swiglu(gate, up), down, counts)
+        return linear(experts.act_fn(gate) * up, down, counts)
+
+    def _kernel(self, name: str) -> Any:
+        return getattr(self.kernels, name) or getattr(plain, name)
+
+
+def is_stock(module: nn.Module) -> bool:
+    return hasattr(module, "gate_up_proj") and runs_code_of(module, CODE)
+
+
+def grouped_forwards(model: nn.Module) -> list[GroupedForward]:
+    """Gives one to each stack of experts that still runs transformers' code, and returns them all."""
+    for module in filter(is_stock, model.modules()):
+        module.forward = GroupedForward(module)
+    return [module.forward for module in model.modules() if isinstance(module.forward, GroupedForward)]
+
+
+def divide(model: nn.Module, group: Any) -> None:
+    """Each rank keeps an equal run of every layer's experts. Their values are filled in once they are sharded."""
+    for forward in grouped_forwards(model):
+        forward.group = group
+        for name, stack in list(forward.experts.named_parameters(recurse=False)):
+            # As one matrix, since FSDP cuts along the first axis and there may be fewer experts than ranks.
+            own = torch.empty(len(stack) // group.size() * stack.shape[1], stack.shape[2], device="meta")
+            setattr(forward.experts, name, nn.Parameter(own, stack.requires_grad))
+
+
+def stacks_of(model: nn.Module) -> list[nn.Parameter]:
+    """The experts' weights in any family that stacks them."""
+    named = model.named_parameters()
+    return [parameter for name, parameter in named if parameter.ndim == 3 and "experts" in name.split(".")]

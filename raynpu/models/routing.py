@@ -1,0 +1,169 @@
+"""Counts where a mixture's routers send their tokens, and balances that, alike on every layout.
+
+The usual balancing loss multiplies each expert's share of the choices by its mean probability, both over one
+micro-batch, and so changes with the micro-batch. Here the shares are those of the whole previous step. The loss is then
+a sum over tokens, like any other term.
+"""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from raynpu.accelerators.base import Accelerator
+
+# For each layer of experts, how many tokens chose each expert.
+Loads = list[list[int]]
+# From the micro-batch's mask of real tokens, if it has one, and the number that a router has seen on this rank: for
+# each of those, whether this rank counts it.
+OwnTokens = Callable[[Tensor | None, int], Tensor]
+
+
+@dataclass(frozen=True)
+class RoutingRules:
+    experts: int
+    choices: int
+    loss_weight: float
+    # Whether each expert's score is a sigmoid, and not part of a softmax.
+    has_sigmoid_scores: bool
+    # The name of a router's buffer that shifts its choices, and how far that moves in a step.
+    bias_name: str | None
+    bias_rate: float
+
+
+@dataclass(frozen=True)
+class _Watched:
+    # [rows, tokens], false for padding. None counts every token.
+    is_real: Tensor | None
+    # A token's weight in the step's loss, which is 0 in a filler, and that loss's factor in the backward pass.
+    token_weight: float
+    gradient_scale: float
+
+
+class Routing:
+    def __init__(
+        self, routers: dict[int, nn.Module], rules: RoutingRules, accelerator: Accelerator, own_tokens: OwnTokens
+    ) -> None:
+        """`routers` go by their layer's number. Each returns its logits, its choices' weights and its choices."""
+        self.layers, self._rules, self._accelerator = list(routers), rules, accelerator
+        self._routers = dict(enumerate(routers.values()))
+        for row, router in self._routers.items():
+            router.register_forward_hook(partial(self._on_routed, row))
+        # False in a run that was begun without balancing. Its loads are still counted.
+        self.balances = True
+        self._own_tokens = own_tokens
+        self._watched: _Watched | None = None
+        self._shares = self._shares_of([[1] * rules.experts] * len(routers))
+        self.begin_step()
+
+    @property
+    def has_loss(self) -> bool:
+        return self.balances and self._rules.loss_weight > 0
+
+    @property
+    def has_bias(self) -> bool:
+        return self.balances and self._rules.bias_name is not None and self._rules.bias_rate > 0
+
+    def keep_routers_in(self, model: nn.Module) -> None:
+        """A pipeline's stage drops the layers of the others."""
+        held = set(model.modules())
+        self._routers = {row: router for row, router in self._routers.items() if router in held}
+
+    def begin_step(self) -> None:
+        device = self._accelerator.device
+        # This rank's parts of the step's sums.
+        self.counts = torch.zeros(len(self.layers), self._rules.experts, dtype=torch.int64, device=device)
+        self.loss = torch.zeros((), device=device)
+
+    @contextmanager
+    def watching(self, is_real: Tensor | None, token_weight: float, gradient_scale: float) -> Iterator[None]:
+        """Around a micro-batch's forward pass, and so not around its recomputation."""
+        self._watched = _Watched(is_real, token_weight, gradient_scale)
+        try:
+            yield
+        finally:
+            self._watched = None
+
+    def by_layer(self, counts: list[int]) -> Loads:
+        return [counts[start : start + self._rules.experts] for start in range(0, len(counts), self._rules.experts)]
+
+    def metrics_of(self, loads: Loads) -> dict[str, float]:
+        metrics: dict[str, float] = {}
+        for layer, counts in zip(self.layers, loads, strict=True):
+            metrics[f"train/experts/load/{layer}"] = max(counts) * len(counts) / max(sum(counts), 1)
+            metrics[f"train/experts/idle/{layer}"] = counts.count(0)
+        return metrics
+
+    def remember(self, loads: Loads) -> None:
+        """The next step is balanced against these."""
+        self._shares = self._shares_of(loads)
+
+    def move_biases(self, loads: Loads) -> None:
+        """Towards the experts that had less than the mean load, as in DeepSeek-V3. A frozen router keeps its bias."""
+        if not self.has_bias:
+            return
+        counts = torch.tensor(loads)
+        directions = torch.sign(counts.sum(1, keepdim=True) - counts * self._rules.experts)
+        moves = self._accelerator.to_device(directions * self._rules.bias_rate)
+        for row, router in self._routers.items():
+            if any(parameter.requires_grad for parameter in router.parameters()):
+                router.get_buffer(str(self._rules.bias_name)).add_(moves[row])
+
+    def _shares_of(self, loads: Loads) -> Tensor:
+        """Of the tokens, so that a layer's add up to a token's choices, as in transformers."""
+        counts = torch.tensor(loads, dtype=torch.float64)
+        shares = self._rules.choices * counts / counts.sum(1, keepdim=True).clamp(min=1)
+        return self._accelerator.to_device(shares.float())
+
+    @torch.compiler.disable
+    def _on_routed(self, row: int, router: nn.Module, inputs: Any, output: Any) -> Any:
+        watched = self._watched
+        if watched is None or not torch.is_grad_enabled():
+            return None
+        if not isinstance(output, tuple) or len(output) != 3:
+            warnings.warn(
+                f"{type(router).__name__} returns no logits, weights and choices, so it is not balanced.", stacklevel=1
+            )
+            return None
+        logits, weights, choices = output
+        is_real = self._own_tokens(watched.is_real, len(logits)) & (watched.token_weight > 0)
+        self.counts[row].scatter_add_(0, choices.flatten(), is_real[:, None].expand_as(choices).flatten().long())
+        if not self.has_loss:
+            return None
+        weight = watched.token_weight * self._rules.loss_weight * self._rules.experts / len(self.layers)
+        losses, gradient = self._loss_and_gradient(logits.detach().float(), self._shares[row])
+        self.loss += weight * (losses * is_real).sum()
+        gradient *= is_real[:, None] * (weight * watched.gradient_scale)
+        return logits, _WithGradient.apply(weights, logits, gradient), choices
+
+    def _loss_and_gradient(self, logits: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
+        """Each token's expected share, and the derivative of that by its logits."""
+        if self._rules.has_sigmoid_scores:
+            scores = logits.sigmoid()
+            probabilities, slopes = scores / scores.sum(-1, keepdim=True).clamp(min=1e-20), 1 - scores
+        else:
+            probabilities, slopes = logits.softmax(-1), logits.new_ones(())
+        losses = (probabilities * shares).sum(-1)
+        return losses, probabilities * (shares - losses[:, None]) * slopes
+
+
+class _WithGradient(torch.autograd.Function):
+    """Passes `weights` on, and gives `logits` a gradient when the backward pass comes by.
+
+    So the term needs no way to the loss, which may be the user's own or on another stage.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, weights: Tensor, logits: Tensor, gradient: Tensor) -> Tensor:
+        # Not a saved tensor, which recomputing would expect to be saved again.
+        ctx.gradient = gradient
+        return weights.clone()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None]:
+        return upstream, ctx.gradient, None
