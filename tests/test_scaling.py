@@ -229,7 +229,7 @@ def test_a_piece_takes_its_own_elements(data, height, width, blocks):
             "tensor_parallel works with engine.name=fsdp only, and the engine is DDP",
         ),
         ([TINY_LM, ENGINES["zero3"], "engine.tensor_parallel=2"], "the engine is ZeRO-3"),
-        ([TINY_LM, fsdp(tensor_parallel=2), "cluster.workers=[2,4]"], "needs a fixed cluster.workers"),
+        ([TINY_LM, fsdp(tensor_parallel=2), "cluster.workers=[2,5]"], "does not divide cluster.workers=5"),
         ([TINY_LM, fsdp(tensor_parallel=4), "cluster.workers=6"], "one of 1, 2, 3, 6, or the workers to 4 or 8"),
         ([TINY_LM, fsdp(shard_over=4), "cluster.workers=2"], "shard_over=4 does not divide .* the workers to 4"),
         ([TINY_LM, fsdp(shard_over=3, tensor_parallel=2)], "must be a multiple of engine.tensor_parallel"),

@@ -6,7 +6,7 @@ from raynpu.cli.common import AsJson, Layers, libraries_to_stderr, print_json, p
 
 
 def plan(layers: Layers = None, as_json: AsJson = False) -> None:
-    """Check the config and the data, and print what the run would take. Starts no Ray."""
+    """Check the config and any data that it names, and print what the run would take. Starts no Ray."""
     from raynpu.accelerators.kinds import without_torch_npu
     from raynpu.api import training_config
     from raynpu.config.text import dump_yaml
@@ -16,7 +16,7 @@ def plan(layers: Layers = None, as_json: AsJson = False) -> None:
         from raynpu.driver.branching import check_branch
         from raynpu.driver.plan import make_plan
 
-        planned = make_plan(config)
+        planned = make_plan(config, needs_data=bool(config.train.branch_from))
         planned.initial_weights()
         if config.train.branch_from:
             check_branch(planned)
@@ -26,6 +26,9 @@ def plan(layers: Layers = None, as_json: AsJson = False) -> None:
         return
     print(dump_yaml(summary["config"]))
     print_rows(_rows(summary))
+    if summary["layouts"]:
+        print("\nLayouts that fit, the fastest first:")
+        print("\n".join(map(_describe_layout, summary["layouts"])))
 
 
 def _rows(summary: dict[str, Any]) -> dict[str, str | None]:
@@ -33,7 +36,8 @@ def _rows(summary: dict[str, Any]) -> dict[str, str | None]:
     tokens = f", {summary['tokens']:,} tokens" if summary["tokens"] else ""
     assumed = " (assumed; set cluster.workers)" if summary["config"]["cluster"]["workers"] == "auto" else ""
     parts = ", ".join(f"{name} {size:,.0f}" for name, size in memory.items() if name != "total")
-    degree = batch["tensor_parallel"]
+    degree = batch["workers_per_sample"]
+    data = f"{summary['epochs']:.2f} epochs of {summary['train_samples']:,} samples" if summary["epochs"] else "no data"
     workers = (
         f"{batch['workers'] // degree} groups of {degree} workers" if degree > 1 else f"{batch['workers']} workers"
     )
@@ -42,8 +46,7 @@ def _rows(summary: dict[str, Any]) -> dict[str, str | None]:
         flops = f"{summary['flops_per_step']:.3g} a step, {summary['flops']:.3g} in all"
     return {
         "Parameters": f"{summary['parameters']:,}",
-        "Length": f"{summary['steps']:,} steps, "
-        f"{summary['epochs']:.2f} epochs of {summary['train_samples']:,} samples{tokens}",
+        "Length": f"{summary['steps']:,} steps, {data}{tokens}",
         "Phases": "\n".join(map(_describe_phase, summary["phases"])) if len(summary["phases"]) > 1 else None,
         "Sources": "\n".join(map(_describe_source, summary["sources"])),
         "Repeats": None if repeated is None else f"about {repeated:.1%} of the tokens will have been seen before",
@@ -52,7 +55,37 @@ def _rows(summary: dict[str, Any]) -> dict[str, str | None]:
         f"micro-batches x at most {batch['micro_batch_size']}",
         "Memory": f"about {memory['total']:,.0f} MB a device ({parts})",
         "Fit": _describe_fit(summary),
+        "Pipeline": summary["pipeline_layers"]
+        and f"layers {summary['pipeline_layers']}; each stage idles for {summary['bubble']:.0%} of a step",
+        "Traffic": _describe_traffic(summary["sent_mb"]),
+        "Time": _describe_time(summary),
     }
+
+
+def _describe_traffic(sent: dict[str, float]) -> str | None:
+    parts = ", ".join(f"{axis} {size:,.0f}" for axis, size in sent.items() if axis != "total")
+    return f"each device sends about {sent['total']:,.0f} MB a step ({parts})" if parts else None
+
+
+def _describe_time(summary: dict[str, Any]) -> str | None:
+    if summary["seconds_per_step"] is None:
+        return None
+    rates, stated = summary["rates"], summary["config"]["cluster"]
+    listed = ", ".join(
+        f"cluster.{name}={rates[name]:g}{'' if stated[name] else ' (assumed)'}" for name in rates if name in stated
+    )
+    return (
+        f"about {summary['seconds_per_step']:.3g} s a step, {summary['days']:.3g} days in all\n"
+        f"with {listed}, and computing at {rates['efficiency']:.0%} of that rate"
+    )
+
+
+def _describe_layout(row: dict[str, Any]) -> str:
+    return (
+        f"{row['seconds_per_step']:8.3g} s a step, {row['days']:.3g} days, {row['memory_mb']:,.0f} MB held, "
+        f"{row['sent_mb']:,.0f} MB sent, bubble {row['bubble']:.0%}: {row['engine']}\n"
+        f"{'':9}{' '.join(row['overrides']) or 'as configured'}"
+    )
 
 
 def _describe_phase(phase: dict[str, Any]) -> str:

@@ -63,6 +63,12 @@ class ClusterConfig(Section):
     device_memory_gb: PositiveFloat | None = key(
         None, "One device's memory, for `raynpu plan`. The default is 64 for an NPU and 80 for a GPU."
     )
+    node_devices: PositiveInt = key(8, "The devices of one node, for `raynpu plan`.", le=1024)
+    matmul_tflops: PositiveFloat | None = key(
+        None, "For `raynpu plan`: a device's rate, as `raynpu selftest` gives it."
+    )
+    node_gb_s: PositiveFloat | None = key(None, "For `raynpu plan`: the bus bandwidth of a self-test on one node.")
+    network_gb_s: PositiveFloat | None = key(None, "For `raynpu plan`: the same on several nodes.")
 
     @property
     def worker_range(self) -> tuple[int, int] | None:

@@ -16,7 +16,6 @@ from raynpu.config.phases import Phase, phases_of
 from raynpu.config.schema import Config
 from raynpu.data.batch_layout import BatchLayout
 from raynpu.data.stamps import Stamps
-from raynpu.driver import memory
 from raynpu.driver.plan_summary import summarize
 from raynpu.driver.shapes import shape_change, shapes_of
 from raynpu.driver.source import Source, open_source
@@ -24,6 +23,7 @@ from raynpu.errors import InputError
 from raynpu.models.spec import ModelSpec, SampleCost
 from raynpu.optim.optimizers import state_names
 from raynpu.optim.trial import check_custom_optimizer
+from raynpu.planner.layout import ModelSize, size_of
 from raynpu.tasks import BUILT_IN, contract, create_task
 from raynpu.tasks.base import fingerprint_of, samples_of
 from raynpu.tasks.batches import phase_identities
@@ -48,7 +48,7 @@ class Plan:
     # The parameters that train as the model is built, and for every parameter the names of its optimizer's tensors.
     trainable: set[str]
     state_names: dict[str, tuple[str, ...]]
-    size: memory.ModelSize
+    size: ModelSize
     # For each phase, the first being the config's own settings.
     costs: list[SampleCost]
     phase_identities: list[list[Any]]
@@ -178,10 +178,11 @@ class Plan:
         return BatchLayout(settings.batch_size, groups, settings.micro_batch_size)
 
     def summary(self) -> dict[str, Any]:
-        return summarize(self.task, self.size, self.costs, self.steps, self.samples)
+        return summarize(self.task, self.size, self.costs, self.steps, self.samples or None)
 
 
-def make_plan(config: Config[Any, Any]) -> Plan:
+def make_plan(config: Config[Any, Any], needs_data: bool = True) -> Plan:
+    """Where no data is needed and a language model's config names none, the plan has no samples."""
     check_trackers(config)
     if config.cluster.rank_table:
         rank_table.load(config.cluster.rank_table)
@@ -198,9 +199,12 @@ def make_plan(config: Config[Any, Any]) -> Plan:
         task.model_spec.division.check()
     stamps = Stamps(task.data_spec.files(splits))
     samples = samples_of(task, "train")
-    if samples is None or not len(samples):
+    is_without_data = not needs_data and config.task == "lm" and not config.data.train
+    if is_without_data and config.train.epochs:
+        raise InputError("train.epochs needs the data's length. Set data.train, or train.steps or train.tokens.")
+    if not is_without_data and (samples is None or not len(samples)):
         raise InputError("There is nothing to train on. Set data.train, such as data.train=corpus.txt.")
-    if config.eval.enabled and config.eval.split == "test" and samples_of(task, "test") is None:
+    if samples and config.eval.enabled and config.eval.split == "test" and samples_of(task, "test") is None:
         raise InputError("eval.split=test, and the data has no test part. Set data.split, such as data.split=98,1,1.")
     if config.eval.enabled:
         _ = task.benchmarks
@@ -225,13 +229,13 @@ def make_plan(config: Config[Any, Any]) -> Plan:
     plan = Plan(
         config,
         task,
-        steps=in_steps(config, len(samples)).train.steps or 0,
-        samples=len(samples),
-        fingerprint=fingerprint_of(task),
+        steps=in_steps(config, len(samples) if samples else 1).train.steps or 0,
+        samples=len(samples) if samples else 0,
+        fingerprint=fingerprint_of(task) if samples else "",
         shapes=shapes_of(meta_model),
         trainable=set(trainable),
         state_names=states,
-        size=memory.size_of(task, meta_model, state_size, needs_whole_tensors),
+        size=size_of(task, meta_model, state_size, needs_whole_tensors),
         costs=[task.model_spec.sample_cost(phase.seq_len) for phase in phases],
         phase_identities=phase_identities(task, thorough=True),
         packed_classes=config.packed_classes(),

@@ -1,21 +1,25 @@
 """What a planned run would take, as `raynpu plan` reports it."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
+from raynpu.config.combinations import check_combinations
+from raynpu.config.engine import UNDIVIDED
 from raynpu.config.phases import Phase, phases_of, steps_in_phases
-from raynpu.config.schema import Config
-from raynpu.data.batch_layout import BatchLayout
-from raynpu.driver import memory
+from raynpu.errors import InputError
 from raynpu.models.spec import SampleCost
+from raynpu.planner import memory, search, timing, traffic
+from raynpu.planner.layout import Layout, ModelSize
 from raynpu.redaction import redact_all
-from raynpu.tasks.base import Task
+from raynpu.tasks.base import Task, overrides
+
+_MOST_LAYOUTS = 8
 
 
-def summarize(task: Task, size: memory.ModelSize, costs: list[SampleCost], length: int, epoch: int) -> dict[str, Any]:
-    """Of a run of `length` steps over `epoch` samples.
+def summarize(task: Task, size: ModelSize, costs: list[SampleCost], length: int, epoch: int | None) -> dict[str, Any]:
+    """Of a run of `length` steps over `epoch` samples, which is None without data.
 
-    The batch and the FLOPs of a step are the first phase's. The memory is that of the phase that needs most.
+    A step's figures are the first phase's. The memory and the other layouts are for the phase that needs most.
     """
     config, phases = task.config, phases_of(task.config)
     workers = config.cluster.worker_range[0] if config.cluster.worker_range else config.useful_workers(1)
@@ -23,31 +27,41 @@ def summarize(task: Task, size: memory.ModelSize, costs: list[SampleCost], lengt
     samples = [count * phase.batch_size for count, phase in zip(steps, phases, strict=True)]
     taken = [(phase, cost, count) for phase, cost, count in zip(phases, costs, steps, strict=True) if count]
     rows = [_phase_row(*each) for each in taken]
-    (first, first_cost, _), sources = taken[0], task.data_spec.usage(samples)
-    groups = max(workers // config.engine.workers_per_sample, 1)
-    layout, tokens = BatchLayout(first.batch_size, groups, first.micro_batch_size), _total(rows, "tokens")
-    needs = [_memory(config, replace(size, cost=cost), phase, workers) for phase, cost, _ in taken]
+    layouts = [_layout(task, replace(size, cost=cost), phase, workers) for phase, cost, _ in taken]
+    first, tokens, sources = layouts[0], _total(rows, "tokens"), task.data_spec.usage(samples)
     repeated = sum(source["tokens"] * source["repeated"] for source in sources)
+    largest, row = max(zip(layouts, rows, strict=True), key=lambda each: memory.estimate_mb(each[0])["total"])
+    rates = timing.rates_of(config)
+    seconds = [timing.seconds_per_step(layout, rates) if rates else None for layout in layouts]
+    total_s = sum((each or 0) * row["steps"] for each, row in zip(seconds, rows, strict=True))
     return {
         "config": redact_all(config.plain()),
         "parameters": size.parameters,
         "steps": length,
         "train_samples": epoch,
-        "epochs": (tokens / (costs[0].tokens or 1) if tokens else sum(samples)) / epoch,
+        "epochs": epoch and (tokens / (costs[0].tokens or 1) if tokens else sum(samples)) / epoch,
         "tokens": tokens,
         "phases": rows,
         "sources": sources,
         "repeated": repeated / tokens if sources and tokens else None,
-        "flops_per_step": first_cost.flops and first_cost.flops * first.batch_size,
+        "flops_per_step": first.model.cost.flops and first.model.cost.flops * first.batch.batch_size,
         "flops": _total(rows, "flops"),
         "batch": {
-            "size": layout.batch_size,
+            "size": first.batch.batch_size,
             "workers": workers,
             "tensor_parallel": config.engine.tensor_parallel,
-            "micro_batches": layout.micro_batches,
-            "micro_batch_size": layout.micro_batch_size,
+            "workers_per_sample": config.engine.workers_per_sample,
+            "micro_batches": first.batch.micro_batches,
+            "micro_batch_size": first.batch.micro_batch_size,
         },
-        **max(needs, key=lambda need: need["memory_mb"]["total"]),
+        "pipeline_layers": size.anatomy.chunk_sizes(config.engine) if size.anatomy and len(first.stages) > 1 else None,
+        "sent_mb": traffic.sent_mb(first),
+        "bubble": timing.bubble(first),
+        "rates": rates and asdict(rates) | {"efficiency": timing.EFFICIENCY},
+        "seconds_per_step": seconds[0],
+        "days": total_s / 86400 or None,
+        **_fit(task, largest, row["from_step"]),
+        "layouts": _other_layouts(task, largest, rates, sum(row["flops"] or 0 for row in rows)),
     }
 
 
@@ -67,18 +81,58 @@ def _total(rows: list[dict[str, Any]], name: str) -> Any:
     return rows[0][name] and sum(row[name] for row in rows)
 
 
-def _memory(config: Config[Any, Any], size: memory.ModelSize, phase: Phase, workers: int) -> dict[str, Any]:
+def _layout(task: Task, size: ModelSize, phase: Phase, workers: int) -> Layout:
     batch = {"batch_size": phase.batch_size, "micro_batch_size": phase.micro_batch_size}
-    config = config.model_copy(update={"train": config.train.model_copy(update=batch)})
-    chosen = memory.ParallelLayout(config.engine, workers, phase.micro_batch_size)
-    fits = memory.fits(config, size, chosen)
-    suggestion = None if fits else memory.suggest(config, size, chosen)
-    if suggestion and phase.first_step > 1:
-        own = f"micro_batch_size (in the phase from step {phase.first_step})"
+    config = task.config.model_copy(update={"train": task.config.train.model_copy(update=batch)})
+    return Layout(config, size, config.engine, workers, phase.micro_batch_size)
+
+
+def _fit(task: Task, layout: Layout, first_step: int) -> dict[str, Any]:
+    fits = memory.fits(layout)
+    better = None if fits else search.simplest(layout, _allowed_axes(task))
+    suggestion = better and search.overrides(layout, better)
+    if suggestion and first_step > 1:
+        own = f"micro_batch_size (in the phase from step {first_step})"
         suggestion = [override.replace("train.micro_batch_size", own) for override in suggestion]
     return {
-        "memory_mb": memory.estimate_mb(config, size, chosen),
-        "device_memory_gb": memory.device_memory_gb(config),
+        "memory_mb": memory.estimate_mb(layout),
+        "device_memory_gb": memory.device_memory_gb(layout.config),
         "fits": fits,
         "suggestion": suggestion,
     }
+
+
+def _other_layouts(task: Task, current: Layout, rates: timing.Rates | None, flops: float) -> list[dict[str, Any]]:
+    if rates is None or not flops or task.config.cluster.worker_range is None:
+        return []
+    steps = flops / ((current.model.cost.flops or 1) * current.batch.batch_size)
+    rows = []
+    for layout in search.ranked(current, _allowed_axes(task), rates)[:_MOST_LAYOUTS]:
+        seconds = timing.seconds_per_step(layout, rates) or 0.0
+        rows.append(
+            {
+                "engine": layout.engine.label,
+                "memory_mb": memory.estimate_mb(layout)["total"],
+                "sent_mb": traffic.sent_mb(layout)["total"],
+                "bubble": timing.bubble(layout),
+                "seconds_per_step": seconds,
+                "days": seconds * steps / 86400,
+                "overrides": search.overrides(current, layout),
+            }
+        )
+    return rows
+
+
+def _allowed_axes(task: Task) -> set[str]:
+    """Those that pass their checks at degree 2."""
+    allowed = set()
+    for axis in ("context_parallel", "expert_parallel", "pipeline_parallel"):
+        engine = task.config.engine.model_copy(update=UNDIVIDED | {"name": "fsdp", axis: 2})
+        cluster = task.config.cluster.model_copy(update={"workers": "auto"})
+        try:
+            check_combinations(task.config.model_copy(update={"engine": engine, "cluster": cluster}))
+            task.model_spec.division.with_engine(engine).check()
+        except InputError:
+            continue
+        allowed.add(axis)
+    return allowed - ({"pipeline_parallel"} if overrides(task, "loss") else set())

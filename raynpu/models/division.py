@@ -1,13 +1,16 @@
 """How a model is divided among ranks, beyond what FSDP does to any model. This default allows no division."""
 
-from typing import Any
+import copy
+from typing import Any, Self
 
 import torch
 from torch import nn
 
+from raynpu.config.engine import EngineConfig
 from raynpu.config.schema import Config
 from raynpu.distributed.stage_links import StageLinks
 from raynpu.errors import InputError
+from raynpu.models.anatomy import Anatomy
 from raynpu.models.pipeline import Stage
 
 
@@ -16,6 +19,12 @@ class Division:
 
     def __init__(self, config: Config[Any, Any]) -> None:
         self._config, self._engine = config, config.engine
+
+    def with_engine(self, engine: EngineConfig) -> Self:
+        """The same model under other degrees."""
+        other = copy.copy(self)
+        other._engine = engine
+        return other
 
     def check(self) -> None:
         if name := next(iter(self._engine.degrees), None):
@@ -31,6 +40,10 @@ class Division:
 
     def tensor_parallel_degrees(self) -> list[int]:
         return [1]
+
+    def anatomy(self) -> Anatomy | None:
+        """None for a model whose layers are not known."""
+        return None
 
     def expert_modules(self, model: nn.Module) -> list[nn.Module]:
         """Those that hold a layer's stacked experts."""

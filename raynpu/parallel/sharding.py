@@ -27,7 +27,9 @@ def shard(
             raise InputError(f"engine.name=fsdp replaces {name} by its shard, which drops its hooks. Use ddp.")
     # Rotary tables and other inputs stay in fp32, as under the other engines.
     policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
-    divided = {block for block in blocks if any(isinstance(weight, DTensor) for weight in block.parameters())}
+    rest = set(wrapper.parameters()).difference(*(block.parameters() for block in blocks))
+    own: dict[Any, Any] = {block: block.parameters() for block in blocks} | {wrapper: rest}
+    divided = {unit for unit, weights in own.items() if any(isinstance(weight, DTensor) for weight in weights)}
     units: list[Any] = [*experts, *blocks, wrapper]
     for unit in units:
         mesh = (

@@ -8,6 +8,7 @@ import pytest
 
 from raynpu.cluster.placement import WorkerPlacement, rank_infos
 from tests import emulator
+from tests.lm import layouts
 from tests.runs import (
     ENGINES,
     TOY,
@@ -85,6 +86,18 @@ class TestTwoNodesAndAHeadWithoutNpus:
         assert all({e["device_id"]: e["device"] for e in started[job : job + 4]} == devices for job in range(0, 20, 4))
         assert largest_difference(run.curve(), on_cpu.curve()) < 1e-5
         assert largest_difference(run.tensors(), on_cpu.tensors()) < 1e-5
+
+    @pytest.mark.thorough
+    def test_each_axis_follows_one_plain_process(self, cluster, tmp_path):
+        options = [*layouts.model("qwen3_moe"), layouts.short_documents(tmp_path), {"eval.max_samples": 2}]
+        axes = ("tp", "cp", "ep", "pp")
+        jobs = [on_npus(tmp_path, *options, layouts.divided(**{axis: 2}), {"run.name": axis}) for axis in axes]
+        cluster.python(ON_THE_SAME_WORKERS, json.dumps(jobs))
+        for axis in axes:
+            run = Run(tmp_path / axis)
+            assert [event["backend"] for event in run.events("worker_started")] == ["hccl"] * 4
+            assert "grouped_linear" in run.events("worker_started")[0]["fused_ops"]
+            layouts.assert_follows(run, layouts.reference_of(*options))
 
     @pytest.mark.thorough
     def test_tensor_parallelism_and_offload_continue_one_run(self, cluster, train, tmp_path):

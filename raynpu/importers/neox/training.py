@@ -91,8 +91,6 @@ def _batch_size(neox: Arguments, devices: int, notes: list[str]) -> int | None:
     if rest:
         sizes = f"pipe_parallel_size={stages} times model_parallel_size={neox.model_parallel_size}"
         raise InputError(f"--devices {devices} is not a multiple of {sizes}.")
-    if stages > 1:
-        notes.append("pipe_parallel_size only sets the batch. If the model no longer fits, use engine.name=fsdp.")
     micro, accumulation = neox.train_micro_batch_size_per_gpu, neox.gradient_accumulation_steps
     product = micro * (accumulation or 1) * data_parallel_size if micro else None
     if product and accumulation and neox.train_batch_size not in (None, product):
@@ -138,6 +136,22 @@ def _layout(neox: Arguments, stage: int, notes: list[str]) -> dict[str, Any]:
     if stage:
         return {"name": "deepspeed", "zero_stage": stage, **chosen}
     return {"name": "ddp"}
+
+
+def with_pipeline(engine: dict[str, Any], neox: Arguments, family: str, notes: list[str]) -> dict[str, Any]:
+    if neox.pipe_parallel_size <= 1:
+        return engine
+    if family == "gpt2":
+        notes.append(
+            "pipe_parallel_size only sets the batch, since a gpt2 model takes no pipeline. Use engine.name=fsdp."
+        )
+        return engine
+    of_zero = ("zero_stage", "offload_optimizer", "offload_parameters")
+    if engine["name"] == "deepspeed":
+        dropped = " and offload" if engine.keys() & of_zero[1:] else ""
+        notes.append(f"pipe_parallel_size needs engine.name=fsdp, which takes the place of ZeRO{dropped}.")
+    kept = {name: value for name, value in engine.items() if name not in of_zero}
+    return kept | {"name": "fsdp", "pipeline_parallel": neox.pipe_parallel_size}
 
 
 def _optimizer(neox: Arguments, overrides: dict[str, Any]) -> dict[str, Any]:

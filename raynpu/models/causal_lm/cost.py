@@ -26,9 +26,6 @@ def sample_cost(meta_model: Any, tokens: int) -> SampleCost:
     divided = 6 * width + (4 if is_gated else 2) * (max(inner) if isinstance(inner, list) else inner or 4 * width)
     stacks = stacks_of(meta_model) if getattr(layers[0], "num_experts_per_tok", None) else []
     is_known = sum(parameter.ndim > 2 for parameter in meta_model.parameters()) == len(stacks)
-    if stacks:
-        # For each choice: the token's row on the way in and out, and the expert's inner values.
-        divided = 6 * width + layers[0].num_experts_per_tok * (2 * width + 4 * stacks[-1].shape[2])
     flops = 6 * tokens * (weights + attended) if is_known else None
     sizes = width, 4 * width + divided, divided, getattr(meta_model.config, "vocab_size", 0)
     return SampleCost(tokens, flops, len(layers), *(tokens * size for size in sizes))

@@ -11,13 +11,16 @@ from raynpu.config.schema import Config
 from raynpu.distributed.stage_links import StageLinks
 from raynpu.errors import InputError
 from raynpu.kernels.interface import Kernels
+from raynpu.models.anatomy import Anatomy
 from raynpu.models.causal_lm import attention, experts, families, parallel_plans, patches
+from raynpu.models.causal_lm.anatomy import anatomy_of
 from raynpu.models.causal_lm.apply_kernels import is_known_family
-from raynpu.models.causal_lm.cost import active_weights
 from raynpu.models.causal_lm.layer_loop import LayerLoop
+from raynpu.models.causal_lm.loss_head import loss_head_of
 from raynpu.models.causal_lm.stage import ModelStage
 from raynpu.models.division import Division
-from raynpu.models.pipeline import Stage, chunk_sizes
+from raynpu.models.pipeline import Stage
+from raynpu.plugins import is_import_path
 
 _WITH_KNOWN_LAYERS = "gpt_neox, llama, mistral, qwen2, qwen3, gemma3_text, qwen3_moe, mixtral and deepseek_v3"
 
@@ -44,18 +47,21 @@ class CausalLmDivision(Division):
     def tensor_parallel_degrees(self) -> list[int]:
         return [1] if self._config.model.lora or self._changed_layer() else parallel_plans.degrees(self._model.config)
 
-    def layers_of_chunks(self) -> list[int]:
-        engine, layers, config = self._engine, self._model.base_model.layers, self._model.config
-        output_cost = config.vocab_size * config.hidden_size * len(layers) / active_weights(layers, config)
-        return engine.pipeline_layers or chunk_sizes(
-            len(layers), engine.pipeline_parallel, engine.pipeline_chunks, output_cost
-        )
+    def anatomy(self) -> Anatomy | None:
+        is_known = isinstance(self._model, PreTrainedModel) and is_known_family(self._model)
+        if not is_known or not hasattr(self._model.base_model, "layers") or self._changed_layer():
+            return None
+        return anatomy_of(self._model, self.has_partial_gradients, self._may_divide_vocabulary)
 
     def expert_modules(self, model: nn.Module) -> list[nn.Module]:
         return [forward.experts for forward in experts.grouped_forwards(model)]
 
     def divide_tensors(self, model: nn.Module, mesh: Any) -> None:
         parallel_plans.divide_tensors(model, mesh)
+        if self._may_divide_vocabulary and self._model.config.vocab_size % mesh.size() == 0 and loss_head_of(model):
+            from raynpu.models.causal_lm import vocabulary_parallel
+
+            vocabulary_parallel.divide(model, mesh)
 
     def divide_experts(self, model: nn.Module, group: Any) -> None:
         experts.divide(model, group)
@@ -67,8 +73,15 @@ class CausalLmDivision(Division):
         LayerLoop.of(model).context = group
 
     def divide_layers(self, model: nn.Module, links: StageLinks, dtype: torch.dtype) -> Stage:
-        LayerLoop.of(model).stage = stage = ModelStage(model, self.layers_of_chunks(), links, dtype)
+        anatomy = self.anatomy()
+        assert anatomy is not None
+        LayerLoop.of(model).stage = stage = ModelStage(model, anatomy.chunk_sizes(self._engine), links, dtype)
         return stage
+
+    @property
+    def _may_divide_vocabulary(self) -> bool:
+        """The user's own task may read the output layer's weight, and expects all of it."""
+        return self.has_partial_gradients and self._engine.fused_ops and not is_import_path(self._config.task)
 
     def _check_tensors(self, setting: str) -> None:
         if self._config.model.lora:

@@ -1,12 +1,14 @@
 """From tokens to their loss. Where the model allows it, the output layer computes that loss without whole logits."""
 
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from raynpu.distributed.differentiable import gather_tokens
 from raynpu.kernels import chunked_loss, plain
 from raynpu.kernels.interface import Kernels
 from raynpu.kernels.z_loss import LogitTransform, cross_entropy_and_z_loss, summed_z_loss
@@ -33,7 +35,11 @@ def loss_terms(
     if not z_loss and rows is None and not torch.is_grad_enabled():
         return {"tokens": losses_and_hits(model, tokens, targets)[0].sum()}
     hidden, split = _own_hidden_states(model, tokens)
-    if split:
+    if split and head.group and split.tensor:
+        # The group divides the vocabulary here, and so not the tokens.
+        hidden, targets = gather_tokens(hidden, split.tensor), split.in_attention(targets, plain.IGNORED)
+        split = replace(split, tensor=None)
+    elif split:
         targets = split.own(targets, plain.IGNORED)
     elif rows is not None:
         hidden, targets = hidden.flatten(0, 1).index_select(0, rows), targets.flatten().index_select(0, rows)
@@ -60,7 +66,7 @@ def losses_and_hits(model: Any, tokens: Tensor, targets: Tensor) -> tuple[Tensor
     """Each token's loss, and whether its target is the greedy choice."""
     if head := loss_head_of(model):
         return head(model.base_model(input_ids=tokens, use_cache=False)[0], targets, per_token=True)
-    return _score(logits_of(model, tokens).flatten(0, 1), targets.flatten())
+    return score_rows(logits_of(model, tokens).flatten(0, 1), targets.flatten())
 
 
 def loss_head_of(model: Any) -> "LossHead | None":
@@ -80,6 +86,8 @@ class LossHead(nn.Linear):
     transform: LogitTransform | None
     row_loss: chunked_loss.RowLoss
     kernels: Kernels
+    # The ranks that divide the vocabulary, if any do.
+    group: Any = None
 
     @classmethod
     def convert(cls, head: Any, transform: LogitTransform | None, kernels: Kernels) -> None:
@@ -104,7 +112,7 @@ class LossHead(nn.Linear):
         scaled_alike: bool = False,
     ) -> Any:
         if targets is None:
-            return super().forward(hidden)
+            return self._logits(hidden)
         device = hidden.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else self.weight.dtype
         hidden, targets = hidden.flatten(0, -2).to(dtype), targets.flatten()
@@ -113,10 +121,16 @@ class LossHead(nn.Linear):
                 return self._per_token(hidden, targets)
             if not z_loss:
                 return self._summed(hidden, targets)
-            inputs = hidden, self.weight, self.bias, targets
-            if scaled_alike:
-                return cross_entropy_and_z_loss(inputs, self.row_loss, self.transform, z_loss)
-            return self._summed(hidden, targets), z_loss * summed_z_loss(inputs, self.row_loss, self.transform)
+            return self._with_z_loss(hidden, targets, z_loss, scaled_alike)
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        return super().forward(hidden)
+
+    def _with_z_loss(self, hidden: Tensor, targets: Tensor, z_loss: float, scaled_alike: bool) -> tuple[Tensor, Tensor]:
+        inputs = hidden, self.weight, self.bias, targets
+        if scaled_alike:
+            return cross_entropy_and_z_loss(inputs, self.row_loss, self.transform, z_loss)
+        return self._summed(hidden, targets), z_loss * summed_z_loss(inputs, self.row_loss, self.transform)
 
     def _summed(self, hidden: Tensor, targets: Tensor) -> Tensor:
         if self.kernels.linear_cross_entropy and self.row_loss is chunked_loss.plain_row_loss:
@@ -131,11 +145,11 @@ class LossHead(nn.Linear):
             return losses, hits
         for rows, logits in chunked_loss.logit_chunks(hidden, self.weight.to(hidden.dtype), self.bias):
             transformed = self.transform(logits.float()) if self.transform else logits
-            losses[rows], hits[rows] = _score(transformed, targets[rows])
+            losses[rows], hits[rows] = score_rows(transformed, targets[rows])
         return losses, hits
 
 
-def _score(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+def score_rows(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     return _row_losses(logits, targets), logits.argmax(-1) == targets
 
 

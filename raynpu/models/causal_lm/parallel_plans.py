@@ -73,6 +73,11 @@ def divide_tensors(model: Any, mesh: Any) -> None:
         parallelize_module(model.base_model, mesh, plan, src_data_rank=None)
 
 
+def divided_parameters(base_model: Any) -> set[nn.Parameter]:
+    linears = [base_model.get_submodule(name) for name, style in _styles(base_model).items() if style in _AXES]
+    return {linear.weight for linear in linears}
+
+
 def _styles(base_model: Any) -> dict[str, str]:
     """For each module that the plan names. Embeddings are left to FSDP, which shards them over the same ranks."""
     plan, styles = base_model.config.base_model_tp_plan, {}

@@ -13,14 +13,16 @@ class SummedGradients(ParallelStyle):
     """For a module that each rank holds whole and applies to its own heads, such as a norm of the queries."""
 
     def _apply(self, module: nn.Module, device_mesh: Any) -> nn.Module:
-        group, names = device_mesh.get_group(), [name for name, _ in module.named_parameters(recurse=False)]
+        group = device_mesh.get_group()
 
         # FSDP replaces the parameters, and their hooks with them. So an attribute hides each one during the call.
         def hide_parameters(module: nn.Module, _: Any) -> None:
-            vars(module).update({name: with_summed_gradient(module._parameters[name], group) for name in names})
+            vars(module).update(
+                {name: with_summed_gradient(weight, group) for name, weight in module.named_parameters(recurse=False)}
+            )
 
         def show_parameters(module: nn.Module, *_: Any) -> None:
-            for name in names:
+            for name in module._parameters:
                 vars(module).pop(name, None)
 
         module.register_forward_pre_hook(hide_parameters)

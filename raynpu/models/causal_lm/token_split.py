@@ -38,9 +38,9 @@ class TokenSplit:
         # A copy, so that the whole is not kept for the backward pass.
         return _part(_part(self._padded(values, padding), self.context), self.tensor).clone()
 
-    def in_attention(self, values: Tensor) -> Tensor:
+    def in_attention(self, values: Tensor, padding: float = 0) -> Tensor:
         """The part that an attention layer projects, once its tensor-parallel group has gathered theirs."""
-        return _part(self._padded(values, 0), self.context)
+        return _part(self._padded(values, padding), self.context)
 
     def whole(self, own: Tensor) -> Tensor:
         for group in filter(None, (self.tensor, self.context)):

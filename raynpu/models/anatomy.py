@@ -1,0 +1,73 @@
+"""The sizes of a transformer's parts, from which a layout's stages, memory and traffic follow."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from raynpu.config.engine import EngineConfig
+
+
+@dataclass(frozen=True)
+class LayerSize:
+    # Parameters: those that tensor parallelism divides, those that it leaves whole, and the stacked experts.
+    divided: int
+    whole: int
+    experts: int
+    # The weights that a token is multiplied by.
+    active: int
+    # The inner width of a dense feed-forward block, or of one expert and of the shared ones.
+    dense_width: int
+    expert_width: int
+    shared_width: int
+
+
+@dataclass(frozen=True)
+class Anatomy:
+    layers: tuple[LayerSize, ...]
+    width: int
+    vocabulary: int
+    is_tied: bool
+    heads: int
+    key_value_heads: int
+    # Of one head.
+    query_width: int
+    value_width: int
+    # The values of a token that a layer normalises, by their kind.
+    normalised: int
+    normalised_by_heads: int
+    is_gated: bool
+    experts: int
+    choices: int
+    has_sequence_parallelism: bool
+    may_divide_vocabulary: bool
+
+    @property
+    def table(self) -> int:
+        """The parameters of the embedding, and of the output layer."""
+        return self.vocabulary * self.width
+
+    @cached_property
+    def parameters(self) -> int:
+        """But for the last norm's."""
+        in_layers = sum(layer.divided + layer.whole + layer.experts for layer in self.layers)
+        return in_layers + self.table * (1 if self.is_tied else 2)
+
+    @cached_property
+    def active_in_layers(self) -> int:
+        return sum(layer.active for layer in self.layers)
+
+    def vocabulary_parts(self, engine: EngineConfig) -> int:
+        divides = self.may_divide_vocabulary and self.vocabulary % engine.tensor_parallel == 0
+        return engine.tensor_parallel if divides else 1
+
+    def chunk_sizes(self, engine: EngineConfig) -> list[int]:
+        """The layers of each chunk, in the model's order. The last stage has fewer, since it has the output layer."""
+        if engine.pipeline_layers:
+            return engine.pipeline_layers
+        stages, output_cost = engine.pipeline_parallel, self.table * len(self.layers) / self.active_in_layers
+        sizes, costs = [1] * (stages * engine.pipeline_chunks), [0.0] * (stages - 1) + [output_cost]
+        for _ in range(len(self.layers) - len(sizes)):
+            # Among equals the later stage, which holds fewer micro-batches' activations.
+            stage = min(range(stages)[::-1], key=costs.__getitem__)
+            sizes[min(range(stage, len(sizes), stages), key=sizes.__getitem__)] += 1
+            costs[stage] += 1
+        return sizes

@@ -1,0 +1,81 @@
+"""What one device must hold under a layout."""
+
+from typing import Any
+
+from raynpu.config.schema import Config
+from raynpu.planner.activations import activation_bytes
+from raynpu.planner.layout import Layout, StageSize
+
+# The rest is left to the runtime, the collectives' buffers and fragmentation.
+USABLE_SHARE = 0.85
+_USUAL_MEMORY_GB = {"npu": 64, "auto": 64, "cuda": 80}
+
+
+def estimate_mb(layout: Layout) -> dict[str, float]:
+    """Of the stage that needs most."""
+    return max((_stage_mb(layout, stage) for stage in layout.stages), key=lambda sizes: sizes["total"])
+
+
+def device_memory_gb(config: Config[Any, Any]) -> float | None:
+    return config.cluster.device_memory_gb or _USUAL_MEMORY_GB.get(config.cluster.device)
+
+
+def fits(layout: Layout) -> bool:
+    capacity = device_memory_gb(layout.config)
+    return capacity is None or estimate_mb(layout)["total"] <= USABLE_SHARE * capacity * 1024
+
+
+def _stage_mb(layout: Layout, stage: StageSize) -> dict[str, float]:
+    engine, model = layout.engine, layout.model
+    # Of the model, in one rank's shards.
+    share = stage.held / model.parameters
+    sizes = _under_zero(layout) if engine.stage else _under_ddp(layout) if engine.is_ddp else _under_fsdp(layout, stage)
+    sizes["activations"] = activation_bytes(layout, stage)
+    saved = model.parameters - model.in_base
+    if layout.on_cpu:
+        # A checkpoint's copy is in host memory, which is a CPU worker's own.
+        sizes["checkpoint"] = 4 * (saved + model.optimizer_state) * share
+    if layout.config.train.ema_decay and (layout.on_cpu or not engine.offload_optimizer):
+        sizes["average"] = 4 * saved * (1 if engine.is_ddp else share)
+    return {name: size / 2**20 for name, size in (sizes | {"total": sum(sizes.values())}).items()}
+
+
+def _under_ddp(layout: Layout) -> dict[str, float]:
+    """It keeps fp32 weights, and narrows them as it goes."""
+    model, is_half = layout.model, layout.working_bytes == 2
+    narrow = model.narrowable if is_half else 0
+    return {
+        "weights": 4 * model.parameters - 2 * narrow,
+        "gradients": 4 * model.trainable,
+        "optimizer": 4 * model.optimizer_state,
+        "buffers": 4 * model.largest_tensor + (2 * (model.parameters - narrow) if is_half else 0),
+    }
+
+
+def _under_fsdp(layout: Layout, stage: StageSize) -> dict[str, float]:
+    model, share = layout.model, stage.held / layout.model.parameters
+    largest = max(unit.size for unit in stage.units) if model.anatomy else model.largest_block
+    return {
+        "weights": 4 * stage.held,
+        "gradients": 4 * model.trainable * share,
+        "optimizer": 4 * model.optimizer_state * share,
+        # A block and the next one are gathered, and a block's gradient waits for its reduction.
+        "buffers": largest * (2 * layout.working_bytes + 4),
+    }
+
+
+def _under_zero(layout: Layout) -> dict[str, float]:
+    """ZeRO keeps working weights, and counts their fp32 master as the optimizer's."""
+    engine, model, workers, working = layout.engine, layout.model, layout.workers, layout.working_bytes
+    has_optimizer, has_weights = (
+        layout.on_cpu or not away for away in (engine.offload_optimizer, engine.offload_parameters)
+    )
+    has_master = engine.stage < 3 or working < 4
+    # Before stage 3, a rank's whole share of the gradient is copied to fp32 for the update.
+    widened = 4 / workers if engine.stage < 3 else 0
+    return {
+        "weights": working * model.parameters / (workers if engine.stage == 3 else 1) * has_weights,
+        "gradients": model.trainable * (working * (engine.stage == 1) + (working / workers + widened) * has_optimizer),
+        "optimizer": 4 * (model.trainable * has_master + model.optimizer_state) / workers * has_optimizer,
+        "buffers": model.largest_tensor * (2 * working + 4),
+    }

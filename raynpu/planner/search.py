@@ -1,0 +1,126 @@
+"""The layouts that a model allows on so many workers: the fastest that fit, or the simplest."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import product
+from typing import Any
+
+from raynpu.config.engine import UNDIVIDED
+from raynpu.planner import memory, timing
+from raynpu.planner.layout import Layout
+
+_MOST_WORKERS = 16384
+_DEGREES = (1, 2, 4, 8, 16, 32, 64)
+_ZERO, _FSDP = {"name": "deepspeed"}, {"name": "fsdp"}
+# Steps within this share of each other count as equally fast, and the simpler layout comes first.
+_ALIKE = 0.02
+
+Settings = dict[str, Any]
+
+
+def ranked(current: Layout, axes: set[str], rates: timing.Rates) -> list[Layout]:
+    """For each way to divide the model, its fastest layout that fits; the fastest first.
+
+    `axes` names the settings of context, expert and pipeline parallelism that the task allows.
+    """
+    best: dict[tuple[Any, ...], tuple[float, Layout]] = {}
+    for settings in [*_undivided(current), *_divided(current, axes)]:
+        for layout in _that_fit(current, settings):
+            kind, seconds = (layout.engine.label, layout.engine.shard_over), timing.seconds_per_step(layout, rates)
+            if seconds is not None and (kind not in best or seconds < best[kind][0]):
+                best[kind] = seconds, layout
+    fastest = min((seconds for seconds, _ in best.values()), default=1.0)
+    order = sorted(best.values(), key=lambda each: (max(each[0] / fastest, 1 + _ALIKE), len(each[1].engine.degrees)))
+    return [layout for _, layout in order]
+
+
+def simplest(current: Layout, axes: set[str]) -> Layout | None:
+    """The layout that fits on the fewest workers, and there with the least extra work."""
+    trial = current
+    offloaded = _ZERO | {"zero_stage": 3, "offload_optimizer": True}
+    while trial.workers <= _MOST_WORKERS:
+        tiers = [_undivided(trial), list(_divided(trial, axes))]
+        if not current.model.needs_whole_tensors:
+            tiers.append([offloaded, offloaded | {"offload_parameters": True}])
+        for tier in tiers:
+            for recompute, settings in product(_recomputing(trial), tier):
+                layouts = _by_micro_batch(trial, settings | {"activation_checkpointing": recompute})
+                if found := next(filter(memory.fits, layouts), None):
+                    return found
+        trial = replace(trial, workers=2 * trial.workers)
+    return None
+
+
+def overrides(current: Layout, other: Layout) -> list[str]:
+    def settings(layout: Layout) -> Settings:
+        engine = {f"engine.{name}": value for name, value in layout.engine}
+        return {"cluster.workers": layout.workers, **engine, "train.micro_batch_size": layout.micro_batch_limit}
+
+    now = settings(current)
+    changed = {name: value for name, value in settings(other).items() if value != now[name]}
+    return [f"{name}={'null' if value is None else str(value).lower()}" for name, value in changed.items()]
+
+
+def _that_fit(current: Layout, settings: Settings) -> Iterator[Layout]:
+    """More recomputing pays only where it allows a larger micro-batch, and a smaller one only in a pipeline."""
+    largest = 0
+    for recompute in _recomputing(current):
+        tried = largest
+        for layout in _by_micro_batch(current, settings | {"activation_checkpointing": recompute}):
+            if layout.batch.micro_batch_size <= tried:
+                break
+            if memory.fits(layout):
+                largest = max(largest, layout.batch.micro_batch_size)
+                yield layout
+                if layout.engine.pipeline_parallel == 1:
+                    break
+
+
+def _undivided(layout: Layout) -> list[Settings]:
+    if layout.model.needs_whole_tensors:
+        return [{}]
+    spans_nodes = layout.workers > layout.config.cluster.node_devices
+    sharded = [_FSDP | {"shard_over": "node"}, _FSDP] if spans_nodes else [_FSDP]
+    return [{}, _ZERO | {"zero_stage": 1}, _ZERO | {"zero_stage": 2}, *sharded]
+
+
+def _divided(layout: Layout, axes: set[str]) -> Iterator[Settings]:
+    """Those with fewer stages and ranks on a sample first."""
+    model, anatomy, node = layout.model, layout.model.anatomy, layout.config.cluster.node_devices
+    if model.needs_whole_tensors:
+        return
+    counts = layout.config.cluster.worker_range or (1, 1)
+    counts = counts if counts[0] == layout.workers else (layout.workers, layout.workers)
+    tensors = [degree for degree in model.tensor_parallel_degrees if node % degree == 0]
+    stages, contexts, experts = (
+        _DEGREES if anatomy and f"{axis}_parallel" in axes else (1,) for axis in ("pipeline", "context", "expert")
+    )
+    for stage, context, expert, tensor in product(stages, contexts, experts, tensors):
+        degrees = {"tensor": tensor, "context": context, "expert": expert, "pipeline": stage}
+        settings: Settings = _FSDP | {f"{axis}_parallel": degree for axis, degree in degrees.items()}
+        engine = layout.engine.model_copy(update=settings)
+        if not engine.degrees or any(count % engine.replica_workers for count in counts):
+            continue
+        if anatomy and (anatomy.heads % (tensor * context) or anatomy.experts % expert):
+            continue
+        spans = ["all", "node"] if layout.workers // stage > max(node, expert) else ["all"]
+        for span, chunks in product(spans, (1, 2, 4) if stage > 1 else (1,)):
+            if anatomy is None or stage * chunks <= len(anatomy.layers):
+                yield settings | {"shard_over": span, "pipeline_chunks": chunks}
+
+
+def _recomputing(layout: Layout) -> list[Any]:
+    if not layout.model.cost.layers:
+        return [layout.engine.activation_checkpointing]
+    return [False, "selective", True] if layout.model.anatomy else [False, True]
+
+
+def _by_micro_batch(current: Layout, settings: Settings) -> Iterator[Layout]:
+    """From the config's own micro-batch down."""
+    compiles = current.engine.compile and settings.get("zero_stage") != 3
+    engine = current.engine.model_copy(update=UNDIVIDED | {"name": "ddp", "compile": compiles} | settings)
+    size = replace(current, engine=engine, micro_batch_limit=None).batch.largest_share
+    size = min(size, current.config.train.micro_batch_size or size)
+    while size:
+        yield replace(current, engine=engine, micro_batch_limit=size)
+        size //= 2

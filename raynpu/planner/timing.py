@@ -1,0 +1,63 @@
+"""The seconds of a step, from a device's rate and its links'."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from raynpu.config.schema import Config
+from raynpu.planner.layout import Layout, StageSize
+from raynpu.planner.traffic import flows_of
+
+# Of a device's rate on large matrix products, what a step's computing reaches with all its other operators.
+EFFICIENCY = 0.6
+# Assumed, for an Atlas A2 and for an H100. None is measured.
+_USUAL = {"npu": (280.0, 100.0, 20.0), "cuda": (700.0, 350.0, 45.0)}
+# What recomputing adds to a step's arithmetic: a forward pass, or the feed-forward blocks' part of one.
+_RECOMPUTED = {False: 0.0, "selective": 0.2, True: 1 / 3}
+
+
+@dataclass(frozen=True)
+class Rates:
+    matmul_tflops: float
+    node_gb_s: float
+    network_gb_s: float
+
+
+def rates_of(config: Config[Any, Any]) -> Rates | None:
+    """None where the device is not known, and the config states no rate for it."""
+    cluster = config.cluster
+    if cluster.device not in _USUAL and cluster.matmul_tflops is None:
+        return None
+    tflops, in_node, between_nodes = _USUAL.get(cluster.device, _USUAL["npu"])
+    return Rates(cluster.matmul_tflops or tflops, cluster.node_gb_s or in_node, cluster.network_gb_s or between_nodes)
+
+
+def bubble(layout: Layout) -> float:
+    """The share of a step in which a stage of an even pipeline waits for the others."""
+    stages, micro_batches = layout.engine.pipeline_parallel, layout.batch.micro_batches
+    busy = layout.engine.pipeline_chunks * micro_batches
+    # With fewer micro-batches than stages, each further chunk waits for the ring too.
+    idle = stages - 1 + (layout.engine.pipeline_chunks - 1) * max(stages - micro_batches, 0)
+    return idle / (busy + idle)
+
+
+def seconds_per_step(layout: Layout, rates: Rates) -> float | None:
+    """None where the model's operations are not known, or the host does a part of the work."""
+    if layout.model.cost.flops is None or layout.engine.offload_optimizer or layout.engine.offload_parameters:
+        return None
+    return max(_stage_seconds(layout, stage, rates) for stage in layout.stages) / (1 - bubble(layout))
+
+
+def _stage_seconds(layout: Layout, stage: StageSize, rates: Rates) -> float:
+    engine, anatomy = layout.engine, layout.model.anatomy
+    share = 1.0
+    if anatomy and engine.pipeline_parallel > 1:
+        own = sum(layer.active * count for layer, count in stage.layers.items()) + anatomy.table * stage.is_last
+        share = own / (anatomy.active_in_layers + anatomy.table)
+    samples = max(layout.batch.largest_share, layout.batch.micro_batches)
+    flops = (layout.model.cost.flops or 0) * samples * share * (1 + _RECOMPUTED[engine.activation_checkpointing])
+    computing = flops / (engine.tensor_parallel * engine.context_parallel) / (EFFICIENCY * rates.matmul_tflops * 1e12)
+    waiting = {False: 0.0, True: 0.0}
+    for flow in flows_of(layout, stage):
+        is_in_node = flow.reach <= layout.config.cluster.node_devices
+        waiting[flow.is_overlapped] += flow.bytes / (rates.node_gb_s if is_in_node else rates.network_gb_s) / 1e9
+    return max(computing + waiting[False], waiting[True])
