@@ -143,10 +143,16 @@ class Engine(EvalEngine, ABC):
     def step(self, loss_scale: float) -> float:
         """Clip and update. Returns the unscaled gradient norm; if that is not finite, nothing has changed."""
 
+    def prepare_optimizer(self) -> None:
+        """Every rank calls this once the engine is built."""
+        self.optimizer.create_state()
+        self.optimizer.use_shards(self._master_shards())
+
     def set_trainable(self, trainable_since: dict[str, int]) -> None:
         """Every rank calls this between two steps, after the same change of `requires_grad`."""
         self.trainable_since = trainable_since
         self.optimizer.set_trainable(self._trainable_masters(), trainable_since)
+        self.optimizer.use_shards(self._master_shards())
         # Once a weight has trained, it is saved even after it is frozen again.
         self._left_to_base = self._left_to_base.difference(trainable_since)
         self.on_trainable_change()
@@ -160,6 +166,10 @@ class Engine(EvalEngine, ABC):
             for name in self._trainable_masters()
             for key, state in self.optimizer.state_of(name).items()
         ]
+
+    def _master_shards(self) -> dict[str, TensorShard]:
+        """For each parameter that may train, a view of the tensor that the optimizer updates. It may be empty."""
+        return {name: self._shard("model", name, master.detach()) for name, master in self._masters.items()}
 
     def _trainable_masters(self) -> dict[str, nn.Parameter]:
         return {name: master for name, master in self._masters.items() if name in self.trainable_since}

@@ -37,5 +37,5 @@ def create_engine(parallel: ParallelModel, options: EngineOptions) -> Engine:
         from raynpu.engines.ddp import DdpEngine
 
         engine = DdpEngine(parallel, options)
-    engine.optimizer.create_state()
+    engine.prepare_optimizer()
     return engine

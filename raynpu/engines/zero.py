@@ -169,6 +169,14 @@ class ZeroEngine(Engine):
             for shard in self._part_of(f"optimizer/{key}", name, state)
         ]
 
+    def _master_shards(self) -> dict[str, TensorShard]:
+        shards = {}
+        for name, parameter in self._trainable_masters().items():
+            partition = self._master(parameter)[0].detach()
+            empty = TensorShard(f"model/{name}", self._shapes[name], partition[:0], spread="sharded")
+            shards[name] = next(self._part_of("model", name, partition), empty)
+        return shards
+
     def _parameter_shards(self, names: list[str]) -> Iterator[TensorShard]:
         for name in names:
             parameter = self._masters[name]

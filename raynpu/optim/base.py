@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from raynpu.distributed.tensor_shard import TensorShard
+
 
 @dataclass(frozen=True)
 class Role:
@@ -40,6 +42,9 @@ class Optimizer(ABC):
         """ZeRO has put flat partitions in the parameters' place."""
         self._masters = partitions
 
+    def use_shards(self, shards: dict[str, TensorShard]) -> None:  # noqa: B027
+        """Which elements of each parameter this rank updates. All ranks call this together, after `set_trainable`."""
+
     def clipped_step(self, scaled_norm: Tensor, loss_scale: float, clip: float | None) -> float:
         """Unscale, clip, update and drop the gradients. Returns their norm; if that is not finite, nothing changes."""
         norm = scaled_norm.item() / loss_scale
@@ -49,7 +54,7 @@ class Optimizer(ABC):
                 if master.grad is None:
                     master.grad = torch.zeros_like(master)
             factor = min((clip or math.inf) / (norm + 1e-6), 1.0) / loss_scale
-            if factor != 1:
+            if factor != 1 and self._masters:
                 torch._foreach_mul_([master.grad for master in self._masters.values()], factor)  # type: ignore[misc]
             self._step()
         self.drop_gradients()

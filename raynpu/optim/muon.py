@@ -1,5 +1,6 @@
 """Muon: momentum, then the nearest orthogonal matrix as the update (Jordan et al., 2024)."""
 
+import math
 from collections import defaultdict
 from typing import Any
 
@@ -31,11 +32,11 @@ class Muon(torch.optim.Optimizer):
             torch._foreach_mul_(group["params"], 1 - group["lr"] * group["weight_decay"])
             # Each exchange goes on while the next shape is computed.
             started = [self._start_updates(matrices) for matrices in by_shape.values()]
-            for ((_, longer), matrices), (every, exchange) in zip(by_shape.items(), started, strict=True):
+            for (shape, matrices), (every, exchange) in zip(by_shape.items(), started, strict=True):
                 if exchange:
                     exchange.wait()
                 updates = [(u.T if _is_tall(m) else u).reshape(m.shape) for m, u in zip(matrices, every, strict=False)]
-                torch._foreach_add_(matrices, updates, alpha=-group["lr"] * _ADAMW_RMS * longer**0.5)
+                torch._foreach_add_(matrices, updates, alpha=-step_size(group["lr"], shape))
 
     def _start_updates(self, matrices: list[Any]) -> tuple[Tensor, dist.Work | None]:
         gradients, momenta = [m.grad for m in matrices], [self.state[m]["momentum_buffer"] for m in matrices]
@@ -61,6 +62,23 @@ def orthogonalized(batch: Tensor, rounds: int) -> Tensor:
         gram = batch @ batch.mT
         batch = torch.baddbmm(batch, torch.baddbmm(gram, gram, gram, beta=cubic, alpha=quintic), batch, beta=linear)
     return batch
+
+
+def orthogonalized_each(matrices: dict[str, Tensor], rounds: int) -> dict[str, Tensor]:
+    """Those of one shape are batched."""
+    by_shape: defaultdict[tuple[int, ...], list[str]] = defaultdict(list)
+    for name, matrix in matrices.items():
+        by_shape[tuple(_wide(matrix).shape)].append(name)
+    results = {}
+    for names in by_shape.values():
+        batch = orthogonalized(torch.stack([_wide(matrices[name]) for name in names]), rounds)
+        results |= {name: u.T if _is_tall(matrices[name]) else u for name, u in zip(names, batch, strict=True)}
+    return results
+
+
+def step_size(rate: float, shape: tuple[int, ...]) -> float:
+    """What an orthogonal update of a whole matrix of this shape is multiplied by."""
+    return rate * _ADAMW_RMS * float(max(shape[0], math.prod(shape[1:])) ** 0.5)
 
 
 def _is_tall(matrix: Tensor) -> bool:

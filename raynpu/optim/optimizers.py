@@ -15,11 +15,13 @@ from raynpu.config.optimization import (
     RmspropConfig,
     SgdConfig,
 )
-from raynpu.config.schema import Config
+from raynpu.config.schema import Config, EngineConfig
+from raynpu.distributed.tensor_shard import TensorShard
 from raynpu.distributed.world import World
 from raynpu.optim.base import Optimizer, Role, remove_parameters
 from raynpu.optim.custom import CustomOptimizer
 from raynpu.optim.muon import Muon
+from raynpu.optim.sharded_muon import ShardedMuon
 
 # With a count this large, Adam's bias corrections are exactly 1.
 _BEYOND_CORRECTION = 10**9
@@ -36,7 +38,7 @@ def create_optimizer(
 ) -> Optimizer:
     if isinstance(config.optimizer, CustomOptimizerConfig):
         return CustomOptimizer(config.optimizer, masters, since, roles)
-    return BuiltInOptimizer(config.optimizer, masters, since, roles, world, precision)
+    return BuiltInOptimizer(config.optimizer, masters, since, roles, world, precision, config.engine)
 
 
 class BuiltInOptimizer(Optimizer):
@@ -48,24 +50,31 @@ class BuiltInOptimizer(Optimizer):
         roles: dict[str, Role],
         world: World,
         precision: str,
+        engine: EngineConfig | None = None,
     ) -> None:
         super().__init__(roles)
-        self._config = config
+        self._config, self._engine = config, engine or EngineConfig()
         # Before the 950, torch_npu runs fused Adam on the CPU, though not fused AdamW (op-plugin, `_fused_adam_`).
         self._is_fused = isinstance(config, AdamConfig) and (config.name, world.accelerator.kind) != ("adam", "npu")
         # torch refuses an optimizer without a group. `set_trainable` replaces this empty one.
-        self.torch = _build(config, [{"params": []}], self._is_fused)
-        self._optimizers = [self.torch]
+        self._optimizers: list[Any] = [_build(config, [{"params": []}], self._is_fused)]
         if isinstance(config, MuonConfig):
-            self._optimizers.append(_build_muon(config, [{"params": []}], world, precision))
-        self.set_trainable(masters, since)
+            self._optimizers.append(_build_muon(config, [{"params": []}], world, precision, self._engine.is_ddp))
+        # Without state for now, since the engine may yet put partitions in these parameters' place.
+        super().set_trainable(masters, since)
+        self.torch = (
+            _Joined(self._optimizers) if len(self._optimizers) > 1 and self._engine.stage else self._optimizers[0]
+        )
 
     def set_trainable(self, masters: dict[str, Any], since: dict[str, int]) -> None:
-        is_first = not self._masters
         super().set_trainable(masters, since)
-        # The engine may yet put partitions in the first parameters' place.
-        if not is_first:
-            self.create_state()
+        self.create_state()
+
+    def use_shards(self, shards: dict[str, TensorShard]) -> None:
+        if isinstance(muon := self._optimizers[-1], ShardedMuon):
+            matrices = {name: shard for name, shard in shards.items() if self._roles[name].is_hidden_matrix}
+            masters = {name: master for name, master in self._masters.items() if self._roles[name].is_hidden_matrix}
+            muon.plan(matrices, masters, one_at_a_time=self._engine.stage > 0)
 
     def set_rate(self, rate: float) -> None:
         for optimizer in self._optimizers:
@@ -97,7 +106,7 @@ class BuiltInOptimizer(Optimizer):
         members: defaultdict[tuple[Any, float, float, int], list[Tensor]] = defaultdict(list)
         for name in names:
             master, optimizer, factor = self._masters[name], self._optimizer_of(name), self._roles[name].rate_factor
-            if isinstance(self._config, MuonConfig) and optimizer is self.torch:
+            if isinstance(self._config, MuonConfig) and optimizer is self._optimizers[0]:
                 factor *= self._config.adamw_lr_factor
             decay = self._config.weight_decay if master.ndim > 1 else 0.0
             members[optimizer, factor, decay, self._since[name]].append(master)
@@ -114,13 +123,30 @@ class BuiltInOptimizer(Optimizer):
 
     def _optimizer_of(self, name: str) -> Any:
         """Muon, where there is one, takes the hidden matrices."""
-        return self._optimizers[-1] if self._roles[name].is_hidden_matrix else self.torch
+        return self._optimizers[-1 if self._roles[name].is_hidden_matrix else 0]
 
     def _state_names(self, name: str) -> tuple[str, ...]:
         return state_names(self._config, self._roles[name].is_hidden_matrix)
 
     def _count(self, updates: int) -> int:
         return updates if getattr(self._config, "bias_correction", True) else _BEYOND_CORRECTION
+
+
+class _Joined(torch.optim.Optimizer):
+    """DeepSpeed takes one optimizer, and leaves in its groups only the partition that it wants updated."""
+
+    def __init__(self, optimizers: list[Any]) -> None:
+        super().__init__([{"params": []}], {})
+        self._optimizers = optimizers
+        self.param_groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+
+    def step(self) -> None:  # type: ignore[override]
+        wanted = {id(group) for group in self.param_groups}
+        for optimizer in self._optimizers:
+            groups = optimizer.param_groups
+            optimizer.param_groups = [group for group in groups if id(group) in wanted]
+            optimizer.step()
+            optimizer.param_groups = groups
 
 
 def state_names(config: BuiltInOptimizerConfig, is_hidden_matrix: bool) -> tuple[str, ...]:
@@ -134,12 +160,17 @@ def state_names(config: BuiltInOptimizerConfig, is_hidden_matrix: bool) -> tuple
     return momentum if isinstance(config, SgdConfig) else ("square_avg", *momentum)
 
 
-def _build_muon(config: Any, groups: list[dict[str, Any]], world: World, precision: str) -> Muon:
+def _build_muon(
+    config: Any, groups: list[dict[str, Any]], world: World, precision: str, is_whole: bool
+) -> torch.optim.Optimizer:
+    is_fast = precision == "bf16" and world.accelerator.default_precision() == "bf16"
+    dtype = torch.bfloat16 if is_fast else torch.float32
+    if not is_whole:
+        return ShardedMuon(groups, config, dtype, world)
     # A model has few matrices of one shape, so more ranks than a node's would only exchange padding.
     ranks = max(count for count in range(1, _MOST_MUON_RANKS + 1) if world.size % count == 0)
     group = world.mesh(replicate=world.size // ranks, share=ranks).get_group("share") if ranks > 1 else None
-    is_fast = precision == "bf16" and world.accelerator.default_precision() == "bf16"
-    return Muon(groups, config, torch.bfloat16 if is_fast else torch.float32, group)
+    return Muon(groups, config, dtype, group)
 
 
 def _build(config: BuiltInOptimizerConfig, groups: list[dict[str, Any]], fused: bool) -> torch.optim.Optimizer:

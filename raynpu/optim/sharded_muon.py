@@ -1,0 +1,92 @@
+"""Muon for FSDP and ZeRO. Weights and momentum stay sharded, and each update is orthogonalized whole by one rank."""
+
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from raynpu.config.optimization import MuonConfig
+from raynpu.distributed.tensor_shard import TensorShard
+from raynpu.distributed.world import World
+from raynpu.optim.matrix_exchange import Exchange, plan_exchanges, sharing_group
+from raynpu.optim.muon import orthogonalized_each, step_size
+
+
+class _Place(NamedTuple):
+    """Where a matrix's shard lies in the tensor that is updated, which under ZeRO holds others too."""
+
+    master: Any
+    offset: int
+    size: int
+    shape: tuple[int, ...]
+
+    def within(self, tensor: Tensor) -> Tensor:
+        return tensor.view(-1).narrow(0, self.offset, self.size)
+
+
+class ShardedMuon(torch.optim.Optimizer):
+    def __init__(self, groups: list[dict[str, Any]], config: MuonConfig, dtype: torch.dtype, world: World) -> None:
+        super().__init__(groups, {"lr": config.lr})
+        self._config, self._world = config, world
+        self._empty = torch.empty(0, dtype=dtype, device=world.accelerator.device)
+        self._group: Any = None
+        self._has_joined = False
+        self._places: dict[str, _Place] = {}
+        # The exchanges for the tensors that are updated together, by one of those tensors.
+        self._exchanges: dict[Tensor, list[Exchange]] = {}
+
+    def plan(self, shards: dict[str, TensorShard], masters: dict[str, Tensor], one_at_a_time: bool) -> None:
+        """All ranks call this before the first step, and when other matrices train.
+
+        `shards` has the frozen matrices too, so that one group serves the whole run. `masters` has those that train.
+        """
+        if not self._has_joined:
+            self._group, self._has_joined = sharing_group(self._world, shards), True
+        self._places = {}
+        batches: defaultdict[Tensor, dict[str, TensorShard]] = defaultdict(dict)
+        for name in sorted(masters):
+            master, shard = masters[name], shards[name]
+            offset = int(shard.data.storage_offset() - master.storage_offset())
+            self._places[name] = _Place(master, offset, shard.data.numel(), shard.shape)
+            batches[master if one_at_a_time else next(iter(masters.values()))][name] = shard
+        exchanges = plan_exchanges(list(batches.values()), self._group, self._empty.device)
+        self._exchanges = dict(zip(batches, exchanges, strict=True))
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        rates: dict[Tensor, float] = {}
+        for group in self.param_groups:
+            rates |= dict.fromkeys(group["params"], group["lr"])
+            if masters := [master for master in group["params"] if master.numel()]:
+                torch._foreach_mul_(masters, 1 - group["lr"] * group["weight_decay"])
+                gradients, momenta = [m.grad for m in masters], [self.state[m]["momentum_buffer"] for m in masters]
+                torch._foreach_lerp_(momenta, gradients, 1 - self._config.momentum)
+        for master, exchanges in self._exchanges.items():
+            if master in rates:
+                for exchange in exchanges:
+                    self._update(exchange, rates)
+
+    def _update(self, exchange: Exchange, rates: dict[Tensor, float]) -> None:
+        places = [self._places[name] for name in exchange.sent]
+        wholes = orthogonalized_each(exchange.gather(self._look_ahead(places)), self._config.rounds)
+        updates = exchange.scatter(wholes, self._empty)
+        if not places:
+            return
+        by_size: defaultdict[float, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
+        # An offloaded master is on the host.
+        parts = updates.to(places[0].master.device).float().split([place.size for place in places])
+        for place, part in zip(places, parts, strict=True):
+            weights, changes = by_size[step_size(rates[place.master], place.shape)]
+            weights.append(place.within(place.master))
+            changes.append(part)
+        for size, (weights, changes) in by_size.items():
+            torch._foreach_add_(weights, changes, alpha=-size)
+
+    def _look_ahead(self, places: list[_Place]) -> Tensor:
+        """Nesterov's, of these shards laid end to end, in the type and on the device of the iteration."""
+        if not places:
+            return self._empty
+        gradients = torch.cat([place.within(place.master.grad.contiguous()) for place in places])
+        momenta = torch.cat([place.within(self.state[place.master]["momentum_buffer"]) for place in places])
+        return gradients.lerp_(momenta, self._config.momentum).to(self._empty)
