@@ -69,7 +69,7 @@ def orthogonalized_each(matrices: dict[str, Tensor], rounds: int) -> dict[str, T
     by_shape: defaultdict[tuple[int, ...], list[str]] = defaultdict(list)
     for name, matrix in matrices.items():
         by_shape[tuple(_wide(matrix).shape)].append(name)
-    results = {}
+    results: dict[str, Tensor] = {}
     for names in by_shape.values():
         batch = orthogonalized(torch.stack([_wide(matrices[name]) for name in names]), rounds)
         results |= {name: u.T if _is_tall(matrices[name]) else u for name, u in zip(names, batch, strict=True)}
