@@ -4,9 +4,11 @@ import argparse
 import sys
 
 from benchmarks import throughput
+from benchmarks.balancing import balancing
 from benchmarks.chat import chat
 from benchmarks.cpu_kernels import cpu_forms
 from benchmarks.document_masks import document_masks
+from benchmarks.layouts import layouts
 from benchmarks.learning import final_loss, time_to_loss
 from benchmarks.overhead import overhead
 from benchmarks.segmentation import segmentation
@@ -21,6 +23,8 @@ PARTS = [
     segmentation,
     chat,
     document_masks,
+    layouts,
+    balancing,
     cpu_forms,
     overhead,
     sync,

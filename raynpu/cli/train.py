@@ -29,7 +29,7 @@ def job(task: str, quick_start: Path) -> Callable[..., None]:
         # The user's own images take the place of the generated ones.
         if any(layer.startswith(("data.train", "data.root")) for layer in given):
             recipe.get("data", {}).pop("layout", None)
-        # Muon needs whole matrices, so a quick start under another engine takes AdamW.
+        # Stored quick starts under the other engines have AdamW, and must resume.
         if recipe.get("optimizer", {}).get("name") == "muon" and not load_config(given).engine.is_ddp:
             recipe["optimizer"] = {"name": "adamw", "lr": 3e-3}
         _train(given, [{"task": task}, recipe], as_json)
