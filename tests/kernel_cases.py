@@ -10,6 +10,7 @@ from raynpu.kernels.cpu import matmul
 from raynpu.kernels.selection import cpu_kernels
 
 NPU_OPERATORS = ("rms_norm", "rotary", "swiglu", "geglu", "cross_entropy", "varlen_attention")
+NPU_OPERATORS += ("grouped_linear", "permute", "unpermute")
 
 
 def weights(*shape, scale=1.0):
@@ -51,6 +52,20 @@ def convolution(channels, side, bias=True):
     )
 
 
+def groups(*counts, inputs=16, outputs=8, is_frozen=False):
+    matrices = weights(len(counts), outputs, inputs, scale=inputs**-0.5).requires_grad_(not is_frozen)
+    return weights(sum(counts), inputs), matrices, torch.tensor(counts)
+
+
+def routed(tokens, per_token):
+    return weights(tokens, 8), torch.randint(5, (tokens, per_token))
+
+
+def sorted_rows(tokens, per_token=None):
+    rows = tokens * (per_token or 1)
+    return weights(rows, 8), torch.randperm(rows).int(), weights(tokens, per_token) if per_token else None
+
+
 # Each operator has cases that its faster forms take, and cases for which they must step aside.
 CASES = {
     "rms_norm": {"a batch": lambda: (weights(2, 5, 16), weights(16), 1e-2)},
@@ -89,6 +104,29 @@ CASES = {
         "a small vocabulary": partial(output_layer, 50),
     },
     "upsampled_conv3x3": {"with a bias": partial(convolution, 6, 5), "without": partial(convolution, 3, 1, bias=False)},
+    "grouped_linear": {
+        "some empty groups": partial(groups, 0, 5, 1, 0, 9, 0),
+        "one group": partial(groups, 3),
+        "one row": partial(groups, 0, 1),
+        "no rows": partial(groups, 0, 0),
+        "frozen weights": partial(groups, 2, 0, 3, is_frozen=True),
+        "rows by columns": lambda: (weights(16, 5).T, *groups(2, 3)[1:]),
+        "too many groups": partial(groups, *[1] * 1025),
+        "too wide": partial(groups, 2, 1, inputs=65_536),
+        "a width of one": partial(groups, 2, 1, outputs=1),
+    },
+    "permute": {
+        "three choices": partial(routed, 20, 3),
+        "one choice": partial(routed, 20, 1),
+        "no tokens": partial(routed, 0, 3),
+        "too many choices": partial(routed, 2, 513),
+    },
+    "unpermute": {
+        "three choices": partial(sorted_rows, 20, 3),
+        "no weights": partial(sorted_rows, 20),
+        "no tokens": partial(sorted_rows, 0, 3),
+        "too many choices": partial(sorted_rows, 2, 513),
+    },
 }
 
 _CPU = cpu_kernels("fp32")
@@ -116,9 +154,10 @@ def value_and_gradients(function, operator, case, device="cpu", dtype=torch.floa
         for value in CASES[operator][case]()
     ]
     result = function(*arguments)
+    result, *places = result if isinstance(result, tuple) else [result]
     leaves = [value for value in arguments if isinstance(value, torch.Tensor) and value.requires_grad]
     gradients = torch.autograd.grad(result, leaves, torch.randn(result.shape).to(result))
-    return [tensor.detach().cpu().float() for tensor in (result, *gradients)]
+    return [tensor.detach().cpu().float() for tensor in (result, *places, *gradients)]
 
 
 if __name__ == "__main__":

@@ -40,6 +40,11 @@ def test_hccl_between_two_ranks(tmp_path):
     assert run_together(*ranks) == ["all passed", "all passed"]
 
 
+@pytest.mark.thorough
+def test_the_operators_of_a_mixture_of_experts():
+    assert run_together(["-m", "tests.emulator.checks.experts"]) == ["all passed"]
+
+
 def test_first_generation_chip_imported_before_torch():
     script = "from torch_npu import npu; print(npu.device_count(), npu.get_device_name(), npu.is_bf16_supported())"
     assert run_together(["-c", script], devices=2, chip="Ascend910B") == ["2 Ascend910B False"]

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from dataclasses import fields
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -56,7 +57,8 @@ def test_a_faster_form_gives_the_references_values_and_gradients(form, operator,
         found = value_and_gradients(HOST_FORMS[form, operator], operator, case)
     expected = value_and_gradients(getattr(plain, operator), operator, case, dtype=torch.float64)
     for one, other in zip(found, expected, strict=True):
-        torch.testing.assert_close(one, other, rtol=1e-5, atol=1e-5 * max(other.abs().max().item(), 1))
+        largest = other.abs().max().item() if other.numel() else 0
+        torch.testing.assert_close(one, other, rtol=1e-5, atol=1e-5 * max(largest, 1))
 
 
 def by_one_mask(query, key, value, ends, scale, window, dropout):
@@ -112,7 +114,51 @@ def test_the_gpus_form_calls_torchs_kernel_as_that_is_documented(monkeypatch):
         return by_one_mask(*inputs, bounds[1:].tolist(), call.scale, left + 1, 0.0)
 
     monkeypatch.setattr(fused, "varlen_attn", kernel)
-    assert faults_of(fused.FUSED, torch.device("cpu"), torch.bfloat16) == {"varlen_attention": None} and len(calls) == 3
+    assert faults_of(fused.FUSED, torch.device("cpu"), torch.bfloat16) == dict.fromkeys(fused.FUSED) and len(calls) == 3
+
+
+@pytest.mark.parametrize("case", CASES["grouped_linear"])
+def test_the_gpus_grouped_product_is_right_on_torchs_cpu_kernel(case, monkeypatch):
+    from raynpu.kernels.cuda import fused
+
+    monkeypatch.setattr(torch.nn.functional, "grouped_mm", kernel := Mock(wraps=torch.nn.functional.grouped_mm))
+    found = value_and_gradients(fused.grouped_linear, "grouped_linear", case, dtype=torch.bfloat16)
+    expected = value_and_gradients(plain.grouped_linear, "grouped_linear", case, dtype=torch.bfloat16)
+    torch.testing.assert_close([each.bfloat16() for each in found], [each.bfloat16() for each in expected])
+    products = {"no rows": 0, "too many groups": 0, "a width of one": 0, "frozen weights": 2}.get(case, 3)
+    assert kernel.call_count == products
+
+
+def test_the_references_for_experts_follow_the_definition():
+    torch.manual_seed(0)
+    tokens, matrices, choices, shares = (
+        torch.randn(9, 4),
+        torch.randn(6, 3, 4),
+        torch.randint(5, (9, 2)),
+        torch.rand(9, 2),
+    )
+    rows, places = plain.permute(tokens, choices)
+    products = plain.grouped_linear(rows, matrices, choices.flatten().bincount(minlength=6))
+    expected = torch.einsum("ti,tkoi,tk->to", tokens, matrices[choices], shares)
+    torch.testing.assert_close(plain.unpermute(products, places, shares), expected)
+
+
+def test_the_check_at_start_up_sees_places_that_mean_something_else():
+    def inverted(tokens, choices):
+        rows, places = plain.permute(tokens, choices)
+        return rows, places.argsort().int()
+
+    (fault,) = faults_of({"permute": inverted}, torch.device("cpu"), torch.bfloat16).values()
+    assert "other places" in fault
+
+
+def test_the_check_at_start_up_sees_a_gradient_for_an_empty_group():
+    def leaking(rows, weights, counts):
+        idle = weights[counts == 0].sum()
+        return plain.grouped_linear(rows, weights, counts) + (idle - idle.detach())
+
+    (fault,) = faults_of({"grouped_linear": leaking}, torch.device("cpu"), torch.bfloat16).values()
+    assert "backward pass differs" in fault
 
 
 def test_every_operator_has_a_form_that_is_tested():

@@ -11,7 +11,7 @@ from raynpu.kernels import plain
 # The largest error, relative to the result's norm. Rounding stays several times below it.
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}
 
-Operator = Callable[..., Tensor]
+Operator = Callable[..., Tensor | tuple[Tensor, Tensor]]
 
 
 def faults_of(forms: Mapping[str, Operator], device: torch.device, dtype: torch.dtype) -> dict[str, str | None]:
@@ -33,6 +33,18 @@ def _cases(device: torch.device, dtype: torch.dtype) -> dict[str, list[tuple[Any
         ends = (19, 20, 160)
         return random(160, 4, 64), random(160, key_heads, 64), random(160, key_heads, 64), ends, 0.1, window, 0.0
 
+    def grouped(*counts: int) -> tuple[Any, ...]:
+        return random(sum(counts), 128), random(len(counts), 64, 128), torch.tensor(counts).to(device)
+
+    def choices(per_token: int) -> Tensor:
+        return torch.rand(48, 8, generator=generator).topk(per_token).indices.to(device)
+
+    def places(count: int) -> Tensor:
+        return torch.randperm(count, generator=generator).to(device, torch.int32)
+
+    def shares(*shape: int) -> Tensor:
+        return torch.rand(shape, generator=generator).to(device).requires_grad_()
+
     angles = random(1, 1, 32, 128).detach().float()
     return {
         "rms_norm": [(random(2, 32, 256), random(256), 1e-5)],
@@ -42,15 +54,21 @@ def _cases(device: torch.device, dtype: torch.dtype) -> dict[str, list[tuple[Any
         "cross_entropy": [(random(64, 512), torch.randint(512, (64,), generator=generator).to(device))],
         # The window is so short that one token more or less shows in half precision.
         "varlen_attention": [attention(4, None), attention(2, None), attention(2, 3)],
+        "grouped_linear": [grouped(0, 37, 1, 0, 58, 0), grouped(1)],
+        "permute": [(random(48, 128), choices(3)), (random(48, 128), choices(1))],
+        "unpermute": [(random(144, 128), places(144), shares(48, 3)), (random(48, 128), places(48), None)],
     }
 
 
 def _fault(form: Operator, reference: Operator, arguments: tuple[Any, ...], tolerance: float) -> str | None:
-    expected = _forward_and_backward(reference, arguments)
+    expected, expected_places = _forward_and_backward(reference, arguments)
     try:
-        actual = _forward_and_backward(form, arguments)
+        actual, places = _forward_and_backward(form, arguments)
     except (RuntimeError, AttributeError, TypeError) as error:
         return f"it fails with {str(error).strip().splitlines()[0]}"
+    # Exactly, since a fused `permute` may be followed by a plain `unpermute`.
+    if places != expected_places:
+        return "it gives its rows other places than the plain one does"
     for index, (got, wanted) in enumerate(zip(actual, expected, strict=True)):
         error_share = ((got - wanted).norm() / wanted.norm()).item() if got.shape == wanted.shape else float("inf")
         if not error_share <= tolerance:
@@ -58,8 +76,12 @@ def _fault(form: Operator, reference: Operator, arguments: tuple[Any, ...], tole
     return None
 
 
-def _forward_and_backward(operator: Operator, arguments: tuple[Any, ...]) -> list[Tensor]:
-    result = operator(*arguments).float()
+def _forward_and_backward(operator: Operator, arguments: tuple[Any, ...]) -> tuple[list[Tensor], list[int]]:
+    """The result and the gradients, and the places that `permute` returns too."""
+    returned = operator(*arguments)
+    result, places = (
+        (returned[0].float(), returned[1].tolist()) if isinstance(returned, tuple) else (returned.float(), [])
+    )
     upstream = torch.randn(result.shape, generator=torch.Generator().manual_seed(1)).to(result.device)
     inputs = [value for value in arguments if isinstance(value, Tensor) and value.requires_grad]
-    return [value.detach().float().cpu() for value in (result, *torch.autograd.grad(result, inputs, upstream))]
+    return [value.detach().float().cpu() for value in (result, *torch.autograd.grad(result, inputs, upstream))], places

@@ -42,6 +42,9 @@ def test_every_name_and_keyword_that_raynpu_uses_is_in_the_wheel(wheel):
         ("epsilon=eps", "eps=eps"),
         ("pre_tockens=", "pre_tokens="),
         ("activate_left=", "left="),
+        ("group_list_type=", "list_type="),
+        ("probs=weights", "weights=weights"),
+        ("torch_npu.npu_moe_token_permute", "torch_npu.npu_moe_permute"),
         ("rotary_mode=", "rotate_mode="),
         ("torch_npu.npu_swiglu", "torch_npu.npu_swi_glu"),
         ("set_compile_mode(jit_compile=", "set_compile_mode(jit="),
@@ -76,6 +79,12 @@ print(json.dumps(found))
 def test_the_wheel_has_a_backward_pass_for_geglu_and_none_for_gemmas_norm(real_torch_npu):
     library = (real_torch_npu / "torch_npu/lib/libtorch_npu.so").read_bytes()
     assert b"NpuGegluBackward0" in library and b"NpuGemmaRmsNormBackward" not in library
+
+
+def test_the_wheel_has_backward_passes_for_sorting_tokens_and_none_for_the_grouped_product(real_torch_npu):
+    library = (real_torch_npu / "torch_npu/lib/libtorch_npu.so").read_bytes()
+    assert b"NpuMoeTokenPermuteBackward0" in library and b"NpuMoeTokenUnpermuteBackward0" in library
+    assert b"NpuGroupedMatmulBackward" not in library
 
 
 def test_the_wheel_registers_the_compiler_backend_and_knows_the_variables_that_raynpu_sets(real_torch_npu):

@@ -10,7 +10,7 @@ import torch
 from ruamel.yaml import YAML
 
 Parameter = inspect.Parameter
-_OLDER = "torch_npu.utils.custom_ops"
+_OLDER, _MANUAL = "torch_npu.utils.custom_ops", "torch_npu._op_plugin_docs"
 
 
 class Missing(LookupError):
@@ -29,7 +29,10 @@ class Package:
         ]
         # Older operators are not marked as exposed, and are exported one by one.
         older = re.findall(r"^torch_npu\.(\w+) = torch\.ops\.npu\.\1$", self._path(_OLDER).read_text(), re.MULTILINE)
-        exported = [entry for entry in listed if entry.get("exposed") or entry["func"].partition("(")[0] in older]
+        # Others are exported with the rest of `torch.ops.npu`, and the wheel's manual calls them by that name.
+        manual = re.findall(r"^torch_npu\.(\w+)\(", self._path(_MANUAL).read_text(), re.MULTILINE)
+        named = {*older, *manual}
+        exported = [entry for entry in listed if entry.get("exposed") or entry["func"].partition("(")[0] in named]
         texts = [entry["func"].replace("Tensor self", "Tensor input") for entry in exported]
         return {text.partition("(")[0]: torch._C.parse_schema(f"npu::{text}") for text in texts}
 

@@ -1,19 +1,22 @@
-"""torch's variable-length FlashAttention. It is used only after it has matched the plain form on this device."""
+"""torch's variable-length FlashAttention and grouped product. Each is used only after it has matched the plain form."""
 
 from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.nn.attention.varlen import varlen_attn
 
-from raynpu.kernels import plain
+from raynpu.kernels import grouped, plain
 from raynpu.kernels.varlen import Ends, attend_in_groups, lengths_of
 
 # FlashAttention's limits. Each document takes a place along one axis of the kernel's grid, and offsets are int32.
 _WIDEST_HEAD, _HEAD_MULTIPLE = 256, 8
 _MOST_DOCUMENTS, _MOST_TOKENS = 65_535, 2**31 - 1
 _FIRST_CAPABILITY = 8
+# The grouped product's. It takes bf16 only, and each row must start at a multiple of 16 bytes.
+_MOST_GROUPS, _ROW_MULTIPLE = 1023, 8
 
 
 def is_available(device: torch.device, dtype: torch.dtype) -> bool:
@@ -47,4 +50,18 @@ def _bounds_on(device: torch.device, ends: Ends) -> Tensor:
     return bounds.to(device, non_blocking=True)
 
 
-FUSED: dict[str, Any] = {"varlen_attention": varlen_attention}
+def grouped_linear(rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
+    rows, weights = grouped.as_under_autocast(rows), grouped.as_under_autocast(weights)
+    groups, *widths = weights.shape
+    # In an engine's flat buffer, a weight may start anywhere. The compiler cannot follow a look at that.
+    offsets = [] if torch.compiler.is_compiling() else [rows.storage_offset(), weights.storage_offset()]
+    if rows.dtype != torch.bfloat16 or groups > _MOST_GROUPS or any(n % _ROW_MULTIPLE for n in [*widths, *offsets]):
+        return plain.grouped_linear(rows, weights, counts)
+    return grouped.linear_by(_grouped_product, rows, weights, counts)
+
+
+def _grouped_product(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
+    return functional.grouped_mm(left, right, offs=ends.int())
+
+
+FUSED: dict[str, Any] = {"varlen_attention": varlen_attention, "grouped_linear": grouped_linear}

@@ -8,6 +8,7 @@ import torch_npu
 from torch import Tensor
 
 from raynpu.kernels import plain
+from raynpu.kernels.npu import experts
 from raynpu.kernels.varlen import Ends, attend_in_groups, lengths_of
 
 # The operators' limits, from op-plugin's documents. Rotary's second holds for the batch and for the heads.
@@ -90,4 +91,7 @@ FUSED: dict[str, Any] = {
     "geglu": geglu,
     "cross_entropy": cross_entropy,
     "varlen_attention": varlen_attention,
+    "grouped_linear": experts.grouped_linear,
+    "permute": experts.permute,
+    "unpermute": experts.unpermute,
 }

@@ -1,33 +1,40 @@
 """Fused operators, written from plain ones, under the schemas that the real package registers."""
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from .. import _faults
 from .attention import fusion_attention
 from .checks import require
 from .cross_entropy import cross_entropy_loss
 from .elementwise import geglu, rms_norm, rotary_mul, swiglu
+from .experts import grouped_matmul, grouped_matmul_shapes, moe_token_permute, moe_token_unpermute
 
 _library = torch.library.Library("npu", "DEF")
 
 
-def _define(schema, reference):
+def _define(schema, reference, shapes=None):
+    """An operator without a backward is opaque, so the compiler needs a function that gives its `shapes`."""
     name = _library.define(schema)
 
     def kernel(*args, **kwargs):
-        devices = {value.device for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)}
+        devices = {value.device for value in tree_leaves((args, kwargs)) if isinstance(value, torch.Tensor)}
         if any(device.type != "npu" for device in devices):
             raise NotImplementedError(f"Could not run 'npu::{name}' with arguments from the 'CPU' backend.")
         require(len(devices) == 1, f"{name}: expected all tensors to be on the same device")
         # A fused kernel is opaque to autocast.
         with torch._C._DisableAutocast():
             results = reference(*args, **kwargs)
-        if isinstance(results, tuple):
-            return _faults.skew_if_wrong(name, results[0]), *results[1:]
+        if isinstance(results, tuple | list):
+            return type(results)([_faults.skew_if_wrong(name, results[0]), *results[1:]])
         return _faults.skew_if_wrong(name, results)
 
-    # Autograd sees through a composite kernel, so no backward has to be written.
-    _library.impl(name, kernel, "CompositeImplicitAutograd")
+    if shapes:
+        _library.impl(name, torch.no_grad()(kernel), "CompositeExplicitAutograd")
+        _library.impl(name, shapes, "Meta")
+    else:
+        # Autograd sees through a composite kernel, so no backward has to be written.
+        _library.impl(name, kernel, "CompositeImplicitAutograd")
     return getattr(torch.ops.npu, name)
 
 
@@ -59,4 +66,28 @@ npu_fusion_attention = _define(
     "bool sync=False, str softmax_layout='', Tensor? sink=None, Tensor? dropout_mask=None, int seed=0, "
     "int offset=0) -> (Tensor, Tensor, Tensor, Tensor, int, int, int)",
     fusion_attention,
+)
+
+npu_grouped_matmul = _define(
+    "npu_grouped_matmul(Tensor[] x, Tensor[] weight, *, Tensor[]? bias=None, Tensor[]? scale=None, "
+    "Tensor[]? offset=None, Tensor[]? antiquant_scale=None, Tensor[]? antiquant_offset=None, "
+    "Tensor[]? per_token_scale=None, Tensor? group_list=None, Tensor[]? activation_input=None, "
+    "Tensor[]? activation_quant_scale=None, Tensor[]? activation_quant_offset=None, int? split_item=0, "
+    "int? group_type=None, int? group_list_type=0, int? act_type=0, int[]? tuning_config=None, "
+    "int? output_dtype=None, int? x_dtype=None, int? weight_dtype=None, int? scale_dtype=None, "
+    "int? per_token_scale_dtype=None) -> Tensor[]",
+    grouped_matmul,
+    grouped_matmul_shapes,
+)
+
+npu_moe_token_permute = _define(
+    "npu_moe_token_permute(Tensor tokens, Tensor indices, int? num_out_tokens=None, bool padded_mode=False) "
+    "-> (Tensor, Tensor)",
+    moe_token_permute,
+)
+
+npu_moe_token_unpermute = _define(
+    "npu_moe_token_unpermute(Tensor permuted_tokens, Tensor sorted_indices, Tensor? probs=None, "
+    "bool padded_mode=False, int[]? restore_shape=None) -> Tensor",
+    moe_token_unpermute,
 )

@@ -1,0 +1,45 @@
+"""What the grouped linear kernels share: a backward pass made of the same grouped product as the forward pass."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+# Takes two factors and each group's cumulative end. [rows, k] times [groups, k, n] gives [rows, n], and a transposed
+# [m, rows] times [rows, n] gives [groups, m, n].
+GroupedProduct = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+def as_under_autocast(tensor: Tensor) -> Tensor:
+    """Autocast narrows the plain form's products, and does not know the grouped ones."""
+    device = tensor.device.type
+    return tensor.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else tensor
+
+
+def linear_by(product: GroupedProduct, rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
+    if not len(rows):
+        # Any group's weight gives the empty result, and gives them all their gradient of zero.
+        return functional.linear(rows, weights[0])
+    return _GroupedLinear.apply(product, rows.contiguous(), weights.contiguous(), counts)
+
+
+class _GroupedLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, product: GroupedProduct, rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
+        ctx.product, ends = product, counts.cumsum(0)
+        # Only the weights' gradient needs the rows, so frozen weights keep none.
+        ctx.save_for_backward(rows if weights.requires_grad else None, weights, counts, ends)
+        return product(rows, weights.mT, ends)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor | None, Tensor | None, None]:
+        rows, weights, counts, ends = ctx.saved_tensors
+        gradient, of_rows, of_weights = gradient.contiguous(), None, None
+        if ctx.needs_input_grad[1]:
+            of_rows = ctx.product(gradient, weights, ends)
+        if ctx.needs_input_grad[2]:
+            # No kernel promises to write an empty group's product, and torch's has left garbage there on a B200.
+            of_weights = ctx.product(gradient.T, rows, ends).masked_fill_(counts[:, None, None] == 0, 0)
+        return None, of_rows, of_weights, None
