@@ -40,6 +40,11 @@ def test_hccl_between_two_ranks(tmp_path):
     assert run_together(*ranks) == ["all passed", "all passed"]
 
 
+def test_hccl_on_subgroups_of_three_ranks(tmp_path):
+    ranks = [["-m", "tests.emulator.checks.subgroups", rank, tmp_path / "store"] for rank in "012"]
+    assert run_together(*ranks) == ["all passed"] * 3
+
+
 @pytest.mark.thorough
 def test_the_operators_of_a_mixture_of_experts():
     assert run_together(["-m", "tests.emulator.checks.experts"]) == ["all passed"]

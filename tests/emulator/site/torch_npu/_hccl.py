@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
 from . import _faults
-from ._hccl_rules import ALL_REDUCIBLE, REDUCIBLE, check_reduction, check_tensors
+from ._hccl_rules import ALL_REDUCIBLE, REDUCIBLE, check_reduction, check_splits, check_tensors
 from ._native import host_alias, set_global_rank
 
 # HCCL pairs sends with receives in the order of issue, whatever their tags.
@@ -120,6 +120,11 @@ class _Collectives:
 
     def all_to_all_single(self, output, source, output_splits, input_splits, opts):
         check_tensors([output, source])
+        is_even = not output_splits and not input_splits
+        if output.dtype != source.dtype or (is_even and output.numel() != source.numel()):
+            raise RuntimeError("Tensors are not equal in size or data type")
+        check_splits(input_splits, source, self.size())
+        check_splits(output_splits, output, self.size())
         self._gloo.all_to_all_single(*_on_host([output, source]), output_splits, input_splits, opts).wait()
         return self._finished([output])
 
@@ -143,6 +148,9 @@ class _Collectives:
         buffers = _on_host(tensors)
         gloo_work = self._gloo.recv(buffers, source, ONLY_TAG)
         return _Transfer(gloo_work, lambda: _faults.corrupt_if_faulty(self._global_rank, buffers))
+
+    def recv_anysource(self, tensors, tag):
+        raise RuntimeError("ProcessGroupHCCL does not support recv from any source")
 
     def _check_share(self, share, whole):
         check_tensors([share, whole])
@@ -188,6 +196,7 @@ class HcclGroup(_Collectives, dist.ProcessGroup):
 
     _allgather_base = _Collectives.all_gather_single
     _reduce_scatter_base = _Collectives.reduce_scatter_single
+    alltoall_base = _Collectives.all_to_all_single
 
     def __init__(self, store, rank, size, timeout):
         super().__init__(store, rank, size, timeout)
