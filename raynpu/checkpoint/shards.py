@@ -5,6 +5,7 @@ the snapshot itself, on any filesystem, without holding the GIL.
 """
 
 import json
+import math
 import struct
 from collections.abc import Iterable, Iterator
 from contextlib import closing
@@ -15,7 +16,7 @@ import torch
 import xxhash
 
 from raynpu.checkpoint.manifest import DamagedCheckpoint, DType, Manifest, ShardFile
-from raynpu.distributed.meta_init import LazyWeights
+from raynpu.distributed.meta_init import RowWeights
 from raynpu.distributed.tensor_shard import TensorShard
 from raynpu.storage import Location
 
@@ -151,18 +152,20 @@ def fill_with_weights(shards: list[TensorShard], folder: Location, manifest: Man
     fill(chosen, folder, manifest)
 
 
-def read_weights(folder: Location, manifest: Manifest, verify: bool = True) -> LazyWeights:
-    """The model's whole tensors, by the names that its `state_dict` uses."""
+def read_weights(folder: Location, manifest: Manifest, verify: bool = True) -> RowWeights:
+    """The model's tensors, by the names that its `state_dict` uses."""
     if verify:
         verify_shards(folder, manifest.files)
     stored = manifest.weights()
 
-    def read(name: str) -> torch.Tensor:
-        whole = torch.empty(stored[name].shape, dtype=DTYPES[stored[name].dtype])
-        fill_with_weights([TensorShard(f"model/{name}", stored[name].shape, whole)], folder, manifest)
-        return whole
+    def read(name: str, rows: range | None) -> torch.Tensor:
+        shape = stored[name].shape
+        values = torch.empty(shape if rows is None else (len(rows), *shape[1:]), dtype=DTYPES[stored[name].dtype])
+        start = 0 if rows is None else rows.start * math.prod(shape[1:])
+        fill_with_weights([TensorShard(f"model/{name}", shape, values, start)], folder, manifest)
+        return values
 
-    return LazyWeights(stored, read)
+    return RowWeights({name: tensor.shape for name, tensor in stored.items()}, read)
 
 
 def _bytes_of(flat: torch.Tensor) -> memoryview:

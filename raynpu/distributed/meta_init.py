@@ -1,6 +1,6 @@
 """A model that is too large to hold: its parameters start without values, and its weights come one at a time."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -28,6 +28,19 @@ class LazyWeights(Mapping[str, Tensor]):
 
     def __len__(self) -> int:
         return len(self._names)
+
+
+class RowWeights(LazyWeights):
+    """Knows each tensor's shape, and can read a part of its first axis alone, such as some of a layer's experts."""
+
+    def __init__(self, shapes: Mapping[str, Sequence[int]], load: Callable[[str, range | None], Tensor]) -> None:
+        """`load` takes None for the whole tensor."""
+        super().__init__(shapes, lambda name: load(name, None))
+        self.shapes, self._load_rows = {name: tuple(shape) for name, shape in shapes.items()}, load
+
+    def rows(self, name: str, rows: range) -> Tensor:
+        """A scalar is its own only row."""
+        return self._load_rows(name, rows if self.shapes[name] else None)
 
 
 def meta_init() -> AbstractContextManager[Any]:

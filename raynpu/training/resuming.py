@@ -11,6 +11,8 @@ from torch import Tensor
 from raynpu.checkpoint.manifest import Base, DamagedCheckpoint, Manifest, parse_manifest, read_manifest
 from raynpu.checkpoint.shards import ShardFolder, fill, fill_with_weights, read_weights, verify_shards
 from raynpu.checkpoint.store import checkpoint_folder
+from raynpu.distributed.meta_init import RowWeights
+from raynpu.distributed.tensor_shard import TensorShard
 from raynpu.distributed.world import World
 from raynpu.engines.base import Engine, EvalEngine
 from raynpu.errors import InputError
@@ -94,11 +96,24 @@ def load_weights(
         shards = []
     for shard in shards:
         name = shard.name.removeprefix("model/")
-        if (whole := (given if name in given else initial).get(name)) is not None:
-            if tuple(whole.shape) != shard.shape:
-                raise InputError(f"{pretrained} does not fit this model: {name} is {list(whole.shape)} there.")
-            shard.copy_whole(whole)
+        _fill_from(given if name in given else initial, name, shard, pretrained)
     engine.refresh()
+
+
+def _fill_from(weights: Mapping[str, Tensor], name: str, shard: TensorShard, source: str | None) -> None:
+    """Only the shard's own rows are read, where the weights allow that."""
+
+    def check(shape: tuple[int, ...]) -> None:
+        if shape != shard.shape:
+            raise InputError(f"{source} does not fit this model: {name} is {list(shape)} there.")
+
+    if isinstance(weights, RowWeights) and name in weights:
+        check(weights.shapes[name])
+        if shard.data.numel():
+            shard.copy_rows(weights.rows(name, shard.rows))
+    elif (whole := weights.get(name)) is not None:
+        check(tuple(whole.shape))
+        shard.copy_whole(whole)
 
 
 def stock_weights(

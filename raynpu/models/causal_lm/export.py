@@ -3,9 +3,10 @@
 import copy
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import safetensors.torch
 import torch
@@ -15,11 +16,20 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from raynpu.config.text import read_json_object
 from raynpu.data.text.chat.template import ChatTemplate
+from raynpu.distributed.meta_init import RowWeights
+from raynpu.models.causal_lm.stored_keys import stacks_to_store, stored_together
 from raynpu.models.export_dtype import in_dtype
 
 FILE_BYTES = 1 << 28
 # Before the model type of a changed model, which AutoModel would otherwise load as the stock one without a word.
 _CHANGED = "raynpu_changed_"
+
+
+class _Piece(NamedTuple):
+    """What goes into a file undivided: tensors that are stored as one, or one expert of a stack."""
+
+    names: tuple[str, ...]
+    expert: int | None
 
 
 def save(meta_model: Any, weights: Mapping[str, Tensor], folder: Path, dtype: torch.dtype, is_changed: bool) -> None:
@@ -30,15 +40,25 @@ def save(meta_model: Any, weights: Mapping[str, Tensor], folder: Path, dtype: to
     # transformers loads these in fp32 whatever the model's type, such as a router's bias.
     wide = getattr(meta_model, "_keep_in_fp32_modules_strict", None) or ()
     dtypes = {name: torch.float32 if any(part in name for part in wide) else dtype for name in tensors}
-    sizes = {name: tensor.numel() * dtypes[name].itemsize for name, tensor in tensors.items()}
-    split = split_state_dict_into_shards_factory(
+    stacks = {} if is_changed else stacks_to_store(meta_model)
+    sizes: dict[Any, int] = {}
+    for names in [(name,) for name in tensors] if is_changed else stored_together(tensors, meta_model):
+        size = sum(tensors[name].numel() * dtypes[name].itemsize for name in names)
+        experts = range(len(tensors[names[0]])) if names[0] in stacks else [None]
+        sizes |= {_Piece(names, expert): size // len(experts) for expert in experts}
+    split: Any = split_state_dict_into_shards_factory(
         sizes, get_storage_size=int, filename_pattern="model{suffix}.safetensors", max_shard_size=FILE_BYTES
     )
-    files: dict[str, str] = {}
-    for file, names in split.filename_to_tensors.items():
+    read_expert, files = _expert_reader(weights), {}
+    for file, pieces in split.filename_to_tensors.items():
+        whole = [name for piece in pieces if piece.expert is None for name in piece.names]
+        stored = {name: in_dtype(name, weights[name], dtypes[name]) for name in whole}
         # The names and layouts on disk are not always those in memory.
-        stored = {name: in_dtype(name, weights[name], dtypes[name]) for name in names}
         stored = stored if is_changed else revert_weight_conversion(meta_model, stored)
+        for (name,), expert in (piece for piece in pieces if piece.expert is not None):
+            keys = stacks[name].keys_of(expert)
+            parts = in_dtype(name, read_expert(name, expert), dtypes[name]).chunk(len(keys))
+            stored.update(zip(keys, parts, strict=True))
         safetensors.torch.save_file({n: t.contiguous() for n, t in stored.items()}, folder / file, {"format": "pt"})
         files |= dict.fromkeys(stored, file)
         del stored
@@ -57,6 +77,14 @@ def save(meta_model: Any, weights: Mapping[str, Tensor], folder: Path, dtype: to
     if meta_model.can_generate():
         # `save_pretrained` refuses settings that published models have, such as a temperature without sampling.
         meta_model.generation_config.to_json_file(folder / "generation_config.json")
+
+
+def _expert_reader(weights: Mapping[str, Tensor]) -> Callable[[str, int], Tensor]:
+    if isinstance(weights, RowWeights):
+        return lambda name, expert: weights.rows(name, range(expert, expert + 1))[0]
+    # Other weights come whole, so a stack is kept while its experts are written.
+    stack = lru_cache(maxsize=1)(weights.__getitem__)
+    return lambda name, expert: stack(name)[expert].clone()
 
 
 def add_stop_tokens(folder: Path, template: ChatTemplate) -> None:

@@ -11,14 +11,13 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 from safetensors import SafetensorError, safe_open
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.utils import cached_file
 from transformers.utils.hub import get_checkpoint_shard_files
 
-from raynpu.distributed.meta_init import LazyWeights
+from raynpu.distributed.meta_init import RowWeights
 from raynpu.errors import InputError
 from raynpu.models.causal_lm import families
+from raynpu.models.causal_lm.stored_keys import Stack, stored_keys
 
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
 # These describe the files and not the model, and an export has its own.
@@ -83,7 +82,7 @@ def weights(source: str, meta_model: Any) -> Mapping[str, torch.Tensor]:
     """The weights at `source`, by the names in `meta_model`, which they must fit."""
     try:
         headers = _headers(source)
-        keys = _stored_keys(list(headers), meta_model)
+        keys = stored_keys(headers, meta_model)
         if keys is None:
             return _converted(source, meta_model)
     except (OSError, SafetensorError, ValueError, KeyError) as error:
@@ -91,21 +90,30 @@ def weights(source: str, meta_model: Any) -> Mapping[str, torch.Tensor]:
         raise InputError(
             f"{source} has no safetensors weights that open, and raynpu loads no pickle: {reason}"
         ) from None
-    _check_fit(source, {name: headers[stored[0]].shape for name, stored in keys.items()}, meta_model)
-    needed = meta_model.state_dict()
-    for name, (key, *_) in keys.items():
+    needed, stored_shapes = meta_model.state_dict(), {key: header.shape for key, header in headers.items()}
+    shapes = {name: stored_shapes[stored[0]] for name, stored in keys.whole.items()}
+    for name, stack in keys.stacks.items():
+        if name in shapes:
+            raise _misfit(source, f"{name} is stored both whole and expert by expert", meta_model)
+        if misfit := stack.misfit(name, needed[name].shape, stored_shapes):
+            raise _misfit(source, misfit, meta_model)
+        shapes[name] = list(needed[name].shape)
+    _check_fit(source, shapes, meta_model)
+    for name, (key, *_) in keys.whole.items():
         if needed[name].is_floating_point() and headers[key].dtype not in _FLOATS:
             raise _quantized(source, key, headers[key].dtype)
 
-    def read(name: str) -> torch.Tensor:
-        first, *others = keys[name]
-        tensor = _load(headers, first)
+    def read(name: str, rows: range | None) -> torch.Tensor:
+        if name in keys.stacks:
+            return _load_experts(headers, keys.stacks[name], shapes[name], rows)
+        first, *others = keys.whole[name]
+        tensor = _load(headers, first, rows)
         for other in others:
-            if not torch.equal(_load(headers, other), tensor):
+            if headers[other].shape != shapes[name] or not torch.equal(_load(headers, other, rows), tensor):
                 raise _not_tied(source, first, other)
         return tensor.float() if needed[name].is_floating_point() else tensor.to(needed[name].dtype)
 
-    return LazyWeights(keys, read)
+    return RowWeights(shapes, read)
 
 
 def weights_as_named(source: str, meta_model: Any) -> Mapping[str, torch.Tensor]:
@@ -114,19 +122,28 @@ def weights_as_named(source: str, meta_model: Any) -> Mapping[str, torch.Tensor]
         headers = _headers(source)
     except (OSError, SafetensorError, ValueError, KeyError) as error:
         raise InputError(f"{source} has no safetensors weights that open: {error}") from None
-    _check_fit(source, {name: header.shape for name, header in headers.items()}, meta_model)
+    shapes = {name: header.shape for name, header in headers.items()}
+    _check_fit(source, shapes, meta_model)
 
-    def read(name: str) -> torch.Tensor:
-        tensor = _load(headers, name)
+    def read(name: str, rows: range | None) -> torch.Tensor:
+        tensor = _load(headers, name, rows)
         return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
 
-    return LazyWeights(headers, read)
+    return RowWeights(shapes, read)
 
 
-def _load(headers: dict[str, "_Header"], key: str) -> torch.Tensor:
+def _load(headers: dict[str, "_Header"], key: str, rows: range | None = None) -> torch.Tensor:
     # Opened for each tensor, since the pages of a mapped file count as memory until it is closed.
     with safe_open(headers[key].file, "pt") as opened:
-        return opened.get_tensor(key).clone()
+        return (opened.get_tensor(key) if rows is None else opened.get_slice(key)[rows.start : rows.stop]).clone()
+
+
+def _load_experts(headers: dict[str, "_Header"], stack: Stack, shape: list[int], experts: range | None) -> torch.Tensor:
+    experts = range(shape[0]) if experts is None else experts
+    stacked = torch.empty(len(experts), *shape[1:], dtype=torch.float32)
+    for place, expert in enumerate(experts):
+        stacked[place] = torch.cat([_load(headers, key).float() for key in stack.keys_of(expert)])
+    return stacked
 
 
 class _Header(NamedTuple):
@@ -166,25 +183,6 @@ def _weight_files(source: str) -> list[str]:
     raise OSError("none was found. Where you trust the model, load it with transformers and `save_pretrained`.")
 
 
-def _stored_keys(stored: list[str], meta_model: Any) -> dict[str, list[str]] | None:
-    """The keys on disk of each name in memory, or None if transformers rebuilds some tensors as it loads them."""
-    steps, needed = get_model_conversion_mapping(meta_model), meta_model.state_dict(keep_vars=True)
-    renamings, converters = ([s for s in steps if isinstance(s, kind)] for kind in (WeightRenaming, WeightConverter))
-    first_names = {id(tensor): name for name, tensor in reversed(needed.items())}
-    keys: dict[str, list[str]] = {}
-    for key in stored:
-        name, converter = rename_source_key(key, renamings, converters, meta_model.base_model_prefix, needed)
-        if converter is not None:
-            return None
-        if name in needed:
-            # A tied weight may be stored under any of its names.
-            keys.setdefault(first_names[id(needed[name])], []).append(key)
-        elif key.endswith(".weight"):
-            # Other extras are masks and tables that older releases stored.
-            keys[name] = [key]
-    return keys
-
-
 def _converted(source: str, meta_model: Any) -> dict[str, torch.Tensor]:
     logging.getLogger("raynpu").warning("transformers rearranges the weights of %s, so they are loaded whole.", source)
     transformers.utils.logging.disable_progress_bar()
@@ -212,8 +210,11 @@ def _check_fit(source: str, given: dict[str, list[int]], meta_model: Any) -> Non
     shapes = {name: list(tensor.shape) for name, tensor in meta_model.state_dict().items()}
     for name in sorted(given.keys() | dict(meta_model.named_parameters()).keys()):
         if (there := given.get(name, "absent")) != (here := shapes.get(name, "absent")):
-            misfit = f"{name} is {there or 'present'} there and {here} here"
-            raise InputError(f"{source} does not fit this model: {misfit}.{_overridden(source, meta_model.config)}")
+            raise _misfit(source, f"{name} is {there or 'present'} there and {here} here", meta_model)
+
+
+def _misfit(source: str, reason: str, meta_model: Any) -> InputError:
+    return InputError(f"{source} does not fit this model: {reason}.{_overridden(source, meta_model.config)}")
 
 
 def _overridden(source: str, config: Any) -> str:
