@@ -40,6 +40,7 @@ def test_hccl_between_two_ranks(tmp_path):
     assert run_together(*ranks) == ["all passed", "all passed"]
 
 
+@pytest.mark.thorough
 def test_hccl_on_subgroups_of_three_ranks(tmp_path):
     ranks = [["-m", "tests.emulator.checks.subgroups", rank, tmp_path / "store"] for rank in "012"]
     assert run_together(*ranks) == ["all passed"] * 3

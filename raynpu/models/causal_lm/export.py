@@ -49,7 +49,8 @@ def save(meta_model: Any, weights: Mapping[str, Tensor], folder: Path, dtype: to
     split: Any = split_state_dict_into_shards_factory(
         sizes, get_storage_size=int, filename_pattern="model{suffix}.safetensors", max_shard_size=FILE_BYTES
     )
-    read_expert, files = _expert_reader(weights), {}
+    read_expert = _expert_reader(weights)
+    files: dict[str, str] = {}
     for file, pieces in split.filename_to_tensors.items():
         whole = [name for piece in pieces if piece.expert is None for name in piece.names]
         stored = {name: in_dtype(name, weights[name], dtypes[name]) for name in whole}
