@@ -1,4 +1,4 @@
-"""A small mixture of 16 experts on Shakespeare: with raynpu's balancing, with none, and with the exact whole-batch loss."""
+"""A small mixture of 16 experts on Shakespeare: with raynpu's balancing, with none, and with the whole batch's."""
 
 import tempfile
 from contextlib import ExitStack

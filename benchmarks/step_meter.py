@@ -1,4 +1,4 @@
-"""A callback that measures one steady step of a CPU rank: the bytes that it sends, and the most memory that it holds."""
+"""A callback that measures one steady step of a CPU rank: the bytes that it sends, and its peak memory."""
 
 import ctypes
 import gc
@@ -15,22 +15,11 @@ import raynpu
 MEASURED_STEP = 3
 
 
+_MALLINFO = ("arena", "ordblks", "smblks", "hblks", "hblkhd", "usmblks", "fsmblks", "uordblks", "fordblks", "keepcost")
+
+
 class _MallocInfo(ctypes.Structure):
-    _fields_ = [
-        (name, ctypes.c_size_t)
-        for name in [
-            "arena",
-            "ordblks",
-            "smblks",
-            "hblks",
-            "hblkhd",
-            "usmblks",
-            "fsmblks",
-            "uordblks",
-            "fordblks",
-            "keepcost",
-        ]
-    ]
+    _fields_ = [(name, ctypes.c_size_t) for name in _MALLINFO]
 
 
 _mallinfo = ctypes.CDLL(None).mallinfo2

@@ -50,6 +50,12 @@ class StageLinks:
             self._waits.append((start, accelerator.mark()))
         return values
 
+    def release(self, activations: Tensor) -> None:
+        """Their gradient has come back, so they have arrived, and so has all that was sent forward before them."""
+        sends = self._sends[FORWARD]
+        while any(values.data_ptr() == activations.data_ptr() for _, values in sends):
+            sends.popleft()[0].wait()
+
     def take_waits(self) -> list[tuple[Any, Any]]:
         """The device's marks before and after each wait for activations in training, since the last call."""
         waits, self._waits = self._waits, []

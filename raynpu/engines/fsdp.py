@@ -68,7 +68,7 @@ class FsdpEvalEngine(EvalEngine):
         if name in self._divided_experts:
             parts, rows = self.options.config.engine.expert_parallel, len(parameter)
             part = world.rank_in_stage % parts
-        elif axis is None and mesh.size() < world.stage_size:
+        elif axis is None and (TENSOR in place or mesh.size() < world.stage_size):
             # Within a divided block, each rank of the group has its own copy of what is not divided.
             copy, copies = copy * world.tensor_parallel + world.tensor_rank, copies * world.tensor_parallel
         size = math.prod(shape) // parts

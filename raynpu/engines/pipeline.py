@@ -69,6 +69,7 @@ class PipelineEngine(PipelineEvalEngine, FsdpEngine):
             backward(done.output, loss_scale / self._ranks_sharing_loss)
         else:
             gradient = links.receive(done.output.shape, done.output.dtype, BACKWARD)
+            links.release(done.output)
             # The model's first chunk may be frozen.
             if done.output.requires_grad:
                 done.output.backward(gradient)

@@ -13,7 +13,9 @@ from raynpu.errors import InputError
 def recompute_layers(model: Any) -> None:
     if not getattr(model, "supports_gradient_checkpointing", False):
         raise InputError(f"engine.activation_checkpointing is not supported by {_family(model)}.")
-    model.gradient_checkpointing_enable({"use_reentrant": False})
+    # Newer transformers has renamed it.
+    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+    enable({"use_reentrant": False})
 
 
 def recompute_feed_forward(model: Any) -> None:
