@@ -28,9 +28,6 @@ from raynpu.parallel.apply import parallelize
 from raynpu.tasks import create_task
 from raynpu.training.step import Stepper
 
-# Enough for a pipeline's stage to reach its steady state. More would repeat the same shapes.
-MOST_MICRO_BATCHES = 2
-
 
 def grouped_linear(rows, weights, counts):
     """With even loads, since a fake tensor has no counts to read."""
@@ -43,7 +40,7 @@ def values_on_the_host(rows_to_each_rank):
     def tolist(tensor):
         return np.full(tensor.shape, rows_to_each_rank if tensor.ndim == 2 else 1).tolist()
 
-    return mock.patch.multiple(FakeTensor, tolist=tolist, item=lambda tensor: 1.0, create=True)
+    return mock.patch.multiple(FakeTensor, tolist=tolist, item=lambda _: 1.0, __int__=lambda _: 1, create=True)
 
 
 def main(recipe, rank):
@@ -51,8 +48,8 @@ def main(recipe, rank):
     task, engine, workers, length = create_task(config), config.engine, config.cluster.workers, config.data.seq_len
     info = RankInfo(rank, workers, rank % 8, 8, "node", rank // 8, "127.0.0.1", "cpu", 1)
     accelerator = Cpu(0, config.npu)
-    accelerator.backend = "fake"
     with ExitStack() as stack:
+        stack.enter_context(mock.patch.object(Cpu, "backend", "fake"))
         new_group = dist.new_group
         stack.enter_context(mock.patch.object(dist, "new_group", lambda **options: new_group()))
         stack.enter_context(mock.patch.object(World, "gather", lambda world, value: [value] * workers))
@@ -65,9 +62,11 @@ def main(recipe, rank):
         layout = BatchLayout(config.train.batch_size, world.dp_size, config.train.micro_batch_size)
         row = np.arange(length + 1) % 256
         batch = task.collate([Packed(row[:-1], row[1:], np.array([0, length // 3]))] * layout.micro_batch_size)
-        micro_batches = [MicroBatch(batch, 0, layout.micro_batch_size) for _ in range(MOST_MICRO_BATCHES)]
+        # More would only repeat the same shapes.
+        micro_batches = [MicroBatch(batch, 0, layout.micro_batch_size) for _ in range(min(world.stages, 2))]
         choices = getattr(task.model_config, "num_experts_per_tok", 0) * batch["inputs"].numel()
         stack.enter_context(values_on_the_host(choices // engine.expert_parallel))
+        stack.enter_context(mock.patch("raynpu.training.step.check_signatures"))
         counts = task.count_targets(batch)
         stack.enter_context(mock.patch.object(task, "count_targets", lambda batch: counts))
         parallel = parallelize_without_values(model, task, world, stack)

@@ -1,10 +1,14 @@
 """`raynpu plan` on models and clusters that are not here. benchmarks/layouts.py measures what it estimates."""
 
+import subprocess
+import sys
+
 import pytest
 
 from raynpu import InputError
 from raynpu.api import training_config
 from raynpu.driver.plan import make_plan
+from raynpu.planner.layout import Layout
 from tests.runs import ROOT, run_raynpu
 
 RECIPES = {"qwen3-30b-a3b": 30_532_122_624, "qwen3-32b-32k": 32_762_123_264, "llama-70b": 70_553_706_496}
@@ -73,3 +77,16 @@ def test_the_command_states_its_assumptions():
     assert done.returncode == 0, done.stderr
     assert "cluster.matmul_tflops=280 (assumed), cluster.node_gb_s=56, " in done.stdout
     assert "no data" in done.stdout and "Layouts that fit" in done.stdout
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(("recipe", "rank"), [("qwen3-30b-a3b", 11), ("qwen3-32b-32k", 37), ("llama-70b", 255)])
+def test_a_rank_of_a_large_recipe_takes_a_step_and_updates_the_planned_share(recipe, rank):
+    path = ROOT / f"configs/pretrain/{recipe}.yaml"
+    done = subprocess.run(
+        [sys.executable, "-m", "tests.full_size", path, str(rank)], cwd=ROOT, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    plan = make_plan(training_config([path]), needs_data=False)
+    layout = Layout(plan.config, plan.size, plan.config.engine, plan.config.cluster.workers, 1)
+    assert int(done.stdout.split()[-1]) == pytest.approx(layout.stages[-1].held, rel=1e-4)

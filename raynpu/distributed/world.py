@@ -48,6 +48,8 @@ class World:
         )
 
         self._subgroups: list[Any] = []
+        # What the control group has counted for sends and receives, which differ from rank to rank.
+        self._point_to_point = 0
 
     def mesh(self, **axes: int) -> Any:
         """A device mesh, outermost axis first, with the world's timeout. An outermost axis of 1 is left out.
@@ -94,7 +96,7 @@ class World:
 
     def collectives_started(self) -> int:
         """Among ranks that wait for each other, the one with the fewest is the one that they wait for."""
-        total = 0
+        total = -self._point_to_point
         for group in {self._group, self._control, *self._subgroups}:
             try:
                 total += group._get_sequence_number_for_group()
@@ -118,6 +120,12 @@ class World:
 
     def reduce(self, value: T, combine: Callable[[T, T], T]) -> T | None:
         """All ranks' values combined in rank order, on rank 0. In a tree, so that no rank receives more than a few."""
+        before = self.collectives_started()
+        combined = self._reduce_in_a_tree(value, combine)
+        self._point_to_point += self.collectives_started() - before
+        return combined
+
+    def _reduce_in_a_tree(self, value: T, combine: Callable[[T, T], T]) -> T | None:
         distance = 1
         while distance < self.size:
             if self.rank % (2 * distance):

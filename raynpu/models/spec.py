@@ -223,7 +223,7 @@ class ModelSpec:
             return
         # FSDP's hooks stay outside each graph. A single layer, such as an embedding, has nothing to fuse.
         for block in [block for block in self.blocks(model) if list(block.children())] or [model]:
-            block.forward = torch.compile(block.forward, backend=backend)  # type: ignore[method-assign]
+            block.forward = torch.compile(block.forward, backend=backend)
 
     # Exporting
 

@@ -12,7 +12,7 @@ def activation_bytes(layout: Layout, stage: StageSize) -> float:
     engine, cost, anatomy, working = layout.engine, layout.model.cost, layout.model.anatomy, layout.working_bytes
     samples = layout.batch.micro_batch_size
     # The logits, their fp32 log-probabilities and the gradient of those.
-    logits = cost.logits * samples * (working + 8) if stage.is_last else 0
+    logits: float = cost.logits * samples * (working + 8) if stage.is_last else 0
     if engine.fused_ops:
         parts = engine.tensor_parallel * engine.context_parallel
         logits = 0 if layout.on_cpu else min(logits / parts, _DEVICE_LOGITS * (working + 8))

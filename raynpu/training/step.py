@@ -114,7 +114,7 @@ class Stepper:
         balancing = [routing.loss[None]] if routing and routing.has_loss else []
         totals = world.start_sum(torch.cat([losses * world.is_counted, *balancing, raised]))
         loads = world.start_sum(routing.counts.flatten()) if routing and not skip else None
-        for pending in filter(None, (totals, loads, self._upcoming and self._upcoming.counts)):
+        for pending in filter(None, (totals, loads, self._upcoming.counts if self._upcoming else None)):
             pending.fetch()
         if self._has_custom_optimizer:
             # Ranks that hold the same weights must add the same noise to them.

@@ -103,7 +103,8 @@ def test_callbacks_see_and_change_a_divided_model_as_a_whole_one(train):
 @thorough
 def test_lora_and_muon_train_a_divided_model_as_a_whole_one(train):
     base = train(*model("qwen3_moe"), "train.steps=1", name="base")
-    lora = {"model.lora.rank": 2, "train": {"init_from": str(base.folder), "steps": 3}}
+    lora = {"model.lora": {"rank": 2, "target_modules": ["q_proj", "o_proj"]}}
+    lora |= {"train": {"init_from": str(base.folder), "steps": 3}}
     muon = {"optimizer.name": "muon", "train.steps": 3}
     for name, settings, engine in [("lora", lora, divided(pp=2, cp=2, ep=2)), ("muon", muon, divided(pp=2, tp=2))]:
         options = [*model("qwen3_moe"), settings]

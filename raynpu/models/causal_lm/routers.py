@@ -86,7 +86,7 @@ def check(meta_model: Any, options: ModelConfig) -> str | None:
 def _route_in_fp32(router: nn.Module) -> None:
     """In half precision many scores tie, and rounding decides where their tokens go."""
     if runs_code_of(router, experts.CODE):
-        router.forward = MethodType(_forward_in_fp32, router)  # type: ignore[method-assign]
+        router.forward = MethodType(_forward_in_fp32, router)
 
 
 @torch.compiler.disable
