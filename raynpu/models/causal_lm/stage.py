@@ -92,7 +92,7 @@ class ModelStage:
         norm = base.norm if hasattr(base, "norm") else base.final_layer_norm
         # A tied weight stays with the embedding on the last stage too, so that it has one name everywhere.
         for module, is_held in ((embedding, is_first or (is_last and is_tied)), (norm, is_last), (head, is_last)):
-            for name in [] if is_held else list(module._parameters):
+            for name in [] if is_held else list(dict(module.named_parameters(recurse=False))):
                 setattr(module, name, None)
         name = next(name for name, child in base.named_children() if child is embedding)
         self.stand_ins = {name: partial(self._embed, embedding)}
