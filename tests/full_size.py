@@ -65,7 +65,7 @@ def main(recipe, rank):
         # More would only repeat the same shapes.
         micro_batches = [MicroBatch(batch, 0, layout.micro_batch_size) for _ in range(min(world.stages, 2))]
         choices = getattr(task.model_config, "num_experts_per_tok", 0) * batch["inputs"].numel()
-        stack.enter_context(values_on_the_host(choices // engine.expert_parallel))
+        stack.enter_context(values_on_the_host(choices // engine.tensor_parallel // engine.expert_parallel))
         stack.enter_context(mock.patch("raynpu.training.step.check_signatures"))
         counts = task.count_targets(batch)
         stack.enter_context(mock.patch.object(task, "count_targets", lambda batch: counts))

@@ -80,7 +80,7 @@ def test_the_command_states_its_assumptions():
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize(("recipe", "rank"), [("qwen3-30b-a3b", 11), ("qwen3-32b-32k", 37), ("llama-70b", 255)])
+@pytest.mark.parametrize(("recipe", "rank"), [("qwen3-30b-a3b", 13), ("qwen3-32b-32k", 37), ("llama-70b", 255)])
 def test_a_rank_of_a_large_recipe_takes_a_step_and_updates_the_planned_share(recipe, rank):
     path = ROOT / f"configs/pretrain/{recipe}.yaml"
     done = subprocess.run(

@@ -19,7 +19,7 @@ model:
   z_loss: 1e-4
 data: {seq_len: 8192, document_mask: true}
 cluster: {device: npu, workers: 256}
-engine: {name: fsdp, tensor_parallel: 8, pipeline_parallel: 4, pipeline_chunks: 2, precision: bf16, activation_checkpointing: selective}
+engine: {name: fsdp, tensor_parallel: 4, context_parallel: 2, pipeline_parallel: 8, shard_over: node, precision: bf16}
 train: {steps: 240000, batch_size: 512, micro_batch_size: 1}
 optimizer: {name: adamw, lr: 1.5e-4, betas: [0.9, 0.95], weight_decay: 0.1}
 schedule: {name: cosine, warmup_steps: 2000, min_lr_ratio: 0.1}

@@ -23,8 +23,8 @@ model:
   z_loss: 1e-4
 data: {seq_len: 4096, document_mask: true}
 cluster: {device: npu, workers: 16}
-engine: {name: fsdp, expert_parallel: 8, precision: bf16, activation_checkpointing: true}
-train: {steps: 48000, batch_size: 512, micro_batch_size: 4}
+engine: {name: fsdp, tensor_parallel: 2, expert_parallel: 4, pipeline_parallel: 4, precision: bf16}
+train: {steps: 48000, batch_size: 512, micro_batch_size: 1}
 optimizer: {name: adamw, lr: 3e-4, betas: [0.9, 0.95], weight_decay: 0.1}
 schedule: {name: cosine, warmup_steps: 2000, min_lr_ratio: 0.1}
 eval: {every: 1000}

@@ -76,7 +76,8 @@ def _describe_time(summary: dict[str, Any]) -> str | None:
     )
     return (
         f"about {summary['seconds_per_step']:.3g} s a step, {summary['days']:.3g} days in all\n"
-        f"with {listed}, and computing at {rates['efficiency']:.0%} of that rate"
+        f"with {listed};\n"
+        f"computing reaches {rates['efficiency']:.0%} of its rate, and hides {rates['overlap']:.0%} of the data traffic"
     )
 
 

@@ -9,6 +9,8 @@ from raynpu.planner.traffic import flows_of
 
 # Of a device's rate on large matrix products, what a step's computing reaches with all its other operators.
 EFFICIENCY = 0.6
+# Of the traffic that could go on beside the computing, the share that does.
+OVERLAP = 0.75
 # Assumed, for an Atlas A2 and for an H100. None is measured.
 _USUAL = {"npu": (280.0, 100.0, 20.0), "cuda": (700.0, 350.0, 45.0)}
 # What recomputing adds to a step's arithmetic: a forward pass, or the feed-forward blocks' part of one.
@@ -60,4 +62,5 @@ def _stage_seconds(layout: Layout, stage: StageSize, rates: Rates) -> float:
     for flow in flows_of(layout, stage):
         is_in_node = flow.reach <= layout.config.cluster.node_devices
         waiting[flow.is_overlapped] += flow.bytes / (rates.node_gb_s if is_in_node else rates.network_gb_s) / 1e9
-    return max(computing + waiting[False], waiting[True])
+    hidden = min(OVERLAP * waiting[True], computing)
+    return computing + waiting[False] + waiting[True] - hidden

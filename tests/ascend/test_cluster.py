@@ -92,12 +92,22 @@ class TestTwoNodesAndAHeadWithoutNpus:
         options = [*layouts.model("qwen3_moe"), layouts.short_documents(tmp_path), {"eval.max_samples": 2}]
         axes = ("tp", "cp", "ep", "pp")
         jobs = [on_npus(tmp_path, *options, layouts.divided(**{axis: 2}), {"run.name": axis}) for axis in axes]
+        jobs[axes.index("ep")].append('callbacks=["tests.lm.layout_callbacks:CountWaits"]')
         cluster.python(ON_THE_SAME_WORKERS, json.dumps(jobs))
+        assert Run(tmp_path / "ep").curve("waits_in_a_layer") == {3: 1}
         for axis in axes:
             run = Run(tmp_path / axis)
             assert [event["backend"] for event in run.events("worker_started")] == ["hccl"] * 4
             assert "grouped_linear" in run.events("worker_started")[0]["fused_ops"]
             layouts.assert_follows(run, layouts.reference_of(*options))
+
+    @pytest.mark.thorough
+    def test_an_elastic_pipeline_takes_whole_replicas(self, cluster, tmp_path):
+        elastic = {"cluster.workers": [2, 4], "train.steps": 1, "eval.enabled": False}
+        job = on_npus(tmp_path, *layouts.model("qwen2"), layouts.divided(pp=2), elastic)
+        holding_one = "ray.init()\nray.get(ray.util.placement_group([{'NPU': 1}]).ready())"
+        cluster.python(SEVERAL_JOBS.replace("ray.init()", holding_one), json.dumps([job]))
+        assert [event["workers"] for event in Run(tmp_path / "run").events("worker_started")] == [2, 2]
 
     @pytest.mark.thorough
     def test_tensor_parallelism_and_offload_continue_one_run(self, cluster, train, tmp_path):

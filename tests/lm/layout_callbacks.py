@@ -35,3 +35,25 @@ class FreezeAndWatch(raynpu.Callback):
         for name in ("model.layers.3.mlp.experts.down_proj", "model.layers.0.self_attn.o_proj.weight"):
             weight = run.weight(name).flatten()
             run.log({f"watched/{name}": weight[::7].sum() - weight[5::11].sum()})
+
+
+class CountWaits(raynpu.Callback):
+    """On the emulated NPU: the waits for the device in the third step's passes through the last layer's experts."""
+
+    def after_step(self, run):
+        from tests.emulator.checks.experts import Calls
+
+        if run.step == 2:
+            self.calls, self.passes, block = Calls(), 0, run.model.model.layers[-1].mlp
+            self.hooks = [block.register_forward_pre_hook(self.enter), block.register_forward_hook(self.leave)]
+        elif run.step == 3:
+            run.log({"waits_in_a_layer": self.calls.counts["waits"] / self.passes})
+            for hook in self.hooks:
+                hook.remove()
+
+    def enter(self, *_):
+        self.calls.__enter__()
+        self.passes += 1
+
+    def leave(self, *_):
+        self.calls.__exit__(None, None, None)

@@ -62,7 +62,7 @@ def check(family, train, folder):
     loss = loss_of(reference, windows)
     loss.backward()
     torch.optim.SGD(reference.parameters(), RATE).step()
-    assert run.curve()[1] == pytest.approx(loss.item(), abs=1e-4)
+    assert run.curve("train/loss/tokens")[1] == pytest.approx(loss.item(), abs=1e-4)
     exported = AutoModelForCausalLM.from_pretrained(run.folder / "model")
     with torch.no_grad():
         ours, theirs = (

@@ -70,7 +70,7 @@ def test_workers_follow_one_process_that_takes_each_document_alone(train, tmp_pa
     [
         ("cohere", {"use_qk_norm": True}, "a part of the gradient of layers.0.self_attn.q_norm.weight"),
         ("apertus", {}, "a part of the gradient of layers.0.mlp.act_fn"),
-        ("mixtral", {}, "holds experts"),
+        ("olmoe", {}, "holds experts"),
         ("gpt2", {}, "transformers gives it none"),
     ],
 )

@@ -20,6 +20,7 @@ from raynpu.errors import InputError
 from raynpu.models.causal_lm.apply_kernels import is_known_family
 from raynpu.models.causal_lm.attention import DOCUMENTS, Documents, takes_documents
 from raynpu.models.causal_lm.causality import Restore, telling_values
+from raynpu.models.causal_lm.experts import stacks_of
 from raynpu.models.causal_lm.loss_head import logits_of
 from raynpu.models.causal_lm.patches import has_own_attention, patched_code
 from raynpu.models.changes import has_hooks, runs_code_of
@@ -108,7 +109,7 @@ def _is_unchanged(model: Any) -> bool:
     packages = (family, "transformers.activations", "transformers.pytorch_utils", "torch.")
     is_stock = all(runs_code_of(module, packages) and not has_hooks(module) for module in model.modules())
     # A convolution of torch's own could stand where a linear layer did.
-    has_matrices_only = all(parameter.ndim <= 2 for parameter in model.parameters())
+    has_matrices_only = all(weight.ndim <= 2 for weight in set(model.parameters()).difference(stacks_of(model)))
     return is_stock and has_matrices_only and not has_own_attention(model) and not patched_code(model)
 
 
