@@ -25,7 +25,7 @@ from raynpu.optim.optimizers import state_names
 from raynpu.optim.trial import check_custom_optimizer
 from raynpu.planner.layout import ModelSize, size_of
 from raynpu.tasks import BUILT_IN, contract, create_task
-from raynpu.tasks.base import fingerprint_of, samples_of
+from raynpu.tasks.base import count_samples, fingerprint_of, samples_of
 from raynpu.tasks.batches import phase_identities
 from raynpu.tracking.trackers.selection import check_trackers
 
@@ -198,13 +198,13 @@ def make_plan(config: Config[Any, Any], needs_data: bool = True) -> Plan:
         contract.check(task)
         task.model_spec.division.check()
     stamps = Stamps(task.data_spec.files(splits))
-    samples = samples_of(task, "train")
+    count = count_samples(task, "train")
     is_without_data = not needs_data and config.task == "lm" and not config.data.train
     if is_without_data and config.train.epochs:
         raise InputError("train.epochs needs the data's length. Set data.train, or train.steps or train.tokens.")
-    if not is_without_data and (samples is None or not len(samples)):
+    if not is_without_data and not count:
         raise InputError("There is nothing to train on. Set data.train, such as data.train=corpus.txt.")
-    if samples and config.eval.enabled and config.eval.split == "test" and samples_of(task, "test") is None:
+    if count and config.eval.enabled and config.eval.split == "test" and samples_of(task, "test") is None:
         raise InputError("eval.split=test, and the data has no test part. Set data.split, such as data.split=98,1,1.")
     if config.eval.enabled:
         _ = task.benchmarks
@@ -229,9 +229,9 @@ def make_plan(config: Config[Any, Any], needs_data: bool = True) -> Plan:
     plan = Plan(
         config,
         task,
-        steps=in_steps(config, len(samples) if samples else 1).train.steps or 0,
-        samples=len(samples) if samples else 0,
-        fingerprint=fingerprint_of(task) if samples else "",
+        steps=in_steps(config, count or 1).train.steps or 0,
+        samples=count,
+        fingerprint=fingerprint_of(task) if count else "",
         shapes=shapes_of(meta_model),
         trainable=set(trainable),
         state_names=states,

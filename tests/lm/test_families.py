@@ -53,7 +53,8 @@ def check(family, train, folder):
         with pytest.raises(InputError, match=reason):
             train(options)
         return
-    run = train(options)
+    # transformers never moves the selection bias.
+    run = train(options, {"model.router_bias_rate": 0} if family == "deepseek_v3" else {})
     windows = torch.tensor([list(TEXT[:17]), list(TEXT[16:])])
     reference = AutoModelForCausalLM.from_pretrained(source).train()
     # `from_pretrained` thaws the position tables that a family's own code freezes.

@@ -96,7 +96,7 @@ def _judge(config: Any) -> tuple[list[tuple[str, int]], str | None]:
     with torch.device("meta"), no_init_weights():
         base_model = AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=False).base_model
     styles = _styles(base_model)
-    if not has_sequence_parallelism(config) and (fault := _fault(base_model, styles)):
+    if fault := (_unknown_style if has_sequence_parallelism(config) else _fault)(base_model, styles):
         return [], fault
     settings = [(name, getattr(layer, name, None)) for layer in layer_configs(config) for name in _DIVIDED]
     sizes = [(f"model.config.{name}", size) for name, size in settings if isinstance(size, int) and size]
@@ -104,6 +104,18 @@ def _judge(config: Any) -> tuple[list[tuple[str, int]], str | None]:
         if style in _AXES:
             sizes.append((f"the width of {name}", base_model.get_submodule(name).weight.shape[_AXES[style]]))
     return sizes, None
+
+
+def _unknown_style(base_model: Any, styles: dict[str, str]) -> str | None:
+    """Under sequence parallelism whatever is not divided has its gradient summed, as DeepSeek's own style asks too."""
+    for name, style in styles.items():
+        if isinstance(base_model.get_submodule(name), nn.Linear) and style not in (
+            "colwise",
+            "rowwise",
+            "mla_kv_a_proj",
+        ):
+            return f"raynpu lacks the style {style} for {name}"
+    return None
 
 
 def _fault(base_model: Any, styles: dict[str, str]) -> str | None:
