@@ -61,7 +61,7 @@ def summarize(task: Task, size: ModelSize, costs: list[SampleCost], length: int,
         "seconds_per_step": seconds[0],
         "days": total_s / 86400 or None,
         **_fit(task, largest, row["from_step"]),
-        "layouts": _other_layouts(task, largest, rates, sum(row["flops"] or 0 for row in rows)),
+        "layouts": _other_layouts(task, largest, row["from_step"], rates, sum(row["flops"] or 0 for row in rows)),
     }
 
 
@@ -90,19 +90,17 @@ def _layout(task: Task, size: ModelSize, phase: Phase, workers: int) -> Layout:
 def _fit(task: Task, layout: Layout, first_step: int) -> dict[str, Any]:
     fits = memory.fits(layout)
     better = None if fits else search.simplest(layout, _allowed_axes(task))
-    suggestion = better and search.overrides(layout, better)
-    if suggestion and first_step > 1:
-        own = f"micro_batch_size (in the phase from step {first_step})"
-        suggestion = [override.replace("train.micro_batch_size", own) for override in suggestion]
     return {
         "memory_mb": memory.estimate_mb(layout),
         "device_memory_gb": memory.device_memory_gb(layout.config),
         "fits": fits,
-        "suggestion": suggestion,
+        "suggestion": better and _overrides(layout, better, first_step),
     }
 
 
-def _other_layouts(task: Task, current: Layout, rates: timing.Rates | None, flops: float) -> list[dict[str, Any]]:
+def _other_layouts(
+    task: Task, current: Layout, first_step: int, rates: timing.Rates | None, flops: float
+) -> list[dict[str, Any]]:
     if rates is None or not flops or task.config.cluster.worker_range is None:
         return []
     steps = flops / ((current.model.cost.flops or 1) * current.batch.batch_size)
@@ -117,10 +115,15 @@ def _other_layouts(task: Task, current: Layout, rates: timing.Rates | None, flop
                 "bubble": timing.bubble(layout),
                 "seconds_per_step": seconds,
                 "days": seconds * steps / 86400,
-                "overrides": search.overrides(current, layout),
+                "overrides": _overrides(current, layout, first_step),
             }
         )
     return rows
+
+
+def _overrides(current: Layout, other: Layout, first_step: int) -> list[str]:
+    own = f"micro_batch_size (in the phase from step {first_step})" if first_step > 1 else "train.micro_batch_size"
+    return [override.replace("train.micro_batch_size", own) for override in search.overrides(current, other)]
 
 
 def _allowed_axes(task: Task) -> set[str]:

@@ -11,6 +11,7 @@ from raynpu.config.schema import Config
 from raynpu.distributed.stage_links import StageLinks
 from raynpu.errors import InputError
 from raynpu.models.anatomy import Anatomy
+from raynpu.models.hook_agreement import HookAgreement
 from raynpu.models.pipeline import Stage
 
 
@@ -44,6 +45,9 @@ class Division:
     def anatomy(self) -> Anatomy | None:
         """None for a model whose layers are not known."""
         return None
+
+    def hook_agreement(self, model: nn.Module) -> HookAgreement:
+        return HookAgreement()
 
     def expert_modules(self, model: nn.Module) -> list[nn.Module]:
         """Those that hold a layer's stacked experts."""

@@ -101,6 +101,7 @@ class CallbackRunner:
         """`states` is what the checkpoint holds, where the run resumes from one."""
         self._view, self._engine, self._channel = view, engine, channel
         self._parameters = dict(engine.model.named_parameters())
+        self._hooks = view.task.model_spec.division.hook_agreement(engine.model)
         self._callbacks: dict[str, Callback] = {}
         seen: Counter[str] = Counter()
         for entry in view.task.config.callbacks:
@@ -134,7 +135,9 @@ class CallbackRunner:
         self._check_model(hook, before)
         were_trainable = self._engine.trainable_since.keys() & self._parameters.keys()
         own = [view.requests.save, view.requests.stop, self.trainable() != were_trainable]
-        return Requests(*map(bool, world.start_sum(torch.tensor(own, dtype=torch.int64)).result()))
+        sums = world.start_sum(torch.tensor([*own, *self._hooks.own_flags()], dtype=torch.int64)).result()
+        self._hooks.agree(sums[len(own) :])
+        return Requests(*map(bool, sums[: len(own)]))
 
     def trainable(self) -> set[str]:
         return {name for name, parameter in self._parameters.items() if parameter.requires_grad}

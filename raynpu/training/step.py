@@ -160,9 +160,7 @@ class Stepper:
         data = tree_map_only(Tensor, self._accelerator.to_device, micro_batch.data)
         is_filler, world = micro_batch.samples == 0, self._world
         batch_norm.mark_filler(self._norms, is_filler)
-        # Ranks with other tokens or layers of the same samples draw other dropout masks.
-        place = (world.stage, world.context_rank) if world.stage or world.context_rank else ()
-        self._seed(derive_seed("step", self._task.config.run.seed, passes.step, micro_batch.first_slot, *place))
+        self._seed(derive_seed("step", self._task.config.run.seed, passes.step, micro_batch.first_slot))
         with ExitStack() as stack:
             # Before the last stage, the pass leaves through here and has no loss.
             start = self._accelerator.mark()

@@ -3,7 +3,10 @@
 import os
 import signal
 import time
+from functools import partial
 from pathlib import Path
+
+import torch
 
 import raynpu
 
@@ -57,3 +60,49 @@ class CountWaits(raynpu.Callback):
 
     def leave(self, *_):
         self.calls.__exit__(None, None, None)
+
+
+class HookOnOneRank(raynpu.Callback):
+    def after_step(self, run):
+        modules = {1: run.model.model.layers[0].mlp, 2: run.model.model.norm, 3: run.model.lm_head}
+        if run.rank == 0:
+            for hook in getattr(self, "hooks", ()):
+                hook.remove()
+            self.hooks = [modules[run.step].register_forward_hook(lambda *_: None)] if run.step in modules else []
+
+
+class DenoisingWithAPenalty(raynpu.LanguageModelTask):
+    """Draws before and after the model's call, and reads the hidden states through a hook."""
+
+    def hooked(self, model):
+        return model.model.norm
+
+    def count_targets(self, batch):
+        return dict.fromkeys(("tokens", "penalty"), batch["targets"].numel())
+
+    def loss(self, model, batch):
+        seen, is_hidden = [], torch.rand(batch["inputs"].shape) < 0.5
+        with self.hooked(model).register_forward_hook(lambda module, inputs, output: seen.append(output)):
+            terms = super().loss(model, batch | {"inputs": batch["inputs"].masked_fill(is_hidden, 0)})
+        return terms | {"penalty": (seen[0][..., 0].square() * torch.rand(is_hidden.shape)).sum()}
+
+
+class PenaltyOnALayer(DenoisingWithAPenalty):
+    def hooked(self, model):
+        return model.model.layers[0].mlp
+
+
+class NoteDropout(raynpu.Callback):
+    """Writes which values each of the rank's layers drops in its first pass."""
+
+    def __init__(self, folder):
+        self.folder = Path(folder)
+
+    def before_training(self, run):
+        for number, layer in enumerate(run.model.base_model.layers):
+            if hasattr(layer, "post_mlp_dropout"):
+                layer.post_mlp_dropout.register_forward_hook(partial(self.note, self.folder / f"{run.rank}-{number}"))
+
+    def note(self, path, module, inputs, output):
+        if not path.exists():
+            path.write_text(str((output == 0).tolist()))

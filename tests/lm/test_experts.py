@@ -9,6 +9,7 @@ import torch
 from raynpu import InputError
 from raynpu.api import training_config
 from raynpu.driver.plan import make_plan
+from raynpu.tasks import create_task
 from tests.lm.layouts import assert_follows, model, reference_of
 from tests.lm.reference_loop import BIAS
 from tests.runs import ENGINES, largest_difference
@@ -97,3 +98,10 @@ def test_a_mixture_that_cannot_be_balanced_says_so(caplog, monkeypatch):
 def test_a_setting_that_cannot_hold_is_refused(setting, said):
     with pytest.raises(InputError, match=said):
         make_plan(training_config([*model("mixtral"), setting]))
+
+
+def test_a_scheme_for_first_weights_reaches_the_experts():
+    config = training_config([*model("mixtral"), {"model": {"init": "orthogonal", "output_init": "scaled_normal"}}])
+    experts = create_task(config).build_model().model.layers[0].mlp.experts
+    assert torch.allclose(experts.gate_up_proj[3] @ experts.gate_up_proj[3].T, 2 * torch.eye(24), atol=1e-5)
+    assert experts.down_proj.std().item() == pytest.approx(0.1 / 8**0.5, rel=0.1)

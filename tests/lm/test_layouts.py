@@ -92,7 +92,8 @@ def test_a_killed_or_stuck_stage_is_named_and_recovers_bit_for_bit(train, tmp_pa
 def test_callbacks_see_and_change_a_divided_model_as_a_whole_one(train):
     samples = {"name": "raynpu:GenerateSamples", "arguments": {"prompts": ["The "], "tokens": 5, "temperature": 0}}
     options = [*model("qwen3_moe"), {"callbacks": ["tests.lm.layout_callbacks:FreezeAndWatch", samples]}]
-    options.append({"train.steps": 4})
+    # The first stage has no experts.
+    options.append({"train.steps": 4, "model.config": {"mlp_only_layers": [0, 1], "output_router_logits": True}})
     whole, run = train(*options, name="whole"), train(*options, divided(pp=2, tp=2, ep=2), workers=4)
     for name in ("model.layers.3.mlp.experts.down_proj", "model.layers.0.self_attn.o_proj.weight"):
         assert largest_difference(run.curve(f"watched/{name}"), whole.curve(f"watched/{name}")) < 1e-5
@@ -101,9 +102,32 @@ def test_callbacks_see_and_change_a_divided_model_as_a_whole_one(train):
 
 
 @thorough
+def test_the_users_hooks_and_random_draws_give_what_they_give_on_one_worker(train):
+    options, own = [*model("llama"), {"train.steps": 4, "model.config.vocab_size": 260}], "tests.lm.layout_callbacks:"
+    for name in ("DenoisingWithAPenalty", "HookOnOneRank"):
+        setting = (
+            {"callbacks": [own + name]} if name == "HookOnOneRank" else {"task": own + name, "eval.enabled": False}
+        )
+        whole = train(*options, setting, name=f"whole-{name}")
+        run = train(*options, setting, divided(tp=2, cp=2), name=name, workers=4)
+        assert largest_difference(run.tensors(), whole.tensors()) < 1e-5
+    with pytest.raises(InputError, match="has put a hook on a layer"):
+        train(*options, {"task": own + "PenaltyOnALayer"}, divided(cp=2), workers=2)
+
+
+@thorough
+def test_every_layer_and_part_of_a_row_has_its_own_dropout(train, tmp_path):
+    (folder := tmp_path / "masks").mkdir()
+    note = {"name": "tests.lm.layout_callbacks:NoteDropout", "arguments": {"folder": str(folder)}}
+    settings = {"callbacks": [note], "model.config.hidden_dropout": 0.3, "train.steps": 1}
+    train(*model("gpt_neox"), settings, divided(pp=2, cp=2, pipeline_chunks=2), workers=4)
+    assert len({path.read_text() for path in folder.iterdir()}) == 8
+
+
+@thorough
 def test_lora_and_muon_train_a_divided_model_as_a_whole_one(train):
     base = train(*model("qwen3_moe"), "train.steps=1", name="base")
-    lora = {"model.lora": {"rank": 2, "target_modules": ["q_proj", "o_proj"]}}
+    lora = {"model.lora": {"rank": 2, "target_modules": ["q_proj", "o_proj", "lm_head"]}}
     lora |= {"train": {"init_from": str(base.folder), "steps": 3}}
     muon = {"optimizer.name": "muon", "train.steps": 3}
     for name, settings, engine in [("lora", lora, divided(pp=2, cp=2, ep=2)), ("muon", muon, divided(pp=2, tp=2))]:

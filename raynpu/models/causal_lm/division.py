@@ -19,6 +19,7 @@ from raynpu.models.causal_lm.layer_loop import LayerLoop
 from raynpu.models.causal_lm.loss_head import loss_head_of
 from raynpu.models.causal_lm.stage import ModelStage
 from raynpu.models.division import Division
+from raynpu.models.hook_agreement import HookAgreement
 from raynpu.models.pipeline import Stage
 from raynpu.plugins import is_import_path
 
@@ -26,9 +27,16 @@ _WITH_KNOWN_LAYERS = "gpt_neox, llama, mistral, qwen2, qwen3, gemma3_text, qwen3
 
 
 class CausalLmDivision(Division):
-    def __init__(self, config: Config[Any, Any], meta_model: Any, changed_modules: Callable[[], list[str]]) -> None:
+    def __init__(
+        self, config: Config[Any, Any], meta_model: Callable[[], Any], changed_modules: Callable[[], list[str]]
+    ) -> None:
         super().__init__(config)
-        self._model, self._changed_modules = meta_model, changed_modules
+        self._meta_model, self._changed_modules = meta_model, changed_modules
+
+    @property
+    def _model(self) -> Any:
+        """Built on demand, since that runs the user's `build_model` once more."""
+        return self._meta_model()
 
     def check(self) -> None:
         checks = {
@@ -52,6 +60,10 @@ class CausalLmDivision(Division):
         if not is_known or not hasattr(self._model.base_model, "layers") or self._changed_layer():
             return None
         return anatomy_of(self._model, self.has_partial_gradients, self._may_divide_vocabulary)
+
+    def hook_agreement(self, model: Any) -> HookAgreement:
+        loop = vars(model.base_model).get("layer_loop") if isinstance(model, PreTrainedModel) else None
+        return loop.hooks if loop else HookAgreement()
 
     def expert_modules(self, model: nn.Module) -> list[nn.Module]:
         return [forward.experts for forward in experts.grouped_forwards(model)]

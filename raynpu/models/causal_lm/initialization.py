@@ -104,7 +104,7 @@ def _initial(meta_model: Any, options: ModelConfig, seed: int, name: str) -> Ten
 
 def _scheme_of(name: str, shape: torch.Size, options: ModelConfig) -> InitScheme | None:
     # Biases and norms keep their zeros and ones.
-    if len(shape) != 2:
+    if len(shape) != 2 and not (len(shape) == 3 and "experts" in name.split(".")):
         return None
     return options.output_init if options.output_init and _is_output(name) else options.init
 
@@ -113,7 +113,8 @@ def _by_scheme(name: str, shape: torch.Size, config: Any, options: ModelConfig, 
     values = torch.empty(shape)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(derive_seed("weights", seed, name))
-        _fill(values, _scheme_of(name, shape, options), config)
+        for matrix in values.view(-1, *shape[-2:]):
+            _fill(matrix, _scheme_of(name, shape, options), config)
     return values
 
 

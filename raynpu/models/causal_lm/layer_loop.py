@@ -12,16 +12,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from raynpu.data.order import derive_seed
 from raynpu.errors import InputError
 from raynpu.models.causal_lm.attention import needs_no_mask
-from raynpu.models.causal_lm.stage import ModelStage
+from raynpu.models.causal_lm.stage import ModelStage, last_norm_of
 from raynpu.models.causal_lm.token_split import SPLIT, TokenSplit
-from raynpu.models.changes import has_hooks
+from raynpu.models.changes import is_library_code
+from raynpu.models.hook_agreement import HookAgreement
 
 
 class LayerLoop:
-    def __init__(self, base_model: Any) -> None:
-        self._layers = base_model.layers
+    def __init__(self, model: Any) -> None:
+        base_model = model.base_model
+        self._layers, self._last_norm = base_model.layers, last_norm_of(base_model)
+        self.hooks = HookAgreement(
+            {
+                "layers": lambda: list(self._layers.modules()),
+                "body": lambda: [base_model, self._last_norm],
+                "head": lambda: [model, model.get_output_embeddings()],
+            }
+        )
+        # The user's own norm may look at all of a row's tokens.
+        self._has_stock_norm = all(is_library_code(each.forward) for each in (self._last_norm, base_model))
         # The groups that divide the tokens, and this rank's stage. Each is None until that division is applied.
         self.context: Any = None
         self.tensor: Any = None
@@ -35,15 +47,15 @@ class LayerLoop:
     @classmethod
     def of(cls, model: Any) -> "LayerLoop":
         if "layer_loop" not in vars(model.base_model):
-            model.base_model.layer_loop = cls(model.base_model)
+            model.base_model.layer_loop = cls(model)
         return model.base_model.layer_loop
 
     @contextmanager
-    def leaving_tokens_divided(self) -> Iterator[None]:
-        """Within this, the model's body returns the part that `split` gives this rank."""
-        self._gathers_result = False
+    def leaving_tokens_divided(self) -> Iterator[bool]:
+        """Yields whether the model's body now returns only the part that `split` gives this rank."""
+        self._gathers_result = not self._has_stock_norm or self.hooks.is_hooked("body")
         try:
-            yield
+            yield not self._gathers_result
         finally:
             self._gathers_result = True
 
@@ -69,8 +81,13 @@ class LayerLoop:
                 "engine.context_parallel divides a plain call of the model only, and this one has a mask, positions, "
                 "a cache or `output_hidden_states`. Leave those out, or set engine.context_parallel=1."
             )
+        if self.context and "layers" not in self.hooks.agreed and self.hooks.is_hooked_here("layers"):
+            raise InputError(
+                "The task has put a hook on a layer, which under engine.context_parallel would see one worker's tokens "
+                "only. Hook the model's last norm instead, or set engine.context_parallel=1."
+            )
         # The user's hooks have always seen whole rows under tensor parallelism.
-        tensor = self.tensor if self.tensor and not any(map(has_hooks, self._layers.modules())) else None
+        tensor = self.tensor if self.tensor and not self.hooks.is_hooked("layers") else None
         given = (*arguments, keywords.get("input_ids"), keywords.get("inputs_embeds"))
         tokens = next(each for each in given if each is not None)
         is_split = can_divide and (self.context or tensor)
@@ -96,8 +113,22 @@ class LayerLoop:
             if split:
                 rotations = tuple(map(split.in_attention, keywords["position_embeddings"]))
                 keywords |= {"position_embeddings": rotations, SPLIT: split}
-            hidden = self._layers[index](hidden, **keywords)
+            with self._own_randomness(index, hidden.device):
+                hidden = self._layers[index](hidden, **keywords)
         if stage:
             stage.after_layer(index, hidden)
         is_last = index == len(self._layers) - 1
         return split.whole(hidden) if split and is_last and self._gathers_result else hidden
+
+    @contextmanager
+    def _own_randomness(self, layer: int, device: torch.device) -> Iterator[None]:
+        """Every stage and part of a row starts from one seed, as the user's loss needs. Their dropout must differ."""
+        if not (self.context or self.stage) or not torch.is_grad_enabled():
+            yield
+            return
+        seed = derive_seed("layer", torch.initial_seed(), layer, self.context.rank() if self.context else 0)
+        with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+            torch.default_generator.manual_seed(seed)
+            if device.type != "cpu":
+                torch.get_device_module(device.type).manual_seed(seed)
+            yield

@@ -57,9 +57,9 @@ def _terms_of_logits(logits: Tensor, targets: Tensor, z_loss: float) -> dict[str
 def _own_hidden_states(model: Any, tokens: Tensor) -> tuple[Tensor, TokenSplit | None]:
     """Where ranks divide the tokens, each scores its own."""
     loop = vars(model.base_model).get("layer_loop")
-    with loop.leaving_tokens_divided() if loop else nullcontext():
+    with loop.leaving_tokens_divided() if loop else nullcontext(False) as is_divided:
         hidden = model.base_model(input_ids=tokens, use_cache=False)[0]
-    return hidden, loop.split if loop else None
+    return hidden, loop.split if loop and is_divided else None
 
 
 def losses_and_hits(model: Any, tokens: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -72,7 +72,10 @@ def losses_and_hits(model: Any, tokens: Tensor, targets: Tensor) -> tuple[Tensor
 def loss_head_of(model: Any) -> "LossHead | None":
     head = model.get_output_embeddings() if isinstance(model, PreTrainedModel) else None
     # A callback may add a hook at any time, and that expects the model to be called and the head to give logits.
-    return head if isinstance(head, LossHead) and not has_hooks(head) and not has_hooks(model) else None
+    if not isinstance(head, LossHead) or has_hooks(head) or has_hooks(model):
+        return None
+    loop = vars(model.base_model).get("layer_loop")
+    return None if loop and "head" in loop.hooks.agreed else head
 
 
 class LossHead(nn.Linear):

@@ -33,6 +33,8 @@ def routing_of(model: Any, options: ModelConfig, accelerator: Accelerator) -> Ro
     experts.grouped_forwards(model)
     if not (routers := routers_of(model)):
         return None
+    # transformers would add a balancing loss of its own.
+    model.config.output_router_logits = False
     for router in routers.values():
         _route_in_fp32(router)
     return Routing(

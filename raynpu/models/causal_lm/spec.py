@@ -190,7 +190,7 @@ class CausalLmSpec(ModelSpec):
 
     @property
     def division(self) -> Division:
-        return CausalLmDivision(self.config, self.meta_model, lambda: self._changed_modules)
+        return CausalLmDivision(self.config, lambda: self.meta_model, lambda: self._changed_modules)
 
     def routing(self, model: nn.Module, accelerator: Accelerator) -> Routing | None:
         return routers.routing_of(model, self.config.model, accelerator)

@@ -89,11 +89,11 @@ class ModelStage:
             if not self.runs(layer):
                 base.layers[layer] = nn.Identity()
         embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-        norm = base.norm if hasattr(base, "norm") else base.final_layer_norm
+        norm = last_norm_of(base)
         # A tied weight stays with the embedding on the last stage too, so that it has one name everywhere.
         for module, is_held in ((embedding, is_first or (is_last and is_tied)), (norm, is_last), (head, is_last)):
-            for name in [] if is_held else list(dict(module.named_parameters(recurse=False))):
-                setattr(module, name, None)
+            if not is_held:
+                _drop_parameters(module)
         name = next(name for name, child in base.named_children() if child is embedding)
         self.stand_ins = {name: partial(self._embed, embedding)}
         norm.forward = partial(self._on_last_stage, norm.forward)
@@ -112,3 +112,14 @@ class ModelStage:
         result = forward(*arguments, **keywords) if self._stage == self._stages - 1 else ()
         tensors = self.links.broadcast([result] if isinstance(result, Tensor) else list(result), self._stages - 1)
         return tensors[0] if len(tensors) == 1 else tuple(tensors)
+
+
+def last_norm_of(base_model: Any) -> nn.Module:
+    return base_model.norm if hasattr(base_model, "norm") else base_model.final_layer_norm
+
+
+def _drop_parameters(module: nn.Module) -> None:
+    """Also those of its adapters."""
+    for part in module.modules():
+        for name in list(dict(part.named_parameters(recurse=False))):
+            part.register_parameter(name, None)
