@@ -31,7 +31,7 @@ def test_what_found_no_time_has_not_passed(tmp_path):
     done, report = make_test_device(tmp_path, emulator.environment(), "--seconds=0")
     device, *others = report["checks"].values()
     assert done.returncode and (device["kind"], device["count"]) == ("npu", 8)
-    assert len(others) == 8 and all("no time was left" in check["error"] for check in others)
+    assert len(others) == 9 and all("no time was left" in check["error"] for check in others)
 
 
 @pytest.mark.showcase

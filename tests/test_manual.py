@@ -13,6 +13,7 @@ from pathlib import Path
 import pyarrow
 import pytest
 from PIL import Image
+from transformers import AutoTokenizer
 
 from raynpu import api, cli
 from raynpu.cluster.local import local_pool
@@ -21,6 +22,7 @@ from raynpu.cluster.ray import sweep as ray_sweep
 from raynpu.config.layers import nest
 from raynpu.data.images.datasets import Shapes
 from tests.lm.conftest import cached_model
+from tests.lm.tiny import save_model
 from tests.runs import ROOT, TINY_LM, overrides
 from tests.test_docs import PAGES
 
@@ -31,7 +33,11 @@ ELSEWHERE = {
     ("pip install git+",): "test_shipping.py installs",
     ("source ", "ray get-auth-token ", "ray start "): "they set up an Ascend node",
     ("raynpu prepare INPUT...",): "it is a synopsis",
+    ("raynpu train configs/pretrain/pythia-70m.yaml data.tokenizer=",): "lm/test_s3_tokens.py has a server for it",
+    ("lm_eval ",): "it is another project's command",
 }
+# The steps of long runs, as steps of these brief ones.
+SHORTENED = {"@20000": "@2", "@30000": "@1", "decay_steps=3000": "decay_steps=1"}
 ON_CPUS = {"cluster": {"launcher": "local", "device": "cpu"}, "engine.precision": "fp32", "train.loader_workers": 0}
 BRIEF = {"train": {"steps": 2, "batch_size": 4}, "eval.max_samples": 2, "mlflow.enabled": False}
 SMALL_LM = {"model.config": {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4}, "data.seq_len": 16}
@@ -48,11 +54,14 @@ def typed_here(commands):
 
 
 def commands_of(page):
-    return typed_here(line.strip() for block in blocks_of(page, "sh") for line in block.splitlines())
+    lines = [line for block in blocks_of(page, "sh") for line in block.replace("\\\n", "").splitlines()]
+    return typed_here(line.strip() for line in lines)
 
 
 def added_to(words, page):
     model = SMALL_SEGMENTER if page.stem == "segmentation" or "jobs/segment.py" in words else SMALL_LM
+    if page.stem == "chat":
+        model = {"data.seq_len": 128}
     return {
         "train": overrides(ON_CPUS, BRIEF, model, "cluster.workers=2"),
         "jobs/segment.py": overrides(ON_CPUS, BRIEF, model, "cluster.workers=2"),
@@ -93,6 +102,27 @@ def provide_language_models(request):
         Path(name).symlink_to(data / "configs/neox" / name)
 
 
+def provide_chat(request):
+    """A folder of that name stands in for the model, with its tokenizer and far fewer weights."""
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    tokenizer = AutoTokenizer.from_pretrained(cached_model(name, "tokenizer.json"))
+    save_model(name, "llama", vocab_size=len(tokenizer), max_position_embeddings=2048)
+    tokenizer.save_pretrained(name)
+    turns = [
+        [{"role": "user", "content": f"{n} squared?"}, {"role": "assistant", "content": str(n * n)}] for n in range(40)
+    ]
+    Path("chats.jsonl").write_text("".join(json.dumps({"messages": each}) + "\n" for each in turns))
+
+
+def provide_phases(request):
+    trunk = {
+        "run.storage": str(Path("raynpu_runs").resolve()),
+        "train.steps": 1,
+        "data.train": str(Path("corpus.txt").resolve()),
+    }
+    request.getfixturevalue("train")(BRIEF, SMALL_LM, trunk, name="trunk")
+
+
 def provide_segmentation(request):
     for index in range(4):
         image, labels = Shapes("train", 4)[index]
@@ -111,6 +141,8 @@ def provide_recovery(request):
 
 
 PROVIDERS = {
+    "chat": provide_chat,
+    "phases": provide_phases,
     "recovery": provide_recovery,
     "language-models": provide_language_models,
     "segmentation": provide_segmentation,
@@ -130,6 +162,8 @@ def run_as_typed(words, monkeypatch):
 def test_a_pages_commands_succeed(page, desk, request, monkeypatch, capsys):
     PROVIDERS.get(page.stem, bool)(request)
     for command in commands_of(page):
+        for long, short in SHORTENED.items():
+            command = command.replace(long, short)
         words = shlex.split(command.partition(" > ")[0], comments=True)
         words = [str(Path(word).expanduser()) if word.startswith("~") else word for word in words]
         status, printed = run_as_typed([*words, *added_to(words, page)], monkeypatch), capsys.readouterr()

@@ -36,7 +36,7 @@ def _rows(summary: dict[str, Any]) -> dict[str, str | None]:
     tokens = f", {summary['tokens']:,} tokens" if summary["tokens"] else ""
     assumed = " (assumed; set cluster.workers)" if summary["config"]["cluster"]["workers"] == "auto" else ""
     parts = ", ".join(f"{name} {size:,.0f}" for name, size in memory.items() if name != "total")
-    degree = batch["workers_per_sample"]
+    degree = summary["workers_per_sample"]
     data = f"{summary['epochs']:.2f} epochs of {summary['train_samples']:,} samples" if summary["epochs"] else "no data"
     workers = (
         f"{batch['workers'] // degree} groups of {degree} workers" if degree > 1 else f"{batch['workers']} workers"
