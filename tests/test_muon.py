@@ -12,8 +12,8 @@ import torch.distributed as dist
 
 from raynpu import RunFailed
 from raynpu.accelerators.cpu import Cpu
+from raynpu.config.engine import EngineConfig
 from raynpu.config.optimization import MuonConfig
-from raynpu.config.schema import EngineConfig
 from raynpu.distributed.rank_info import RankInfo
 from raynpu.distributed.tensor_shard import TensorShard
 from raynpu.distributed.world import World
@@ -228,7 +228,7 @@ def step_every_layout(rank, store):
     torch.set_num_threads(1)
     matrix_exchange.MOST_ELEMENTS = FEW_ELEMENTS
     info = RankInfo(rank, RANKS, rank, RANKS, "node", 0, "127.0.0.1", "cpu", 1)
-    world = World(info, Cpu(0, None), dist.FileStore(store, RANKS), 60, 1)
+    world = World(info, Cpu(0, None), dist.FileStore(store, RANKS), 60, EngineConfig())
     found = {layout: step_a_stage(world, layout) for layout in LAYOUTS}
     world.close(wait=True)
     return found
