@@ -15,7 +15,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.thorough]
 
 def test_the_self_test_passes_on_eight():
     status, report = selftest(8)
-    assert (status, report["problems"], report["backend"]) == (0, [], "hccl")
+    assert (status, report["problems"], report["backend"]) == (0, [], "hccl"), report["problems"]
     assert [device["device"] for device in report["devices"]] == [f"npu:{index}" for index in range(8)]
     assert len(report["checks"]) == 6 * 4 + 1 and report["checks"][-1]["dtype"] == "fp32 32x255x255x3"
     assert len({timing["collective"] for timing in report["timings"]}) == 6

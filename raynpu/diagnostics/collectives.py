@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import statistics
 import time
 from collections.abc import Callable
 from functools import partial
@@ -29,6 +30,7 @@ BUS_FACTORS: dict[str, Callable[[int], float]] = {
 _SIZES = (1 << 12, 1 << 18, 1 << 22, 1 << 25, 1 << 28)
 # A collective that takes longer than this is not timed at a larger size.
 _LONG_ENOUGH_S = 0.02
+_SECOND_CHANCES, _NEAR_ENOUGH, _PAUSE_S = 4, 0.75, 0.3
 _PERIOD, _PART = 4099, 1031
 
 
@@ -128,19 +130,35 @@ class _RankTest:
         return seconds
 
     def time_products(self, dtype: torch.dtype) -> float:
+        """A rank that is behind the others is timed again later, so that a passing dip does not condemn its device."""
+        tflops = self._in_turns(dtype, takes_part=True)
+        for _ in range(_SECOND_CHANCES):
+            rates = self._world.gather(tflops)
+            least = _NEAR_ENOUGH * statistics.median_high(rates)
+            if min(rates) >= least:
+                break
+            time.sleep(_PAUSE_S)
+            tflops = max(tflops, self._in_turns(dtype, takes_part=tflops < least))
+        return tflops
+
+    def _in_turns(self, dtype: torch.dtype, takes_part: bool) -> float:
         """A node's ranks take turns, since they may share cores or a power budget."""
         info, tflops = self._world.info, 0.0
         for turn in range(max(self._world.gather(info.local_size))):
             self._channel.mark("timing matrix products", slow=True)
-            width = 64
-            while turn == info.local_rank and width < 8192:
-                width *= 2
-                matrix = torch.randn(width, width).to(self._device, dtype)
-                seconds = self._best_of(5, partial(torch.mm, matrix, matrix))
-                tflops = max(tflops, 2 * width**3 / seconds / 1e12)
-                if seconds > _LONG_ENOUGH_S / 4:
-                    break
+            if takes_part and turn == info.local_rank:
+                tflops = self._best_rate(dtype)
             self._world.gather(None)
+        return tflops
+
+    def _best_rate(self, dtype: torch.dtype) -> float:
+        tflops = 0.0
+        for width in (128, 256, 512, 1024, 2048, 4096, 8192):
+            matrix = torch.randn(width, width).to(self._device, dtype)
+            seconds = self._best_of(5, partial(torch.mm, matrix, matrix))
+            tflops = max(tflops, 2 * width**3 / seconds / 1e12)
+            if seconds > _LONG_ENOUGH_S / 4:
+                break
         return tflops
 
     def _operation(self, name: str, tensor: Tensor) -> Callable[[], Tensor]:
