@@ -1,5 +1,6 @@
 """Tensor, context, expert and pipeline parallelism, alone and together, against one plain process."""
 
+import json
 from itertools import combinations
 
 import pytest
@@ -122,6 +123,27 @@ def test_every_layer_and_part_of_a_row_has_its_own_dropout(train, tmp_path):
     settings = {"callbacks": [note], "model.config.hidden_dropout": 0.3, "train.steps": 1}
     train(*model("gpt_neox"), settings, divided(pp=2, cp=2, pipeline_chunks=2), workers=4)
     assert len({path.read_text() for path in folder.iterdir()}) == 8
+
+
+@thorough
+def test_a_divided_model_starts_from_files_follows_phases_and_is_scored_as_a_whole_one(train, tmp_path):
+    base = train(*model("deepseek_v3"), "train.steps=1", name="base")
+    questions = [{"context": "The " * n, "choices": [" dog", " quick fox"], "answer": n % 2} for n in (1, 2, 3)]
+    (tmp_path / "questions.jsonl").write_text("".join(json.dumps(each) + "\n" for each in questions))
+    benchmarks = [{"name": "quiz", "kind": "multiple_choice", "path": str(tmp_path / "questions.jsonl")}]
+    phases = [{"from_step": 3, "batch_size": 1, "seq_len": 9}]
+    start = {"init_from": str(base.folder / "model"), "steps": 4, "phases": phases}
+    options, layout = (
+        [*model("deepseek_v3"), {"train": start, "eval.benchmarks": benchmarks}],
+        divided(pp=2, cp=2, ep=2),
+    )
+    whole, run = train(*options, name="whole"), train(*options, layout, workers=4)
+    assert largest_difference(run.tensors(), whole.tensors()) < 1e-5
+    scored = train.evaluate(whole.folder, layout, workers=4).metrics
+    for name in ("val/loss", "val/tokens", "val/quiz/accuracy"):
+        assert (run.result["metrics"][name], scored[name]) == pytest.approx(
+            [whole.result["metrics"][name]] * 2, abs=1e-5
+        )
 
 
 @thorough

@@ -154,3 +154,10 @@ def test_a_scheme_gives_its_deviation(family, inner, output, schemes, deviations
 def test_a_recipe_has_its_size_and_fits_its_devices(name, parameters):
     summary = plan_of(ROOT / f"configs/pretrain/{name}.yaml").summary()
     assert summary["parameters"] == parameters and summary["memory_mb"]["total"] < 0.75 * 64 * 1024
+
+
+def test_pipe_parallel_size_becomes_a_pipeline_in_place_of_zero(converted):
+    settings = {"pos_emb": "rotary", "pipe_parallel_size": 2, "zero_optimization": {"stage": 1}}
+    config = converted(settings | {"data_path": "a", "train_micro_batch_size_per_gpu": 3})
+    assert (config["engine.name"], config["engine.pipeline_parallel"], config["train.batch_size"]) == ("fsdp", 2, 6)
+    assert "engine.zero_stage" not in config
