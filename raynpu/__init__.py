@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from raynpu.errors import InputError, Interrupted, RunFailed
 
 if TYPE_CHECKING:
-    from raynpu.api import attach, evaluate, generate, submit, sweep, train
+    from raynpu.api import attach, evaluate, generate, predict, submit, sweep, train
     from raynpu.callbacks.base import Callback
     from raynpu.callbacks.early_stopping import EarlyStopping
     from raynpu.callbacks.generate_samples import GenerateSamples
@@ -35,12 +35,13 @@ __all__ = [
     "attach",
     "evaluate",
     "generate",
+    "predict",
     "submit",
     "sweep",
     "train",
 ]
 _HOMES = {
-    **dict.fromkeys(["train", "evaluate", "generate", "submit", "attach", "sweep"], "raynpu.api"),
+    **dict.fromkeys(["train", "evaluate", "generate", "predict", "submit", "attach", "sweep"], "raynpu.api"),
     "Result": "raynpu.driver.result",
     "Task": "raynpu.tasks.base",
     "LanguageModelTask": "raynpu.tasks.lm.task",

@@ -70,6 +70,26 @@ def generate(
     return generate_text(name, list(overrides), prompt, Sampling(max_tokens, temperature, top_k, seed), chat, tools)[0]
 
 
+def predict(
+    source: str | os.PathLike[str] | Result,
+    images: Any,
+    *overrides: Layer,
+    output: str | os.PathLike[str] | None = None,
+) -> Any:
+    """The class of each pixel, from a segmentation model. Runs on this machine.
+
+    `images` is a file, a Pillow image or an array of values as stored, and the result an array, [height, width], with
+    -1 where there is no data. A list of those, a folder or a glob gives a list.
+    With `output`, masks and overlays are written there as `raynpu predict` writes them, and the masks' paths returned.
+    """
+    from raynpu.commands.predict import predict_arrays, write_predictions
+
+    name = str(source.checkpoint if isinstance(source, Result) else source)
+    if output is None:
+        return predict_arrays(name, images, list(overrides))
+    return write_predictions(name, images if isinstance(images, list) else [images], str(output), list(overrides))
+
+
 def submit(config: Layer, *overrides: Layer, working_dir: str | None = None) -> str:
     """Start a run as a Ray job, which goes on when this process ends. Returns its name, for `attach`.
 
@@ -143,18 +163,23 @@ def training_config(layers: list[Layer], defaults: Iterable[Layer] = ()) -> Conf
 
         defaults = [branch_base(common, layers)]
     elif common.train.init_from:
+        from raynpu.driver.fine_tuning import inherited
         from raynpu.driver.source import Source, open_source, own_config
 
-        own = own_config(common)
-        source = Source(own) if own else open_source(common.train.init_from, common)
-        defaults = [{k: v for k, v in collect(defaults).tree.items() if k != "model"}, source.model_only(layers)]
-    elif common.data.get("tokenizer", "bytes") != "bytes":
+        kept = {name: value for name, value in collect(defaults).tree.items() if name != "model"}
+        if own := own_config(common):
+            defaults = [kept, Source(own).model_only(layers)]
+        else:
+            defaults = [kept, inherited(open_source(common.train.init_from, common), layers, kept)]
+    elif common.task != "lm" or common.data.get("tokenizer", "bytes") != "bytes":
         from raynpu.driver.source import is_language_model, own_config
 
         # A plan needs no storage, and a job reports what is wrong with it.
         with suppress(OSError):
             if (own := own_config(common)) and is_language_model(own):
                 defaults.append({"data.special_tokens": own["data"]["special_tokens"]})
+            elif own and own.get("data", {}).get("legacy_reading"):
+                defaults.append({"task": common.task, "data.legacy_reading": True})
     return load_config(layers, section_types, defaults)
 
 

@@ -17,11 +17,15 @@ def export(
         bool, typer.Option("--adapter", help="Write a LoRA run as the adapter that peft loads, instead of merged.")
     ] = False,
     as_json: AsJson = False,
+    form: Annotated[
+        Literal["safetensors", "onnx"],
+        typer.Option("--format", help="`onnx` adds model.onnx, a segmentation model with its preprocessing."),
+    ] = "safetensors",
 ) -> None:
-    """Write a folder that transformers or segmentation_models_pytorch loads."""
+    """Write a folder that transformers or segmentation_models_pytorch loads, or ONNX."""
     from raynpu.accelerators.kinds import without_torch_npu
     from raynpu.commands import export
 
     with libraries_to_stderr(), without_torch_npu():
-        written = export.export(source, directory, list(layers or []), register, dtype, adapter)
+        written = export.export(source, directory, list(layers or []), register, dtype, adapter, form == "onnx")
     (print_json if as_json else print_rows)(written)

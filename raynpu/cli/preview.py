@@ -15,7 +15,8 @@ _OPEN, _CLOSE = "\u27e6", "\u27e7"
 def preview(
     layers: Layers = None,
     step: Annotated[int, typer.Option(min=1, help="The step whose samples to show.")] = 1,
-    samples: Annotated[int, typer.Option(min=1, help="How many of them.")] = 1,
+    samples: Annotated[int | None, typer.Option(min=1, help="How many of them: 1 text, or 8 images.")] = None,
+    output: Annotated[str | None, typer.Option(help="The sheet of images; preview.png by default.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Show samples as they will be trained on, with their targets marked. Starts no Ray."""
@@ -24,12 +25,32 @@ def preview(
 
     with libraries_to_stderr(), without_torch_npu():
         config = training_config(list(layers or []))
-        from raynpu.commands.preview import preview_samples
+        from raynpu.commands import preview
 
-        shown = preview_samples(config, step, samples)
+        shown = preview.preview(config, step, samples, output)
     if as_json:
-        print_json({"step": step, "samples": shown})
-        return
+        print_json(shown)
+    elif "sheet" in shown:
+        _print_shares(shown)
+    else:
+        _print_texts(step, shown["samples"])
+
+
+def _print_shares(shown: dict[str, Any]) -> None:
+    for split, found in shown["splits"].items():
+        typer.secho(
+            f"{split}: {found['images']:,} images; {found['ignored_share']:.2%} of the pixels ignored", bold=True
+        )
+        for name, of_class in found["classes"].items():
+            typer.echo(f"  {of_class['share']:8.3%}  in {of_class['images']:>7,} images  {_printable(name)}")
+    typer.echo(f"Bands: {shown['bands']}. Value range: {shown['value_range']}. The samples are in {shown['sheet']}.")
+
+
+def _printable(text: str) -> str:
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def _print_texts(step: int, shown: list[dict[str, Any]]) -> None:
     for number, sample in enumerate(shown, 1):
         padding = f", {sample['padding']:,} of padding" if sample["padding"] else ""
         counts = f"{sample['tokens']:,} tokens{padding}. Its {sample['targets']:,} targets are in {_OPEN} {_CLOSE}"
@@ -42,5 +63,5 @@ def preview(
 
 
 def _marked(span: dict[str, Any]) -> str:
-    text = _CONTROL.sub(lambda match: ascii(match[0])[1:-1], span["text"])
+    text = _printable(span["text"])
     return typer.style(f"{_OPEN}{text}{_CLOSE}", fg="green") if span["target"] else text

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import tempfile
 from pathlib import Path
 
@@ -9,27 +10,38 @@ from raynpu.accelerators.base import DTYPES
 from raynpu.commands.export_adapter import write_adapter
 from raynpu.config.layers import Layer
 from raynpu.driver.final_model import write_model
-from raynpu.driver.source import open_task
+from raynpu.driver.source import Source, open_task
 from raynpu.errors import InputError
 from raynpu.redaction import redact_all
 from raynpu.storage import Location
+from raynpu.tasks.base import Task
 from raynpu.tracking.mlflow_uploader import tracking_uri
 from raynpu.tracking.run_folder import RunFolder
 
 
 def export(
-    name: str, directory: str, layers: list[Layer], register_as: str | None, dtype: str = "fp32", adapter: bool = False
+    name: str,
+    directory: str,
+    layers: list[Layer],
+    register_as: str | None,
+    dtype: str = "fp32",
+    adapter: bool = False,
+    onnx: bool = False,
 ) -> dict[str, str | None]:
     if dtype not in DTYPES:
         raise InputError(f"--dtype is one of {', '.join(DTYPES)}; it is {dtype}.")
     if adapter and register_as:
         raise InputError("--register needs a model that MLflow can serve, and --adapter writes none. Drop one of them.")
+    if onnx and (adapter or dtype != "fp32"):
+        raise InputError("--format onnx writes a whole model in fp32, so it takes no --adapter and no other --dtype.")
     target = Location.parse(directory)
     if target.exists() and (not target.is_folder() or target.sizes()):
         raise InputError(f"{target} exists and is not an empty folder. Nothing was written.")
     source, task = open_task(name, layers)
     registered = None
     with tempfile.TemporaryDirectory(prefix="raynpu-") as folder:
+        if onnx:
+            _write_onnx(task, source, Path(folder, "model.onnx"))
         (write_adapter if adapter else write_model)(task, source, Path(folder), DTYPES[dtype])
         Location.parse(folder).copy_to(target)
         if register_as:
@@ -42,3 +54,15 @@ def export(
             run_id = tracked.get("run_id") if tracked.get("uri") == redact_all(uri) else None
             registered = register(uri, options.experiment, register_as, folder, task.model_spec.mlflow_loader, run_id)
     return {"folder": str(target), "registered": registered}
+
+
+def _write_onnx(task: Task, source: Source, path: Path) -> None:
+    from raynpu.tasks.segmentation.task import SegmentationTask
+
+    if not isinstance(task, SegmentationTask):
+        raise InputError(f"--format onnx is for segmentation models, and {source} is none.")
+    if not all(map(importlib.util.find_spec, ("onnx", "onnxscript", "onnxruntime"))):
+        raise InputError("--format onnx needs onnx, onnxscript and onnxruntime: pip install 'raynpu[onnx]'")
+    from raynpu.tasks.segmentation.onnx_export import write_onnx
+
+    write_onnx(task, task.model_spec.restore(source.weights(task)), path)

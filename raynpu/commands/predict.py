@@ -1,60 +1,104 @@
 """Runs a segmentation model over image files."""
 
 import glob
+import importlib.util
 import logging
 import os
-from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-import torch
 
-from raynpu.cluster.local import local_accelerator
+from raynpu.commands.predict_scene import mask_on_map, windows, write_scene
+from raynpu.commands.predictor import Predictor
 from raynpu.config.layers import Layer, is_override
-from raynpu.data.images.readers import IMAGE_SUFFIXES, image_files, read_image
-from raynpu.driver.source import open_task
+from raynpu.data.images.folders import IMAGE_SUFFIXES, find_files
+from raynpu.data.images.headers import read_header
 from raynpu.errors import InputError
-from raynpu.parallel.apply import apply_kernels
-from raynpu.tasks.segmentation import reports
-from raynpu.tasks.segmentation.task import SegmentationTask
+from raynpu.tasks.segmentation import pictures
 
 
 def predict_images(name: str, images: str, output: str, layers: list[Layer]) -> int:
     # A shell has expanded a glob into several arguments.
     is_image = [not is_override(layer) and Path(str(layer)).suffix.lower() in IMAGE_SUFFIXES for layer in layers]
-    named = [images, *(str(layer) for layer, image in zip(layers, is_image, strict=True) if image)]
-    targets = _targets(named, Path(output))
-    source, task = open_task(name, [layer for layer, image in zip(layers, is_image, strict=True) if not image])
-    if not isinstance(task, SegmentationTask):
-        raise InputError(f"{source} is not a segmentation model. Try `raynpu generate`.")
-    accelerator = local_accelerator(task.config)
-    model = task.model_spec.restore(source.weights(task)).to(accelerator.device)
-    # As in an evaluation, so that near ties fall the same way.
-    with ExitStack() as undo:
-        apply_kernels(model, task.model_spec, accelerator, "fp32", logging.getLogger("raynpu").warning, undo)
-        for relative, path in targets.items():
-            image, _ = read_image(path)
-            with torch.no_grad():
-                labels = task.predict(model, accelerator.to_device(torch.from_numpy(np.array(image))))
-            colors = task.layout.colors
-            for kind, picture in (
-                ("masks", reports.palette_mask(labels, colors)),
-                ("overlays", reports.overlay(image, labels, colors)),
-            ):
-                (file := Path(output, kind, relative)).parent.mkdir(parents=True, exist_ok=True)
-                picture.save(file)
-    return len(targets)
+    named = [images, *(layer for layer, image in zip(layers, is_image, strict=True) if image)]
+    settings = [layer for layer, image in zip(layers, is_image, strict=True) if not image]
+    return len(write_predictions(name, named, output, settings))
+
+
+def predict_arrays(name: str, images: Any, layers: list[Layer]) -> Any:
+    def of(given: Any) -> Any:
+        if isinstance(given, list | tuple) and any(isinstance(each, str | os.PathLike) for each in given):
+            return [of(each) for each in given]
+        if not isinstance(given, str | os.PathLike):
+            return predictor.of_values(given)
+        labels = [_labels_of(predictor, path) for path in _files(os.fspath(given))]
+        return labels[0] if os.path.isfile(given) else labels
+
+    with Predictor(name, layers) as predictor:
+        return of(images)
+
+
+def _labels_of(predictor: Predictor, path: Path) -> np.ndarray:
+    if (size := predictor.reader.scene_size(path)) is None:
+        return predictor.labels(predictor.reader.read(path))
+    whole = np.empty(size, np.int16)
+    for window, labels, _ in windows(predictor, path):
+        whole[window] = labels
+    return whole
+
+
+def write_predictions(name: str, images: list[Any], output: str, layers: list[Layer]) -> list[Path]:
+    """Returns each image's mask."""
+    if not all(isinstance(each, str | os.PathLike) for each in images):
+        raise InputError("`output` is for files, whose names the masks get. Without it the labels are returned.")
+    targets = _targets([os.fspath(each) for each in images], Path(output))
+    with Predictor(name, layers) as predictor:
+        task = predictor.task
+        if not task.config.data.legacy_reading:
+            for path in targets.values():
+                predictor.reader.check(path, read_header(path))
+        masks = [_write(predictor, path, Path(output), relative) for relative, path in targets.items()]
+        legend = Path(output, "legend.png")
+        if pictures.may_replace(legend):
+            entries = [(f"{label}: {name}", task.layout.colors[label]) for label, name in enumerate(task.classes)]
+            pictures.save_sheet(legend, [], 1, entries)
+    return masks
+
+
+def _write(predictor: Predictor, path: Path, output: Path, relative: Path) -> Path:
+    mask, overlay, colors = output / "masks" / relative, output / "overlays" / relative, predictor.task.layout.colors
+    on_map = mask.with_suffix(".tif")
+    for file in (mask, overlay):
+        file.parent.mkdir(parents=True, exist_ok=True)
+    if size := predictor.reader.scene_size(path):
+        write_scene(predictor, path, size, on_map, overlay)
+        return on_map
+    picture = predictor.reader.read(path)
+    labels = predictor.labels(picture)
+    pictures.palette_mask(labels, colors).save(mask)
+    pictures.overlay(pictures.visible(picture.pixels, predictor.task.config.data), labels, colors).save(overlay)
+    if not read_header(path).is_on_a_map:
+        return mask
+    if importlib.util.find_spec("rasterio") is None:
+        logging.getLogger("raynpu").warning("The mask of %s has no place on the map: install 'raynpu[geo]'.", path)
+        return mask
+    with mask_on_map(path, on_map, colors) as write:
+        write(labels)
+    return on_map
+
+
+def _files(name: str) -> list[Path]:
+    matches = [name] if os.path.exists(name) else sorted(glob.glob(name, recursive=True))
+    files = [file for match in map(Path, matches) for file in (find_files(match) if match.is_dir() else [match])]
+    if not files:
+        raise InputError(f"{name} names no image.")
+    return files
 
 
 def _targets(named: list[str], output: Path) -> dict[Path, Path]:
     """Each input by the relative name of its outputs."""
-    found: list[Path] = []
-    for name in named:
-        matches = [name] if os.path.exists(name) else sorted(glob.glob(name, recursive=True))
-        files = [file for match in map(Path, matches) for file in (image_files(match) if match.is_dir() else [match])]
-        if not files:
-            raise InputError(f"{name} names no image.")
-        found += [file.absolute() for file in files]
+    found = [file.absolute() for name in named for file in _files(name)]
     base = (
         Path(named[0]).absolute()
         if os.path.isdir(named[0]) and len(named) == 1
@@ -65,7 +109,8 @@ def _targets(named: list[str], output: Path) -> dict[Path, Path]:
         relative = file.relative_to(base).with_suffix(".png")
         if (other := targets.setdefault(relative, file)) != file:
             raise InputError(f"{other} and {file} would get the same mask file.")
+        mask = output / "masks" / relative
         # The likeliest file to be there is a true mask, which could not be made again.
-        if taken := next((path for kind in ("masks", "overlays") if (path := output / kind / relative).exists()), None):
+        if taken := next(filter(Path.exists, (mask, mask.with_suffix(".tif"), output / "overlays" / relative)), None):
             raise InputError(f"{taken} exists. Choose another --output; nothing was written.")
     return targets

@@ -1,6 +1,7 @@
 """A step's samples, as they will be trained on."""
 
 from itertools import groupby, pairwise
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from raynpu.config.schema import Config
 from raynpu.data.text.tokenizer import Tokenizer
 from raynpu.data.text.windows import IGNORED
+from raynpu.driver.source import built_in_base
 from raynpu.errors import InputError
 from raynpu.tasks import create_task
 from raynpu.tasks.base import count_samples
@@ -15,11 +17,25 @@ from raynpu.tasks.batches import training_batches
 from raynpu.tasks.lm.task import LanguageModelTask
 
 
+def preview(config: Config[Any, Any], step: int, count: int | None, output: str | None) -> dict[str, Any]:
+    if built_in_base(config.plain()) == "segmentation":
+        from raynpu.commands.preview_images import preview_images
+        from raynpu.tasks.segmentation.task import SegmentationTask
+
+        if isinstance(task := create_task(config), SegmentationTask):
+            return preview_images(task, step, count or 8, Path(output or "preview.png"))
+    if output:
+        raise InputError("--output is for the sheet of task=segmentation. Text is printed.")
+    return {"step": step, "samples": preview_samples(config, step, count or 1)}
+
+
 def preview_samples(config: Config[Any, Any], step: int, count: int) -> list[dict[str, Any]]:
     """Each has `documents`: lists of spans with a `text`, their `tokens` and whether they are a `target`."""
     task = create_task(config)
     if not isinstance(task, LanguageModelTask):
-        raise InputError(f"raynpu preview shows the samples of task=lm, and not those of task={config.task}.")
+        raise InputError(
+            f"raynpu preview shows the samples of task=lm and task=segmentation, and not those of task={config.task}."
+        )
     task.data_spec.check(["train"])
     if not count_samples(task, "train"):
         raise InputError("There is nothing to show. Set data.train, such as data.train=corpus.txt.")

@@ -25,7 +25,7 @@ _CLASS_KEYS = ("task", "optimizer.name", "callbacks", "callbacks.name", "log.tra
 # Keys that are alternatives: setting one drops the others of earlier layers.
 _ALTERNATIVES = [
     ("train", {"steps", "epochs", "tokens"}),
-    ("data", {"val", "split"}),
+    ("data", {"val", "split", "val_fraction"}),
     ("schedule", {"warmup_steps", "warmup_epochs"}),
     ("eval", {"every", "every_epochs"}),
     ("checkpoint", {"every", "every_epochs"}),
@@ -162,6 +162,11 @@ def _without_old_choices(earlier: Tree, later: Tree) -> Tree:
         kept = {name: value for name, value in kept.items() if name not in ("model", "data")}
     if _changes(section(kept, "model"), section(later, "model"), "family"):
         for name in ("config", "extra_config"):
+            kept["model"].pop(name, None)
+    # These networks take none of another's encoders and decoders.
+    arch = section(later, "model").get("arch")
+    if arch in ("fast_scnn", "bisenet", "hrnet") and _changes(section(kept, "model"), section(later, "model"), "arch"):
+        for name in ("decoder",) if arch == "bisenet" else ("encoder", "pretrained", "decoder"):
             kept["model"].pop(name, None)
     for name in ("optimizer", "schedule"):
         default = {"name": Config.model_fields[name].default.name}

@@ -16,9 +16,10 @@ from raynpu.config.phases import Phase, phases_of
 from raynpu.config.schema import Config
 from raynpu.data.batch_layout import BatchLayout
 from raynpu.data.stamps import Stamps
+from raynpu.driver.fine_tuning import classes_of
 from raynpu.driver.plan_summary import summarize
 from raynpu.driver.shapes import shape_change, shapes_of
-from raynpu.driver.source import Source, open_source
+from raynpu.driver.source import Source, built_in_base, open_source
 from raynpu.errors import InputError
 from raynpu.models.spec import ModelSpec, SampleCost
 from raynpu.optim.optimizers import state_names
@@ -137,6 +138,8 @@ class Plan:
         source = open_source(self.config.train.init_from, self.config)
         spec = self.task.model_spec
         stock = spec.stock_model() if source.config.get("task") in BUILT_IN else None
+        if transferred := self._transferred(source):
+            return transferred
         if source.checkpoint:
             manifest = read_manifest(source.checkpoint)
             if manifest.base is not None:
@@ -149,6 +152,26 @@ class Plan:
         elif self.config.task not in BUILT_IN:
             self._check_export(source, stock)
         return replace(source, is_of_stock=stock is not None)
+
+    def _transferred(self, source: Source) -> Source | None:
+        """A segmentation model's weights are fitted to the classes and the bands of this run."""
+        if built_in_base(self.config.plain()) != "segmentation":
+            return None
+        if built_in_base(source.config) == "lm":
+            raise InputError(f"train.init_from={source} is a language model, and this run is for segmentation.")
+        spec, classes, is_of_stock = self.task.model_spec, classes_of(source), source.config.get("task") in BUILT_IN
+        if source.checkpoint:
+            stored = {name: tensor.shape for name, tensor in read_manifest(source.checkpoint).weights().items()}
+        else:
+            stored = {name: tuple(tensor.shape) for name, tensor in spec.pretrained_weights(str(source)).items()}
+        try:
+            description = spec.describe_transfer(stored, classes, is_of_stock)
+        except InputError as error:
+            raise InputError(f"train.init_from={source} does not fit this model: {error}.") from None
+        if description is None:
+            return None
+        logging.getLogger("raynpu").warning("From %s: %s", source, description)
+        return replace(source, is_of_stock=True, classes=classes)
 
     def _check_export(self, source: Source, stock: nn.Module | None) -> None:
         spec = self.task.model_spec
@@ -187,6 +210,7 @@ def make_plan(config: Config[Any, Any], needs_data: bool = True) -> Plan:
     if config.cluster.rank_table:
         rank_table.load(config.cluster.rank_table)
     task = create_task(config)
+    config = task.config
     check_callbacks(config)
     if task.model_spec.lora and not (config.train.init_from or config.train.branch_from):
         raise InputError("model.lora adapts a trained model, and keeps it frozen. Name one as train.init_from.")

@@ -10,6 +10,8 @@ from raynpu.errors import InputError
 if TYPE_CHECKING:
     from pandas import DataFrame
 
+_MOST_NAMED = 10
+
 
 @dataclass(frozen=True)
 class Result:
@@ -62,8 +64,27 @@ def summary_rows(result: Result) -> dict[str, str | None]:
     return {
         "Finished": f"{result.step:,} steps in {total:,.0f} s ({spent})" if total else None,
         "Metrics": format_metrics(shown),
+        "Worst class": _worst_class(result.metrics),
         # A young model writes control characters too.
         "Sample": "".join(c if c.isprintable() or c == "\n" else " " for c in result.sample or ""),
         "Checkpoint": result.checkpoint,
         "MLflow": result.mlflow_uri and how_to_open(result.mlflow_uri),
     }
+
+
+def _worst_class(metrics: dict[str, float]) -> str | None:
+    """A mean hides a rare class that is missed altogether."""
+    ious, shares = (
+        {
+            name.split("/", 2)[2]: value
+            for name, value in metrics.items()
+            if name.startswith((f"val/{kind}/", f"test/{kind}/"))
+        }
+        for kind in ("iou", "predicted")
+    )
+    if not ious:
+        return None
+    worst, missed = min(ious, key=ious.__getitem__), [name for name in ious if shares.get(name) == 0]
+    more = f" and {len(missed) - _MOST_NAMED} more" if len(missed) > _MOST_NAMED else ""
+    never = f". Never predicted: {', '.join(missed[:_MOST_NAMED])}{more}" if missed else ""
+    return f"{worst}, with an IoU of {ious[worst]:.4f}{never}"

@@ -32,7 +32,7 @@ from raynpu.training.job import Job
 
 def run_evaluation(source: Source, config: Config[Any, Any], launcher: Launcher) -> Result:
     console, run = Console(), open_run(config)
-    base = _check(source, config, run)
+    config, base = _check(source, config, run)
     with run.removed_unless_used(lambda: bool(run.read("result.json"))), Lease(run.location, console.say) as lease:
         run.hold(lease)
         run.open()
@@ -59,13 +59,14 @@ def run_evaluation(source: Source, config: Config[Any, Any], launcher: Launcher)
     )
 
 
-def _check(source: Source, config: Config[Any, Any], run: RunFolder) -> Base | None:
-    """Returns the base model, where the source is a LoRA run."""
+def _check(source: Source, config: Config[Any, Any], run: RunFolder) -> tuple[Config[Any, Any], Base | None]:
+    """Returns the config as the task has settled it, and the base model where the source is a LoRA run."""
     if run.identity:
         raise InputError(f"{run.location} exists. An evaluation takes a run.name of its own.")
     check_trackers(config)
     task, split = create_task(config), config.eval.split
     task.model_spec.division.check()
+    source.check_classes(task)
     task.data_spec.check([split])
     if not task.benchmarks and not count_samples(task, split):
         raise InputError(f"There is nothing to score: eval.split={split} is empty. Set data.val or data.split.")
@@ -74,7 +75,7 @@ def _check(source: Source, config: Config[Any, Any], run: RunFolder) -> Base | N
     base = source.lora_base(task)
     if source.checkpoint and (change := shape_change(read_manifest(source.checkpoint), shapes_of(meta_model))):
         raise InputError(f"{source} does not fit this config: {change}.")
-    return base
+    return task.config, base
 
 
 def _score(

@@ -53,6 +53,8 @@ class Source:
     step: int = 0
     # Whether its weights are for the stock model, which the user's `build_model` then changes.
     is_of_stock: bool = False
+    # Those of a segmentation model that a run starts from.
+    classes: list[str] | None = None
 
     def __str__(self) -> str:
         return str(self.checkpoint or self.pretrained)
@@ -95,6 +97,17 @@ class Source:
             raise InputError(f"{self} does not fit this config: {change}.")
         return base_of(manifest, task)
 
+    def check_classes(self, task: Task) -> None:
+        """The same names in another order would score each class against another's row of the head."""
+        then, now = self.config.get("data", {}).get("classes"), getattr(task.config.data, "classes", None)
+        if isinstance(then, list) and isinstance(now, list):
+            moved = [name for label, name in enumerate(now) if name in then and then.index(name) != label]
+            if moved:
+                raise InputError(
+                    f"{moved[0]!r} is class {then.index(moved[0])} of {self}, and {now.index(moved[0])} in "
+                    "data.classes. Leave that unset; data.label_map renumbers the labels of masks."
+                )
+
     def base_for(self, layers: Iterable[Layer]) -> Tree:
         """Its config as the base for the user's layers. A stored task is code, so the user must name it again."""
         stored, user = self.config.get("task", "lm"), collect(layers).tree
@@ -119,7 +132,10 @@ class Source:
         return {"task": config["task"], "model": config.get("model", {}), "data": data}
 
 
-_DATA_OF_THE_MODEL = ("tokenizer", "chat_template", "special_tokens", "classes", "mean", "std")
+_DATA_OF_THE_MODEL = (
+    *("tokenizer", "chat_template", "special_tokens"),
+    *("classes", "bands", "pixel_type", "value_range", "nodata", "mean", "std", "resize", "legacy_reading"),
+)
 _MODEL_KEYS = {
     "lm": {"family", "config", "init", "output_init"},
     "segmentation": {"arch", "encoder", "aux_weight", "norm"},
@@ -142,8 +158,14 @@ def is_language_model(config: Tree) -> bool:
 
 def _pretrained_config(source: str) -> Tree:
     from raynpu.models.causal_lm.pretrained import config_layer
+    from raynpu.models.segmenter import hugging_face
 
-    return config_layer(source)
+    try:
+        return config_layer(source)
+    except InputError:
+        if (layer := hugging_face.config_layer(source)) is None:
+            raise
+        return layer
 
 
 def open_source(name: str, common: Config[Any, Any]) -> Source:
@@ -206,7 +228,9 @@ def own_config(common: Config[Any, Any]) -> Tree | None:
 
 
 def _as_trained(config: Tree) -> Tree:
-    """A config from before `data.special_tokens` is of a model that saw none."""
+    """A config from before `data.special_tokens` is of a model that saw none, and `data.bands` is alike."""
+    if built_in_base(config) == "segmentation" and "bands" not in config.get("data", {}):
+        return merge(config, {"data": {"legacy_reading": True}})
     if not is_language_model(config) or "special_tokens" in config.get("data", {}):
         return config
     return merge(config, {"data": {"special_tokens": False}})
@@ -215,7 +239,8 @@ def _as_trained(config: Tree) -> Tree:
 def open_task(name: str, layers: list[Layer]) -> tuple[Source, Task]:
     source = open_source(name, load_config(layers, partial=True))
     config = load_config(layers, section_types, defaults=[source.base_for(layers)])
-    return source, create_task(config)
+    source.check_classes(task := create_task(config))
+    return source, task
 
 
 def reusable(config: Tree) -> Tree:

@@ -237,6 +237,7 @@ class Supervisor:
             skipped_steps=self._start.skipped_steps,
             init_from=self._initial_weights.for_workers if self._initial_weights else None,
             init_from_is_of_stock=bool(self._initial_weights and self._initial_weights.is_of_stock),
+            init_from_classes=self._initial_weights.classes if self._initial_weights else None,
             base=plan.base,
             patched_code=plan.task.model_spec.patched_code(plan.task.model_spec.meta_model),
             deepspeed_tuning=plan.deepspeed.tuning() if plan.deepspeed else {},

@@ -70,12 +70,15 @@ _IGNORED = {
     ): ("it belongs to another model"),
 }
 _MODELS = {"DeepLabV3_Plus": "deeplabv3plus", "PSPNet": "pspnet", "FCN": "fcn", "UNet": "unet"}
+_MODELS |= {"FastSCNN": "fast_scnn", "BiSeNet": "bisenet", "HRNet": "hrnet"}
 _BACKBONES = {f"resnet{depth}": f"resnet{depth}.tv_in1k" for depth in (18, 34, 50, 101, 152)} | {
     # SegmenTron's "c" has a deep stem of 64 channels, which timm calls "s".
     **{f"resnet{depth}c": f"resnet{depth}s" for depth in (50, 101, 152)},
     "xception65": "xception65.tf_in1k",
     "mobilenet_v1": "mobilenetv1_100",
     "mobilenet_v2": "mobilenetv2_100",
+    "hrnet_w18_small_v1": "hrnet_w18_small",
+    **{f"hrnet_w{width}": f"hrnet_w{width}" for width in ("18_small_v2", 18, 30, 32, 40, 44, 48, 64)},
 }
 _LAYOUTS = {"cityscape": "cityscapes", "pascal_voc": "voc", "pascal_aug": "voc", "ade20k": "ade20k", "coco": "coco"}
 _NORMS = {"BN": "batch", "SyncBN": "sync", "nnSyncBN": "sync", "FrozenBN": "frozen", "GN": "group"}
@@ -94,8 +97,11 @@ def convert(files: list[str], devices: int, overrides: dict[str, Any]) -> Conver
         config = _model(values, notes) | _data(values, notes, overrides) | _training(values, devices)
     except (TypeError, AttributeError) as error:
         raise InputError(f"A value in {', '.join(files)} has the wrong type: {error}.") from None
+    is_hrnet = config["model.arch"] == "hrnet"
+    if is_hrnet:
+        _check_hrnet(given, config["model.encoder"])
     for key in given:
-        if key in _DEFAULTS:
+        if key in _DEFAULTS or (is_hrnet and key.startswith("MODEL.HRNET.")):
             continue
         if key in _ONLY_AT_DEFAULT and (config["model.arch"] == "deeplabv3plus" or "DEEPLAB" not in key):
             if given[key] != _ONLY_AT_DEFAULT[key][0]:
@@ -114,6 +120,27 @@ def convert(files: list[str], devices: int, overrides: dict[str, Any]) -> Conver
     )
 
 
+def _check_hrnet(given: dict[str, Any], encoder: str) -> None:
+    """SegmenTron builds an HRNet from these keys, whatever the backbone's name says."""
+    from timm.models.hrnet import cfg_cls
+
+    if encoder not in cfg_cls:
+        raise InputError(f"MODEL.MODEL_NAME=HRNet needs an HRNet as MODEL.BACKBONE, and not {encoder}.")
+    known = {
+        key.upper().replace("BLOCK_TYPE", "BLOCK"): value for key, value in flatten(cfg_cls[encoder], "MODEL.HRNET.")
+    }
+    known |= {
+        "MODEL.HRNET.FINAL_CONV_KERNEL": 1,
+        "MODEL.HRNET.STEM_INPLANES": 64,
+        "MODEL.HRNET.PRETRAINED_LAYERS": ["*"],
+    }
+    for key, value in given.items():
+        if key.startswith("MODEL.HRNET.") and value != _literal(known.get(key)):
+            raise InputError(
+                f"{key}={value} is refused: timm's {encoder} has {_literal(known.get(key, 'no such key'))}."
+            )
+
+
 def _literal(value: Any) -> Any:
     """SegmenTron reads text such as `(512, 1024)` as the Python literal."""
     if isinstance(value, str) and len(value) < 200:
@@ -130,24 +157,28 @@ def _choice(values: dict[str, Any], key: str, choices: dict[str, Any]) -> Any:
 
 def _model(values: dict[str, Any], notes: list[str]) -> dict[str, Any]:
     arch = _choice(values, "MODEL.MODEL_NAME", _MODELS)
-    notes.append(
-        f"The model is the library's {arch}, a relative of SegmenTron's. Its published mIoU does not carry over."
-    )
+    notes.append(f"The model is raynpu's {arch}, a relative of SegmenTron's. Its published mIoU does not carry over.")
+    has_backbone, is_dilated = arch not in ("unet", "fast_scnn"), arch in ("deeplabv3plus", "pspnet", "fcn")
+    if arch in ("fast_scnn", "bisenet") and values["SOLVER.AUX"]:
+        notes.append("SegmenTron gives this model two auxiliary heads, and raynpu one.")
+    if not is_dilated and values["MODEL.OUTPUT_STRIDE"] != _DEFAULTS["MODEL.OUTPUT_STRIDE"]:
+        notes.append(f"MODEL.OUTPUT_STRIDE has no effect: {arch} reads its encoder at every stride.")
+    encoder = _choice(values, "MODEL.BACKBONE", _BACKBONES) if has_backbone else {"unet": "resnet18"}.get(arch)
     if arch == "unet":
         notes.append("SegmenTron's UNet has no backbone. This one has an untrained resnet18, and no auxiliary head.")
     norm = _choice(values, "MODEL.BN_TYPE", _NORMS)
     loss = "ohem" if values["SOLVER.OHEM"] else _choice(values, "SOLVER.LOSS_NAME", _LOSSES)
     return {
         "model.arch": arch,
-        "model.encoder": "resnet18" if arch == "unet" else _choice(values, "MODEL.BACKBONE", _BACKBONES),
-        "model.pretrained": arch != "unet" and values["TRAIN.BACKBONE_PRETRAINED"],
-        "model.output_stride": None if arch == "unet" else values["MODEL.OUTPUT_STRIDE"],
+        "model.encoder": encoder,
+        "model.pretrained": has_backbone and values["TRAIN.BACKBONE_PRETRAINED"],
+        "model.output_stride": values["MODEL.OUTPUT_STRIDE"] if is_dilated else None,
         "model.aux_weight": values["SOLVER.AUX_WEIGHT"] if values["SOLVER.AUX"] and arch != "unet" else None,
         # The factor applies only to models that have both an encoder and a decoder.
-        "model.head_lr_factor": None if arch == "unet" else values["SOLVER.DECODER_LR_FACTOR"],
+        "model.head_lr_factor": values["SOLVER.DECODER_LR_FACTOR"] if has_backbone else None,
         "model.norm": "sync" if norm == "batch" and values["TRAIN.SYNC_BATCH_NORM"] else norm,
         "model.norm_momentum": values["MODEL.BN_MOMENTUM"],
-        "model.encoder_norm_eps": None if arch == "unet" else values["MODEL.BN_EPS_FOR_ENCODER"],
+        "model.encoder_norm_eps": values["MODEL.BN_EPS_FOR_ENCODER"] if has_backbone else None,
         "model.loss": {"cross_entropy": 0.0, loss: 1.0},
     }
 

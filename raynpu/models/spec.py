@@ -149,6 +149,16 @@ class ModelSpec:
         """On the meta device, what the user's `build_model` gets from raynpu's task and changes, if it does."""
         return None
 
+    def describe_transfer(
+        self, stored: Mapping[str, tuple[int, ...]], classes: list[str] | None, is_of_stock: bool
+    ) -> str | None:
+        """What `transferred` makes of a SOURCE with these shapes and classes. None if it must fit as it is."""
+        return None
+
+    def transferred(self, weights: Mapping[str, Tensor], classes: list[str] | None) -> Mapping[str, Tensor]:
+        """A SOURCE's weights, fitted to the stock model."""
+        return weights
+
     # Checking
 
     def lacking(self, model: nn.Module, weights: Container[str]) -> list[str]:

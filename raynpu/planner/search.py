@@ -110,7 +110,7 @@ def _divided(layout: Layout, axes: set[str]) -> Iterator[Settings]:
 
 
 def _recomputing(layout: Layout) -> list[Any]:
-    if not layout.model.cost.layers:
+    if not layout.model.cost.layer_input:
         return [layout.engine.activation_checkpointing]
     return [False, "selective", True] if layout.model.anatomy else [False, True]
 

@@ -26,6 +26,8 @@ from raynpu.models.spec import ModelSpec
 
 # Not `run.seed`: an evaluation of the model must find the samples that its run held out.
 DATA_SEED = 0
+# Begins the name of a result of `evaluate` that has a value for each sample. Those are put in a row, and not added.
+EACH = "raynpu/each/"
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from raynpu.data.loader import Batches, prefetch
 from raynpu.data.seeding import seeded
 from raynpu.engines.base import EvalEngine
 from raynpu.storage import Location
-from raynpu.tasks.base import DATA_SEED, Scoring, Task, has_own_data_code, samples_of
+from raynpu.tasks.base import DATA_SEED, EACH, Scoring, Task, has_own_data_code, samples_of
 from raynpu.training.channel import DriverChannel
 from raynpu.training.messages import Artifact
 
@@ -79,12 +79,18 @@ def _sums(
     )
     totals: dict[str, Tensor] = {}
     with closing(prefetch(batches, range(-(-count // layout.batch_size)), config.train.loader_workers)) as loader:
-        for micro_batches in loader:
+        for index, micro_batches in enumerate(loader):
             channel.mark("evaluation", slow=True)
             for micro_batch in micro_batches:
                 for name, value in _on_device(engine, scoring.evaluate, micro_batch.data).items():
                     wide = value.cpu().to(torch.float64 if value.is_floating_point() else torch.int64)
-                    total = totals.setdefault(name, torch.zeros_like(wide))
+                    if name.startswith(EACH):
+                        first = index * layout.batch_size + micro_batch.first_slot
+                        total = totals.setdefault(name, wide.new_zeros(count))[first : first + micro_batch.samples]
+                        # The user's `evaluate` may have passed on more samples, or fewer.
+                        wide = wide if len(wide) == len(total) else wide.mean()
+                    else:
+                        total = totals.setdefault(name, torch.zeros_like(wide))
                     if micro_batch.samples and world.is_counted:
                         total += wide
             if world.start_sum(torch.tensor([int(channel.stop_requested)])).result()[0]:

@@ -40,6 +40,7 @@ class TrainArguments(BaseModel):
     # The `checkpoint` or `pretrained` model to take the first weights from.
     init_from: dict[str, str | None] | None
     init_from_is_of_stock: bool = False
+    init_from_classes: list[str] | None = None
     # Of a LoRA run, which reads it at every start instead of `init_from`.
     base: Base | None = None
     # What `ModelSpec.patched_code` gave in the driver.

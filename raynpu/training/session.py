@@ -66,7 +66,8 @@ def train(worker: Worker) -> dict[str, Any]:
     if base is not None and saved is None:
         source, weights = {}, read_base(base, task.model_spec)
     elif arguments.init_from_is_of_stock and saved is None:
-        source, weights = {}, stock_weights(task.model_spec, worker.world, **source)
+        stored = stock_weights(task.model_spec, worker.world, **source)
+        source, weights = {}, task.model_spec.transferred(stored, arguments.init_from_classes)
     is_of_stock = base is None or base.is_of_stock
     model, initial = _build(
         worker, task, not (config.train.init_from or config.train.branch_from), weights, is_of_stock

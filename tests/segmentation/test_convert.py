@@ -45,11 +45,30 @@ def test_a_converted_model_builds(shared_data, name, encoder):
 
 
 @pytest.mark.parametrize(
-    ("name", "model"), [("cityscapes_fast_scnn", "FastSCNN"), ("cityscapes_hrnet_w18_small_v1", "HRNet")]
+    ("name", "arch", "encoder", "aux_weight"),
+    [
+        ("cityscapes_fast_scnn", "fast_scnn", None, 0.4),
+        ("cityscapes_hrnet_w18_small_v1", "hrnet", "hrnet_w18_small", 0),
+    ],
 )
-def test_a_model_that_raynpu_lacks_is_refused(shared_data, name, model):
-    with pytest.raises(InputError, match=f"MODEL.MODEL_NAME={model} is refused"):
-        convert([str(shared_data / f"configs/segmentron/{name}.yaml")], 2, {})
+def test_the_fast_networks_convert(shared_data, name, arch, encoder, aux_weight):
+    conversion = convert([str(shared_data / f"configs/segmentron/{name}.yaml")], 2, {})
+    model = make_plan(load_config([conversion.config, SHAPES], section_types)).config.model
+    assert (model.arch, model.encoder, model.aux_weight, model.norm_momentum) == (arch, encoder, aux_weight, 0.01)
+
+
+@pytest.mark.parametrize(
+    ("line", "said"),
+    [
+        ("MODEL.MODEL_NAME: DANet", "MODEL.MODEL_NAME=DANet is refused"),
+        ("MODEL.HRNET.STAGE2.NUM_CHANNELS: [18, 36]", r"timm's hrnet_w18_small has \[16, 32\]"),
+    ],
+)
+def test_a_model_that_raynpu_lacks_is_refused(shared_data, tmp_path, line, said):
+    (tmp_path / "more.yaml").write_text(line)
+    files = [shared_data / "configs/segmentron/cityscapes_hrnet_w18_small_v1.yaml", tmp_path / "more.yaml"]
+    with pytest.raises(InputError, match=said):
+        convert(list(map(str, files)), 2, {})
 
 
 @pytest.mark.parametrize(

@@ -4,42 +4,49 @@ import random
 
 import numpy as np
 from PIL import Image, ImageEnhance, ImageFilter
+from scipy import ndimage
 
 from raynpu.data.images.datasets import Sample
-from raynpu.data.images.readers import IGNORED
+from raynpu.data.images.readers import IGNORED, Pixels, size_of
 from raynpu.data.images.schema import DataConfig, as_pair
 
+Box = tuple[float, float, float, float]
 
-def augment(data: DataConfig, sample: Sample, seed: int) -> Sample:
+
+def augment(data: DataConfig, sample: Sample, seed: int, holding: tuple[int, int] | None = None) -> Sample:
+    """`holding` is the row and column of a pixel that the crop must show."""
     image, labels = sample
-    options, rng = data.augment, random.Random(seed)
+    options, rng, size = data.augment, random.Random(seed), size_of(image)
     height, width = as_pair(data.crop_size)
-    scale = rng.uniform(*options.scale) * (options.base_size or min(image.size)) / min(image.size)
-    left, right, shown_width = _window(image.width, scale, width, rng)
-    top, bottom, shown_height = _window(image.height, scale, height, rng)
+    scale = rng.uniform(*options.scale) * (options.base_size or min(size)) / min(size)
+    scaled_height, scaled_width = (max(round(side * scale), 1) for side in data.resize or size)
+    row, column = holding or (None, None)
+    left, right, shown_width = _window(size[1], scaled_width, width, column, rng)
+    top, bottom, shown_height = _window(size[0], scaled_height, height, row, rng)
     # Only the part that the crop shows is resized.
-    image = image.resize((shown_width, shown_height), Image.Resampling.BILINEAR, (left, top, right, bottom))
+    image = _resized(image, (shown_width, shown_height), (left, top, right, bottom))
     rows = _nearest_indices(top, bottom, shown_height)
     columns = _nearest_indices(left, right, shown_width)
     labels = labels[rows[:, None], columns]
     if options.flip and rng.random() < 0.5:
-        image, labels = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT), labels[:, ::-1]
-    image = _jitter(image, options.color_jitter, rng)
-    if rng.random() < options.blur:
-        image = image.filter(ImageFilter.GaussianBlur(rng.random()))
+        image = image[:, ::-1] if isinstance(image, np.ndarray) else image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+        labels = labels[:, ::-1]
+    image = _disturb_bands(image, data, rng) if isinstance(image, np.ndarray) else _disturb_rgb(image, data, rng)
     x, y = rng.randint(0, width - shown_width), rng.randint(0, height - shown_height)
-    canvas = Image.new("RGB", (width, height), tuple(round(255 * value) for value in data.mean))
-    canvas.paste(image, (x, y))
     padded = np.full((height, width), IGNORED, np.int16)
     padded[y : y + shown_height, x : x + shown_width] = labels
-    return canvas, padded
+    return _padded(image, data, x, y), padded
 
 
-def _window(side: int, scale: float, crop: int, rng: random.Random) -> tuple[float, float, int]:
+def _window(side: int, scaled: int, crop: int, holding: int | None, rng: random.Random) -> tuple[float, float, int]:
     """Where the crop lies along one side of the stored image, and how many of its pixels that fills."""
-    scaled = max(round(side * scale), 1)
     shown = min(scaled, crop)
-    start = rng.randint(0, scaled - shown)
+    if holding is None:
+        start = rng.randint(0, scaled - shown)
+    else:
+        # Not at the very edge, where little of the object would show.
+        place = int((holding + 0.5) * scaled / side) - rng.randint(shown // 8, shown - 1 - shown // 8)
+        start = min(max(place, 0), scaled - shown)
     return start * side / scaled, min((start + shown) * side / scaled, side), shown
 
 
@@ -48,8 +55,21 @@ def _nearest_indices(start: float, stop: float, count: int) -> np.ndarray:
     return (start + (np.arange(count) + 0.5) * (stop - start) / count).astype(np.intp)
 
 
-def _jitter(image: Image.Image, amounts: float | tuple[float, ...], rng: random.Random) -> Image.Image:
-    *strengths, hue = amounts if isinstance(amounts, tuple) else (amounts, amounts, amounts, 0.0)
+def _resized(image: Pixels, size: tuple[int, int], box: Box) -> Pixels:
+    if isinstance(image, Image.Image):
+        return image.resize(size, Image.Resampling.BILINEAR, box)
+    bands = np.atleast_3d(image).astype(np.float32, copy=False).transpose(2, 0, 1)
+    return np.dstack([np.asarray(_resized(Image.fromarray(band), size, box)) for band in bands])
+
+
+def _amounts(data: DataConfig) -> tuple[float, ...]:
+    """Of brightness, contrast, saturation and hue."""
+    amounts = data.augment.color_jitter
+    return amounts if isinstance(amounts, tuple) else (amounts, amounts, amounts, 0.0)
+
+
+def _disturb_rgb(image: Image.Image, data: DataConfig, rng: random.Random) -> Image.Image:
+    *strengths, hue = _amounts(data)
     for change, amount in zip(
         (ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color), strengths, strict=True
     ):
@@ -59,4 +79,34 @@ def _jitter(image: Image.Image, amounts: float | tuple[float, ...], rng: random.
         shift = round(256 * rng.uniform(-hue, hue))
         table = [(value + shift) % 256 for value in range(256)] + [*range(256)] * 2
         image = image.convert("HSV").point(table).convert("RGB")
+    if rng.random() < data.augment.blur:
+        image = image.filter(ImageFilter.GaussianBlur(rng.random()))
     return image
+
+
+def _disturb_bands(values: np.ndarray, data: DataConfig, rng: random.Random) -> np.ndarray:
+    """Bands differ in their units, so contrast and saturation work on the normalised values."""
+    brightness, contrast, saturation, _ = _amounts(data)
+    if brightness or contrast or saturation:
+        (low, high), mean, std = data.levels, np.array(data.mean), np.array(data.std)
+        normal = ((values - low) / (high - low) * rng.uniform(1 - brightness, 1 + brightness) - mean) / std
+        for amount, axes in ((contrast, (0, 1)), (saturation, 2)):
+            centre = np.nan_to_num(normal).mean(axes, keepdims=True)
+            normal = centre + (normal - centre) * rng.uniform(1 - amount, 1 + amount)
+        values = ((normal * std + mean) * (high - low) + low).astype(np.float32)
+    if rng.random() < data.augment.blur:
+        values = ndimage.gaussian_filter(values, rng.random(), axes=(0, 1))
+    return values
+
+
+def _padded(image: Pixels, data: DataConfig, x: int, y: int) -> Pixels:
+    """With what normalising turns into 0."""
+    height, width = as_pair(data.crop_size)
+    if isinstance(image, np.ndarray):
+        values = np.full((height, width, image.shape[2]), np.nan, np.float32)
+        values[y : y + image.shape[0], x : x + image.shape[1]] = image
+        return values
+    low, high = data.levels
+    canvas = Image.new("RGB", (width, height), tuple(round(low + (high - low) * float(value)) for value in data.mean))
+    canvas.paste(image, (x, y))
+    return canvas

@@ -1,15 +1,17 @@
 """The `data` section of `task: segmentation`."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from raynpu.config.paths import AnchoredPath
 from raynpu.config.section import Fraction, Section, key
 
-MOST_CLASSES = 4096
+MOST_CLASSES, MOST_BANDS = 4096, 1024
 Byte = Annotated[int, Field(ge=0, le=255)]
 Side = Annotated[int, Field(ge=32, le=8192)]
+Band = Annotated[int, Field(ge=1, le=MOST_BANDS)]
+Layout = Literal["folders", "labelme", "yolo", "coco", "cityscapes", "voc", "ade20k", "shapes"]
 
 
 class Folders(Section):
@@ -19,40 +21,100 @@ class Folders(Section):
 
 class AugmentConfig(Section):
     scale: tuple[PositiveFloat, PositiveFloat] = key((0.5, 2.0), "The range of the random scale.")
-    base_size: PositiveInt | None = key(None, "The shorter side at scale 1. The default is the image's own.")
+    base_size: PositiveInt | None = key(
+        None, "The shorter side at scale 1, in evaluation and prediction too. The default is the image's own."
+    )
     flip: bool = key(True, "Mirror half of the samples.")
     color_jitter: Fraction | tuple[Fraction, Fraction, Fraction, Fraction] = key(
         0.0, "The most that brightness, contrast and saturation change; or those three and hue."
     )
     blur: Fraction = key(0.0, "The share of samples that get a Gaussian blur of up to one pixel.")
+    rare_crops: Fraction = key(0.0, "The share of samples that are cut to hold a class, the rarer the more often.")
 
 
 class DataConfig(Section):
-    layout: Literal["folders", "cityscapes", "voc", "ade20k", "coco", "shapes"] = key(
-        "folders", "The named data sets take `root`. `shapes` is generated."
-    )
+    layout: Layout = key("folders", "All but `folders` take `root`. `shapes` is generated.")
     root: AnchoredPath | None = key(None, "The data set's folder.")
     train: Folders | None = None
     val: Folders | None = None
     test: Folders | None = None
+    val_fraction: Annotated[float, Field(gt=0, lt=1)] | None = key(
+        None, "Hold this share of the training images out as `val`, by a hash of each name."
+    )
+    mask_suffix: str = key("", "What a mask's stem has after its image's, such as `_mask`.")
     sbd: AnchoredPath | None = key(None, "`voc` only: a folder of SBD masks, PNG or `.mat`, to train on as well.")
     classes: (
         Annotated[int, Field(ge=2, le=MOST_CLASSES)]
         | Annotated[list[str], Field(min_length=2, max_length=MOST_CLASSES)]
         | None
-    ) = key(None, "A number or a list of names. The named data sets have their own.")
+    ) = key(None, "A number or a list of names. Labelling tools and the named data sets bring their own.")
     ignore_index: int | None = key(255, "The label of pixels that do not count.")
     label_map: dict[NonNegativeInt, int] = key({}, "Stored labels to replace, such as `{255: 1}`.")
     colors: list[tuple[Byte, Byte, Byte]] | None = key(
         None, "Each class's colour in RGB masks and in predictions. Colours beyond the classes are ignored."
     )
+    palette: Literal["auto", "indices"] = key(
+        "auto", "`indices` takes a palette mask's indices for its classes, whatever their colours."
+    )
+    crowd: Literal["ignore", "label"] = key(
+        "ignore", "What becomes of COCO's `iscrowd` regions. CVAT saves brush strokes as such, and they need `label`."
+    )
+    boxes: bool = key(False, "Fill the box of a COCO or YOLO object that has no outline, instead of leaving it out.")
     exif: Literal["auto", "upright", "stored"] = key(
         "auto", "Whether masks were drawn on EXIF-rotated images as shown, or as stored. `auto` goes by their sizes."
     )
     crop_size: Side | tuple[Side, Side] = key(512, "The size of training samples, or `[height, width]`.")
-    mean: tuple[float, float, float] = key((0.485, 0.456, 0.406), "Subtracted from RGB values between 0 and 1.")
-    std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = key((0.229, 0.224, 0.225), "What they are divided by.")
+    resize: tuple[Side, Side] | None = key(
+        None, "`[height, width]` at which the model sees each image, in training, evaluation and prediction."
+    )
+    bands: Literal["auto"] | Band | Annotated[tuple[Band, ...], Field(min_length=1)] = key(
+        "auto", "How many bands the images have, or a list of those to read, counted from 1."
+    )
+    pixel_type: Literal["auto", "uint8", "integer", "float", "any"] = key(
+        "auto", "Images of another type are refused, since their values would mean something else."
+    )
+    value_range: Literal["auto"] | tuple[float, float] = key(
+        "auto", "The stored values that become 0 and 1. Nothing is clipped."
+    )
+    nodata: float | None = key(None, "A stored value that stands for no data, beside NaN and a TIFF's own.")
+    mean: Literal["auto"] | tuple[float, ...] = key(
+        "auto", "Subtracted from each band after that. `auto` is ImageNet's for 8-bit RGB, and otherwise measured."
+    )
+    std: Literal["auto"] | tuple[PositiveFloat, ...] = key("auto", "What each band is then divided by.")
+    legacy_reading: bool = key(
+        False, "Set for a run whose config has no `bands`: 16-bit images keep their upper 8 bits, and so on."
+    )
     augment: AugmentConfig = AugmentConfig()
+
+    @model_validator(mode="after")
+    def _goes_together(self) -> Self:
+        if self.value_range != "auto" and self.value_range[0] >= self.value_range[1]:
+            raise ValueError("data.value_range must go from a lower value to a higher one")
+        if self.resize and self.augment.base_size:
+            raise ValueError("data.resize and data.augment.base_size both set the scale. Set one of them")
+        if self.val and self.val_fraction:
+            raise ValueError("data.val and data.val_fraction both give the validation images. Set one of them")
+        return self
+
+    @property
+    def band_count(self) -> int:
+        return 3 if self.bands == "auto" else self.bands if isinstance(self.bands, int) else len(self.bands)
+
+    @property
+    def is_rgb(self) -> bool:
+        """Whether samples are Pillow's RGB images. All others are float32 arrays, [height, width, bands]."""
+        return self.bands in ("auto", 3) and self.pixel_type in ("auto", "uint8")
+
+    @property
+    def levels(self) -> tuple[float, float]:
+        return (0.0, 255.0) if self.value_range == "auto" else self.value_range
+
+    def seen_size(self, height: int, width: int) -> tuple[int, int]:
+        """The size at which the model sees an image in evaluation and prediction."""
+        if self.augment.base_size and not self.legacy_reading:
+            side, shorter = self.augment.base_size, min(height, width)
+            return (height * side + shorter // 2) // shorter, (width * side + shorter // 2) // shorter
+        return self.resize or (height, width)
 
 
 def as_pair(size: int | tuple[int, int]) -> tuple[int, int]:

@@ -61,4 +61,7 @@ def _convolve(kernel: Affine, convolution: Any, fine: Tensor | None, coarse: Ten
         assert fine is not None
         return functional.conv2d(fine, weight, bias, padding=1)
     result = kernel(coarse, weight[:, : coarse.shape[1]], bias)
-    return result if fine is None else result + functional.conv2d(fine, weight[:, coarse.shape[1] :], padding=1)
+    # An encoder that starts at a quarter of the size gives a feature without channels for the half.
+    if fine is None or not fine.shape[1]:
+        return result
+    return result + functional.conv2d(fine, weight[:, coarse.shape[1] :], padding=1)

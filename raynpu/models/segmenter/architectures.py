@@ -1,21 +1,25 @@
-"""segmentation_models_pytorch's decoders, and FCN, over timm encoders."""
+"""The model that a config describes: one of several libraries' decoders, over a timm encoder or its own."""
 
 import inspect
 import re
+from functools import cache
 from typing import Any
 
 import segmentation_models_pytorch as smp
 import timm
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from raynpu.config.validation import nearest
 from raynpu.errors import InputError
+from raynpu.models.segmenter import hugging_face
+from raynpu.models.segmenter.fast_networks import BiSeNet, FastScnn, HrNet
 from raynpu.models.segmenter.schema import ModelConfig
 
 SIZE_MULTIPLE = 32
 # These normalise a feature that is pooled to one pixel, which takes two images.
-POOLS_TO_A_PIXEL = ("deeplabv3", "deeplabv3plus", "upernet")
+POOLS_TO_A_PIXEL = ("deeplabv3", "deeplabv3plus", "upernet", "fast_scnn", "bisenet")
 
 
 class FcnHead(nn.Sequential):
@@ -32,14 +36,14 @@ class FcnHead(nn.Sequential):
 
 class Fcn(nn.Module):
     def __init__(
-        self, encoder_name: str, encoder_weights: Any, classes: int, output_stride: int, decoder_dropout: float = 0.1
+        self, encoder_name: str, encoder_weights: Any, classes: int, decoder_dropout: float = 0.1, **of_encoder: Any
     ) -> None:
         super().__init__()
-        self.encoder = smp.encoders.get_encoder(encoder_name, weights=encoder_weights, output_stride=output_stride)
+        self.encoder = smp.encoders.get_encoder(encoder_name, weights=encoder_weights, **of_encoder)
         self.segmentation_head = FcnHead(self.encoder.out_channels[-1], classes, decoder_dropout)
 
 
-_CLASSES = {
+_CLASSES: dict[str, Any] = {
     "unet": smp.Unet,
     "fpn": smp.FPN,
     "deeplabv3": smp.DeepLabV3,
@@ -48,15 +52,17 @@ _CLASSES = {
     "upernet": smp.UPerNet,
     "segformer": smp.Segformer,
     "fcn": Fcn,
+    "bisenet": BiSeNet,
+    "hrnet": HrNet,
 }
 
 
 class Segmenter(nn.Module):
     """Takes normalised images of any size. Its weights have the names that they have in the library's model."""
 
-    def __init__(self, config: ModelConfig, classes: int, pretrained: bool) -> None:
+    def __init__(self, config: ModelConfig, bands: int, classes: int, pretrained: bool) -> None:
         super().__init__()
-        parts = library_model(config, classes, pretrained)
+        parts = library_model(config, bands, classes, pretrained)
         self.encoder, self.segmentation_head = parts.encoder, parts.segmentation_head
         self.decoder = getattr(parts, "decoder", None)
         self.aux_head = FcnHead(self.encoder.out_channels[-2], classes) if config.aux_weight else None
@@ -65,9 +71,9 @@ class Segmenter(nn.Module):
         """The logits, followed in training by the auxiliary head's."""
         height, width = images.shape[-2:]
         padded = functional.pad(images, (0, -width % SIZE_MULTIPLE, 0, -height % SIZE_MULTIPLE))
-        return [logits[..., :height, :width] for logits in self._on_padded(padded)]
+        return [logits[..., :height, :width] for logits in self.on_padded(padded)]
 
-    def _on_padded(self, images: Tensor) -> list[Tensor]:
+    def on_padded(self, images: Tensor) -> list[Tensor]:
         features = self.encoder(images)
         outputs = [self.segmentation_head(self.decoder(features) if self.decoder else features[-1])]
         if self.aux_head and self.training:
@@ -86,33 +92,65 @@ def logits_of(model: nn.Module, images: Tensor) -> list[Tensor]:
     return [resized(logits, images.shape[-2:]) for logits in ([output] if isinstance(output, Tensor) else output)]
 
 
-def library_model(config: ModelConfig, classes: int, pretrained: bool) -> Any:
+def library_model(config: ModelConfig, bands: int, classes: int, pretrained: bool) -> Any:
+    if config.segformer is not None:
+        return hugging_face.SegFormer(config.segformer, bands, classes)
+    if config.encoder is None:
+        return FastScnn(bands, classes)
     name = re.sub("^(timm/|tu-)", "", config.encoder)
     if not re.fullmatch(r"[\w.]+", name) or not timm.is_model(name):
         raise InputError(f"model.encoder={config.encoder} is not a timm model.{nearest(name, timm.list_models())}")
+    if config.arch == "hrnet" and not name.startswith("hrnet"):
+        raise InputError(f"model.arch=hrnet joins the branches of an HRNet, such as hrnet_w18_small, unlike {name}.")
     model_class = _CLASSES[config.arch]
     own = [name for name in inspect.signature(model_class.__init__).parameters if name.startswith(("decoder_", "psp_"))]
     if unknown := config.decoder.keys() - own:
-        raise InputError(f"Unknown key model.decoder.{min(unknown)}. Those of {config.arch} are: {', '.join(own)}.")
+        listed = ", ".join(own) or "none"
+        raise InputError(f"Unknown key model.decoder.{min(unknown)}. Those of {config.arch} are: {listed}.")
     arguments = {"encoder_name": f"tu-{name}", "encoder_weights": pretrained or None, "classes": classes}
+    arguments |= {"in_channels": bands, **_stride_arguments(config, name)}
+    if name.startswith("swin"):
+        # It would take only the size of its pretraining.
+        arguments["strict_img_size"] = False
     try:
-        return model_class(**arguments, **_stride_arguments(config), **config.decoder)
-    except (OSError, RuntimeError, TypeError, ValueError, AssertionError, IndexError) as error:
+        return model_class(**arguments, **config.decoder)
+    except (OSError, RuntimeError, TypeError, ValueError, AssertionError, IndexError, AttributeError) as error:
         what = f"the pretrained {name}" if pretrained else name
-        raise InputError(f"model.arch={config.arch} cannot be built on {what}: {str(error)[:300]}") from None
+        reason = str(error)[:300] or f"timm refuses these settings ({type(error).__name__})"
+        raise InputError(f"model.arch={config.arch} cannot be built on {what}: {reason}") from None
 
 
-def _stride_arguments(config: ModelConfig) -> dict[str, int]:
+def _stride_arguments(config: ModelConfig, encoder: str) -> dict[str, int]:
     stride = config.output_stride or 16
+    if not config.arch.startswith(("deeplab", "pspnet", "fcn")):
+        if config.output_stride not in (None, 32):
+            raise InputError(
+                f"model.arch={config.arch} reads the encoder at every stride, so it takes no model.output_stride."
+            )
+        return {}
+    if stride != 32 and not _takes_stride(encoder, stride):
+        if config.output_stride or config.arch.startswith("deeplab"):
+            raise InputError(
+                f"model.arch={config.arch} at an output stride of {stride} dilates its encoder, and {encoder} cannot "
+                "be dilated. Take a ResNet or a MobileNet, or a decoder such as fpn or upernet."
+            )
+        stride = 32
     if config.arch.startswith("deeplab"):
         return {"encoder_output_stride": stride}
     if config.arch == "pspnet":
         # The library's default stops at the encoder's third stage, where the paper dilates the last two.
         return {"encoder_depth": 5, "output_stride": stride, "upsampling": stride}
-    if config.arch == "fcn":
-        return {"output_stride": stride}
-    if config.output_stride not in (None, 32):
-        raise InputError(
-            f"model.arch={config.arch} reads the encoder at every stride, so it takes no model.output_stride."
-        )
-    return {}
+    return {"output_stride": stride}
+
+
+@cache
+def _takes_stride(encoder: str, stride: int) -> bool:
+    """Asked once, so it must leave the generator as it is. Other faults show when the encoder is built."""
+    try:
+        with torch.random.fork_rng([]), torch.device("meta"):
+            timm.create_model(encoder, features_only=True, output_stride=stride)
+    except (AssertionError, TypeError):
+        return False
+    except (RuntimeError, ValueError):
+        pass
+    return True

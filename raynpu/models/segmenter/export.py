@@ -11,38 +11,40 @@ from raynpu.models.segmenter.architectures import SIZE_MULTIPLE, library_model, 
 from raynpu.models.segmenter.schema import ModelConfig
 
 
-def save_for_library(model: nn.Module, config: ModelConfig, classes: int, folder: Path, dtype: torch.dtype) -> None:
+def save_for_library(
+    model: nn.Module, config: ModelConfig, bands: int, classes: int, folder: Path, dtype: torch.dtype
+) -> None:
     """As a folder for `smp.from_pretrained`."""
-    plain = library_model(config, classes, pretrained=False)
-    plain.load_state_dict(_weights_for_inference(model))
+    plain = library_model(config, bands, classes, pretrained=False)
+    plain.load_state_dict(weights_for_inference(model))
     model_in_dtype(plain, dtype)
     plain.save_pretrained(folder)
     # Its model card states a licence, which is the user's to choose.
     (folder / "README.md").unlink(missing_ok=True)
 
 
-def save_graph(model: nn.Module, size: tuple[int, int], folder: Path, dtype: torch.dtype) -> None:
+def save_graph(model: nn.Module, bands: int, size: tuple[int, int], folder: Path, dtype: torch.dtype) -> None:
     """For a model that the library cannot build: its weights, and a graph for images of `size` and `dtype`."""
     model_in_dtype(model, dtype)
-    safetensors.torch.save_file(_weights_for_inference(model), folder / "model.safetensors")
+    safetensors.torch.save_file(weights_for_inference(model), folder / "model.safetensors")
     # raynpu's BatchNorm computes in fp32 whatever its input, and needs its statistics so.
     for module in model.modules():
         if isinstance(module, nn.BatchNorm2d):
             module.float()
     # Some encoders work their padding out from the size, in a way that a graph cannot leave open.
-    example = torch.zeros(2, 3, *(-(-side // SIZE_MULTIPLE) * SIZE_MULTIPLE for side in size), dtype=dtype)
-    graph = torch.export.export(_Logits(model), (example,), dynamic_shapes=({0: torch.export.Dim.AUTO},))
+    example = torch.zeros(2, bands, *(-(-side // SIZE_MULTIPLE) * SIZE_MULTIPLE for side in size), dtype=dtype)
+    graph = torch.export.export(Logits(model), (example,), dynamic_shapes=({0: torch.export.Dim.AUTO},))
     graph.example_inputs = None
     torch.export.save(graph, folder / "model.pt2")
 
 
-def _weights_for_inference(model: nn.Module) -> dict[str, Tensor]:
+def weights_for_inference(model: nn.Module) -> dict[str, Tensor]:
     # Copies, since safetensors refuses tied weights.
     weights = model.state_dict().items()
     return {name: value.contiguous().clone() for name, value in weights if not name.startswith("aux_head.")}
 
 
-class _Logits(nn.Module):
+class Logits(nn.Module):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model

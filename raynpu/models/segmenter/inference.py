@@ -5,6 +5,7 @@ from itertools import product
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from raynpu.config.schema import EvalConfig
 from raynpu.data.images.schema import as_pair
@@ -13,15 +14,25 @@ from raynpu.models.segmenter.architectures import resized
 Logits = Callable[[Tensor], Tensor]
 
 
-def probabilities(logits_of: Logits, image: Tensor, options: EvalConfig) -> Tensor:
-    """`image` is normalised, [1, 3, height, width]. One at a time, so that a result cannot depend on its batch."""
-    size, views = image.shape[-2:], list(product(options.scales, [False, True] if options.flip else [False]))
+def probabilities(
+    logits_of: Logits, image: Tensor, options: EvalConfig, seen_size: tuple[int, int] | None = None
+) -> Tensor:
+    """`image` is normalised, [1, bands, height, width]. One at a time, so that a result cannot depend on its batch."""
+    size, views = image.shape[-2:], views_of(options)
+    if seen_size not in (None, size):
+        # Pillow, which resizes the training samples, filters so too.
+        image = functional.interpolate(image, size=seen_size, mode="bilinear", antialias=True)
     total = image.new_zeros((), dtype=torch.float32)
     for scale, mirrored in views:
-        view = resized(image.flip(3) if mirrored else image, [max(round(side * scale), 1) for side in size])
+        view = resized(image.flip(3) if mirrored else image, [max(round(side * scale), 1) for side in image.shape[-2:]])
         logits = _by_windows(logits_of, view, as_pair(options.window)) if options.window else logits_of(view).float()
         total = total + resized(logits.flip(3) if mirrored else logits, size).softmax(1)
     return total[0] / len(views)
+
+
+def views_of(options: EvalConfig) -> list[tuple[float, bool]]:
+    """Each one's scale, and whether it is mirrored."""
+    return list(product(options.scales, [False, True] if options.flip else [False]))
 
 
 def _by_windows(logits_of: Logits, image: Tensor, window: tuple[int, int]) -> Tensor:

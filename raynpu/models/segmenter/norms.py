@@ -32,7 +32,7 @@ def convert_norms(model: nn.Module, config: ModelConfig, exact_on_cpu: bool = Tr
         if config.norm == "group":
             norm.running_mean = norm.running_var = norm.num_batches_tracked = None
             normalize = _by_groups
-        elif config.norm == "frozen" and in_encoder:
+        elif (config.norm == "frozen" or config.freeze_encoder) and in_encoder:
             norm.requires_grad_(False)
             normalize = _by_running_statistics
         else:

@@ -6,7 +6,19 @@ from pydantic import NonNegativeFloat, PositiveFloat, model_validator
 
 from raynpu.config.section import Fraction, Section, key
 
-Architecture = Literal["unet", "fpn", "deeplabv3", "deeplabv3plus", "pspnet", "upernet", "segformer", "fcn"]
+Architecture = Literal[
+    "unet",
+    "fpn",
+    "deeplabv3",
+    "deeplabv3plus",
+    "pspnet",
+    "upernet",
+    "segformer",
+    "fcn",
+    "fast_scnn",
+    "bisenet",
+    "hrnet",
+]
 
 
 class LossConfig(Section):
@@ -31,15 +43,43 @@ class LossConfig(Section):
 
 class ModelConfig(Section):
     arch: Architecture = key("unet", "The decoder.")
-    encoder: str = key("resnet18", "A timm model, such as `resnet50` or `timm/resnet18.a1_in1k`.")
+    encoder: str | None = key(
+        "resnet18",
+        "A timm model, such as `resnet50` or `timm/resnet18.a1_in1k`. `hrnet` takes an HRNet, `hrnet_w18_small` by "
+        "default, and `fast_scnn` has its own.",
+    )
+    segformer: dict[str, Any] | None = key(
+        None, "transformers' settings for its own SegFormer, which `train.init_from` fills in. It has its own encoder."
+    )
     pretrained: bool = key(False, "Start the encoder from timm's weights.")
     output_stride: Literal[8, 16, 32] | None = key(None, "For the DeepLabs, `pspnet` and `fcn`; 16 by default.")
     decoder: dict[str, Any] = key({}, "The decoder's own arguments, such as `decoder_channels`.")
     aux_weight: NonNegativeFloat = key(0.0, "Above 0, adds a head on the encoder's last stage but one.")
     head_lr_factor: PositiveFloat = key(1.0, "The learning rate outside the encoder, as a multiple of `optimizer.lr`.")
+    freeze_encoder: bool = key(False, "Keep the encoder's weights and statistics as they were loaded.")
     norm: Literal["sync", "batch", "frozen", "group"] = key(
         "sync", "BatchNorm over all ranks, over each rank, or fixed in the encoder; or GroupNorm."
     )
     norm_momentum: Fraction | None = key(None, "BatchNorm's momentum, where the model's own is not wanted.")
     encoder_norm_eps: PositiveFloat | None = key(None, "The same for the encoder's epsilon.")
     loss: LossConfig = LossConfig()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_its_encoder(cls, given: Any) -> Any:
+        if not isinstance(given, dict) or given.get("encoder") is not None:
+            return given
+        if given.get("arch") == "fast_scnn" or given.get("segformer") is not None:
+            return given | {"encoder": None}
+        return given | {"encoder": "hrnet_w18_small" if given.get("arch") == "hrnet" else "resnet18"}
+
+    @model_validator(mode="after")
+    def _goes_together(self) -> Self:
+        if self.segformer is not None and self.arch != "segformer":
+            raise ValueError(f"model.segformer describes a Hugging Face SegFormer, so model.arch cannot be {self.arch}")
+        if self.arch == "fast_scnn" or self.segformer is not None:
+            given = [name for name in ("encoder", "pretrained", "output_stride", "decoder") if getattr(self, name)]
+            if given:
+                what = "model.arch=fast_scnn" if self.segformer is None else "A Hugging Face SegFormer"
+                raise ValueError(f"{what} is a whole network, and takes no model.{given[0]}")
+        return self

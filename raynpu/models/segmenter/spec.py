@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import json
+import logging
 from collections.abc import Callable, Container, Mapping
 from contextlib import ExitStack
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +20,12 @@ from raynpu.data.images.schema import as_pair
 from raynpu.errors import InputError
 from raynpu.kernels.interface import Kernels
 from raynpu.models.changes import changed_modules
-from raynpu.models.segmenter import export
+from raynpu.models.segmenter import export, hugging_face, trial
 from raynpu.models.segmenter.apply_kernels import apply_kernels
 from raynpu.models.segmenter.architectures import POOLS_TO_A_PIXEL, Segmenter
 from raynpu.models.segmenter.norms import convert_norms
-from raynpu.models.spec import ModelSpec
+from raynpu.models.segmenter.transfer import Shapes, matching_rows, plan_transfer
+from raynpu.models.spec import ModelSpec, SampleCost
 
 
 class SegmenterSpec(ModelSpec):
@@ -32,12 +36,12 @@ class SegmenterSpec(ModelSpec):
         config: Config[Any, Any],
         build: Callable[[], nn.Module],
         blocks: Callable[[nn.Module], list[nn.Module]],
-        classes: int,
+        classes: list[str],
         is_overridden: bool,
     ) -> None:
         super().__init__(config, lambda: self._with_norms(build()), blocks)
         self._classes, self._is_overridden = classes, is_overridden
-        self._needs_pretrained, self._has_built_stock = True, False
+        self._bands, self._needs_pretrained, self._has_built_stock = config.data.band_count, True, False
         self._stock_weights: Mapping[str, Tensor] | None = None
         # A view of the user's own may need the strides that torch gives by default.
         self.channels_last = not is_overridden
@@ -45,7 +49,7 @@ class SegmenterSpec(ModelSpec):
     def build_stock(self) -> nn.Module:
         """The model that the config describes, for the task's `build_model`."""
         options, self._has_built_stock = self.config.model, True
-        model = self._with_norms(Segmenter(options, self._classes, options.pretrained and self._needs_pretrained))
+        model = self._stock(options.pretrained and self._needs_pretrained)
         if self._stock_weights is not None:
             model.load_state_dict(dict(self._stock_weights), strict=False)
         return model
@@ -59,10 +63,15 @@ class SegmenterSpec(ModelSpec):
         finally:
             self._stock_weights = None
 
+    def _stock(self, pretrained: bool) -> nn.Module:
+        return self._with_norms(Segmenter(self.config.model, self._bands, len(self._classes), pretrained))
+
     def _with_norms(self, model: nn.Module) -> nn.Module:
         """The BatchNorm layers that the user adds follow `model.norm` too."""
         if isinstance(model, nn.Module):
             convert_norms(model, self.config.model, exact_on_cpu=self.config.engine.fused_ops)
+            if self.config.model.freeze_encoder:
+                self._encoder_of(model, "model.freeze_encoder").requires_grad_(False)
         return model
 
     def _build_unloaded(self) -> nn.Module:
@@ -72,20 +81,46 @@ class SegmenterSpec(ModelSpec):
         finally:
             self._needs_pretrained = True
 
-    def _unloaded_stock(self) -> nn.Module:
-        return self._with_norms(Segmenter(self.config.model, self._classes, pretrained=False))
+    def _encoder_of(self, model: Any, setting: str) -> Any:
+        if not hasattr(model, "encoder"):
+            raise InputError(f"{setting} needs a model with an `encoder`, which {type(model).__name__} lacks.")
+        return model.encoder
 
     def stock_model(self) -> nn.Module | None:
         _ = self.meta_model
         with torch.device("meta"):
-            return self._unloaded_stock() if self._is_overridden and self._has_built_stock else None
+            return self._stock(pretrained=False) if self._is_overridden and self._has_built_stock else None
+
+    def describe_transfer(self, stored: Shapes, classes: list[str] | None, is_of_stock: bool) -> str | None:
+        if model := self._stock_meta_model(is_of_stock):
+            return str(plan_transfer(model, self._classes, stored, classes))
+        if classes and matching_rows(classes, self._classes) != {label: label for label in range(len(classes))}:
+            raise InputError(f"it has other classes, and raynpu does not know the head of task={self.config.task}")
+        return None
+
+    def transferred(self, weights: Mapping[str, Tensor], classes: list[str] | None) -> Mapping[str, Tensor]:
+        model, stored = self._stock_meta_model(is_of_stock=True), dict(weights)
+        assert model is not None
+        shapes = {name: tuple(tensor.shape) for name, tensor in stored.items()}
+        return plan_transfer(model, self._classes, shapes, classes).weights(stored, self.seed)
+
+    def _stock_meta_model(self, is_of_stock: bool) -> nn.Module | None:
+        return (self.stock_model() if is_of_stock else None) if self._is_overridden else self.meta_model
+
+    def pretrained_weights(self, source: str, of_stock: bool = False) -> Mapping[str, Tensor]:
+        if self.config.model.segformer is not None and hugging_face.is_in_its_format(source):
+            return hugging_face.read_weights(source)
+        return super().pretrained_weights(source, of_stock and self._is_overridden)
 
     def lacking(self, model: nn.Module, weights: Container[str]) -> list[str]:
         # An export leaves out the auxiliary head, which serves training alone.
         return [name for name in super().lacking(model, weights) if not name.startswith("aux_head.")]
 
     def check_batches(self, layout: BatchLayout) -> None:
-        model = self.config.model
+        model, train = self.config.model, self.config.train
+        is_loaded = model.pretrained or train.init_from or train.branch_from or self._is_overridden
+        if model.freeze_encoder and not is_loaded:
+            raise InputError("model.freeze_encoder would keep random weights. Set model.pretrained or train.init_from.")
         sizes = np.array([[len(slots) for slots in layout.slots(rank)] for rank in range(layout.workers)])
         together = sizes.min() if model.norm == "batch" else sizes.sum(0).min()
         is_one_pixel = model.arch in POOLS_TO_A_PIXEL or max(as_pair(self.config.data.crop_size)) <= 32
@@ -96,17 +131,46 @@ class SegmenterSpec(ModelSpec):
             )
 
     def architecture(self) -> dict[str, Any]:
-        return {"model.arch": self.config.model.arch, "model.output_stride": self.config.model.output_stride or 16}
+        model, data = self.config.model, self.config.data
+        settings = {"model.arch": model.arch, "model.output_stride": model.output_stride or 16}
+        inputs = {f"data.{name}": getattr(data, name) for name in ("bands", "value_range", "resize")}
+        # As a manifest stores them, with lists for tuples.
+        return dict(json.loads(json.dumps(settings | inputs | {"data.classes": self._classes})))
+
+    def sample_cost(self, seq_len: int | None = None) -> SampleCost:
+        return self._sample_cost
+
+    @cached_property
+    def _sample_cost(self) -> SampleCost:
+        """Also refuses a stock model that does not run at the sizes that it will meet."""
+        options, data, evaluation = self.config.model, self.config.data, self.config.eval
+        crop = size = as_pair(data.crop_size)
+        try:
+            model = self._build_meta_model()
+            kept = trial.kept_values(model, self._bands, crop)
+            window = evaluation.window and as_pair(evaluation.window)
+            if (size := window or data.resize or (crop[0] + 32, crop[1] + 64)) != crop and not self._is_overridden:
+                trial.run(model.eval(), self._bands, size)
+        except Exception as error:
+            if self._is_overridden or trial.needs_values(error):
+                logging.getLogger("raynpu").debug("The activations cannot be estimated: %s", error)
+                return SampleCost()
+            raise InputError(
+                f"model.arch={options.arch} on {options.encoder or 'its encoder'} fails on images of "
+                f"{size[1]}x{size[0]}: {' '.join(str(error).split())[:200] or type(error).__name__}"
+            ) from None
+        # The loss holds tensors of the logits' size in fp32, and as many gradients.
+        terms = 2 + 3 * bool(options.loss.dice) + 6 * bool(options.loss.lovasz)
+        logits = len(self._classes) * crop[0] * crop[1] * (1 + bool(options.aux_weight))
+        return SampleCost(layers=1, layer_kept=kept + 2 * terms * logits)
 
     def _output_layers(self, model: nn.Module) -> list[nn.Module]:
         heads = [getattr(model, name, None) for name in ("segmentation_head", "aux_head")]
         return [head for head in heads if head is not None]
 
     def roles(self, model: nn.Module) -> dict[str, Any]:
-        if self.config.model.head_lr_factor != 1 and not hasattr(model, "encoder"):
-            raise InputError(
-                f"model.head_lr_factor needs a model with an `encoder`, which {type(model).__name__} lacks."
-            )
+        if self.config.model.head_lr_factor != 1:
+            self._encoder_of(model, "model.head_lr_factor")
         return super().roles(model)
 
     def _rate_factor(self, parameter_name: str) -> float:
@@ -128,10 +192,18 @@ class SegmenterSpec(ModelSpec):
             super().checkpoint_activations(model)
         model.encoder.model.set_grad_checkpointing(True)
 
+    @property
+    def mlflow_loader(self) -> str | None:
+        return "raynpu.commands.mlflow_segmenter"
+
     def export(self, weights: Mapping[str, Tensor], folder: Path, dtype: torch.dtype = torch.float32) -> None:
         model, options = self.restore(weights), self.config.model
-        is_changed = self._is_overridden and bool(changed_modules(model, self._unloaded_stock()))
-        if is_changed or options.arch == "fcn" or options.norm == "group" or options.encoder_norm_eps:
-            export.save_graph(model, as_pair(self.config.data.crop_size), folder, dtype)
+        is_changed = self._is_overridden and bool(changed_modules(model, self._stock(pretrained=False)))
+        is_own = options.arch in ("fcn", "fast_scnn", "bisenet", "hrnet")
+        if is_changed or is_own or options.norm == "group" or options.encoder_norm_eps:
+            export.save_graph(model, self._bands, as_pair(self.config.data.crop_size), folder, dtype)
+        elif options.segformer is not None:
+            stored = export.weights_for_inference(model)
+            hugging_face.save(stored, options.segformer, self._bands, self._classes, folder, dtype)
         else:
-            export.save_for_library(model, options, self._classes, folder, dtype)
+            export.save_for_library(model, options, self._bands, len(self._classes), folder, dtype)

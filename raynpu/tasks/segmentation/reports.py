@@ -1,15 +1,11 @@
-"""Metrics from a confusion matrix, and files that show an evaluation or a prediction."""
+"""Metrics from a confusion matrix, and the files that show it."""
 
 import csv
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
 
-from raynpu.data.images.readers import IGNORED
-
-Colors = list[tuple[int, int, int]]
-_WIDEST_PANEL, _MOST_CLASSES_TO_NAME = 640, 40
+_MOST_CLASSES_TO_NAME = 40
 
 
 def class_ious(confusion: np.ndarray) -> np.ndarray:
@@ -18,12 +14,19 @@ def class_ious(confusion: np.ndarray) -> np.ndarray:
     return np.divide(confusion.diagonal(), union, out=np.full(len(union), np.nan), where=union > 0)
 
 
+def mean_iou(confusion: np.ndarray) -> float:
+    """1 where no pixel counts."""
+    return float(np.nanmean(class_ious(confusion))) if confusion.any() else 1.0
+
+
 def metrics(confusion: np.ndarray, classes: list[str]) -> dict[str, float]:
     scored = {name: float(iou) for name, iou in zip(classes, class_ious(confusion), strict=True) if not np.isnan(iou)}
+    shares = dict(zip(classes, (confusion.sum(0) / max(int(confusion.sum()), 1)).tolist(), strict=True))
     return {
         "miou": sum(scored.values()) / max(len(scored), 1),
         "pixel_accuracy": int(confusion.trace()) / max(int(confusion.sum()), 1),
         **{f"iou/{name}": iou for name, iou in scored.items()},
+        **{f"predicted/{name}": shares[name] for name in scored},
     }
 
 
@@ -59,25 +62,3 @@ def draw_confusion(confusion: np.ndarray, classes: list[str], path: Path) -> Non
         axes.set_yticks(range(len(classes)), classes, parse_math=False)
     figure.colorbar(shown, label="share of the true class's pixels")
     figure.savefig(path)
-
-
-def overlay(image: Image.Image, labels: np.ndarray, colors: Colors) -> Image.Image:
-    painted = np.where((labels == IGNORED)[..., None], np.asarray(image), np.array(colors, np.uint8)[labels])
-    return Image.blend(image, Image.fromarray(painted), 0.55)
-
-
-def comparison(image: Image.Image, truth: np.ndarray, predicted: np.ndarray, colors: Colors) -> Image.Image:
-    """The image, the truth and the prediction, side by side."""
-    panels = [image.copy(), overlay(image, truth, colors), overlay(image, predicted, colors)]
-    for panel in panels:
-        panel.thumbnail((_WIDEST_PANEL, _WIDEST_PANEL))
-    return Image.fromarray(np.hstack([np.asarray(panel) for panel in panels]))
-
-
-def palette_mask(labels: np.ndarray, colors: Colors) -> Image.Image:
-    """Its values are the class indices. More classes than a palette holds give a 16-bit image."""
-    if labels.max() > 255 or len(colors) > 256:
-        return Image.fromarray(labels.astype(np.uint16))
-    mask = Image.fromarray(labels.astype(np.uint8))
-    mask.putpalette([channel for color in colors for channel in color])
-    return mask

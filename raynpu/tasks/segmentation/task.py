@@ -15,23 +15,23 @@ from torch import Tensor, nn
 from raynpu.config.schema import Config
 from raynpu.data.images import schema as data_schema
 from raynpu.data.images.datasets import Pairs, Sample
-from raynpu.data.images.layouts import DatasetLayout
-from raynpu.data.images.pixel_counts import balancing_weights
-from raynpu.data.images.readers import IGNORED
+from raynpu.data.images.readers import IGNORED, size_of
+from raynpu.data.images.settling import settle
 from raynpu.data.images.spec import ImageSpec
+from raynpu.data.images.survey import balancing_weights
 from raynpu.errors import InputError
 from raynpu.models.segmenter import schema as model_schema
 from raynpu.models.segmenter.architectures import logits_of
 from raynpu.models.segmenter.inference import probabilities
 from raynpu.models.segmenter.spec import SegmenterSpec
-from raynpu.tasks.base import Task, overrides
-from raynpu.tasks.segmentation import losses, reports
+from raynpu.tasks.base import EACH, Task, overrides
+from raynpu.tasks.segmentation import losses, pictures, reports
 
 _OVERLAYS = 4
 
 
 class SegmentationTask(Task):
-    """`task: segmentation`. The model takes normalised images, [samples, 3, height, width], and returns logits."""
+    """`task: segmentation`. The model takes normalised images, [samples, bands, height, width], and returns logits."""
 
     ModelConfig = model_schema.ModelConfig
     DataConfig = data_schema.DataConfig
@@ -41,13 +41,14 @@ class SegmentationTask(Task):
     data_spec: ImageSpec
 
     def __init__(self, config: Config[model_schema.ModelConfig, data_schema.DataConfig]) -> None:
-        super().__init__(config)
         if config.eval.benchmark or config.eval.stride:
             raise InputError("eval.benchmark and eval.stride are for task=lm.")
-        self.layout = DatasetLayout(config.data)
+        self.layout = settle(config.data)
+        config = config.model_copy(update={"data": self.layout.data})
+        super().__init__(config)
         self.classes = self.layout.classes
         self.model_spec = SegmenterSpec(
-            config, self.build_model, self.blocks, len(self.classes), overrides(self, "build_model")
+            config, self.build_model, self.blocks, self.classes, overrides(self, "build_model")
         )
         self.data_spec = ImageSpec(config, self.layout, overrides(self, "dataset"))
         self._constants: dict[tuple[str, torch.device], Tensor] = {}
@@ -56,11 +57,14 @@ class SegmentationTask(Task):
         return self.model_spec.build_stock()
 
     def dataset(self, split: str) -> Pairs | None:
-        """A sample is an RGB image from Pillow, and an array of its class indices, with -1 where none counts."""
+        """A sample is an image, and an array of its class indices with -1 where none counts.
+
+        8-bit RGB is an image from Pillow. Any other is a float32 array, [height, width, bands], with NaN for no data.
+        """
         return self.layout.pairs(split)
 
     def collate(self, samples: list[Sample]) -> dict[str, Any]:
-        """Images stay bytes until they are on the device. Those of different sizes stay in a list."""
+        """Images stay as stored until they are on the device. Those of different sizes stay in a list."""
         batch = {"images": [np.array(image) for image, _ in samples], "labels": [labels for _, labels in samples]}
         if len({labels.shape for _, labels in samples}) == 1:
             return {name: torch.from_numpy(np.stack(arrays)) for name, arrays in batch.items()}
@@ -83,21 +87,24 @@ class SegmentationTask(Task):
     def evaluate(self, model: nn.Module, batch: dict[str, Any]) -> dict[str, Tensor]:
         classes = len(self.classes)
         confusion, loss = torch.zeros(classes * classes, dtype=torch.int64), torch.zeros((), dtype=torch.float64)
+        scores = []
         for image, labels in zip(batch["images"], batch["labels"], strict=True):
-            chances = self._probabilities(model, image)
+            chances = self.class_probabilities(model, image)
             of_truth = chances.gather(0, labels.long().clamp(min=0)[None])[0]
             loss -= (of_truth.clamp(min=1e-30).log() * (labels != IGNORED)).sum().cpu()
             truth, predicted = labels.cpu().long(), chances.argmax(0).cpu()
-            confusion += torch.bincount((truth * classes + predicted)[truth != IGNORED], minlength=classes * classes)
-        return {"confusion": confusion.view(classes, classes), "loss": loss}
+            own = torch.bincount((truth * classes + predicted)[truth != IGNORED], minlength=classes * classes)
+            confusion += own
+            scores.append(reports.mean_iou(own.view(classes, classes).numpy()))
+        return {"confusion": confusion.view(classes, classes), "loss": loss, f"{EACH}miou": torch.tensor(scores)}
 
     def summarize(self, sums: dict[str, Tensor]) -> dict[str, float]:
         loss = float(sums["loss"]) / max(int(sums["confusion"].sum()), 1)
         return {"loss": loss, **reports.metrics(sums["confusion"].numpy(), self.classes)}
 
     def predict(self, model: nn.Module, image: Tensor) -> np.ndarray:
-        """The class of each pixel of an image of bytes, [height, width, 3]."""
-        return self._probabilities(model, image).argmax(0).cpu().numpy()
+        """The class of each pixel of an image as stored, [height, width, bands]."""
+        return self.class_probabilities(model, image).argmax(0).cpu().numpy()
 
     def fingerprint(self) -> str:
         """From decoded labels and image sizes. JPEG decoders differ between machines in the last bit."""
@@ -105,20 +112,26 @@ class SegmentationTask(Task):
         assert pairs is not None
         for index in range(0, len(pairs), -(-len(pairs) // 16)):
             image, labels = pairs[index]
-            digest.update(repr(image.size).encode() + labels.astype("<i2").tobytes())
+            digest.update(repr(size_of(image)[::-1]).encode() + labels.astype("<i2").tobytes())
         # Training needs the class weights next, and counting them must not hold up a collective.
         _ = self._class_weights
+        self.data_spec.prepare()
         return f"{len(pairs)} images, {digest.hexdigest()}"
 
-    def _probabilities(self, model: nn.Module, image: Tensor) -> Tensor:
-        return probabilities(lambda view: logits_of(model, view)[0], self.normalize(image[None]), self.config.eval)
+    def class_probabilities(self, model: nn.Module, image: Tensor) -> Tensor:
+        normal, seen_size = self.normalize(image[None]), self.config.data.seen_size(*image.shape[:2])
+        return probabilities(lambda view: logits_of(model, view)[0], normal, self.config.eval, seen_size)
 
     def normalize(self, images: Tensor) -> Tensor:
         """From a batch's `images` to the model's input."""
         data = self.config.data
         mean, std = (self._constant(name, getattr(data, name), images.device) for name in ("mean", "std"))
+        low, high = data.levels
+        normal = ((images - low if low else images) / (high - low) - mean) / std
+        if images.is_floating_point():
+            normal = normal.nan_to_num(0.0)
         # Permuting leaves the channels last in memory, which is the faster layout for convolutions.
-        return ((images / 255 - mean) / std).permute(0, 3, 1, 2)
+        return normal.permute(0, 3, 1, 2)
 
     def _constant(self, name: str, values: Any, device: torch.device) -> Tensor:
         if (name, device) not in self._constants:
@@ -139,7 +152,22 @@ class SegmentationTask(Task):
         assert pairs is not None
         reports.write_tables(confusion, self.classes, folder)
         reports.draw_confusion(confusion, self.classes, folder / "confusion.png")
-        for index in range(0, len(pairs), -(-len(pairs) // _OVERLAYS)):
+        # The user's own `evaluate` may give no scores.
+        scores = sums.get(f"{EACH}miou", torch.zeros(len(pairs)))
+        for place, index in enumerate(scores.argsort(stable=True)[:_OVERLAYS].tolist()):
             image, truth = pairs[index]
             predicted = run(self.predict, torch.from_numpy(np.array(image)))
-            reports.comparison(image, truth, predicted, self.layout.colors).save(folder / f"overlay-{index}.png")
+            name = pairs.name(index) if isinstance(pairs, Pairs) else f"sample {index}"
+            self._save_comparison(folder / f"overlay-{place}.png", name, (image, truth), predicted)
+
+    def _save_comparison(self, path: Path, name: str, sample: Sample, predicted: np.ndarray) -> None:
+        image, truth, colors = pictures.visible(sample[0], self.config.data), sample[1], self.layout.colors
+        wrong = np.where((truth != predicted) & (truth != IGNORED), 0, IGNORED)
+        panels = [
+            (name, image),
+            ("truth", pictures.overlay(image, truth, colors)),
+            ("predicted", pictures.overlay(image, predicted, colors)),
+            (f"wrong, in red: {int((wrong == 0).sum()):,} pixels", pictures.overlay(image, wrong, [(255, 0, 0)])),
+        ]
+        shown = [label for label in np.union1d(truth, predicted) if label != IGNORED]
+        pictures.save_sheet(path, panels, len(panels), [(self.classes[label], colors[label]) for label in shown])

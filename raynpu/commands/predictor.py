@@ -1,0 +1,72 @@
+"""A segmentation model on this machine's first device."""
+
+from __future__ import annotations
+
+import logging
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from raynpu.cluster.local import local_accelerator
+from raynpu.config.layers import Layer
+from raynpu.data.images.headers import Header
+from raynpu.data.images.readers import IGNORED, ImageReader, Picture
+from raynpu.driver.source import open_task
+from raynpu.errors import InputError
+from raynpu.parallel.apply import apply_kernels
+from raynpu.tasks.segmentation.task import SegmentationTask
+
+
+class Predictor(ExitStack):
+    def __init__(self, name: str, layers: list[Layer]) -> None:
+        super().__init__()
+        source, task = open_task(name, layers)
+        if not isinstance(task, SegmentationTask):
+            raise InputError(f"{source} is not a segmentation model. Try `raynpu generate`.")
+        self.task, self.reader = task, ImageReader(task.config.data)
+        self._accelerator = local_accelerator(task.config)
+        self.model = task.model_spec.restore(source.weights(task)).to(self._accelerator.device)
+        # As in an evaluation, so that near ties fall the same way.
+        apply_kernels(self.model, task.model_spec, self._accelerator, "fp32", logging.getLogger("raynpu").warning, self)
+
+    def labels(self, picture: Picture) -> np.ndarray:
+        """IGNORED where there is no data."""
+        with torch.no_grad():
+            pixels = self._accelerator.to_device(torch.from_numpy(np.array(picture.pixels)))
+            labels = self.task.predict(self.model, pixels)
+        return labels if picture.missing is None else np.where(picture.missing, IGNORED, labels)
+
+    def of_values(self, images: Any) -> Any:
+        """For one image, a batch or a list. Bands may come last, or before the height as in the ONNX graph."""
+        if isinstance(images, list | tuple) and all(isinstance(each, np.ndarray | Image.Image) for each in images):
+            return [self.of_values(image) for image in images]
+        if isinstance(images, Image.Image):
+            return self.labels(self.reader.from_image(images))
+        values = np.asarray(images)
+        if values.dtype.kind not in "uif" or values.ndim not in (2, 3, 4) or not values.size:
+            raise InputError(
+                "An image is a Pillow image or an array of numbers, [height, width, bands]; this is "
+                f"{type(images).__name__}, of shape {list(values.shape)}."
+            )
+        if values.ndim == 4:
+            return np.stack([self.of_values(image) for image in values])
+        return self.labels(self._picture(np.atleast_3d(values)))
+
+    def _picture(self, values: np.ndarray) -> Picture:
+        data = self.task.config.data
+        counts = (1, 3, 4) if data.is_rgb else (data.band_count,)
+        if values.shape[2] not in counts and (values.shape[0] in counts or values.shape[0] < values.shape[2]):
+            values = values.transpose(1, 2, 0)
+        # JSON and tensors lose the type that the values were stored in.
+        is_whole = values.dtype.kind != "f" or bool((np.nan_to_num(values) % 1 == 0).all())
+        if data.pixel_type == "uint8" and is_whole and values.min() >= 0 and values.max() <= 255:
+            values = values.astype(np.uint8)
+        is_bytes = values.dtype == np.uint8
+        is_float = not is_whole or (values.dtype.kind == "f" and data.pixel_type == "float")
+        pixel_type = "uint8" if is_bytes else "float" if is_float else "integer"
+        height, width, bands = values.shape
+        self.reader.check("The array", Header(height, width, bands, pixel_type, is_bytes and bands in (1, 3, 4)))
+        return self.reader.from_stored(values)

@@ -1,0 +1,134 @@
+"""Works out each `auto` of the data section once, so that a stored config says all that its model needs."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from raynpu.data.images.classes import numbers
+from raynpu.data.images.headers import Header, read_header
+from raynpu.data.images.layouts import DatasetLayout
+from raynpu.data.images.rasters import Window
+from raynpu.data.images.readers import ImageReader
+from raynpu.data.images.schema import DataConfig
+from raynpu.errors import InputError
+
+IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+# What a model was trained on, and takes from then on.
+INPUT_KEYS = ("bands", "pixel_type", "value_range", "nodata", "mean", "std")
+_MEASURED_IMAGES = 64
+
+Place = tuple[Path, Window | None]
+
+
+def settle(data: DataConfig) -> DatasetLayout:
+    """Its `data` has no `auto` left, and its classes by name."""
+    layout = DatasetLayout(data)
+    if layout.classes == numbers(len(layout.classes)) and not isinstance(data.classes, list):
+        data = data.model_copy(update={"classes": len(layout.classes)})
+    elif len(set(layout.classes)) == len(layout.classes):
+        data = data.model_copy(update={"classes": layout.classes})
+    is_open = any(getattr(data, name) == "auto" for name in INPUT_KEYS)
+    places = _some_training_images(layout) if is_open and not data.legacy_reading else []
+    data = with_kind_of(data, read_header(places[0][0]) if places else None)
+    if data.is_rgb:
+        _warn_of_a_fourth_band(data, places)
+        found: dict[str, Any] = {"value_range": (0.0, 255.0), **IMAGENET}
+    else:
+        data = _with_shared_nodata(data, places) if data.value_range == "auto" else data
+        found = _measure(data, places)
+    data = data.model_copy(update={name: value for name, value in found.items() if getattr(data, name) == "auto"})
+    return DatasetLayout(_checked(data), layout.listings)
+
+
+def with_kind_of(data: DataConfig, first: Header | None) -> DataConfig:
+    """With the bands and the type of the first training image, where the config leaves them open."""
+    bands = 3 if first is None or first.is_photo else first.bands
+    found = {"bands": bands, "pixel_type": first.pixel_type if first else "uint8"}
+    return data.model_copy(update={name: value for name, value in found.items() if getattr(data, name) == "auto"})
+
+
+def _some_training_images(layout: DatasetLayout) -> list[Place]:
+    try:
+        pairs = layout.pairs("train")
+    except InputError:  # Whatever needs these images raises it again.
+        return []
+    if not pairs:
+        return []
+    indices = range(0, len(pairs), -(-len(pairs) // _MEASURED_IMAGES))
+    return [place for index in indices if (place := pairs.image(index))]
+
+
+def _warn_of_a_fourth_band(data: DataConfig, places: list[Place]) -> None:
+    """GDAL marks the fourth of four 8-bit bands as transparency, unless it is told otherwise."""
+    if places and read_header(places[0][0]).bands == 4:
+        alpha = np.asarray(ImageReader(data.model_copy(update={"bands": (4,)})).read(*places[0]).pixels)
+        if ((alpha > 0) & (alpha < 255)).mean() > 0.25:
+            text = "The fourth band of %s is taken for transparency, and left out. If it holds data, set data.bands=4."
+            logging.getLogger("raynpu").warning(text, places[0][0])
+
+
+def _with_shared_nodata(data: DataConfig, places: list[Place]) -> DataConfig:
+    """An exported model gets bare values, with no file to say which stand for no data."""
+    values = {read_header(path).nodata for path, _ in places}
+    value = values.pop() if len(values) == 1 else None
+    is_a_number = value is not None and np.isfinite(value)
+    return data.model_copy(update={"nodata": value}) if data.nodata is None and is_a_number else data
+
+
+def _measure(data: DataConfig, places: list[Place]) -> dict[str, Any]:
+    if not places:
+        if data.value_range == "auto" and data.pixel_type != "uint8":
+            raise InputError("There are no training images to measure, so set data.value_range, such as [0, 4095].")
+        grey = {name: (round(sum(values) / 3, 3),) for name, values in IMAGENET.items()}
+        return {"value_range": (0.0, 255.0), **grey}
+    reader, rows = ImageReader(data, places[0][0]), []
+    for place in places:
+        values = np.ma.masked_invalid(np.asarray(reader.read(*place).pixels, np.float64).reshape(-1, data.band_count))
+        rows.append(np.ma.stack([values.count(0), values.mean(0), values.var(0), values.min(0), values.max(0)]))
+    counts, means, variances, lows, highs = np.ma.stack(rows, 1)
+    if not counts.sum():
+        raise InputError(f"The training images, such as {places[0][0]}, hold no data at all.")
+    low, high = _value_range(data, float(lows.min()), float(highs.max()))
+    weights = counts / counts.sum(0)
+    mean = (weights * means).sum(0)
+    std = np.ma.sqrt((weights * (variances + (means - mean) ** 2)).sum(0)).filled(0)
+    # A band that never changes has nothing to scale.
+    std = np.where(std > 1e-7 * np.abs(mean.filled(0)), std / (high - low), 1.0)
+    return {"value_range": (low, high), "mean": _rounded((mean.filled(low) - low) / (high - low)), "std": _rounded(std)}
+
+
+def _value_range(data: DataConfig, low: float, high: float) -> tuple[float, float]:
+    if data.value_range != "auto":
+        return data.value_range
+    if data.pixel_type in ("uint8", "integer") and low >= 0:
+        return 0.0, 2.0 ** max(int(high).bit_length(), 8) - 1
+    return (0.0, 1.0) if 0 <= low <= high <= 1 else (low, high if high > low else low + 1)
+
+
+def _rounded(values: np.ndarray) -> tuple[float, ...]:
+    return tuple(float(f"{value:.6g}") for value in values)
+
+
+def _checked(data: DataConfig) -> DataConfig:
+    bands, whole = data.band_count, {}
+    for name in IMAGENET:
+        values = getattr(data, name)
+        if len(values) == 1:
+            whole[name] = values * bands
+        elif len(values) == 3 and bands == 1:
+            # A config for RGB, on grey images.
+            whole["bands"] = (data.bands[0] if isinstance(data.bands, tuple) else 1,) * 3
+        elif len(values) != bands:
+            raise InputError(f"data.{name} has {len(values)} values for {bands} bands. Give one for each, or auto.")
+    if "bands" in whole:
+        return _checked(data.model_copy(update={"bands": whole["bands"]}))
+    jitter = data.augment.color_jitter
+    if isinstance(jitter, tuple) and jitter[3] and not data.is_rgb:
+        raise InputError("data.augment.color_jitter changes the hue, which only 8-bit RGB images have. Make that 0.")
+    if data.legacy_reading and not data.is_rgb:
+        raise InputError("data.legacy_reading reads every image as 8-bit RGB, so it takes no other data.bands.")
+    if data.layout == "shapes" and not data.is_rgb:
+        raise InputError("data.layout=shapes draws 8-bit RGB images, so it takes no other data.bands or pixel_type.")
+    return data.model_copy(update=whole)

@@ -1,0 +1,132 @@
+"""transformers' SegFormer, as an encoder, a decoder and a head."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from raynpu.config.text import read_json_object
+from raynpu.errors import InputError
+from raynpu.models.export_dtype import model_in_dtype
+
+_SETTINGS = (
+    *("num_encoder_blocks", "depths", "sr_ratios", "hidden_sizes", "patch_sizes", "strides", "num_attention_heads"),
+    *("mlp_ratios", "hidden_act", "hidden_dropout_prob", "attention_probs_dropout_prob", "classifier_dropout_prob"),
+    *("initializer_range", "drop_path_rate", "layer_norm_eps", "decoder_hidden_size"),
+)
+# transformers' prefixes and raynpu's, the longest first.
+_PREFIXES = {"decode_head.classifier.": "segmentation_head.", "decode_head.": "decoder.", "segformer.": "encoder."}
+
+
+class _Encoder(nn.Module):
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.stages, self.out_channels = model.stages, model.config.hidden_sizes
+
+    def forward(self, values: Tensor) -> list[Tensor]:
+        return [values := stage(values) for stage in self.stages]
+
+
+class SegFormer(nn.Module):
+    def __init__(self, settings: dict[str, Any], bands: int, classes: int) -> None:
+        super().__init__()
+        model = _build(settings, bands, [str(label) for label in range(classes)])
+        self.encoder, self.decoder = _Encoder(model.segformer), model.decode_head
+        self.segmentation_head, self.decoder.classifier = self.decoder.classifier, nn.Identity()
+
+
+def _build(settings: dict[str, Any], bands: int, classes: list[str]) -> Any:
+    import transformers
+
+    if unknown := settings.keys() - set(_SETTINGS):
+        raise InputError(f"Unknown key model.segformer.{min(unknown)}. There are: {', '.join(_SETTINGS)}.")
+    labels = {"id2label": dict(enumerate(classes)), "label2id": {name: label for label, name in enumerate(classes)}}
+    try:
+        config = transformers.SegformerConfig(**settings, num_channels=bands, **labels)
+        return transformers.SegformerForSemanticSegmentation(config)
+    except Exception as error:  # Its validators raise errors of their own kinds.
+        raise InputError(f"model.segformer describes no SegFormer: {' '.join(str(error).split())[:300]}") from None
+
+
+def config_layer(source: str) -> dict[str, Any] | None:
+    """The config that describes the model at `source`, if that is a SegFormer."""
+    import transformers
+
+    try:
+        stated, _ = transformers.PreTrainedConfig.get_config_dict(source)
+    except (OSError, ValueError, TypeError, AttributeError):  # The caller tries other models, and reports it.
+        return None
+    if stated.get("model_type") != "segformer":
+        return None
+    bands = stated.get("num_channels", 3)
+    data = {"bands": bands, "pixel_type": "uint8", "value_range": [0, 255]}
+    if path := transformers.utils.cached_file(
+        source, "preprocessor_config.json", _raise_exceptions_for_missing_entries=False
+    ):
+        processor = read_json_object(path)
+        stated_norm = {name: processor[f"image_{name}"] for name in ("mean", "std") if f"image_{name}" in processor}
+        data |= stated_norm if processor.get("do_normalize", True) else {"mean": [0], "std": [1]}
+        data["value_range"] = [0, round(1 / processor.get("rescale_factor", 1 / 255), 6)]
+    if "SegformerForSemanticSegmentation" in (stated.get("architectures") or []):
+        data["classes"] = _classes(stated.get("id2label"))
+    model = {"arch": "segformer", "segformer": {name: stated[name] for name in _SETTINGS if name in stated}}
+    return {"task": "segmentation", "model": model, "data": data}
+
+
+def _classes(id2label: dict[str, str] | None) -> list[str] | int | None:
+    names = [name for _, name in sorted((int(label), str(name)) for label, name in (id2label or {}).items())]
+    if not names or names[0] == "LABEL_0":
+        return None if len(names) == 1 else len(names) or 2
+    unique = [f"{name} {label}" if name in names[:label] else name for label, name in enumerate(names)]
+    return unique if len(unique) > 1 else None
+
+
+def is_in_its_format(source: str) -> bool:
+    """An export of a model that the user has changed has no config for transformers."""
+    return not os.path.isdir(source) or os.path.exists(os.path.join(source, "config.json"))
+
+
+def read_weights(source: str) -> dict[str, Tensor]:
+    """What the files hold, by raynpu's names. Those of an encoder alone have no decoder."""
+    import transformers
+
+    transformers.utils.logging.disable_progress_bar()
+    if os.path.isdir(source) and not any(Path(source).glob("*.safetensors")):
+        raise InputError(f"{source} has no safetensors file.")
+    try:
+        model, report = transformers.SegformerForSemanticSegmentation.from_pretrained(
+            source, dtype=torch.float32, use_safetensors=True, output_loading_info=True
+        )
+    except Exception as error:  # transformers, safetensors and the hub each raise their own.
+        raise InputError(f"The weights of {source} do not open: {' '.join(str(error).split())[:300]}") from None
+    missing = set(report["missing_keys"])
+    has_decoder = "decode_head.linear_fuse.weight" not in missing
+    weights = {name: value for name, value in model.state_dict().items() if name not in missing}
+    return _renamed({n: value for n, value in weights.items() if has_decoder or n.startswith("segformer.")}, _PREFIXES)
+
+
+def save(
+    weights: Mapping[str, Tensor],
+    settings: dict[str, Any],
+    bands: int,
+    classes: list[str],
+    folder: Path,
+    dtype: torch.dtype,
+) -> None:
+    model = _build(settings, bands, classes)
+    model.load_state_dict(_renamed(weights, {ours: theirs for theirs, ours in _PREFIXES.items()}))
+    model_in_dtype(model, dtype)
+    model.save_pretrained(folder)
+
+
+def _renamed(weights: Mapping[str, Tensor], prefixes: dict[str, str]) -> dict[str, Tensor]:
+    def rename(name: str) -> str:
+        old = next(prefix for prefix in prefixes if name.startswith(prefix))
+        return prefixes[old] + name.removeprefix(old)
+
+    return {rename(name): value for name, value in weights.items()}
