@@ -291,3 +291,8 @@ class Distilled(raynpu.LanguageModelTask):
 class WrappedSegmenter(raynpu.SegmentationTask):
     def build_model(self):
         return nn.Sequential(super().build_model())
+
+
+class ShallowSegmenter(raynpu.SegmentationTask):
+    def build_model(self):
+        return nn.Conv2d(self.config.data.band_count, len(self.classes), 5, padding=2, bias=False)

@@ -163,11 +163,6 @@ def _without_old_choices(earlier: Tree, later: Tree) -> Tree:
     if _changes(section(kept, "model"), section(later, "model"), "family"):
         for name in ("config", "extra_config"):
             kept["model"].pop(name, None)
-    # These networks take none of another's encoders and decoders.
-    arch = section(later, "model").get("arch")
-    if arch in ("fast_scnn", "bisenet", "hrnet") and _changes(section(kept, "model"), section(later, "model"), "arch"):
-        for name in ("decoder",) if arch == "bisenet" else ("encoder", "pretrained", "decoder"):
-            kept["model"].pop(name, None)
     for name in ("optimizer", "schedule"):
         default = {"name": Config.model_fields[name].default.name}
         old, new = section(kept, name), section(later, name)

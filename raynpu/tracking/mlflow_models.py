@@ -43,7 +43,7 @@ def locate(address: str, uri: str, downloads: Path) -> str:
 
 @contextmanager
 def _as_default(uri: str) -> Iterator[None]:
-    """Parts of a download read the process's own setting, whatever they are given. Setting that sets a variable too."""
+    """Parts of MLflow read the process's own setting, whatever they are given. Setting that sets a variable too."""
     earlier = mlflow.get_tracking_uri() if mlflow.is_tracking_uri_set() else None
     variable = os.environ.get(_URI_VARIABLE)
     mlflow.set_tracking_uri(uri)
@@ -95,7 +95,8 @@ def register(uri: str, experiment: str, name: str, folder: str, loader_module: s
         except MlflowException as error:
             if error.error_code != "RESOURCE_ALREADY_EXISTS":
                 raise
-        version = client.create_model_version(name, model.artifact_location, run_id, model_id=model.model_id)
+        with _as_default(uri):
+            version = client.create_model_version(name, model.artifact_location, run_id, model_id=model.model_id)
         return f"models:/{name}/{version.version}"
 
 

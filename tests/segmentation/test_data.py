@@ -9,7 +9,7 @@ from PIL import Image, ImageOps
 from raynpu import InputError
 from raynpu.data.images import labels
 from raynpu.driver.plan import make_plan
-from tests.segmentation.common import camvid, config_for, task_for
+from tests.segmentation.common import camvid, config_for, save, task_for
 
 TRUTH = np.add.outer(np.arange(20) // 8, np.arange(30) // 25).astype(np.uint8) % 3
 COLORS = [[10, 20, 30], [200, 0, 0], [0, 0, 200], [1, 2, 3]]
@@ -175,11 +175,6 @@ def test_coco_masks_equal_those_of_pycocotools(shared_data, images, file):
             label = task.classes.index(coco.cats[shape["category_id"]]["name"])
             expected[coco.annToMask(shape) > 0] = -1 if shape["iscrowd"] else label
         assert (found == expected).all() and len(np.unique(found)) > 2
-
-
-def save(path, values):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    Image.fromarray(values).save(path)
 
 
 def test_coco_folders_with_uncompressed_runs_and_chosen_classes(tmp_path):

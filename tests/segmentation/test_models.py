@@ -95,6 +95,9 @@ def test_a_batch_without_targets_has_no_loss_and_no_gradient(batch):
         *({"arch": arch} for arch in ("unet", "fpn", "upernet", "segformer", "deeplabv3plus")),
         *({"arch": arch, "output_stride": 8} for arch in ("deeplabv3", "pspnet", "fcn")),
         {"arch": "deeplabv3plus", "norm": "group", "encoder": "test_efficientnet"},
+        {"arch": "bisenet"},
+        pytest.param({"arch": "fast_scnn", "encoder": None}, marks=pytest.mark.thorough),
+        pytest.param({"arch": "hrnet", "encoder": None}, marks=pytest.mark.thorough),
     ],
     ids=lambda model: "-".join(map(str, model.values())),
 )
@@ -107,7 +110,7 @@ def test_a_model_trains_at_any_size_and_its_export_loads_without_raynpu(tmp_path
     images = torch.randn(1, 3, 64, 160)
     task.model_spec.export(network.eval().state_dict(), tmp_path)
     graph = tmp_path / "model.pt2"
-    assert graph.exists() == (model["arch"] == "fcn" or "norm" in model)
+    assert graph.exists() == (model["arch"] in ("fcn", "bisenet", "fast_scnn", "hrnet") or "norm" in model)
     loaded = torch.export.load(graph).module() if graph.exists() else smp.from_pretrained(str(tmp_path)).eval()
     torch.testing.assert_close(loaded(images), network(images)[0])
 
@@ -131,11 +134,57 @@ def test_converted_norms_keep_the_activations_that_timm_folds_into_them():
         (["model.output_stride=16"], "takes no model.output_stride"),
         (["model.decoder.channels=4"], "Unknown key model.decoder.channels"),
         (["model.loss.class_weights=[1,2]"], "2 weights for 4 classes"),
+        (["model.arch=hrnet"], "joins the branches of an HRNet"),
+        (["model.arch=fast_scnn"], "takes no model.encoder"),
+        (["model.arch=deeplabv3", "model.encoder=hrnet_w18_small"], "hrnet_w18_small cannot be dilated"),
+        (["model.encoder=maxvit_pico_rw_256"], "fails on images of 64x64"),
+        (["model.freeze_encoder=true"], "would keep random weights"),
     ],
 )
 def test_a_model_that_cannot_train_is_refused(overrides, said):
     with pytest.raises(InputError, match=said):
         make_plan(config_for(SHAPES, *overrides))
+
+
+@pytest.mark.parametrize(
+    ("model", "millions"),
+    [
+        ({"arch": "fast_scnn", "encoder": None}, 1.11),
+        ({"arch": "hrnet", "encoder": None}, 1.5),
+        ({"arch": "hrnet", "encoder": "hrnet_w48"}, 65.9),
+    ],
+)
+def test_a_network_has_the_parameters_that_its_authors_count(model, millions):
+    built = task_for({"data.layout": "cityscapes", "model": model}).model_spec.meta_model
+    assert sum(parameter.numel() for parameter in built.parameters()) == pytest.approx(millions * 1e6, rel=0.05)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("arch", "encoder"),
+    [
+        ("upernet", "swin_tiny_patch4_window7_224"),
+        ("fcn", "hrnet_w18_small"),
+        ("pspnet", "swin_tiny_patch4_window7_224"),
+        ("unet", "test_convnext"),
+        ("bisenet", "test_convnext"),
+    ],
+)
+def test_a_pair_that_the_plan_accepts_trains_and_evaluates(train, arch, encoder):
+    options = {"train": {"steps": 1, "batch_size": 2}, "data.crop_size": [64, 100], "eval.max_samples": 2}
+    run = train({"task": "segmentation", "model": {"arch": arch, "encoder": encoder}}, SHAPES, options)
+    assert run.curve("train/grad_norm")[1] > 0 and "val/miou" in run.result["metrics"]
+
+
+def test_the_plan_counts_what_the_backward_pass_keeps():
+    task = task_for(SHAPES, "model.encoder=resnet18", "engine.fused_ops=false", "data.crop_size=128")
+    model, images = task.build_model(), torch.zeros(4, 128, 128, 3, dtype=torch.uint8)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        loss = task.loss(model, {"images": images, "labels": images[..., 0]})
+    held = sum(event.self_cpu_memory_usage for event in profile.events())
+    assert loss and 4 * 4 * task.model_spec.sample_cost().layer_kept == pytest.approx(held, rel=0.2)
+    large = {"train.batch_size": 4096, "data.crop_size": [1024, 2048], "cluster": {"device": "npu", "workers": 8}}
+    assert make_plan(config_for(SHAPES, large)).summary()["fits"] is False
 
 
 def test_windows_scales_and_flips_average_as_they_should():

@@ -110,7 +110,9 @@ def _of_tiff(image: Any) -> Header | None:
     has_alpha = extra in _KINDS_OF_ALPHA or (not extra and mode == "RGBA")
     colours = 4 if tags.get(Tag.PhotometricInterpretation) == _CMYK else 3
     is_photo = bits <= 8 and is_unsigned and samples - has_alpha in (1, colours)
-    if not is_photo and not (samples == 1 and (bits == 16 or mode == "F")):
+    # Pillow swaps the bytes of compressed big-endian values twice, unless they are unsigned.
+    is_grey = samples == 1 and (bits == 16 or mode == "F") and (is_unsigned or image.tag_v2.prefix == b"II")
+    if not is_photo and not is_grey:
         return None
     height, width, pages = image.height, image.width, 1
     if samples == 1 and mode != "P":

@@ -67,7 +67,11 @@ class ModelConfig(Section):
     @model_validator(mode="before")
     @classmethod
     def _with_its_encoder(cls, given: Any) -> Any:
-        if not isinstance(given, dict) or given.get("encoder") is not None:
+        if not isinstance(given, dict):
+            return given
+        # Null takes back what an earlier layer has set for another decoder.
+        given = given | {"decoder": {}} if given.get("decoder") is None else given
+        if given.get("encoder") is not None:
             return given
         if given.get("arch") == "fast_scnn" or given.get("segformer") is not None:
             return given | {"encoder": None}
@@ -81,5 +85,6 @@ class ModelConfig(Section):
             given = [name for name in ("encoder", "pretrained", "output_stride", "decoder") if getattr(self, name)]
             if given:
                 what = "model.arch=fast_scnn" if self.segformer is None else "A Hugging Face SegFormer"
-                raise ValueError(f"{what} is a whole network, and takes no model.{given[0]}")
+                off = "false" if given[0] == "pretrained" else "null"
+                raise ValueError(f"{what} is a whole network, and takes no model.{given[0]}. Set that to {off}")
         return self

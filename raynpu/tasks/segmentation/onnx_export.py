@@ -44,10 +44,9 @@ class _Graph:
 
     def network(self, images: str) -> str:
         """Each use has nodes of its own, and all share the weights."""
-        graph = onnx.compose.add_prefix_graph(
-            self._network.graph, f"view_{len(self.nodes)}/", rename_initializers=False
-        )
-        shared = {f"view_{len(self.nodes)}/{tensor.name}": tensor.name for tensor in graph.initializer}
+        prefix = f"view_{len(self.nodes)}/"
+        graph = onnx.compose.add_prefix_graph(self._network.graph, prefix)
+        shared = {tensor.name: tensor.name.removeprefix(prefix) for tensor in graph.initializer}
         for node in graph.node:
             node.input[:] = [shared.get(name, name) for name in node.input]
             # The exporter notes the source files, with their paths on this machine.
