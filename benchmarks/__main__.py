@@ -11,6 +11,7 @@ from benchmarks.document_masks import document_masks
 from benchmarks.layouts import layouts
 from benchmarks.learning import final_loss, time_to_loss
 from benchmarks.overhead import overhead
+from benchmarks.own_images import defects, scene
 from benchmarks.segmentation import segmentation
 from benchmarks.sync import sync
 
@@ -21,6 +22,8 @@ PARTS = [
     time_to_loss,
     final_loss,
     segmentation,
+    defects,
+    scene,
     chat,
     document_masks,
     layouts,

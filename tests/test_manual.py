@@ -34,7 +34,7 @@ ELSEWHERE = {
     ("source ", "ray get-auth-token ", "ray start "): "they set up an Ascend node",
     ("raynpu prepare INPUT...",): "it is a synopsis",
     ("raynpu train configs/pretrain/pythia-70m.yaml data.tokenizer=",): "lm/test_s3_tokens.py has a server for it",
-    ("lm_eval ",): "it is another project's command",
+    ("lm_eval ", "atc "): "they are other projects' commands",
 }
 # The steps of long runs, as steps of these brief ones.
 SHORTENED = {"@20000": "@2", "@30000": "@1", "decay_steps=3000": "decay_steps=1"}
