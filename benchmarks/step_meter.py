@@ -53,6 +53,9 @@ def bytes_sent(name, arguments):
         "_allgather_base_": lambda: size(0) * to_others,
         "_reduce_scatter_base_": lambda: size(1) * to_others,
         "allreduce_": lambda: 2 * size(0) * to_others,
+        "allgather_": lambda: size(0) * to_others,
+        "broadcast_": lambda: size(0) * to_others,
+        "reduce_": lambda: size(0) * to_others,
         "send": lambda: size(0),
         "recv_": lambda: 0,
     }[name]()

@@ -53,17 +53,28 @@ inline c10::DeviceIndex resolve_index(c10::DeviceIndex requested) {
   return static_cast<c10::DeviceIndex>(index);
 }
 
+using Clock = std::chrono::steady_clock;
+
+// How often a real device would have held up the host. Work is done in order, so a wait covers all that came before.
+inline std::atomic<int64_t> waits = 0;
+inline std::atomic<Clock::time_point> awaited_until;
+
+inline void await_work(Clock::time_point queued_until = Clock::now()) {
+  if (queued_until > awaited_until.load()) {
+    ++waits;
+    awaited_until = queued_until;
+  }
+}
+
 // Every kernel has finished when it returns, so one stream a device will do and nothing ever has to wait.
 class DeviceGuard final : public c10::impl::DeviceGuardImplInterface {
-  using Clock = std::chrono::steady_clock;
-
  public:
   c10::DeviceType type() const override { return kNpu; }
   c10::DeviceIndex deviceCount() const noexcept override { return device_count(); }
   c10::Device getDevice() const override { return {kNpu, current_index}; }
   void setDevice(c10::Device device) const override { current_index = resolve_index(device.index()); }
   void uncheckedSetDevice(c10::Device device) const noexcept override { current_index = device.index(); }
-  void synchronizeDevice(c10::DeviceIndex) const override {}
+  void synchronizeDevice(c10::DeviceIndex) const override { await_work(); }
 
   c10::Device exchangeDevice(c10::Device device) const override {
     const c10::Device previous = getDevice();
@@ -79,7 +90,7 @@ class DeviceGuard final : public c10::impl::DeviceGuardImplInterface {
   c10::Stream getStreamFromGlobalPool(c10::Device device, bool) const override { return getStream(device); }
   c10::Stream exchangeStream(c10::Stream stream) const override { return stream; }
   bool queryStream(const c10::Stream&) const override { return true; }
-  void synchronizeStream(const c10::Stream&) const override {}
+  void synchronizeStream(const c10::Stream&) const override { await_work(); }
 
   // An event is the time at which it was recorded.
   void record(void** event, const c10::Stream&, c10::DeviceIndex, c10::EventFlag) const override {
@@ -89,7 +100,11 @@ class DeviceGuard final : public c10::impl::DeviceGuardImplInterface {
   void destroyEvent(void* event, c10::DeviceIndex) const noexcept override { delete as_time(event); }
   void block(void*, const c10::Stream&) const override {}
   bool queryEvent(void*) const override { return true; }
-  void synchronizeEvent(void*) const override {}
+  void synchronizeEvent(void* event) const override {
+    if (event != nullptr) {
+      await_work(*as_time(event));
+    }
+  }
 
   double elapsedTime(void* start, void* end, c10::DeviceIndex) const override {
     return std::chrono::duration<double, std::milli>(*as_time(end) - *as_time(start)).count();

@@ -172,6 +172,39 @@ class HostCall {
   std::unordered_map<const void*, TensorPair> tensors_;
 };
 
+// A product in half precision is summed in fp32 and rounded once, as on Ascend. Most CPUs' own is 20 times slower.
+inline void run_in_fp32(const c10::OperatorHandle& op, torch::jit::Stack* stack, size_t first) {
+  std::unordered_map<const void*, at::Tensor> narrow_of;
+  at::ScalarType type = at::kFloat;
+  const auto widen = [&](const at::Tensor& tensor) {
+    if (narrow_of.empty()) {
+      type = tensor.scalar_type();
+    }
+    TORCH_CHECK(tensor.scalar_type() == type, op.schema().name(), ": expected the factors to have the same dtype");
+    const at::Tensor wide = tensor.to(at::kFloat);
+    narrow_of[wide.unsafeGetTensorImpl()] = tensor;
+    return wide;
+  };
+  for (size_t i = first; i < stack->size(); ++i) {
+    (*stack)[i] = map_tensors((*stack)[i], widen);
+  }
+  // Keeps the wide arguments alive, so that no result has the address of one.
+  const torch::jit::Stack arguments(stack->begin() + first, stack->end());
+  op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
+  for (size_t i = first; i < stack->size(); ++i) {
+    (*stack)[i] = map_tensors((*stack)[i], [&](const at::Tensor& wide) {
+      const auto out = narrow_of.find(wide.unsafeGetTensorImpl());
+      return out == narrow_of.end() ? wide.to(type) : out->second.resize_(wide.sizes()).copy_(wide);
+    });
+  }
+}
+
+inline bool is_narrow_product(const std::string& name, const c10::IValue* arguments) {
+  const bool is_product = name == "aten::mm" || name == "aten::addmm" || name == "aten::bmm" ||
+                          name == "aten::convolution" || name == "aten::convolution_backward";
+  return is_product && at::isReducedFloatingType(arguments[0].toTensor().scalar_type());
+}
+
 inline void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const c10::FunctionSchema& schema = op.schema();
   const size_t first = stack->size() - schema.arguments().size();
@@ -183,7 +216,11 @@ inline void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack)
     // Autograd and autocast have already had their turn, on the npu tensors.
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-    op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
+    if (is_narrow_product(schema.name(), stack->data() + first)) {
+      run_in_fp32(op, stack, first);
+    } else {
+      op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
+    }
   }
   call.write_back();
   for (size_t i = first; i < stack->size(); ++i) {

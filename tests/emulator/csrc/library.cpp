@@ -31,6 +31,8 @@ TORCH_LIBRARY(emulated_npu, library) {
   at::RegisterPrivateUse1HooksInterface(new Hooks());
 
   library.def("host_alias", &host_alias);
+  library.def("await_work", []() { await_work(); });
+  library.def("count_waits", []() -> int64_t { return waits; });
   library.def("peek_device_count", []() -> int64_t { return peek_device_count(); });
   library.def("set_global_rank", [](int64_t rank) { global_rank = rank; });
   library.def("default_generator", [](int64_t index) -> at::Generator { return default_generator(index); });

@@ -9,7 +9,7 @@ def _autoload():
 
 import torch  # noqa: E402
 
-from . import _faults, _hccl, dynamo, npu, profiler  # noqa: E402
+from . import _aten, _faults, _hccl, dynamo, npu, profiler  # noqa: E402, F401
 from ._fused import (  # noqa: E402
     npu_cross_entropy_loss,
     npu_fusion_attention,

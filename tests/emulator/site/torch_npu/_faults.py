@@ -41,14 +41,13 @@ def corrupt_if_faulty(global_rank: int, received: list[torch.Tensor]) -> None:
         element.bitwise_xor_(torch.ones_like(element))
 
 
-def skew_if_wrong(op_name: str, result: torch.Tensor) -> torch.Tensor:
-    """Scale either the value or the gradient, and leave the other exact."""
-    wrong = os.environ.get("EMULATED_NPU_WRONG_OP", "").split(",")
-    if op_name in wrong:
-        result = result + WRONG_OP_ERROR * result.detach()
-    if f"{op_name}:backward" in wrong:
-        result = result + WRONG_OP_ERROR * (result - result.detach())
-    return result
+def skew_if_wrong(op_name: str, results):
+    """Scales the first result."""
+    if op_name not in os.environ.get("EMULATED_NPU_WRONG_OP", "").split(","):
+        return results
+    if isinstance(results, torch.Tensor):
+        return results * (1 + WRONG_OP_ERROR)
+    return type(results)([results[0] * (1 + WRONG_OP_ERROR), *results[1:]])
 
 
 def strikes(name: str, device_id: int) -> bool:

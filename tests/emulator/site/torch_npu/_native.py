@@ -6,6 +6,7 @@ import torch
 
 torch.ops.load_library(os.environ["EMULATED_NPU_LIBRARY"])
 
+await_work = torch.ops.emulated_npu.await_work
 default_generator = torch.ops.emulated_npu.default_generator
 host_alias = torch.ops.emulated_npu.host_alias
 peek_device_count = torch.ops.emulated_npu.peek_device_count

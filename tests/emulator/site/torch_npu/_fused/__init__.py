@@ -1,64 +1,35 @@
 """Fused operators, written from plain ones, under the schemas that the real package registers."""
 
 import torch
-from torch.utils._pytree import tree_leaves
 
-from .. import _faults
+from . import backward
 from .attention import fusion_attention
-from .checks import require
 from .cross_entropy import cross_entropy_loss
+from .dispatch import define
 from .elementwise import geglu, rms_norm, rotary_mul, swiglu
 from .experts import grouped_matmul, grouped_matmul_shapes, moe_token_permute, moe_token_unpermute
 
-_library = torch.library.Library("npu", "DEF")
+npu_rms_norm = define("npu_rms_norm(Tensor input, Tensor gamma, float epsilon=1e-06) -> (Tensor, Tensor)", rms_norm)
 
-
-def _define(schema, reference, shapes=None):
-    """An operator without a backward is opaque, so the compiler needs a function that gives its `shapes`."""
-    name = _library.define(schema)
-
-    def kernel(*args, **kwargs):
-        devices = {value.device for value in tree_leaves((args, kwargs)) if isinstance(value, torch.Tensor)}
-        if any(device.type != "npu" for device in devices):
-            raise NotImplementedError(f"Could not run 'npu::{name}' with arguments from the 'CPU' backend.")
-        require(len(devices) == 1, f"{name}: expected all tensors to be on the same device")
-        # A fused kernel is opaque to autocast.
-        with torch._C._DisableAutocast():
-            results = reference(*args, **kwargs)
-        if isinstance(results, tuple | list):
-            return type(results)([_faults.skew_if_wrong(name, results[0]), *results[1:]])
-        return _faults.skew_if_wrong(name, results)
-
-    if shapes:
-        _library.impl(name, torch.no_grad()(kernel), "CompositeExplicitAutograd")
-        _library.impl(name, shapes, "Meta")
-    else:
-        # Autograd sees through a composite kernel, so no backward has to be written.
-        _library.impl(name, kernel, "CompositeImplicitAutograd")
-    return getattr(torch.ops.npu, name)
-
-
-npu_rms_norm = _define("npu_rms_norm(Tensor input, Tensor gamma, float epsilon=1e-06) -> (Tensor, Tensor)", rms_norm)
-
-npu_rotary_mul = _define(
+npu_rotary_mul = define(
     "npu_rotary_mul(Tensor input, Tensor r1, Tensor r2, str rotary_mode='half', Tensor? rotate=None) -> Tensor",
     rotary_mul,
 )
 
-npu_swiglu = _define("npu_swiglu(Tensor input, int dim=-1) -> Tensor", swiglu)
+npu_swiglu = define("npu_swiglu(Tensor input, int dim=-1) -> Tensor", swiglu)
 
-npu_geglu = _define(
+npu_geglu = define(
     "npu_geglu(Tensor input, int dim=-1, int approximate=1, bool activate_left=False) -> (Tensor, Tensor)", geglu
 )
 
-npu_cross_entropy_loss = _define(
+npu_cross_entropy_loss = define(
     "npu_cross_entropy_loss(Tensor input, Tensor target, Tensor? weight=None, str reduction='mean', "
     "int ignore_index=-100, float label_smoothing=0.0, float lse_square_scale_for_zloss=0.0, "
     "bool return_zloss=False) -> (Tensor, Tensor, Tensor, Tensor)",
     cross_entropy_loss,
 )
 
-npu_fusion_attention = _define(
+npu_fusion_attention = define(
     "npu_fusion_attention(Tensor query, Tensor key, Tensor value, int head_num, str input_layout, Tensor? pse=None, "
     "Tensor? padding_mask=None, Tensor? atten_mask=None, float scale=1., float keep_prob=1., "
     "int pre_tockens=2147483647, int next_tockens=2147483647, int inner_precise=0, int[]? prefix=None, "
@@ -68,7 +39,7 @@ npu_fusion_attention = _define(
     fusion_attention,
 )
 
-npu_grouped_matmul = _define(
+npu_grouped_matmul = define(
     "npu_grouped_matmul(Tensor[] x, Tensor[] weight, *, Tensor[]? bias=None, Tensor[]? scale=None, "
     "Tensor[]? offset=None, Tensor[]? antiquant_scale=None, Tensor[]? antiquant_offset=None, "
     "Tensor[]? per_token_scale=None, Tensor? group_list=None, Tensor[]? activation_input=None, "
@@ -80,14 +51,16 @@ npu_grouped_matmul = _define(
     grouped_matmul_shapes,
 )
 
-npu_moe_token_permute = _define(
+npu_moe_token_permute = define(
     "npu_moe_token_permute(Tensor tokens, Tensor indices, int? num_out_tokens=None, bool padded_mode=False) "
     "-> (Tensor, Tensor)",
     moe_token_permute,
 )
 
-npu_moe_token_unpermute = _define(
+npu_moe_token_unpermute = define(
     "npu_moe_token_unpermute(Tensor permuted_tokens, Tensor sorted_indices, Tensor? probs=None, "
     "bool padded_mode=False, int[]? restore_shape=None) -> Tensor",
     moe_token_unpermute,
 )
+
+backward.register(torch.ops.npu)

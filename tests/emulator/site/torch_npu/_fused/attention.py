@@ -16,7 +16,14 @@ DEFAULT_MASK, ALL_MASK, LEFT_UP_CAUSAL, RIGHT_DOWN_CAUSAL, BAND = range(5)
 TO_BNSD = {"BNSD": (0, 1, 2, 3), "BSND": (0, 2, 1, 3), "BSH": (0, 2, 1, 3), "SBH": (1, 2, 0, 3)}
 
 
-def fusion_attention(
+def fusion_attention(*args, **kwargs):
+    """Dropout takes its seed from the device's generator, and the backward operator is given that seed."""
+    query, keep_prob = args[0], args[9] if len(args) > 9 else kwargs.get("keep_prob", 1.0)
+    seed = int(torch.randint(2**31, (), device="npu")) if keep_prob < 1 and query.is_cpu else 0
+    return *attend(*args, **kwargs | {"seed": seed}), query.new_empty(0), seed, 0, 0
+
+
+def attend(
     query,
     key,
     value,
@@ -50,9 +57,9 @@ def fusion_attention(
     require(0 < keep_prob <= 1, f"{NAME}: keep_prob must be in (0, 1]")
 
     masking = atten_mask, sparse_mode, pre_tockens, next_tockens
+    dropout = keep_prob, torch.Generator().manual_seed(seed)
     if input_layout != "TND":
-        results = _attend(query, key, value, head_num, input_layout, pse, masking, scale, keep_prob)
-        return *results, query.new_empty(0), 0, 0, 0
+        return _attend(query, key, value, head_num, input_layout, pse, masking, scale, dropout)
     if pse is not None or (atten_mask is not None and sparse_mode < LEFT_UP_CAUSAL):
         raise NotImplementedError(f"{NAME}: TND is emulated without pse, and with compressed masks only")
     require(query.dim() == key.dim() == value.dim() == 3, f"{NAME}: the inputs are not laid out as TND")
@@ -60,10 +67,10 @@ def fusion_attention(
     of_queries, of_keys = _lengths(actual_seq_qlen, query), _lengths(actual_seq_kvlen, key)
     require(len(of_queries) == len(of_keys), f"{NAME}: queries and keys differ in their number of sequences")
     sequences = zip(query[None].split(of_queries, 1), *(t[None].split(of_keys, 1) for t in (key, value)), strict=True)
-    results = [_attend(*sequence, head_num, "BSND", None, masking, scale, keep_prob) for sequence in sequences]
+    results = [_attend(*sequence, head_num, "BSND", None, masking, scale, dropout) for sequence in sequences]
     outputs, *statistics = zip(*results, strict=True)
     row_max, row_sum = (torch.cat(parts, 2)[0].transpose(0, 1) for parts in statistics)
-    return torch.cat(outputs, 1)[0], row_max, row_sum, query.new_empty(0), 0, 0, 0
+    return torch.cat(outputs, 1)[0], row_max, row_sum
 
 
 def _lengths(ends, packed):
@@ -77,7 +84,7 @@ def _lengths(ends, packed):
     return lengths
 
 
-def _attend(query, key, value, head_num, input_layout, pse, masking, scale, keep_prob):
+def _attend(query, key, value, head_num, input_layout, pse, masking, scale, dropout):
     atten_mask, sparse_mode, pre_tockens, next_tockens = masking
     queries, keys, values = _split_heads(query, key, value, head_num, input_layout)
     scores = queries @ keys.transpose(-1, -2)
@@ -85,7 +92,9 @@ def _attend(query, key, value, head_num, input_layout, pse, masking, scale, keep
     if atten_mask is not None:
         hidden = _hidden_positions(atten_mask, scores.shape, sparse_mode, pre_tockens, next_tockens)
         scores = scores.masked_fill(hidden, torch.finfo(scores.dtype).min)
-    weights = torch.nn.functional.dropout(scores.softmax(-1), 1 - keep_prob)
+    weights, (keep_prob, generator) = scores.softmax(-1), dropout
+    if keep_prob < 1 and weights.is_cpu:
+        weights = weights * (torch.rand(weights.shape, generator=generator) < keep_prob) / keep_prob
     output = _to_layout(weights @ values, input_layout).to(query.dtype)
 
     # The kernel keeps eight copies of each row's statistics.

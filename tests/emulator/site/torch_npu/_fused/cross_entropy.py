@@ -23,10 +23,6 @@ def cross_entropy_loss(
     require(ignore_index < input.size(1), f"{NAME}: ignore_index must be below the number of classes")
     require(0 <= label_smoothing < 1, f"{NAME}: label_smoothing must be in [0, 1)")
     require(lse_square_scale_for_zloss == 0 and not return_zloss, f"{NAME}: z-loss is not supported")
-    if input.requires_grad:
-        require(label_smoothing == 0, f"{NAME}: label_smoothing has no backward")
-        has_defaults = weight is None and ignore_index == -100
-        require(reduction != "mean" or has_defaults, f"{NAME}: 'mean' has a backward with default arguments only")
 
     logits = input.float()
     loss = torch.nn.functional.cross_entropy(

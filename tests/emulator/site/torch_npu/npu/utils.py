@@ -6,7 +6,7 @@ import torch
 
 from torch_npu import _faults
 
-from .._native import peek_device_count
+from .._native import await_work, peek_device_count
 
 _initialized = False
 # The process in which the runtime was first asked for its devices.
@@ -64,6 +64,7 @@ def set_device(device):
 def synchronize(device=None):
     _lazy_init()
     _checked_index(device)
+    await_work()
 
 
 class device:

@@ -1,0 +1,1 @@
+"""Counts what one steady step asks of an emulated NPU, for raynpu and its peers alike."""

@@ -1,0 +1,58 @@
+"""The work that is counted: real models' layers and proportions at an eighth of their width, on two ranks."""
+
+from dataclasses import dataclass, field, replace
+
+RANKS, MICRO_BATCHES, MICRO_BATCH = 2, 4, 2
+LORA_RANK, CLASSES = 8, 19
+
+# The vocabulary and the context of 4,096 are an eighth too. A head keeps its width, so there are fewer.
+_QWEN3 = {"vocab_size": 151_936 // 8, "head_dim": 128, "num_key_value_heads": 1}
+_QWEN3_0_6B = _QWEN3 | {"hidden_size": 128, "intermediate_size": 384, "num_attention_heads": 2}
+_QWEN3_0_6B |= {"num_hidden_layers": 28, "tie_word_embeddings": True}
+# Of its 48 layers, which are all alike, 4 are kept.
+_QWEN3_30B = _QWEN3 | {"hidden_size": 256, "moe_intermediate_size": 96, "num_attention_heads": 4}
+_QWEN3_30B |= {"num_hidden_layers": 4, "num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": True}
+
+
+@dataclass(frozen=True)
+class Work:
+    # A family of transformers, or "deeplabv3plus".
+    family: str
+    model: dict = field(default_factory=dict)
+    # ddp, zero2, fsdp, or experts: FSDP with the experts divided, for which the peers have DDP.
+    engine: str = "ddp"
+    lora: bool = False
+    # Tokens in a sequence, or pixels along an image's side.
+    length: int = 4096 // 8
+
+
+DENSE = Work("qwen3", _QWEN3_0_6B)
+ZERO, FSDP, LORA = replace(DENSE, engine="zero2"), replace(DENSE, engine="fsdp"), replace(DENSE, lora=True)
+MIXTURE = Work("qwen3_moe", _QWEN3_30B, "experts")
+SMALLER_MIXTURE = replace(MIXTURE, model=_QWEN3_30B | {"num_experts": 32})
+DEEPLAB = Work("deeplabv3plus", length=64)
+
+_ENGINES = {
+    "ddp": {"name": "ddp"},
+    "zero2": {"name": "deepspeed", "zero_stage": 2},
+    "fsdp": {"name": "fsdp"},
+    "experts": {"name": "fsdp", "expert_parallel": RANKS},
+}
+
+
+def recipe(work, steps):
+    """The layers of raynpu's config. No step but the first and the last logs or saves."""
+    common = {
+        "train": {"steps": steps, "batch_size": RANKS * MICRO_BATCHES * MICRO_BATCH, "micro_batch_size": MICRO_BATCH},
+        "engine": _ENGINES[work.engine] | {"precision": "bf16"},
+        "optimizer.name": "adamw",
+        "cluster": {"launcher": "local", "device": "npu", "workers": RANKS},
+        "recovery.snapshot_every": 1000,
+        "eval.enabled": False,
+        "mlflow.enabled": False,
+    }
+    if work.family == "deeplabv3plus":
+        model = {"arch": work.family, "encoder": "resnet50", "norm": "sync"}
+        return [common, {"task": "segmentation", "model": model, "data": {"layout": "shapes", "crop_size": work.length}}]
+    model = {"family": work.family, "config": work.model} | ({"lora": {"rank": LORA_RANK}} if work.lora else {})
+    return [common, {"model": model, "data": {"train": "builtin://python-docs", "seq_len": work.length}}]
