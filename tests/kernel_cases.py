@@ -9,7 +9,7 @@ from raynpu.kernels import chunked_loss, plain
 from raynpu.kernels.cpu import matmul
 from raynpu.kernels.selection import cpu_kernels
 
-NPU_OPERATORS = ("rms_norm", "rotary", "swiglu", "geglu", "cross_entropy", "varlen_attention")
+NPU_OPERATORS = ("rms_norm", "rotary", "swiglu", "geglu", "cross_entropy", "causal_attention", "varlen_attention")
 NPU_OPERATORS += ("grouped_linear", "permute", "unpermute")
 
 
@@ -26,8 +26,8 @@ def rotary(batch, width, positions_per_sample=False):
     return weights(batch, 2, 5, width), angles.cos(), angles.sin()
 
 
-def attention(tokens, width):
-    return *(weights(2, 3, tokens, width) for _ in range(3)), 0.3
+def attention(tokens, width, heads=3, key_heads=3):
+    return weights(2, heads, tokens, width), *(weights(2, key_heads, tokens, width) for _ in range(2)), 0.3
 
 
 def documents(ends, window=None, heads=4, key_heads=2):
@@ -72,6 +72,7 @@ CASES = {
     "rotary": {
         "shared positions": partial(rotary, 2, 128),
         "each sample's own positions": partial(rotary, 2, 16, positions_per_sample=True),
+        "angles that train": lambda: (weights(2, 2, 5, 16), weights(1, 1, 5, 16), weights(1, 1, 5, 16)),
         "too many samples": partial(rotary, 1000, 4),
     },
     "swiglu": {"a batch": lambda: (weights(2, 5, 16), weights(2, 5, 16))},
@@ -96,6 +97,8 @@ CASES = {
         "whole blocks": partial(attention, 128, 16),
         "a last short block": partial(attention, 150, 32),
         "too long": partial(attention, 70, 8),
+        "grouped heads": partial(attention, 9, 8, heads=6, key_heads=2),
+        "too many heads": partial(attention, 3, 8, heads=258),
     },
     "linear_cross_entropy": {
         "a large vocabulary": partial(output_layer, 5003),

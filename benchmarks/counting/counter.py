@@ -7,6 +7,7 @@ from collections import Counter
 from pathlib import Path
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -110,7 +111,7 @@ def _on_device(values):
 
 
 def _storages(tensors):
-    return {tensor.untyped_storage()._cdata for tensor in tensors}
+    return {StorageWeakRef(tensor.untyped_storage()) for tensor in tensors}
 
 
 def _crosses(named, result):

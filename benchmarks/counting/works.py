@@ -53,6 +53,9 @@ def recipe(work, steps):
     }
     if work.family == "deeplabv3plus":
         model = {"arch": work.family, "encoder": "resnet50", "norm": "sync"}
-        return [common, {"task": "segmentation", "model": model, "data": {"layout": "shapes", "crop_size": work.length}}]
+        return [
+            common,
+            {"task": "segmentation", "model": model, "data": {"layout": "shapes", "crop_size": work.length}},
+        ]
     model = {"family": work.family, "config": work.model} | ({"lora": {"rank": LORA_RANK}} if work.lora else {})
     return [common, {"model": model, "data": {"train": "builtin://python-docs", "seq_len": work.length}}]

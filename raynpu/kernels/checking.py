@@ -33,6 +33,9 @@ def _cases(device: torch.device, dtype: torch.dtype) -> dict[str, list[tuple[Any
         ends = (19, 20, 160)
         return random(160, 4, 64), random(160, key_heads, 64), random(160, key_heads, 64), ends, 0.1, window, 0.0
 
+    def by_heads(heads: int) -> Tensor:
+        return random(2, 48, heads, 64).transpose(1, 2)
+
     def grouped(*counts: int) -> tuple[Any, ...]:
         return random(sum(counts), 128), random(len(counts), 64, 128), torch.tensor(counts).to(device)
 
@@ -52,6 +55,7 @@ def _cases(device: torch.device, dtype: torch.dtype) -> dict[str, list[tuple[Any
         "swiglu": [(random(2, 32, 256), random(2, 32, 256))],
         "geglu": [(random(2, 32, 256), random(2, 32, 256))],
         "cross_entropy": [(random(64, 512), torch.randint(512, (64,), generator=generator).to(device))],
+        "causal_attention": [(by_heads(4), by_heads(key_heads), by_heads(key_heads), 0.1) for key_heads in (4, 2)],
         # The window is so short that one token more or less shows in half precision.
         "varlen_attention": [attention(4, None), attention(2, None), attention(2, 3)],
         "grouped_linear": [grouped(0, 37, 1, 0, 58, 0), grouped(1)],

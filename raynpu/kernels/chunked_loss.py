@@ -15,6 +15,8 @@ from raynpu.kernels.plain import IGNORED
 
 # Logits in a chunk. A CPU wants them in its cache; a device wants few, large kernels.
 _CPU_LOGITS, _DEVICE_LOGITS = 1 << 22, 1 << 28
+# For each hidden value. A chunk then takes the memory of a few layers' activations, however small the batch.
+_LOGITS_PER_HIDDEN = 32
 _FEWEST_ROWS = 128
 
 # From logits and valid targets to each row's loss and the gradient of their sum.
@@ -56,8 +58,13 @@ def linear_cross_entropy(
     return SummedLoss.apply(hidden, weight, bias, targets, compute)
 
 
+def device_logits(hidden_values: int) -> int:
+    """The most that one chunk has."""
+    return min(max(_LOGITS_PER_HIDDEN * hidden_values, _CPU_LOGITS), _DEVICE_LOGITS)
+
+
 def logit_chunks(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Iterator[tuple[slice, Tensor]]:
-    budget = _CPU_LOGITS if hidden.device.type == "cpu" else _DEVICE_LOGITS
+    budget = _CPU_LOGITS if hidden.device.type == "cpu" else device_logits(hidden.numel())
     size = max(budget // len(weight) // _FEWEST_ROWS, 1) * _FEWEST_ROWS
     bias = None if bias is None else bias.to(hidden.dtype)
     for start in range(0, len(hidden), size):

@@ -12,12 +12,6 @@ from torch.nn import functional
 GroupedProduct = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
-def as_under_autocast(tensor: Tensor) -> Tensor:
-    """Autocast narrows the plain form's products, and does not know the grouped ones."""
-    device = tensor.device.type
-    return tensor.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else tensor
-
-
 def linear_by(product: GroupedProduct, rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
     if not len(rows):
         # Any group's weight gives the empty result, and gives them all their gradient of zero.

@@ -41,8 +41,11 @@ def linear(values: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def causal_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-    """All are [batch, heads, tokens, width], with equally many heads and tokens."""
-    return functional.scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale)
+    """All are [batch, heads, tokens, width], with equally many tokens. Groups of queries may share a head."""
+    is_grouped = query.shape[1] != key.shape[1]
+    return functional.scaled_dot_product_attention(
+        query, key, value, is_causal=True, scale=scale, enable_gqa=is_grouped
+    )
 
 
 def varlen_attention(

@@ -19,7 +19,8 @@ from raynpu.models.pipeline import Stage
 from raynpu.models.routing import Routing
 from raynpu.models.spec import ModelSpec
 from raynpu.parallel.mesh import Meshes, build_meshes
-from raynpu.parallel.sharding import shard
+from raynpu.parallel.sharding import gather_ahead, shard
+from raynpu.plugins import is_import_path
 
 Forward = Callable[[nn.Module], Any]
 
@@ -93,6 +94,8 @@ def parallelize(
     parts = engine.tensor_parallel if engine.tensor_parallel > 1 and spec.division.has_partial_gradients else 1
     experts = spec.division.expert_modules(model) if engine.expert_parallel * engine.tensor_parallel > 1 else []
     units = shard(wrapper, spec.blocks(model), experts, meshes, DTYPES[precision], engine.tensor_parallel // parts)
+    if accelerator.kind != "cpu" and stage is None and not is_import_path(spec.config.task):
+        gather_ahead(model, units)
     if any(parameter.is_meta for parameter in wrapper.parameters()):
         wrapper._apply(lambda tensor: torch.zeros_like(tensor, device=accelerator.device) if tensor.is_meta else tensor)
     stacks = {weight for module in experts for weight in module.parameters() if engine.expert_parallel > 1}

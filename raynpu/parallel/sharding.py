@@ -1,5 +1,6 @@
 """Shards a model with torch's FSDP2, each part over the ranks that hold that same part."""
 
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -45,3 +46,16 @@ def shard(
         unit.set_gradient_divide_factor(1.0 if unit in divided else float(repeats))
         unit.set_unshard_in_backward(type(unit) is not nn.Embedding)
     return units
+
+
+def gather_ahead(model: nn.Module, units: list[Any]) -> None:
+    """Each layer of a stack starts gathering the next. Left alone, FSDP overlaps that only while the host is ahead.
+
+    Every layer must run whenever the one before it does, or its gathered weights would go stale.
+    """
+    sharded = set(units)
+    for stack in model.modules():
+        if isinstance(stack, nn.ModuleList) and sharded.issuperset(stack):
+            layers: list[Any] = list(stack)
+            for layer, following in pairwise(layers):
+                layer.set_modules_to_forward_prefetch([following])

@@ -1,11 +1,9 @@
 """The bytes that a rank keeps from its forward passes for its backward passes."""
 
+from raynpu.kernels.chunked_loss import device_logits
 from raynpu.models.anatomy import Anatomy, LayerSize
 from raynpu.parallel.schedule import passes_in_flight
 from raynpu.planner.layout import Layout, StageSize
-
-# A device's chunk of the loss has this many logits, and a CPU's stays in its cache.
-_DEVICE_LOGITS = 1 << 28
 
 
 def activation_bytes(layout: Layout, stage: StageSize) -> float:
@@ -15,7 +13,9 @@ def activation_bytes(layout: Layout, stage: StageSize) -> float:
     logits: float = cost.logits * samples * (working + 8) if stage.is_last else 0
     if engine.fused_ops:
         parts = engine.tensor_parallel * engine.context_parallel
-        logits = 0 if layout.on_cpu else min(logits / parts, _DEVICE_LOGITS * (working + 8))
+        # A CPU's chunk of the loss stays in its cache.
+        chunk = device_logits(samples * (cost.tokens or 0) * anatomy.width if anatomy else cost.logits * samples)
+        logits = 0 if layout.on_cpu else min(logits / parts, chunk * (working + 8))
     if anatomy is None:
         return (
             cost.activations(engine.activation_checkpointing is True, engine.tensor_parallel) * samples * working

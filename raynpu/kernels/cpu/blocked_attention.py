@@ -20,7 +20,7 @@ _MOST_TOKENS_PER_WIDTH = 8
 
 def causal_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
     tokens, width = query.shape[2:]
-    if tokens > _MOST_TOKENS_PER_WIDTH * width or not is_plain_fp32(query, key, value):
+    if tokens > _MOST_TOKENS_PER_WIDTH * width or key.shape != query.shape or not is_plain_fp32(query, key, value):
         return plain.causal_attention(query, key, value, scale)
     return _Attention.apply(query.flatten(0, 1), key.flatten(0, 1), value.flatten(0, 1), scale).view(query.shape)
 

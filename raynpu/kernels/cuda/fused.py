@@ -9,6 +9,7 @@ from torch.nn import functional
 from torch.nn.attention.varlen import varlen_attn
 
 from raynpu.kernels import grouped, plain
+from raynpu.kernels.autocast import as_under_autocast
 from raynpu.kernels.varlen import Ends, attend_in_groups, lengths_of
 
 # FlashAttention's limits. Each document takes a place along one axis of the kernel's grid, and offsets are int32.
@@ -51,7 +52,7 @@ def _bounds_on(device: torch.device, ends: Ends) -> Tensor:
 
 
 def grouped_linear(rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
-    rows, weights = grouped.as_under_autocast(rows), grouped.as_under_autocast(weights)
+    rows, weights = as_under_autocast(rows), as_under_autocast(weights)
     groups, *widths = weights.shape
     # In an engine's flat buffer, a weight may start anywhere. The compiler cannot follow a look at that.
     offsets = [] if torch.compiler.is_compiling() else [rows.storage_offset(), weights.storage_offset()]

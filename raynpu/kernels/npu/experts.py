@@ -4,6 +4,7 @@ import torch_npu
 from torch import Tensor
 
 from raynpu.kernels import grouped, plain
+from raynpu.kernels.autocast import as_under_autocast
 
 # The operators' limits, from op-plugin's documents.
 _MOST_GROUPS, _WIDEST = 1024, 65_535
@@ -18,7 +19,7 @@ def grouped_linear(rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
     # The operator tells a transposed factor by its strides, which say nothing at a width of one.
     if groups > _MOST_GROUPS or max(widths) > _WIDEST or min(widths) == 1:
         return plain.grouped_linear(rows, weights, counts)
-    return grouped.linear_by(_product, grouped.as_under_autocast(rows), grouped.as_under_autocast(weights), counts)
+    return grouped.linear_by(_product, as_under_autocast(rows), as_under_autocast(weights), counts)
 
 
 def _product(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ import torch_npu
 from torch import Tensor
 
 from raynpu.kernels import plain
+from raynpu.kernels.autocast import as_under_autocast
 from raynpu.kernels.npu import experts
 from raynpu.kernels.varlen import Ends, attend_in_groups, lengths_of
 
@@ -30,7 +31,28 @@ def rotary(values: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     # Compiled just in time, the operator takes one head width only.
     if is_too_large or (width != 128 and not torch_npu.npu.is_jit_compile_false()):
         return plain.rotary(values, cos, sin)
-    return torch_npu.npu_rotary_mul(values, cos.to(values.dtype), sin.to(values.dtype), rotary_mode="half")
+    # In memory the tokens come before the heads, and the operator would copy any other order.
+    values, cos, sin = (each.to(values.dtype).transpose(1, 2) for each in (values, cos, sin))
+    rotate = _rotate if cos.requires_grad or sin.requires_grad else _FixedRotation.apply
+    return rotate(values, cos, sin).transpose(1, 2)
+
+
+def _rotate(values: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    return torch_npu.npu_rotary_mul(values, cos, sin, rotary_mode="half")
+
+
+class _FixedRotation(torch.autograd.Function):
+    """The operator's own backward pass keeps its input, which only the angles' gradients need."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        return _rotate(values, cos, sin)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
+        cos, sin = ctx.saved_tensors
+        return _rotate(upstream, cos, -sin.roll(sin.shape[-1] // 2, -1)), None, None
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
@@ -48,6 +70,26 @@ def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
         return torch.cat([cross_entropy(*part) for part in parts])
     # The loss comes back in the logits' type, and half precision is too coarse for it.
     return torch_npu.npu_cross_entropy_loss(logits.float(), targets, reduction="none")[0]
+
+
+def causal_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    """SDPA reaches the same operator, but builds the mask in each call and wants the heads before the tokens."""
+    _, heads, _, width = query.shape
+    # The operator has no graph mode.
+    if heads > _MOST_HEADS or width > _WIDEST_HEAD or torch.compiler.is_compiling():
+        return plain.causal_attention(query, key, value, scale)
+    query, key, value = (as_under_autocast(each).transpose(1, 2) for each in (query, key, value))
+    return torch_npu.npu_fusion_attention(
+        query,
+        key,
+        value,
+        head_num=heads,
+        input_layout="BSND",
+        atten_mask=_compressed_mask(query.device),
+        scale=scale,
+        next_tockens=0,
+        sparse_mode=_CAUSAL,
+    )[0].transpose(1, 2)
 
 
 def varlen_attention(
@@ -81,7 +123,9 @@ def varlen_attention(
 @cache
 def _compressed_mask(device: torch.device) -> Tensor:
     """It serves any length. Without it the operator ignores `sparse_mode`, and every token sees every other."""
-    return torch.ones(_MASK_SIDE, _MASK_SIDE, dtype=torch.bool).triu(1).to(device)
+    # A backward pass could not keep a tensor that was made in inference mode.
+    with torch.inference_mode(False):
+        return torch.ones(_MASK_SIDE, _MASK_SIDE, dtype=torch.bool).triu(1).to(device)
 
 
 FUSED: dict[str, Any] = {
@@ -90,6 +134,7 @@ FUSED: dict[str, Any] = {
     "swiglu": swiglu,
     "geglu": geglu,
     "cross_entropy": cross_entropy,
+    "causal_attention": causal_attention,
     "varlen_attention": varlen_attention,
     "grouped_linear": experts.grouped_linear,
     "permute": experts.permute,

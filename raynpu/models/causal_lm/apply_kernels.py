@@ -13,8 +13,9 @@ from transformers.activations import ACT2FN
 
 from raynpu.kernels.interface import Kernels
 from raynpu.models.causal_lm import experts
-from raynpu.models.causal_lm.attention import has_window, skip_needless_masks, takes_documents
+from raynpu.models.causal_lm.attention import WITHOUT_MASK, has_window, skip_needless_masks, takes_documents
 from raynpu.models.causal_lm.loss_head import LossHead
+from raynpu.models.causal_lm.narrowing import narrow_shared_inputs, narrowed_for
 from raynpu.models.changes import has_hooks, is_library_code, runs_code_of
 
 # Families whose attention, norms, rotary embedding and feed-forward block are known to have the forms assumed here.
@@ -39,7 +40,12 @@ def apply_kernels(model: Any, kernels: Kernels, undo: ExitStack, isolates_docume
             skip_needless_masks(model, kernels)
         if takes_documents(model.base_model) and (isolates_documents or has_window(model.config)):
             applied.add("varlen_attention")
+        # A CPU's form is no fused operator.
+        if model.config._attn_implementation == WITHOUT_MASK and kernels.varlen_attention and not isolates_documents:
+            applied.add("causal_attention")
         applied |= _apply_to_layers(model, kernels, undo)
+        if kernels.rms_norm and kernels.rotary and takes_documents(model.base_model):
+            narrow_shared_inputs(model.base_model, _family_module(model))
     for forward in experts.grouped_forwards(model):
         forward.kernels = kernels
         applied |= {*experts.KERNELS, "swiglu"} if forward.is_swiglu else set(experts.KERNELS)
@@ -162,6 +168,7 @@ def _with_gate(kernel: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tens
         # A callback may add a hook to the activation at any time.
         if has_hooks(mlp.act_fn):
             return type(mlp).forward(mlp, hidden)
+        hidden = narrowed_for([mlp.gate_proj, mlp.up_proj], hidden)
         return mlp.down_proj(kernel(mlp.gate_proj(hidden), mlp.up_proj(hidden)))
 
     return forward

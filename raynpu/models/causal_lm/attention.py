@@ -2,7 +2,7 @@
 
 transformers builds no mask for an implementation that it has no mask function for. Building one waits for the device,
 and takes memory by the square of the context. Causal SDPA without a mask is the form that reaches the fused kernel on
-CUDA and on Ascend.
+CUDA.
 """
 
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ from raynpu.models.changes import has_hooks, runs_code_of
 # The keyword of a model's call that brings `Documents` to each attention layer, also when that layer is recomputed.
 DOCUMENTS = "raynpu_documents"
 # Both run the same function, so a block that is recomputed after another call gives what it gave before.
-_WITHOUT_MASK, _WITH_MASK = "raynpu_causal", "raynpu_masked"
+WITHOUT_MASK, _WITH_MASK = "raynpu_causal", "raynpu_masked"
 # A call of the model that has any other argument, such as a mask, positions or a cache, gets transformers' own mask.
 _PLAIN_CALL = {"input_ids", "inputs_embeds", "use_cache", "output_hidden_states", "return_dict", "num_items_in_batch"}
 _PACKED_CALL = {*_PLAIN_CALL, "position_ids", DOCUMENTS}
@@ -49,19 +49,19 @@ def skip_needless_masks(model: Any, kernels: Kernels) -> None:
         if hasattr(module, "is_causal"):
             module.causal_attention_kernel = kernels.causal_attention
             module.varlen_attention_kernel = kernels.varlen_attention
-    model.config._attn_implementation = _WITHOUT_MASK
+    model.config._attn_implementation = WITHOUT_MASK
     base.register_forward_pre_hook(_choose_implementation, with_kwargs=True)
 
 
 def takes_documents(base_model: Any) -> bool:
     """Whether a call may have the keyword `DOCUMENTS`, and then needs no mask."""
-    is_ours = base_model.config._attn_implementation in (_WITHOUT_MASK, _WITH_MASK)
+    is_ours = base_model.config._attn_implementation in (WITHOUT_MASK, _WITH_MASK)
     return is_ours and vars(base_model).get("takes_documents", False)
 
 
 def needs_no_mask(base_model: Any) -> bool:
     """Whether the call that is beginning goes by its keywords alone, as one whose tokens are divided must."""
-    return takes_documents(base_model) and base_model.config._attn_implementation == _WITHOUT_MASK
+    return takes_documents(base_model) and base_model.config._attn_implementation == WITHOUT_MASK
 
 
 def has_window(config: Any) -> bool:
@@ -109,7 +109,7 @@ def attend(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *rest: 
             return _attend_by_documents(module, query, key, value, documents, scale, window, dropout), None
         return sdpa_attention_forward(module, query, key, value, _dense_mask(query, documents, window), **options)
     kernel = getattr(module, "causal_attention_kernel", None)
-    if kernel is None or dropout or not is_known or not query.shape == key.shape == value.shape:
+    if kernel is None or dropout or not is_known or not query.shape[-1] == key.shape[-1] == value.shape[-1]:
         return sdpa_attention_forward(module, query, key, value, None, **options)
     return kernel(query, key, value, scale).transpose(1, 2).contiguous(), None
 
@@ -120,7 +120,7 @@ def _with_groups(module: Any, groups: int) -> Any:
     return SimpleNamespace(**vars(module) | {"num_key_value_groups": groups})
 
 
-AttentionInterface.register(_WITHOUT_MASK, attend)
+AttentionInterface.register(WITHOUT_MASK, attend)
 AttentionInterface.register(_WITH_MASK, attend)
 AttentionMaskInterface.register(_WITH_MASK, sdpa_mask)
 
@@ -164,7 +164,7 @@ def _choose_implementation(base_model: Any, arguments: tuple[Any, ...], keywords
     is_plain = all(argument is None for argument in arguments[1:]) and all(
         name in allowed or argument is None for name, argument in keywords.items()
     )
-    wanted = _WITHOUT_MASK if is_plain else _WITH_MASK
+    wanted = WITHOUT_MASK if is_plain else _WITH_MASK
     # A callback may have chosen another implementation since, and that one stays.
-    if base_model.config._attn_implementation == (_WITH_MASK if is_plain else _WITHOUT_MASK):
+    if base_model.config._attn_implementation == (_WITH_MASK if is_plain else WITHOUT_MASK):
         base_model.config._attn_implementation = wanted

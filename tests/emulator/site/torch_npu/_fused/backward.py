@@ -15,7 +15,9 @@ def _define(forward, schema, reference, like):
     """The results are shaped `like` the arguments at those places."""
 
     def shapes(*args, **_):
-        results = tuple(None if place is None or args[place] is None else torch.empty_like(args[place]) for place in like)
+        results = tuple(
+            None if place is None or args[place] is None else torch.empty_like(args[place]) for place in like
+        )
         return results if len(results) > 1 else results[0]
 
     return define(schema, reference, like if callable(like) else shapes, fault=f"{forward}:backward")
@@ -103,7 +105,9 @@ def _register_elementwise(npu):
     swiglu = _define(
         "npu_swiglu", "npu_swiglu_backward(Tensor grad_output, Tensor input, int dim=-1) -> Tensor", _swiglu, like=(1,)
     )
-    differentiate(npu.npu_swiglu, lambda inputs, _: inputs, lambda upstream, **kept: {"input": swiglu(upstream, **kept)})
+    differentiate(
+        npu.npu_swiglu, lambda inputs, _: inputs, lambda upstream, **kept: {"input": swiglu(upstream, **kept)}
+    )
     geglu = _define(
         "npu_geglu",
         "npu_geglu_grad(Tensor grad_output, Tensor input, Tensor gelu, int dim=-1, int approximate=1, "
