@@ -6,6 +6,7 @@ import sys
 from benchmarks import throughput
 from benchmarks.balancing import balancing
 from benchmarks.chat import chat
+from benchmarks.counting.report import counts
 from benchmarks.cpu_kernels import cpu_forms
 from benchmarks.document_masks import document_masks
 from benchmarks.layouts import layouts
@@ -16,9 +17,11 @@ from benchmarks.segmentation import segmentation
 from benchmarks.sync import sync
 
 PARTS = [
+    counts,
     throughput.large_vocabulary,
     throughput.zero,
     throughput.small_vocabulary,
+    throughput.start_up,
     time_to_loss,
     final_loss,
     segmentation,

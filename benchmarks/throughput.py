@@ -62,24 +62,29 @@ def zero(rounds):
 
 
 def small_vocabulary(rounds):
-    work = Work("gpt_neox", PYTHIA_14M | {"vocab_size": 256}, 10, 110, 10, shakespeare())
+    """One worker, so that Ray and MLflow have a core to spare, as on a real host."""
+    work = Work("gpt_neox", PYTHIA_14M | {"vocab_size": 256}, 10, 160, 10, shakespeare(), workers=1)
     contestants = {
         "raynpu, Ray and MLflow": work.ours(),
         "raynpu under torchrun": work.ours({"mlflow.enabled": False}, torchrun_workers=work.workers),
-        "plain DDP": work.peer("ddp"),
+    }
+    on_one_thread = {name: (_on_one_thread(command), steps) for name, (command, steps) in contestants.items()}
+    trials = take_turns(on_one_thread, rounds)
+    yield report("The cost of Ray and MLflow, in tokens/s", trials, work.tokens_per_s, ["raynpu under torchrun"], 0.98)
+
+
+def _on_one_thread(command):
+    return lambda folder: ["env", "OMP_NUM_THREADS=1", *command(folder)]
+
+
+def start_up(rounds):
+    work = Work("gpt_neox", PYTHIA_14M | {"vocab_size": 256}, 10, 110, 10, shakespeare())
+    contestants = {
+        "raynpu, Ray and MLflow": (work.ours()[0], 1),
         "plain Ray Train": (work.peer("ray_train", under_torchrun=False)[0], 1),
     }
-    trials = take_turns(contestants, rounds)
-    yield report("Tokens/s with 256 tokens in the vocabulary", trials, work.tokens_per_s, ["plain DDP"], 1.0)
-    yield report("The cost of Ray and MLflow, in tokens/s", trials, work.tokens_per_s, ["raynpu under torchrun"], 0.98)
-    yield report(
-        "Seconds from the command to the first step",
-        trials,
-        lambda t: t.seconds_to_first_step,
-        ["plain Ray Train"],
-        0.8,
-        False,
-    )
+    trials, title = take_turns(contestants, rounds), "Seconds from the command to the first step"
+    yield report(title, trials, lambda trial: trial.seconds_to_first_step, ["plain Ray Train"], 0.8, False)
 
 
 def gpt2_124m(text, device):

@@ -2,9 +2,11 @@
 
 import sys
 from functools import partial
+from typing import get_args
 
 import torch
 
+from raynpu.config.engine import DeviceKernel
 from raynpu.kernels import chunked_loss, plain
 from raynpu.kernels.cpu import matmul
 from raynpu.kernels.selection import cpu_kernels
@@ -166,6 +168,6 @@ def value_and_gradients(function, operator, case, device="cpu", dtype=torch.floa
 if __name__ == "__main__":
     from raynpu.kernels.npu.fused import FUSED
 
-    assert tuple(FUSED) == NPU_OPERATORS
+    assert tuple(FUSED) == NPU_OPERATORS == get_args(DeviceKernel)
     results = {(n, case): value_and_gradients(FUSED[n], n, case, "npu") for n in FUSED for case in CASES[n]}
     torch.save(results, sys.argv[1])

@@ -5,8 +5,10 @@ import socket
 
 import pytest
 
+from raynpu.diagnostics.speed import slower_than_plain
 from tests import emulator
 from tests.ascend.test_training import selftest
+from tests.kernel_cases import NPU_OPERATORS
 from tests.runs import SharedSpawner, Trainer
 from tests.test_recovery import BASE, faults
 
@@ -38,10 +40,21 @@ def test_acceptance_writes_a_report_without_names(tmp_path):
     assert [(stage["resumed_from"], stage["fault"]) for stage in report["training"]] == [
         (s, None) for s in (None, 3, 6, 9, 12, 15)
     ]
+    speed = report["speed"]
+    assert [row["operator"] for row in speed["operators"]] == [name for name in NPU_OPERATORS if name != "rms_norm"]
+    assert speed["turn_off"] == slower_than_plain(speed["operators"]) and speed["model"] == "a miniature Qwen3"
+    assert [step["loop"] for step in speed["steps"] if 0 < step["mfu"] < 1] == ["raynpu", "plain loop"]
     (written,) = tmp_path.iterdir()
     assert str(written) == report["report"] and json.loads(written.read_text())["training"] == report["training"]
     assert f"node {socket.gethostname()}" in json.dumps(report) and "node node-0" in written.read_text()
     assert f'"{socket.gethostname()}"' not in written.read_text()
+
+
+def test_only_a_clearly_slower_operator_is_to_be_turned_off():
+    times = {"rms_norm": 0.3, "rotary": 1.05, "swiglu": 1.5}
+    assert slower_than_plain([{"operator": name, "fused_ms": ms, "plain_ms": 1} for name, ms in times.items()]) == [
+        "swiglu"
+    ]
 
 
 def test_a_persistently_slow_rank_is_named(train):

@@ -63,6 +63,10 @@ class StepCounter(TorchDispatchMode):
         if any(hasattr(kind, "to_local") for kind in types):
             # A DTensor comes back here with its local tensors.
             return NotImplemented
+        if operator is torch.ops.aten._grouped_mm.default and _on_device(arguments):
+            # torch_npu has no kernel for it, which leaves torch's loop over the groups.
+            with self:
+                return operator._op_dk(torch.DispatchKey.CompositeExplicitAutograd, *arguments, **(keywords or {}))
         result = operator(*arguments, **(keywords or {}))
         names = (argument.name for argument in operator._schema.arguments)
         named, name = dict(zip(names, arguments, strict=False)) | (keywords or {}), operator.__name__.partition(".")[0]
@@ -72,7 +76,7 @@ class StepCounter(TorchDispatchMode):
         elif tensors and name == "lift_fresh":
             # torch.tensor(..., device=...) has copied it, out of the dispatcher's sight.
             self._count_transfer(named["self"].new_empty(0, device="cpu"), non_blocking=False)
-        elif tensors and name in ("copy_", "_to_copy") and _crosses(named, result):
+        elif tensors and name in ("copy_", "_to_copy", "to") and _crosses(named, result):
             self._count_transfer(named.get("src", named["self"]), named.get("non_blocking"))
         elif tensors and not (operator.is_view or name in _WITHOUT_KERNEL or "empty" in name):
             self._count_launch(operator, name, named, result)

@@ -8,6 +8,7 @@ from pathlib import Path
 from benchmarks.contest import ENVIRONMENT, ours, peer
 from benchmarks.counting.counter import COUNTED_STEP
 from benchmarks.counting.works import RANKS, recipe
+from benchmarks.peers.common import language_model
 from tests import emulator
 from tests.runs import background, wait_until
 
@@ -21,7 +22,8 @@ def counts_of(contestant, work):
         target = Path(storage, "counts.json")
         if contestant == OURS:
             callback = {"name": "benchmarks.counting.counter:CountAStep", "arguments": {"path": str(target)}}
-            command = ours(*recipe(work, COUNTED_STEP + 1), {"callbacks": [callback]})(folder)
+            base = {"train.init_from": _stored_model(work, Path(storage, "base"))} if work.lora else {}
+            command = ours(*recipe(work, COUNTED_STEP + 1), base, {"callbacks": [callback]})(folder)
         else:
             command = peer("counted", vars(work) | {"peer": contestant, "workers": RANKS})(Path(storage))
         machine = emulator.environment(devices=RANKS)
@@ -33,3 +35,8 @@ def counts_of(contestant, work):
             except AssertionError as error:
                 raise AssertionError(f"{error}\n{log.read_text()[-6000:]}") from None
         return json.loads(target.read_text())
+
+
+def _stored_model(work, folder):
+    language_model(work).save_pretrained(folder)
+    return str(folder)

@@ -43,8 +43,20 @@ def _print(result: dict[str, Any], suffix: str) -> None:
             for stage in result.get("training", [])
         ]
     )
+    if speed := result["speed"]:
+        _print_speed(speed)
     for problem in result["problems"]:
         print(problem["text"])
     passed = sum(check["passed"] for check in result["checks"])
     outcome = "Passed" if result["passed"] else "FAILED"
     print(f"{outcome}: {passed} of {len(result['checks'])} checks are right on {result['workers']} ranks.{suffix}")
+
+
+def _print_speed(speed: dict[str, Any]) -> None:
+    print(
+        f"Forward and backward on rank 0, for {speed['model']} on {speed['tokens']:,} tokens in {speed['precision']}:"
+    )
+    print_table(speed["operators"])
+    print_table(speed["steps"])
+    if speed["turn_off"]:
+        print(f"These are slower than their plain forms. Set 'engine.disabled_kernels=[{','.join(speed['turn_off'])}]'")

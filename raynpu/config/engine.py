@@ -19,6 +19,19 @@ UNDIVIDED = {
     "offload_parameters": False,
 }
 
+DeviceKernel = Literal[
+    "rms_norm",
+    "rotary",
+    "swiglu",
+    "geglu",
+    "cross_entropy",
+    "causal_attention",
+    "varlen_attention",
+    "grouped_linear",
+    "permute",
+    "unpermute",
+]
+
 
 class EngineConfig(Section):
     name: Literal["ddp", "deepspeed", "fsdp"] = key("ddp", "How gradients are reduced and applied.")
@@ -44,6 +57,9 @@ class EngineConfig(Section):
         False, "Recompute each block in the backward pass; with `selective`, only its feed-forward part."
     )
     fused_ops: bool = key(True, "False runs plain torch and transformers operators, on any device.")
+    disabled_kernels: list[DeviceKernel] = key(
+        [], "Fused operators of a GPU or NPU to leave unused, such as those that `raynpu selftest` finds slow."
+    )
     compile: bool = key(False, "Run the model as a graph, through `torch.compile`. Not under ZeRO-3.")
     deterministic: bool = key(False, "Use deterministic kernels, for bitwise resume on a GPU or NPU.")
     loss_scale: Literal["dynamic"] | PositiveFloat = key("dynamic", "fp16 only. A number is a static scale.")

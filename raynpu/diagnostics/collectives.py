@@ -14,7 +14,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from raynpu.accelerators.base import DTYPES
-from raynpu.kernels.selection import kernel_faults
+from raynpu.diagnostics.timing import best_seconds
+from raynpu.kernels.selection import kernel_faults, select_kernels
 from raynpu.training.worker import Worker
 
 LARGE_SHAPE = (32, 255, 255, 3)
@@ -31,6 +32,8 @@ _SIZES = (1 << 12, 1 << 18, 1 << 22, 1 << 25, 1 << 28)
 # A collective that takes longer than this is not timed at a larger size.
 _LONG_ENOUGH_S = 0.02
 _SECOND_CHANCES, _NEAR_ENOUGH, _PAUSE_S = 4, 0.75, 0.3
+# From here on a step of a real model takes a second or less.
+_FAST_TFLOPS = 20
 _PERIOD, _PART = 4099, 1031
 
 
@@ -51,13 +54,32 @@ def run(worker: Worker) -> dict[str, Any]:
         fused = {
             f"{name} {label}": fault for label in dtypes for name, fault in kernel_faults(accelerator, label).items()
         }
-    return {
+    result: dict[str, Any] = {
         "checks": checks,
         "timings": [timing for name in BUS_FACTORS for timing in test.time(name)] if worker.info.size > 1 else [],
         "link_s": test.time_link(),
         "tflops": {name: test.time_products(DTYPES[name]) for name in dict.fromkeys(["fp32", precision])},
         "fused": fused,
     }
+    worker.channel.mark("timing fused operators and a step", slow=True)
+    speed = _speed(worker, precision, result["tflops"][precision]) if worker.info.rank == 0 else None
+    worker.world.gather(None)
+    return result | {"speed": speed}
+
+
+def _speed(worker: Worker, precision: str, tflops: float) -> dict[str, Any] | None:
+    accelerator, is_fast = worker.accelerator, tflops >= _FAST_TFLOPS
+    if accelerator.kind == "cpu" or not (is_fast or worker.job.arguments["acceptance"]):
+        return None
+    from raynpu.diagnostics.speed import compare_speeds
+
+    kernels = select_kernels(worker.config, accelerator, precision, worker.channel.warn)
+    peak_tflops = worker.config.cluster.peak_tflops or accelerator.known_peak_tflops(precision)
+    try:
+        return compare_speeds(accelerator, kernels, precision, is_fast, peak_tflops)
+    except torch.OutOfMemoryError:
+        worker.channel.warn("The device has too little free memory to time a step of Qwen3-0.6B.")
+        return None
 
 
 class _RankTest:
@@ -67,6 +89,7 @@ class _RankTest:
         # Small whole numbers that differ by rank and position. Their sums are exact even in bf16, in any order.
         self._patterns = torch.randint(-2, 3, (self._size, _PERIOD), generator=torch.Generator().manual_seed(0))
         self._seen: set[str] = set()
+        self._best_of = partial(best_seconds, worker.accelerator)
 
     def check(self, name: str, label: str, dtype: torch.dtype) -> dict[str, Any]:
         """`wrong` lists the sources whose data arrived wrong here; None stands for a sum of all."""
@@ -188,16 +211,6 @@ class _RankTest:
     def _turn_of(self, sender: int) -> int:
         """Neighbours on the ring never send in the same turn."""
         return 2 if sender == self._size - 1 else sender % 2
-
-    def _best_of(self, repeats: int, call: Callable[[], Any]) -> float:
-        best = math.inf
-        for _ in range(repeats):
-            self._accelerator.synchronize()
-            started = time.perf_counter()
-            call()
-            self._accelerator.synchronize()
-            best = min(best, time.perf_counter() - started)
-        return best
 
     def _mark(self, name: str, phase: str) -> None:
         """A collective's first use sets up its connections, which takes long."""

@@ -105,6 +105,7 @@ def _report(attempt: Attempt, started: dict[int, dict[str, Any]]) -> dict[str, A
             "checks": [],
             "timings": [],
             "fused": {},
+            "speed": None,
             "problems": [_problem(failure.rank, kind, str(failure))],
         }
     checks = [
@@ -126,6 +127,7 @@ def _report(attempt: Attempt, started: dict[int, dict[str, Any]]) -> dict[str, A
         "checks": checks,
         "timings": results[0]["timings"],
         "fused": results[0]["fused"],
+        "speed": results[0]["speed"],
         "problems": problems,
     }
 

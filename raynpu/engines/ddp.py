@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from raynpu.data.loader import MicroBatch
 from raynpu.engines.base import Engine, EngineOptions, LossOf, backward
+from raynpu.models.changes import has_hooks
 from raynpu.parallel.apply import ParallelModel
 from raynpu.plugins import is_import_path
 
@@ -24,14 +25,15 @@ class DdpEngine(Engine):
         super().__init__(parallel, options)
         self._trainable = list(self._trainable_masters().values())
         self._ddp: Any = None
+        self._modules = list(self.model.modules())
         # A rank that skips a branch reduces its buckets later, so they cannot share a group with SyncBatchNorm.
         has_norms = any(isinstance(module, nn.BatchNorm2d) for module in self.model.modules())
         may_interleave = has_norms and is_import_path(options.config.task) and self.world.size > 1
         self._group = self.world.second_group() if may_interleave else None
 
     def forward_backward(self, micro_batches: list[MicroBatch], loss_of: LossOf, loss_scale: float) -> None:
-        # The user's own loss may change weights between two passes, or first use one without gradients.
-        is_stock = not is_import_path(self.options.config.task) and not self.options.config.callbacks
+        # The user's own loss or hook may change weights between two passes, or first use one without gradients.
+        is_stock = not is_import_path(self.options.config.task) and not any(map(has_hooks, self._modules))
         with _keeping_narrowed_weights() if is_stock and len(micro_batches) > 1 else nullcontext():
             self._run_passes(micro_batches, loss_of, loss_scale)
 

@@ -110,8 +110,6 @@ class ZeroEngine(Engine):
             "zero_optimization": {"reduce_bucket_size": bucket, "overlap_comm": on_device and self._stage > 1}
             | (sizes if self._stage == 3 else {})
         }
-        # It would all-reduce a bucket that only its owner needs, which sends twice the bytes.
-        defaults["zero_optimization"]["use_multi_rank_bucket_allreduce"] = not on_device
         offload = {"offload_optimizer": engine.offload_optimizer, "offload_param": engine.offload_parameters}
         on_host = {name: {"device": "cpu", "pin_memory": on_device} for name, is_on in offload.items() if is_on}
         defaults["zero_optimization"] |= on_host
@@ -120,6 +118,8 @@ class ZeroEngine(Engine):
             "gradient_accumulation_steps": options.layout.micro_batches,
             "gradient_clipping": options.config.train.grad_clip or 0.0,
             "zero_optimization": {"stage": self._stage},
+            # DeepSpeed's own timer waits for the device twice in a step.
+            "timers": {"throughput": {"enabled": False}},
             "zero_allow_untested_optimizer": True,
             # torch's fused Adam runs on the host too, with nothing to compile.
             "zero_force_ds_cpu_optimizer": False,

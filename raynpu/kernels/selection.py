@@ -17,7 +17,9 @@ def select_kernels(
         return cpu_kernels(precision)
     if accelerator.kind == "npu" and not config.npu.fused_ops:
         return Kernels()
-    forms, faults = _fused_forms(accelerator, precision), kernel_faults(accelerator, precision)
+    offered = _fused_forms(accelerator, precision)
+    forms = {name: form for name, form in offered.items() if name not in config.engine.disabled_kernels}
+    faults = faults_of(forms, accelerator.device, DTYPES[precision]) if forms else {}
     for name, fault in faults.items():
         if fault:
             warn(f"The fused {name} is switched off: {fault}.")

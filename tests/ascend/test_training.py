@@ -45,11 +45,15 @@ def test_fused_operators_the_profiler_telemetry_and_a_rank_table(train, tmp_path
         "EMULATED_NPU_WRONG_OP": "npu_swiglu:backward",
     }
     done, run = train_on_npus(
-        tmp_path, *llama, options, {"engine.precision": "fp32", "cluster.peak_tflops": 1}, env=env
+        tmp_path,
+        *llama,
+        options,
+        {"engine": {"precision": "fp32", "disabled_kernels": ["cross_entropy"]}, "cluster.peak_tflops": 1},
+        env=env,
     )
     assert done.returncode == 0, done.stderr
     assert "The fused swiglu is switched off: its backward pass differs" in done.stderr
-    assert run.events("worker_started")[0]["fused_ops"] == ["rms_norm", "rotary", "cross_entropy"]
+    assert run.events("worker_started")[0]["fused_ops"] == ["rms_norm", "rotary", "causal_attention"]
     assert largest_difference(run.curve(), train(*llama).curve()) < 1e-5
     assert 0 < run.result["metrics"]["perf/mfu"] < 1
     (trace,) = (run.folder / "artifacts/profile").rglob("trace_view.json")
@@ -106,7 +110,8 @@ def test_a_changed_model_a_callback_and_ones_own_optimizer_give_the_cpus_losses(
     options.append({"callbacks": [{"name": "tests.own:Script", "arguments": freezes}], "engine.precision": "fp32"})
     done, run = train_on_npus(tmp_path, *options, "cluster.workers=2", "checkpoint.every=1")
     assert done.returncode == 0, done.stderr
-    assert run.events("worker_started")[0]["fused_ops"] == ["rms_norm", "rotary", "swiglu", "cross_entropy"]
+    fused = run.events("worker_started")[0]["fused_ops"]
+    assert fused == ["rms_norm", "rotary", "swiglu", "cross_entropy", "causal_attention"]
     assert largest_difference(run.curve(), train(*options).curve()) < 1e-5
 
 

@@ -96,6 +96,13 @@ class Checks:
         figures = {"tokens_per_s": work.tokens_per_s(timed), "mfu": last.get("perf/mfu")}
         return figures | {"batch": work.batch, "seq_len": work.seq_len, "timed_steps": work.steps - work.warm}
 
+    def compares_speeds(self):
+        """As the self-test does. The figures are reported, and not judged."""
+        command = [sys.executable, "-m", "tests.device.speed", self.device["kind"], str(self.device["fp32_tflops"])]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=self.patience_s())
+        assert done.returncode == 0, done.stderr[-3000:]
+        return json.loads(done.stdout.splitlines()[-1])
+
     def in_order(self):
         checks = {
             "bf16": partial(self.follows_the_cpu, "ddp", "bf16"),
@@ -103,6 +110,7 @@ class Checks:
             "FSDP": partial(self.follows_the_cpu, "fsdp", "fp32"),
             "resume": self.resumes_bit_for_bit,
             "document masks": self.isolates_documents,
+            "fused operators and Qwen3-0.6B": self.compares_speeds,
             "GPT-2 124M": partial(self.benchmark, "eager"),
             "GPT-2 124M, compiled": partial(self.benchmark, "compiled"),
             "GPT-2 124M, a plain compiled loop": partial(self.benchmark, "peer"),

@@ -1,5 +1,6 @@
 """ATen operators that the real package implements in a way of its own, or that have no CPU kernel to borrow."""
 
+import warnings
 from functools import cache
 
 import torch
@@ -7,6 +8,7 @@ import torch
 from . import _chip
 from ._fused import npu_fusion_attention
 from ._fused.attention import COMPRESSED_MASK_SIZE, DEFAULT_MASK, LEFT_UP_CAUSAL, UNLIMITED
+from ._native import host_alias
 
 _library = torch.library.Library("aten", "IMPL")
 _SDPA = torch.ops.aten.scaled_dot_product_attention.default
@@ -53,6 +55,11 @@ def _causal_mask(device):
         return torch.ones(COMPRESSED_MASK_SIZE, COMPRESSED_MASK_SIZE, dtype=torch.bool, device=device).triu(1)
 
 
+def _histogram(values, *options):
+    """transformers counts its experts' tokens in whole numbers, which the CPU's kernel refuses."""
+    return torch.histc(host_alias(values).float(), *options).to(values.device, values.dtype)
+
+
 # The kernels of torch's SyncBatchNorm.
 
 
@@ -96,6 +103,9 @@ def _backward(grad_out, input, mean, invstd, weight, sum_dy, sum_dy_xmu, count):
     return gradient.to(input.dtype)
 
 
+with warnings.catch_warnings(action="ignore"):
+    # It replaces the CPU's.
+    _library.impl("histc", _histogram, "PrivateUse1")
 for _key in ("AutogradPrivateUse1", "PrivateUse1"):
     _library.impl("scaled_dot_product_attention", _attention, _key)
 _library.impl("batch_norm_stats", _stats, "PrivateUse1")

@@ -8,7 +8,6 @@ import torch
 from .. import _faults
 from . import utils
 
-
 _thread = threading.local()
 
 

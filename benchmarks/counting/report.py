@@ -1,0 +1,98 @@
+"""The counts of raynpu and its peers, and the bars on them. They are counts, and no speeds on Ascend."""
+
+import sys
+
+import torch
+
+from benchmarks.contest import verdict
+from benchmarks.counting import works
+from benchmarks.counting.fallbacks import Wheel
+from benchmarks.counting.runs import OURS, counts_of
+from benchmarks.counting.works import MICRO_BATCH, MICRO_BATCHES, RANKS
+from benchmarks.peers.common import language_model
+from tests.runs import ROOT
+
+_COLUMNS = ("waits", "operators", "operator_mb", "fallbacks", "host_copies")
+_COLUMNS += ("collectives", "early_collectives", "sent_mb", "peak_mb")
+_LOOP, _TRAINER, _DEEPSPEED = "plain loop", "Trainer", "plain DeepSpeed"
+
+
+def counts(rounds):
+    """Counts do not vary, so there is one round."""
+    found = next(ROOT.glob(".venv/wheels/torch_npu-*.whl"), None) or sys.exit("Run `make references` first.")
+    wheel = Wheel(found)
+    dense = (
+        ("Qwen3 under DDP", works.DENSE, [_LOOP, _TRAINER]),
+        ("Qwen3 under ZeRO-2", works.ZERO, [_DEEPSPEED]),
+        ("Qwen3 under FSDP", works.FSDP, [_LOOP]),
+    )
+    for title, work, peers in dense:
+        own, best = _table(title, work, peers, wheel)
+        yield verdict("waits", own["waits"], best["waits"] if work is works.ZERO else 0)
+        for name, bar in (("operators", 0.6), ("operator_mb", 0.7), ("peak_mb", 0.6)):
+            yield verdict(f"{name} over the better peer's", own[name] / best[name], bar)
+        yield from _for_any_work(own, work)
+
+    own, best = _table("Qwen3-MoE with its experts divided", works.MIXTURE, [_LOOP, _TRAINER], wheel)
+    yield verdict("operators over the better peer's", own["operators"] / best["operators"], 0.6)
+    added = own["operators"] - counts_of(OURS, works.SMALLER_MIXTURE)["operators"]
+    yield verdict("operators added by four times the experts", added, 0)
+    yield from _for_any_work(own, works.MIXTURE)
+
+    own, _ = _table("LoRA under DDP", works.LORA, [_LOOP], wheel)
+    yield from _for_any_work(own, works.LORA)
+
+    own, best = _table("DeepLabV3+ with SyncBN", works.DEEPLAB, [_LOOP], wheel)
+    yield verdict("collectives", own["collectives"], best["collectives"])
+    yield verdict("waits", own["waits"], 0)
+    yield from _for_any_work(own, works.DEEPLAB)
+
+
+def _table(title, work, peers, wheel):
+    """Returns raynpu's counts, and for each count the least among the peers."""
+    print(f"\n{title}\n  {'':16}{''.join(f'{name:>{len(name) + 3}}' for name in _COLUMNS)}")
+    rows = []
+    for contestant in (OURS, *peers):
+        row = counts_of(contestant, work)
+        on_cpu = {name: count for name, count in row["launches"].items() if wheel.falls_back(name)}
+        rows.append(row := row | {"fallbacks": sum(on_cpu.values())})
+        cells = "".join(f"{row[name]:>{len(name) + 3},.{1 if name == 'sent_mb' else 0}f}" for name in _COLUMNS)
+        print(f"  {contestant:16}{cells}  {' '.join(on_cpu)}", flush=True)
+    return rows[0], {name: min(row[name] for row in rows[1:]) for name in _COLUMNS}
+
+
+def _for_any_work(own, work):
+    yield verdict("fallbacks", own["fallbacks"], 0)
+    yield verdict("bytes sent over the least", own["sent_mb"] * 2**20 / least_bytes(work), 1.05)
+
+
+def least_bytes(work):
+    """What a rank must send in a step. Weights and activations travel in bf16, and gradients in fp32 but for ZeRO's."""
+    to_others = 1 - 1 / RANKS
+    with torch.device("meta"):
+        if work.family == "deeplabv3plus":
+            return to_others * _of_deeplab()
+        model = language_model(work)
+    whole, layers = model.num_parameters(), model.model.layers
+    if work.lora:
+        linears = [module for module in layers.modules() if isinstance(module, torch.nn.Linear)]
+        return to_others * 2 * 4 * works.LORA_RANK * sum(each.in_features + each.out_features for each in linears)
+    if work.engine == "ddp":
+        return to_others * 2 * 4 * whole
+    if work.engine == "zero2":
+        return to_others * 2 * whole * (MICRO_BATCHES + 1)
+    # A layer is gathered for each pass. The rest stays gathered between the two, and experts never move.
+    in_experts = sum(weight.numel() for name, weight in layers.named_parameters() if ".experts." in name)
+    in_layers = sum(weight.numel() for weight in layers.parameters()) - in_experts
+    choices = MICRO_BATCH * work.length * work.model.get("num_experts_per_tok", 0)
+    rows = 4 * len(layers) * choices * work.model["hidden_size"]
+    return to_others * MICRO_BATCHES * ((2 + 4) * (whole - in_experts) + 2 * in_layers + 2 * rows)
+
+
+def _of_deeplab():
+    from segmentation_models_pytorch import DeepLabV3Plus
+
+    model = DeepLabV3Plus("tu-resnet50", encoder_weights=None)
+    channels = sum(module.num_features for module in model.modules() if isinstance(module, torch.nn.BatchNorm2d))
+    # Two statistics of each channel are gathered, and two sums all-reduced.
+    return 4 * (2 * sum(weight.numel() for weight in model.parameters()) + MICRO_BATCHES * 2 * channels * (RANKS + 2))
