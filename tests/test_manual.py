@@ -9,6 +9,7 @@ import runpy
 import shlex
 import sys
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import pyarrow
 import pytest
@@ -59,9 +60,12 @@ def commands_of(page):
 
 
 def added_to(words, page):
-    model = SMALL_SEGMENTER if page.stem == "segmentation" or "jobs/segment.py" in words else SMALL_LM
-    if page.stem == "chat":
+    segments = page.stem in ("segmentation", "images-to-onnx") or "jobs/segment.py" in words
+    model = SMALL_SEGMENTER if segments else SMALL_LM
+    if page.stem in ("chat", "text-to-chat"):
         model = {"data.seq_len": 128}
+    if "train.branch_from=trunk" in words:
+        model |= {"train.steps": 4, "schedule.decay_steps": 2}
     return {
         "train": overrides(ON_CPUS, BRIEF, model, "cluster.workers=2"),
         "jobs/segment.py": overrides(ON_CPUS, BRIEF, model, "cluster.workers=2"),
@@ -108,6 +112,15 @@ def provide_chat(request):
     tokenizer = AutoTokenizer.from_pretrained(cached_model(name, "tokenizer.json"))
     save_model(name, "llama", vocab_size=len(tokenizer), max_position_embeddings=2048)
     tokenizer.save_pretrained(name)
+    write_chats()
+
+
+def provide_text_to_chat(request):
+    Path("docs.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in topics.values()))
+    write_chats()
+
+
+def write_chats():
     turns = [
         [{"role": "user", "content": f"{n} squared?"}, {"role": "assistant", "content": str(n * n)}] for n in range(40)
     ]
@@ -132,6 +145,15 @@ def provide_segmentation(request):
             picture.save(f"{folder}/{index}.png")
 
 
+def provide_images_to_onnx(request):
+    for index in range(12):
+        for folder in ("labelled", "photos"):
+            Path(folder).mkdir(exist_ok=True)
+            Shapes("train", 12)[index][0].save(f"{folder}/{index}.png")
+        scratch = {"label": "scratch", "shape_type": "rectangle", "points": [[index, 5], [index + 20, 9]]}
+        Path(f"labelled/{index}.json").write_text(json.dumps({"imagePath": f"{index}.png", "shapes": [scratch]}))
+
+
 def provide_tracking(request):
     request.getfixturevalue("train")(TINY_LM).folder.rename("RUN_FOLDER")
 
@@ -142,6 +164,8 @@ def provide_recovery(request):
 
 PROVIDERS = {
     "chat": provide_chat,
+    "text-to-chat": provide_text_to_chat,
+    "images-to-onnx": provide_images_to_onnx,
     "phases": provide_phases,
     "recovery": provide_recovery,
     "language-models": provide_language_models,

@@ -13,10 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import raynpu
+from benchmarks.counting.works import COUNTED_STEP
 from benchmarks.step_meter import bytes_sent
-
-# DDP lays its buckets out anew in the second step.
-COUNTED_STEP = 3
 
 # These launch nothing, although they are no views.
 _WITHOUT_KERNEL = {"_unsafe_view", "_reshape_alias", "unsafe_split", "set_", "resize_", "record_stream", "is_pinned"}

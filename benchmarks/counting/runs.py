@@ -6,7 +6,6 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.contest import ENVIRONMENT, ours, peer
-from benchmarks.counting.counter import COUNTED_STEP
 from benchmarks.counting.works import RANKS, recipe
 from benchmarks.peers.common import language_model
 from tests import emulator
@@ -23,7 +22,7 @@ def counts_of(contestant, work):
         if contestant == OURS:
             callback = {"name": "benchmarks.counting.counter:CountAStep", "arguments": {"path": str(target)}}
             base = {"train.init_from": _stored_model(work, Path(storage, "base"))} if work.lora else {}
-            command = ours(*recipe(work, COUNTED_STEP + 1), base, {"callbacks": [callback]})(folder)
+            command = ours(*recipe(work), base, {"callbacks": [callback]})(folder)
         else:
             command = peer("counted", vars(work) | {"peer": contestant, "workers": RANKS})(Path(storage))
         machine = emulator.environment(devices=RANKS)

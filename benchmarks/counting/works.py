@@ -4,9 +4,11 @@ from dataclasses import dataclass, field, replace
 
 RANKS, MICRO_BATCHES, MICRO_BATCH = 2, 4, 2
 LORA_RANK, CLASSES = 8, 19
+# DDP lays its buckets out anew in the second step. The steps before the counted one save time with short sequences.
+COUNTED_STEP, WARM_UP_LENGTH = 3, 16
 
 # The vocabulary and the context of 4,096 are an eighth too. A head keeps its width, so there are fewer.
-_QWEN3 = {"vocab_size": 151_936 // 8, "head_dim": 128, "num_key_value_heads": 1}
+_QWEN3 = {"vocab_size": 151_936 // 8, "head_dim": 128, "num_key_value_heads": 1, "max_position_embeddings": 4096}
 _QWEN3_0_6B = _QWEN3 | {"hidden_size": 128, "intermediate_size": 384, "num_attention_heads": 2}
 _QWEN3_0_6B |= {"num_hidden_layers": 28, "tie_word_embeddings": True}
 # Of its 48 layers, which are all alike, 4 are kept.
@@ -40,10 +42,14 @@ _ENGINES = {
 }
 
 
-def recipe(work, steps):
+def recipe(work):
     """The layers of raynpu's config. No step but the first and the last logs or saves."""
     common = {
-        "train": {"steps": steps, "batch_size": RANKS * MICRO_BATCHES * MICRO_BATCH, "micro_batch_size": MICRO_BATCH},
+        "train": {
+            "steps": COUNTED_STEP + 1,
+            "batch_size": RANKS * MICRO_BATCHES * MICRO_BATCH,
+            "micro_batch_size": MICRO_BATCH,
+        },
         "engine": _ENGINES[work.engine] | {"precision": "bf16"},
         "optimizer.name": "adamw",
         "cluster": {"launcher": "local", "device": "npu", "workers": RANKS},
@@ -58,4 +64,6 @@ def recipe(work, steps):
             {"task": "segmentation", "model": model, "data": {"layout": "shapes", "crop_size": work.length}},
         ]
     model = {"family": work.family, "config": work.model} | ({"lora": {"rank": LORA_RANK}} if work.lora else {})
-    return [common, {"model": model, "data": {"train": "builtin://python-docs", "seq_len": work.length}}]
+    phases = [{"from_step": COUNTED_STEP, "seq_len": work.length, "micro_batch_size": MICRO_BATCH}]
+    data = {"train": "builtin://python-docs", "seq_len": WARM_UP_LENGTH}
+    return [common, {"model": model, "data": data, "train.phases": phases}]

@@ -5,12 +5,22 @@ from contextlib import nullcontext
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from benchmarks.counting.counter import COUNTED_STEP, count_a_step
-from benchmarks.counting.works import CLASSES, LORA_RANK, MICRO_BATCH, MICRO_BATCHES, RANKS
+from benchmarks.counting.counter import count_a_step
+from benchmarks.counting.works import (
+    CLASSES,
+    COUNTED_STEP,
+    LORA_RANK,
+    MICRO_BATCH,
+    MICRO_BATCHES,
+    RANKS,
+    WARM_UP_LENGTH,
+)
 from benchmarks.peers.common import batches, bind, language_model, settings
 
 
 class RandomSamples(torch.utils.data.Dataset):
+    drawn = 0
+
     def __len__(self):
         return COUNTED_STEP * RANKS * MICRO_BATCHES * MICRO_BATCH
 
@@ -18,7 +28,9 @@ class RandomSamples(torch.utils.data.Dataset):
         if job.family == "deeplabv3plus":
             sides = job.length, job.length
             return {"images": torch.randn(3, *sides), "labels": torch.randint(CLASSES, sides)}
-        tokens = torch.randint(job.model["vocab_size"], (job.length,))
+        self.drawn += 1
+        warms_up = self.drawn <= (COUNTED_STEP - 1) * MICRO_BATCHES * MICRO_BATCH
+        tokens = torch.randint(job.model["vocab_size"], (WARM_UP_LENGTH if warms_up else job.length,))
         return {"input_ids": tokens, "labels": tokens}
 
 

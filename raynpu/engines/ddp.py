@@ -1,8 +1,6 @@
 """torch's DistributedDataParallel: every rank holds the whole model and optimizer."""
 
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -12,7 +10,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 from raynpu.data.loader import MicroBatch
 from raynpu.engines.base import Engine, EngineOptions, LossOf, backward
-from raynpu.models.changes import has_hooks
 from raynpu.parallel.apply import ParallelModel
 from raynpu.plugins import is_import_path
 
@@ -25,19 +22,12 @@ class DdpEngine(Engine):
         super().__init__(parallel, options)
         self._trainable = list(self._trainable_masters().values())
         self._ddp: Any = None
-        self._modules = list(self.model.modules())
         # A rank that skips a branch reduces its buckets later, so they cannot share a group with SyncBatchNorm.
         has_norms = any(isinstance(module, nn.BatchNorm2d) for module in self.model.modules())
         may_interleave = has_norms and is_import_path(options.config.task) and self.world.size > 1
         self._group = self.world.second_group() if may_interleave else None
 
     def forward_backward(self, micro_batches: list[MicroBatch], loss_of: LossOf, loss_scale: float) -> None:
-        # The user's own loss or hook may change weights between two passes, or first use one without gradients.
-        is_stock = not is_import_path(self.options.config.task) and not any(map(has_hooks, self._modules))
-        with _keeping_narrowed_weights() if is_stock and len(micro_batches) > 1 else nullcontext():
-            self._run_passes(micro_batches, loss_of, loss_scale)
-
-    def _run_passes(self, micro_batches: list[MicroBatch], loss_of: LossOf, loss_scale: float) -> None:
         *earlier, last = (partial(loss_of, micro_batch=each) for each in micro_batches)
         if self.world.size == 1:
             for forward in (*earlier, last):
@@ -79,14 +69,3 @@ class DdpEngine(Engine):
             ddp(lambda model: sum(parameter.sum() for parameter in self._trainable)).backward()
             self.optimizer.drop_gradients()
         return ddp
-
-
-@contextmanager
-def _keeping_narrowed_weights() -> Iterator[None]:
-    """Autocast keeps its copies of the weights until its outermost context ends, which this one stands in for."""
-    torch.autocast_increment_nesting()
-    try:
-        yield
-    finally:
-        if torch.autocast_decrement_nesting() == 0:
-            torch.clear_autocast_cache()

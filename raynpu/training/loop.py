@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from contextlib import closing
 from functools import partial
 from typing import Any, Literal
@@ -32,6 +33,8 @@ from raynpu.training.worker import Worker
 
 # "stopped" is short of the run's end. "rebuild" asks for new workers, whose engine trains other parameters.
 Outcome = Literal["finished", "stopped", "spike", "rebuild"]
+# By then the lazy imports are done, and a restart's first steps have not paid for a collection.
+_SETTLED_AFTER_STEPS = 10
 
 
 class Trainer:
@@ -48,7 +51,7 @@ class Trainer:
     ) -> None:
         self.task, self.engine, self.run_folder, self.arguments, self.progress = task, engine, run, arguments, progress
         self.config, self.channel, self.world, self.ema = task.config, worker.channel, engine.world, ema
-        self.parallel = parallel
+        self.parallel, self._cleanup = parallel, worker.cleanup
         self.guards = Guards(self.config, engine.options.precision, progress, arguments.steps)
         self.meter = Meter(self.channel, engine, arguments, progress)
         self.profiler = Profiler(worker, run)
@@ -105,6 +108,8 @@ class Trainer:
                     self.ema.update(progress.updates)
                 self._metrics = self.meter.record(result, rate, scale)
                 self._call("after_step")
+                if step == first_step + _SETTLED_AFTER_STEPS:
+                    self._freeze_lasting_objects()
                 self._save_requested |= timer_rang or _is_multiple(step, config.checkpoint.every)
                 self._save_requested |= step in config.checkpoint.at
                 self.profiler.after(step, last=interrupted or self._is_last_step)
@@ -112,6 +117,16 @@ class Trainer:
                     self.profiler.after(step, last=True)
                     return outcome
         raise AssertionError("The last step ends the run.")
+
+    def _freeze_lasting_objects(self) -> None:
+        """Python's collector would walk them again and again, on each rank at another step, and all ranks would wait.
+
+        A CPU rank's imports were frozen before it was forked.
+        """
+        if self.world.size > 1 and self.world.accelerator.kind != "cpu":
+            gc.collect()
+            gc.freeze()
+            self._cleanup.callback(gc.unfreeze)
 
     def _balance_experts(self, loads: Loads | None) -> None:
         routing = self.parallel.routing

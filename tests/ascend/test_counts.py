@@ -31,9 +31,10 @@ def test_the_wheel_tells_which_operators_fall_back(wheel):
 
 @pytest.mark.parametrize("work", [works.DENSE, works.FSDP], ids=["ddp", "fsdp"])
 def test_a_dense_step_waits_once_and_sends_no_more_than_it_must(work, wheel):
-    work = replace(work, model=work.model | {"num_hidden_layers": 2, "vocab_size": 512}, length=16)
+    work = replace(work, model=work.model | {"num_hidden_layers": 2, "vocab_size": 512}, length=32)
     counts = counts_of(OURS, work)
     assert counts["waits"] == 1 and not list(filter(wheel.falls_back, counts["launches"]))
     assert counts["sent_mb"] * 2**20 == pytest.approx(least_bytes(work), rel=1e-3)
+    assert counts["early_collectives"] > 0
     launches, passes = counts["launches"], 2 * works.MICRO_BATCHES
     assert launches["npu::npu_fusion_attention"] == launches["npu::npu_swiglu_backward"] == passes

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from raynpu.kernels.autocast import as_under_autocast
@@ -10,7 +11,9 @@ from raynpu.models.changes import has_hooks, is_library_code, runs_code_of
 
 
 def narrowed_for(layers: Iterable[nn.Module], hidden: Tensor) -> Tensor:
-    """The user's own layer or hook may count on getting fp32."""
+    """The user's own layer or hook may count on getting fp32. A compiler merges the casts itself."""
+    if torch.compiler.is_compiling():
+        return hidden
     is_stock = all(is_library_code(type(layer).forward) and not has_hooks(layer) for layer in layers)
     return as_under_autocast(hidden) if is_stock else hidden
 
@@ -25,10 +28,10 @@ def narrow_shared_inputs(base_model: Any, family: str) -> None:
 
 
 def _narrow_hidden_states(attention: nn.Module, arguments: Any, keywords: dict[str, Any]) -> Any:
-    if "hidden_states" not in keywords or has_hooks(attention):
+    if torch.compiler.is_compiling() or "hidden_states" not in keywords or has_hooks(attention):
         return None
     return arguments, keywords | {"hidden_states": narrowed_for(attention.children(), keywords["hidden_states"])}
 
 
 def _narrow_tables(embedding: nn.Module, arguments: Any, tables: tuple[Tensor, ...]) -> Any:
-    return None if has_hooks(embedding) else tuple(map(as_under_autocast, tables))
+    return None if torch.compiler.is_compiling() or has_hooks(embedding) else tuple(map(as_under_autocast, tables))
