@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+from pathlib import Path
 import shutil
 
 import numpy as np
@@ -91,6 +92,23 @@ class TestCoco:
         task = planned({"data": {"layout": "coco", "root": str(tmp_path)}})
         assert task.classes == ["background", "leaf", "stem"] and np.array_equal(labels_of(task, "val"), THIRDS)
 
+    def test_sizes_may_have_a_decimal_point(self, layer, tmp_path):
+        expected = labels_of(planned(layer))
+        self.change(layer, lambda content: content["images"][0].update(height=20.0, width=30.0))
+        assert (labels_of(planned(layer)) == expected).all()
+
+    @pytest.mark.parametrize("point", [float("nan"), float("inf"), 1e12, None])
+    def test_a_point_that_is_nowhere_is_refused(self, layer, point):
+        self.change(layer, lambda content: content["annotations"][0].update(segmentation=[[0, 0, 9, 0, 9, point]]))
+        with pytest.raises(InputError, match="no number, or lies far outside"):
+            planned(layer)
+
+    @staticmethod
+    def change(layer, edit):
+        path = Path(layer["data"]["train"]["masks"])
+        edit(content := json.loads(path.read_text()))
+        path.write_text(json.dumps(content))
+
     def test_cvats_folders(self, tmp_path):
         save(tmp_path / "images/default/a.png", BLACK)
         save_coco(tmp_path / "annotations/instances_default.json", {1: "leaf", 2: "stem"}, sides(1, 2))
@@ -151,6 +169,7 @@ class TestLabelme:
         ("shape", "more", "said"),
         [
             (("Dent", "rectangle", [[0, 0], [4, 4]]), {}, r"a\.json has the category 'dent', and .*b\.json has 'Dent'"),
+            ((None, "rectangle", [[0, 0], [4, 4]]), {}, r"b\.json .* has no label"),
             (("dent", "blob", [[0, 0], [4, 4]]), {}, r"b\.json has a bad blob"),
             (("dent", "rectangle", [[0, 0], [4, 4]]), {"imageWidth": 60}, r"b\.json is 60x20, and its image"),
         ],

@@ -18,6 +18,7 @@ from raynpu.errors import InputError
 
 CROWDS = "crowd regions (iscrowd=1), which data.crowd=label would use, as CVAT's brush strokes need"
 BOXES = "objects without an outline, whose boxes data.boxes=true would fill"
+_FURTHEST_POINT = 1e6
 
 
 def not_a_class(name: str) -> str:
@@ -31,7 +32,8 @@ class Annotations:
         try:
             content = json.loads(path.read_bytes())
             self.images = [
-                (image["file_name"], image["id"], image["height"], image["width"]) for image in content["images"]
+                (image["file_name"], image["id"], int(image["height"]), int(image["width"]))
+                for image in content["images"]
             ]
             self._categories = sorted(content["categories"], key=lambda category: category["id"])
             self._names = {category["id"]: str(category["name"]) for category in self._categories}
@@ -43,7 +45,7 @@ class Annotations:
             ids = {image_id for _, image_id, _, _ in self.images}
         except OSError as error:
             raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError) as error:
             raise InputError(f"{path} is not a COCO instances file: {error!r}") from None
         for category in self._categories:
             if (other := self._names[category["id"]]) != str(category["name"]):
@@ -117,10 +119,15 @@ def decode(segmentation: Any, height: int, width: int) -> np.ndarray | None:
         polygons = [polygon for polygon in segmentation if len(polygon) >= 6]
         if not polygons:
             return None
+        # pycocotools walks each edge pixel by pixel, and would fill the memory on its way to a NaN.
+        if not all((np.abs(np.asarray(polygon, float)) < _FURTHEST_POINT).all() for polygon in polygons):
+            raise ValueError("a point is no number, or lies far outside the image")
         segmentation = rle.merge(rle.frPyObjects(polygons, height, width))
     elif list(segmentation["size"]) != [height, width]:
         raise ValueError(f"its size is {segmentation['size']}, and the image's is {[height, width]}")
     elif isinstance(segmentation["counts"], list):
+        if min(segmentation["counts"]) < 0 or sum(segmentation["counts"]) > height * width:
+            raise ValueError("its runs do not fit the image")
         segmentation = rle.frPyObjects(segmentation, height, width)
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         return np.asarray(rle.decode(segmentation), bool)

@@ -75,6 +75,11 @@ def read_drawings(images: Path, folder: Path, ignored: Counter[str]) -> list[Dra
                 | {"points": list(shape["points"])}
                 for shape in content["shapes"]
             ]
+            if any(
+                _has_area(shape) and given["label"] in (None, "")
+                for shape, given in zip(shapes, content["shapes"], strict=True)
+            ):
+                raise ValueError("a shape has no label")
             height, width = content.get("imageHeight"), content.get("imageWidth")
             if height and width and height * width > MOST_PIXELS:
                 raise ValueError(f"its image has more than {MOST_PIXELS:,} pixels, the limit")
