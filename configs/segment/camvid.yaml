@@ -3,10 +3,10 @@
 task: segmentation
 model:
   arch: unet
-  encoder: timm/resnet18.a1_in1k
+  encoder: timm/convnext_pico.d1_in1k
   pretrained: true
   decoder: {decoder_channels: [128, 64, 48, 32, 16]}
-  head_lr_factor: 5
+  head_lr_factor: 10
   loss:
     cross_entropy: 1.0
     dice: 1.0
@@ -17,8 +17,8 @@ data:
   ignore_index: 11
   crop_size: 160
   augment: {scale: [0.9, 1.6], color_jitter: 0.3}
-train: {steps: 750, batch_size: 8, ema_decay: 0.98}
-optimizer: {name: adamw, lr: 1e-3, weight_decay: 0.05}
+train: {steps: 1400, batch_size: 8, ema_decay: 0.99}
+optimizer: {name: adamw, lr: 3e-4, weight_decay: 0.05}
 schedule: {name: poly, warmup_steps: 20}
-eval: {every: null, flip: true, scales: [0.75, 1.25, 2.0]}
-checkpoint: {every: 150}
+eval: {every: null, flip: true, scales: [1.0, 1.5, 2.0]}
+checkpoint: {every: 350}
