@@ -29,8 +29,10 @@ class Wheel:
             return True
         if name in self._kernels or any(_has_kernel(qualified_name, key) for key in _COMPOSITE):
             return False
-        # torch derives such an operator from its form with `out=`.
+        # torch derives such an operator from others, and one with a CPU kernel from its form with `out=`.
         is_derived = _has_kernel(qualified_name, "CompositeExplicitAutogradNonFunctional")
+        if is_derived and not _has_kernel(qualified_name, "CPU"):
+            return False
         outs = (kernel.partition(".") for kernel in self._kernels)
         return not (is_derived and any(each == base.removesuffix("_") and "out" in form for each, _, form in outs))
 

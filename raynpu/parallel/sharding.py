@@ -32,6 +32,7 @@ def shard(
     own: dict[Any, Any] = {block: block.parameters() for block in blocks} | {wrapper: rest}
     divided = {unit for unit, weights in own.items() if any(isinstance(weight, DTensor) for weight in weights)}
     units: list[Any] = [*experts, *blocks, wrapper]
+    head = getattr(wrapper.model, "get_output_embeddings", lambda: None)()
     for unit in units:
         mesh = (
             meshes.data_beside_expert
@@ -40,11 +41,14 @@ def shard(
             if unit in divided
             else meshes.data
         )
-        fully_shard(unit, mesh=mesh, mp_policy=policy)
+        # Sharding gives it another class.
+        is_embedding = type(unit) is nn.Embedding
+        # The output layer's backward pass follows at once.
+        fully_shard(unit, mesh=mesh, mp_policy=policy, reshard_after_forward=False if unit is head else None)
         # Not every HCCL has an averaging reduction.
         unit.set_force_sum_reduction_for_comms(True)
         unit.set_gradient_divide_factor(1.0 if unit in divided else float(repeats))
-        unit.set_unshard_in_backward(type(unit) is not nn.Embedding)
+        unit.set_unshard_in_backward(not is_embedding)
     return units
 
 

@@ -146,9 +146,9 @@ class Layout:
             units[Unit(layer.divided / tensor + layer.whole + layer.experts - own_unit, self.span // tensor)] += count
             units[Unit(own_unit / expert, self.span // expert)] += count
         parts = anatomy.vocabulary_parts(self.engine)
-        # An embedding's backward pass needs no weight, and a tied one stays gathered.
+        # An embedding's backward pass needs no weight, and an output layer stays gathered.
         if is_first or (is_last and anatomy.is_tied):
             units[Unit(anatomy.table / parts, self.span // parts, 1)] += 1
         if is_last and not anatomy.is_tied:
-            units[Unit(anatomy.table / parts, self.span // parts)] += 1
+            units[Unit(anatomy.table / parts, self.span // parts, 1)] += 1
         return units

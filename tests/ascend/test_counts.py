@@ -25,11 +25,21 @@ def test_each_counter_moves_with_its_fault(tmp_path):
 
 def test_the_wheel_tells_which_operators_fall_back(wheel):
     on_cpu = ["aten::_fused_adam_", "aten::special_airy_ai", "aten::linalg_eig"]
-    on_npu = ["aten::_fused_adamw_", "aten::add.Tensor", "aten::mm", "aten::clone", "npu::npu_swiglu"]
+    on_npu = [
+        "aten::_fused_adamw_",
+        "aten::add.Tensor",
+        "aten::mm",
+        "aten::clone",
+        "aten::select_backward",
+        "npu::npu_swiglu",
+    ]
     assert [name for name in on_cpu + on_npu if wheel.falls_back(name)] == on_cpu
 
 
-@pytest.mark.parametrize("work", [works.DENSE, works.FSDP], ids=["ddp", "fsdp"])
+UNTIED = replace(works.FSDP, model=works.FSDP.model | {"tie_word_embeddings": False})
+
+
+@pytest.mark.parametrize("work", [works.DENSE, UNTIED], ids=["ddp", "fsdp"])
 def test_a_dense_step_waits_once_and_sends_no_more_than_it_must(work, wheel):
     work = replace(work, model=work.model | {"num_hidden_layers": 2, "vocab_size": 512}, length=32)
     counts = counts_of(OURS, work)
