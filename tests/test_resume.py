@@ -148,6 +148,13 @@ def test_a_resume_lists_what_changed_and_how_the_rate_jumps(train, capsys):
     assert run.curve("train/lr")[11] == pytest.approx(0.01)
     assert "The learning rate of step 11 is 0.01, where it would have been 0." in said
     assert run.events("resumed")[0]["changed"] == {"train.steps": [10, 20], "optimizer.lr": [0.01, 0.02]}
+    assert "best checkpoint" not in said
+
+
+def test_a_resume_that_scores_differently_says_that_the_best_spans_both(train, capsys):
+    train(TOY)
+    train(TOY, "train.steps=20", "eval.max_samples=4")
+    assert "Scores from before and after eval.max_samples changed compete" in capsys.readouterr().err
 
 
 def test_a_job_that_died_after_its_last_checkpoint_ends_with_that_evaluation(train, uninterrupted):

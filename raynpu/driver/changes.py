@@ -12,6 +12,10 @@ from raynpu.optim.schedules import rate_factor
 from raynpu.redaction import redact_all
 
 _MOST_CHARACTERS = 80
+_SCORING_KEYS = (
+    *("data.val", "data.split", "eval.split", "eval.max_samples", "eval.benchmark"),
+    *("eval.stride", "eval.scales", "eval.flip", "eval.window"),
+)
 
 
 def changed_settings(stored: Tree, plan: Plan) -> dict[str, list[Any]]:
@@ -30,7 +34,17 @@ def describe_changes(stored: Tree, plan: Plan, step: int) -> str:
     if not changes:
         return ""
     listed = ", ".join(f"{key} {_short(then)} -> {_short(now)}" for key, (then, now) in changes.items())
-    return f" Changed settings: {listed}.{_rate_jump(stored, plan, step + 1)}"
+    return f" Changed settings: {listed}.{_rate_jump(stored, plan, step + 1)}{_mixed_scores(changes)}"
+
+
+def _mixed_scores(changes: dict[str, list[Any]]) -> str:
+    keys = [key for key in changes if ".".join(key.split(".")[:2]) in _SCORING_KEYS]
+    if not keys:
+        return ""
+    return (
+        f" Scores from before and after {keys[0]} changed compete for the best checkpoint, so name the one that"
+        " you want as RUN@STEP."
+    )
 
 
 def _rate_jump(stored: Tree, plan: Plan, step: int) -> str:

@@ -202,6 +202,14 @@ class TestYolo:
         assert "1 missing label files" in caplog.text and "1 objects without an outline" in caplog.text
         assert np.array_equal(labels_of(planned(layer, "data.boxes=true")), THIRDS)
 
+    @pytest.mark.parametrize("name", ["null", "true", "1.10"])
+    def test_a_name_that_yaml_reads_as_something_else_needs_quotes(self, layer, tmp_path, name):
+        (tmp_path / "data.yaml").write_text(f"train: train/images\nnames: [7, {name}]")
+        with pytest.raises(InputError, match=r"class 1 in .*data\.yaml .*quotes"):
+            planned(layer)
+        (tmp_path / "data.yaml").write_text(f"train: train/images\nnames: [7, '{name}']")
+        assert planned(layer).classes == ["background", "7", name]
+
     @pytest.mark.parametrize(
         ("line", "said"), [("2 0 0 1 0 1 1", "has class 2"), ("0 0 0 10 0 10 20", "from 0 to 1"), ("0 0 0 1", "pairs")]
     )

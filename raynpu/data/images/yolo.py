@@ -22,7 +22,11 @@ class Description:
         if not names or not isinstance(names, list | dict):
             raise InputError(f"{self.path} has no `names` of classes.")
         numbered = names.items() if isinstance(names, dict) else enumerate(names)
-        self.names = {str(number): str(name) for number, name in numbered}
+        self.names: dict[str, str] = {}
+        for number, name in numbered:
+            if type(name) not in (str, int):
+                raise InputError(f"The name of class {number} in {self.path} is not read as text. Put it in quotes.")
+            self.names[str(number)] = str(name)
 
     def has(self, split: str) -> bool:
         return bool(self._content.get(split))
