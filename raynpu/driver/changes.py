@@ -23,8 +23,9 @@ def changed_settings(stored: Tree, plan: Plan) -> dict[str, list[Any]]:
     then, now = dict(flatten(stored)), dict(flatten(redact_all(plan.config.plain())))
     one_sided = [key for key in [*then, *now] if key.startswith(("model.config.", "schedule.", "optimizer."))]
     keys = [key for key in now if key in then] + one_sided
-    # The run's own copy is the tokenizer that it had.
-    if str(now.get("data.tokenizer")).endswith(f"/{plan.config.run.name}/tokenizer"):
+    # The run's own copy, or its parent's on a branch, is the tokenizer that it had.
+    copies = tuple(f"/{name}/tokenizer" for name in (plan.config.run.name, then.get("run.name")))
+    if str(now.get("data.tokenizer")).endswith(copies):
         keys = [key for key in keys if key != "data.tokenizer"]
     return {key: [then.get(key), now.get(key)] for key in keys if then.get(key) != now.get(key)}
 

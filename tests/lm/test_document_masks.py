@@ -52,6 +52,11 @@ def test_the_same_holds_with_the_fused_operators_on_the_emulated_npu():
     for family in TUNED:
         difference, operators = found[family]
         expected = ["cross_entropy_loss", "fusion_attention", *others.get(family, like_llama)]
+        # The rotation's backward pass is the same operator, turned the other way.
+        differentiated = [name for name in expected if name != "rotary_mul"]
+        expected += [
+            name + ("_grad" if name in ("fusion_attention", "geglu") else "_backward") for name in differentiated
+        ]
         assert difference < 1e-5 and operators == sorted(f"npu::npu_{name}" for name in expected), family
 
 

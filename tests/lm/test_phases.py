@@ -147,6 +147,7 @@ def test_a_run_keeps_its_tokenizer_when_its_parent_is_replaced(train, tmp_path, 
     (parent.folder / "tokenizer/chat_template.jinja").write_text("{{ 2 }}")
     run = train(layers, "train.steps=3")
     assert (run.folder / "model/chat_template.jinja").read_text() == "{{ 1 }}"
+    assert not any("data.tokenizer" in event["changed"] for event in run.events("resumed"))
 
 
 def test_a_corpus_that_is_added_for_later_changes_neither_loss(train, corpora):
