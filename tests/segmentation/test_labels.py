@@ -52,6 +52,13 @@ class TestCoco:
             planned(layer)
         assert "train.json" in str(refusal.value) and "val.json" in str(refusal.value)
 
+    @pytest.mark.parametrize("name", [None, True, ["stem"]])
+    def test_a_category_whose_name_is_no_text_is_refused(self, layer, tmp_path, name):
+        for split in ("train", "val"):
+            save_coco(tmp_path / f"{split}.json", {1: "leaf", 2: name}, sides(1, 2))
+        with pytest.raises(InputError, match=r"train\.json gives the category 2 no name"):
+            planned(layer)
+
     def test_the_classes_stay_with_the_model(self, train, layer, tmp_path):
         run = train(SMALL, layer, "train.steps=1")
         for split in ("train", "val"):

@@ -48,6 +48,9 @@ class Annotations:
         except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError) as error:
             raise InputError(f"{path} is not a COCO instances file: {error!r}") from None
         for category in self._categories:
+            # Classes are matched by name, so two without one would become one class.
+            if category["id"] in self._used and type(category["name"]) not in (str, int, float):
+                raise InputError(f"{path} gives the category {category['id']} no name: {json.dumps(category['name'])}.")
             if (other := self._names[category["id"]]) != str(category["name"]):
                 raise InputError(f"{path} gives the id {category['id']} to {category['name']!r} and to {other!r}.")
         self.has_unique_ids = len(ids) == len(self.images)
