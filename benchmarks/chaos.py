@@ -1,6 +1,6 @@
 """Puts one seeded run through many faults on emulated NPUs, and compares it with an undisturbed one.
 
-Needs the `dev` extra. It starts its own Ray cluster and MLflow server, on loopback.
+Needs the `dev` extra. It starts its own Ray cluster, with Ray's memory monitor on, and an MLflow server, on loopback.
 """
 
 import argparse
@@ -45,8 +45,9 @@ FULL = {
     "mlflow_outage": 3,
     "lose_node": 3,
     "bad_node": 3,
-    "kill_agent": 2,
-    "kill_ray_worker": 2,
+    "kill_keeper": 2,
+    "kill_coordinator": 1,
+    "kill_controller": 1,
     "kill_driver": 2,
 }
 SNAPSHOT_EVERY = 4
@@ -74,7 +75,7 @@ class Chaos(ExitStack):
         super().__init__()
         self.folder, self.random, self.run = folder, random.Random(seed), Run(folder / "chaos")
         self.recipe = overrides(TASKS[task], RECIPE, {"run.storage": str(folder), "engine.name": engine})
-        self.lost_with_a_node, self.folders = [], set()
+        self.lost_with_a_node, self.folders, self.excluded_rightly = [], set(), 0
 
     def start(self):
         port = services.free_port()
@@ -169,23 +170,31 @@ class Chaos(ExitStack):
         self.add_node()
 
     def bad_node(self, pid):
-        """Its only chip fails every step from now on. The node stays up until the run has excluded it."""
+        """Its only chip fails every step from now on. The node stays up until the run has excluded it or moved away."""
         self.add_node()
         rank, excluded = psutil.Process(pid), len(self.run.events("excluded"))
         node = next(event["node"] for event in self.run.events("worker_started")[::-1] if event["pid"] == pid)
-        (raylet,) = (parent for parent in rank.parents() if parent.name() == "raylet")
+        raylet = services.raylet_of(pid)
         Path(rank.environ()["EMULATED_NPU_STATE"], "EMULATED_NPU_BROKEN_DEVICE").write_text("0")
-        (event,) = self.wait(lambda: self.run.events("excluded")[excluded:], "the exclusion")
-        assert event["node"] == node, event
+        step = self.run.last_step
+        self.wait(lambda: self.run.last_step > step + 12, "steps without the bad node")
+        # After one failure Ray Train may happen to choose the spare node, and then nothing proves the chip bad.
+        assert [event["node"] for event in self.run.events("excluded")[excluded:]] in ([node], [])
+        self.excluded_rightly += len(self.run.events("excluded")) - excluded
         kill_tree(raylet.pid)
         return "no restart"
 
-    def kill_agent(self, pid):
-        self.kill(psutil.Process(pid).parent().ppid())
+    def kill_keeper(self, pid):
+        services.keeper_beside(pid).kill()
 
-    def kill_ray_worker(self, pid):
-        (raylet,) = (parent for parent in psutil.Process(pid).parents() if parent.name() == "raylet")
-        next(child for child in raylet.children() if "RayTrainWorker" in "".join(child.cmdline()[:1])).kill()
+    def kill_coordinator(self, pid):
+        self.on_the_head("ray::Coordinator").kill()
+
+    def kill_controller(self, pid):
+        self.on_the_head("ray::TrainController").kill()
+
+    def on_the_head(self, title):
+        return next(each for each, own in services.actors_below(self.cluster.head.pid).items() if title in own)
 
     def kill_driver(self, pid):
         kill_tree(self.job.pid)
@@ -223,6 +232,7 @@ class Chaos(ExitStack):
             "mlflow_status": runs[0].info.status,
             "missing_steps": len(set(range(1, steps + 1)) - {step for step, _ in points}),
             "same_curve": points == sorted(calm.curve().items()),
+            "first_step_that_differs": min((step for step, _ in set(points) - calm.curve().items()), default=None),
         }
 
 
@@ -250,7 +260,7 @@ def main():
     print(json.dumps(report))
     is_same = report["largest_weight_difference"] == 0 and report["mlflow_runs"] == 1 and report["same_curve"]
     is_cheap = max(report["steps_lost_with_a_node"]) <= 2 * SNAPSHOT_EVERY
-    sys.exit(not (is_same and is_cheap and report["excluded"] == faults.count("bad_node") and not chaos.left))
+    sys.exit(not (is_same and is_cheap and report["excluded"] == chaos.excluded_rightly and not chaos.left))
 
 
 if __name__ == "__main__":

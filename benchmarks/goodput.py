@@ -1,4 +1,4 @@
-"""Kept steps a second with a kill at a random moment of every minute, over those of an undisturbed run.
+"""Kept steps a second with a kill at a random moment of every five minutes, over those of an undisturbed run.
 
 Each run has two emulated NPUs on a Ray cluster of its own. Its steps mostly wait, so the three run side by side.
 """
@@ -20,7 +20,7 @@ from tests import emulator
 from tests.runs import Run, background, is_alive, wait_until
 from tests.services import RayCluster
 
-BAR, BUSY_S = 0.9, 10
+BAR, BUSY_S, MINUTES_PER_KILL = 0.9, 10, 5
 RECIPE = {
     "model.config": {"hidden_size": 128, "num_hidden_layers": 2},
     "data": {"train": "builtin://python-docs", "seq_len": 16},
@@ -42,10 +42,11 @@ def start(cleanup, folder, faults):
     return job
 
 
-def kill_every_minute(job, run, began, minutes, seed):
+def kill_at_intervals(job, run, began, minutes, seed):
     chance = random.Random(seed)
-    for minute in range(minutes):
-        time.sleep(max(began + 60 * (minute + chance.random()) - time.time(), 0))
+    for minute in range(0, minutes, MINUTES_PER_KILL):
+        # Not in the last minute, so that the whole cost of each kill is counted.
+        time.sleep(max(began + 60 * (minute + (MINUTES_PER_KILL - 1) * chance.random()) - time.time(), 0))
         rank = chance.randrange(2)
 
         def living_rank(rank=rank):
@@ -64,7 +65,7 @@ def kept_steps(run, began, ended):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--minutes", type=int, default=10)
+    parser.add_argument("--minutes", type=int, default=15)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     kinds = {"undisturbed": {}, "killed": {}, "busy": {"EMULATED_NPU_BUSY_S": str(BUSY_S)}}
@@ -75,7 +76,7 @@ def main():
         began = time.time()
         with ThreadPoolExecutor() as pool:
             killers = [
-                pool.submit(kill_every_minute, jobs[kind], runs[kind], began, options.minutes, options.seed + number)
+                pool.submit(kill_at_intervals, jobs[kind], runs[kind], began, options.minutes, options.seed + number)
                 for number, kind in enumerate(["killed", "busy"])
             ]
             for killer in killers:

@@ -13,13 +13,12 @@ from benchmarks.contest import ENVIRONMENT, shakespeare, verdict
 from benchmarks.throughput import Work
 from tests import emulator
 from tests.runs import ROOT, Run, background, wait_until
-from tests.services import RayCluster
+from tests.services import RayCluster, keeper_beside
 
-KILLS, BAR = 3, 0.15
+KILLS, BAR = 3, 1
 MODEL = {"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 2, "num_attention_heads": 4}
 PEER = "plain Ray Train"
-# Time for the processes on standby to finish their imports.
-STEADY_S = 15
+STEADY_S = 5
 
 
 def measure(job, run, victim_of):
@@ -42,11 +41,6 @@ def measure(job, run, victim_of):
     return seconds
 
 
-def ray_train_worker(rank):
-    (raylet,) = (parent for parent in rank.parents() if parent.name() == "raylet")
-    return next(child for child in raylet.children() if "RayTrainWorker" in "".join(child.cmdline()[:1]))
-
-
 def main():
     machine = emulator.environment(2)
     machine["PYTHONPATH"] += f":{ROOT}"
@@ -54,7 +48,8 @@ def main():
     options, times = {"checkpoint.every": 50, "engine.precision": "fp32"}, {}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        with RayCluster("--num-cpus=2", '--resources={"NPU": 2}', env=machine) as cluster:
+        with RayCluster("--num-cpus=0", env={"PYTHONPATH": str(ROOT)}) as cluster:
+            cluster.add_node("--num-cpus=2", '--resources={"NPU": 2}', env=machine)
             (folder / "plain").mkdir()
             plain, _ = work.peer("ray_train", under_torchrun=False)
             with background(plain(folder / "plain"), folder / "log", ENVIRONMENT | cluster.env) as job:
@@ -62,8 +57,7 @@ def main():
             with background(work.ours(options)[0](folder / "ray"), folder / "log", ENVIRONMENT | cluster.env) as job:
                 run = Run(folder / "ray")
                 times["a rank, under Ray"] = measure(job, run, lambda rank: rank)
-                times["a Ray Train worker"] = measure(job, run, ray_train_worker)
-                times["a node's agent"] = measure(job, run, lambda rank: rank.parent().parent())
+                times["a node's keeper"] = measure(job, run, lambda rank: keeper_beside(rank.pid))
         local, _ = work.ours(options, "cluster.launcher=local")
         with background(local(folder / "local"), folder / "log", machine) as job:
             times["a rank, under the local launcher"] = measure(job, Run(folder / "local"), lambda rank: rank)

@@ -1,12 +1,10 @@
 """The real driver's costs with 1,024 simulated ranks on 128 nodes, which train Llama 7B's tensors under FSDP.
 
-The nodes are one other process, whose time is not counted. Shards have their real headers and sizes, and are sparse.
-With an earlier checkout's `raynpu` first on the path, its driver is measured instead.
+The nodes' keepers are one Ray actor, whose time is not counted. The driver's figures include its calls through Ray.
+Shards have their real headers and sizes, and are sparse.
 """
 
-import importlib.util
 import json
-import multiprocessing
 import re
 import sys
 import tempfile
@@ -19,23 +17,21 @@ import psutil
 import torch
 
 from benchmarks import simulated_model as model
+from benchmarks.simulated_nodes import SimulatedLauncher, cost_of_a_message
 from raynpu import RunFailed
 from raynpu.api import training_config
 from raynpu.checkpoint import manifest, shards
+from raynpu.cluster.ray.connection import connection
+from raynpu.config.schema import ClusterConfig
 from raynpu.driver.job import run_job
 from raynpu.storage import Location
-
-if importlib.util.find_spec("raynpu.training.messages"):
-    from benchmarks import simulated_nodes as nodes
-else:
-    from benchmarks.peers import released_nodes as nodes
 
 RECIPE = {
     "model": {"family": "llama", "config": model.LLAMA_7B},
     "data": {"train": "builtin://python-docs", "seq_len": 16},
     "train": {"steps": 10**6, "batch_size": model.RANKS},
     "engine.name": "fsdp",
-    "cluster": {"launcher": "local", "device": "npu", "workers": model.RANKS},
+    "cluster": {"address": "local", "device": "npu", "workers": model.RANKS},
     "mlflow.enabled": False,
     "eval.enabled": False,
     "log.every": 1000,
@@ -47,8 +43,7 @@ class Driver:
     def __init__(self, folder):
         self.run = folder / "run"
         config = training_config([RECIPE, {"run": {"name": "run", "storage": str(folder)}}])
-        self.commands = multiprocessing.get_context("spawn").Queue()
-        self.launcher, self.nodes = nodes.start(config, self.run, self.commands)
+        self.launcher = SimulatedLauncher(config)
         self.thread = threading.Thread(target=self._train, args=[config], daemon=True)
         self.thread.start()
 
@@ -59,7 +54,7 @@ class Driver:
     def await_event(self, name, count=1):
         events = self.run / "events.jsonl"
         while not events.exists() or events.read_bytes().count(f'"event": "{name}"'.encode()) < count:
-            assert self.thread.is_alive() and self.nodes.is_alive()
+            assert self.thread.is_alive()
             time.sleep(0.25)
 
     def cost(self, work):
@@ -75,7 +70,7 @@ class Driver:
         )
 
     def command(self, command, event, count=1):
-        self.commands.put(command)
+        self.launcher.command(command)
         self.await_event(event, count)
 
 
@@ -83,7 +78,7 @@ def bytes_read_by_one_rank(folder):
     """What a rank reads to resume, beside its own shard. It reads that twice: to check it, and to load it."""
     process, pieces = psutil.Process(), model.pieces_of(model.MEASURED_RANK, "cpu")
     before, started = process.io_counters().read_chars, time.thread_time()
-    stored = getattr(manifest, "parse_manifest", manifest.read_manifest)(Location.parse(folder))
+    stored = manifest.parse_manifest(Location.parse(folder))
     own = stored.files[model.MEASURED_RANK]
     shards.verify_shards(Location.parse(folder), [own])
     shards.fill(pieces, Location.parse(folder), stored)
@@ -94,22 +89,22 @@ def bytes_read_by_one_rank(folder):
 
 def main():
     torch.set_num_threads(1)
-    with tempfile.TemporaryDirectory() as name:
+    with tempfile.TemporaryDirectory() as name, connection(ClusterConfig(address="local")):
+        in_rank_ms, in_keeper_ms = cost_of_a_message()
         driver = Driver(Path(name))
-        try:
-            driver.await_event("worker_started", model.RANKS)
-            time.sleep(3)
-            beating = driver.cost(lambda: time.sleep(HEARTBEAT_WINDOW_S))
-            saving = driver.cost(lambda: driver.command("save", "checkpoint_saved"))
-            time.sleep(5)
-            restarting = driver.cost(lambda: driver.command("kill", "resumed"))
-            driver.commands.put("end")
-            driver.thread.join(120)
-        finally:
-            driver.nodes.kill()
+        driver.await_event("worker_started", model.RANKS)
+        time.sleep(3)
+        beating = driver.cost(lambda: time.sleep(HEARTBEAT_WINDOW_S))
+        saving = driver.cost(lambda: driver.command("save", "checkpoint_saved"))
+        time.sleep(5)
+        restarting = driver.cost(lambda: driver.command("kill", "resumed"))
+        driver.launcher.command("end")
+        driver.thread.join(120)
         rank = bytes_read_by_one_rank(min((driver.run / "checkpoints").iterdir()))
     figures = {
         "heartbeats, share of a core": (beating[0] / beating[1], 0.1),
+        "a rank's message, CPU ms in the rank": (in_rank_ms, None),
+        "a rank's message, CPU ms in its keeper": (in_keeper_ms, None),
         "a save, CPU seconds": (saving[0], 1),
         "a save, MB": (saving[2], 100),
         "a restart, CPU seconds": (restarting[0], None),

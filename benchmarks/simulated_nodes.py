@@ -1,37 +1,74 @@
-"""128 nodes in one process, which answer the driver as node processes and their ranks do. A step takes a second."""
+"""128 nodes in one Ray actor, which answer the driver as keepers and their ranks do. A step takes a second."""
 
-import multiprocessing
+import asyncio
 import time
-from collections import defaultdict
-from functools import reduce
-from multiprocessing.connection import wait
+from functools import partial, reduce
+from pathlib import Path
 from types import SimpleNamespace
+
+import psutil
+import ray
 
 from benchmarks import simulated_model as model
 from raynpu.checkpoint.index import Entry, Run, merge
 from raynpu.checkpoint.manifest import Progress
-from raynpu.cluster.batch import Batch
-from raynpu.cluster.placement import WorkerPlacement
-from raynpu.cluster.pool import PoolLauncher
-from raynpu.snapshots.segments import Segment
+from raynpu.cluster.placement import WorkerPlacement, rank_infos
+from raynpu.cluster.ray.keeper import Keeper
+from raynpu.cluster.ray.launcher import RayLauncher, _Node
+from raynpu.cluster.ray.metrics import RunMetrics
+from raynpu.snapshots.segments import Segment, new_folder_name
 from raynpu.training import messages
 from raynpu.training.channel import BEAT_S
 
 NODES = [f"node-{number:03d}" for number in range(model.RANKS // model.ON_A_NODE)]
 
 
-def start(config, run, commands):
-    context = multiprocessing.get_context("spawn")
-    pipes = {name: context.Pipe() for name in NODES}
-    process = context.Process(target=simulate, args=[{name: ends[1] for name, ends in pipes.items()}, run, commands])
-    process.start()
+def cost_of_a_message(count=200):
+    """The CPU milliseconds in the sender and in a real keeper, at the pace of a node's heartbeats and steps."""
 
-    def connect(name):
-        ours = pipes[name][0]
-        return SimpleNamespace(send=ours.send_bytes, receive=ours.recv_bytes, close=lambda: None)
+    class Measured(Keeper):
+        async def cpu_s(self):
+            return sum(psutil.Process().cpu_times()[:2])
 
-    pool = [WorkerPlacement(name, "127.0.0.1", 192, str(device)) for name in NODES for device in range(model.ON_A_NODE)]
-    return PoolLauncher(config, "npu", pool, connect), process
+    keeper, beat = ray.remote(Measured).remote(new_folder_name(), {}), messages.encode_report(messages.Beat(), "a", 0)
+    ray.get(keeper.serve.remote([keeper.lifeline.remote()], 1))
+
+    def cpu_s(send):
+        in_keeper, in_rank = ray.get(keeper.cpu_s.remote()), time.process_time()
+        for number in range(count):
+            send(number)
+            time.sleep(0.05)
+        return time.process_time() - in_rank, ray.get(keeper.cpu_s.remote()) - in_keeper
+
+    busy, idle = cpu_s(lambda number: keeper.post.remote("a", 0, number, beat)), cpu_s(lambda number: None)
+    costs = [with_messages - without for with_messages, without in zip(busy, idle, strict=True)]
+    ray.get(keeper.close.remote())
+    ray.kill(keeper)
+    return [1000 * seconds / count for seconds in costs]
+
+
+class SimulatedLauncher(RayLauncher):
+    """Only Ray Train and the placement are left out."""
+
+    def request(self, run=None):
+        self._actor, self._home = ray.remote(Nodes).remote(run.path), NODES[0]
+        self._metrics, nothing = RunMetrics("run"), lambda *_: None
+        group = SimpleNamespace(workers=[None] * model.RANKS, admit=nothing)
+        idle = dict.fromkeys(("poll", "shortage", "dismiss_group"), nothing)
+        self._devices = SimpleNamespace(group=group, poll_interval_s=2, **idle)
+        for name in NODES:
+            methods = ("begin", "deliver", "end_ranks", "collect", "ask_folder")
+            calls = {each: SimpleNamespace(remote=partial(self._actor.call.remote, name, each)) for each in methods}
+            self._nodes[name] = node = _Node(name, name, new_folder_name(), SimpleNamespace(**calls))
+            self._listen(node, self._actor.work.remote(None))
+
+    def arrange(self):
+        self._end_attempt()
+        pool = [WorkerPlacement(name, name, 192, str(device)) for name in NODES for device in range(model.ON_A_NODE)]
+        return rank_infos(pool, "npu") if len(self.holders) == len(NODES) else None
+
+    def command(self, command):
+        self._actor.work.remote(command)
 
 
 def whole_index():
@@ -45,99 +82,105 @@ def whole_index():
     return indices[0]
 
 
-def simulate(lines, run, commands):
-    nodes = Nodes(lines, run)
-    while True:
-        for line in wait(list(lines.values()), 0.02):
-            nodes.obey(nodes.names[line], messages.decode(line.recv_bytes()))
-        nodes.work(None if commands.empty() else commands.get())
+class Node(Keeper):
+    """It batches as a keeper does."""
+
+    def __init__(self, name, nodes):
+        self.name, self.nodes, self.ranks = name, nodes, []
+        self._batch, self._is_due = {}, asyncio.Event()
+
+    def say(self, message, rank):
+        self._report(messages.encode_report(message, self.order.attempt, rank))
+
+    async def begin(self, attempt, arrivals, batch_s, start):
+        self.order, self._batch_s = messages.decode(start), batch_s
+        self.ranks = [info.rank for info in self.order.ranks]
+        for rank in self.ranks:
+            self.say(messages.Arrived(port=1, host_name=self.name, physical_id=0, cann_log=None), rank)
+
+    async def deliver(self, attempt, number, order):
+        match messages.decode(order):
+            case messages.ClaimPorts():
+                self.say(messages.PortsClaimed(block=0), self.ranks[-1])
+            case messages.Meet():
+                for rank in self.ranks:
+                    versions = {"torch": "2.14.0"} if rank == self.ranks[0] else None
+                    self.say(messages.Started(versions=versions, **model.STARTED), rank)
+                self.nodes.meet(self)
+
+    async def end_ranks(self, attempt, number, order):
+        self.nodes.met.discard(self)
+        for rank in self.ranks:
+            self.say(messages.Exited(on_order=True, stack="  File x, line 1\n" * 20), rank)
+
+    async def ask_folder(self, method, *arguments):
+        nodes = self.nodes
+        if method == "store":
+            for segment in arguments[0]:
+                nodes.shards[segment.rank].write(nodes.run, segment.step, segment.tag)
+        if method != "segments":
+            return None
+        held = [rank % model.RANKS for rank in range(self.ranks[0] - model.ON_A_NODE, self.ranks[-1] + 1)]
+        return [
+            Segment(nodes.tag, rank, step, nodes.shards[rank].size, nodes.shards[rank].checksum)
+            for rank in held
+            for step in nodes.snapshots[-2:]
+        ]
 
 
 class Nodes:
-    def __init__(self, lines, run):
-        self.lines, self.run, self.names = lines, run, {line: name for name, line in lines.items()}
+    def __init__(self, run):
+        self.run, self.nodes = Path(run), {name: Node(name, self) for name in NODES}
         self.index, self.shards = whole_index(), [model.Shard(rank) for rank in range(model.RANKS)]
-        self.batches = defaultdict(Batch)
-        self.orders, self.met, self.ticked, self.ticks = {}, set(), 0.0, 0
+        self.met, self.ticks, self.ticking = set(), 0, None
         self.step, self.snapshots, self.tag = 0, [], ""
 
-    def say(self, node, message, rank=-1):
-        order = self.orders.get(node)
-        line = messages.encode_report(message, order.attempt if rank >= 0 else "", rank)
-        self.batches[node].add(line, order.batch_s if order else 0)
+    async def call(self, node, method, *arguments):
+        return await getattr(self.nodes[node], method)(*arguments)
 
-    def obey(self, node, order):
-        ranks = [info.rank for info in self.orders[node].ranks] if node in self.orders else []
-        match order:
-            case messages.OpenNode():
-                self.say(node, messages.NodeOpened(node=node, port=1))
-            case messages.Start():
-                self.orders[node] = order
-                for info in order.ranks:
-                    self.say(node, messages.Arrived(port=1, host_name=node, physical_id=0, cann_log=None), info.rank)
-            case messages.Meet():
-                self.met.add(node)
-                for rank in ranks:
-                    versions = {"torch": "2.14.0"} if rank == ranks[0] else None
-                    self.say(node, messages.Started(versions=versions, **model.STARTED), rank)
-                if len(self.met) == len(NODES):
-                    self.begin(self.orders[node].job)
-            case messages.Kill():
-                self.met.discard(node)
-                for rank in ranks:
-                    self.say(node, messages.Exited(code=-9, on_order=True, stack="  File x, line 1\n" * 20), rank)
-            case messages.ListSegments():
-                held = [rank % model.RANKS for rank in range(ranks[0] - model.ON_A_NODE, ranks[-1] + 1)]
-                segments = [
-                    Segment(self.tag, rank, step, self.shards[rank].size, self.shards[rank].checksum)
-                    for rank in held
-                    for step in self.snapshots[-2:]
-                ]
-                self.say(node, messages.Segments(node=node, request=order.request, segments=segments))
-            case messages.StoreSegments():
-                for segment in order.segments:
-                    self.shards[segment.rank].write(self.run, segment.step, segment.tag)
-                self.say(node, messages.SegmentsStored(node=node, tag=segment.tag, step=segment.step, error=None))
-
-    def begin(self, job):
-        self.tag = job.arguments["tag"]
-        if job.arguments["snapshots"]["resume"]:
-            self.step = self.snapshots[-1]
-            resumed = messages.Resumed(step=self.step, layout=model.LAYOUT, config=job.config, from_memory=True)
-            self.say(NODES[0], resumed, 0)
-        self.snapshots = []
-        self.say(NODES[0], messages.Training(step=self.step, layout=model.LAYOUT, trainable=0), 0)
-        self.say(NODES[0], messages.ShardIndex(index=self.index), 0)
-
-    def work(self, command):
+    async def work(self, command):
+        self.ticking = self.ticking or asyncio.create_task(self.tick())
         if command == "save":
             self.finish_step("storage")
             for shard in self.shards:
-                written = messages.ShardWritten(step=self.step, file=shard.write(self.run, self.step, self.tag))
-                self.say(NODES[shard.rank // model.ON_A_NODE], written, shard.rank)
+                file = shard.write(self.run, self.step, self.tag)
+                self.say(messages.ShardWritten(step=self.step, file=file), shard.rank)
         elif command:
-            self.say(NODES[0], messages.Failed(cause="error", text=command, repeats=command == "end"), 3)
-        if len(self.met) == len(NODES) and time.monotonic() - self.ticked >= BEAT_S:
-            self.tick()
-        for node, batch in self.batches.items():
-            if batch.due <= time.monotonic():
-                self.lines[node].send_bytes(batch.take())
+            self.say(messages.Failed(cause="error", text=command, repeats=command == "end"), 3)
 
-    def tick(self):
-        self.ticked, self.ticks = time.monotonic(), self.ticks + 1
-        if self.ticks % 2 == 0:
-            self.finish_step("memory" if self.ticks % 4 == 0 else None)
-        pace = messages.Pace(step=self.step, last_step_s=1, stepping_s=self.step, busy_s=self.step / 3, samples=1)
-        beat = messages.Beat(mark=self.ticks, collectives=self.ticks, step=self.step, patience="step", pace=pace)
-        for rank in range(model.RANKS):
-            self.say(NODES[rank // model.ON_A_NODE], beat, rank)
+    def say(self, message, rank=0):
+        self.nodes[NODES[rank // model.ON_A_NODE]].say(message, rank)
+
+    def meet(self, node):
+        self.met.add(node)
+        if len(self.met) < len(NODES):
+            return
+        job = node.order.job
+        self.tag = job.arguments["tag"]
+        if job.arguments["snapshots"]["resume"]:
+            self.step = self.snapshots[-1]
+            self.say(messages.Resumed(step=self.step, layout=model.LAYOUT, config=job.config, from_memory=True))
+        self.snapshots = []
+        self.say(messages.Training(step=self.step, layout=model.LAYOUT, trainable=0))
+        self.say(messages.ShardIndex(index=self.index))
+
+    async def tick(self):
+        while not await asyncio.sleep(BEAT_S):
+            if len(self.met) < len(NODES):
+                continue
+            self.ticks += 1
+            if self.ticks % 2 == 0:
+                self.finish_step("memory" if self.ticks % 4 == 0 else None)
+            pace = messages.Pace(step=self.step, last_step_s=1, stepping_s=self.step, busy_s=self.step / 3, samples=1)
+            beat = messages.Beat(mark=self.ticks, collectives=self.ticks, step=self.step, patience="step", pace=pace)
+            for rank in range(model.RANKS):
+                self.say(beat, rank)
 
     def finish_step(self, copied_to):
         self.step += 1
         facts = {"time": time.time(), "loss": 1.0, "gradient_is_finite": True, "kept_s": self.step}
         metrics = {"train/loss": 1.0, "train/lr": 1e-3} if self.step % 10 == 0 else {}
-        self.say(NODES[0], messages.Stepped(step=self.step, metrics=metrics, spent={"steps": self.step}, **facts), 0)
+        self.say(messages.Stepped(step=self.step, metrics=metrics, spent={"steps": self.step}, **facts))
         if copied_to:
             self.snapshots += [self.step] * (copied_to == "memory")
-            copied = messages.StateCopied(to=copied_to, progress=Progress(step=self.step), metrics=None, held_s=0.01)
-            self.say(NODES[0], copied, 0)
+            self.say(messages.StateCopied(to=copied_to, progress=Progress(step=self.step), metrics=None, held_s=0.01))

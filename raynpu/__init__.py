@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any
 from raynpu.errors import InputError, Interrupted, RunFailed
 
 if TYPE_CHECKING:
-    from raynpu.api import attach, evaluate, generate, predict, submit, sweep, train
+    from raynpu.api import attach, evaluate, generate, predict, prepare, submit, sweep, train
     from raynpu.callbacks.base import Callback
     from raynpu.callbacks.early_stopping import EarlyStopping
     from raynpu.callbacks.generate_samples import GenerateSamples
+    from raynpu.cluster.ray.hccl import HcclConfig
     from raynpu.driver.result import Result
     from raynpu.tasks.base import Task
     from raynpu.tasks.lm.task import LanguageModelTask
@@ -24,6 +25,7 @@ __all__ = [
     "Callback",
     "EarlyStopping",
     "GenerateSamples",
+    "HcclConfig",
     "InputError",
     "Interrupted",
     "LanguageModelTask",
@@ -36,12 +38,14 @@ __all__ = [
     "evaluate",
     "generate",
     "predict",
+    "prepare",
     "submit",
     "sweep",
     "train",
 ]
 _HOMES = {
-    **dict.fromkeys(["train", "evaluate", "generate", "predict", "submit", "attach", "sweep"], "raynpu.api"),
+    **dict.fromkeys(["train", "evaluate", "generate", "predict", "prepare", "submit", "attach", "sweep"], "raynpu.api"),
+    "HcclConfig": "raynpu.cluster.ray.hccl",
     "Result": "raynpu.driver.result",
     "Task": "raynpu.tasks.base",
     "LanguageModelTask": "raynpu.tasks.lm.task",

@@ -10,8 +10,8 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 from raynpu.accelerators.kinds import without_torch_npu
-from raynpu.cluster import external
-from raynpu.cluster.choice import open_launcher
+from raynpu.cluster.choice import drive
+from raynpu.cluster.launcher import Launcher
 from raynpu.config.layers import Layer
 from raynpu.config.loading import load_config
 from raynpu.config.schema import Config
@@ -39,15 +39,19 @@ def evaluate(source: str | os.PathLike[str] | Result, *overrides: Layer) -> Resu
     """Score a model on `data.val`, or on the part that `eval.split` names. Its own config is the base."""
     layers, _ = _named(list(overrides), [], "eval")
     common = load_config(layers, partial=True)
-    external.follow_unless_first(common)
+
+    def score(launcher: Launcher) -> Result:
+        with driver_imports(common):
+            from raynpu.driver.scoring import run_evaluation
+
+            return run_evaluation(opened, config, launcher)
+
     with driver_imports(common):
-        from raynpu.driver.scoring import run_evaluation
         from raynpu.driver.source import open_source
 
         opened = open_source(str(source.checkpoint if isinstance(source, Result) else source), common)
         config = load_config(layers, section_types, [opened.base_for(layers)])
-        with open_launcher(config) as launcher:
-            return run_evaluation(opened, config, launcher)
+    return drive(config, score)
 
 
 def generate(
@@ -90,6 +94,19 @@ def predict(
     if output is None:
         return predict_arrays(name, images, list(overrides))
     return write_predictions(name, images if isinstance(images, list) else [images], str(output), list(overrides))
+
+
+def prepare(
+    inputs: Any, *overrides: Layer, output: str | os.PathLike[str], tokenizer: str | os.PathLike[str] | None = None
+) -> dict[str, Any]:
+    """Encode a corpus as the token files `output`.bin, .idx and .record.json. Returns their prefix and their counts.
+
+    `inputs` is a file or a glob, a list of those, or a `ray.data.Dataset`, which is streamed in its own order.
+    `overrides` are settings of `data` and `cluster`. `tokenizer` is as `data.tokenizer`, or `bpe:SIZE` to train one.
+    """
+    from raynpu.commands.prepare import prepare_corpus
+
+    return prepare_corpus(inputs, list(overrides), os.fspath(tokenizer) if tokenizer else None, os.fspath(output))
 
 
 def submit(config: Layer, *overrides: Layer, working_dir: str | None = None) -> str:
@@ -142,18 +159,20 @@ def run_training(layers: list[Layer], defaults: Iterable[Layer] = ()) -> Result:
     if job.cluster.launcher == "ray" and remote.is_job_server(job.cluster.address):
         remote.submit(layers, defaults, None)
         return attach(str(job.run.name), job.cluster.address)
+
+    def run(launcher: Launcher) -> Result:
+        with driver_imports(common):
+            from raynpu.driver.job import run_job
+
+            return run_job(training_config(layers, defaults), launcher, started)
+
     with remote.reporting_errors():
         common = common_config(layers, defaults)
-        external.follow_unless_first(common)
         if common.train.branch_from:
             # The launcher needs the parent's batch and layout.
             with driver_imports(common):
                 common = training_config(layers, defaults)
-        # A local launcher starts its own imports now, beside the driver's.
-        with open_launcher(common) as launcher, driver_imports(common):
-            from raynpu.driver.job import run_job
-
-            return run_job(training_config(layers, defaults), launcher, started)
+        return drive(common, run)
 
 
 def driver_imports(config: Config[Any, Any]) -> AbstractContextManager[None]:

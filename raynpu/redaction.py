@@ -67,7 +67,8 @@ def _redact_entry(key: str, value: Any) -> Any:
     # A template is text that the model is trained on, whatever addresses it holds.
     if key == "chat_template":
         return value
-    return _redact_argument(key, value) if key == "arguments" and isinstance(value, dict) else redact_all(value)
+    may_hold_secrets = key in ("arguments", "env_vars") and isinstance(value, dict)
+    return _redact_argument(key, value) if may_hold_secrets else redact_all(value)
 
 
 def _redact_argument(name: str, value: Any) -> Any:

@@ -1,11 +1,13 @@
 import fcntl
 import os
+import sys
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
 from tests import runs
+from tests.fork_server import ForkServer
 
 ON_CLUSTERS = ("test_cluster.py", "test_ray.py", "test_sweep.py")
 
@@ -13,6 +15,9 @@ ON_CLUSTERS = ("test_cluster.py", "test_ray.py", "test_sweep.py")
 ALONE = ("test_slow_ranks.py",)
 # Tests share the cores, and a thread that spins while it waits would take them from the others.
 os.environ["OMP_WAIT_POLICY"] = "passive"
+# gloo's thread spins if it wakes while a rank holds its lock. Under this policy a thread that wakes preempts no other.
+if sys.platform == "linux":
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -24,7 +29,7 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.name not in ON_CLUSTERS)
     items.sort(key=lambda item: item.path.name in ALONE)
     for item in items:
-        if "warm_spawner" in item.fixturenames:
+        if "warm_forks" in item.fixturenames:
             item.add_marker(pytest.mark.slow)
 
 
@@ -97,18 +102,18 @@ def either_library(request, monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def warm_spawner(isolated_environment):
-    host = runs.SharedSpawner()
+def warm_forks(isolated_environment):
+    host = ForkServer()
     yield host
     host.end()
 
 
 @pytest.fixture
-def train(warm_spawner, tmp_path):
+def train(warm_forks, tmp_path):
     """`train(*layers)` runs a job on local ranks, forked from one host that all tests share."""
-    return runs.Trainer(warm_spawner, tmp_path / "runs")
+    return runs.Trainer(warm_forks, tmp_path / "runs")
 
 
 @pytest.fixture(scope="module")
-def module_train(warm_spawner, tmp_path_factory):
-    return runs.Trainer(warm_spawner, tmp_path_factory.mktemp("runs"))
+def module_train(warm_forks, tmp_path_factory):
+    return runs.Trainer(warm_forks, tmp_path_factory.mktemp("runs"))

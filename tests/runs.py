@@ -1,5 +1,6 @@
 """Starting jobs, and reading what they leave."""
 
+import glob
 import json
 import os
 import signal
@@ -13,13 +14,8 @@ from pathlib import Path
 import psutil
 
 from raynpu.api import training_config
-from raynpu.cluster.local import local_pool
-from raynpu.cluster.pool import PoolLauncher
-from raynpu.cluster.spawner import RankSpawner
+from raynpu.cluster.local import LocalLauncher, local_pool
 from raynpu.config.layers import as_overrides
-from raynpu.config.loading import load_config
-from raynpu.training.imports import node_modules
-from raynpu.training.messages import Preload, encode
 
 ROOT = Path(__file__).resolve().parents[1]
 ENGINES = {
@@ -37,40 +33,22 @@ TINY_LM = {
 }
 
 
-class SharedSpawner(RankSpawner):
-    def __init__(self, device="cpu", env=None, models=True):
-        super().__init__(device, os.environ | (env or {}))
-        self.device = device
-        modules = node_modules(load_config([TOY, "engine.name=fsdp"]), device)
-        if models:
-            modules += node_modules(load_config(["engine.name=deepspeed"]), device)
-            modules += [f"transformers.models.{name}.modeling_{name}" for name in ("llama", "gpt2")]
-            modules += ["raynpu.tasks.segmentation.task", "matplotlib.figure"]
-        self.send(encode(Preload(device=device, modules=modules)))
-
-    def close(self):
-        """It serves the next test too."""
-
-    def end(self):
-        super().close()
-
-
 class Trainer:
-    def __init__(self, spawner, storage):
-        self.spawner, self.storage = spawner, storage
+    def __init__(self, forks, storage):
+        self.forks, self.storage = forks, storage
         # Of the machine, where they are not CPUs. Those beyond the workers are spares.
         self.devices = None
 
     def config(self, *layers, name="run", workers=1):
-        cluster = {"launcher": "local", "device": self.spawner.device, "workers": workers}
+        cluster = {"launcher": "local", "device": self.forks.device, "workers": workers}
         base = {"run": {"name": name, "storage": str(self.storage)}, "cluster": cluster}
         return training_config([base, QUIET, *layers])
 
     def launcher(self, config):
         # One thread for each rank, however many there are: sums round differently on two.
-        device = self.spawner.device
+        device = self.forks.device
         pool = [replace(placed, cores=1) for placed in local_pool(device, self.devices or config.cluster.workers)]
-        return PoolLauncher(config, device, pool, lambda node: self.spawner)
+        return LocalLauncher(config, device, pool, self.forks.start_rank)
 
     def __call__(self, *layers, name="run", workers=1):
         from raynpu.driver.job import run_job
@@ -218,11 +196,10 @@ def descendants(pid):
 
 
 def segment_folders(pid):
-    """Those in shared memory that the processes below `pid` hold."""
+    """Those in shared memory that `pid` and the processes below it hold."""
     held = set()
-    for process in descendants(pid):
-        with suppress(OSError):
-            held |= {Path(os.readlink(link)) for link in Path(f"/proc/{process.pid}/fd").iterdir()}
+    for process in [psutil.Process(pid), *descendants(pid)] if psutil.pid_exists(pid) else []:
+        held |= {Path(os.path.realpath(link)) for link in glob.glob(f"/proc/{process.pid}/fd/*")}
     return sorted(path for path in held if path.parent == Path("/dev/shm") and path.is_dir())
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import secrets
 import shutil
 import socket
@@ -9,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import urllib.parse
 import urllib.request
 from contextlib import ExitStack, closing, contextmanager, suppress
 from http.client import HTTPConnection
@@ -122,7 +124,7 @@ class _Forwarder(BaseHTTPRequestHandler):
 class RayCluster(ExitStack):
     """A head from `ray start`, with Ray's default token authentication. `env` lets a command reach it."""
 
-    def __init__(self, *head_arguments, env=None, dashboard=False, cwd=None, port=None):
+    def __init__(self, *head_arguments, env=None, dashboard=False, cwd=None, port=None, metrics=False):
         super().__init__()
         # Ray's socket paths must be short.
         self.folder = Path(tempfile.mkdtemp(prefix="ray", dir="/tmp"))
@@ -137,6 +139,8 @@ class RayCluster(ExitStack):
             "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
         }
         options = [f"--include-dashboard={dashboard}", f"--dashboard-port={self.dashboard.rpartition(':')[2]}"]
+        self.metrics = f"http://127.0.0.1:{free_port()}/metrics" if metrics else None
+        options += [f"--metrics-export-port={urllib.parse.urlsplit(self.metrics).port}"] if metrics else []
         # A lost node is noticed in seconds, yet a busy one is not taken for lost.
         health = {"health_check_period_ms": 1000, "health_check_failure_threshold": 3, "health_check_timeout_ms": 30000}
         try:
@@ -158,6 +162,11 @@ class RayCluster(ExitStack):
         command = [sys.executable, "-c", script, *arguments]
         done = subprocess.run(command, env=os.environ | self.env, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
+
+    def read(self, url):
+        request = urllib.request.Request(url, headers={"Authorization": f"Bearer {self.env['RAY_AUTH_TOKEN']}"})
+        with urllib.request.urlopen(request) as answer:
+            return answer.read().decode()
 
     def drain(self, node_prefix):
         script = """
@@ -185,17 +194,39 @@ assert client.drain_node(node, DrainNodeReason.DRAIN_NODE_REASON_PREEMPTION, "te
             *ports,
             *arguments,
         ]
-        # No test reads Ray's metrics, and its workers must not wait behind another test's processes.
-        variables = self.env | WITHOUT_MONITORING | {"PYTHONUNBUFFERED": "1", "RAY_worker_niceness": "0"} | (env or {})
+        # Few tests read Ray's metrics, and its workers must not wait behind another test's processes.
+        variables = self.env | ({} if self.metrics else WITHOUT_MONITORING) | {"RAY_worker_niceness": "0"}
+        variables |= {"PYTHONUNBUFFERED": "1"} | (env or {})
         node = self.enter_context(background(command, log, variables, cwd=cwd, start_new_session=True))
         wait_until(lambda: "Ray runtime started" in log.read_text() or node.poll() is not None, "Ray to start")
         assert node.poll() is None, log.read_text()
         return node
 
 
+def raylet_of(pid):
+    return next(parent for parent in psutil.Process(pid).parents() if parent.name() == "raylet")
+
+
 def lose_node_of(pid):
-    """Kill the raylet above a rank, and all below it."""
-    kill_tree(next(parent for parent in psutil.Process(pid).parents() if parent.name() == "raylet").pid)
+    kill_tree(raylet_of(pid).pid)
+
+
+def actors_beside(pid):
+    return actors_below(raylet_of(pid).pid)
+
+
+def actors_below(pid):
+    """The processes of a Ray node that work for a job, each with its title."""
+    titles = {}
+    for process in descendants(pid):
+        with suppress(psutil.Error):
+            titles[process] = "".join(process.cmdline()[:1])
+    of_a_job = re.compile("ray::(?!IDLE|DashboardAgent|RuntimeEnvAgent)")
+    return {process: title for process, title in titles.items() if of_a_job.match(title)}
+
+
+def keeper_beside(pid):
+    return next(each for each, title in actors_beside(pid).items() if title.startswith(("ray::Keeper", "ray::Coord")))
 
 
 def npus(count):

@@ -6,6 +6,8 @@ import signal
 import socket
 import subprocess
 import sys
+from functools import partial
+from resource import RLIMIT_NOFILE, getrlimit, setrlimit
 
 import pytest
 
@@ -74,7 +76,13 @@ def test_storage_inside_a_jobs_upload_is_refused(tmp_path):
 
 @pytest.mark.parametrize("launcher", ["torchrun", pytest.param("slurm", marks=pytest.mark.thorough)])
 def test_ranks_started_by_a_launcher_join(train, tmp_path, launcher):
-    arguments = ["train", *local(tmp_path, TOY), "--json"]
+    look = f"""
+import json, resource
+driver = json.load(open("{tmp_path}/run/lease.json"))["pid"]
+run.log({{"is_driver": driver == os.getpid(), "files": resource.prlimit(driver, resource.RLIMIT_NOFILE)[0]}})
+"""
+    looking = {"callbacks": [{"name": "tests.own:Script", "arguments": {"code": look, "step": 1}}]}
+    arguments, most_files = ["train", *local(tmp_path, TOY, looking), "--json"], getrlimit(RLIMIT_NOFILE)[1]
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = str(free.getsockname()[1])
     if launcher == "torchrun":
@@ -83,11 +91,13 @@ def test_ranks_started_by_a_launcher_join(train, tmp_path, launcher):
     else:
         step = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NODELIST": "localhost", "MASTER_PORT": port}
         launches = [(raynpu_command(*arguments), step | {"SLURM_PROCID": r, "SLURM_LOCALID": r}) for r in "01"]
-    processes = [subprocess.Popen(command, env=os.environ | env, stdout=subprocess.PIPE) for command, env in launches]
+    options = {"stdout": subprocess.PIPE, "preexec_fn": partial(setrlimit, RLIMIT_NOFILE, (256, most_files))}
+    processes = [subprocess.Popen(command, env=os.environ | env, **options) for command, env in launches]
     printed = b"".join(process.communicate(timeout=300)[0] for process in processes)
     assert [process.returncode for process in processes] == [0] * len(processes)
     run = Run(tmp_path / "run")
     assert json.loads(printed)["step"] == 10 and len(run.events("worker_started")) == 2
+    assert (run.curve("is_driver"), run.curve("files")) == ({1: 0}, {1: most_files})
     assert largest_difference(run.tensors(), train(TOY, workers=2).tensors()) == 0
 
 
@@ -127,7 +137,7 @@ def test_signals_save_a_live_job_is_not_joined_and_a_killed_one_resumes(train, t
             wait_until(lambda family=family: not any(map(is_alive, family)), "the workers to end", timeout_s=30)
         if number != signal.SIGKILL:
             assert (status, run.result["status"]) == (130, "interrupted") and run.checkpoints()[-1] == run.last_step
-    finished = train(*options, {"run.storage": str(tmp_path)}, workers=2)
+    finished = train(*options, {"run.storage": str(tmp_path), "data.step_s": 0}, workers=2)
     assert finished.returned.step == 300
     assert largest_difference(run.tensors(), train(*options, name="whole", workers=2).tensors()) == 0
 
@@ -148,7 +158,7 @@ try:
     raynpu.train(*config, "data.step_s=1", "train.steps=100")
 except raynpu.Interrupted as stop:
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler and "RANK" not in os.environ
-    print(raynpu.train(*config, "train.steps=100").step)
+    print(raynpu.train(*config, "data.step_s=0", "train.steps=100").step)
 """
     arguments = json.dumps(local(tmp_path, TOY, {"engine.name": "deepspeed"}))
     done = subprocess.run(

@@ -26,5 +26,5 @@ def test_a_job_under_srun_may_use_the_ray_cluster_that_the_same_step_has_started
         monkeypatch.setenv(name, value)
     monkeypatch.delenv("RANK", raising=False)
     with pytest.raises(InputError, match=r"Set cluster\.launcher=local"):
-        external.follow_unless_first(load_config(["cluster.address=local"]))
-    assert external.follow_unless_first(load_config(["cluster.address=127.0.0.1:6379"])) is None
+        external.starts_the_ranks(load_config(["cluster.address=local"]))
+    assert not external.starts_the_ranks(load_config(["cluster.address=127.0.0.1:6379"]))

@@ -7,10 +7,10 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 
 import psutil
 import pytest
-from mlflow import MlflowClient
 
 from tests.runs import (
     ROOT,
@@ -26,9 +26,29 @@ from tests.runs import (
     stored_in,
     wait_until,
 )
-from tests.services import BIN, RayCluster
+from tests.services import BIN, RayCluster, actors_beside
 
 pytestmark = pytest.mark.slow
+# For a callback. The step waits for a file, and from then on each write takes seconds.
+SLOW = """
+import time
+while not os.path.exists("{}"):
+    time.sleep(0.1)
+os.fsync = lambda descriptor: time.sleep(2)
+"""
+OLDEST_RAY = ROOT / ".venv/ray-oldest"
+
+
+def ray_job(cluster, *arguments, cwd=None, env=None):
+    command = [BIN / "ray", "job", arguments[0], f"--address={cluster.dashboard}", *arguments[1:]]
+    variables = os.environ | cluster.env | (env or {})
+    variables.pop("RAY_ADDRESS")
+    return subprocess.run(command, env=variables, cwd=cwd, capture_output=True, text=True, timeout=600)
+
+
+def ending_of(cluster, job):
+    status = json.loads(cluster.read(f"{cluster.dashboard}/api/jobs/{job}"))["status"]
+    return time.sleep(1) if status in ("PENDING", "RUNNING") else status
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, pytest.param(signal.SIGHUP, marks=pytest.mark.thorough)])
@@ -63,48 +83,64 @@ class TestJobSubmission:
     @pytest.fixture(scope="class")
     @classmethod
     def cluster(cls):
-        # Ray's own 3 s before it kills a stopped job would make a test depend on the machine's speed.
-        with RayCluster("--num-cpus=2", dashboard=True, cwd=ROOT, env={"RAY_JOB_STOP_WAIT_TIME_S": "60"}) as cluster:
+        with RayCluster("--num-cpus=2", dashboard=True, cwd=ROOT) as cluster:
             yield cluster
-
-    def job(self, cluster, *arguments, cwd=None, env=None):
-        command = [BIN / "ray", "job", arguments[0], f"--address={cluster.dashboard}", *arguments[1:]]
-        variables = os.environ | cluster.env | (env or {})
-        variables.pop("RAY_ADDRESS")
-        return subprocess.run(command, env=variables, cwd=cwd, capture_output=True, text=True, timeout=600)
 
     def test_a_bare_job_needs_the_token_and_succeeds(self, cluster, tmp_path):
         arguments = ["submit", "--", "python", "jobs/pretrain.py", *stored_in(tmp_path, {"train.steps": 3})]
-        assert self.job(cluster, *arguments, env={"RAY_AUTH_TOKEN": "0" * 64}).returncode != 0
-        done, run = self.job(cluster, *arguments), Run(tmp_path / "run")
+        assert ray_job(cluster, *arguments, env={"RAY_AUTH_TOKEN": "0" * 64}).returncode != 0
+        done, run = ray_job(cluster, *arguments), Run(tmp_path / "run")
         assert done.returncode == 0 and "succeeded" in done.stdout, done.stdout
         assert run.result["step"] == 3 and [event["backend"] for event in run.events("worker_started")] == ["gloo"] * 2
+        (listed,) = json.loads(cluster.read(f"{cluster.dashboard}/api/train/v2/runs/v1"))["train_runs"]
+        shown = {worker["pid"] for worker in listed["attempts"][0]["workers"]}
+        assert (listed["name"], listed["status"], shown) == ("run", "FINISHED", {run.worker_pid(0), run.worker_pid(1)})
 
-    def test_an_uploaded_job_reads_its_relative_data_and_saves_when_stopped(self, cluster, tmp_path):
+    def test_the_coordinator_admits_more_workers_than_rays_default_number_of_calls(self, cluster):
+        script = """
+import ray
+from raynpu.cluster.ray.coordinator import Coordinator
+from raynpu.cluster.ray.keeper import Arrival, start_keeper
+from raynpu.snapshots.segments import new_folder_name
+ray.init()
+actor = start_keeper(Coordinator, new_folder_name(), ray.get_runtime_context().get_node_id(), {})
+actor.serve.remote([actor.lifeline.remote()], 1)
+seats = [actor.arrive.remote("fit", Arrival(rank, "node", {}, "", 0, 0, 0), 1024) for rank in range(1024)]
+assert len(ray.get(actor.next_status.remote("fit"), timeout=60).workers) == 1024
+actor.admit.remote("fit", 0, ("attempt", {"node": "keeper"}))
+assert set(ray.get(seats, timeout=60)) == {("attempt", "keeper")}
+"""
+        cluster.python(script)
+
+    def test_an_uploaded_job_reads_its_relative_data_and_a_stop_loses_no_step(self, cluster, tmp_path):
+        """The step and the save each take longer than the 3 s after which Ray kills the driver."""
         checkout, run = tmp_path / "checkout", Run(tmp_path / "run")
         for folder in ("jobs", "configs", "raynpu"):
             shutil.copytree(ROOT / folder, checkout / folder, ignore=shutil.ignore_patterns("__pycache__"))
         (checkout / "corpus.txt").write_text("to be or not to be " * 99)
-        script = ["--working-dir", ".", "--", "python", "jobs/pretrain.py"]
-        options = [*script, *stored_in(tmp_path, TINY_LM, {"data.train": "corpus.txt", "mlflow.enabled": True})]
-        # One worker leaves a core to the job's own processes.
-        options.append("cluster.workers=1")
-        self.job(cluster, "submit", "--no-wait", "--submission-id=long", *options, "train.steps=1000000", cwd=checkout)
-        wait_until(lambda: (run.folder / "mlflow.json").exists() and run.last_step > 3, "some steps")
-        worker = psutil.Process(run.worker_pid(0))
-        self.job(cluster, "stop", "long")
-        wait_until(lambda: not is_alive(worker), "the worker to end")
-        stopped_at = run.checkpoints()[-1]
-        assert run.result["status"] == "interrupted" and stopped_at == run.last_step
-        run_id = json.loads((run.folder / "mlflow.json").read_text())["run_id"]
-        assert MlflowClient(f"sqlite:///{tmp_path}/mlflow.db").get_run(run_id).info.status == "KILLED"
-        done = self.job(cluster, "submit", *options, f"train.steps={stopped_at + 2}", cwd=checkout)
+        slow = SLOW.format(tmp_path / "go")
+        own = {"data.train": "corpus.txt", "mlflow.enabled": True, "checkpoint.every": 0, "cluster.workers": 1}
+        own["callbacks"] = [{"name": "tests.own:Script", "arguments": {"code": slow, "step": 4}}]
+        options = ["--working-dir", ".", "--", "python", "jobs/pretrain.py", *stored_in(tmp_path, TINY_LM, own)]
+        ray_job(cluster, "submit", "--no-wait", "--submission-id=long", *options, "train.steps=1000000", cwd=checkout)
+        wait_until(lambda: run.last_step == 4, "some steps")
+        driver = psutil.Process(json.loads((run.folder / "lease.json").read_text())["pid"])
+        family = actors_beside(run.worker_pid(0))
+        ray_job(cluster, "stop", "long")
+        wait_until(lambda: not is_alive(driver), "Ray to kill the driver")
+        assert not run.checkpoints() and run.result["status"] == "interrupted"
+        (tmp_path / "go").touch()
+        done = ray_job(cluster, "submit", *options, "train.steps=7", cwd=checkout)
         assert done.returncode == 0 and "succeeded" in done.stdout, done.stdout
-        assert [event["step"] for event in run.events("resumed")] == [stopped_at]
+        assert [event["step"] for event in run.events("resumed")] == [5]
+        assert [row["step"] for row in run.lines("metrics.jsonl") if "train/loss" in row] == list(range(1, 8))
+        # Ray keeps these two for all jobs.
+        left = [title for each, title in family.items() if is_alive(each)]
+        assert not [title for title in left if not re.search("AutoscalingCoordinator|TrainStateActor", title)]
 
     def test_a_failed_run_is_a_failed_job(self, cluster, tmp_path):
         options = stored_in(tmp_path, TOY, {"data.faults": [{"kind": "mistake"}], "cluster.workers": 1})
-        done = self.job(cluster, "submit", "--", sys.executable, "-m", "raynpu", "train", *options)
+        done = ray_job(cluster, "submit", "--", sys.executable, "-m", "raynpu", "train", *options)
         assert done.returncode == 1 and re.search(r"rank 0 .*wrongly written", done.stdout), done.stdout
 
     def test_a_script_submits_its_own_task_and_another_process_attaches(self, cluster, tmp_path):
@@ -146,10 +182,29 @@ with pytest.raises(raynpu.InputError, match="^Cannot read .*absent.txt"):
         ]
 
 
+@pytest.mark.thorough
+def test_the_oldest_ray_trains_and_recovers(tmp_path):
+    if not OLDEST_RAY.is_dir():
+        pytest.skip("the oldest Ray is not downloaded; run `make references`")
+    (oldest,) = re.findall(r'"ray\[.*>=([\d.]+),', (ROOT / "pyproject.toml").read_text())
+    env, run = {"PYTHONPATH": f"{OLDEST_RAY}{os.pathsep}{os.environ['PYTHONPATH']}"}, Run(tmp_path / "run")
+    kill = f"os.path.exists('{tmp_path}/once') or (open('{tmp_path}/once', 'w'), os.abort())"
+    own = {"cluster.workers": 1, "callbacks": [{"name": "tests.own:Script", "arguments": {"code": kill, "step": 3}}]}
+    options = stored_in(tmp_path, TINY_LM, own, {"checkpoint": {"every": 1, "background": False}})
+    with RayCluster("--num-cpus=2", dashboard=True, cwd=ROOT, env=env) as cluster:
+        submit = ["submit", "--no-wait", "--submission-id=old", "--", "python", "jobs/pretrain.py", *options]
+        ray_job(cluster, *submit, env=env).check_returncode()
+        # With a token, this release breaks off the log that `ray job submit` follows.
+        assert wait_until(lambda: ending_of(cluster, "old"), "the job's end") == "SUCCEEDED"
+    assert run.events("worker_started")[0]["versions"]["ray"] == f"{oldest}.0" and run.result["step"] == 4
+    (failure,) = run.events("failure")
+    assert "its process crashed: Aborted" in failure["text"] and " in act\n" in failure["text"]
+
+
 @pytest.mark.showcase
 def test_a_short_chaos_run_ends_as_an_undisturbed_one(tmp_path):
     done = subprocess.run(
-        [sys.executable, "-m", "benchmarks.chaos", "--short"], cwd=ROOT, capture_output=True, text=True
+        [sys.executable, "-m", "benchmarks.chaos", "--short", "--task=toy"], cwd=ROOT, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout + done.stderr
     report = json.loads(done.stdout.splitlines()[-1])

@@ -3,11 +3,10 @@
 import ast
 import dataclasses
 import inspect
-import random
 
 import pytest
 
-from raynpu.cluster.ray import agent, private
+from raynpu.cluster.ray import private, variables
 from tests.runs import ROOT
 
 PRIVATE_MODULES = ("_private", "_internal", "experimental", "autoscaler", ".v2", "_raylet")
@@ -29,29 +28,11 @@ def test_no_other_file_imports_what_is_private():
 
 
 def test_the_trainer_still_has_what_raynpu_overrides():
-    from ray.train.v2._internal.execution.callback import ControllerCallback
-    from ray.train.v2._internal.execution.controller import TrainController
-    from ray.train.v2._internal.execution.scaling_policy import FixedScalingPolicy
-
-    (base,) = private.trainer_class().__bases__
-    fit, callbacks = inspect.getsource(base.fit), inspect.getsource(base._create_default_callbacks)
-    assert (
-        "_initialize_and_run_controller(" in fit and "scaling_policy=" in fit and "_create_default_callbacks()" in fit
-    )
+    callback, trainer = private.ray_train_classes()
+    (base,) = trainer.__bases__
+    callbacks = inspect.getsource(base._create_default_callbacks)
     assert "PlacementGroupCleanerCallback(" in callbacks and "DatasetsCallback(" in callbacks
-    assert "self._maybe_send_resource_request()" in inspect.getsource(FixedScalingPolicy)
-    for owner in (ControllerCallback, FixedScalingPolicy):
-        assert parameters(owner.after_controller_start) == ["self", "train_run_context"]
-    assert parameters(TrainController.abort) == ["self"]
-
-
-def test_a_worker_group_still_tells_its_placement_and_errors():
-    from ray.train.v2._internal.execution.worker_group import ActorMetadata, Worker, WorkerGroup, WorkerGroupPollStatus
-
-    assert parameters(WorkerGroup.get_workers) == parameters(WorkerGroup.get_latest_poll_status) == ["self"]
-    assert "metadata" in {field.name for field in dataclasses.fields(Worker)}
-    assert {"node_id", "accelerator_ids"} <= {field.name for field in dataclasses.fields(ActorMetadata)}
-    assert WorkerGroupPollStatus({}).errors == {}
+    assert parameters(callback.on_controller_start_worker_group) == ["self", "scaling_config", "num_workers"]
 
 
 def test_the_cluster_still_tells_of_drains_and_its_autoscaler():
@@ -71,21 +52,9 @@ def test_ray_still_has_the_switch_for_loopback_and_the_readers_buffer():
     assert hasattr(ray.data.DataContext(), "_max_num_blocks_in_streaming_gen_buffer")
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_an_agent_passes_orders_on_in_their_order_however_ray_delivers_them(monkeypatch, seed):
-    class Spawner(list):
-        send = list.append
-
-    monkeypatch.setattr(agent, "RankSpawner", lambda *_: Spawner())
-    actor = agent.Agent("cpu", {})
-    for number in random.Random(seed).sample(range(20), 20):
-        actor.deliver(number, bytes([number]))
-    assert actor._spawner == [bytes([number]) for number in range(20)]
-
-
 def test_a_nodes_own_interface_and_superpod_win_over_the_drivers():
     names = ["HCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "HCCL_LOGIC_SUPERPOD_ID"]
     of_driver = dict.fromkeys([*names, "HCCL_EXEC_TIMEOUT"], "driver")
-    assert agent.rank_environment({}, of_driver) == of_driver
-    merged = agent.rank_environment(dict.fromkeys(of_driver, "node"), of_driver)
+    assert variables.rank_environment({}, of_driver) == of_driver
+    merged = variables.rank_environment(dict.fromkeys(of_driver, "node"), of_driver)
     assert merged == dict.fromkeys(names, "node") | {"HCCL_EXEC_TIMEOUT": "driver"}

@@ -2,11 +2,17 @@
 
 import json
 
+import psutil
 import pytest
 
 from raynpu import RunFailed
+from raynpu.cluster.failure import failure_of_exit
+from raynpu.cluster.local import local_rank_info
+from raynpu.cluster.ray.errors import is_kill_for_memory, reason_of
 from raynpu.data.order import sample_at
-from tests.runs import ENGINES, TOY, largest_difference
+from raynpu.training.messages import Exited
+from tests.accidents import at_step
+from tests.runs import ENGINES, TOY, is_alive, largest_difference, wait_until
 
 # Without snapshots, so that the step which a run resumes from does not depend on the machine's speed.
 BASE = [TOY, {"checkpoint": {"every": 3, "background": False}, "model.dropout": 0.2, "recovery.snapshot_every": 0}]
@@ -81,6 +87,27 @@ def test_a_stuck_rank_is_named_with_its_step_and_stack(train, undisturbed, capsy
     assert failure["step"] == 5 and function in failure["text"] and failure["node"] in failure["text"]
     assert failure["text"] in capsys.readouterr().err
     assert largest_difference(run.tensors(), undisturbed.tensors()) == 0
+
+
+def test_a_hang_is_ended_while_the_drivers_storage_stalls(train, undisturbed, once, monkeypatch):
+    def stall():
+        ranks = [psutil.Process(train.run().worker_pid(rank)) for rank in (0, 1)]
+        wait_until(lambda: not any(map(is_alive, ranks)), "the driver to end the ranks", timeout_s=60)
+
+    at_step(monkeypatch, 1, stall)
+    run = train(*BASE, faults({"kind": "hang", "at": 5, "once": once}), "recovery.hang_timeout_s=2", workers=2)
+    assert [event["cause"] for event in run.events("failure")] == ["hang"]
+    assert largest_difference(run.tensors(), undisturbed.tensors()) == 0
+
+
+def test_a_worker_that_rays_memory_monitor_kills_is_reported_as_that_and_blames_no_device():
+    from ray.exceptions import OutOfMemoryError
+    from ray.train.v2._internal.exceptions import WorkerHealthCheckFailedError
+
+    reason = reason_of(WorkerHealthCheckFailedError("A health check failed.", failure=OutOfMemoryError("Killed.")))
+    exited = Exited(on_order=False, reason=reason, killed_for_memory=is_kill_for_memory(reason))
+    failure = failure_of_exit(exited, local_rank_info("npu", 0, 1), 7)
+    assert (failure.cause, failure.suspects) == ("memory", frozenset()) and "Ray's memory monitor" in failure.text
 
 
 @pytest.mark.thorough

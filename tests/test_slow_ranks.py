@@ -8,8 +8,9 @@ import pytest
 from raynpu.diagnostics.speed import slower_than_plain
 from tests import emulator
 from tests.ascend.test_training import selftest
+from tests.fork_server import ForkServer
 from tests.kernel_cases import NPU_OPERATORS
-from tests.runs import SharedSpawner, Trainer
+from tests.runs import Trainer
 from tests.test_recovery import BASE, faults
 
 pytestmark = [pytest.mark.slow, pytest.mark.thorough]
@@ -66,13 +67,13 @@ def test_a_persistently_slow_rank_is_named(train):
 
 
 def test_a_straggler_is_replaced_on_request(tmp_path):
-    spawner = SharedSpawner("npu", emulator.environment(4), models=False)
-    trainer, options = Trainer(spawner, tmp_path), ["train.steps=150", "checkpoint.every=0", "engine.precision=fp32"]
+    forks = ForkServer("npu", emulator.environment(4), models=False)
+    trainer, options = Trainer(forks, tmp_path), ["train.steps=150", "checkpoint.every=0", "engine.precision=fp32"]
     trainer.devices, slow = 4, faults({"kind": "slow", "rank": 1, "until": 999, "device_id": "1"})
     try:
         run = trainer(*BASE, slow, *options, "recovery.exclude_stragglers=true", "recovery.max_failures=0", workers=3)
     finally:
-        spawner.end()
+        forks.end()
     ((excluded,), (resumed,)) = run.events("excluded"), run.events("resumed")
     assert (excluded["device"], resumed["step"]) == ("1", run.events("restarting")[0]["step"])
     assert sorted(event["device_id"] for event in run.events("worker_started")[3:]) == ["0", "2", "3"]

@@ -1,12 +1,10 @@
-"""Snapshots in memory, on local ranks. Several node processes on this machine stand for several nodes."""
+"""Snapshots in memory, on local ranks."""
 
 import io
 import os
 import shutil
 import subprocess
 import sys
-import threading
-from contextlib import ExitStack
 from types import SimpleNamespace
 
 import psutil
@@ -14,17 +12,13 @@ import pytest
 import torch
 
 from raynpu import RunFailed
-from raynpu.cluster.placement import WorkerPlacement
-from raynpu.cluster.pool import PoolLauncher
 from raynpu.distributed.tensor_shard import TensorShard
 from raynpu.driver.snapshots import Snapshots
-from raynpu.snapshots import segments, writer
+from raynpu.snapshots import segments, transfer, writer
 from raynpu.snapshots.plan import SnapshotPlan
 from raynpu.snapshots.segments import Segment, SegmentFolder, clear_abandoned, new_folder_name
-from raynpu.snapshots.transfer import SegmentClient, SegmentServer, SnapshotHost
-from raynpu.training.messages import CloseNode, encode
 from tests.accidents import add_a_byte, at_step
-from tests.runs import ENGINES, TOY, SharedSpawner, Trainer, largest_difference, segment_folders, wait_until
+from tests.runs import ENGINES, TOY, largest_difference, segment_folders, wait_until
 from tests.test_recovery import faults
 
 BASE = [
@@ -97,7 +91,7 @@ def test_a_snapshot_that_is_gone_or_damaged_is_neither_resumed_nor_stored(
     find_and_store_newest = Snapshots.find_and_store_newest
 
     def after_the_accident(snapshots, **options):
-        for folder in segment_folders(train.spawner.process.pid) if train.run().events("failure") else []:
+        for folder in segment_folders(os.getpid()) if train.run().events("failure") else []:
             accident(folder)
         find_and_store_newest(snapshots, **options)
 
@@ -109,7 +103,7 @@ def test_a_snapshot_that_is_gone_or_damaged_is_neither_resumed_nor_stored(
 
 def test_a_job_that_fails_for_good_stores_its_snapshot_and_leaves_no_segment(train, undisturbed, tmp_path, monkeypatch):
     seen = {}
-    at_step(monkeypatch, 7, lambda: seen.update({f: os.listdir(f) for f in segment_folders(train.spawner.process.pid)}))
+    at_step(monkeypatch, 7, lambda: seen.update({f: os.listdir(f) for f in segment_folders(os.getpid())}))
     with pytest.raises(RunFailed, match="resume from step 8"):
         train(*BASE, kill(tmp_path), "recovery.max_failures=0", workers=2)
     ((folder, files),) = seen.items()
@@ -150,8 +144,8 @@ class TestOneRank:
         monkeypatch.setattr(writer, "time", clock)
         info, said, slow = SimpleNamespace(node="a", local_size=8), [], []
         world = SimpleNamespace(rank=0, info=info, accelerator=SimpleNamespace(kind="cpu"))
-        plan = SnapshotPlan({"a": SnapshotHost("a", "folder")}, {}, None)
-        snapshots = writer.SnapshotWriter(plan, None, "ab", world, said.append, lambda: slow.append(clock.now))
+        plan = SnapshotPlan({"a": "folder"}, {}, None)
+        snapshots = writer.SnapshotWriter(plan, None, "ab", world, None, said.append, lambda: slow.append(clock.now))
         yield SimpleNamespace(
             snapshots=snapshots, clock=clock, said=said, slow=slow, share=[TensorShard("w", (9,), torch.ones(9))]
         )
@@ -178,7 +172,7 @@ class TestOneRank:
         def put(segment, file):
             rank.clock.now += 7
 
-        rank.snapshots._partner = SimpleNamespace(put=put)
+        rank.snapshots._send_copy = put
         rank.snapshots.take(1, lambda: rank.share)
         rank.snapshots._wait()
         rank.clock.now += 699
@@ -210,86 +204,29 @@ class TestOneRank:
         assert rank.snapshots.objects(1) and "without snapshots" in rank.said[0] and "need 1,536 MB" in rank.said[0]
 
 
-def test_a_node_serves_its_segments_only_with_the_jobs_secret(tmp_path, monkeypatch):
+def test_a_segment_goes_to_another_node_in_blocks_and_is_read_back_from_any_place(tmp_path, monkeypatch):
+    def ask(folder, method, *arguments):
+        return getattr(SegmentFolder(folder), method)(*arguments)
+
     monkeypatch.setattr(segments, "SHARED_MEMORY", tmp_path)
-    segment = Segment("ab", 0, 4, 10, "0" * 16)
-    with SegmentServer("127.0.0.1", SegmentFolder("folder"), "secret") as server:
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        client, stranger = (
-            SegmentClient(SnapshotHost("b", "", server.server_address, word)) for word in ("secret", "guess")
-        )
-        client.put(segment, io.BytesIO(b"0123456789"))
-        file = client.open(segment)
-        assert (file.seek(7), file.read(99), file.read(1)) == (7, b"789", b"")
-        with pytest.raises(OSError, match="node b: Forbidden"):
-            stranger.open(segment).read(1)
-        with pytest.raises(OSError, match="Not Found"):
-            client.open(segment._replace(tag="../ab")).read(1)
-        monkeypatch.setattr(SegmentFolder, "room", lambda folder: 15)
-        with pytest.raises(OSError, match="memory is short"):
-            client.put(segment._replace(step=8), io.BytesIO(b"0123456789"))
-        server.shutdown()
+    monkeypatch.setattr(transfer, "_BLOCK_BYTES", 4)
+    # The third reuses the file of the first, which is longer.
+    for step, content in enumerate([b"abcdefghijklm", b"nopq", b"0123456789"]):
+        segment = Segment("ab", 0, step, len(content), "0" * 16)
+        transfer.send_copy(ask, "folder", segment, io.BytesIO(content))
+    assert sorted(held.step for held in SegmentFolder("folder").segments()) == [1, 2]
+    file = transfer.open_remote(ask, "folder", segment)
+    assert (file.seek(1), file.read(99), file.read(1)) == (1, b"123456789", b"")
+    monkeypatch.setattr(SegmentFolder, "room", lambda folder: 15)
+    with pytest.raises(OSError, match="memory is short"):
+        transfer.send_copy(ask, "folder", segment._replace(rank=1), io.BytesIO(content))
 
 
-class Cable:
-    """A line to a shared node process. Cutting it ends the node's ranks and segments, without a word to the driver."""
-
-    def __init__(self, spawner):
-        self._spawner, self._is_cut = spawner, False
-        self.send, self.close = spawner.send, spawner.close
-
-    def cut(self):
-        self._is_cut = True
-        self._spawner.send(encode(CloseNode()))
-
-    def receive(self):
-        batch = self._spawner.receive()
-        while self._is_cut and b" NodeClosed " not in batch:
-            batch = self._spawner.receive()
-        if self._is_cut:
-            raise ConnectionError("the cable is cut")
-        return batch
-
-
-@pytest.mark.thorough
-class TestTwoNodes:
-    @pytest.fixture(scope="class")
-    @classmethod
-    def spawners(cls, warm_spawner):
-        with ExitStack() as cleanup:
-            other = SharedSpawner(models=False)
-            cleanup.callback(other.end)
-            yield {"a": warm_spawner, "b": other}
-
-    @pytest.fixture
-    def train(self, spawners, tmp_path):
-        def launcher(config):
-            def connect(node):
-                trainer.cables[node] = Cable(spawners[node])
-                return trainer.cables[node]
-
-            trainer.launched = PoolLauncher(
-                config, "cpu", [WorkerPlacement(n, "127.0.0.1", 1, None) for n in trainer.pool], connect
-            )
-            return trainer.launched
-
-        trainer = Trainer(spawners["a"], tmp_path / "runs")
-        trainer.launcher, trainer.cables, trainer.pool = launcher, {}, "ab"
-        return trainer
-
-    @pytest.mark.parametrize("node", ["a", "b"])
-    def test_the_loss_of_a_node_costs_at_most_two_intervals(self, train, module_train, monkeypatch, node):
-        options = [*BASE, {"checkpoint.every": 0, "train.steps": 30, "recovery.snapshot_every": 3}, ENGINES["fsdp"]]
-        at_step(monkeypatch, 17, lambda: train.cables[node].cut())
-        run = train(*options, workers=2)
-        ((step, source),), (failure,) = resumes(run), run.events("failure")
-        assert source == "memory" and step >= 17 - 2 * 3 and (failure["cause"], failure["node"]) == ("lost", node)
-        whole = module_train(*options, name=f"whole-{node}", workers=2)
-        assert largest_difference(run.tensors(), whole.tensors()) == 0 and run.curve() == whole.curve()
-
-    def test_a_snapshot_resumes_on_fewer_workers(self, train, module_train, tmp_path, monkeypatch):
-        options, train.pool = [*BASE, {"checkpoint.every": 0, "model.dropout": 0}, ENGINES["fsdp"]], "aabb"
-        at_step(monkeypatch, 2, lambda: train.launched._pool.pop(0))
-        run = train(*options, kill(tmp_path, rank=3), workers="auto")
-        assert resumes(run) == [(8, "memory")] and run.events("worker_started")[-1]["workers"] == 3
-        assert largest_difference(run.tensors(), module_train(*options, name="alone").tensors()) < 1e-5
+def test_a_snapshot_resumes_on_fewer_workers(train, tmp_path, monkeypatch):
+    options, train.devices = [*BASE, {"checkpoint.every": 0, "model.dropout": 0}, ENGINES["fsdp"]], 4
+    alone, launchers, usual = train(*options, name="alone"), [], train.launcher
+    train.launcher = lambda config: launchers.append(usual(config)) or launchers[0]
+    at_step(monkeypatch, 2, lambda: launchers[0]._pool.pop(0))
+    run = train(*options, kill(tmp_path, rank=3), workers="auto")
+    assert resumes(run) == [(8, "memory")] and run.events("worker_started")[-1]["workers"] == 3
+    assert largest_difference(run.tensors(), alone.tensors()) < 1e-5

@@ -134,7 +134,7 @@ def summed_loss(model, batch):
 
 def write_environment(path):
     table = os.environ.get("RANK_TABLE_FILE")
-    extra = {"rank table": table and Path(table).read_text(), "jit compile": not torch.npu.is_jit_compile_false()}
+    extra = {"rank table": table and Path(table).read_text()}
     Path(path).write_text(json.dumps(dict(os.environ) | extra))
 
 

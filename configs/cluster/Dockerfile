@@ -1,7 +1,7 @@
 # From the checkout's root: docker build -f configs/cluster/Dockerfile -t raynpu:0.1.0 .
-# The tag is CANN-CHIP-SYSTEM-PYTHON. CANN 9.2 pairs with torch_npu 2.14, and needs driver 25.3 or later on the host.
-# For Atlas A3, or an older driver, name another with --build-arg CANN_IMAGE=...
-ARG CANN_IMAGE=quay.io/ascend/cann:9.2.0-910b-ubuntu22.04-py3.11
+# The tag is CANN-CHIP-SYSTEM-PYTHON, and Ascend/cann-container-image has this one. torch_npu 2.14 takes CANN 8.5 to 9.2,
+# and 9.0 needs driver 25.0 or later on the host. For Atlas A3, or a newer CANN, name another with --build-arg CANN_IMAGE=
+ARG CANN_IMAGE=quay.io/ascend/cann:9.0.1-910b-ubuntu22.04-py3.11
 FROM ${CANN_IMAGE}
 WORKDIR /opt/raynpu
 COPY pyproject.toml README.md constraints.txt constraints-npu.txt ./
@@ -12,4 +12,4 @@ COPY raynpu raynpu
 RUN grep -v '^torch' constraints.txt | cat - constraints-npu.txt > /tmp/constraints.txt \
     && pip install --no-cache-dir --extra-index-url https://download.pytorch.org/whl/cpu -c /tmp/constraints.txt '.[npu]'
 # KubeRay starts Ray through a login shell.
-RUN echo '. /usr/local/Ascend/cann/set_env.sh' > /etc/profile.d/cann.sh
+RUN echo '. /usr/local/Ascend/ascend-toolkit/set_env.sh' > /etc/profile.d/cann.sh

@@ -20,4 +20,4 @@ worker_start_ray_commands:
   - >-
     source /usr/local/Ascend/cann/set_env.sh && source /opt/raynpu/.venv/bin/activate &&
     RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0 RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S=300
-    RAY_memory_monitor_refresh_ms=0 ray start --address=$RAY_HEAD_IP:6379
+    ray start --address=$RAY_HEAD_IP:6379

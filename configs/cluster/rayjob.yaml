@@ -35,8 +35,6 @@ spec:
                 - {name: RAY_JOB_STOP_WAIT_TIME_S, value: "300"}
                 # The same for a pod that is told to end. Ray's own 30 s would cut the grace period below short.
                 - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "280"}
-                # Ray's memory monitor does not count the ranks' memory as theirs, and would kill the wrong processes.
-                - {name: RAY_memory_monitor_refresh_ms, value: "0"}
               resources:
                 limits: {cpu: "8", memory: 32Gi}
               volumeMounts:

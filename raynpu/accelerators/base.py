@@ -17,6 +17,10 @@ from raynpu.errors import InputError
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
+class NoTrace(Exception):
+    """The profiler has ended without a trace. What it has left in its folder is worth keeping."""
+
+
 class Accelerator(ABC):
     """Constructing one binds its device to the calling thread."""
 
@@ -31,12 +35,16 @@ class Accelerator(ABC):
             mask = f" with {variable}={os.environ[variable]}" if variable in os.environ else ""
             raise InputError(f"cluster.device={self.kind} needs device {index}, and torch sees {count}{mask}.")
         self.device = torch.device(self.kind, index)
-        self.module.set_device(self.device)
+        self.bind_thread()
 
     @classmethod
     @abstractmethod
     def count(cls) -> int:
         """How many devices this process can use."""
+
+    def bind_thread(self) -> None:
+        """A thread that has not called this would open the node's first device."""
+        self.module.set_device(self.device)
 
     @property
     def module(self) -> Any:
@@ -78,6 +86,11 @@ class Accelerator(ABC):
         """Whether the chip runs those in `kernels.npu`."""
         return False
 
+    @contextmanager
+    def trying_operators(self) -> Iterator[None]:
+        """Within it an operator may be refused, and the device goes on working."""
+        yield
+
     def seed(self, seed: int) -> None:
         # torch.manual_seed also queues work for every other kind of device, which costs a millisecond.
         torch.default_generator.manual_seed(seed)
@@ -93,7 +106,7 @@ class Accelerator(ABC):
         return torch.empty(size, dtype=dtype, pin_memory=True)
 
     def mark(self) -> Any:
-        """A point in the device's queue, with `synchronize` and `elapsed_time` as on an event."""
+        """A point in the device's queue, with `query`, `synchronize` and `elapsed_time` as on an event."""
         event = self.module.Event(enable_timing=True)
         event.record()
         return event

@@ -23,6 +23,9 @@ class _Instant:
     def __init__(self) -> None:
         self._time = time.perf_counter()
 
+    def query(self) -> bool:
+        return True
+
     def synchronize(self) -> None:
         """Work on the CPU has ended by the time that its call returns."""
 
@@ -39,6 +42,9 @@ class Cpu(Accelerator):
     @classmethod
     def count(cls) -> int:
         return 1
+
+    def bind_thread(self) -> None:
+        """Every thread has the CPU."""
 
     @property
     def chip(self) -> str:

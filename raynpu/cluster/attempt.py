@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import signal
 import time
 import uuid
 from collections.abc import Callable, Iterable
@@ -10,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from raynpu.accelerators.npu import rank_table
-from raynpu.cluster.failure import Failure
+from raynpu.cluster.failure import Failure, failure_of_exit
 from raynpu.cluster.launcher import Launcher
 from raynpu.cluster.outage_notices import OutageNotices
 from raynpu.cluster.placement import check_tensor_groups
@@ -26,7 +25,7 @@ _OTHERS_CHECK_S = 20
 
 
 class Attempt:
-    def __init__(self, launcher: Launcher, ranks: list[RankInfo], job: Job, keeps_standby: bool = False) -> None:
+    def __init__(self, launcher: Launcher, ranks: list[RankInfo], job: Job) -> None:
         check_tensor_groups(ranks, launcher.config.engine.tensor_parallel)
         self._launcher, self.ranks, self._job = launcher, ranks, job
         self._id = uuid.uuid4().hex[:12]
@@ -35,8 +34,9 @@ class Attempt:
         stages = launcher.config.engine.pipeline_parallel
         self._watchdog, self._stragglers = Watchdog(len(ranks), self._recovery, stages), Stragglers(stages)
         self._outage_notices = OutageNotices(ranks, self._watchdog)
-        self._needs_standby = keeps_standby
         self._exited: set[int] = set()
+        # The ranks that claim HCCL's ports, each with the block that it has in the present round.
+        self._port_blocks: dict[int, int | None] = {}
         self._failures: list[Failure] = []
         self._stop_deadline: float | None = None
         self._kill_deadline: float | None = None
@@ -70,9 +70,20 @@ class Attempt:
         return self._watchdog.stacks | self._stacks
 
     def run(self, on_message: OnMessage, should_stop: Callable[[], bool]) -> None:
-        self._launcher.start(self._id, self._job, self.ranks)
+        try:
+            self._launcher.start(self._id, self._job, self.ranks)
+            self._watch(on_message, should_stop)
+        except BaseException:
+            self._kill()
+            raise
+
+    def abandon(self) -> None:
+        """End the ranks without a save."""
+        self._kill()
+
+    def _watch(self, on_message: OnMessage, should_stop: Callable[[], bool]) -> None:
         last_tick = last_straggler_check = time.monotonic()
-        while len(self._exited) < len(self.ranks):
+        while max(len(self._exited), len(self.outcomes)) < len(self.ranks):
             for attempt, rank, message in self._launcher.poll(0.2):
                 if attempt == self._id:
                     self._handle(self.ranks[rank], message, on_message)
@@ -96,10 +107,6 @@ class Attempt:
                     on_message(self.ranks[0], messages.Warned(text=notice))
             last_tick = now
 
-    def abandon(self) -> None:
-        """End the ranks without a save."""
-        self._kill()
-
     def _handle(self, info: RankInfo, message: Message, on_message: OnMessage) -> None:
         match message:
             case messages.Beat():
@@ -109,10 +116,14 @@ class Attempt:
             case messages.Arrived():
                 self.arrivals[info.rank] = message
                 if len(self.arrivals) == len(self.ranks):
-                    self._send_rendezvous()
+                    self._on_all_arrived()
+            case messages.PortsClaimed():
+                self._on_ports_claimed(info.rank, message.block)
             case messages.Done():
+                self._watchdog.set_ended(info.rank)
                 self.outcomes[info.rank] = message.outcome
             case messages.Failed():
+                self._watchdog.set_ended(info.rank)
                 self._stacks[info.rank] = f"{message.detail}{message.text}"
                 suspect_ranks = message.suspects or [info.rank]
                 facts = message.model_dump(exclude={"suspects"})
@@ -128,13 +139,29 @@ class Attempt:
             case _:
                 if isinstance(message, messages.Training):
                     self._has_work_to_save = True
-                # Standbys start after the first step, which their imports would slow down.
-                if self._needs_standby and isinstance(message, messages.Stepped) and message.step > 0:
-                    self._needs_standby = False
-                    self._launcher.send(messages.StandBy(), self._nodes)
                 on_message(info, message)
 
-    def _send_rendezvous(self) -> None:
+    def _on_all_arrived(self) -> None:
+        if self.ranks[0].device == "npu":
+            self._claim_ports(list({info.address: info.rank for info in self.ranks}.values()), 0)
+        else:
+            self._send_rendezvous(0)
+
+    def _claim_ports(self, ranks: list[int], least: int) -> None:
+        self._port_blocks = dict.fromkeys(ranks)
+        self._launcher.send(messages.ClaimPorts(ranks=ranks, least=least))
+
+    def _on_ports_claimed(self, rank: int, block: int) -> None:
+        self._port_blocks[rank] = block
+        blocks = [block for block in self._port_blocks.values() if block is not None]
+        if len(blocks) < len(self._port_blocks):
+            return
+        if min(blocks) == max(blocks):
+            self._send_rendezvous(block)
+        else:
+            self._claim_ports(list(self._port_blocks), max(blocks))
+
+    def _send_rendezvous(self, port_block: int) -> None:
         """Send every rank the address of rank 0's store, and the rank table if there is one."""
         first, path = self.arrivals[0], self._launcher.config.cluster.rank_table
         table = None
@@ -148,22 +175,17 @@ class Attempt:
                 return
         assert first.port is not None
         address = self.ranks[0].address
-        rendezvous = messages.Meet(address=address, port=first.port, first_device=first.physical_id, rank_table=table)
-        self._launcher.send(rendezvous, self._nodes)
+        self._launcher.send(messages.Meet(address=address, port=first.port, port_block=port_block, rank_table=table))
 
     def _on_exit(self, info: RankInfo, exited: messages.Exited) -> None:
         self._exited.add(info.rank)
         self._watchdog.set_ended(info.rank)
-        code, step = exited.code, exited.step or self._watchdog.beats[info.rank].step
+        step = exited.step or self._watchdog.beats[info.rank].step
         if exited.stack:
             self._stacks.setdefault(info.rank, exited.stack)
             self._failures = [replace(f, step=step) if f.rank is info else f for f in self._failures]
         if not exited.on_order and info.rank not in self.outcomes and all(f.rank is not info for f in self._failures):
-            how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"ended with status {code}"
-            by_signal = code == -signal.SIGKILL
-            hint = " The kernel does that when the node runs out of memory." if by_signal else ""
-            text, suspects = f"its process {how}.{hint}", self._places([info.rank])
-            self._fail(Failure("killed", text, info, step, suspects=suspects, from_outside=by_signal))
+            self._fail(failure_of_exit(exited, info, step))
 
     def _handle_lost_nodes(self) -> None:
         change, step = self._launcher.change, self._watchdog.beats[0].step
@@ -201,7 +223,7 @@ class Attempt:
             self._kill()
         elif self._stop_deadline is None:
             self._stop_deadline = now + self._recovery.stop_timeout_s
-            self._launcher.send(messages.Stop(), self._nodes)
+            self._launcher.send(messages.Stop())
         elif now > self._stop_deadline and self._kill_deadline is None:
             limit = self._recovery.stop_timeout_s
             self._fail(Failure("hang", f"The workers did not save within recovery.stop_timeout_s={limit:g} s."))
@@ -214,7 +236,7 @@ class Attempt:
         if self._kill_deadline is None:
             # A killed process exits only once the device's driver has released it.
             self._kill_deadline = time.monotonic() + self._recovery.device_timeout_s
-            self._launcher.send(messages.Kill(), self._nodes)
+            self._launcher.kill()
 
     def _on_kill_timeout(self) -> None:
         left = [info for info in self.ranks if info.rank not in self._exited]
@@ -228,7 +250,8 @@ class Attempt:
 
     def _all_have_checked(self) -> bool:
         beats = enumerate(self._watchdog.beats)
-        return all(rank in self._exited or beat.phase not in ("start-up", messages.OPENING) for rank, beat in beats)
+        ended = self._exited | self._stacks.keys()
+        return all(rank in ended or beat.phase not in ("start-up", messages.OPENING) for rank, beat in beats)
 
     def _is_local_fault(self, ranks: list[int]) -> bool:
         """A fault on most ranks at once comes from the software, the storage or the network, not from a device."""

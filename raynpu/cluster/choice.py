@@ -1,19 +1,31 @@
 """Chooses the launcher from the config, and from how this process was started."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from raynpu.cluster import external
 from raynpu.cluster.launcher import Launcher
 from raynpu.cluster.local import local_launcher
-from raynpu.cluster.ray.launcher import RayLauncher
 from raynpu.config.schema import Config
 from raynpu.snapshots.segments import clear_abandoned
+from raynpu.training.channel import raise_open_file_limit
+
+T = TypeVar("T")
+
+
+def drive(config: Config[Any, Any], work: Callable[[Launcher], T]) -> T:
+    """Does `work` as the job's driver. Under torchrun or Slurm, ranks other than 0 exit when it ends."""
+    raise_open_file_limit()
+    clear_abandoned()
+    if external.starts_the_ranks(config):
+        return external.run_rank(config, work)
+    with open_launcher(config) as launcher:
+        return work(launcher)
 
 
 def open_launcher(config: Config[Any, Any]) -> Launcher:
-    clear_abandoned()
-    if config.cluster.launcher == "ray":
-        return RayLauncher(config)
-    if external.launch():
-        return external.ExternalLauncher(config)
-    return local_launcher(config)
+    if config.cluster.launcher == "local":
+        return local_launcher(config)
+    from raynpu.cluster.ray.launcher import RayLauncher
+
+    return RayLauncher(config)

@@ -1,32 +1,35 @@
-"""Joins the ranks that torchrun or Slurm started. Rank 0 is the driver too, and the others follow it."""
+"""Joins the ranks that torchrun or Slurm started. Rank 0 forks the driver, to which all ranks connect."""
 
 from __future__ import annotations
 
 import ipaddress
 import itertools
 import json
+import multiprocessing
 import os
 import queue
 import secrets
 import signal
 import socket
 import subprocess
-import threading
+import sys
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from datetime import timedelta
-from multiprocessing.connection import Client, Listener
-from typing import Any
+from multiprocessing.connection import Client, Connection, Listener
+from typing import Any, TypeVar
 
-from raynpu.cluster.in_process import InProcessLauncher, serve_attempts
+from raynpu.cluster.connected import ConnectedLauncher, serve_attempts
+from raynpu.cluster.launcher import Launcher
 from raynpu.cluster.local import local_devices, local_rank_info
 from raynpu.cluster.ray.address import will_embed
 from raynpu.config.environment import scoped_environment
 from raynpu.config.schema import Config
 from raynpu.distributed.rank_info import RankInfo
-from raynpu.errors import InputError, RunFailed
-from raynpu.snapshots.segments import clear_abandoned
+from raynpu.errors import InputError, RaynpuError, RunFailed
 from raynpu.training.channel import DriverChannel, stop_signals
 
+T = TypeVar("T")
 _jobs_in_this_process = itertools.count()
 
 
@@ -51,56 +54,97 @@ def launch() -> Launch | None:
     return None
 
 
-class ExternalLauncher(InProcessLauncher):
-    def __init__(self, config: Config[Any, Any]) -> None:
-        info, self._store = _join(config)
-        secret = secrets.token_bytes(32)
-        with Listener((info.address, 0), authkey=secret, backlog=info.size) as listener:
-            self._store.set("driver", json.dumps([listener.address, secret.hex()]))
-            listener._listener._socket.settimeout(config.recovery.slow_phase_timeout_s)  # type: ignore[attr-defined]
-            try:
-                followers = [listener.accept() for _ in range(info.size - 1)]
-            except TimeoutError:
-                raise RunFailed(f"Not all {info.size} ranks joined rank 0. The others' output says why.") from None
-        others = {connection: RankInfo(**json.loads(connection.recv_bytes())) for connection in followers}
-        ranks = sorted([info, *others.values()], key=lambda info: info.rank)
-        nodes = [info.node for info in ranks]
-        order = list(dict.fromkeys(nodes))
-        ranks = [replace(rank, local_size=nodes.count(rank.node), node_rank=order.index(rank.node)) for rank in ranks]
-        super().__init__(config, ranks)
-        self._connections |= {connection: other.rank for connection, other in others.items()}
-
-
-def follow_unless_first(config: Config[Any, Any]) -> None:
-    """In a rank other than 0, work until the job ends and then exit with its status."""
+def starts_the_ranks(config: Config[Any, Any]) -> bool:
+    """Whether this process is one of the job's ranks."""
     launched = launch()
-    if launched is None or (launched.rank == 0 and config.cluster.launcher == "local"):
-        return
-    if config.cluster.launcher == "ray":
-        # `ray symmetric-run` under srun starts Ray on every node, and the job on the head alone.
-        if launched.size == 1 or (not os.environ.get("RANK") and not will_embed(config.cluster)):
-            return
-        raise InputError(
-            f"This process is one of {launched.size} ranks of torchrun or Slurm. Set cluster.launcher=local."
-        )
-    if launched.local_rank == 0:
-        clear_abandoned()
+    if launched is None or config.cluster.launcher == "local":
+        return launched is not None
+    # `ray symmetric-run` under srun starts Ray on every node, and the job on the head alone.
+    if launched.size == 1 or (not os.environ.get("RANK") and not will_embed(config.cluster)):
+        return False
+    raise InputError(f"This process is one of {launched.size} ranks of torchrun or Slurm. Set cluster.launcher=local.")
+
+
+def run_rank(config: Config[Any, Any], work: Callable[[Launcher], T]) -> T:
+    """Rank 0 returns what `work` has returned in the driver. The others exit with the job's status."""
     info, store = _join(config)
-    address, secret = json.loads(store.get("driver"))
-    connection = Client(tuple(address), authkey=bytes.fromhex(secret))
+    if info.rank > 0:
+        address, secret = json.loads(store.get("driver"))
+        raise SystemExit(_follow(info, tuple(address), bytes.fromhex(secret), lambda: None))
+    secret, (ours, theirs) = secrets.token_bytes(32), multiprocessing.Pipe()
+    with Listener((info.address, 0), authkey=secret, backlog=info.size) as listener, theirs:
+        # A fork has all that the user's script has set up, as every rank does.
+        arguments = config, listener, info.size, work, theirs
+        driver = multiprocessing.get_context("fork").Process(target=_drive, args=arguments)
+        driver.start()
+        address = listener.address
+    store.set("driver", json.dumps([address, secret.hex()]))
+
+    def result() -> Any:
+        try:
+            value = ours.recv()
+        except EOFError:
+            value = RunFailed("The job's driver, which is a child of rank 0, has ended without a result.")
+        driver.join()
+        return value
+
+    def say_why() -> None:
+        print(f"Error: {result()}", file=sys.stderr, flush=True)
+
+    _follow(info, address, secret, say_why)
+    if isinstance(value := result(), RaynpuError | OSError):
+        raise value
+    return value
+
+
+def _drive(
+    config: Config[Any, Any], listener: Listener, size: int, work: Callable[[Launcher], Any], to_rank: Connection
+) -> None:
+    # OpenMP's threads do not survive a fork, and torch would wait for them.
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)
+    try:
+        with _accept_ranks(config, listener, size) as launcher:
+            result = work(launcher)
+    except (RaynpuError, OSError) as error:
+        result = error
+    to_rank.send(result)
+
+
+def _accept_ranks(config: Config[Any, Any], listener: Listener, size: int) -> Launcher:
+    listener._listener._socket.settimeout(config.recovery.slow_phase_timeout_s)  # type: ignore[attr-defined]
+    with listener:
+        try:
+            connections = [listener.accept() for _ in range(size)]
+        except TimeoutError:
+            raise RunFailed(f"Not all {size} ranks joined rank 0. The others' output says why.") from None
+    infos = {connection: RankInfo(**json.loads(connection.recv_bytes())) for connection in connections}
+    ranks = sorted(infos.values(), key=lambda info: info.rank)
+    nodes = [info.node for info in ranks]
+    order = list(dict.fromkeys(nodes))
+    ranks = [replace(rank, local_size=nodes.count(rank.node), node_rank=order.index(rank.node)) for rank in ranks]
+    return ConnectedLauncher(config, ranks, {connection: info.rank for connection, info in infos.items()})
+
+
+def _follow(info: RankInfo, address: Any, secret: bytes, before_abrupt_exit: Callable[[], None]) -> int:
+    """Works as a rank until the job ends, and returns its status."""
+    connection = Client(address, authkey=secret)
     connection.send_bytes(json.dumps(asdict(info)).encode())
     ended: queue.SimpleQueue[int] = queue.SimpleQueue()
     channel = DriverChannel(connection, on_exit=ended.put)
-    for number in stop_signals():
-        signal.signal(number, lambda *_: setattr(channel, "stop_requested", True))
-    rank = threading.Thread(target=serve_attempts, args=[channel], name="raynpu-rank", daemon=True)
-    rank.start()
+    earlier = {n: signal.signal(n, lambda *_: setattr(channel, "stop_requested", True)) for n in stop_signals()}
+    rank = serve_attempts(channel)
     status = ended.get()
+    # torchrun ends rank 0 as soon as another rank has exited, and rank 0 has yet to say why the job failed.
+    if status == 0:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
     rank.join(5)
     if rank.is_alive():
         # It is stuck in a collective, and would hold up the interpreter's exit.
+        before_abrupt_exit()
         os._exit(status or 1)
-    raise SystemExit(status)
+    return status
 
 
 def _join(config: Config[Any, Any]) -> tuple[RankInfo, Any]:

@@ -1,12 +1,13 @@
 """Why an attempt failed."""
 
 import re
+import signal
 from dataclasses import dataclass
 
 from raynpu.accelerators.npu.error_codes import codes_in
 from raynpu.distributed.rank_info import Place, RankInfo
 from raynpu.errors import InputError, RaynpuError, RunFailed
-from raynpu.training.messages import Cause
+from raynpu.training.messages import Cause, Exited
 
 _NUMBER = re.compile(r"0x[0-9a-f]+|\d+")
 
@@ -51,3 +52,23 @@ class Failure:
         if self.cause == "input" and self.step <= 1:
             return InputError(str(self))
         return RunFailed(str(self))
+
+
+def failure_of_exit(exited: Exited, info: RankInfo, step: int) -> Failure:
+    """For a rank's process that has ended unasked, and without a word."""
+    reason = f"\nRay says: {exited.reason}" if exited.reason else ""
+    if exited.killed_for_memory:
+        text = f"Ray's memory monitor killed it, since its node ran short of host memory.{reason}"
+        return Failure("memory", text, info, step, from_outside=True)
+    code, from_outside = exited.code, not exited.crash and exited.code in (None, -signal.SIGKILL)
+    if exited.crash:
+        text = f"its process crashed: {exited.crash}."
+    elif code is None:
+        text = f"its process has ended.{reason}"
+    elif code >= 0:
+        text = f"its process ended with status {code}."
+    else:
+        hint = " The kernel does that when the node runs out of memory." if from_outside else ""
+        text = f"its process was killed by {signal.Signals(-code).name}.{hint}"
+    suspects = frozenset([info.place])
+    return Failure("killed", text, info, step, exited.stack, suspects=suspects, from_outside=from_outside)

@@ -6,15 +6,18 @@ import os
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable
+from concurrent.futures import Future
 from dataclasses import dataclass
+from multiprocessing.connection import Connection, wait
 from typing import Any, Self
 
+from raynpu.cluster.bad_devices import BadDevices
 from raynpu.config.schema import Config
 from raynpu.distributed.rank_info import Place, RankInfo
-from raynpu.errors import Interrupted, RunFailed
-from raynpu.snapshots.transfer import SnapshotHost
+from raynpu.errors import InputError, Interrupted, RunFailed
+from raynpu.storage import Location
 from raynpu.training.job import Job
-from raynpu.training.messages import Message, Report
+from raynpu.training.messages import Committed, Message, Metrics, Report, Will, decode_report
 
 _SETTLE_S, _REMIND_EVERY_S = 2, 15
 
@@ -27,6 +30,15 @@ class GroupChange:
     reason: str
 
 
+@dataclass(frozen=True)
+class Holder:
+    """A node's snapshots."""
+
+    folder: str
+    # Calls a method of that `SegmentFolder`, given by its name, on the node.
+    ask: Callable[..., Future[Any]]
+
+
 class NoWorkers(RunFailed):
     pass
 
@@ -34,8 +46,6 @@ class NoWorkers(RunFailed):
 class Launcher(ABC):
     # Whether a failed rank can be ended and started again.
     restarts = True
-    # Whether one bad device excludes its whole node.
-    excludes_whole_nodes = False
 
     def __init__(self, config: Config[Any, Any]) -> None:
         self.config = config
@@ -45,9 +55,9 @@ class Launcher(ABC):
         # The next ranks avoid these.
         self.excluded: frozenset[Place] = frozenset()
         # The nodes that can hold snapshots now.
-        self.holders: dict[str, SnapshotHost] = {}
-        # Gets the messages of the nodes themselves, which may come at any time.
-        self.on_node_message: Callable[[Message], None] = lambda message: None
+        self.holders: dict[str, Holder] = {}
+        # None where the ranks are on CPUs, or cannot avoid a device. `request` may set it.
+        self.bad_devices: BadDevices | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -55,8 +65,8 @@ class Launcher(ABC):
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.close(getattr(error, "exit_status", 1) if error else 0)
 
-    def request(self) -> None:  # noqa: B027
-        """Request the devices, once. Raises InputError if the cluster can never supply them."""
+    def request(self, run: Location | None = None) -> None:  # noqa: B027
+        """Prepare for a job, which trains `run` if any. Raises InputError if the cluster can never supply it."""
 
     @abstractmethod
     def arrange(self) -> list[RankInfo] | None:
@@ -70,8 +80,12 @@ class Launcher(ABC):
     def start(self, attempt: str, job: Job, ranks: list[RankInfo]) -> None: ...
 
     @abstractmethod
-    def send(self, order: Message, nodes: Iterable[str] | None = None) -> None:
-        """To those nodes, or to all."""
+    def send(self, order: Message) -> None:
+        """To all ranks of the attempt."""
+
+    @abstractmethod
+    def kill(self) -> None:
+        """End them all. Each then gets its `Exited`."""
 
     @abstractmethod
     def close(self, status: int) -> None: ...
@@ -79,6 +93,16 @@ class Launcher(ABC):
     def can_do_without(self, places: Collection[Place]) -> bool:
         """Whether there are, or may come, enough other devices."""
         return False
+
+    def avoid_bad(self) -> dict[Place, str]:
+        """Exclude what earlier jobs have found bad, and return it with the reasons. Call this after `request`."""
+        known = self.bad_devices.read() if self.bad_devices else {}
+        remedy = "`raynpu doctor` tests it again, and clears it if it passes."
+        if known and not self.can_do_without(known):
+            places = "\n".join(f"{place}: {reason}" for place, reason in known.items())
+            raise InputError(f"Too few devices are left without what earlier jobs have found bad.\n{places}\n{remedy}")
+        self.excluded = frozenset(known)
+        return {place: f"An earlier job found it bad: {reason} {remedy}" for place, reason in known.items()}
 
     def partners(self, ranks: list[RankInfo]) -> dict[str, str]:
         """For each node of these ranks, another that takes the second copy of its snapshots."""
@@ -89,6 +113,24 @@ class Launcher(ABC):
 
     def drop_node(self, node: str, reason: str) -> None:  # noqa: B027
         """Give up a node that does not answer."""
+
+    def dismiss(self) -> None:  # noqa: B027
+        """The job needs no more ranks."""
+
+    def bequeath(self, will: Will) -> None:  # noqa: B027
+        """For ranks that outlive a driver which is killed."""
+
+    def bequeath_snapshot(self, will: Will | None) -> None:  # noqa: B027
+        """The same for the nodes, while they write a snapshot to storage. None revokes it."""
+
+    def show_step(self, metrics: Metrics) -> None:  # noqa: B027
+        """This and the next two tell the cluster's own tools of the run. Any thread may call them."""
+
+    def show_readings(self, node: str, readings: dict[str, float]) -> None:  # noqa: B027
+        """Of a node's NPUs."""
+
+    def show_checkpoint(self, committed: Committed) -> None:  # noqa: B027
+        """One that has just been committed."""
 
     def shortage(self) -> str | None:
         """What is missing, while the ranks cannot start yet."""
@@ -123,6 +165,19 @@ class Launcher(ABC):
                 on_wait(f"Waiting for workers, for at most {timeout_s - waited:.0f} s more. {shortage}")
                 last_reminder = waited
             self.poll(0.1)
+
+
+def read_pipes(connections: Iterable[Connection], timeout_s: float) -> tuple[list[Report], list[Connection]]:
+    """Waits for reports. Returns all that there are, and the connections that have been closed."""
+    reports, closed = [], []
+    for connection in wait(list(connections), timeout_s):
+        assert isinstance(connection, Connection)
+        try:
+            while connection.poll():
+                reports.append(decode_report(connection.recv_bytes()))
+        except (EOFError, OSError):
+            closed.append(connection)
+    return reports, closed
 
 
 def usable_cores() -> int:

@@ -3,24 +3,37 @@
 from __future__ import annotations
 
 import os
+import signal
 import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from raynpu.accelerators.kinds import KINDS
-from raynpu.cluster.in_process import InProcessLauncher
-from raynpu.cluster.launcher import Launcher, usable_cores
-from raynpu.cluster.placement import WorkerPlacement
-from raynpu.cluster.pool import PoolLauncher
-from raynpu.cluster.spawner import RankSpawner
+from raynpu.cluster.bad_devices import BadDevices
+from raynpu.cluster.connected import InProcessLauncher
+from raynpu.cluster.launcher import Holder, Launcher, read_pipes, usable_cores
+from raynpu.cluster.placement import WorkerPlacement, rank_infos
+from raynpu.cluster.rank_process import RankProcess, take_stacks
 from raynpu.config.schema import Config
-from raynpu.distributed.rank_info import RankInfo
+from raynpu.distributed.rank_info import Place, RankInfo
 from raynpu.errors import InputError
-from raynpu.training.imports import node_modules
-from raynpu.training.messages import Preload, encode
+from raynpu.snapshots.segments import SegmentFolder, new_folder_name
+from raynpu.training.job import Job
+from raynpu.training.messages import Exited, Message, Report, Start, encode
 
 if TYPE_CHECKING:
     from raynpu.accelerators.base import Accelerator
+
+_SERVE = "import sys; sys.path.append(sys.argv[1]); from raynpu.cluster.local_rank import serve; serve({}, {})"
 
 
 def local_launcher(config: Config[Any, Any]) -> Launcher:
@@ -29,31 +42,115 @@ def local_launcher(config: Config[Any, Any]) -> Launcher:
     workers = wanted[0] if wanted else config.useful_workers(count)
     if device != "cpu" and workers > count:
         raise InputError(f"The job needs {workers} {KINDS[device].resource}s, and this machine has {count}.")
-    if workers == 1:
-        return InProcessLauncher(config, [local_rank_info(device, 0, 1)])
-    return SpawnedLauncher(config, device, workers if device == "cpu" else count)
+    first = local_rank_info(device, 0, 1)
+    is_bad = device != "cpu" and any(place.covers(first.place) for place in BadDevices(config.run.storage).read())
+    if workers == 1 and not is_bad:
+        return InProcessLauncher(config, first)
+    return LocalLauncher(config, device, local_pool(device, workers if device == "cpu" else count))
 
 
-class SpawnedLauncher(PoolLauncher):
-    """Starts the node process at once, so that its imports run in parallel with the driver's."""
+def start_rank(pipe: int, trace: int) -> subprocess.Popen[bytes]:
+    command = [sys.executable, "-c", _SERVE.format(pipe, trace), str(Path(__file__).resolve().parents[2])]
+    # In a session of its own, since Ctrl-C is for the driver, which then asks the ranks to save.
+    return subprocess.Popen(command, pass_fds=[pipe, trace], stdin=subprocess.DEVNULL, stdout=2, start_new_session=True)
 
-    def __init__(self, config: Config[Any, Any], device: str, devices: int) -> None:
-        self._prestarted = [start_spawner(config, device)]
-        super().__init__(config, device, local_pool(device, devices), self._spawner)
+
+@dataclass
+class _Child:
+    attempt: str
+    rank: int
+    pipe: Connection
+    popen: subprocess.Popen[bytes]
+    process: RankProcess
+
+
+class LocalLauncher(Launcher):
+    """Each rank is a child process. The devices of the `pool` that the run does not need are spares."""
+
+    def __init__(
+        self,
+        config: Config[Any, Any],
+        device: str,
+        pool: list[WorkerPlacement],
+        start: Callable[[int, int], subprocess.Popen[bytes]] = start_rank,
+    ) -> None:
+        super().__init__(config)
+        self._device, self._pool, self._start = device, pool, start
+        self._children: list[_Child] = []
+        self._folder, self._threads = SegmentFolder(new_folder_name()), ThreadPoolExecutor(4)
+        self.holders[pool[0].node] = Holder(
+            self._folder.path.name, lambda method, *rest: self._threads.submit(getattr(self._folder, method), *rest)
+        )
+        self.bad_devices = None if device == "cpu" else BadDevices(config.run.storage)
+
+    def arrange(self) -> list[RankInfo] | None:
+        chosen = self._choose(self.excluded)
+        return rank_infos(chosen, self._device) if chosen else None
+
+    def can_do_without(self, places: Collection[Place]) -> bool:
+        return self._choose(places) is not None
+
+    def start(self, attempt: str, job: Job, ranks: list[RankInfo]) -> None:
+        self._folder.hold()
+        for info in ranks:
+            (ours, theirs), trace = Pipe(), tempfile.TemporaryFile()  # noqa: SIM115
+            with theirs:
+                popen = self._start(theirs.fileno(), trace.fileno())
+            self._children.append(_Child(attempt, info.rank, ours, popen, RankProcess(popen.pid, popen.pid, trace)))
+        # An order that is larger than a pipe holds waits for its reader, so all are started first.
+        for child in self._children[-len(ranks) :]:
+            _send(child, Start(attempt=attempt, job=job, ranks=[ranks[child.rank]]))
+
+    def poll(self, timeout_s: float) -> list[Report]:
+        pipes = [child.pipe for child in self._children if not child.pipe.closed]
+        # A process whose pipe has closed is about to exit.
+        reports, closed = read_pipes(pipes, timeout_s if len(pipes) == len(self._children) else min(timeout_s, 0.005))
+        for pipe in closed:
+            pipe.close()
+        for child in list(self._children):
+            if isinstance(change := child.process.check(), Exited):
+                reports += [] if child.pipe.closed else read_pipes([child.pipe], 0)[0]
+                change = change.model_copy(update={"code": self._reap(child)})
+            if change:
+                reports.append(Report(child.attempt, child.rank, change))
+        return reports
+
+    def send(self, order: Message) -> None:
+        for child in self._children:
+            _send(child, order)
+
+    def kill(self) -> None:
+        take_stacks([child.process for child in self._children])
+        for child in self._children:
+            child.process.kill()
 
     def close(self, status: int) -> None:
-        super().close(status)
-        while self._prestarted:
-            self._prestarted.pop().close()
+        for child in list(self._children):
+            child.process.kill()
+            self._reap(child)
+        self._threads.shutdown()
+        self._folder.remove()
 
-    def _spawner(self, node: str) -> RankSpawner:
-        return self._prestarted.pop() if self._prestarted else start_spawner(self.config, self._device)
+    def _reap(self, child: _Child) -> int | None:
+        self._children.remove(child)
+        child.pipe.close()
+        # Its data loader's workers would keep the device open.
+        with suppress(OSError):
+            os.killpg(child.popen.pid, signal.SIGKILL)
+        with suppress(subprocess.TimeoutExpired):
+            return child.popen.wait(5)
+        return None
+
+    def _choose(self, excluded: Collection[Place]) -> list[WorkerPlacement] | None:
+        usable = [placed for placed in self._pool if not any(place.covers(placed.place) for place in excluded)]
+        wanted = self.config.cluster.worker_range
+        workers = wanted[0] if wanted else self.config.useful_workers(len(usable))
+        return usable[:workers] if 0 < workers <= len(usable) else None
 
 
-def start_spawner(config: Config[Any, Any], device: str) -> RankSpawner:
-    spawner = RankSpawner(device, dict(os.environ))
-    spawner.send(encode(Preload(device=device, modules=node_modules(config, device))))
-    return spawner
+def _send(child: _Child, order: Message) -> None:
+    with suppress(OSError):
+        child.pipe.send_bytes(encode(order))
 
 
 def local_devices(config: Config[Any, Any]) -> tuple[str, int]:

@@ -1,18 +1,34 @@
-"""Runs a function once on every node, taking no device."""
+"""Reaches the nodes without taking a device. Where no cluster is running, this machine is the only node."""
 
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from raynpu.cluster.answers import Answer, Node, T
+from raynpu.cluster.bad_devices import BadDevices
 from raynpu.cluster.ray.address import EMBEDDED, address_of
 from raynpu.config.schema import ClusterConfig
 
 
 def ask_each_node(cluster: ClusterConfig, question: Callable[[Node], T], timeout_s: float = 540) -> list[Answer[T]]:
-    """Where no cluster is running, this machine is the only node."""
-    if cluster.launcher == "ray" and address_of(cluster) != EMBEDDED:
+    if _has_cluster(cluster):
         from raynpu.cluster.ray import survey
 
         return survey.ask_each_node(cluster, question, timeout_s)
     node = Node(socket.gethostname(), socket.gethostname(), None)
     return [Answer(node, question(node))]
+
+
+@contextmanager
+def bad_devices_of(cluster: ClusterConfig, storage: str) -> Iterator[BadDevices]:
+    if _has_cluster(cluster):
+        from raynpu.cluster.ray.connection import ClusterBadDevices, connection
+
+        with connection(cluster):
+            yield ClusterBadDevices()
+    else:
+        yield BadDevices(storage)
+
+
+def _has_cluster(cluster: ClusterConfig) -> bool:
+    return cluster.launcher == "ray" and address_of(cluster) != EMBEDDED

@@ -1,4 +1,4 @@
-"""A rank's process, forked by its node: on standby first if there is time, then as the rank of one attempt."""
+"""A rank's process as its node sees it. Its step and its stack can be read even when it is frozen or dead."""
 
 from __future__ import annotations
 
@@ -6,103 +6,99 @@ import ctypes
 import faulthandler
 import mmap
 import os
+import re
 import signal
 import sys
-import tempfile
-from collections.abc import Callable, Iterable
+import time
+from collections.abc import Collection
 from contextlib import suppress
-from multiprocessing import Pipe
-from multiprocessing.connection import Connection
+from typing import IO
 
-from raynpu.distributed.rank_info import RankInfo
-from raynpu.training.channel import DriverChannel, stop_signals
-from raynpu.training.job import Job
-from raynpu.training.messages import Exited, Message, Start, encode
-from raynpu.training.worker import run_attempt, stand_by, standby_key
+import psutil
 
-_PR_SET_PDEATHSIG = 1
+from raynpu.training.messages import Exited, Frozen
+
+_STEP_BYTES = 8
+_STACK_WAIT_S = 0.25
+# By number, since glibc names tgkill only from 2.30.
+_TGKILL = {"x86_64": 234, "aarch64": 131}
 
 
-def fork(work: Callable[[Connection], None], inherited: Iterable[Connection]) -> tuple[int, Connection]:
-    """A child in a process group of its own, with a connection to this process and none of the `inherited`."""
-    ours, theirs = Pipe()
-    if pid := os.fork():
-        theirs.close()
-        return pid, ours
-    try:
-        for connection in (ours, *inherited):
-            connection.close()
-        os.setpgid(0, 0)
-        work(theirs)
-    except Exception:
-        sys.excepthook(*sys.exc_info())
-    finally:
-        sys.stdout.flush()
-        sys.stderr.flush()
-        os._exit(0)
+def keep_trace(file: IO[bytes]) -> ctypes.c_int64:
+    """In the rank: its stack goes to `file` on a signal or a crash. Returns the cell there that holds its step."""
+    file.write(bytes(_STEP_BYTES))
+    file.flush()
+    faulthandler.enable(file, all_threads=False)
+    faulthandler.register(signal.SIGUSR1, file, all_threads=False)
+    # Chained to the default action, so that a frozen rank which is woken for its stack does not train on.
+    faulthandler.register(signal.SIGUSR2, file, all_threads=False, chain=True)
+    return ctypes.c_int64.from_buffer(mmap.mmap(file.fileno(), _STEP_BYTES))
 
 
 class RankProcess:
-    def __init__(self, inherited: Iterable[Connection], standby_for: tuple[RankInfo, Job] | None = None) -> None:
-        self._standby_for = standby_for
-        self.key = standby_key(*standby_for) if standby_for else None
-        self._stacks = tempfile.TemporaryFile("w+")  # noqa: SIM115
-        self._step = ctypes.c_int64.from_buffer(mmap.mmap(-1, 8))
-        # None while it stands by.
-        self.order: Start | None = None
-        self._was_killed = False
-        self.pid, self.connection = fork(self._run, inherited)
+    def __init__(self, pid: int, thread: int, trace: IO[bytes]) -> None:
+        """`thread` is the kernel's id of the thread that trains. Raises psutil.NoSuchProcess."""
+        self._process, self._thread, self._trace = psutil.Process(pid), thread, trace
+        self._is_frozen = self._was_told_to_end = False
 
-    def start(self, order: Start) -> None:
-        self.order = order
-        self.send(order)
+    def check(self) -> Frozen | Exited | None:
+        """What has changed since the last call. `Exited` is the last answer."""
+        status = self._status()
+        if status is None:
+            return self._ending()
+        if self._is_frozen == (status == psutil.STATUS_STOPPED):
+            return None
+        self._is_frozen = not self._is_frozen
+        return Frozen(frozen=self._is_frozen)
 
-    def send(self, order: Message) -> None:
-        with suppress(OSError):
-            self.connection.send_bytes(encode(order))
+    def ask_for_stack(self) -> None:
+        """This works on a process that is stopped, or whose GIL is held."""
+        status = self._status()
+        if status and sys.platform == "linux":
+            number = signal.SIGUSR2 if status == psutil.STATUS_STOPPED else signal.SIGUSR1
+            ctypes.CDLL(None).syscall(_TGKILL[os.uname().machine], self._process.pid, self._thread, int(number))
+            with suppress(psutil.NoSuchProcess):
+                self._process.resume()
 
     @property
-    def has_ended(self) -> bool:
-        return os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
+    def owes_stack(self) -> bool:
+        return self._status() is not None and len(self._read()) <= _STEP_BYTES
 
-    def end_with_stack(self) -> None:
-        """The process writes its stack and dies, even if it is stopped or holds the GIL."""
-        self._was_killed = not self.has_ended
-        # After a plain `kill`, any thread of a stopped process may take the signal while the main one runs on.
-        # By number, since glibc names tgkill only from 2.30.
-        if sys.platform == "linux":
-            tgkill = {"x86_64": 234, "aarch64": 131}[os.uname().machine]
-            ctypes.CDLL(None).syscall(tgkill, self.pid, self.pid, int(signal.SIGUSR1))
-        os.kill(self.pid, signal.SIGCONT)
+    def expect_end(self) -> None:
+        """One that has gone without writing its stack was dying already, and may be why the others have failed."""
+        self._was_told_to_end = self._status() is not None or len(self._read()) > _STEP_BYTES
 
     def kill(self) -> None:
-        os.kill(self.pid, signal.SIGKILL)
+        with suppress(psutil.NoSuchProcess):
+            self._process.kill()
 
-    def close(self, wait_status: int) -> Exited:
-        """For a process that has been reaped."""
-        self.connection.close()
-        with self._stacks:
-            self._stacks.seek(0)
-            # faulthandler writes the main thread last, with a heading before its frames.
-            main_thread = self._stacks.read().split("\n\n")[-1]
-            stack = "".join(main_thread.splitlines(keepends=True)[1:21])
-        code = os.waitstatus_to_exitcode(wait_status)
-        return Exited(code=code, on_order=self._was_killed, step=self._step.value, stack=stack)
+    def _status(self) -> str | None:
+        with suppress(psutil.NoSuchProcess):
+            # A process whose main thread has ended holds its device until the other threads have too.
+            if (status := self._process.status()) != psutil.STATUS_ZOMBIE or self._process.num_threads() > 1:
+                return status
+        return None
 
-    def _run(self, connection: Connection) -> None:
-        if sys.platform == "linux":
-            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        # Forked ranks would otherwise all inherit the same state of numpy's generator.
-        if numpy_random := sys.modules.get("numpy.random"):
-            numpy_random.seed()
-        faulthandler.enable()
-        # Chained to the default action, so that a frozen rank which is woken for its stack does not train on.
-        faulthandler.register(signal.SIGUSR1, self._stacks, chain=True)
-        channel = DriverChannel(connection, os._exit, self._step)
-        for number in stop_signals():
-            signal.signal(number, lambda *_: setattr(channel, "stop_requested", True))
-        if self._standby_for:
-            stand_by(*self._standby_for)
-        order = channel.next_order()
-        assert isinstance(order, Start)
-        run_attempt(channel, order)
+    def _read(self) -> bytes:
+        return b"" if self._trace.closed else os.pread(self._trace.fileno(), 1 << 16, 0)
+
+    def _ending(self) -> Exited:
+        with self._trace:
+            trace = self._read()
+        step, text = int.from_bytes(trace[:_STEP_BYTES], sys.byteorder), trace[_STEP_BYTES:].decode(errors="replace")
+        crash = re.match(r"Fatal Python error: (.*)", text)
+        stack = "".join(re.findall(r"  File .*\n", text)[:20])
+        return Exited(on_order=self._was_told_to_end and not crash, step=step, stack=stack, crash=crash and crash[1])
+
+
+def take_stacks(processes: Collection[RankProcess]) -> None:
+    """Comes before ending them."""
+    deadline = time.monotonic() + _STACK_WAIT_S
+    for process in processes:
+        process.ask_for_stack()
+    while time.monotonic() < deadline and any(process.owes_stack for process in processes):
+        time.sleep(0.005)
+    # A stack is written line by line.
+    time.sleep(0.005)
+    for process in processes:
+        process.expect_end()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import re
 from pathlib import Path
 
 from raynpu.accelerators.base import DTYPES
@@ -18,6 +19,8 @@ from raynpu.tracking.mlflow_uploader import tracking_uri
 from raynpu.tracking.run_folder import RunFolder
 from raynpu.tracking.whole_folder import whole_folder
 
+_LONGEST_SIDE = 16_384
+
 
 def export(
     name: str,
@@ -27,6 +30,7 @@ def export(
     dtype: str = "fp32",
     adapter: bool = False,
     onnx: bool = False,
+    size: str | None = None,
 ) -> dict[str, str | None]:
     if dtype not in DTYPES:
         raise InputError(f"--dtype is one of {', '.join(DTYPES)}; it is {dtype}.")
@@ -34,12 +38,15 @@ def export(
         raise InputError("--register needs a model that MLflow can serve, and --adapter writes none. Drop one of them.")
     if onnx and (adapter or dtype != "fp32"):
         raise InputError("--format onnx writes a whole model in fp32, so it takes no --adapter and no other --dtype.")
+    if size is not None and not onnx:
+        raise InputError("--size fixes the input of an ONNX graph, so it needs --format onnx.")
+    fixed_size = None if size is None else _height_and_width(size)
     target = Location.parse(directory)
     registered = None
     with whole_folder(target) as folder:
         source, task = open_task(name, layers)
         if onnx:
-            _write_onnx(task, source, folder / "model.onnx")
+            _write_onnx(task, source, folder / "model.onnx", fixed_size)
         (write_adapter if adapter else write_model)(task, source, folder, DTYPES[dtype])
         # Before the folder appears, so that the same command can be given again if MLflow fails.
         if register_as:
@@ -55,7 +62,14 @@ def export(
     return {"folder": str(target), "registered": registered}
 
 
-def _write_onnx(task: Task, source: Source, path: Path) -> None:
+def _height_and_width(size: str) -> tuple[int, int]:
+    sides = re.fullmatch(r"\s*([0-9]{1,5})\s*[xX×,]\s*([0-9]{1,5})\s*", size)  # noqa: RUF001
+    if not sides or not all(0 < int(side) <= _LONGEST_SIDE for side in sides.groups()):
+        raise InputError(f"--size is HEIGHTxWIDTH, each from 1 to {_LONGEST_SIDE:,}, such as 512x768; it is {size!r}.")
+    return int(sides[1]), int(sides[2])
+
+
+def _write_onnx(task: Task, source: Source, path: Path, fixed_size: tuple[int, int] | None) -> None:
     from raynpu.tasks.segmentation.task import SegmentationTask
 
     if not isinstance(task, SegmentationTask):
@@ -64,4 +78,4 @@ def _write_onnx(task: Task, source: Source, path: Path) -> None:
         raise InputError("--format onnx needs onnx, onnxscript and onnxruntime: pip install 'raynpu[onnx]'")
     from raynpu.tasks.segmentation.onnx_export import write_onnx
 
-    write_onnx(task, task.model_spec.restore(source.weights(task)), path)
+    write_onnx(task, task.model_spec.restore(source.weights(task)), path, fixed_size)

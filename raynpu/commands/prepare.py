@@ -1,26 +1,25 @@
-"""Turns raw files into a Megatron pair. Neither torch nor, for a tokenizer file, transformers is imported."""
+"""Turns a raw corpus into a Megatron pair. Neither torch nor, for a tokenizer file, transformers is imported."""
 
 from __future__ import annotations
 
 import os
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack
-from functools import partial
-from itertools import chain
+from contextlib import ExitStack, closing
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from filelock import FileLock, Timeout
 
+from raynpu.commands.prepare_sources import Source, source_of
 from raynpu.config.layers import Layer, collect, is_override
 from raynpu.config.loading import load_config
-from raynpu.config.schema import Config
+from raynpu.config.schema import ClusterConfig, Config
 from raynpu.data.text import token_record
-from raynpu.data.text.documents import BATCH_CHARACTERS, Passage, ReadBatch, read_batches
-from raynpu.data.text.encoding import Encoded, Encoder, write_corpus
-from raynpu.data.text.files import files_of
+from raynpu.data.text.documents import Passage
+from raynpu.data.text.encoding import Encoder, write_corpus
 from raynpu.data.text.schema import DataConfig
 from raynpu.data.text.tokenizer import Tokenizer, load_tokenizer, train_bpe
 from raynpu.errors import InputError, RunFailed
@@ -37,6 +36,11 @@ _BPE_CHARACTERS = 1 << 30
 def prepare(arguments: list[str], tokenizer_name: str | None, output: str) -> dict[str, Any]:
     """`arguments` are files, globs and `key=value` settings."""
     settings: list[Layer] = [argument for argument in arguments if _is_setting(argument)]
+    return prepare_corpus([name for name in arguments if name not in settings], settings, tokenizer_name, output)
+
+
+def prepare_corpus(inputs: object, settings: list[Layer], tokenizer_name: str | None, output: str) -> dict[str, Any]:
+    """`inputs` is a file or a glob, a list of those, or a Ray Dataset."""
     if others := sorted(collect(settings).tree.keys() - {"data", "cluster"}):
         raise InputError(f"`raynpu prepare` takes settings of data and cluster, not of {others[0]}.")
     chosen = [{"data.tokenizer": tokenizer_name}] if tokenizer_name else []
@@ -44,46 +48,38 @@ def prepare(arguments: list[str], tokenizer_name: str | None, output: str) -> di
     prefix = _prefix_of(output)
     if config.data.format == "chat":
         raise InputError("A token file has no place for a conversation's targets. Name the chat files as data.train.")
-    files = [path for name in arguments if name not in settings for path in files_of(_absolute(name))]
-    if not files:
-        raise InputError("Name the files to encode, such as 'shards/*.jsonl.gz'.")
+    source = source_of(inputs)
     try:
         with FileLock(f"{prefix}.lock", blocking=False) as lock, ExitStack() as stack:
             stack.callback(Path(lock.lock_file).unlink, missing_ok=True)
-            return _write(files, config, prefix)
+            return _write(source, config, prefix)
     except Timeout:
         raise InputError(f"Another process is writing {prefix}.") from None
     except OSError as error:
         raise RunFailed(f"{prefix} could not be written, and is as it was: {error}") from None
 
 
-def _write(files: list[str], config: Config[Any, DataConfig], prefix: str) -> dict[str, Any]:
+def _write(source: Source, config: Config[Any, DataConfig], prefix: str) -> dict[str, Any]:
     data = config.data
     console = Console()
     is_trained = data.tokenizer.startswith(_BPE)
     if is_trained:
-        tokenizer = _train(files, data, prefix + _TRAINED)
+        tokenizer = _train(source, config.cluster, data, prefix + _TRAINED)
     else:
         tokenizer = load_tokenizer(data.tokenizer, data.special_tokens)
-    encoder, read = Encoder(data, tokenizer), partial(_bundles, files, data, tokenizer)
-    size = sum(map(os.path.getsize, files))
-    console.say(f"Encoding {size / 1e6:,.1f} MB with {tokenizer.name}.")
+    encoder = Encoder(data, tokenizer)
+    amount = "the Dataset" if source.size is None else f"{source.size / 1e6:,.1f} MB"
+    console.say(f"Encoding {amount} with {tokenizer.name}.")
 
     def beside(tokens: Path) -> dict[str, bytes]:
         record = {token_record.SUFFIX: token_record.record_of(np.memmap(tokens, encoder.dtype, "r"), tokenizer)}
         return record | ({_TRAINED: tokenizer.backend.to_str().encode()} if is_trained else {})
 
-    with ExitStack() as stack:
-        if config.cluster.launcher == "local":
-            bundles: Iterator[list[Encoded]] = map(partial(_encode, encoder), read())
-        else:
-            from raynpu.cluster.ray.prepare import map_in_order
-
-            # Compressed files hold more batches than their size suggests.
-            most_useful = 1 + 8 * size // BATCH_CHARACTERS
-            bundles = stack.enter_context(map_in_order(config.cluster, read, partial(_encode, encoder), most_useful))
-        first, started = next(bundles, []), time.monotonic()
-        totals = write_corpus(prefix, encoder.dtype, chain(first, chain.from_iterable(bundles)), files, beside)
+    with closing(source.encoded(config.cluster, encoder)) as parts:
+        # The time that is reported leaves out Ray's start.
+        first = list(islice(parts, 1))
+        started = time.monotonic()
+        totals = write_corpus(prefix, encoder.dtype, chain(first, parts), source.names, source.size, beside)
         seconds = time.monotonic() - started
     if totals.skipped.count:
         console.warn(f"Bad records skipped: {totals.skipped}")
@@ -103,10 +99,6 @@ def _is_setting(argument: str) -> bool:
     return is_override(argument) and "." in argument.partition("=")[0]
 
 
-def _absolute(path: str) -> str:
-    return path if "://" in path else os.path.abspath(os.path.expanduser(path))
-
-
 def _prefix_of(output: str) -> str:
     if "://" in output:
         raise InputError(
@@ -115,7 +107,7 @@ def _prefix_of(output: str) -> str:
         )
     if not os.path.basename(output) or os.path.isdir(output):
         raise InputError("--output takes the start of two file names on a mounted filesystem, such as data/corpus.")
-    prefix = _absolute(output[:-4] if output.endswith((".bin", ".idx")) else output)
+    prefix = os.path.abspath(os.path.expanduser(output[:-4] if output.endswith((".bin", ".idx")) else output))
     folder = os.path.dirname(prefix)
     while not os.path.exists(folder):
         folder = os.path.dirname(folder)
@@ -124,25 +116,7 @@ def _prefix_of(output: str) -> str:
     return prefix
 
 
-def _bundles(files: list[str], data: DataConfig, tokenizer: Tokenizer) -> Iterator[list[ReadBatch]]:
-    """Groups batches, since an encoder is idle during each transfer through Ray. A small corpus is still spread out."""
-    bundle_size = min(max(sum(map(os.path.getsize, files)) // 64, BATCH_CHARACTERS // 2), 3 * BATCH_CHARACTERS)
-    bundle: list[ReadBatch] = []
-    size = 0
-    for batch in read_batches(files, data, tokenizer):
-        bundle.append(batch)
-        size += batch.characters
-        if size >= bundle_size:
-            yield bundle
-            bundle, size = [], 0
-    yield bundle
-
-
-def _encode(encoder: Encoder, bundle: list[ReadBatch]) -> list[Encoded]:
-    return list(map(encoder, bundle))
-
-
-def _train(files: list[str], data: DataConfig, path: str) -> Tokenizer:
+def _train(source: Source, cluster: ClusterConfig, data: DataConfig, path: str) -> Tokenizer:
     size = data.tokenizer.removeprefix(_BPE)
     if not size.isdecimal() or int(size) not in _BPE_SIZES:
         raise InputError(
@@ -151,15 +125,16 @@ def _train(files: list[str], data: DataConfig, path: str) -> Tokenizer:
     Console().say(f"Training a BPE of {int(size):,} tokens.")
 
     def texts() -> Iterator[str]:
-        for file in files:
-            left = _BPE_CHARACTERS // len(files)
-            for batch in read_batches([file], data, load_tokenizer("bytes")):
-                if isinstance(batch, Passage):
-                    yield from (chunk.text for chunk in batch.chunks)
-                else:
-                    yield from batch.texts(data)[0]
-                left -= batch.characters
-                if left <= 0:
-                    break
+        for batches in source.batches_by_name(cluster, data):
+            left = _BPE_CHARACTERS // len(source.names)
+            with closing(batches):
+                for batch in batches:
+                    if isinstance(batch, Passage):
+                        yield from (chunk.text for chunk in batch.chunks)
+                    else:
+                        yield from batch.texts(data)[0]
+                    left -= batch.characters
+                    if left <= 0:
+                        break
 
     return train_bpe(texts(), int(size), path)

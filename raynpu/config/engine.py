@@ -25,6 +25,7 @@ DeviceKernel = Literal[
     "swiglu",
     "geglu",
     "cross_entropy",
+    "linear",
     "causal_attention",
     "varlen_attention",
     "grouped_linear",

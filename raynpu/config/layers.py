@@ -20,7 +20,9 @@ from raynpu.redaction import redact
 Tree = dict[str, Any]
 Layer = str | os.PathLike[str] | Mapping[str, Any] | BaseModel
 
-_OVERRIDE = re.compile(r"([\w-]+(?:\.[\w-]+)*)=(.*)", re.DOTALL)
+# Ray's names for labels and resources may hold dots, slashes and colons, as ray.io/accelerator-type does.
+_RAY_NAME = re.compile(r"(cluster)\.(labels|resources)\.([\w./:-]+)")
+_OVERRIDE = re.compile(rf"({_RAY_NAME.pattern}|[\w-]+(?:\.[\w-]+)*)=.*", re.DOTALL)
 _CLASS_KEYS = ("task", "optimizer.name", "callbacks", "callbacks.name", "log.trackers", "log.trackers.name")
 # Keys that are alternatives: setting one drops the others of earlier layers.
 _ALTERNATIVES = [
@@ -81,7 +83,8 @@ def nest(flat: Mapping[str, Any]) -> Tree:
     """`{"a.b": 1}` as `{"a": {"b": 1}}`."""
     tree: Tree = {}
     for name, value in flat.items():
-        for part in reversed(str(name).split(".")):
+        of_ray = _RAY_NAME.fullmatch(str(name))
+        for part in reversed(of_ray.groups() if of_ray else str(name).split(".")):
             value = {part: value}
         check_size(value, str(name)[:80])
         tree = _overlay(tree, value)

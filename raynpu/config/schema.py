@@ -59,6 +59,11 @@ class ClusterConfig(Section):
     workers: Literal["auto"] | PositiveInt | tuple[PositiveInt, PositiveInt] = of_the_job(
         "auto", "A number, or `[min, max]` for an elastic run. `auto` takes every free device."
     )
+    labels: dict[str, Annotated[str, Field(coerce_numbers_to_str=True, strict=False)]] = of_the_job(
+        {}, "Ray's label selector for the workers' nodes, such as `{rack: 'in(a,b)'}`."
+    )
+    resources: dict[str, PositiveFloat] = of_the_job({}, "More Ray resources for each worker, such as `{CPU: 16}`.")
+    runtime_env: dict[str, Any] = of_the_job({}, "Ray's runtime environment for the workers.")
     wait_timeout_s: PositiveFloat = of_the_job(1800, "How long to wait for devices that are busy or still to come.")
     resize_every_s: PositiveFloat = of_the_job(60, "How often an elastic run looks for more devices.")
     rank_table: AnchoredPath | None = of_the_job(None, "An HCCL rank table. It is renumbered to match the placement.")
@@ -88,6 +93,15 @@ class ClusterConfig(Section):
             raise ValueError(f"cluster.workers must be [min, max], not [{least}, {most}]")
         if least < most and self.launcher == "local":
             raise ValueError("an elastic cluster.workers=[min, max] needs cluster.launcher=ray")
+        return self
+
+    @model_validator(mode="after")
+    def _asks_ray_for_what_it_can_give(self) -> Self:
+        for name in ("labels", "resources", "runtime_env"):
+            if getattr(self, name) and self.launcher == "local":
+                raise ValueError(f"cluster.{name} needs cluster.launcher=ray")
+        if devices := self.resources.keys() & {"NPU", "GPU"}:
+            raise ValueError(f"cluster.resources cannot name {min(devices)}: a worker takes one cluster.device")
         return self
 
 

@@ -22,6 +22,11 @@ class BatchLayout:
     def micro_batch_size(self) -> int:
         return -(-self.largest_share // self.micro_batches)
 
+    @property
+    def has_fillers(self) -> bool:
+        """Whether some rank has fewer samples than micro-batches."""
+        return self.batch_size // self.workers < self.micro_batches
+
     def slots(self, rank: int) -> list[range]:
         """The rank's slots of the batch, one range for each micro-batch. A range may be empty."""
         share = _part(range(self.batch_size), rank, self.workers)

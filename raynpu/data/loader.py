@@ -32,6 +32,8 @@ class MicroBatch(NamedTuple):
     first_slot: int
     # 0 marks a filler, which keeps this rank in step with the others and has no weight.
     samples: int
+    # Whether any rank runs a filler in this step. All ranks know it without asking each other.
+    has_fillers: bool = False
 
 
 @dataclass
@@ -73,7 +75,7 @@ class Batches(Dataset[list[MicroBatch]]):
         micro_batches = []
         for slots, positions in zip(cuts, groups, strict=True):
             data = self.collate(list(islice(samples, len(positions) or 1)))
-            micro_batches.append(MicroBatch(data, slots.start, len(positions)))
+            micro_batches.append(MicroBatch(data, slots.start, len(positions), self.layout.has_fillers))
         return micro_batches
 
     def _sample(self, position: int) -> Any:

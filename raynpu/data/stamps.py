@@ -8,12 +8,12 @@ from raynpu import rules
 
 class Stamps:
     def __init__(self, paths: Iterable[str]) -> None:
-        self._then = {path: _stamp(path) for path in paths}
+        self.then = {path: _stamp(path) for path in paths}
 
     def check(self, missing_ok: bool = False) -> None:
         """Raises InputError, which names the file. One that is open already may be missing, as in an outage."""
-        now = {path: _stamp(path) or (then if missing_ok else None) for path, then in self._then.items()}
-        rules.check_data(self._then, now)
+        now = {path: _stamp(path) or (then if missing_ok else None) for path, then in self.then.items()}
+        rules.check_data(self.then, now)
 
 
 def _stamp(path: str) -> rules.Stamp | None:

@@ -5,7 +5,7 @@ import time
 from typing import Any
 
 from raynpu.cluster.launcher import Launcher
-from raynpu.cluster.local import SpawnedLauncher
+from raynpu.cluster.local import LocalLauncher, local_pool
 from raynpu.config.layers import Layer
 from raynpu.config.loading import load_config
 from raynpu.config.schema import Config
@@ -48,7 +48,7 @@ def train_beside_cpu(layers: list[Layer], launcher: Launcher, workers: int) -> l
     )
     stages = []
     try:
-        with SpawnedLauncher(on_cpu, "cpu", 1) as cpu:
+        with LocalLauncher(on_cpu, "cpu", local_pool("cpu", 1)) as cpu:
             reference = _losses(on_cpu, cpu)
         for index, (engine, tolerance) in enumerate(_STAGES):
             config = config_for("", _STEPS * (index + 1), {"engine": engine})
@@ -82,5 +82,5 @@ def _stage(
 
 
 def _losses(config: Config[Any, Any], launcher: Launcher) -> dict[int, float]:
-    run_job(config, launcher, time.monotonic(), keep_devices=True)
+    run_job(config, launcher, time.monotonic())
     return {row["step"]: row["train/loss"] for row, _ in open_run(config).metrics.read() if "train/loss" in row}

@@ -11,7 +11,8 @@ from typing import Any
 from raynpu.accelerators.check import Check
 from raynpu.accelerators.npu import installation, network_checks, node_checks, software_checks
 from raynpu.cluster.answers import Answer, Node
-from raynpu.cluster.nodes import ask_each_node
+from raynpu.cluster.bad_devices import BadDevices
+from raynpu.cluster.nodes import ask_each_node, bad_devices_of
 from raynpu.config.paths import in_job_upload
 from raynpu.config.schema import Config
 from raynpu.errors import InputError
@@ -21,6 +22,7 @@ from raynpu.tracking.mlflow_uploader import tracking_uri
 from raynpu.tracking.run_folder import RunFolder
 
 _SHARE_STORAGE = "Set run.storage to a path that every node mounts and may write to, or to a URI."
+_OF_THE_CHIPS = (software_checks.IMPORT_CHECK, "devices open", "chip health")
 
 
 @dataclass(frozen=True)
@@ -34,11 +36,13 @@ class _Findings:
 
 def examine(config: Config[Any, Any]) -> list[tuple[str, Check]]:
     """Each check with the node that it is about, or with "cluster"."""
-    with _probe(config.run.storage) as (probe, storage):
+    with bad_devices_of(config.cluster, config.run.storage) as bad, _probe(config.run.storage) as (probe, storage):
         answers = ask_each_node(config.cluster, partial(_examine_node, probe, config.cluster.device == "npu"))
+        verdicts = _review_bad_devices(bad, answers)
     found = {answer.node.name: answer.value for answer in answers if answer.value}
     some_have_chips = any(findings.has_chips for findings in found.values())
     checks = [(answer.node.name, check) for answer in answers for check in _checks_of(answer, some_have_chips)]
+    checks += verdicts
     with_chips = {name: findings.ports for name, findings in found.items() if findings.has_chips}
     checks += [(name, network_checks.check_ports(ports, len(with_chips) > 1)) for name, ports in with_chips.items()]
     if known := {name: ports for name, ports in with_chips.items() if ports and any(port.link for port in ports)}:
@@ -52,6 +56,21 @@ def examine(config: Config[Any, Any]) -> list[tuple[str, Check]]:
     if config.mlflow.enabled:
         checks.append(("cluster", _check_mlflow(config)))
     return [(where, replace(check, detail=redact(check.detail))) for where, check in checks]
+
+
+def _review_bad_devices(bad: BadDevices, answers: list[Answer[_Findings]]) -> list[tuple[str, Check]]:
+    """Clears what jobs have found bad on each node whose chips now pass their checks."""
+    verdicts = []
+    for place, reason in bad.read().items():
+        findings = next((answer.value for answer in answers if answer.node.name == place.node), None)
+        if findings and all(check.status != "fail" for check in findings.ascend if check.name in _OF_THE_CHIPS):
+            bad.clear(place)
+            check = Check("bad device", "ok", f"{place} passes, and jobs may use it again. It was set aside: {reason}")
+        else:
+            fix = "Mend what fails on this node, and run `raynpu doctor` again."
+            check = Check("bad device", "fail", f"{place} stays set aside: {reason}", fix)
+        verdicts.append((place.node, check))
+    return verdicts
 
 
 def _examine_node(probe: str | None, wants_npu: bool, node: Node) -> _Findings:

@@ -8,14 +8,15 @@ import re
 import socket
 import statistics
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from raynpu.accelerators.npu import environment
 from raynpu.api import driver_imports
-from raynpu.cluster import external
 from raynpu.cluster.attempt import Attempt
-from raynpu.cluster.choice import open_launcher
+from raynpu.cluster.choice import drive
+from raynpu.cluster.launcher import Launcher
 from raynpu.config.layers import Layer
 from raynpu.config.loading import load_config
 from raynpu.distributed.rank_info import RankInfo
@@ -34,8 +35,12 @@ _SLOW_DEVICE, _SLOW_LINK, _NOTICEABLE_S = 0.5, 5.0, 0.01
 def selftest(layers: list[Layer], acceptance: bool) -> dict[str, Any]:
     # HCCL's own error names the cause of a failed connection, so the test waits for that.
     timeout = {"recovery.slow_phase_timeout_s": environment.connect_timeout_s(os.environ) + 60}
-    config, console = load_config(layers, defaults=[_DEFAULTS, timeout]), Console()
-    external.follow_unless_first(config)
+    report = drive(load_config(layers, defaults=[_DEFAULTS, timeout]), partial(_test, layers, acceptance))
+    return {"format_version": 1, "passed": not report["problems"], **redact_all(report)}
+
+
+def _test(layers: list[Layer], acceptance: bool, launcher: Launcher) -> dict[str, Any]:
+    config, console = launcher.config, Console()
     started: dict[int, dict[str, Any]] = {}
 
     def on_message(info: RankInfo, message: Message) -> None:
@@ -44,29 +49,26 @@ def selftest(layers: list[Layer], acceptance: bool) -> dict[str, Any]:
         elif isinstance(message, Warned):
             console.warn(message.text)
 
-    with open_launcher(config) as launcher:
-        launcher.request()
-        with stop_requests() as interrupted:
-            ranks = launcher.await_ranks(console.say, interrupted)
-            console.say(f"Testing {len(ranks)} x {ranks[0].device}.")
-            attempt = Attempt(
-                launcher, ranks, Job("raynpu.diagnostics.collectives:run", config.plain(), {"acceptance": acceptance})
-            )
-            attempt.run(on_message, interrupted)
-            if interrupted():
-                raise Interrupted("The self-test was interrupted.")
-        if attempt.failure and attempt.failure.cause == "input":
-            raise attempt.failure.as_error()
-        report = _report(attempt, started)
-        if acceptance and all(problem["kind"] in ("slow", "fused") for problem in report["problems"]):
-            with driver_imports(config):
-                from raynpu.diagnostics.acceptance import train_beside_cpu
+    launcher.request()
+    with stop_requests() as interrupted:
+        ranks = launcher.await_ranks(console.say, interrupted)
+        console.say(f"Testing {len(ranks)} x {ranks[0].device}.")
+        attempt = Attempt(
+            launcher, ranks, Job("raynpu.diagnostics.collectives:run", config.plain(), {"acceptance": acceptance})
+        )
+        attempt.run(on_message, interrupted)
+        if interrupted():
+            raise Interrupted("The self-test was interrupted.")
+    if attempt.failure and attempt.failure.cause == "input":
+        raise attempt.failure.as_error()
+    report = _report(attempt, started)
+    if acceptance and all(problem["kind"] in ("slow", "fused") for problem in report["problems"]):
+        with driver_imports(config):
+            from raynpu.diagnostics.acceptance import train_beside_cpu
 
-                report["training"] = train_beside_cpu(layers, launcher, len(ranks))
-            report["problems"] += [
-                _problem(None, "training", run["fault"]) for run in report["training"] if run["fault"]
-            ]
-    return {"format_version": 1, "passed": not report["problems"], **redact_all(report)}
+            report["training"] = train_beside_cpu(layers, launcher, len(ranks))
+        report["problems"] += [_problem(None, "training", run["fault"]) for run in report["training"] if run["fault"]]
+    return report
 
 
 def without_names(report: dict[str, Any]) -> dict[str, Any]:

@@ -101,8 +101,8 @@ def _inputs(device: torch.device, dtype: torch.dtype, shape: Shape) -> dict[str,
     def by_heads(count: int) -> Tensor:
         return random(1, tokens, count, _HEAD_WIDTH).transpose(1, 2)
 
-    def gated() -> tuple[Tensor, Tensor]:
-        return random(tokens, 3 * width), random(tokens, 3 * width)
+    def gated() -> tuple[Tensor]:
+        return (random(tokens, 6 * width),)
 
     documents, scale = (tokens // 8, tokens // 2, tokens), _HEAD_WIDTH**-0.5
     return {
@@ -111,6 +111,7 @@ def _inputs(device: torch.device, dtype: torch.dtype, shape: Shape) -> dict[str,
         "swiglu": gated,
         "geglu": gated,
         "cross_entropy": lambda: (random(tokens // 4, shape.vocabulary), whole(shape.vocabulary, tokens // 4)),
+        "linear": lambda: (random(1, tokens, width), random(3 * width, width), None),
         "causal_attention": lambda: (*map(by_heads, heads), scale),
         "varlen_attention": lambda: (*(random(tokens, n, _HEAD_WIDTH) for n in heads), documents, scale, None, 0.0),
         "grouped_linear": lambda: (

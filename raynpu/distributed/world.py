@@ -17,15 +17,16 @@ from raynpu.config.engine import EngineConfig
 from raynpu.distributed.rank_info import RankInfo
 
 T = TypeVar("T")
-
-# Newer torch renames some collectives, to names that older torch lacks.
-warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
+# An int64 as four digits of 16 bits, of which int32 holds the sum over 32,768 ranks.
+_DIGIT_SHIFTS = torch.tensor([0, 16, 32, 48])
 
 
 class World:
     def __init__(
         self, info: RankInfo, accelerator: Accelerator, store: dist.Store, timeout_s: float, engine: EngineConfig
     ) -> None:
+        # Newer torch renames some collectives, to names that older torch lacks. Importing torch_npu undoes this filter.
+        warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
         self.info, self.accelerator = info, accelerator
         self.rank, self.size = info.rank, info.size
         # From the outside in: stage, samples, context, tensor. Axes that talk more are further in, and so in a node.
@@ -37,7 +38,8 @@ class World:
         self.context_rank, self.tensor_rank = divmod(within, self.tensor_parallel)
         # Of the ranks that take the same samples, this one adds their counts and losses to a sum.
         self.is_counted = within == 0 and self.stage == self.stages - 1
-        self.awaits_stage = False
+        # Whether this rank waits for another stage of its pipeline. Any thread may ask.
+        self.awaits_stage: Callable[[], bool] = lambda: False
         # DeepSpeed reads these, and binds device LOCAL_RANK.
         os.environ.update(RANK=str(info.rank), WORLD_SIZE=str(info.size), LOCAL_RANK=str(info.local_rank))
         self._timeout = timeout = timedelta(seconds=timeout_s)
@@ -156,10 +158,13 @@ class World:
 
 
 class PendingSum:
-    """A sum over the ranks, in fp32 or int64, that the host need not wait for."""
+    """A sum over the ranks that the host need not wait for: of fp32 or int32, or of int64 that is on the host."""
 
     def __init__(self, values: torch.Tensor, world: World) -> None:
-        self._accelerator = world.accelerator
+        self._accelerator, self._is_in_digits = world.accelerator, values.dtype == torch.int64
+        if self._is_in_digits:
+            # Not every HCCL is known to add int64, and a large batch has more pixels than int32 can count.
+            values = ((values[:, None] >> _DIGIT_SHIFTS) & 0xFFFF).flatten().int()
         self._values = values if values.device == world.accelerator.device else world.accelerator.to_device(values)
         self._work = dist.all_reduce(self._values, async_op=True) if world.size > 1 else None
         self._arrival: Any = None
@@ -176,4 +181,5 @@ class PendingSum:
         if self._arrival is None:
             self.fetch()
         self._arrival.synchronize()
-        return self._values.tolist()
+        totals = (self._values.view(-1, 4).long() << _DIGIT_SHIFTS).sum(1) if self._is_in_digits else self._values
+        return totals.tolist()

@@ -1,6 +1,6 @@
 """Commits a checkpoint once every rank has written its shard, and applies retention.
 
-Only the driver commits, so workers that outlive it can change nothing that a later job relies on.
+Only the holder of the lease commits, so stray workers can change nothing that a later job relies on.
 """
 
 import math
@@ -9,43 +9,30 @@ from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 from raynpu import rules
-from raynpu.checkpoint.index import Index
-from raynpu.checkpoint.manifest import DamagedCheckpoint, Manifest, ShardFile, build_manifest
+from raynpu.checkpoint.manifest import DamagedCheckpoint, ShardFile
 from raynpu.checkpoint.store import CheckpointStore
+from raynpu.cluster.launcher import Launcher
 from raynpu.driver.plan import Plan
 from raynpu.driver.recorder import Recorder
 from raynpu.errors import InputError
 from raynpu.redaction import redact_all
-from raynpu.tasks.base import score_of
 from raynpu.tracking.lease import Lease
 from raynpu.tracking.run_folder import finite
-from raynpu.training.messages import ShardWritten, StateCopied
+from raynpu.training.messages import Committed, ShardWritten, Will
+from raynpu.training.saved_state import SavedState
 
 # A run folder on a remote store gets its records at least this often, for `raynpu status`.
 _PUBLISH_EVERY_S = 30
 
 
-@dataclass(frozen=True)
-class SavedState:
-    """All that a manifest needs beside the shards."""
-
-    tag: str
-    ranks: int
-    layout: dict[str, Any]
-    index: Index
-    copied: StateCopied
-
-    @property
-    def step(self) -> int:
-        return self.copied.progress.step
-
-
 class Committer:
-    def __init__(self, store: CheckpointStore, plan: Plan, recorder: Recorder, lease: Lease) -> None:
+    def __init__(
+        self, store: CheckpointStore, plan: Plan, recorder: Recorder, lease: Lease, launcher: Launcher
+    ) -> None:
+        self._launcher = launcher
         self._store, self._plan, self._recorder, self._lease = store, plan, recorder, lease
         # Storage can be slow, and the driver must go on hearing heartbeats.
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="raynpu-commit")
@@ -81,22 +68,33 @@ class Committer:
                 self._commit(state, files, error)
 
         self._submit(commit)
+        self._submit(self._launcher.bequeath_snapshot, None)
 
-    def manifest(self, state: SavedState, files: list[ShardFile]) -> Manifest:
-        metrics = None if state.copied.metrics is None else finite(state.copied.metrics)
-        return build_manifest(
-            state.index,
-            files,
-            step=state.step,
-            progress=state.copied.progress,
-            metrics=metrics,
-            score=score_of(self._plan.task, metrics),
-            identity=self._plan.identity,
-            base=self._plan.base and self._plan.base.without_credentials(),
-            layout=state.layout,
-            config=redact_all(self._plan.config.plain()),
-            versions=self._recorder.versions,
+    def expect_snapshot(self, state: SavedState, files: list[ShardFile]) -> None:
+        """The nodes have begun to write these files, and go on with that if the driver is killed."""
+        manifest = state.manifest(files, self.manifest_facts()).model_dump_json()
+        # In the thread, so that it comes after the revocation of an earlier one.
+        self._submit(self._launcher.bequeath_snapshot, self.will(state.tag, manifest))
+
+    def will(self, tag: str, snapshot: str | None = None) -> Will:
+        return Will(
+            run=self._recorder.run.location.address,
+            lease=self._lease.token,
+            tag=tag,
+            manifest_facts=self.manifest_facts(),
+            data_stamps=self._plan.stamps.then,
+            storage_timeout_s=self._plan.config.recovery.storage_timeout_s,
+            snapshot=snapshot,
         )
+
+    def manifest_facts(self) -> dict[str, Any]:
+        plan = self._plan
+        return {
+            "identity": plan.identity,
+            "base": plan.base and plan.base.without_credentials(),
+            "config": redact_all(plan.config.plain()),
+            "versions": self._recorder.versions,
+        }
 
     def publish_records(self) -> None:
         def publish() -> None:
@@ -143,7 +141,7 @@ class Committer:
 
         def commit() -> None:
             self._recorder.run.flush(ongoing=True)
-            self._store.commit(self.manifest(state, files))
+            self._store.commit(state.manifest(files, self.manifest_facts()))
 
         try:
             if write_error:
@@ -158,6 +156,7 @@ class Committer:
         else:
             self._recorder.checkpoint_saved(step, self._store.folder(step))
             self._unproven, self._failed_saves = step, 0
+            self._launcher.show_checkpoint(Committed(step=step, metrics=finite(state.copied.step_metrics)))
             return
         self._try(lambda: self._store.discard(step, state.tag))
 

@@ -43,11 +43,8 @@ MOST_PARAMETERS_TO_EXPORT = 2_000_000_000
 MOST_PARAMETERS_TO_SAMPLE = 200_000_000
 
 
-def run_job(config: Config[Any, Any], launcher: Launcher, started: float, keep_devices: bool = False) -> Result:
-    """`config` has a name, and `started` is the command's `time.monotonic()`.
-
-    The launcher's devices are given up as soon as training ends, unless `keep_devices` says that it has more to do.
-    """
+def run_job(config: Config[Any, Any], launcher: Launcher, started: float) -> Result:
+    """`config` has a name, and `started` is the command's `time.monotonic()`."""
     console, plan, run = job_console(), make_plan(config), open_run(config)
     recorder = None
     with (
@@ -72,7 +69,7 @@ def run_job(config: Config[Any, Any], launcher: Launcher, started: float, keep_d
             plan = replace(plan, base=_lora_base(plan, run, store, initial_weights))
         run.open()
         recorder = Recorder(plan, run, console, started)
-        return _run_and_record(plan, launcher, store, recorder, lease, initial_weights, keep_devices)
+        return _run_and_record(plan, launcher, store, recorder, lease, initial_weights)
 
 
 def check_job(plan: Plan) -> None:
@@ -168,7 +165,6 @@ def _run_and_record(
     recorder: Recorder,
     lease: Lease,
     initial_weights: Source | None,
-    keep_devices: bool,
 ) -> Result:
     def on_damage(step: int, reason: str) -> None:
         recorder.warn("checkpoint_skipped", f"Skipping a checkpoint: {reason}.", step=step)
@@ -189,15 +185,13 @@ def _run_and_record(
             recorder.start_delivery()
         else:
             recorder.console.say(f"Run {recorder.run.name}, in {recorder.run.location}")
-            launcher.request()
+            launcher.request(recorder.run.location)
             # A rank in this process would only compete with it.
             if launcher.restarts:
                 recorder.prepare_delivery()
             with stop_requests() as interrupted:
                 Supervisor(plan, launcher, store, recorder, lease, initial_weights).run(interrupted)
             recorder.console.close()
-            if not keep_devices:
-                launcher.close(0)
             sample = _export(plan, store, recorder, lease)
         status = "finished"
     except BaseException as problem:

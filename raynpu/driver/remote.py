@@ -38,7 +38,7 @@ def submit(layers: list[Layer], defaults: list[Layer], working_dir: str | None) 
     refuse_written_secrets(config, "Ray keeps a job's command for all users of the cluster to see")
     _refuse_credentials([*defaults, *layers, "cluster.address=null"])
     command = ["python", "-m", "raynpu", "train", *settings, "--json"]
-    # Ray kills a stopped job after 3 s, which is too soon to save.
+    # Ray would kill a stopped job's driver after 3 s, before MLflow has the last steps.
     environment = {"RAY_JOB_STOP_WAIT_TIME_S": str(math.ceil(config.recovery.stop_timeout_s))}
     environment[_FOLLOWED] = json.dumps(collect(defaults).tree)
     environment |= plugins.as_environment(config.packed_classes(for_driver=True))
@@ -52,12 +52,13 @@ def submitted_defaults() -> list[Layer]:
 
 
 def _refuse_credentials(layers: list[Layer]) -> None:
-    """Raises InputError for an address that holds credentials."""
-    for key, value in flatten(json.loads(json.dumps(collect(layers).tree, default=str))):
-        setting = {key.rpartition(".")[2]: value}
-        if redact_all(setting) != setting:
+    """Raises InputError for a setting that would not be stored as it is."""
+    tree = json.loads(json.dumps(collect(layers).tree, default=str))
+    stored = dict(flatten(redact_all(tree)))
+    for key, value in flatten(tree):
+        if stored[key] != value:
             raise InputError(
-                f"{key} has credentials in an address, and Ray keeps a job's command for all users of the cluster to "
+                f"{key} has credentials in it, and Ray keeps a job's command for all users of the cluster to "
                 "see. Set them in the environment of the cluster's nodes instead: AWS_ACCESS_KEY_ID and "
                 "AWS_SECRET_ACCESS_KEY for S3, or MLFLOW_TRACKING_URI for MLflow."
             )

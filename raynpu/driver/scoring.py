@@ -117,6 +117,7 @@ def _score(
                 console.warn(message.text)
 
     launcher.request()
+    launcher.avoid_bad()
     with stop_requests() as interrupted:
         # A drain or a resize ends an attempt in good order, with no result.
         while True:
@@ -133,6 +134,7 @@ def _score(
             attempt.run(on_message, interrupted)
             if attempt.outcomes or attempt.failure or not launcher.change:
                 break
+    launcher.dismiss()
     if attempt.failure:
         raise attempt.failure.as_error()
     if (metrics := attempt.outcomes.get(0, {}).get("metrics")) is None:

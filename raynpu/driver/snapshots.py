@@ -5,17 +5,19 @@ from __future__ import annotations
 import math
 import time
 from collections import defaultdict, deque
+from collections.abc import Collection
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
+from typing import Any
 
 from raynpu.checkpoint.manifest import ShardFile
 from raynpu.checkpoint.store import CheckpointStore, shard_name
 from raynpu.cluster.launcher import Launcher
 from raynpu.distributed.rank_info import RankInfo
-from raynpu.driver.committer import Committer, SavedState
+from raynpu.driver.committer import Committer
 from raynpu.snapshots.plan import SnapshotPlan, SnapshotToResume
 from raynpu.snapshots.segments import Segment
-from raynpu.snapshots.transfer import SnapshotHost
-from raynpu.training import messages
+from raynpu.training.saved_state import SavedState
 
 _REPLY_TIMEOUT_S = 10
 
@@ -37,8 +39,7 @@ class Snapshot:
 @dataclass
 class _PendingWrite:
     snapshot: Snapshot
-    awaited: dict[str, SnapshotHost]
-    error: str | None = None
+    by_node: dict[str, Future[None]]
 
 
 class Snapshots:
@@ -51,13 +52,10 @@ class Snapshots:
         # What the attempt resumes from, for as long as nothing newer is safe.
         self._resume_from: Snapshot | None = None
         self._storing: _PendingWrite | None = None
-        # The last one that was written whole, whose commit may still be under way.
+        # The last one that was written, or could not be. Its commit may still be under way.
         self._stored: SavedState | None = None
         self._kept_saves: set[int] = set()
-        self._request = 0
-        self._answers: dict[str, list[Segment]] = {}
         self._old_dropped = True
-        launcher.on_node_message = self._on_node_message
 
     @property
     def step(self) -> int | None:
@@ -75,7 +73,7 @@ class Snapshots:
 
         The others are worth keeping while a node that holds a newer one may still come back.
         """
-        self._note_lost_nodes()
+        self.commit_if_stored()
         states = list(self._taken)
         if self._resume_from:
             states.insert(0, self._resume_from.state)
@@ -95,25 +93,27 @@ class Snapshots:
         if drop_others and self._is_on:
             self._taken.clear()
             self._resume_from, self._old_dropped = newest, False
-            self._launcher.send(messages.KeepSegments(tag=newest.state.tag if newest else None, step=self.step))
+            dropping = self._ask_all("keep_only", newest.state.tag if newest else None, self.step)
+            self._await(dropping.values(), _REPLY_TIMEOUT_S)
 
     def plan(self, ranks: list[RankInfo]) -> SnapshotPlan | None:
         if not self._is_on:
             return None
         resume = None
         if self._resume_from:
-            manifest = self._committer.manifest(self._resume_from.state, self._resume_from.files)
+            manifest = self._resume_from.state.manifest(self._resume_from.files, self._committer.manifest_facts())
             resume = SnapshotToResume(manifest.model_dump_json(), self._resume_from.segments)
-        return SnapshotPlan(dict(self._launcher.holders), self._launcher.partners(ranks), resume)
+        folders = {node: holder.folder for node, holder in self._launcher.holders.items()}
+        return SnapshotPlan(folders, self._launcher.partners(ranks), resume)
 
     def drop_superseded(self, tag: str) -> None:
         """While the attempt of that tag trains: drop what it resumed from, once that is no longer needed."""
-        self._note_lost_nodes()
+        self.commit_if_stored()
         is_superseded = len(self._taken) > 1 or (self._store.latest or 0) >= (self.step or 0)
         if not self._old_dropped and not self._storing and is_superseded:
             self._resume_from, self._old_dropped = None, True
             if self._is_on:
-                self._launcher.send(messages.KeepSegments(tag=tag))
+                self._ask_all("keep_only", tag, None)
                 self._launcher.release_idle_nodes()
 
     def forget(self) -> None:
@@ -123,63 +123,51 @@ class Snapshots:
         self._kept_saves.clear()
 
     def await_stored(self) -> None:
-        deadline = time.monotonic() + self._options.stop_timeout_s
-        while self._storing and time.monotonic() < deadline:
-            self._launcher.poll(0.1)
-            self._note_lost_nodes()
+        if self._storing:
+            self._await(self._storing.by_node.values(), self._options.stop_timeout_s)
+            self.commit_if_stored()
         self._storing = None
         self._committer.settle()
 
     def store_newest(self) -> None:
         """For a job that is about to end."""
         self.await_stored()
+        self._stored = None
         self.find_and_store_newest()
         self.await_stored()
 
+    def _ask_all(self, method: str, *arguments: Any) -> dict[str, Future[Any]]:
+        return {node: holder.ask(method, *arguments) for node, holder in list(self._launcher.holders.items())}
+
+    def _await(self, answers: Collection[Future[Any]], timeout_s: float) -> None:
+        deadline = time.monotonic() + timeout_s
+        while wait(answers, 0.1).not_done and time.monotonic() < deadline:
+            self._launcher.poll(0)
+
     def _list_segments(self) -> dict[str, list[Segment]]:
-        self._request, self._answers = self._request + 1, {}
-        self._launcher.send(messages.ListSegments(request=self._request), list(self._launcher.holders))
-        asked, deadline = set(self._launcher.holders), time.monotonic() + _REPLY_TIMEOUT_S
-        while (asked & self._launcher.holders.keys()) - self._answers.keys() and time.monotonic() < deadline:
-            self._launcher.poll(0.1)
-        return {node: segments for node, segments in self._answers.items() if node in self._launcher.holders}
+        answers = self._ask_all("segments")
+        self._await(answers.values(), _REPLY_TIMEOUT_S)
+        given = {node: answer for node, answer in answers.items() if answer.done() and not answer.exception()}
+        return {node: answer.result() for node, answer in given.items() if node in self._launcher.holders}
 
     def _begin_storing(self, snapshot: Snapshot) -> None:
         shares: defaultdict[str, list[Segment]] = defaultdict(list)
         for segment, nodes in snapshot.segments:
             shares[min(nodes, key=lambda node: len(shares.get(node, ())))].append(segment)
-        self._storing = _PendingWrite(snapshot, {node: self._launcher.holders[node] for node in shares})
-        timeout_s = self._options.storage_timeout_s
-        for node, segments in shares.items():
-            order = messages.StoreSegments(segments=segments, run=self._run, lease=self._lease, timeout_s=timeout_s)
-            self._launcher.send(order, [node])
+        holders, rest = self._launcher.holders, (self._run, self._lease, self._options.storage_timeout_s)
+        writes = {node: holders[node].ask("store", segments, *rest) for node, segments in shares.items()}
+        self._storing = _PendingWrite(snapshot, writes)
+        self._committer.expect_snapshot(snapshot.state, snapshot.files)
 
-    def _on_node_message(self, message: messages.Message) -> None:
-        match message:
-            case messages.Segments() if message.request == self._request:
-                self._answers[message.node] = message.segments
-            case messages.SegmentsStored() if self._storing:
-                state = self._storing.snapshot.state
-                if (message.tag, message.step) == (state.tag, state.step):
-                    self._note_stored(message.node, message.error)
-
-    def _note_lost_nodes(self) -> None:
-        if self._storing is None:
+    def commit_if_stored(self) -> None:
+        if self._storing is None or not all(write.done() for write in self._storing.by_node.values()):
             return
-        for node, holder in list(self._storing.awaited.items()):
-            if self._launcher.holders.get(node) is not holder:
-                self._note_stored(node, f"node {node} was lost")
-
-    def _note_stored(self, node: str, error: str | None) -> None:
-        storing = self._storing
-        assert storing is not None
-        storing.awaited.pop(node, None)
-        if not storing.error:
-            storing.error = error
-        if not storing.awaited:
-            self._storing = None
-            self._stored = None if storing.error else storing.snapshot.state
-            self._committer.commit_snapshot(storing.snapshot.state, storing.snapshot.files, storing.error)
+        snapshot, errors = self._storing.snapshot, {node: w.exception() for node, w in self._storing.by_node.items()}
+        error = next((f"node {node}: {getattr(e, 'cause', e)}" for node, e in errors.items() if e), None)
+        # Other nodes can stand in for one that was lost. A damaged copy or a full disk would only fail again.
+        is_final = all(each is None or isinstance(getattr(each, "cause", each), OSError) for each in errors.values())
+        self._storing, self._stored = None, snapshot.state if is_final else None
+        self._committer.commit_snapshot(snapshot.state, snapshot.files, error)
 
 
 def _complete_snapshot(state: SavedState, held: dict[str, list[Segment]]) -> Snapshot | None:

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from raynpu.snapshots.segments import Segment
-from raynpu.snapshots.transfer import SnapshotHost
 
 
 @dataclass(frozen=True)
@@ -16,7 +15,8 @@ class SnapshotToResume:
 
 @dataclass(frozen=True)
 class SnapshotPlan:
-    holders: dict[str, SnapshotHost]
+    # The name of each node's `SegmentFolder`.
+    folders: dict[str, str]
     # For each node with ranks, the one that gets their second copies.
     partners: dict[str, str]
     resume: SnapshotToResume | None

@@ -8,15 +8,14 @@ from raynpu.checkpoint.shards import checksum_of
 from raynpu.distributed.world import World
 from raynpu.snapshots.plan import SnapshotToResume
 from raynpu.snapshots.segments import Segment, SegmentFolder
-from raynpu.snapshots.transfer import SegmentClient, SnapshotHost
+from raynpu.snapshots.transfer import AskNode, open_remote
 
 
 class SnapshotReader:
-    def __init__(self, snapshot: SnapshotToResume, holders: dict[str, SnapshotHost], world: World) -> None:
+    def __init__(self, snapshot: SnapshotToResume, folders: dict[str, str], world: World, ask: AskNode | None) -> None:
         self.manifest = Manifest.model_validate_json(snapshot.manifest)
         self._segments = dict(zip((file.name for file in self.manifest.files), snapshot.segments, strict=True))
-        self._holders, self._world = holders, world
-        self._clients: dict[str, SegmentClient] = {}
+        self._folders, self._world, self._ask = folders, world, ask
         # The node whose copy of each shard has passed its checksum.
         self._sources: dict[str, str | None] = {}
 
@@ -30,10 +29,6 @@ class SnapshotReader:
     def open_entry(self, name: str) -> BinaryIO:
         return self._open(self._segments[name][0], str(self._sources[name]))
 
-    def close(self) -> None:
-        for client in self._clients.values():
-            client.close()
-
     def __str__(self) -> str:
         return f"The snapshot of step {self.manifest.step}"
 
@@ -45,8 +40,6 @@ class SnapshotReader:
         return None
 
     def _open(self, segment: Segment, node: str) -> BinaryIO:
-        if node == self._world.info.node:
-            return SegmentFolder(self._holders[node].folder).open(segment)
-        if node not in self._clients:
-            self._clients[node] = SegmentClient(self._holders[node])
-        return self._clients[node].open(segment)
+        if node == self._world.info.node or self._ask is None:
+            return SegmentFolder(self._folders[node]).open(segment)
+        return open_remote(self._ask, self._folders[node], segment)

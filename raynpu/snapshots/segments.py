@@ -8,12 +8,16 @@ import re
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import psutil
 import xxhash
+
+from raynpu.checkpoint.store import checkpoint_folder, shard_name
+from raynpu.storage import Location
+from raynpu.tracking.lease import await_lease
 
 SHARED_MEMORY = Path("/dev/shm")
 _FOLDER = re.compile(r"raynpu-[0-9a-f]{32}")
@@ -45,7 +49,7 @@ class Segment(NamedTuple):
         return cls(match[1], int(match[2]), int(match[3]), int(match[4]), match[5]) if match else None
 
 
-def checked_blocks(file: BinaryIO, segment: Segment) -> Iterator[bytes]:
+def _checked_blocks(file: BinaryIO, segment: Segment) -> Iterator[bytes]:
     """The file's bytes. Raises OSError at the end if they do not match the segment's checksum."""
     checksum = xxhash.xxh3_64()
     while block := file.read(1 << 24):
@@ -72,18 +76,20 @@ class SegmentFolder:
         self._lock: int | None = None
 
     def hold(self) -> None:
-        """Make the folder if it is not there, and keep other jobs from clearing it. Raises OSError."""
-        self._make()
-        if self._lock is None or not os.path.samestat(os.fstat(self._lock), self.path.stat()):
-            self._release()
-            self._lock = os.open(self.path, os.O_RDONLY)
-            fcntl.flock(self._lock, fcntl.LOCK_SH)
+        """Make the folder if it is not there, and keep other jobs from clearing it."""
+        # Without shared memory the ranks go without snapshots, and say why.
+        with suppress(OSError):
+            self._make()
+            if self._lock is None or not os.path.samestat(os.fstat(self._lock), self.path.stat()):
+                self._release()
+                self._lock = os.open(self.path, os.O_RDONLY)
+                fcntl.flock(self._lock, fcntl.LOCK_SH)
 
     def remove(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)
+        self._release()
 
     def remove_unless_held(self) -> None:
-        self._release()
         with suppress(OSError):
             descriptor = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
             try:
@@ -115,6 +121,34 @@ class SegmentFolder:
 
     def publish(self, segment: Segment) -> None:
         self._draft_path(segment.tag, segment.rank).replace(self.path / segment.name)
+
+    def read(self, segment: Segment, start: int, count: int) -> bytes:
+        with self.open(segment) as file:
+            return os.pread(file.fileno(), count, start)
+
+    def receive(self, segment: Segment, start: int, block: Any) -> None:
+        """Takes the next block of another node's segment."""
+        earlier = [held for held in self.segments() if (held.tag, held.rank) == (segment.tag, segment.rank)]
+        # With two earlier segments, the older one's pages are reused.
+        if start == 0 and len(earlier) < 2 and self.used() + segment.size > self.room():
+            raise OSError("the other node's memory is short")
+        with self.draft(segment.tag, segment.rank) as file:
+            file.seek(start)
+            end = start + file.write(block)
+            file.seek(segment.size)
+        if end == segment.size:
+            self.publish(segment)
+
+    def store(self, segments: list[Segment], address: str, lease: str, timeout_s: float) -> None:
+        """Write these to the run at `address`, as shards of a checkpoint. Raises OSError or InputError."""
+        with ExitStack() as closing:
+            # A later failure may drop the segments, so they are all opened first.
+            files = [closing.enter_context(self.open(segment)) for segment in segments]
+            run = Location.parse(address)
+            guarded = run.guarded(lambda: await_lease(run, lease, timeout_s, lambda: False))
+            for segment, file in zip(segments, files, strict=True):
+                target = checkpoint_folder(guarded, segment.step) / shard_name(segment.rank, segment.tag)
+                target.write(_checked_blocks(file, segment))
 
     def keep_only(self, tag: str | None, step: int | None) -> None:
         """Delete all but the segments of one attempt, and with a `step` all but those of that snapshot."""

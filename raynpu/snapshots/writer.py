@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 
 import torch
 
@@ -13,7 +14,7 @@ from raynpu.distributed.tensor_shard import TensorShard
 from raynpu.distributed.world import World
 from raynpu.snapshots.plan import SnapshotPlan
 from raynpu.snapshots.segments import SHARED_MEMORY, Segment, SegmentFolder
-from raynpu.snapshots.transfer import SegmentClient
+from raynpu.snapshots.transfer import AskNode, send_copy
 
 SHARE_OF_TIME = 0.01
 # More often would save next to nothing, and each one is a message to the driver.
@@ -37,6 +38,7 @@ class SnapshotWriter:
         every: int | None,
         tag: str,
         world: World,
+        ask: AskNode | None,
         warn: Callable[[str], None],
         allow_slow_work: Callable[[], None],
     ) -> None:
@@ -50,8 +52,9 @@ class SnapshotWriter:
         self._sizes: dict[str, int] = {}
         self._taken_at_these_sizes = 0
         self._every, self._tag, self._world, self._warn = every, tag, world, warn
-        self._folder = SegmentFolder(plan.holders[node].folder)
-        self._partner = SegmentClient(plan.holders[plan.partners[node]]) if node in plan.partners else None
+        self._folder = SegmentFolder(plan.folders[node])
+        partner = plan.partners.get(node)
+        self._send_copy = partial(send_copy, ask, plan.folders[partner]) if ask and partner else None
         self._gets_copies = node in plan.partners.values()
         self._on_host = world.accelerator.kind == "cpu"
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="raynpu-snapshot")
@@ -63,7 +66,7 @@ class SnapshotWriter:
     def begin(self, share: list[TensorShard]) -> None:
         self._sizes = _bytes_of_each(share)
         size = sum(self._sizes.values())
-        sending_s = size * self._world.info.local_size / _NODE_NETWORK_RATE if self._partner else 0
+        sending_s = size * self._world.info.local_size / _NODE_NETWORK_RATE if self._send_copy else 0
         self._schedule(size / (_HOST_RATE if self._on_host else _DEVICE_RATE) + sending_s)
         try:
             self._check_room()
@@ -86,6 +89,8 @@ class SnapshotWriter:
             # The ranks put their index together first.
             self._allow_slow_work()
         started, share = time.monotonic(), share_of_state()
+        if self._is_off:
+            return
         tensors = {shard.name: shard.data.reshape(-1) for shard in share}
         try:
             self._follow_sizes(share)
@@ -169,11 +174,11 @@ class SnapshotWriter:
     def _copy_to_partner(self, segment: Segment) -> float:
         """Returns the seconds for which it used the network."""
         started = time.monotonic()
-        if self._partner is None or started < self._partner_due_at:
+        if self._send_copy is None or started < self._partner_due_at:
             return 0
         with self._folder.open(segment) as file:
             try:
-                self._partner.put(segment, file)
+                self._send_copy(segment, file)
             except OSError as error:
                 self._partner_due_at = time.monotonic() + _RETRY_PARTNER_S
                 self._warn(f"The snapshots of node {self._world.info.node} have no second copy ({error}).")

@@ -62,6 +62,7 @@ class Lease:
         self.token = uuid.uuid4().hex
         # Set when another job has taken over, which happens if this one was suspended beyond the expiry.
         self.lost = False
+        self._is_closing = False
         self._renewed_at = 0.0
         self._gone_at: float | None = None
         # Why the lease could not be read, while that lasts.
@@ -82,11 +83,22 @@ class Lease:
         self._renew_thread.start()
         return self
 
+    def inherit(self, token: str) -> None:
+        """Take over from a driver that has died, to finish its last save. `lost` says if another job was quicker."""
+        self.token, self._is_closing = token, True
+        # The renewals try again.
+        with suppress(OSError):
+            self._write(self._run.guarded(self._confirm), 0)
+        self._renew_thread.start()
+
     def stop_renewing(self) -> None:
         self._released.set()
         self._renew_thread.join(10)
 
     def __exit__(self, *_: object) -> None:
+        self.release()
+
+    def release(self) -> None:
         self.stop_renewing()
         with suppress(OSError):
             if _read(self._run).get("token") == self.token:
@@ -150,14 +162,19 @@ class Lease:
     def _wait_for_expiry(self, holder: dict[str, Any]) -> None:
         if not holder or (holder.get("process_space") == _process_space() and not _is_alive(holder.get("pid"))):
             return
-        self._say(f"Another job holds this run. If it shows no life, its lease expires in {EXPIRY_S:g} s.")
+        if holder.get("closing"):
+            self._say("The workers of the run's last job are still saving. This job waits for their checkpoint.")
+        else:
+            self._say(f"Another job holds this run. If it shows no life, its lease expires in {EXPIRY_S:g} s.")
         deadline = time.monotonic() + EXPIRY_S
         while time.monotonic() < deadline:
             time.sleep(0.25)
             if not (current := _read(self._run)):
                 return
             if current != holder:
-                raise self.held_by(current)
+                if not current.get("closing"):
+                    raise self.held_by(current)
+                holder, deadline = current, time.monotonic() + EXPIRY_S
 
     def unwritable(self, error: OSError) -> InputError:
         return InputError(f"Cannot write to run.storage at {self._run}: {error}")
@@ -171,7 +188,8 @@ class Lease:
     def _write(self, run: Location, beat: int) -> None:
         started = time.time()
         holder = {"host": socket.gethostname(), "pid": os.getpid(), "process_space": _process_space()}
-        (run / "lease.json").write_json({"token": self.token, "beat": beat, "expiry_s": EXPIRY_S, **holder})
+        state = {"beat": beat, "expiry_s": EXPIRY_S, "closing": self._is_closing}
+        (run / "lease.json").write_json({"token": self.token, **state, **holder})
         self._renewed_at = started
 
     def _renew(self) -> None:

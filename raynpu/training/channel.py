@@ -2,6 +2,7 @@
 
 import ctypes
 import queue
+import resource
 import signal
 import sys
 import threading
@@ -9,8 +10,7 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, Protocol
 
 from raynpu.data.remote.outage import OutageMonitor
 from raynpu.training.messages import Beat, Exit, Message, Pace, Patience, Stop, Warned, decode, encode_report
@@ -24,11 +24,29 @@ def stop_signals() -> list[signal.Signals]:
     return [signal.SIGINT, signal.SIGTERM, *([] if is_ignored else [signal.SIGHUP])]
 
 
-class DriverChannel:
-    def __init__(self, connection: Connection, on_exit: Callable[[int], None], step_cell: Any = None) -> None:
-        """`step_cell` is memory shared with the spawner, which can read it when this process no longer can.
+def raise_open_file_limit() -> None:
+    """The driver and each rank hold a socket or two for every rank, and the usual soft limit is 1,024."""
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    # macOS has no hard limit, and refuses a soft one that high.
+    with suppress(ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
-        A rank that has no spawner to take its stack sends that with its heartbeats.
+
+class Link(Protocol):
+    """A pipe, a socket or Ray's calls. Reading raises EOFError or OSError once the other end has gone."""
+
+    def send_bytes(self, line: bytes, /) -> None: ...
+
+    def poll(self, timeout_s: float, /) -> bool: ...
+
+    def recv_bytes(self) -> bytes: ...
+
+
+class DriverChannel:
+    def __init__(self, connection: Link, on_exit: Callable[[int], None], step_cell: Any = None) -> None:
+        """`step_cell` is memory shared with whoever watches this process, and can be read after it has died.
+
+        A rank that nobody watches sends its stack with its heartbeats.
         """
         self._connection, self._on_exit = connection, on_exit
         self._sends_stacks = step_cell is None
@@ -92,6 +110,10 @@ class DriverChannel:
     def next_order(self) -> Message:
         return self._orders.get()
 
+    def _take(self, order: Message) -> None:
+        """Called in the thread that listens."""
+        self._orders.put(order)
+
     def _move(self, phase: str, patience: Patience) -> None:
         mark, _, earlier = self._place
         self._place = mark + 1, phase, patience
@@ -123,7 +145,7 @@ class DriverChannel:
                 self._orders.put(order)
                 return
             elif order:
-                self._orders.put(order)
+                self._take(order)
             if self.stop_requested:
                 self.outages.request_stop()
             if self._sender and time.monotonic() - last_beat >= BEAT_S:

@@ -1,5 +1,7 @@
 """The short check before training: a product with a known result, then collectives in pairs."""
 
+from typing import Any
+
 import torch
 import torch.distributed as dist
 
@@ -32,10 +34,13 @@ def check_pairs(world: World, channel: DriverChannel, first_round: int) -> None:
     wrong_here = []
     for groups in rounds[first_round % len(rounds) :] + rounds[: first_round % len(rounds)]:
         (members,) = (group for group in groups if world.rank in group)
-        channel.mark_device_work("the check of collectives in pairs")
+        # The first collective connects the pair. HCCL may take minutes for that, and has a time limit of its own.
+        channel.mark("connecting in pairs", slow=True)
         with world.subgroup(groups) as group:
             values = _pattern(world.rank).to(world.accelerator.device)
-            dist.all_reduce(values, group=group)
+            summing: Any = dist.all_reduce(values, group=group, async_op=True)
+            channel.mark_device_work("the check of collectives in pairs")
+            summing.wait()
             if not torch.equal(values.cpu(), torch.stack([_pattern(member) for member in members]).sum(0)):
                 wrong_here.append(members)
     channel.mark("waiting for the other pairs", slow=True)

@@ -59,9 +59,10 @@ class Trainer:
         view = RunView(task, engine, self.channel, run, self.meter.report)
         view.scoring = progress.scoring
         self.callbacks = CallbackRunner(view, engine, self.channel, progress.callback_states)
-        self.saver = Saver(worker, engine, ema, self.callbacks, run, arguments)
         # Of the present step, for the callbacks.
         self._metrics: dict[str, float] = {}
+        score = partial(score_of, task)
+        self.saver = Saver(worker, engine, ema, self.callbacks, run, arguments, score, lambda: self._metrics)
         self._save_requested = self._stop_requested = self._needs_rebuild = False
 
     def run(self, evaluated: dict[str, float] | None, keeps_trainable: bool) -> dict[str, Any]:
@@ -81,11 +82,11 @@ class Trainer:
         outcome = self._close_resumed_step(evaluated) or self._train()
         self.channel.mark("saving", slow=True)
         with self.meter.timing("checkpoints"):
-            self.saver.wait()
+            last_shards = self.saver.finish()
         if outcome == "finished":
             self._call("after_training", keeps_trainable=True)
         self.meter.report()
-        return self._ending(outcome)
+        return self._ending(outcome) | {"last_shards": last_shards}
 
     def _score_first_weights(self) -> bool:
         """Evaluates the model that a tuning run starts from. Returns False if the job was asked to stop meanwhile."""
@@ -135,11 +136,8 @@ class Trainer:
         raise AssertionError("The last step ends the run.")
 
     def _freeze_lasting_objects(self) -> None:
-        """Python's collector would walk them again and again, on each rank at another step, and all ranks would wait.
-
-        A CPU rank's imports were frozen before it was forked.
-        """
-        if self.world.size > 1 and self.world.accelerator.kind != "cpu":
+        """Python's collector would walk them again and again, on each rank at another step, and all would wait."""
+        if self.world.size > 1:
             gc.collect()
             gc.freeze()
             self._cleanup.callback(gc.unfreeze)
@@ -196,6 +194,9 @@ class Trainer:
             self._save_requested = False
             self.channel.mark("saving", slow=True)
             with self.meter.timing("checkpoints"):
+                # A node that is being taken away may be gone before the storage has the state.
+                if interrupted and gradient_is_finite:
+                    self.saver.snapshot(progress, metrics)
                 self.saver.save(progress, metrics, is_best)
         elif snapshot and gradient_is_finite:
             self.channel.mark("snapshot")

@@ -1,4 +1,4 @@
-"""Everything that the driver, the nodes and the ranks say to each other. On the wire, each message is one line."""
+"""Everything that the driver and the ranks say to each other. On the wire, each message is one line."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ from pydantic import BaseModel, ConfigDict
 from raynpu.checkpoint.index import Index
 from raynpu.checkpoint.manifest import Progress, ShardFile
 from raynpu.distributed.rank_info import RankInfo
-from raynpu.snapshots.segments import Segment
 from raynpu.training.job import Job
 
 Metrics = dict[str, int | float]
@@ -26,7 +25,7 @@ _TYPES: dict[bytes, type[Message]] = {}
 
 class Message(BaseModel):
     model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants", defer_build=True)
-    # A node holds routine messages back, and sends them in batches.
+    # Under Ray, a node holds routine messages back, and sends them in batches.
     is_routine: ClassVar[bool] = False
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -35,7 +34,7 @@ class Message(BaseModel):
 
 
 class Report(NamedTuple):
-    """A message to the driver. One from a node itself has no attempt and no rank."""
+    """A message to the driver, from a rank or about it."""
 
     attempt: str
     rank: int
@@ -52,7 +51,7 @@ def decode(line: bytes) -> Message:
     return _TYPES[name].model_validate_json(content)
 
 
-def encode_report(message: Message, attempt: str = "", rank: int = -1) -> bytes:
+def encode_report(message: Message, attempt: str, rank: int) -> bytes:
     return f"{attempt} {rank} ".encode() + encode(message)
 
 
@@ -65,74 +64,27 @@ def type_of_report(line: bytes) -> type[Message]:
     return _TYPES[line.split(b" ", 3)[2]]
 
 
-# Orders to a node
-
-
-class Preload(Message):
-    device: str
-    modules: list[str]
-
-
-class OpenNode(Message):
-    """Begins a job's use of the node."""
-
-    node: str
-    folder: str
-    # Where to serve segments to other nodes, if there can be any.
-    host: str | None
-    secret: str
-    # How long the segments wait for a new agent, once the node's own has died.
-    linger_s: float
-
-
-class CloseNode(Message):
-    pass
+# Orders to the ranks
 
 
 class Start(Message):
     attempt: str
     job: Job
-    # Those of the node that gets this. A rank gets only its own.
+    # Those of one node, among which a rank finds its own.
     ranks: list[RankInfo]
-    batch_s: float = 0
 
 
-class StandBy(Message):
-    """Prepare a process to take each rank's place."""
+class ClaimPorts(Message):
+    """These ranks each claim the first free block of HCCL's ports from `least` on."""
 
-
-class Kill(Message):
-    pass
-
-
-class ListSegments(Message):
-    request: int
-
-
-class KeepSegments(Message):
-    """Drop all but those of one attempt, and with a `step` all but that snapshot's."""
-
-    tag: str | None
-    step: int | None = None
-
-
-class StoreSegments(Message):
-    """Write these to the run folder, as the shards of a checkpoint."""
-
-    segments: list[Segment]
-    run: str
-    lease: str
-    timeout_s: float
-
-
-# Orders to the ranks
+    ranks: list[int]
+    least: int
 
 
 class Meet(Message):
     address: str
     port: int
-    # The physical id of rank 0's chip.
-    first_device: int
+    port_block: int
     rank_table: str | None
 
 
@@ -141,34 +93,43 @@ class Stop(Message):
 
 
 class Exit(Message):
-    """For ranks that are threads of a process which torchrun or Slurm started."""
+    """End the rank's process now."""
 
     status: int
 
 
-# From a node
+# Orders to Ray Train's workers
 
 
-class NodeOpened(Message):
-    node: str
-    port: int | None
+class Committed(Message):
+    """A checkpoint to report to Ray Train."""
 
-
-class NodeClosed(Message):
-    node: str
-
-
-class Segments(Message):
-    node: str
-    request: int
-    segments: list[Segment]
-
-
-class SegmentsStored(Message):
-    node: str
-    tag: str
     step: int
-    error: str | None
+    metrics: Metrics
+
+
+class Dismissed(Message):
+    """Return to Ray Train, once every checkpoint is reported."""
+
+
+class Will(Message):
+    """What another process needs to commit the last checkpoint, should the driver be killed first."""
+
+    run: str
+    lease: str
+    tag: str
+    manifest_facts: dict[str, Any]
+    data_stamps: dict[str, tuple[int, int] | None]
+    storage_timeout_s: float
+    # The manifest of a snapshot that the nodes are writing to storage, as JSON.
+    snapshot: str | None = None
+
+
+class Orphaned(Message):
+    """The driver has died."""
+
+
+# About a rank's process
 
 
 class Frozen(Message):
@@ -178,10 +139,16 @@ class Frozen(Message):
 
 
 class Exited(Message):
-    code: int
     on_order: bool
+    # None where the process was not the driver's child.
+    code: int | None = None
     step: int = 0
     stack: str = ""
+    # The fatal signal that Python caught, such as "Segmentation fault".
+    crash: str | None = None
+    # What Ray says of it.
+    reason: str = ""
+    killed_for_memory: bool = False
 
 
 # From a rank
@@ -219,6 +186,10 @@ class Arrived(Message):
     host_name: str
     physical_id: int
     cann_log: str | None
+
+
+class PortsClaimed(Message):
+    block: int
 
 
 class Started(Message):
@@ -282,6 +253,10 @@ class StateCopied(Message):
     to: Literal["storage", "memory"]
     progress: Progress
     metrics: Metrics | None
+    # What `score_of` makes of those.
+    score: float | None = None
+    # The step's own and its evaluation's, for Ray Train.
+    step_metrics: Metrics = {}
     held_s: float
     # Whether it is pinned or the best, so that no later state can stand in for it.
     is_kept: bool = False

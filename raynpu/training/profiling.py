@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from raynpu.accelerators.base import NoTrace
 from raynpu.storage import Location
 from raynpu.training.evaluation import publish
 from raynpu.training.worker import Worker
@@ -34,6 +35,10 @@ class Profiler:
     @contextmanager
     def _record(self, name: str) -> Iterator[None]:
         with tempfile.TemporaryDirectory(prefix="raynpu-") as folder:
-            with self._worker.accelerator.profile(self._options, folder, name):
-                yield
-            publish(self._worker.channel, Path(folder), self._run, f"profile/{name}")
+            try:
+                with self._worker.accelerator.profile(self._options, folder, name):
+                    yield
+            except NoTrace as reason:
+                self._worker.channel.warn(f"The profile {name} has no trace: {reason}. The rank's own log may say why.")
+            if any(Path(folder).iterdir()):
+                publish(self._worker.channel, Path(folder), self._run, f"profile/{name}")

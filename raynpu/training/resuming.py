@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 
@@ -39,7 +38,7 @@ def find_saved_state(worker: Worker, run: Location, arguments: TrainArguments) -
     world, plan = worker.world, arguments.snapshots
     worker.channel.mark("restore", slow=True)
     if plan is not None and plan.resume is not None:
-        snapshot = worker.cleanup.enter_context(closing(SnapshotReader(plan.resume, plan.holders, world)))
+        snapshot = SnapshotReader(plan.resume, plan.folders, world, worker.ask_node)
         if snapshot.verify():
             return SavedState(snapshot, snapshot.manifest)
         if world.rank == 0:
@@ -71,16 +70,13 @@ def restore(worker: Worker, engine: Engine, ema: Ema, saved: SavedState, spec: M
     engine.refresh()
     ema.restart()
     read_once([shard for shard in ema.shards if shard.name in manifest.tensors], engine.world, read)
-    from_memory = isinstance(folder, SnapshotReader)
-    if isinstance(folder, SnapshotReader):
-        folder.close()
     if engine.world.rank == 0:
         worker.channel.send(
             Resumed(
                 step=manifest.step,
                 layout=manifest.layout,
                 config=manifest.config,
-                from_memory=from_memory,
+                from_memory=isinstance(folder, SnapshotReader),
                 scores_since=progress.scores_since,
             )
         )

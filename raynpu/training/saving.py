@@ -1,6 +1,9 @@
 """Checkpoints and snapshots, as the loop sees them. The driver commits them, from what the ranks report."""
 
+import operator
 import time
+from collections import deque
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal
 
@@ -21,6 +24,7 @@ from raynpu.storage import Location
 from raynpu.training.base_weights import BaseGuard
 from raynpu.training.callback_runner import CallbackRunner
 from raynpu.training.ema import Ema
+from raynpu.training.heir import SAVES_TO_REMEMBER
 from raynpu.training.job import TrainArguments
 from raynpu.training.messages import ShardIndex, ShardWritten, StateCopied
 from raynpu.training.worker import Worker
@@ -37,10 +41,13 @@ class Saver:
         callbacks: CallbackRunner,
         run: Location,
         arguments: TrainArguments,
+        score_of: Callable[[dict[str, float] | None], float | None],
+        step_metrics: Callable[[], dict[str, float]],
     ) -> None:
         self._channel, self._config, self._world = worker.channel, worker.config, engine.world
         self._engine, self._ema, self._run, self._tag = engine, ema, run, arguments.tag
-        self._callbacks = callbacks
+        self._callbacks, self._score_of, self._step_metrics = callbacks, score_of, step_metrics
+        self._last_shards: deque[tuple[int, ShardFile]] = deque(maxlen=SAVES_TO_REMEMBER)
         self._own_index: Index | None = None
         self._first_forms: dict[str, tuple[Any, ...]] = {}
         # A callback may change which parameters have state, and the user's optimizer creates its state when it likes.
@@ -56,8 +63,9 @@ class Saver:
         if arguments.snapshots:
             every = self._config.recovery.snapshot_every
             steps = None if every == "auto" else every
+            plan, channel = arguments.snapshots, self._channel
             self._snapshots = SnapshotWriter(
-                arguments.snapshots, steps, self._tag, self._world, self._channel.warn, self._channel.allow_slow_work
+                plan, steps, self._tag, self._world, worker.ask_node, channel.warn, channel.allow_slow_work
             )
             worker.cleanup.callback(self._snapshots.close)
             self._snapshots.begin(self._cut_share())
@@ -83,13 +91,16 @@ class Saver:
         self._report_state("storage", progress, metrics, self._saved_at - started)
 
     def snapshot(self, progress: Progress, metrics: dict[str, float] | None) -> None:
-        assert self._snapshots is not None
+        if self._snapshots is None:
+            return
         started = time.monotonic()
         self._snapshots.take(progress.step, self._share)
         self._report_state("memory", progress, metrics, time.monotonic() - started)
 
-    def wait(self) -> None:
+    def finish(self) -> list[tuple[int, ShardFile]] | None:
+        """Waits for the last save. Rank 0 gets the step and file of all ranks' latest shards, in rank order."""
         self._writer.wait()
+        return self._world.reduce(list(self._last_shards), operator.add)
 
     def _cut_share(self) -> list[TensorShard]:
         return share_of(self._engine.shards() + self._ema.shards, self._world.rank, self._world.size)
@@ -127,10 +138,14 @@ class Saver:
         if self._world.rank == 0:
             progress.optimizer_state = self._engine.optimizer.describe_state()
             is_kept = to == "storage" and self._last_save_is_kept
-            self._channel.send(StateCopied(to=to, progress=progress, metrics=metrics, held_s=held_s, is_kept=is_kept))
+            facts: dict[str, Any] = {"score": self._score_of(metrics), "step_metrics": self._step_metrics()}
+            self._channel.send(
+                StateCopied(to=to, progress=progress, metrics=metrics, held_s=held_s, is_kept=is_kept, **facts)
+            )
 
     def _report_shard(self, step: int, written: ShardFile | OSError) -> None:
         if isinstance(written, OSError):
             self._channel.send(ShardWritten(step=step, file=None, error=str(written)))
         else:
+            self._last_shards.append((step, written))
             self._channel.send(ShardWritten(step=step, file=written))

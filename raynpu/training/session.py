@@ -206,6 +206,7 @@ def _options(
 def _parallelize(worker: Worker, task: Task, model: nn.Module, use_fsdp: bool) -> ParallelModel:
     config, accelerator = task.config, worker.accelerator
     precision = accelerator.precision(config.engine)
+    _check_same_chips(worker.world)
     _check_same_precision(worker.world, precision)
     parallel = parallelize(
         model, task.model_spec, worker.world, precision, use_fsdp, worker.channel.warn, worker.cleanup
@@ -215,8 +216,21 @@ def _parallelize(worker: Worker, task: Task, model: nn.Module, use_fsdp: bool) -
     return parallel
 
 
+def _check_same_chips(world: World) -> None:
+    """Chips of different kinds round differently, and may not even take the same types."""
+    if world.accelerator.kind == "cpu":
+        return
+    nodes = dict(reversed(world.gather((world.accelerator.chip, world.info.node))))
+    if len(nodes) > 1:
+        kinds = " and ".join(f"{chip} on node {node}" for chip, node in sorted(nodes.items()))
+        raise InputError(
+            f"A job takes devices of one kind, and these are {kinds}. Choose its nodes with cluster.labels, "
+            "or start each Ray node with its kind as the label ray.io/accelerator-type."
+        )
+
+
 def _check_same_precision(world: World, precision: str) -> None:
-    """Refuses chips of different generations, for which `engine.precision=auto` means different types."""
+    """Refuses processors of different generations, for which `engine.precision=auto` means different types."""
     counts = world.sum_on_host(torch.tensor([name == precision for name in DTYPES])).tolist()
     if world.size not in counts:
         chosen = " and ".join(f"{name} on {count}" for name, count in zip(DTYPES, counts, strict=True) if count)

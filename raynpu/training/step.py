@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
@@ -49,7 +50,7 @@ class StepResult:
 
 @dataclass(frozen=True)
 class _Batch:
-    micro_batches: list[MicroBatch]
+    micro_batches: Future[list[MicroBatch]]
     terms: list[str]
     # Of each term's targets, and then of the tokens that routers are balanced on.
     counts: PendingSum
@@ -88,6 +89,7 @@ class Stepper:
         # A pipeline's stages call different modules by design, and its models have no branches.
         may_branch = not options.is_ddp and self._world.size > 1 and not self._stage
         self._branches = BranchWatch(engine.model, options.stage >= 2) if may_branch else None
+        self._pinning = ThreadPoolExecutor(1, "raynpu-pinning", self._accelerator.bind_thread)
         self._upcoming = self._load()
 
     def run(self, step: int, loss_scale: float, flags: Callable[[], list[bool]], skip: bool, slow: bool) -> StepResult:
@@ -101,7 +103,7 @@ class Stepper:
         if routing:
             routing.begin_step()
         if not skip:
-            self._engine.forward_backward(batch.micro_batches, partial(self._loss, passes), loss_scale)
+            self._engine.forward_backward(batch.micro_batches.result(), partial(self._loss, passes), loss_scale)
         # A device is still computing, so the next batch is loaded and counted meanwhile.
         self._channel.mark("loading data", slow)
         started = time.perf_counter()
@@ -148,7 +150,13 @@ class Stepper:
         targets = [sum(int(counts[term]) for counts, _ in real) for term in terms]
         routed = sum(self._count_routed(counts, data) for counts, data in real) if self._routing else 0
         local = torch.tensor([*targets, routed], dtype=torch.int64)
-        return _Batch(micro_batches, terms, self._world.start_sum(local * self._world.is_counted))
+        pinned = self._pinning.submit(self._pinned, micro_batches)
+        return _Batch(pinned, terms, self._world.start_sum(local * self._world.is_counted))
+
+    def _pinned(self, micro_batches: list[MicroBatch]) -> list[MicroBatch]:
+        return [
+            each._replace(data=tree_map_only(Tensor, self._accelerator.pinned, each.data)) for each in micro_batches
+        ]
 
     def _count_routed(self, counts: dict[str, int], data: Any) -> int:
         is_real = self._task.real_tokens(data)
@@ -159,7 +167,7 @@ class Stepper:
         self._channel.mark("forward and backward", passes.is_slow)
         data = tree_map_only(Tensor, self._accelerator.to_device, micro_batch.data)
         is_filler, world = micro_batch.samples == 0, self._world
-        batch_norm.mark_filler(self._norms, is_filler)
+        batch_norm.mark_filler(self._norms, is_filler, micro_batch.has_fillers)
         self._seed(derive_seed("step", self._task.config.run.seed, passes.step, micro_batch.first_slot))
         with ExitStack() as stack:
             # Before the last stage, the pass leaves through here and has no loss.

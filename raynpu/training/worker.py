@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import importlib
 import logging
 import os
@@ -9,24 +10,25 @@ import socket
 import sys
 import tempfile
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from datetime import timedelta
 from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any
 
-from raynpu.accelerators.npu import environment, node_checks, smi
+from raynpu.accelerators.npu import environment, installation, node_checks, smi
+from raynpu.accelerators.npu.ports import PortClaim
 from raynpu.config.arguments import without_secrets
 from raynpu.config.environment import scoped_environment
 from raynpu.config.schema import Config
 from raynpu.data.remote import outage
 from raynpu.distributed.rank_info import RankInfo
 from raynpu.errors import InputError, Interrupted
+from raynpu.snapshots.transfer import AskNode
 from raynpu.training import failures
-from raynpu.training.channel import DriverChannel
+from raynpu.training.channel import DriverChannel, raise_open_file_limit
 from raynpu.training.failures import DeviceFault
-from raynpu.training.imports import import_ahead, rank_modules
 from raynpu.training.job import Job
-from raynpu.training.messages import OPENING, Arrived, Done, Meet, Start, Started
+from raynpu.training.messages import OPENING, Arrived, ClaimPorts, Done, Failed, Meet, PortsClaimed, Start, Started
 
 if TYPE_CHECKING:
     from raynpu.accelerators.base import Accelerator
@@ -38,38 +40,42 @@ _HCCL_TIMEOUT = "HCCL_EXEC_TIMEOUT"
 _LONGEST_HCCL_TIMEOUT_S = 17340
 
 
-def stand_by(info: RankInfo, job: Job) -> None:
-    """All of a rank's start that needs no device, and no peers."""
-    with suppress(InputError):
-        config = _settle_process(info, job)
-        import_ahead(rank_modules(config, info.device))
+def dedicate_process(device: str) -> None:
+    """Prepares a process that will be one rank and nothing else, before it imports torch."""
+    os.environ.update(TORCH_DEVICE_BACKEND_AUTOLOAD="0", DS_ACCELERATOR=device)
+    if device == "cpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+        sys.modules["torch_npu"] = None  # type: ignore[assignment]
+    # The imports make a million lasting objects, which Python's collector would walk again and again.
+    gc.set_threshold(100_000)
 
 
-def standby_key(info: RankInfo, job: Job) -> tuple[Any, ...]:
-    """A process on standby can become any rank that has its key."""
-    process = job.folder, job.python_path, job.config["task"], job.config["engine"]["compile"]
-    return info.device, info.device_id, info.environment, *process
-
-
-def run_attempt(channel: DriverChannel, order: Start) -> None:
-    (info,) = order.ranks
+def run_attempt(channel: DriverChannel, order: Start, info: RankInfo, ask: AskNode | None = None) -> Done | Failed:
+    """Returns the rank's last message. `ask` reaches the snapshots of other nodes."""
     channel.begin(order.attempt, info.rank)
+    ending: Done | Failed
     try:
         with outage.reporting_to(channel.outages), ExitStack() as cleanup:
-            worker = Worker(channel, info, order.job, cleanup)
+            worker = Worker(channel, info, order.job, cleanup, ask)
             module, _, function = order.job.entry.partition(":")
-            outcome = getattr(importlib.import_module(module), function)(worker)
-        channel.send(Done(outcome=outcome))
+            ending = Done(outcome=getattr(importlib.import_module(module), function)(worker))
     except BaseException as error:
         failed = failures.describe(error, channel.step, has_stepped=channel.pace is not None)
         config: Config[Any, Any] = Config.model_validate(order.job.config)
-        channel.send(failed.model_copy(update={"text": without_secrets(failed.text, config)}))
+        ending = failed.model_copy(update={"text": without_secrets(failed.text, config)})
+    channel.send(ending)
     channel.end()
+    return ending
 
 
 class Worker:
-    def __init__(self, channel: DriverChannel, info: RankInfo, job: Job, cleanup: ExitStack) -> None:
+    def __init__(
+        self, channel: DriverChannel, info: RankInfo, job: Job, cleanup: ExitStack, ask_node: AskNode | None
+    ) -> None:
         self.channel, self.info, self.job, self.cleanup = channel, info, job, cleanup
+        self.ask_node = ask_node
+        raise_open_file_limit()
         cleanup.enter_context(scoped_environment({}))
         self.config = _settle_process(info, job)
         self._forward_warnings()
@@ -108,7 +114,10 @@ class Worker:
             timeout_s = max(timeout_s, environment.group_timeout_s(os.environ))
         world = World(self.info, self.accelerator, store, timeout_s, self.config.engine)
         self.cleanup.push(lambda failed, *_: world.close(wait=not failed))
-        self.channel.position = lambda: {"collectives": world.collectives_started(), "awaits_stage": world.awaits_stage}
+        self.channel.position = lambda: {
+            "collectives": world.collectives_started(),
+            "awaits_stage": world.awaits_stage(),
+        }
         return world
 
     def announce(self, **facts: Any) -> None:
@@ -134,10 +143,13 @@ class Worker:
             )
         )
         self.channel.mark("start-up", slow=True)
-        meeting = self.channel.next_order()
-        if not isinstance(meeting, Meet):
+        claim = self.cleanup.enter_context(closing(PortClaim(self.info.address)))
+        while isinstance(order := self.channel.next_order(), ClaimPorts):
+            if self.info.rank in order.ranks:
+                self.channel.send(PortsClaimed(block=claim.take(order.least)))
+        if not isinstance(order, Meet):
             raise Interrupted("The job ended before the ranks met.")
-        return meeting
+        return order
 
     def _configure_hccl(self, interface: str | None) -> None:
         if self._meeting.rank_table:
@@ -151,7 +163,7 @@ class Worker:
             os.environ,
             rank_table="RANK_TABLE_FILE" in os.environ,
             interface=interface,
-            first_device=self._meeting.first_device,
+            port_block=self._meeting.port_block,
             chip_name=chip.name if chip else None,
         )
         os.environ |= defaults
@@ -247,7 +259,7 @@ def _settle_process(info: RankInfo, job: Job) -> Config[Any, Any]:
     sys.path += [entry for entry in job.python_path if entry not in sys.path and "-packages" not in entry]
     if info.device == "npu":
         chip = _chip_of(info)
-        eager = chip is not None and not config.engine.compile
+        eager = chip is not None and not config.engine.compile and installation.can_pause_task_queue()
         os.environ |= environment.runtime_defaults(os.environ, chip_name=chip.name if chip else None, eager=eager)
     return config
 
@@ -258,7 +270,7 @@ def _chip_of(info: RankInfo) -> smi.Chip | None:
 
 @cache
 def _chips() -> dict[str | None, smi.Chip]:
-    """npu-smi takes seconds, which a process on standby has spent already."""
+    """npu-smi takes seconds, so it is asked once."""
     try:
         return {str(chip.logical_id): chip for chip in smi.query_chips()}
     except smi.SmiError:

@@ -80,7 +80,7 @@ def test_a_run_grows_and_shrinks_with_the_autoscaler(cluster, train, tmp_path):
 
 
 def test_the_autoscaler_brings_a_node_for_prepare_and_another_for_a_bad_one(cluster, tmp_path):
-    allow(2, tmp_path)
+    allow(1, tmp_path)
     (text := tmp_path / "text.jsonl").write_text('{"text": "abc"}\n' * 1_000_000)
     prepared = run_raynpu("prepare", text, "--output", tmp_path / "tokens", "--tokenizer=bytes", env=cluster.env)
     assert prepared.returncode == 0 and "Waiting for the autoscaler" in prepared.stdout + prepared.stderr, prepared
@@ -88,7 +88,11 @@ def test_the_autoscaler_brings_a_node_for_prepare_and_another_for_a_bad_one(clus
 
     twice = [{"kind": "raise", "once": str(tmp_path / name)} for name in ("first", "second")]
     options = {"cluster": {"device": "npu", "workers": 1}, "data.faults": twice}
-    done, run = run_raynpu("train", *stored_in(tmp_path, *OPTIONS, options), env=cluster.env), Run(tmp_path / "run")
-    assert done.returncode == 0, done.stderr
+    command, run = raynpu_command("train", *stored_in(tmp_path, *OPTIONS, options)), Run(tmp_path / "run")
+    with background(command, tmp_path / "log", cluster.env) as job:
+        # With another node there, Ray Train could restart the worker on that.
+        wait_until(lambda: run.events("suspected"), "the suspicion", job)
+        allow(2, tmp_path)
+        assert job.wait(300) == 0, (tmp_path / "log").read_text()
     bad, again, brought = (event["node"] for event in run.events("worker_started"))
     assert bad == again != brought and [event["node"] for event in run.events("excluded")] == [bad]

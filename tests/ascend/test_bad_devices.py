@@ -1,21 +1,29 @@
-"""Devices that go bad, on an emulated machine with four NPUs whose node process all of these tests share."""
+"""Devices that go bad, on an emulated machine with four NPUs which all of these tests share."""
 
 import json
 import os
 import re
 import socket
 import sys
+from contextlib import closing
 
-import psutil
 import pytest
 
-from raynpu import RunFailed
+from raynpu import InputError, RunFailed
+from raynpu.accelerators.check import Check
+from raynpu.accelerators.npu.node_checks import versions
+from raynpu.accelerators.npu.ports import PortClaim
 from raynpu.accelerators.npu.software_checks import check_devices_open
+from raynpu.cluster.bad_devices import BadDevices
 from raynpu.data.order import sample_at
+from raynpu.diagnostics.doctor import _Findings, examine
 from tests import emulator
 from tests.accidents import at_step
-from tests.runs import TOY, SharedSpawner, Trainer, descendants, largest_difference, run_raynpu, wait_until
+from tests.fork_server import ForkServer
+from tests.runs import TOY, Trainer, largest_difference, run_raynpu
+from tests.test_ranks_together import is_rank
 from tests.test_recovery import faults
+from tests.toy import ToyTask
 
 pytestmark = pytest.mark.slow
 BASE = [TOY, {"engine.precision": "fp32", "model.dropout": 0.2, "data.step_s": 0.02, "eval.enabled": False}]
@@ -25,10 +33,10 @@ BASE.append({"train.steps": 16, "checkpoint.every": 0, "recovery.snapshot_every"
 @pytest.fixture(scope="module")
 def machine(isolated_environment, tmp_path_factory):
     state = tmp_path_factory.mktemp("machine")
-    spawner = SharedSpawner("npu", emulator.environment(4) | {"EMULATED_NPU_STATE": str(state)}, models=False)
-    spawner.state = state
-    yield spawner
-    spawner.end()
+    forks = ForkServer("npu", emulator.environment(4) | {"EMULATED_NPU_STATE": str(state)}, models=False)
+    forks.state = state
+    yield forks
+    forks.end()
 
 
 @pytest.fixture
@@ -36,6 +44,7 @@ def train(machine, tmp_path):
     trainer = Trainer(machine, tmp_path / "runs")
     trainer.devices = 4
     yield trainer
+    machine.variables.clear()
     for fault in machine.state.iterdir():
         fault.unlink()
 
@@ -60,7 +69,7 @@ def last_devices(run, workers=2):
 def test_a_chip_that_breaks_in_mid_run_is_replaced_by_a_spare(train, machine, undisturbed, monkeypatch):
     at_step(monkeypatch, 5, lambda: spoil(machine, "BROKEN", 1))
     run = train(*BASE, workers=2)
-    assert excluded(run) == [(socket.gethostname(), "1")] and "EZ9999" in run.events("excluded")[0]["reason"]
+    assert excluded(run) == [(socket.gethostname(), "1")] and "507015" in run.events("excluded")[0]["reason"]
     assert len(run.events("failure")) == 2 and last_devices(run) == ["0", "2"]
     assert largest_difference(run.tensors(), undisturbed.tensors()) == 0 and run.curve() == undisturbed.curve()
     status = json.loads(run_raynpu("status", run.folder, "--json").stdout)
@@ -85,11 +94,24 @@ def test_a_chip_that_fails_its_check_never_trains(train, machine, undisturbed, f
     assert largest_difference(run.tensors(), undisturbed.tensors()) == 0
 
 
+def test_a_pair_that_is_slow_to_connect_is_not_at_fault(train, machine):
+    machine.variables["EMULATED_NPU_CONNECT_S"] = "5"
+    assert not train(*BASE, {"recovery.device_timeout_s": 3, "train.steps": 1}, workers=2).events("failure")
+
+
 def test_a_check_that_every_device_fails_excludes_none(train, machine):
     spoil(machine, "WRONG", "0,1,2,3")
     with pytest.raises(RunFailed, match="known product wrong"):
         train(*BASE, workers=2)
     assert not train.run().events("excluded")
+
+
+def test_a_single_rank_that_works_on_no_device_takes_none_from_later_jobs(train, machine):
+    spoil(machine, "WRONG", "0,1")
+    train.devices = 2
+    with pytest.raises(RunFailed, match="known product wrong"):
+        train(*BASE)
+    assert train.run().events("excluded") and not BadDevices(str(train.storage)).read()
 
 
 @pytest.mark.thorough
@@ -124,31 +146,52 @@ def test_a_bug_that_follows_the_data_excludes_nothing(train, workers):
     assert len(run.events("suspected")) == len(run.events("readmitted")) == has_spare
 
 
-def test_a_killed_rank_is_replaced_by_a_process_that_stood_by(train, machine, undisturbed, monkeypatch):
-    present = []
+def test_the_next_job_avoids_a_bad_chip_until_doctor_clears_it(train, machine, monkeypatch):
+    def doctor(status):
+        findings = _Findings([Check("devices open", status, "")], True, versions(), True, None)
+        monkeypatch.setattr("raynpu.diagnostics.doctor._examine_node", lambda *_: findings)
+        return [check.status for _, check in examine(train.config(*BASE)) if check.name == "bad device"]
 
-    def kill_rank_1():
-        wait_until(lambda: len(descendants(machine.process.pid)) == 5, "the standbys")
-        present.extend(process.pid for process in descendants(machine.process.pid))
-        assert len(train.run().events("worker_started")) == 2
-        psutil.Process(train.run().worker_pid(1)).kill()
+    options = [*BASE, "train.steps=1"]
+    spoil(machine, "WRONG", 1)
+    train(*options, name="first", workers=2)
+    second = train(*options, name="second", workers=2)
+    assert last_devices(second) == ["0", "2"] and not second.events("failure")
+    assert doctor("fail") == ["fail"]
+    with pytest.raises(InputError, match=r"(?s)Too few devices.*device 1 .*known product wrong.*raynpu doctor"):
+        train(*options, name="third", workers=4)
+    spoil(machine, "WRONG", "")
+    assert doctor("ok") == ["ok"] and doctor("ok") == []
+    assert last_devices(train(*options, name="third", workers=2)) == ["0", "1"]
 
-    at_step(monkeypatch, 3, kill_rank_1)
-    run = train(*BASE, "data.step_s=0.1", workers=2)
-    pids = [event["pid"] for event in run.events("worker_started")]
-    assert len(set(pids)) == 4 and set(pids) < set(present) and not run.events("suspected")
-    assert largest_difference(run.tensors(), undisturbed.tensors()) == 0
+
+class HasAnotherChipOnOneRank(ToyTask):
+    def build_model(self):
+        if is_rank(1):
+            import torch_npu
+
+            torch_npu.npu.get_device_name = lambda *_: "Ascend910B4"
+        return super().build_model()
+
+
+def test_a_job_on_two_kinds_of_chip_is_refused(train):
+    with pytest.raises(InputError, match=r"one kind, and these are Ascend910B3 on node .* and Ascend910B4"):
+        train(*BASE[1:], TOY | {"task": f"{__name__}:HasAnotherChipOnOneRank"}, workers=2)
+
+
+def test_a_job_takes_a_block_of_ports_that_no_other_has(train, tmp_path):
+    with closing(PortClaim("127.0.0.1")) as other_job:
+        taken = other_job.take(0)
+        train(*BASE, {"train.steps": 1, "data.environment_to": str(tmp_path / "env")}, workers=2)
+    ports = {int(json.loads((tmp_path / f"env{rank}").read_text())["HCCL_IF_BASE_PORT"]) for rank in (0, 1)}
+    assert len(ports) == 1 and ports != {61000 + 64 * taken}
 
 
 @pytest.mark.thorough
-def test_a_killed_ranks_chip_is_waited_for_while_it_is_busy(undisturbed, tmp_path):
-    env = emulator.environment(2) | {"EMULATED_NPU_STATE": str(tmp_path), "EMULATED_NPU_BUSY_S": "4"}
-    spawner = SharedSpawner("npu", env, models=False)
-    try:
-        kill = faults({"kind": "kill", "at": 8, "once": str(tmp_path / "struck")})
-        run = Trainer(spawner, tmp_path / "runs")(*BASE, kill, "recovery.max_failures=1", workers=2)
-    finally:
-        spawner.end()
+def test_a_killed_ranks_chip_is_waited_for_while_it_is_busy(train, machine, undisturbed, tmp_path):
+    machine.variables["EMULATED_NPU_BUSY_S"] = "4"
+    kill = faults({"kind": "kill", "at": 8, "once": str(tmp_path / "struck")})
+    run = train(*BASE, kill, "recovery.max_failures=1", workers=2)
     (failure,), (resumed,) = run.events("failure"), run.events("resumed")
     assert resumed["time"] - failure["time"] > 3 and not run.events("excluded")
     assert largest_difference(run.tensors(), undisturbed.tensors()) == 0

@@ -1,16 +1,20 @@
-"""Ray clusters whose NPUs are emulated: placement, the engines, lost workers and doctor."""
+"""Ray clusters whose NPUs are emulated: placement, sharing, lost workers and doctor."""
 
 import json
 import os
+import re
+import shutil
+import sys
+from contextlib import closing
 
-import psutil
 import pytest
 
+from raynpu.accelerators.npu.ports import PortClaim
 from raynpu.cluster.placement import WorkerPlacement, rank_infos
+from raynpu.snapshots.segments import SegmentFolder
 from tests import emulator
-from tests.lm import layouts
+from tests.ascend import own_trainer
 from tests.runs import (
-    ENGINES,
     TOY,
     Run,
     background,
@@ -21,28 +25,19 @@ from tests.runs import (
     stored_in,
     wait_until,
 )
-from tests.segmentation.common import SMALL
-from tests.services import RayCluster, free_port, npus
-from tests.test_scaling import fsdp, lm, offloaded
+from tests.services import RayCluster, actors_beside, free_port, keeper_beside, lose_node_of, npus
+from tests.test_scaling import fsdp, lm
 
-# One connection serves several jobs, as in a notebook.
-SEVERAL_JOBS = """
-import json, sys, ray, raynpu
+# Another job holds one chip of each node, and then only one of the first.
+BESIDE_ANOTHER_JOB = """
+import sys, pytest, ray, raynpu
 ray.init()
-for job in json.loads(sys.argv[1]):
-    raynpu.train(*job)
-assert "deepspeed" not in sys.modules and "torch_npu" not in sys.modules
-"""
-# The same workers serve several jobs, as in the acceptance test. That spares each job their start.
-ON_THE_SAME_WORKERS = """
-import json, sys, time
-from raynpu import api
-from raynpu.driver.job import run_job
-configs = [api.training_config(job) for job in json.loads(sys.argv[1])]
-with api.open_launcher(configs[0]) as launcher:
-    for config in configs:
-        run_job(config, launcher, time.monotonic(), keep_devices=True)
-assert "deepspeed" not in sys.modules and "torch_npu" not in sys.modules
+held = [ray.util.placement_group([{"NPU": 1}], bundle_label_selector=[{"rack": rack}]) for rack in "ab"]
+ray.get([group.ready() for group in held])
+with pytest.raises(raynpu.RunFailed, match="needs 2 NPU in groups of engine.tensor_parallel=2 .* 0 are free"):
+    raynpu.train(*sys.argv[1:], "cluster.wait_timeout_s=2", "run.name=split")
+ray.util.remove_placement_group(held[1])
+raynpu.train(*sys.argv[1:])
 """
 
 
@@ -65,131 +60,138 @@ class TestTwoNodesAndAHeadWithoutNpus:
     @pytest.fixture(scope="class")
     @classmethod
     def cluster(cls, tmp_path_factory):
-        with RayCluster("--num-cpus=0") as cluster:
-            cluster.faults = tmp_path_factory.mktemp("faults")
-            for mask in ("8,9", "10,11"):
-                node_only = {"ASCEND_RT_VISIBLE_DEVICES": mask, "EMULATED_NPU_NO_AVG": "1"}
-                node_only |= {"EMULATED_NPU_STATE": str(cluster.faults), "HCCL_LOGIC_SUPERPOD_ID": "own"}
-                cluster.add_node(*npus(2), env=emulator.environment(devices=16) | node_only)
+        with RayCluster("--num-cpus=0", metrics=True) as cluster:
+            cluster.faults, tools = tmp_path_factory.mktemp("faults"), tmp_path_factory.mktemp("tools")
+            (tools / "npu-smi").write_text(f"#!/bin/sh\nexec cat {cluster.faults}/npu-smi$2\n")
+            (tools / "npu-smi").chmod(0o755)
+            for rack, mask in (("a", "8,9"), ("b", "10,11")):
+                node_only = {"ASCEND_RT_VISIBLE_DEVICES": mask, "EMULATED_NPU_STATE": str(cluster.faults)}
+                node_only["HCCL_LOGIC_SUPERPOD_ID"] = "own"
+                node_only["PATH"] = f"{tools}:{cluster.env['PATH']}"
+                cluster.add_node(*npus(2), f"--labels=rack={rack}", env=emulator.environment(devices=16) | node_only)
             yield cluster
 
     @pytest.mark.thorough
-    def test_every_engine_continues_one_run_with_each_rank_on_its_own_device(self, cluster, train, tmp_path):
-        options = [TOY, {"schedule.name": "constant"}]
-        jobs = [on_npus(tmp_path, *options, ENGINES[name], {"train.steps": 3 * n}) for n, name in enumerate(ENGINES, 1)]
-        cluster.python(ON_THE_SAME_WORKERS, json.dumps(jobs))
-        run, on_cpu = Run(tmp_path / "run"), train(*options, "train.steps=15")
+    def test_a_users_own_trainer_has_its_chips_and_follows_one_plain_process(self, cluster, tmp_path):
+        """The nodes share an address, where another job holds a block of ports. Each example is interrupted once."""
+        with closing(PortClaim("127.0.0.1")) as other_job:
+            taken = other_job.take(0)
+            cluster.python("from tests.ascend.own_trainer import drive; drive()", str(tmp_path))
+        losses, weights = own_trainer.reference()
+        for example, attempts in (("ddp", 2), ("deepspeed", 1)):
+            workers = own_trainer.lines(tmp_path / example / "workers")
+            assert len(workers) == 4 * attempts and len({worker["node"] for worker in workers}) == 2
+            for attempt in (workers[first : first + 4] for first in range(0, len(workers), 4)):
+                own_trainer.assert_each_has_its_own_chip(attempt)
+                own_trainer.assert_variables_are_set(attempt, taken)
+            reports = own_trainer.lines(tmp_path / example / "reports")
+            assert [report["epoch"] for report in reports].count(0) == 1, "it began again instead of resuming"
+            assert {report["epoch"]: report["loss"] for report in reports} == pytest.approx(losses, abs=1e-5)
+            assert largest_difference(own_trainer.final_weights(tmp_path / example), weights) < 1e-5
+        assert "HcclConfig needs one NPU for each worker" in (tmp_path / "without-npus").read_text()
+        assert "counted before HcclConfig shared them" in (tmp_path / "counted-early").read_text()
+
+    @pytest.mark.thorough
+    def test_each_rank_is_a_ray_train_worker_that_ray_accounts_for(self, cluster, train, tmp_path, shared_data):
+        def scraped(name):
+            text = cluster.read(cluster.metrics)
+            return re.findall(rf'^ray_raynpu_{name}{{(.*run="run".*)}} (\S+)$', text, re.MULTILINE)
+
+        def seen(rank):
+            return json.loads((tmp_path / f"seen{rank}").read_text())
+
+        shutil.copy(shared_data / "configs/npu-smi/910C_16chip_24.1.rc3.3.txt", cluster.faults / "npu-smi")
+        options = [TOY, {"schedule.name": "constant", "eval.every": 4}]
+        shared = {"labels": {"rack": "!c"}, "resources": {"CPU": 0.5}, "runtime_env": {"env_vars": {"GREETING": "hi"}}}
+        own = {"train.steps": 10_000, "data.step_s": 0.3, "checkpoint": {"every": 4, "keep": None}, "cluster": shared}
+        settings = on_npus(tmp_path, {**TOY, "task": "tests.ascend.ray_probe:Probe"}, options[1], own)
+        script = "from tests.ascend.ray_probe import train_beside_own_placement_group as main; main()"
+        run = Run(tmp_path / "run")
+        with background([sys.executable, "-c", script, run.folder, *settings], tmp_path / "log", cluster.env) as job:
+            wait_until(lambda: run.last_step > 8 and len(seen(0)["reported"]) >= 2, "two reports", job)
+            titles = [sorted(actors_beside(run.worker_pid(rank)).values()) for rank in (0, 2)]
+            chips = wait_until(lambda: len(found := scraped("npu_temperature_celsius")) == 4 and found, "metrics", job)
+            ((_, step),), ((_, loss),), ((_, goodput),) = map(scraped, ("step", "loss", "goodput"))
+            job.terminate()
+            assert job.wait(120) == 130, (tmp_path / "log").read_text()
+        (cluster.faults / "npu-smi").unlink()
         started = run.events("worker_started")
-        assert len(started) == 20 and {event["backend"] for event in started} == {"hccl"}
-        assert len({event["node"] for event in started}) == 2
+        assert all((seen(e["rank"])["rank"], seen(e["rank"])["pid"]) == (e["rank"], e["pid"]) for e in started)
+        assert "RayTrainWorker" in seen(3)["actor"] and seen(3)["greeting"] == "hi"
+        assert seen(3)["resources"] == {"NPU": 1, "CPU": 0.5}
+        for on_node in titles:
+            assert [title.partition(".")[0] for title in on_node] == ["ray::Keeper", *["ray::RayTrainWorker"] * 2]
         devices = {"8": "npu:0", "9": "npu:1", "10": "npu:0", "11": "npu:1"}
-        assert all({e["device_id"]: e["device"] for e in started[job : job + 4]} == devices for job in range(0, 20, 4))
-        assert largest_difference(run.curve(), on_cpu.curve()) < 1e-5
-        assert largest_difference(run.tensors(), on_cpu.tensors()) < 1e-5
+        assert {event["device_id"]: event["device"] for event in started} == devices
+        reported = seen(0)["reported"]
+        assert [path for path, _ in reported] == [str(run.checkpoint(4 * n)) for n in range(1, len(reported) + 1)]
+        assert reported[1][1]["val/loss"] == run.curve("val/loss")[8] and reported[1][1]["train/loss"] == run.curve()[8]
+        assert seen(0)["manifest"] == reported[-1][1]["step"] and not list(run.folder.glob(".valid*"))
+        assert {re.search(r'chip="(\d+)"', labels)[1] for labels, _ in chips} == devices.keys()
+        assert float(step) in run.curve() and float(loss) in run.curve().values() and 0 < float(goodput) < 1
+        assert largest_difference(run.curve(), train(*options, {"train.steps": run.last_step}).curve()) < 1e-4
 
     @pytest.mark.thorough
-    def test_each_axis_follows_one_plain_process(self, cluster, tmp_path):
-        options = [*layouts.model("qwen3_moe"), layouts.short_documents(tmp_path), {"eval.max_samples": 2}]
-        axes = ("tp", "cp", "ep", "pp")
-        jobs = [on_npus(tmp_path, *options, layouts.divided(**{axis: 2}), {"run.name": axis}) for axis in axes]
-        jobs[axes.index("ep")].append('callbacks=["tests.lm.layout_callbacks:CountWaits"]')
-        cluster.python(ON_THE_SAME_WORKERS, json.dumps(jobs))
-        assert Run(tmp_path / "ep").curve("waits_in_a_layer") == {3: 1}
-        for axis in axes:
-            run = Run(tmp_path / axis)
-            assert [event["backend"] for event in run.events("worker_started")] == ["hccl"] * 4
-            assert "grouped_linear" in run.events("worker_started")[0]["fused_ops"]
-            layouts.assert_follows(run, layouts.reference_of(*options))
-
-    @pytest.mark.thorough
-    def test_an_elastic_pipeline_takes_whole_replicas(self, cluster, tmp_path):
+    def test_a_tensor_parallel_group_waits_for_room_on_one_node(self, cluster, tmp_path):
         elastic = {"cluster.workers": [2, 4], "train.steps": 1, "eval.enabled": False}
-        job = on_npus(tmp_path, *layouts.model("qwen2"), layouts.divided(pp=2), elastic)
-        holding_one = "ray.init()\nray.get(ray.util.placement_group([{'NPU': 1}]).ready())"
-        cluster.python(SEVERAL_JOBS.replace("ray.init()", holding_one), json.dumps([job]))
-        assert [event["workers"] for event in Run(tmp_path / "run").events("worker_started")] == [2, 2]
+        cluster.python(BESIDE_ANOTHER_JOB, *on_npus(tmp_path, *lm("llama"), fsdp(tensor_parallel=2), elastic))
+        assert sorted(event["device_id"] for event in Run(tmp_path / "run").events("worker_started")) == ["10", "11"]
 
     @pytest.mark.thorough
-    def test_tensor_parallelism_and_offload_continue_one_run(self, cluster, train, tmp_path):
-        """The groups and the shards stay within each node, and the two copies exchange gradients."""
-        options = [*lm("llama"), {"eval.max_samples": 3}]
-        stages = [(fsdp(tensor_parallel=2, shard_over="node"), 4), (offloaded(3, parameters=True), 1)]
-        jobs = [
-            on_npus(tmp_path, *options, engine, {"train.steps": 2 * n, "cluster.workers": workers})
-            for n, (engine, workers) in enumerate(stages, 1)
-        ]
-        cluster.python(SEVERAL_JOBS, json.dumps(jobs))
-        run, on_cpu = Run(tmp_path / "run"), train(*options, "train.steps=4", "eval.every=2")
-        assert len({event["node"] for event in run.events("worker_started")[:4]}) == 2
-        assert largest_difference(run.curve(), on_cpu.curve()) < 1e-5
-        assert largest_difference(run.curve("val/loss"), on_cpu.curve("val/loss")) < 1e-5
-        assert largest_difference(run.tensors(), on_cpu.tensors()) < 1e-5
-
-    @pytest.mark.thorough
-    def test_segmentation_trains_under_ddp_and_zero_2_and_in_fp16(self, cluster, train, tmp_path):
-        options = [SMALL, {"optimizer": {"name": "sgd", "lr": 0.01}, "schedule.name": "constant", "cluster.workers": 2}]
-        half = {"engine": {"precision": "fp16", "loss_scale": 128}, "eval": {"enabled": True, "max_samples": 2}}
-        stages = [ENGINES["ddp"], ENGINES["zero2"], half]
-        jobs = [on_npus(tmp_path, *options, stage, {"train.steps": steps}) for steps, stage in enumerate(stages, 1)]
-        cluster.python(ON_THE_SAME_WORKERS, json.dumps(jobs))
-        run, on_cpu = Run(tmp_path / "run"), train(*options)
-        assert largest_difference(run.weights(2), train(*options, "train.steps=2", name="two").weights()) < 1e-5
-        assert run.curve()[3] == pytest.approx(on_cpu.curve()[3], abs=5e-3) and not run.curve("train/skipped")
-        assert run.curve("train/loss_scale") == {3: 128} and 3 in run.curve("val/miou")
-
-    @pytest.mark.thorough
-    def test_a_run_outlives_its_agent_a_ray_worker_and_a_bad_chip(self, cluster, train, tmp_path):
-        """It has three of the four chips, so the bad one's node keeps working with its other chip."""
-
+    def test_a_run_outlives_a_keeper_and_a_bad_chip_which_the_next_job_knows(self, cluster, train, tmp_path):
         def after(accident):
             earlier, reached = len(run.events("resumed")), run.last_step
             accident()
             resumed = wait_until(lambda: run.events("resumed")[earlier:], "the restart", job)[0]
             wait_until(lambda: run.last_step > reached + 10, "more steps", job)
-            assert resumed["step"] >= reached - 2 * 3
-
-        def break_chip():
-            (cluster.faults / "EMULATED_NPU_BROKEN_DEVICE").write_text(run.events("worker_started")[-1]["device_id"])
-
-        def ray_worker():
-            (raylet,) = (parent for parent in psutil.Process(run.worker_pid(0)).parents() if parent.name() == "raylet")
-            return next(child for child in raylet.children() if "RayTrainWorker" in child.cmdline()[0])
+            assert resumed["step"] >= reached - 2 * 3 and resumed["source"] == "memory"
 
         options = [TOY, {"schedule.name": "constant", "checkpoint.every": 0, "eval.enabled": False}]
-        own = {"cluster.workers": 3, "train.steps": 10_000, "data.step_s": 0.05, "recovery.snapshot_every": 3}
-        command, run = raynpu_command("train", *on_npus(tmp_path, *options, own)), Run(tmp_path / "run")
+        own = {"cluster.workers": 1, "cluster.labels.rack": "a", "train.steps": 10_000, "data.step_s": 0.05}
+        command = raynpu_command("train", *on_npus(tmp_path, *options, own, "recovery.snapshot_every=3"))
+        run, fault = Run(tmp_path / "run"), cluster.faults / "EMULATED_NPU_BROKEN_DEVICE"
         with background(command, tmp_path / "log", cluster.env) as job:
             wait_until(lambda: run.last_step > 10, "some steps", job)
-            after(lambda: psutil.Process(run.worker_pid(0)).parent().parent().kill())
-            after(lambda: ray_worker().kill())
-            after(break_chip)
+            after(lambda: keeper_beside(run.worker_pid(0)).kill())
+            fault.write_text(bad := run.events("worker_started")[-1]["device_id"])
             (excluded,) = wait_until(lambda: run.events("excluded"), "the exclusion", job)
-            folders = [folder for node in cluster.nodes for folder in segment_folders(node.pid)]
+            folders = [folder for node in (cluster.head, *cluster.nodes) for folder in segment_folders(node.pid)]
             job.terminate()
             assert job.wait(120) == 130
-        bad = (cluster.faults / "EMULATED_NPU_BROKEN_DEVICE").read_text()
-        (cluster.faults / "EMULATED_NPU_BROKEN_DEVICE").unlink()
+        fault.unlink()
         assert excluded["device"] == bad and len(folders) == 2 and not any(folder.exists() for folder in folders)
-        assert {e["device_id"] for e in run.events("worker_started")[-3:]} == {"8", "9", "10", "11"} - {bad}
-        assert [event["source"] for event in run.events("resumed")[:2]] == ["memory", "memory"]
-        assert "The actor died" in run.events("failure")[1]["text"]
+        assert run.events("worker_started")[-1]["device_id"] in {"8", "9"} - {bad}
+        assert "The actor died" in run.events("failure")[0]["text"]
         assert largest_difference(run.curve(), train(*options, {"train.steps": run.last_step}).curve()) < 1e-4
+        # Its storage is another.
+        done = run_raynpu("train", *on_npus(tmp_path / "other", TOY, "cluster.workers=4"), env=cluster.env)
+        assert done.returncode == 2 and f"device {bad} of node {excluded['node']}: It failed there" in done.stderr
+        checks = json.loads(run_raynpu("doctor", "mlflow.enabled=false", "--json", env=cluster.env).stdout)["checks"]
+        assert [(check["node"], check["status"]) for check in checks if check["name"] == "bad device"] == [
+            (excluded["node"], "ok")
+        ], checks
 
     @pytest.mark.thorough
-    def test_the_drivers_variables_reach_the_ranks_and_a_drained_node_is_left_with_a_checkpoint(
+    def test_the_drivers_variables_reach_the_ranks_and_a_node_that_goes_in_mid_save_costs_no_step(
         self, cluster, tmp_path
     ):
-        options = on_npus(tmp_path, TOY, {"cluster.workers": 2, "train.steps": 10_000, "data.step_s": 0.05})
+        stalls = {"data.faults": [{"kind": "slow_disk", "once": str(tmp_path / "stalled")}], "checkpoint.every": 0}
+        own = {"cluster.workers": 2, "train.steps": 10_000, "data.step_s": 0.05, "recovery.snapshot_every": 1000}
         run, env = Run(tmp_path / "run"), cluster.env | {"HCCL_EXEC_TIMEOUT": "900", "ASCEND_RT_VISIBLE_DEVICES": "0"}
         env["HCCL_LOGIC_SUPERPOD_ID"] = "the driver's"
-        command = raynpu_command("train", *options, "recovery.max_failures=0", f"data.environment_to={tmp_path}/env")
+        command = raynpu_command("train", *on_npus(tmp_path, TOY, own, stalls), f"data.environment_to={tmp_path}/env")
         with background(command, tmp_path / "log", env) as job:
             wait_until(lambda: run.last_step > 3, "some steps", job)
             ranks = [json.loads((tmp_path / f"env{rank}").read_text()) for rank in (0, 1)]
             node = run.events("worker_started")[0]["node"]
             cluster.drain(node.partition("/")[2])
+            (copies,) = segment_folders(cluster.head.pid)
+            wait_until(lambda: len(SegmentFolder(copies.name).segments()) == 2, "the copies on the head", job)
+            lose_node_of(run.worker_pid(0))
             (resumed,) = wait_until(lambda: run.events("resumed"), "the restart", job)
             wait_until(lambda: run.last_step > resumed["step"], "steps on the other node", job)
+            job.terminate()
+            assert job.wait(120) == 130
         assert node not in {event["node"] for event in run.events("worker_started")[2:]}
         steps = [row["step"] for row in run.lines("metrics.jsonl") if "train/loss" in row]
         assert steps == list(range(1, len(steps) + 1)), "a step was lost or repeated"

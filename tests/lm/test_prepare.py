@@ -13,13 +13,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pyarrow import parquet
 
+import raynpu
 from benchmarks.prepare import write_sparse_pair
 from raynpu import InputError
 from raynpu.commands.prepare import prepare
 from raynpu.data.text import cache, documents, encoding, megatron, records
 from raynpu.data.text.tokenizer import load_tokenizer
 from tests.lm.test_corpus import plan_for
-from tests.runs import run_raynpu
+from tests.runs import ROOT, run_raynpu
+from tests.services import RayCluster
 
 TEXTS = ["First one.\r\nIt has two lines.", "昇腾 trains\u2028on.", "The third, and the last of them all."]
 LINES = "".join(json.dumps({"id": 1, "text": text}, ensure_ascii=False) + "\n" for text in TEXTS).encode()
@@ -168,17 +170,40 @@ def test_rewriting_the_real_pair_reproduces_it(web, tmp_path):
     assert pair_of(tmp_path / "again") == pair_of(prefix)
 
 
+def test_python_takes_paths_and_settings_and_names_what_else_it_is_given(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("v1.0=a.jsonl").write_bytes(LINES)
+    options = {"output": tmp_path / "out", "tokenizer": "bytes"}
+    for inputs, repeats in ((Path("v1.0=a.jsonl"), 1), (["v1.0=*.jsonl", Path("v1.0=a.jsonl")], 2)):
+        written = raynpu.prepare(inputs, {"cluster": {"launcher": "local"}}, "data.separator=9", **options)
+        assert pair_of(written["prefix"])[0] == repeats * TOKENS.replace(b"\0", b"\t")
+    with pytest.raises(InputError, match=r"or one ray\.data\.Dataset, not dict"):
+        raynpu.prepare([{"text": "a"}], **options)
+
+
 @pytest.mark.slow
 @pytest.mark.thorough
-def test_ray_makes_the_real_pair_from_its_text(web, web_vocabulary, tmp_path):
-    (prefix, tokens, ends), tokenizer = web, load_tokenizer(web_vocabulary)
-    lines = [json.dumps({"text": tokenizer.decode(ids[:-1].tolist())}) + "\n" for ids in np.split(tokens, ends[:-1])]
-    (tmp_path / "0.jsonl.gz").write_bytes(gzip.compress("".join(lines[:700]).encode(), 1))
-    (tmp_path / "1.jsonl").write_text("".join(lines[700:]))
-    options = ["cluster.address=local", "cluster.workers=2", "--tokenizer", web_vocabulary, "--json"]
-    done = run_raynpu("prepare", tmp_path / "*.jsonl*", "--output", tmp_path / "web", *options)
-    assert done.returncode == 0, done.stderr
-    assert json.loads(done.stdout)["documents"] == 1000 and pair_of(tmp_path / "web") == pair_of(prefix)
+class TestOnRay:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def cluster(cls):
+        with RayCluster("--num-cpus=2") as cluster:
+            yield cluster
+
+    def test_ray_makes_the_real_pair_from_its_text(self, cluster, web, web_vocabulary, tmp_path):
+        (prefix, tokens, ends), tokenizer = web, load_tokenizer(web_vocabulary)
+        lines = [
+            json.dumps({"text": tokenizer.decode(ids[:-1].tolist())}) + "\n" for ids in np.split(tokens, ends[:-1])
+        ]
+        (tmp_path / "0.jsonl.gz").write_bytes(gzip.compress("".join(lines[:700]).encode(), 1))
+        (tmp_path / "1.jsonl").write_text("".join(lines[700:]))
+        options = ["cluster.workers=2", "--tokenizer", web_vocabulary, "--json"]
+        done = run_raynpu("prepare", tmp_path / "*.jsonl*", "--output", tmp_path / "web", *options, env=cluster.env)
+        assert done.returncode == 0, done.stderr
+        assert json.loads(done.stdout)["documents"] == 1000 and pair_of(tmp_path / "web") == pair_of(prefix)
+
+    def test_a_dataset_gives_what_its_rows_give_in_a_file(self, cluster, tmp_path):
+        cluster.python((ROOT / "tests/lm/with_datasets.py").read_text(), tmp_path)
 
 
 def test_a_file_of_100_billion_tokens_is_planned_without_reading_it(tmp_path):

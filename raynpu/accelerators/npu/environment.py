@@ -25,7 +25,6 @@ _NEVER_S = 14 * 24 * 3600  # stands for an execution timeout of 0, which means n
 _FIRST_HOST_PORT = 61000
 _FIRST_NPU_PORT = 63100
 _PORTS_PER_BLOCK = 64
-_BLOCKS = 32
 
 # A default is also left out when the user has set a variable that it would override or contradict.
 _CONFLICTS = {
@@ -41,7 +40,8 @@ _CONFLICTS = {
 def runtime_defaults(env: Mapping[str, str], *, chip_name: str | None = None, eager: bool = False) -> dict[str, str]:
     """The variables to add to the user's `env` before torch_npu is imported.
 
-    `eager` promises that no graph is captured, which allows the faster task queue.
+    `eager` promises that no graph is captured, and that operators which may be refused are tried with the task queue
+    off. That allows the faster queue, in which a refusal would end all work.
     """
     first_generation = _is_first_generation(chip_name or "")
     _validate(env, first_generation)
@@ -54,19 +54,18 @@ def runtime_defaults(env: Mapping[str, str], *, chip_name: str | None = None, ea
 
 
 def hccl_defaults(
-    env: Mapping[str, str], *, rank_table: bool, interface: str | None, first_device: int, chip_name: str | None = None
+    env: Mapping[str, str], *, rank_table: bool, interface: str | None, port_block: int, chip_name: str | None = None
 ) -> dict[str, str]:
     """HCCL's variables to add to the user's `env`. Raises InputError for a value of theirs that HCCL would refuse.
 
-    Give every rank the same `first_device` and `chip_name`: the physical id and name of rank 0's chip. The id picks
-    a block of ports. Blocks are explicit, not `auto`, so that a firewall can allow them and first-generation chips,
-    which know only a base port, get one too. Two jobs that start at the same id on different nodes get the same
-    block, and must share it on any node that they have in common. An unnamed chip is taken as 910B1 or later.
+    Give every rank the `port_block` that the job has claimed. Blocks are explicit, not `auto`, so that a firewall can
+    allow them and first-generation chips, which know only a base port, get one too. An unnamed chip is taken as 910B1
+    or later.
     """
     first_generation = _is_first_generation(chip_name or "")
     _validate(env, first_generation)
     connect, execute = _timeouts(env, rank_table)
-    offset = first_device % _BLOCKS * _PORTS_PER_BLOCK
+    offset = port_block * _PORTS_PER_BLOCK
     defaults = {
         _CONNECT: f"{connect:.0f}",
         _EXECUTE: f"{execute:.0f}",

@@ -1,6 +1,7 @@
 """Connects to a Ray cluster, or starts an embedded one."""
 
 import logging
+import math
 import os
 import signal
 import threading
@@ -10,6 +11,7 @@ from typing import Any
 
 import ray
 
+from raynpu.cluster.bad_devices import BadDevices
 from raynpu.cluster.launcher import usable_cores
 from raynpu.cluster.placement import node_name
 from raynpu.cluster.ray import private
@@ -30,8 +32,23 @@ WITHOUT_MONITORING = {
     "RAY_TRAIN_METRICS_ENABLED": "0",
     "REPORTER_UPDATE_INTERVAL_MS": "600000",
 }
-# Ray's memory monitor does not count the ranks' memory as a worker's, so it would kill every actor and free nothing.
-_WHEN_EMBEDDED = WITHOUT_MONITORING | {"RAY_worker_niceness": "0", "RAY_memory_monitor_refresh_ms": "0"}
+_WHEN_EMBEDDED = WITHOUT_MONITORING | {"RAY_worker_niceness": "0"}
+NODE_ID = "ray.io/node-id"
+_IS_EMBEDDED = "raynpu/embedded"
+
+
+class ClusterBadDevices(BadDevices):
+    """In the cluster's own store, where every job finds them, whatever its storage. Needs a connection."""
+
+    def __init__(self) -> None:
+        pass
+
+    def _nodes(self) -> set[str]:
+        return set(map(name_of, live_nodes()))
+
+    _entries = staticmethod(private.stored_values)
+    _put = staticmethod(private.store_value)
+    _delete = staticmethod(private.delete_value)
 
 
 @contextmanager
@@ -47,12 +64,14 @@ def connection(cluster: ClusterConfig, least_workers: int = 1) -> Iterator[bool]
     options: dict[str, Any] = {"logging_level": logging.ERROR}
     if is_embedded:
         most_workers = (cluster.worker_range or (1, 1))[1]
-        options |= {"num_cpus": max(usable_cores(), least_workers, most_workers), "include_dashboard": False}
+        cores = math.ceil(max(least_workers, most_workers) * cluster.resources.get("CPU", 1))
+        options |= {"num_cpus": max(usable_cores(), cores), "include_dashboard": False, "labels": {_IS_EMBEDDED: "1"}}
     with private.loopback_only() if is_embedded else nullcontext():
         try:
-            environment = (_WHEN_EMBEDDED | dict(os.environ)) if is_embedded else {}
+            # Older releases warn that this is to become their default.
+            environment = {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"} | (_WHEN_EMBEDDED if is_embedded else {})
             try:
-                with scoped_environment(environment), _ignoring_sighup():
+                with scoped_environment(environment | dict(os.environ)), _ignoring_sighup():
                     ray.init(address, **options)
             except (ConnectionError, ray.exceptions.AuthenticationError) as error:
                 raise InputError(f"Cannot join the Ray cluster at {redact(address)}: {error}") from None
@@ -79,4 +98,6 @@ def live_nodes() -> list[dict[str, Any]]:
 
 
 def name_of(node: dict[str, Any]) -> str:
-    return node_name(node["NodeManagerHostname"], node["NodeID"])
+    """An embedded cluster's node gets a new id in each job, so it goes by its host's name alone."""
+    host = str(node["NodeManagerHostname"])
+    return host if _IS_EMBEDDED in node["Labels"] else node_name(host, node["NodeID"])

@@ -1,6 +1,16 @@
 """Ray's errors, as one line of a message."""
 
+import ray
+
+_KILLED_FOR_MEMORY = f"{ray.exceptions.OutOfMemoryError.__name__}: "
+
 
 def reason_of(error: object) -> str:
     """Ray's own message, which says for instance that its memory monitor has killed a worker."""
-    return " ".join(str(getattr(error, "cause", None) or error).split())[:1500]
+    cause = getattr(error, "health_check_failure", None) or getattr(error, "cause", None) or error
+    kind = _KILLED_FOR_MEMORY if isinstance(cause, ray.exceptions.OutOfMemoryError) else ""
+    return kind + " ".join(str(cause).split())[:1500]
+
+
+def is_kill_for_memory(reason: str) -> bool:
+    return reason.startswith(_KILLED_FOR_MEMORY) or "node running low on memory" in reason

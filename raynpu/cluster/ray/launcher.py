@@ -1,108 +1,175 @@
-"""Ranks on the devices that Ray Train's workers hold."""
+"""Ranks that are Ray Train's workers. The driver talks to one keeper on each node, never to each rank."""
 
 from __future__ import annotations
 
-import os
+import itertools
+import queue
+import threading
 import time
-from collections.abc import Collection
-from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from collections import defaultdict, deque
+from collections.abc import Collection, Iterator
+from concurrent.futures import Future, wait
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from typing import Any
 
-from raynpu.cluster.local import start_spawner
-from raynpu.cluster.node_launcher import NodeLauncher
+import ray
+
+from raynpu.cluster.bad_devices import BadDevices
+from raynpu.cluster.launcher import Holder, Launcher
 from raynpu.cluster.placement import rank_infos
-from raynpu.cluster.ray.address import will_embed
-from raynpu.cluster.spawner import RankSpawner
-from raynpu.config.environment import scoped_environment
+from raynpu.cluster.ray.connection import ClusterBadDevices, connection, live_nodes, name_of
+from raynpu.cluster.ray.coordinator import Coordinator
+from raynpu.cluster.ray.devices import RayDevices
+from raynpu.cluster.ray.errors import is_kill_for_memory, reason_of
+from raynpu.cluster.ray.keeper import Keeper, start_keeper
+from raynpu.cluster.ray.metrics import RunMetrics
+from raynpu.cluster.ray.variables import forwarded_environment
 from raynpu.config.schema import Config
 from raynpu.distributed.rank_info import Place, RankInfo
-from raynpu.errors import RunFailed
-from raynpu.training.imports import node_modules
-from raynpu.training.messages import Preload, Report
+from raynpu.errors import InputError, RunFailed
+from raynpu.snapshots.segments import new_folder_name
+from raynpu.storage import Location
+from raynpu.training import messages
+from raynpu.training.job import Job
+from raynpu.training.messages import Message, Report, decode_report, encode
 
-if TYPE_CHECKING:
-    from raynpu.cluster.ray.devices import RayDevices
-
-_TRAIN_DEFAULTS = {
-    # An elastic run may first ask for a node that has just gone.
-    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "15",
-    # The driver watches for drains itself, which saves a process at each start.
-    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
-    "RAY_CHDIR_TO_TRIAL_DIR": "0",
-}
-# Each call through Ray takes milliseconds from the ranks' cores, so heartbeats are batched for this long.
-_BATCH_S = 0.6
+# Routine messages reach the driver in at most so many batches a second, from all nodes together.
+_BATCHES_PER_S, _LEAST_BATCH_S = 32, 0.25
 _POLL_RAY_EVERY_S = 0.1
-# Time for the driver to replace an agent that has died, before the node's segments are removed.
-_LINGER_S = 15
+# How long the driver waits for Ray to say why a worker has died.
+_REASON_S = 5
+_CLOSING_S = 10
+_MOST_FAILED_OPENINGS = 3
+# Of checkpoints that come faster than Ray Train takes them, the older ones are left out.
+_MOST_UNREPORTED = 16
 
 
-class RayLauncher(NodeLauncher):
-    """Ray is imported by `request`, so that bad input is found without it."""
+@dataclass(eq=False)
+class _Node:
+    name: str
+    id: str
+    folder: str
+    keeper: Any
+    # Of the orders in the present attempt.
+    numbers: Iterator[int] = field(default_factory=itertools.count)
 
+
+class RayLauncher(Launcher):
     def __init__(self, config: Config[Any, Any]) -> None:
         super().__init__(config)
-        # A tensor-parallel group must find its devices on one node.
-        self.excludes_whole_nodes = config.engine.tensor_parallel > 1
         self._cleanup = ExitStack()
         self._devices: RayDevices | None = None
-        self._is_embedded = False
-        self._preloaded: set[str] = set()
-        self._polled_at = 0.0
-        # On an embedded cluster the driver owns the node process, whose imports are done while Ray starts.
-        self._prestarted: dict[str, RankSpawner] = {}
-        if will_embed(config.cluster):
-            device = "cpu" if config.cluster.device == "auto" else config.cluster.device
-            self._prestarted[device] = start_spawner(config, device)
+        self._nodes: dict[str, _Node] = {}
+        # A node that is opened again finds its segments.
+        self._folders: defaultdict[str, str] = defaultdict(new_folder_name)
+        self._failed_openings: defaultdict[str, int] = defaultdict(int)
+        self._inbox: queue.SimpleQueue[tuple[_Node, Future[Any]]] = queue.SimpleQueue()
+        self._attempt, self._in_use, self._sending = "", list[_Node](), threading.Lock()
+        self._unexplained: list[tuple[float, Report]] = []
+        self._unreported: deque[messages.Committed] = deque(maxlen=_MOST_UNREPORTED)
+        self._was_killed = self._has_idle_nodes = False
+        self._polled_at = self._reported_at = 0.0
 
-    def request(self) -> None:
+    def request(self, run: Location | None = None) -> None:
+        config = self.config
+        self._run = run.address if run else f"/{config.run.name or 'raynpu'}"
         if self._devices:
             return
-        from raynpu.cluster.ray.agent import forwarded_environment
-        from raynpu.cluster.ray.connection import connection
-        from raynpu.cluster.ray.devices import RayDevices
-
-        config, self._forwarded = self.config, forwarded_environment()
-        self._is_embedded = self._cleanup.enter_context(connection(config.cluster, config.engine.replica_workers))
-        self._least_batch_s = 0 if self._is_embedded else _BATCH_S
-        # Each check takes milliseconds from the ranks' cores, and one machine loses no node.
-        checks = {"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "2" if self._is_embedded else "0.5"}
-        self._cleanup.enter_context(scoped_environment(_TRAIN_DEFAULTS | checks | dict(os.environ)))
-        self._devices = RayDevices(config, may_autoscale=not self._is_embedded)
-        self._cleanup.callback(self._devices.close)
-        self._devices.arrange(self.excluded)
+        try:
+            own_variables = ray.runtime_env.RuntimeEnv(**config.cluster.runtime_env).env_vars()
+        except (TypeError, ValueError) as error:
+            raise InputError(f"Ray refuses cluster.runtime_env: {error}") from None
+        self._variables = forwarded_environment() | own_variables
+        is_embedded = self._cleanup.enter_context(connection(config.cluster, config.engine.replica_workers))
+        self._devices = RayDevices(config, is_embedded)
+        self._metrics = RunMetrics(str(config.run.name))
+        if self._devices.demand.device != "cpu":
+            self.bad_devices = BadDevices(config.run.storage) if is_embedded else ClusterBadDevices()
+        own_id = ray.get_runtime_context().get_node_id()
+        self._home = next(name_of(node) for node in live_nodes() if node["NodeID"] == own_id)
+        self._open(self._home, own_id)
 
     def arrange(self) -> list[RankInfo] | None:
         assert self._devices is not None
-        device = self._devices.demand.device
-        if (placed := self._devices.arrange(self.excluded)) is None:
+        self._end_attempt()
+        if self._home not in self._nodes:
+            self._open(self._home, ray.get_runtime_context().get_node_id())
+        home = self._nodes[self._home]
+        if not (placed := self._devices.arrange(self.excluded, home.keeper, home.folder, self._run)):
             return None
-        nodes = {worker.node for worker in placed}
-        if self._is_embedded:
-            for name in nodes - self._nodes.keys():
-                if device in self._prestarted:
-                    spawner = self._prestarted.pop(device)
-                else:
-                    spawner = start_spawner(self.config, device)
-                self._open(name, spawner, None)
-            self._close_prestarted()
-        else:
-            nodes = self._open_agents(nodes, device)
-        return rank_infos(placed, device) if nodes <= self.holders.keys() else None
+        ids = {each.node: worker.node_id for each, worker in zip(placed, self._group.workers or (), strict=True)}
+        for name in ids.keys() - self._nodes.keys():
+            self._open(name, ids[name])
+        return rank_infos(placed, self._devices.demand.device) if ids.keys() <= self.holders.keys() else None
+
+    def start(self, attempt: str, job: Job, ranks: list[RankInfo]) -> None:
+        by_node: defaultdict[str, list[RankInfo]] = defaultdict(list)
+        for info in ranks:
+            by_node[info.node].append(info)
+        # A node may have been lost since the ranks were arranged, which the attempt then learns.
+        self._in_use = [self._nodes[name] for name in by_node if name in self._nodes]
+        self._attempt, self._was_killed, self._has_idle_nodes = attempt, False, False
+        batch_s, workers = max(len(by_node) / _BATCHES_PER_S, _LEAST_BATCH_S), self._group.workers
+        for node in self._in_use:
+            order, node.numbers = messages.Start(attempt=attempt, job=job, ranks=by_node[node.name]), itertools.count(1)
+            node.keeper.begin.remote(attempt, [workers[info.rank] for info in order.ranks], batch_s, encode(order))
+        self._group.admit(attempt, defaultdict(str, {node.id: node.folder for node in self._in_use}))
 
     def poll(self, timeout_s: float) -> list[Report]:
-        import ray
-
-        reports = super().poll(min(timeout_s, _POLL_RAY_EVERY_S))
+        reports: list[Report] = []
+        with suppress(queue.Empty):
+            reports += self._receive(*self._inbox.get(timeout=min(timeout_s, _POLL_RAY_EVERY_S)))
+            for _ in range(self._inbox.qsize()):
+                reports += self._receive(*self._inbox.get_nowait())
         if self._devices and (not timeout_s or time.monotonic() - self._polled_at >= _POLL_RAY_EVERY_S):
             self._polled_at = time.monotonic()
             try:
-                change = self._devices.poll()
+                self.change = self._devices.poll() or self.change
             except ray.exceptions.RayError as error:
                 raise RunFailed(f"The connection to the Ray cluster was lost: {error}") from None
-            if change:
-                self.change = change
-        return reports
+            self._tidy_up(self._devices.poll_interval_s)
+        return reports + self._explained_exits()
+
+    def send(self, order: Message) -> None:
+        self._deliver("deliver", order, self._in_use)
+
+    def kill(self) -> None:
+        self._was_killed = True
+        self._deliver("end_ranks", messages.Exit(status=1), self._in_use)
+
+    def bequeath(self, will: messages.Will) -> None:
+        self._deliver("deliver", will, self._in_use[:1])
+
+    def bequeath_snapshot(self, will: messages.Will | None) -> None:
+        if home := self._nodes.get(self._home):
+            home.keeper.hold_will.remote(time.monotonic(), will)
+
+    def show_step(self, metrics: messages.Metrics) -> None:
+        self._metrics.step(metrics)
+
+    def show_readings(self, node: str, readings: dict[str, float]) -> None:
+        self._metrics.readings(node, readings)
+
+    def show_checkpoint(self, committed: messages.Committed) -> None:
+        self._unreported.append(committed)
+
+    def partners(self, ranks: list[RankInfo]) -> dict[str, str]:
+        nodes = list(dict.fromkeys(info.node for info in ranks))
+        if len(nodes) > 1:
+            return dict(zip(nodes, [*nodes[1:], nodes[0]], strict=True))
+        return {nodes[0]: self._home} if self._home in self.holders.keys() - nodes else {}
+
+    def release_idle_nodes(self) -> None:
+        self._has_idle_nodes = True
+
+    def drop_node(self, node: str, reason: str) -> None:
+        self.lost_nodes[node] = reason
+        self.holders.pop(node, None)
+        if dropped := self._nodes.pop(node, None):
+            ray.kill(dropped.keeper)
+        if self._devices and dropped in self._in_use:
+            self._devices.note_lost_node()
 
     def can_do_without(self, places: Collection[Place]) -> bool:
         return self._devices is not None and self._devices.can_do_without(places)
@@ -110,35 +177,96 @@ class RayLauncher(NodeLauncher):
     def shortage(self) -> str | None:
         return self._devices.shortage() if self._devices else None
 
+    def dismiss(self) -> None:
+        self._end_attempt()
+        if self._devices:
+            self._devices.dismiss_group()
+
     def close(self, status: int) -> None:
-        with self._cleanup:
-            super().close(status)
-            self._close_prestarted()
+        with self._cleanup, suppress(ray.exceptions.RayError):
+            if self._devices:
+                self.dismiss()
+                self._devices.close()
+                self._devices = None
+            self._release(list(self._nodes))
 
-    def _open_agents(self, with_ranks: set[str], device: str) -> set[str]:
-        """Returns the nodes that the next attempt needs."""
-        import ray
+    @property
+    def _group(self) -> Any:
+        assert self._devices is not None
+        return self._devices.group
 
-        from raynpu.cluster.ray.agent import AgentConnection
-        from raynpu.cluster.ray.connection import live_nodes, name_of
+    def _end_attempt(self) -> None:
+        """Ranks that have ended well report the last checkpoints and return, which finishes Ray Train's run."""
+        if self._attempt and not self._was_killed and self._devices:
+            while self._unreported:
+                self.send(self._unreported.popleft())
+            self.send(messages.Dismissed())
+            self._devices.dismiss_group()
+        self._attempt, self._unexplained = "", []
 
-        live = {name_of(node): node for node in live_nodes()}
-        self._backup_node = None
-        if len(with_ranks) == 1 and self.config.recovery.snapshot_every:
-            own_id = ray.get_runtime_context().get_node_id()
-            self._backup_node = next((name for name, node in live.items() if node["NodeID"] == own_id), None)
-        needed = set(with_ranks)
-        if self._backup_node:
-            needed.add(self._backup_node)
-        for name in (needed & live.keys()) - self._nodes.keys():
-            agent = AgentConnection(live[name]["NodeID"], device, self._forwarded)
-            self._open(name, agent, live[name]["NodeManagerAddress"], _LINGER_S)
-            self._preloaded.discard(name)
-        for name in (with_ranks & self._nodes.keys()) - self._preloaded:
-            self._preloaded.add(name)
-            self.send(Preload(device=device, modules=node_modules(self.config, device)), [name])
-        return needed
+    def _deliver(self, method: str, order: Message, nodes: list[_Node]) -> None:
+        encoded = encode(order)
+        with self._sending:
+            for node in nodes if self._attempt else ():
+                getattr(node.keeper, method).remote(self._attempt, next(node.numbers), encoded)
 
-    def _close_prestarted(self) -> None:
-        while self._prestarted:
-            self._prestarted.popitem()[1].close()
+    def _tidy_up(self, report_every_s: float) -> None:
+        is_running = self._attempt and not self._was_killed
+        if is_running and self._unreported and time.monotonic() - self._reported_at > report_every_s:
+            self._reported_at = time.monotonic()
+            self.send(self._unreported.popleft())
+        if is_running and self._has_idle_nodes:
+            self._has_idle_nodes = False
+            self._release(self._nodes.keys() - {self._home, *(node.name for node in self._in_use)})
+
+    def _open(self, name: str, id: str) -> None:
+        folder, kind = self._folders[name], Coordinator if name == self._home else Keeper
+        keeper = start_keeper(kind, folder, id, self._variables)
+        self._nodes[name] = node = _Node(name, id, folder, keeper)
+        self._listen(node, keeper.serve.remote([keeper.lifeline.remote()], self.config.recovery.stop_timeout_s))
+
+    def _listen(self, node: _Node, answer: Any) -> None:
+        answer.future().add_done_callback(lambda done: self._inbox.put((node, done)))
+
+    def _receive(self, node: _Node, answer: Future[Any]) -> list[Report]:
+        """The first answer is that of `serve`, and each later one a batch."""
+        if self._nodes.get(node.name) is not node:
+            return []
+        if error := answer.exception():
+            self._on_lost(node, reason_of(error))
+            return []
+        self._listen(node, node.keeper.collect.remote())
+        if node.name not in self.holders:
+            self._failed_openings[node.name] = 0
+            self.holders[node.name] = Holder(node.folder, lambda *call: node.keeper.ask_folder.remote(*call).future())
+        reports = []
+        for report in map(decode_report, answer.result() or ()):
+            if isinstance(report.message, messages.Exited) and not report.message.on_order:
+                self._unexplained.append((time.monotonic() + _REASON_S, report))
+            else:
+                reports.append(report)
+        return reports
+
+    def _explained_exits(self) -> list[Report]:
+        """The keeper sees at once that a worker has died. Ray Train says why at its next poll."""
+        errors = self._group.errors if self._unexplained and self._group else {}
+        due = [each for each in self._unexplained if each[1].rank in errors or time.monotonic() > each[0]]
+        self._unexplained = [each for each in self._unexplained if each not in due]
+        reports = []
+        for _, (attempt, rank, exited) in due:
+            facts = {"reason": errors.get(rank, ""), "killed_for_memory": is_kill_for_memory(errors.get(rank, ""))}
+            reports.append(Report(attempt, rank, exited.model_copy(update=facts)))
+        return reports
+
+    def _on_lost(self, node: _Node, reason: str) -> None:
+        if node.name not in self.holders:
+            self._failed_openings[node.name] += 1
+        self.drop_node(node.name, reason)
+        if self._failed_openings[node.name] >= _MOST_FAILED_OPENINGS:
+            raise RunFailed(f"raynpu does not start on node {node.name}: {reason}\n`raynpu doctor` checks the nodes.")
+
+    def _release(self, names: Collection[str]) -> None:
+        wait([self._nodes[name].keeper.close.remote().future() for name in names if name in self.holders], _CLOSING_S)
+        for name in names:
+            self.holders.pop(name, None)
+            ray.kill(self._nodes.pop(name).keeper)

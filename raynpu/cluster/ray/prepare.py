@@ -3,9 +3,10 @@
 import logging
 import os
 import pickle
+import re
 import warnings
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing, contextmanager
 from typing import Any
 
 import numpy as np
@@ -28,7 +29,7 @@ def map_in_order(
     cluster: ClusterConfig, read: Callable[[], Iterable[Any]], work: Callable[[Any], Any], most_useful: int
 ) -> Iterator[Iterator[Any]]:
     """`map(work, read())`. `read` runs on this node, so the others need not see its files."""
-    with connection(cluster) as is_embedded:
+    with connection(cluster) as is_embedded, _quiet_logs():
         cores = _await_cores(cluster, may_autoscale=not is_embedded)
         if cluster.worker_range:
             most = cluster.worker_range[1]
@@ -37,7 +38,6 @@ def map_in_order(
         workers = min(most, cores, most_useful)
         here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
         pool = ray.data.ActorPoolStrategy(size=workers, max_tasks_in_flight_per_actor=_TASKS_AHEAD)
-        logging.getLogger("ray.data").setLevel(logging.ERROR)
         start = ray.data.from_items([0])
         _configure(start.context, workers)
         items = start.map_batches(_read, fn_args=[read], batch_size=None, num_cpus=0, label_selector=here)
@@ -47,10 +47,51 @@ def map_in_order(
         arguments = [work, 2 if workers == cores else 1]
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
             results = items.map_batches(_Worker, fn_constructor_args=arguments, batch_size=None, **options)
+        with closing(_results_of(results)) as values:
+            yield values
+
+
+@contextmanager
+def map_blocks_in_order(
+    cluster: ClusterConfig, dataset: ray.data.Dataset, work: Callable[[Any], Iterable[Any]]
+) -> Iterator[Iterator[Any]]:
+    """Streams all that `work` yields for each block of the user's Dataset, which it is given as an Arrow table."""
+    with connection(cluster) as is_embedded:
+        _await_cores(cluster, may_autoscale=not is_embedded)
+        # Actors would hold on to the cores that the Dataset's own operators need.
+        pool = ray.data.TaskPoolStrategy(size=cluster.worker_range[1] if cluster.worker_range else None)
+        results = dataset.map_batches(_map_block, fn_args=[work], batch_size=None, batch_format="pyarrow", compute=pool)
+        # A Dataset shares its context with those that are derived from it.
+        options = results.context.execution_options
+        earlier = options.preserve_order
+        options.preserve_order = True
         try:
-            yield _unpacked(results.iter_batches(batch_size=None, prefetch_batches=0))
-        except ray.exceptions.RayError as error:
-            raise RunFailed(f"Encoding failed on the cluster: {str(error).strip().splitlines()[-1]}") from None
+            with closing(_results_of(results)) as values:
+                yield values
+        finally:
+            options.preserve_order = earlier
+
+
+def _results_of(results: ray.data.Dataset) -> Generator[Any, None, None]:
+    """Runs the Dataset. Closing this stops it, and frees its cores even while an error's traceback is kept."""
+    try:
+        yield from _unpacked(results.iter_batches(batch_size=None, prefetch_batches=0))
+    except ray.exceptions.RayError as error:
+        # Ray wraps the first error in tracebacks and advice of its own.
+        text = str(error).strip()
+        first = re.search(r"^[\w.]*(Error|Exception): .*", text, re.MULTILINE)
+        raise RunFailed(f"Encoding failed on the cluster: {first[0] if first else text.splitlines()[-1]}") from error
+
+
+@contextmanager
+def _quiet_logs() -> Iterator[None]:
+    logger = logging.getLogger("ray.data")
+    earlier = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(earlier)
 
 
 def _await_cores(cluster: ClusterConfig, may_autoscale: bool) -> int:
@@ -59,6 +100,8 @@ def _await_cores(cluster: ClusterConfig, may_autoscale: bool) -> int:
     def cores() -> int:
         return int(sum(node["Resources"].get("CPU", 0) for node in live_nodes()))
 
+    if cluster.labels or cluster.resources or cluster.runtime_env:
+        raise InputError("cluster.labels, resources and runtime_env are for ranks. `prepare` takes any free core.")
     least = (cluster.worker_range or (1, 1))[0]
     if least > cores():
         need = f"The job needs {least} CPU, and the cluster has {cores()}"
@@ -102,6 +145,10 @@ def _read(_: Any, read: Callable[[], Iterable[Any]]) -> Iterator[dict[str, np.nd
         yield from map(_packed, read())
     except InputError as error:
         yield _packed(error)
+
+
+def _map_block(block: Any, work: Callable[[Any], Iterable[Any]]) -> Iterator[dict[str, np.ndarray]]:
+    yield from _read(None, lambda: work(block))
 
 
 class _Worker:

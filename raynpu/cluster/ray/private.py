@@ -6,14 +6,15 @@ import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
 from typing import Any
 
 import ray
-from ray._private import ray_constants, state
+from ray._private import ray_constants, state, worker
 from ray.autoscaler.v2.sdk import get_cluster_status
 from ray.autoscaler.v2.utils import is_autoscaler_v2
-from ray.experimental.internal_kv import _internal_kv_get
+from ray.experimental import internal_kv
+
+_NAMESPACE = "raynpu.bad-devices"
 
 
 @contextmanager
@@ -34,6 +35,29 @@ def draining_nodes() -> set[str]:
     return set(state.state.get_draining_nodes())
 
 
+def has_dashboard() -> bool:
+    return bool(worker.get_dashboard_url())
+
+
+def free_resources() -> dict[str, dict[str, float]]:
+    """By the node's id."""
+    return dict(state.available_resources_per_node())
+
+
+def stored_values() -> list[bytes]:
+    """This and the next two use the key-value store of the cluster's head."""
+    keys = internal_kv._internal_kv_list("", namespace=_NAMESPACE)
+    return list(filter(None, (internal_kv._internal_kv_get(key, namespace=_NAMESPACE) for key in keys)))
+
+
+def store_value(key: str, entry: bytes) -> None:
+    internal_kv._internal_kv_put(key, entry, namespace=_NAMESPACE)
+
+
+def delete_value(key: str) -> None:
+    internal_kv._internal_kv_del(key, namespace=_NAMESPACE)
+
+
 def has_autoscaler(wait_s: float) -> bool:
     """Ray has no call for this. An autoscaler names its node types, where a fixed cluster's are `node_<id>`."""
     if is_autoscaler_v2():
@@ -49,7 +73,7 @@ def has_autoscaler(wait_s: float) -> bool:
 
 
 def _autoscaler_report() -> dict[str, Any]:
-    status = json.loads(_internal_kv_get(ray_constants.DEBUG_AUTOSCALING_STATUS) or "{}")
+    status = json.loads(internal_kv._internal_kv_get(ray_constants.DEBUG_AUTOSCALING_STATUS) or "{}")
     return status.get("autoscaler_report") or {}
 
 
@@ -58,62 +82,15 @@ def let_reader_run_ahead(data_context: Any, blocks: int) -> None:
     data_context._max_num_blocks_in_streaming_gen_buffer = blocks
 
 
-def workers_of(worker_group: Any) -> list[tuple[str, dict[str, list[str]]]]:
-    """Each Ray Train worker's node id, and its device ids by resource."""
-    return [(worker.metadata.node_id, worker.metadata.accelerator_ids) for worker in worker_group.get_workers()]
-
-
-def errors_of(worker_group: Any) -> dict[int, Exception]:
-    """By the worker's index in `workers_of`."""
-    status = worker_group.get_latest_poll_status()
-    return dict(status.errors) if status else {}
-
-
-def abort(controller: Any) -> Any:
-    return controller.abort.remote()
-
-
-@cache
-def trainer_class() -> Any:
-    """Made on first use, since importing Ray Train takes seconds."""
-    from ray.train.v2._internal.callbacks.datasets import DatasetsCallback
-    from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
+def ray_train_classes() -> tuple[Any, Any]:
+    """The base of a controller's callback, and the trainer. Ray marks both as its interface for developers."""
     from ray.train.v2._internal.execution.callback import ControllerCallback
-    from ray.train.v2._internal.execution.scaling_policy import FixedScalingPolicy
     from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
-    class ReportController(ControllerCallback):
-        """Gives the driver the handle with which it ends the run. `fit` offers that to Ctrl-C alone."""
-
-        def __init__(self, report: Any) -> None:
-            self._report = report
-
-        def after_controller_start(self, train_run_context: Any) -> None:
-            self._report(ray.get_runtime_context().current_actor)
-
-    class NoResourceRequests(FixedScalingPolicy):
-        """Ray would start one more process, to ask the autoscaler for nodes. A pending placement group asks too."""
-
-        def after_controller_start(self, train_run_context: Any) -> None:
-            pass
-
-        def _maybe_send_resource_request(self) -> None:
-            pass
-
     class Trainer(DataParallelTrainer):
-        def __init__(self, report_controller: Any, *arguments: Any, **options: Any) -> None:
-            super().__init__(*arguments, **options)
-            self._report_controller = ReportController(report_controller)
-
         def _create_default_callbacks(self) -> list[Any]:
-            # Each of these is one more process. The launcher cleans up, and there are no Ray data sets to share out.
-            unused = (PlacementGroupCleanerCallback, DatasetsCallback)
-            usual = [callback for callback in super()._create_default_callbacks() if not isinstance(callback, unused)]
-            return [*usual, self._report_controller]
+            # Each of these starts a process. There are no Ray data sets to share out, and the driver cleans up.
+            unused = ("DatasetsCallback", "DatasetsSetupCallback", "PlacementGroupCleanerCallback")
+            return [each for each in super()._create_default_callbacks() if type(each).__name__ not in unused]
 
-        def _initialize_and_run_controller(self, scaling_policy: Any, **others: Any) -> Any:
-            return super()._initialize_and_run_controller(
-                scaling_policy=NoResourceRequests(self.scaling_config), **others
-            )
-
-    return Trainer
+    return ControllerCallback, Trainer

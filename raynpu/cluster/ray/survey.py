@@ -5,7 +5,7 @@ from collections.abc import Callable
 import ray
 
 from raynpu.cluster.answers import Answer, Node, T
-from raynpu.cluster.ray.connection import connection, live_nodes, name_of
+from raynpu.cluster.ray.connection import NODE_ID, connection, live_nodes, name_of
 from raynpu.config.schema import ClusterConfig
 
 
@@ -17,7 +17,7 @@ def ask_each_node(cluster: ClusterConfig, question: Callable[[Node], T], timeout
         pending = {}
         for facts in sorted(live_nodes(), key=lambda facts: (facts["NodeManagerAddress"], facts["NodeID"])):
             node = Node(name_of(facts), facts["NodeManagerAddress"], int(facts["Resources"].get("NPU", 0)))
-            pending[node] = ask.options(label_selector={"ray.io/node-id": facts["NodeID"]}).remote(node)
+            pending[node] = ask.options(label_selector={NODE_ID: facts["NodeID"]}).remote(node)
         ray.wait(list(pending.values()), num_returns=len(pending), timeout=timeout_s)
         answers: list[Answer[T]] = []
         for node, answer in pending.items():

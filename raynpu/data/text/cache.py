@@ -48,7 +48,8 @@ def cached_tokens(pattern: str, encoder: Encoder | ChatEncoder, wanted: str | No
         os.makedirs(folder / "tokens", exist_ok=True)
         with FileLock(f"{prefix}.lock"):
             if not (record.exists() and _is_intact(prefix)):
-                totals = write_corpus(prefix, encoder.dtype, encoder.encode_files(files), files)
+                size = sum(map(os.path.getsize, files))
+                totals = write_corpus(prefix, encoder.dtype, encoder.encode_files(files), files, size)
                 # Tokens of a file that was being written must not be cached as those of its earlier content.
                 stamps.check()
                 findings = encoder.findings if isinstance(encoder, ChatEncoder) else {}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import islice
@@ -54,7 +54,7 @@ ReadBatch = Passage | Records
 
 def read_batches(
     files: Iterable[str], data: DataConfig, tokenizer: Tokenizer, whole_rows: bool = False
-) -> Iterator[ReadBatch]:
+) -> Generator[ReadBatch, None, None]:
     """With `whole_rows`, a row of Parquet has all its columns, and else those that matter to a document."""
     for path in files:
         kind, codec = format_of(path)
@@ -120,7 +120,7 @@ def _passages(source: _Source, data: DataConfig, tokenizer: Tokenizer) -> Iterat
 
 def _lines(source: _Source) -> Iterator[Records]:
     position, unread, cut = 0, 1, []
-    for number, values in _grouped(iter(lambda: _next_line(source.text), "")):
+    for number, values in grouped(iter(lambda: _next_line(source.text), "")):
         if source.damage and not values[-1].endswith("\n"):
             cut = [values.pop()]
         before, position, unread = position, source.stored.tell(), number + len(values)
@@ -148,22 +148,26 @@ def _parquet_rows(path: str, stored: Any, data: DataConfig | None) -> Iterator[R
     from pyarrow import parquet
 
     file = parquet.ParquetFile(stored, buffer_size=BATCH_CHARACTERS, pre_buffer=False)
-    names = file.schema_arrow.names
-    if data is not None:
-        if (text := data.text_field) not in names:
-            raise InputError(f"{path} has no column {text!r}. Set data.text_field to one of: {', '.join(names[:20])}.")
-        matters = data.field_rules.may_matter_to_document
-        names = [
-            column.name
-            for column in file.schema_arrow
-            if column.name == text or matters(column.name, pyarrow.types.is_primitive(column.type))
-        ]
+    names = file.schema_arrow.names if data is None else columns_to_read(path, file.schema_arrow, data)
     rows = (row for batch in file.iter_batches(_PARQUET_ROWS, columns=names) for row in batch.to_pylist())
-    for number, values in _grouped(rows):
+    for number, values in grouped(rows):
         yield Records(path, number, values, False, stored.size() * len(values) // file.metadata.num_rows)
 
 
-def _grouped(values: Iterable[Any]) -> Iterator[tuple[int, list[Any]]]:
+def columns_to_read(source: str, schema: pyarrow.Schema, data: DataConfig) -> list[str]:
+    """Returns those columns of a table that matter to a document. Raises if the text's is missing."""
+    if (text := data.text_field) not in schema.names:
+        known = ", ".join(schema.names[:20])
+        raise InputError(f"{source} has no column {text!r}. Set data.text_field to one of: {known}.")
+    matters = data.field_rules.may_matter_to_document
+    return [
+        column.name
+        for column in schema
+        if column.name == text or matters(column.name, pyarrow.types.is_primitive(column.type))
+    ]
+
+
+def grouped(values: Iterable[Any]) -> Iterator[tuple[int, list[Any]]]:
     """Groups of about a batch's size, each with the number of its first value."""
     group: list[Any] = []
     first, size = 1, 0

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 import time
 from collections.abc import Iterable, Iterator
@@ -102,10 +101,15 @@ class Encoder:
 
 
 def write_corpus(
-    prefix: str, dtype: np.dtype, encoded: Iterable[Encoded], files: list[str], beside: megatron.Beside | None = None
+    prefix: str,
+    dtype: np.dtype,
+    encoded: Iterable[Encoded],
+    names: list[str],
+    size: int | None,
+    beside: megatron.Beside | None = None,
 ) -> Totals:
-    """Shows progress through `files`, which `encoded` comes from."""
-    size, done, skipped = sum(map(os.path.getsize, files)), 0, Skipped()
+    """Writes the pair and shows progress. `encoded` comes from `names`, which hold `size` bytes, if that is known."""
+    done, skipped = 0, Skipped()
     started = reported = time.monotonic()
     with megatron.writing(prefix, dtype, beside) as writer:
         for part in encoded:
@@ -113,10 +117,10 @@ def write_corpus(
             done, skipped = done + part.stored, skipped + part.skipped
             if (now := time.monotonic()) - reported >= _REPORT_EVERY_S:
                 reported, rate = now, done / (now - started) / 1e6
-                progress = f"{done / max(size, 1):.0%} of {size / 1e6:,.0f} MB, {writer.tokens:,} tokens"
-                print(f"Encoding: {progress}, {rate:.1f} MB/s", file=sys.stderr, flush=True)
+                read = f"{done / size:.0%} of {size / 1e6:,.0f}" if size else f"{done / 1e6:,.0f}"
+                print(f"Encoding: {read} MB, {writer.tokens:,} tokens, {rate:.1f} MB/s", file=sys.stderr, flush=True)
         if not writer.tokens:
-            subject = files[0] if len(files) == 1 else f"Each of the {len(files)} files, from {files[0]} on,"
+            subject = names[0] if len(names) == 1 else f"Each of the {len(names)} files, from {names[0]} on,"
             detail = f", apart from {skipped.count:,} bad records" if skipped.count else ""
             raise InputError("\n".join([f"{subject} is empty{detail}.", *skipped.notes[:1]]))
     return Totals(writer.documents, writer.tokens, skipped)

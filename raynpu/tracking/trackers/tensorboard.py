@@ -11,17 +11,19 @@ class TensorBoard(Tracker):
         self._last_step = 0
 
     def start(self, run: TrackedRun) -> None:
-        self._folder = run.folder / "tensorboard"
-
-    def log(self, step: int, metrics: dict[str, float], time: float | None = None) -> None:
         from tensorboardX import SummaryWriter
 
+        self._folder, self._new_writer = run.folder / "tensorboard", SummaryWriter
+
+    def log(self, step: int, metrics: dict[str, float], time: float | None = None) -> None:
         if self._writer is None or step < self._last_step:
             self._close()
             # TensorBoard then hides the points that an abandoned attempt wrote from this step on.
             # Goodput is recorded as a job ends, at a step that stands.
             first_abandoned = step + 1 if "perf/goodput" in metrics else step
-            self._writer = SummaryWriter(
+            # tensorboardX would also make a run folder that has vanished anew.
+            self._folder.mkdir(exist_ok=True)
+            self._writer = self._new_writer(
                 str(self._folder), purge_step=first_abandoned, filename_suffix=f".{time}", flush_secs=5
             )
         self._last_step = step

@@ -1,0 +1,34 @@
+"""What the ranks of a training attempt are given."""
+
+from typing import Any
+
+from raynpu.config.arguments import variables_of
+from raynpu.driver.kept_files import with_own_tokenizer
+from raynpu.driver.plan import Plan
+from raynpu.driver.recorder import Recorder
+from raynpu.driver.source import Source
+from raynpu.tasks.batches import phase_identities
+from raynpu.training.job import Job, TrainArguments
+
+
+def training_job(plan: Plan, recorder: Recorder, initial_weights: Source | None, **of_attempt: Any) -> Job:
+    """`of_attempt` are the `TrainArguments` that differ from one attempt to the next."""
+    spec = plan.task.model_spec
+    arguments = TrainArguments(
+        steps=plan.steps,
+        fingerprint=plan.fingerprint,
+        scoring=plan.scoring,
+        data_keys=plan.task.data_spec.cache_keys(),
+        init_from=initial_weights.for_workers if initial_weights else None,
+        init_from_is_of_stock=bool(initial_weights and initial_weights.is_of_stock),
+        init_from_classes=initial_weights.classes if initial_weights else None,
+        base=plan.base,
+        patched_code=spec.patched_code(spec.meta_model),
+        deepspeed_tuning=plan.deepspeed.tuning() if plan.deepspeed else {},
+        sample_costs=[(cost.tokens, cost.flops) for cost in plan.costs],
+        phases=phase_identities(plan.task, thorough=False),
+        **of_attempt,
+    )
+    config = with_own_tokenizer(plan.config, recorder.run.location) if recorder.is_open else plan.config
+    entry = "raynpu.training.session:train"
+    return Job(entry, config.plain(), arguments.model_dump(), plan.packed_classes, variables_of(plan.config))
