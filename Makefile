@@ -6,7 +6,7 @@ CANN ?= $(ASCEND_HOME_PATH)$(wildcard /usr/local/Ascend/cann /usr/local/Ascend/a
 TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 INSTALLED := .venv/installed-$(if $(CANN),npu,default)
 
-.PHONY: install run compiled test test-all test-rest test-showcase test-quick test-device device-wheels bench lint references docs
+.PHONY: install run compiled test test-all test-rest test-showcase test-quick test-oldest-npu test-device device-wheels npu-wheel bench lint references docs
 
 install: $(INSTALLED)
 
@@ -30,8 +30,15 @@ run: install
 PYTEST := $(BIN)/pytest -n 2 --dist loadscope --no-loadscope-reorder
 
 # The tests and benchmarks start hundreds of processes. Where Python may not write bytecode, each would compile it.
-compiled: install
+compiled: install npu-wheel
 	$(BIN)/python -m compileall -q raynpu tests benchmarks
+
+# The emulated NPU runs Huawei's own wheel. It is not installed, since `import torch` would then need CANN.
+NPU_WHEEL := .venv/wheels/$(subst ==,-,$(shell grep '^torch_npu' constraints-npu.txt)).downloaded
+npu-wheel: $(NPU_WHEEL)
+$(NPU_WHEEL): | $(INSTALLED)
+	$(BIN)/pip download --quiet --no-deps --dest .venv/wheels -c constraints-npu.txt torch_npu
+	touch $@
 
 test: compiled
 	$(PYTEST) -m 'not thorough and not showcase' $(ARGS)
@@ -48,6 +55,15 @@ test-showcase: compiled
 test-quick: compiled
 	$(PYTEST) -m 'not slow and not thorough' $(ARGS)
 
+# The oldest torch and torch_npu that raynpu takes, some 7 GB.
+.venv/torch-oldest/torch: | $(INSTALLED)
+	$(BIN)/pip download --quiet --no-deps --dest .venv/wheels-oldest torch_npu==2.10.0
+	$(BIN)/pip install --quiet --target .venv/torch-oldest torch==2.10.0 torchvision==0.25.0 $(shell grep '^numpy' constraints.txt)
+
+test-oldest-npu: compiled .venv/torch-oldest/torch
+	PYTHONPATH=$(CURDIR)/.venv/torch-oldest RAYNPU_TEST_WHEELS=$(CURDIR)/.venv/wheels-oldest \
+		$(PYTEST) $(addprefix tests/ascend/test_,emulator.py layouts.py training.py) $(ARGS)
+
 # For a machine without a network, so it installs nothing into .venv and can do without one.
 test-device:
 	$(if $(filter file,$(origin PYTHON)),$(or $(wildcard $(BIN)/python),$(PYTHON)),$(PYTHON)) -m tests.device $(ARGS)
@@ -63,7 +79,11 @@ device-wheels:
 .venv/peers/trl: | $(INSTALLED)
 	$(BIN)/pip install --quiet --no-deps --target .venv/peers -c constraints.txt trl datasets dill multiprocess
 
-bench: compiled .venv/peers/trl
+# Two trainers for Ascend, with the transformers that VeOmni pins and no more than they import here.
+.venv/ascend-peers/veomni: | $(INSTALLED)
+	$(BIN)/pip install --quiet --no-deps --target .venv/ascend-peers -r benchmarks/peers/ascend-requirements.txt
+
+bench: compiled .venv/peers/trl .venv/ascend-peers/veomni
 	$(BIN)/python -m benchmarks $(ARGS)
 
 lint: install
@@ -77,9 +97,13 @@ lint: install
 	$(BIN)/pip install --quiet --no-deps --target .venv/transformers-4 \
 		transformers==4.57.6 huggingface_hub==0.36.2 tokenizers==0.22.2
 
+# The oldest Ray that raynpu takes.
+.venv/ray-oldest/ray: | $(INSTALLED)
+	$(BIN)/pip install --quiet --no-deps --target .venv/ray-oldest ray==2.53.0
+
 # Wheels and models that tests compare with. The tests that need them skip until this has run.
-references: install .venv/transformers-4/transformers
-	$(BIN)/pip download --quiet --no-deps --dest .venv/wheels -c constraints-npu.txt torch_npu cityscapesscripts==2.3.0
+references: npu-wheel .venv/transformers-4/transformers .venv/ray-oldest/ray
+	$(BIN)/pip download --quiet --no-deps --dest .venv/wheels cityscapesscripts==2.3.0
 	$(BIN)/python -m tests.download_models
 
 docs: install

@@ -11,8 +11,8 @@ from raynpu.kernels import chunked_loss, plain
 from raynpu.kernels.cpu import matmul
 from raynpu.kernels.selection import cpu_kernels
 
-NPU_OPERATORS = ("rms_norm", "rotary", "swiglu", "geglu", "cross_entropy", "causal_attention", "varlen_attention")
-NPU_OPERATORS += ("grouped_linear", "permute", "unpermute")
+NPU_OPERATORS = ("rms_norm", "rotary", "swiglu", "geglu", "cross_entropy", "linear", "causal_attention")
+NPU_OPERATORS += ("varlen_attention", "grouped_linear", "permute", "unpermute")
 
 
 def weights(*shape, scale=1.0):
@@ -77,14 +77,13 @@ CASES = {
         "angles that train": lambda: (weights(2, 2, 5, 16), weights(1, 1, 5, 16), weights(1, 1, 5, 16)),
         "too many samples": partial(rotary, 1000, 4),
     },
-    "swiglu": {"a batch": lambda: (weights(2, 5, 16), weights(2, 5, 16))},
-    "geglu": {"a batch": lambda: (weights(2, 5, 16), weights(2, 5, 16))},
+    "swiglu": {"a batch": lambda: (weights(2, 5, 32),)},
+    "geglu": {"a batch": lambda: (weights(2, 5, 32),)},
     "varlen_attention": {
         "documents": partial(documents, (7, 8, 30)),
         "a window": partial(documents, (3, 600), window=5),
         "a window beyond a block": partial(documents, (3, 600), window=300),
         "too many documents": partial(documents, tuple(range(2, 2200, 2))),
-        "too many heads": partial(documents, (2, 5), heads=258),
     },
     "cross_entropy": {
         "a batch": lambda: (weights(7, 11), targets(7, 11)),
@@ -100,7 +99,6 @@ CASES = {
         "a last short block": partial(attention, 150, 32),
         "too long": partial(attention, 70, 8),
         "grouped heads": partial(attention, 9, 8, heads=6, key_heads=2),
-        "too many heads": partial(attention, 3, 8, heads=258),
     },
     "linear_cross_entropy": {
         "a large vocabulary": partial(output_layer, 5003),

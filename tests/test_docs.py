@@ -22,4 +22,5 @@ def test_every_key_that_a_page_sets_exists():
     known |= {f"{section}.name" for section in re.findall(r"^## (\w+): ", reference(), re.MULTILINE)}
     sections = "|".join({key.partition(".")[0] for key in known})
     used = {key for page in PAGES for key in re.findall(rf"[` ]((?:{sections})\.[\w.]+)=", page.read_text())}
-    assert len(used) > 20 and {key for key in used if not key.startswith(("model.config.", "model.decoder."))} <= known
+    tables = ("model.config.", "model.decoder.", "cluster.labels.", "cluster.resources.")
+    assert len(used) > 20 and {key for key in used if not key.startswith(tables)} <= known

@@ -16,9 +16,8 @@ import pytest
 from PIL import Image
 from transformers import AutoTokenizer
 
-from raynpu import api, cli
-from raynpu.cluster.local import local_pool
-from raynpu.cluster.pool import PoolLauncher
+from raynpu import cli
+from raynpu.cluster.local import LocalLauncher, local_pool
 from raynpu.cluster.ray import sweep as ray_sweep
 from raynpu.config.layers import nest
 from raynpu.data.images.datasets import Shapes
@@ -31,6 +30,8 @@ from tests.test_docs import PAGES
 ELSEWHERE = {
     ("make ", ".ci/run"): "they run these tests",
     ("ray job submit ", "name = raynpu.submit("): "test_ray.py has a cluster for them",
+    ("from ray.train import ",): "ascend/test_cluster.py runs the examples that it is taken from",
+    ("import ray\n",): "lm/test_prepare.py has a cluster for Datasets",
     ("pip install git+",): "test_shipping.py installs",
     ("source ", "ray get-auth-token ", "ray start "): "they set up an Ascend node",
     ("raynpu prepare INPUT...",): "it is a synopsis",
@@ -77,12 +78,12 @@ def added_to(words, page):
 
 
 @pytest.fixture
-def desk(tmp_path, monkeypatch, warm_spawner):
+def desk(tmp_path, monkeypatch, warm_forks):
     def open_launcher(config):
         workers = (config.cluster.worker_range or (1,))[0]
-        return PoolLauncher(config, "cpu", local_pool("cpu", workers), lambda node: warm_spawner)
+        return LocalLauncher(config, "cpu", local_pool("cpu", workers), warm_forks.start_rank)
 
-    monkeypatch.setattr(api, "open_launcher", open_launcher)
+    monkeypatch.setattr("raynpu.cluster.choice.open_launcher", open_launcher)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.delenv("RAYNPU_STORAGE")

@@ -22,8 +22,7 @@ from raynpu.optim.base import Role
 from raynpu.optim.matrix_exchange import MOST_ELEMENTS, Holding, plan_exchanges, schedule
 from raynpu.optim.muon import Muon, orthogonalized
 from raynpu.optim.optimizers import BuiltInOptimizer
-from tests import emulator
-from tests.runs import ENGINES, TINY_LM, TOY, SharedSpawner, Trainer, largest_difference
+from tests.runs import ENGINES, TINY_LM, TOY, largest_difference
 from tests.test_engines import plain_loop
 from tests.test_resume import stopped_at
 
@@ -151,21 +150,6 @@ def test_matrices_may_begin_to_train_during_a_run(train, engine):
     run = train(*options, ENGINES[engine], workers=2)
     assert run.tensors(prefix="optimizer/momentum_buffer/").keys() == {"hidden.weight", "frozen.weight"}
     assert largest_difference(run.tensors(), train(*options, name="ddp").tensors()) < 1e-5
-
-
-@thorough
-def test_half_precision_and_offload_on_emulated_npus(train, tmp_path):
-    options = [TOY, {"optimizer.name": "muon", "eval.enabled": False}]
-    exact = train(*options, "train.steps=10", "checkpoint.at=[1]")
-    moved = (exact.weights()["hidden.weight"] - exact.weights(1)["hidden.weight"]).norm()
-    spawner = SharedSpawner("npu", emulator.environment(2), models=False)
-    try:
-        engines = [fsdp(precision="bf16"), zero(2, precision="fp16", loss_scale=128, offload_optimizer=True)]
-        for index, engine in enumerate(engines):
-            run = Trainer(spawner, tmp_path / str(index))(*options, engine, workers=2)
-            assert 0 < (run.weights()["hidden.weight"] - exact.weights()["hidden.weight"]).norm() < 0.1 * moved
-    finally:
-        spawner.end()
 
 
 # Each matrix's shape, and the axis that tensor parallelism divides. Some have fewer rows than there are shards.

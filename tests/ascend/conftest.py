@@ -1,17 +1,31 @@
-import zipfile
 from collections.abc import Callable
 from pathlib import Path
 
 import pytest
 
+from tests import emulator
+from tests.fork_server import ForkServer
+from tests.runs import Trainer
+
 
 @pytest.fixture(scope="session")
-def real_torch_npu(tmp_path_factory: pytest.TempPathFactory, reference_wheel: Callable[[str], Path]) -> Path:
+def real_torch_npu() -> Path:
     """A folder with Huawei's wheel unpacked in it, as pip would leave site-packages."""
-    unpacked = tmp_path_factory.mktemp("real_torch_npu")
-    with zipfile.ZipFile(reference_wheel("torch_npu")) as wheel:
-        wheel.extractall(unpacked)
-    return unpacked
+    return emulator.installation().packages
+
+
+@pytest.fixture(scope="session")
+def npu_forks(isolated_environment):
+    forks = ForkServer("npu", emulator.environment(8))
+    yield forks
+    forks.end()
+
+
+@pytest.fixture
+def on_npus(npu_forks, tmp_path):
+    """As `train`, on emulated NPUs."""
+    yield Trainer(npu_forks, tmp_path / "npu")
+    npu_forks.variables.clear()
 
 
 @pytest.fixture

@@ -17,12 +17,12 @@ RANGES = ("HCCL_HOST_SOCKET_PORT_RANGE", "HCCL_NPU_SOCKET_PORT_RANGE")
 
 def defaults(env=None, eager=False, **options):
     of_runtime = runtime_defaults(env or {}, chip_name=options.get("chip_name"), eager=eager)
-    options = {"rank_table": False, "interface": "eth1", "first_device": 0} | options
+    options = {"rank_table": False, "interface": "eth1", "port_block": 0} | options
     return of_runtime | hccl_defaults(env or {}, **options)
 
 
 def test_defaults():
-    assert defaults(first_device=4) == {
+    assert defaults(port_block=4) == {
         CONNECT: "600",
         EXECUTE: "1836",
         "HCCL_IF_BASE_PORT": "61256",
@@ -58,7 +58,7 @@ def test_an_execution_timeout_of_zero_means_never():
 
 
 def test_jobs_on_different_chips_share_no_port():
-    spans = [defaults(first_device=chip)[name].split("-") for chip in range(32) for name in RANGES]
+    spans = [defaults(port_block=chip)[name].split("-") for chip in range(32) for name in RANGES]
     ports = [port for low, high in spans for port in range(int(low), int(high) + 1)]
     assert len(set(ports)) == len(ports)
     assert 60999 < min(ports) < max(ports) <= 65535
@@ -66,7 +66,7 @@ def test_jobs_on_different_chips_share_no_port():
 
 @pytest.mark.parametrize("chip", ["910A", "910B", "Ascend910ProB", "Ascend 910PremiumA", "310P3"])
 def test_first_generation_chips_get_only_what_they_support(chip):
-    env = defaults(chip_name=chip, first_device=4, eager=True)
+    env = defaults(chip_name=chip, port_block=4, eager=True)
     assert not env.keys() & RANGES
     assert (env["HCCL_IF_BASE_PORT"], env["TASK_QUEUE_ENABLE"]) == ("61256", "1")
     with pytest.raises(InputError, match="1 to 17340"):
@@ -81,7 +81,7 @@ def test_later_chips_get_ranges_and_the_faster_queue(chip):
 
 
 def test_nothing_that_the_user_set_is_set_again():
-    assert defaults(defaults(), first_device=3, interface="other") == {}
+    assert defaults(defaults(), port_block=3, interface="other") == {}
 
 
 @pytest.mark.parametrize(

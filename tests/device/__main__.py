@@ -40,14 +40,15 @@ def main():
     started = time.monotonic()
     parser = argparse.ArgumentParser(prog="make test-device", description=__doc__)
     parser.add_argument("--report", type=Path, default=Path(os.environ.get("OUT", "."), "device-report.json"))
-    parser.add_argument("--seconds", type=float, default=450, help="what has not ended by then is reported as such")
+    parser.add_argument("--seconds", type=float, default=540, help="what has not ended by then is reported as such")
+    parser.add_argument("--only", nargs="+", default=[], metavar="CHECK", help="as the report names them")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="raynpu-") as scratch:
         supply_packages(Path(scratch, "packages"))
         os.environ |= {"RAYNPU_CACHE": f"{scratch}/cache", "HF_HUB_OFFLINE": "1"}
         from tests.device.checks import run_checks
 
-        return run_checks(Path(scratch), options.report, started + options.seconds)
+        return run_checks(Path(scratch), options.report, started + options.seconds, options.only)
 
 
 sys.exit(main())

@@ -1,23 +1,32 @@
 """An emulated Ascend NPU, for tests on machines that have none.
 
-``site/torch_npu`` stands in for Huawei's package. It gives torch a real ``npu`` device type, whose memory is host
-memory and whose kernels are the CPU's, and a real ``hccl`` backend, carried by gloo. That exercises placement, ranks,
-control flow and collective dtypes. It says nothing about CANN's kernels, numerics, speed or stream ordering.
+Huawei's wheel of torch_npu runs unchanged. Beneath it, ``cann`` is an emulated CANN and HCCL, whose operators
+``site/emulated_chip`` computes on the CPU. That exercises the real dispatch, task queue, allocator, streams and process
+group. It says nothing about CANN's kernels, their rounding, or speed.
 
 Use it in subprocesses only: DeepSpeed and Ray take their NPU branches as soon as ``torch_npu`` is importable.
 
-Faults are switched on by environment variables, which are read at each use. A rank is one of the default group.
+``EMULATED_NPU_LAG_MS=100``
+    Work that nothing waits for stays queued for so long. A missing wait shows only if the host is quicker than that.
+``EMULATED_NPU_MEMORY_MB=2048``
+    The device's memory, in place of the chip's.
 
-``EMULATED_NPU_NO_AVG=1``
-    hccl refuses ``ReduceOp.AVG``, as older releases do.
+Faults are switched on by environment variables, which are read at each use. A rank is what ``RANK`` says.
+
 ``EMULATED_NPU_CORRUPT_RANK=r``
     One element of what rank ``r`` receives from each collective is wrong.
 ``EMULATED_NPU_SLOW_RANK=r``
     Each matrix product and collective of rank ``r`` takes 50 ms longer.
 ``EMULATED_NPU_WRONG_OP=npu_rms_norm`` or ``npu_rms_norm:backward``
     That fused operator is 5% off in that direction. Separate several with commas.
+``EMULATED_NPU_REFUSED_OP=npu_rms_norm`` or ``profiler``
+    CANN refuses that fused operator's arguments, or its profiler does not start.
+``EMULATED_NPU_NOISE=1``
+    A product's last bit differs from run to run, unless torch asks for deterministic algorithms.
 ``EMULATED_NPU_EVENT_S=0.1``
-    Each event, of which a step has four, takes so long. Steps then mostly wait, as a host does for its device.
+    Each timed event, of which a step has four, takes so long. Steps then mostly wait, as a host does for its device.
+``EMULATED_NPU_CONNECT_S=5``
+    HCCL takes so long to connect each communicator.
 ``EMULATED_NPU_BUSY_S=10``
     A device does not open, with EJ0001, until so long after its last process has ended. Needs ``EMULATED_NPU_STATE``.
 
@@ -30,6 +39,8 @@ a file in it of the variable's name counts too, so that a device can go bad whil
     The runtime does not see it, nor any visible device after it.
 ``EMULATED_NPU_WRONG_DEVICE``
     Its matrix products are wrong, from the next time that it is opened.
+``EMULATED_NPU_DRIFTING_DEVICE``
+    At once, one of every ``EMULATED_NPU_DRIFT_EVERY`` (1) products is off by ``EMULATED_NPU_DRIFT`` (0.05) of itself.
 ``EMULATED_NPU_CORRUPT_DEVICE``
     One element of what it receives from each collective is wrong.
 ``EMULATED_NPU_BROKEN_DEVICE``
@@ -37,23 +48,24 @@ a file in it of the variable's name counts too, so that a device can go bad whil
 """
 
 import os
-from pathlib import Path
 
-from .build import installation
-
-SITE = Path(__file__).parent / "site"
+from .build import SITE, installation
 
 
 def environment(devices: int = 8, chip: str = "Ascend910B3") -> dict[str, str]:
     """The variables to add to a subprocess to put it on a machine with ``devices`` NPUs of the model ``chip``."""
     installed = installation()
-    python_path = [str(SITE), str(installed.metadata_folder), os.environ.get("PYTHONPATH")]
     return {
-        "PYTHONPATH": os.pathsep.join(filter(None, python_path)),
-        "TORCH_DEVICE_BACKEND_AUTOLOAD": "1",
+        "PYTHONPATH": _in_front("PYTHONPATH", SITE, installed.packages),
+        "LD_LIBRARY_PATH": _in_front("LD_LIBRARY_PATH", installed.ascend_home / "lib64"),
         "ASCEND_HOME_PATH": str(installed.ascend_home),
+        "ASCEND_OPP_PATH": str(installed.ascend_home / "opp"),
+        "TORCH_DEVICE_BACKEND_AUTOLOAD": "1",
         "GLOO_SOCKET_IFNAME": "lo",
-        "EMULATED_NPU_LIBRARY": str(installed.library),
         "EMULATED_NPU_DEVICES": str(devices),
         "EMULATED_NPU_CHIP": chip,
     }
+
+
+def _in_front(variable: str, *folders: os.PathLike) -> str:
+    return os.pathsep.join(filter(None, [*map(str, folders), os.environ.get(variable)]))

@@ -40,26 +40,19 @@ class FreezeAndWatch(raynpu.Callback):
             run.log({f"watched/{name}": weight[::7].sum() - weight[5::11].sum()})
 
 
-class CountWaits(raynpu.Callback):
-    """On the emulated NPU: the waits for the device in the third step's passes through the last layer's experts."""
+class CountOnTheNpu(raynpu.Callback):
+    """Logs the waits and the operators on the AI CPU of step 4, which no save touches, and HCCL's memory."""
 
     def after_step(self, run):
-        from tests.emulator.checks.experts import Calls
+        from emulated_chip.recording import take_recording
 
-        if run.step == 2:
-            self.calls, self.passes, block = Calls(), 0, run.model.model.layers[-1].mlp
-            self.hooks = [block.register_forward_pre_hook(self.enter), block.register_forward_hook(self.leave)]
-        elif run.step == 3:
-            run.log({"waits_in_a_layer": self.calls.counts["waits"] / self.passes})
-            for hook in self.hooks:
-                hook.remove()
+        from benchmarks.counting.tally import Tally
 
-    def enter(self, *_):
-        self.calls.__enter__()
-        self.passes += 1
-
-    def leave(self, *_):
-        self.calls.__exit__(None, None, None)
+        recording = take_recording(goes_on=run.step == 3)
+        if run.step == 4:
+            counts, (free, total) = Tally(recording).counts(), torch.npu.mem_get_info()
+            hccl_mb = (total - free - torch.npu.memory_reserved()) / 2**20
+            run.log({"waits": counts["waits"], "on_ai_cpu": counts["on_ai_cpu"], "hccl_mb": hccl_mb})
 
 
 class HookOnOneRank(raynpu.Callback):

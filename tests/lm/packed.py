@@ -86,7 +86,7 @@ def on_the_npu():
     config, found = load_config([]), {}
     kernels = select_kernels(config, Npu(0, config.npu), "fp32", sys.exit)
     for family in TUNED:
-        with torch.profiler.profile() as profile:
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
             difference, _ = difference_from_documents_alone(task_of(*masked(family)), kernels, "npu")
         found[family] = difference, sorted({event.name for event in profile.events() if "npu::npu_" in event.name})
     return found

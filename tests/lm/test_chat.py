@@ -267,7 +267,8 @@ def test_preview_marks_the_targets(settings):
 @torch.no_grad()
 def test_smollm2_scores_as_in_transformers_before_and_after_lora(train, shared_data, tmp_path):
     base = cached_model("HuggingFaceTB/SmolLM2-135M-Instruct", "model.safetensors")
-    tokenizer, path = AutoTokenizer.from_pretrained(base), shared_data / "text/chat/seed_tasks.jsonl"
+    tokenizer, lines = AutoTokenizer.from_pretrained(base), (shared_data / "text/chat/seed_tasks.jsonl").read_text()
+    path = write_lines(tmp_path / "some.jsonl", map(json.loads, lines.splitlines()[:24]))
 
     def load(folder):
         return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
@@ -278,7 +279,7 @@ def test_smollm2_scores_as_in_transformers_before_and_after_lora(train, shared_d
     )
     assert scores.metrics["val/tokens"] == count and scores.metrics["val/loss"] == pytest.approx(loss.item(), abs=1e-3)
 
-    few = write_lines(tmp_path / "few.jsonl", map(json.loads, path.read_text().splitlines()[:3]))
+    few = write_lines(tmp_path / "few.jsonl", map(json.loads, lines.splitlines()[:3]))
     data = {"format": "chat", "train": few, "val": few, "seq_len": 256}
     steps = {"init_from": base, "steps": 3, "batch_size": 1}
     run = train({"data": data, "train": steps, "model.lora.rank": 8, "optimizer.lr": 2e-3, "schedule.name": "constant"})

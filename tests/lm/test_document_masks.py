@@ -48,15 +48,13 @@ def test_the_same_holds_with_the_fused_operators_on_the_emulated_npu():
     printed = subprocess.check_output(command, env=os.environ | emulator.environment(), cwd=ROOT)
     found = json.loads(printed.splitlines()[-1])
     like_llama = ["rms_norm", "rotary_mul", "swiglu"]
-    others = {"gemma3_text": ["rms_norm", "rotary_mul", "geglu"], "gpt_neox": ["rotary_mul"], "gpt2": []}
+    others = {"gemma3_text": ["rms_norm", "rotary_mul", "geglu"], "gpt_neox": ["rotary_mul", "gelu"], "gpt2": []}
     for family in TUNED:
         difference, operators = found[family]
         expected = ["cross_entropy_loss", "fusion_attention", *others.get(family, like_llama)]
-        # The rotation's backward pass is the same operator, turned the other way.
-        differentiated = [name for name in expected if name != "rotary_mul"]
-        expected += [
-            name + ("_grad" if name in ("fusion_attention", "geglu") else "_backward") for name in differentiated
-        ]
+        expected += [name + ("_grad" if name in ("fusion_attention", "geglu") else "_backward") for name in expected]
+        # torch_npu's own `Module.to` calls this one.
+        expected.append("format_cast")
         assert difference < 1e-5 and operators == sorted(f"npu::npu_{name}" for name in expected), family
 
 

@@ -21,6 +21,7 @@ from raynpu.data import hub
 from raynpu.driver.source import open_task
 from raynpu.tasks import create_task
 from tests import runs
+from tests.fork_server import ForkServer
 from tests.lm.tiny import edit_json, save_model, save_tokenizer
 
 NAME = "team/tiny"
@@ -152,8 +153,8 @@ def test_an_unknown_name_and_no_network_are_told_apart_and_the_cache_serves(serv
 @pytest.mark.slow
 @pytest.mark.thorough
 def test_ranks_and_resumes_keep_the_commit_that_the_run_began_with(server, tmp_path):
-    spawner = runs.SharedSpawner(env=server.env, models=False)
-    train = runs.Trainer(spawner, tmp_path / "runs")
+    forks = ForkServer(env=server.env, models=False)
+    train = runs.Trainer(forks, tmp_path / "runs")
     options = [{"data": runs.TINY_LM["data"], "eval.enabled": False, "schedule.name": "constant"}, "model.lora.rank=2"]
     options += [f"train.init_from={NAME}", f"data.tokenizer={NAME}", "train.batch_size=2"]
     try:
@@ -165,7 +166,7 @@ def test_ranks_and_resumes_keep_the_commit_that_the_run_began_with(server, tmp_p
         server.requests.clear()
         train(*options, "train.steps=2", workers=2)
     finally:
-        spawner.end()
+        forks.end()
     assert all(FIRST in path for path in server.requests if NAME in path)
     assert json.loads((run.folder / "source/origin.json").read_text())["model"] == f"{NAME}@{FIRST}"
     merged = load_file(run.folder / "model/model.safetensors")["model.embed_tokens.weight"]

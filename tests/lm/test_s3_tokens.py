@@ -85,8 +85,8 @@ def module_store(tmp_path_factory):
 
 
 @pytest.fixture
-def store(module_store, warm_spawner, tmp_path, monkeypatch):
-    # The spawner has started by now, so ranks keep the session's cache.
+def store(module_store, warm_forks, tmp_path, monkeypatch):
+    # The forks has started by now, so ranks keep the session's cache.
     monkeypatch.setenv("RAYNPU_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     gateway = module_store.gateway

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import torch
@@ -27,6 +28,15 @@ def photo(size):
 def onnx_logits(folder, images):
     session = onnxruntime.InferenceSession(folder / "model.onnx")
     return session.run(["logits"], {"images": np.stack(images).transpose(0, 3, 1, 2).astype(np.float32)})[0]
+
+
+def nodes_in(folder):
+    return onnx.load(folder / "model.onnx").graph.node
+
+
+def misread_by_atc(folder):
+    found = [(node.op_type, {each.name for each in node.attribute if each.i}) for node in nodes_in(folder)]
+    return [kind for kind, given in found if kind == "Mod" or "antialias" in given or (kind == "Shape" and given)]
 
 
 @pytest.mark.parametrize(
@@ -57,6 +67,7 @@ def test_onnx_gives_the_models_probabilities_at_any_size(tmp_path, layer):
     model = export_untrained(task, tmp_path / "source")
     export(str(tmp_path / "source"), str(tmp_path / "out"), [{"task": task.config.task}], None, onnx=True)
     assert str(raynpu.__path__[0]).encode() not in (tmp_path / "out/model.onnx").read_bytes()
+    assert misread_by_atc(tmp_path / "out") == []
     for size in [*SIZES, (20, 300)]:
         images = [photo(size), photo(size)[::-1].copy(), photo(size) // 2]
         with torch.no_grad():
@@ -65,8 +76,26 @@ def test_onnx_gives_the_models_probabilities_at_any_size(tmp_path, layer):
         torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
 
 
+@pytest.mark.thorough
+def test_onnx_of_a_fixed_size_computes_no_sizes(tmp_path):
+    task = planned({"data.layout": "shapes"}, SMALL, {"eval.flip": True, "data.augment.base_size": 70})
+    model, image = export_untrained(task, tmp_path / "source"), photo((131, 200))
+    export(str(tmp_path / "source"), str(tmp_path / "out"), [], None, onnx=True, size="131x200")
+    assert "Shape" not in {node.op_type for node in nodes_in(tmp_path / "out")}
+    with torch.no_grad():
+        expected = task.class_probabilities(model, torch.tensor(image))
+    found = torch.from_numpy(onnx_logits(tmp_path / "out", [image])[0]).softmax(0)
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+
+
 @pytest.mark.parametrize(
-    ("layers", "options", "said"), [(["eval.window=64"], {}, "eval.window=null"), ([], {"dtype": "fp16"}, "in fp32")]
+    ("layers", "options", "said"),
+    [
+        (["eval.window=64"], {}, "eval.window=null"),
+        ([], {"dtype": "fp16"}, "in fp32"),
+        ([], {"size": "512"}, "HEIGHTxWIDTH"),
+        ([], {"size": "0x512"}, "HEIGHTxWIDTH"),
+    ],
 )
 def test_what_onnx_cannot_honour_is_refused(tmp_path, layers, options, said):
     export_untrained(task_for(SMALL), tmp_path / "source")
@@ -75,8 +104,8 @@ def test_what_onnx_cannot_honour_is_refused(tmp_path, layers, options, said):
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.parametrize("onnx", [False, True])
-def test_an_export_that_fails_leaves_nothing_and_can_be_repeated(tmp_path, monkeypatch, onnx):
+@pytest.mark.parametrize("as_onnx", [False, True])
+def test_an_export_that_fails_leaves_nothing_and_can_be_repeated(tmp_path, monkeypatch, as_onnx):
     def half_written(path):
         path.write_bytes(b"half")
         raise MemoryError
@@ -84,9 +113,11 @@ def test_an_export_that_fails_leaves_nothing_and_can_be_repeated(tmp_path, monke
     export_untrained(task_for(SMALL), tmp_path / "source")
     arguments = str(tmp_path / "source"), str(tmp_path / "out"), [], None
     with monkeypatch.context() as patch, pytest.raises(MemoryError):
-        patch.setattr("raynpu.tasks.segmentation.onnx_export.write_onnx", lambda task, model, path: half_written(path))
+        patch.setattr(
+            "raynpu.tasks.segmentation.onnx_export.write_onnx", lambda task, model, path, size: half_written(path)
+        )
         patch.setattr("raynpu.models.segmenter.export.save_for_library", lambda *given: half_written(given[4] / "a"))
-        export(*arguments, onnx=onnx)
+        export(*arguments, onnx=as_onnx)
     assert [path.name for path in tmp_path.iterdir() if "out" in path.name] == []
     export(*arguments)
     assert (tmp_path / "out/model.safetensors").exists()

@@ -1,112 +1,64 @@
-"""Checks of the hccl backend. Run twice at once, as ``python -m ... RANK STORE_FILE``."""
+"""The emulated HCCL, and raynpu's BatchNorm over it. The self-test checks the values of each collective."""
 
+import copy
 import os
-import sys
-import time
-from datetime import timedelta
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
+from raynpu.distributed import batch_norm
+from tests.emulator.checks import counted, on_npu
 
-def on_npu(*values, dtype=torch.float32):
-    return torch.tensor(values, dtype=dtype, device="npu")
+RANK = dist.get_rank()
 
 
-def all_reduced(tensor, op=dist.ReduceOp.SUM, group=None):
-    dist.all_reduce(tensor, op, group)
+def _all_reduced(tensor, how=dist.ReduceOp.SUM):
+    dist.all_reduce(tensor, how)
     return tensor.tolist()
 
 
-def check_reductions(rank):
-    assert all_reduced(on_npu(rank + 1)) == [3]
-    assert all_reduced(on_npu(rank + 1), dist.ReduceOp.AVG) == [1.5]
-    assert all_reduced(on_npu(rank, dtype=torch.bool), dist.ReduceOp.MAX) == [True]
-
-    total = on_npu(rank + 1)
-    dist.reduce(total, dst=1)
-    assert total.item() == [1, 3][rank]
-
-    share = on_npu(0)
-    dist.reduce_scatter_single(share, on_npu(1, 10))
-    assert share.item() == [2, 20][rank]
-    dist.reduce_scatter(share, [on_npu(2), on_npu(20)])
-    assert share.item() == [4, 40][rank]
-
-
-def check_exchanges(rank):
-    shared = on_npu(rank + 5)
-    dist.broadcast(shared, src=1)
-    assert shared.item() == 6
-
-    pieces, whole = [on_npu(9), on_npu(9)], on_npu(9, 9)
-    dist.all_gather(pieces, on_npu(rank))
-    dist.all_gather_single(whole, on_npu(rank))
-    assert torch.cat(pieces).tolist() == whole.tolist() == [0, 1]
-
-    dist.all_to_all_single(whole, on_npu(1, 2) + 10 * rank)
-    assert whole.tolist() == [[1, 11], [2, 12]][rank]
-
-
-def check_point_to_point(rank):
-    peer, received = 1 - rank, on_npu(9)
-    swap = [dist.P2POp(dist.isend, on_npu(rank), peer), dist.P2POp(dist.irecv, received, peer)]
-    for transfer in dist.batch_isend_irecv(swap):
-        transfer.wait()
-    assert received.item() == peer
-
-    if rank == 0:
-        dist.send(on_npu(7), peer)
-    else:
-        dist.recv(received, peer)
-        assert received.item() == 7
-
-
-def check_refusals(rank):
+def check_reductions():
+    assert _all_reduced(on_npu(RANK + 1)) == [3] and _all_reduced(on_npu(RANK + 1), dist.ReduceOp.MAX) == [2]
+    dist.reduce(total := on_npu(RANK + 1), dst=1)
+    assert total.item() == [1, 3][RANK]
     with pytest.raises(RuntimeError, match="Unsupported data type"):
-        all_reduced(on_npu(1, dtype=torch.float64))
-    with pytest.raises(RuntimeError, match="device type cpu"):
-        all_reduced(torch.ones(1))
-    with pytest.raises(RuntimeError, match="contiguous"):
-        all_reduced(on_npu(1, 2, 3, 4)[::2])
-    with pytest.raises(RuntimeError, match="BAND"):
-        all_reduced(on_npu(1, dtype=torch.int32), dist.ReduceOp.BAND)
-    with mock.patch.dict(os.environ, EMULATED_NPU_NO_AVG="1"), pytest.raises(RuntimeError, match="AVG"):
-        all_reduced(on_npu(1), dist.ReduceOp.AVG)
-    assert all_reduced(torch.ones(1, dtype=torch.float64), group=dist.new_group(backend="gloo")) == [2]
+        _all_reduced(torch.ones(1, dtype=torch.float64).npu().view(torch.uint8).view(torch.float64))
 
 
-def check_faults(rank):
+def check_a_corrupt_rank_gets_one_wrong_element():
     with mock.patch.dict(os.environ, EMULATED_NPU_CORRUPT_RANK="1"):
-        wrong_elements = [value != 2 for value in all_reduced(on_npu(1, 1))]
-    assert sum(wrong_elements) == [0, 1][rank]
-
-    with mock.patch.dict(os.environ, EMULATED_NPU_SLOW_RANK=str(rank)):
-        start = time.monotonic()
-        all_reduced(on_npu([1]) @ on_npu([1]))
-        assert time.monotonic() - start >= 0.1
+        assert sum(value != 2 for value in _all_reduced(on_npu(1, 1))) == RANK
 
 
-def check_timeout(rank):
-    dist.barrier()
-    impatient = dist.new_group(timeout=timedelta(seconds=2))
-    if rank == 0:
-        with pytest.raises(RuntimeError, match="Timed out"):
-            all_reduced(on_npu(1), group=impatient)
-    dist.barrier()
+def check_batch_norm_is_that_of_the_whole_batch():
+    torch.manual_seed(0)
+    for dtype, tolerance, rows in (
+        (torch.float32, 1e-5, (3, 1)),
+        (torch.bfloat16, 2e-2, (2, 2)),
+        (torch.float32, 1e-5, (4, 0)),
+    ):
+        whole, upstream = (torch.randn(4, 3, 5, 5).to(dtype).float() for _ in range(2))
+        reference = torch.nn.BatchNorm2d(3)
+        norm = copy.deepcopy(reference).npu()
+        (expected := reference(whole.requires_grad_())).backward(upstream)
+        # A filler has values, and no gradient comes back to them.
+        batch_norm.mark_filler([norm], rows[RANK] == 0, 0 in rows)
+        own = slice(0, 1) if norm.is_filler else slice(rows[0] * RANK, rows[0] * RANK + rows[RANK])
+        part = whole.detach()[own].to("npu", dtype).requires_grad_()
+        found = batch_norm.normalize(part, norm, 2)
+        found.backward(upstream[own].to("npu", dtype) * (not norm.is_filler))
+        dist.all_reduce(norm.weight.grad)
+        pairs = [(found, expected[own]), (part.grad, whole.grad[own] * (not norm.is_filler))]
+        pairs += [(norm.weight.grad, reference.weight.grad), (norm.running_var, reference.running_var)]
+        for one, other in pairs:
+            torch.testing.assert_close(one.cpu().float(), other, atol=tolerance, rtol=tolerance)
+        assert counted(lambda part=part, norm=norm: batch_norm.normalize(part, norm, 2))["waits"] == 0
 
 
-def main(rank, store_file):
-    torch.npu.set_device(rank)
-    dist.init_process_group("hccl", f"file://{store_file}", timedelta(seconds=60), world_size=2, rank=rank)
-    for name, check in list(globals().items()):
-        if name.startswith("check_"):
-            check(rank)
-    dist.destroy_process_group()
-    print("all passed")
-
-
-if __name__ == "__main__":
-    main(int(sys.argv[1]), sys.argv[2])
+def check_batch_norm_of_one_value_keeps_its_variance_finite():
+    norm = torch.nn.BatchNorm2d(3).npu()
+    batch_norm.mark_filler([norm], RANK == 1, True)
+    batch_norm.normalize(torch.randn(1, 3, 1, 1).npu(), norm, 2)
+    assert norm.running_var.tolist() == pytest.approx([0.9] * 3)

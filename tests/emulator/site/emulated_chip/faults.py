@@ -1,0 +1,51 @@
+"""The faults of arithmetic and of collectives. `tests/emulator/__init__.py` lists them."""
+
+import itertools
+import os
+import time
+
+import torch
+
+from emulated_chip.runtime import library
+
+_SLOW_S, _WRONG_OP_ERROR = 0.05, 0.05
+_products_since_drifting = itertools.count(1)
+_noise = torch.Generator()
+_noise.seed()
+
+
+def spoil_product(result):
+    delay_if_slow()
+    if library().emulator_opened_wrong():
+        result = result + 1
+    if _strikes("EMULATED_NPU_DRIFTING_DEVICE"):
+        is_due = next(_products_since_drifting) % int(os.environ.get("EMULATED_NPU_DRIFT_EVERY", 1)) == 0
+        result = result * (1 + is_due * float(os.environ.get("EMULATED_NPU_DRIFT", 0.05)))
+    if os.environ.get("EMULATED_NPU_NOISE") == "1" and not library().emulator_is_deterministic():
+        # A product is summed in fp32, and another order of the sum changes about its last bit.
+        result = result * (1 + 2**-23 * torch.randn(result.shape, generator=_noise))
+    return result
+
+
+def spoil_fused(name, result):
+    is_wrong = name in os.environ.get("EMULATED_NPU_WRONG_OP", "").split(",")
+    return result * (1 + _WRONG_OP_ERROR) if is_wrong else result
+
+
+def delay_if_slow():
+    if _is_rank("EMULATED_NPU_SLOW_RANK"):
+        time.sleep(_SLOW_S)
+
+
+def spoil_received(values):
+    """Changes the first element, by enough to survive rounding in any type."""
+    if values.numel() and (_is_rank("EMULATED_NPU_CORRUPT_RANK") or _strikes("EMULATED_NPU_CORRUPT_DEVICE")):
+        values[0] = values[0] + values[0].abs() / 2 + 1 if values.is_floating_point() else values[0] ^ 1
+
+
+def _is_rank(fault):
+    return fault in os.environ and os.environ[fault] == os.environ.get("RANK")
+
+
+def _strikes(fault):
+    return library().emulator_strikes(fault.encode())
