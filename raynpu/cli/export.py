@@ -21,11 +21,14 @@ def export(
         Literal["safetensors", "onnx"],
         typer.Option("--format", help="`onnx` adds model.onnx, a segmentation model with its preprocessing."),
     ] = "safetensors",
+    size: Annotated[
+        str | None, typer.Option(metavar="HEIGHTxWIDTH", help="Make the ONNX graph take one image of this size only.")
+    ] = None,
 ) -> None:
     """Write a folder that transformers or segmentation_models_pytorch loads, or ONNX."""
     from raynpu.accelerators.kinds import without_torch_npu
     from raynpu.commands import export
 
     with libraries_to_stderr(), without_torch_npu():
-        written = export.export(source, directory, list(layers or []), register, dtype, adapter, form == "onnx")
+        written = export.export(source, directory, list(layers or []), register, dtype, adapter, form == "onnx", size)
     (print_json if as_json else print_rows)(written)

@@ -1,4 +1,4 @@
-"""BatchNorm over the micro-batches of all ranks. torch's own refuses CPU tensors, and bf16 on Ascend."""
+"""BatchNorm over the micro-batches of all ranks. torch's own refuses CPU tensors, and waits for the device."""
 
 from typing import Any
 
@@ -8,16 +8,20 @@ from torch import Tensor
 from torch.nn import functional
 
 
-def mark_filler(norms: list[Any], is_filler: bool) -> None:
+def mark_filler(norms: list[Any], is_filler: bool, has_fillers: bool) -> None:
     """While a rank runs a filler, its values stay out of the statistics."""
     for norm in norms:
-        norm.is_filler = is_filler
+        norm.is_filler, norm.has_fillers = is_filler, has_fillers
 
 
 def normalize(values: Tensor, norm: Any, ranks: int) -> Tensor:
     """What `norm`, a BatchNorm2d in training, gives on the values of all ranks together, or with `ranks=1` on these."""
+    arguments = values, norm.weight.float(), norm.bias.float(), norm
+    # CANN's operators take no count of zero. All ranks must choose alike, since the two forms exchange other values.
+    if values.device.type == "npu" and ranks > 1 and not getattr(norm, "has_fillers", False):
+        return _SynchronizedOnNpu.apply(*arguments, ranks)
     counted = 0.0 if ranks > 1 and getattr(norm, "is_filler", False) else 1.0
-    return _Synchronized.apply(values, norm.weight.float(), norm.bias.float(), norm, counted, ranks)
+    return _Synchronized.apply(*arguments, counted, ranks)
 
 
 def world_size() -> int:
@@ -61,6 +65,38 @@ class _Synchronized(torch.autograd.Function):
         gain = weight * inverse_deviation
         gradient = centered.mul_(_spread(-slope * inverse_deviation * gain)).addcmul_(upstream, _spread(gain))
         return gradient.sub_(_spread(shift * gain)), weight_gradient, bias_gradient, None, None, None
+
+
+class _SynchronizedOnNpu(torch.autograd.Function):
+    """The same from Ascend's operators for it, in far fewer launches."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, weight: Tensor, bias: Tensor, norm: Any, ranks: int) -> Tensor:
+        channels = values.shape[1]
+        count = weight.new_full((1,), values.numel() // channels)
+        # Of these operators, this one alone takes no bf16 on Atlas A2 and A3.
+        statistics = torch.batch_norm_stats(values.float() if values.dtype == torch.bfloat16 else values, norm.eps)
+        local = torch.cat([*statistics, count])
+        gathered = local.new_empty(ranks * len(local))
+        dist.all_gather_into_tensor(gathered, local)
+        means, inverse_deviations, counts = gathered.view(ranks, -1).split([channels, channels, 1], dim=1)
+        running = norm.running_mean, norm.running_var, norm.momentum
+        mean, inverse_deviation = torch.batch_norm_gather_stats_with_counts(
+            values, means, inverse_deviations, *running, norm.eps, counts[:, 0]
+        )
+        norm.num_batches_tracked += 1
+        ctx.save_for_backward(values, mean, inverse_deviation, weight, counts[:, 0])
+        return torch.batch_norm_elemt(values, weight, bias, mean, inverse_deviation, norm.eps)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        values, mean, inverse_deviation, weight, counts = ctx.saved_tensors
+        given = upstream, values, mean, inverse_deviation, weight
+        *local, weight_gradient, bias_gradient = torch.batch_norm_backward_reduce(*given, True, True, True)
+        sums = torch.stack(local)
+        dist.all_reduce(sums)
+        gradient = torch.batch_norm_backward_elemt(*given, sums[0], sums[1], counts)
+        return gradient, weight_gradient, bias_gradient, None, None
 
 
 def _spread(per_channel: Tensor) -> Tensor:

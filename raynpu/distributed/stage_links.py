@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import dropwhile
 from typing import Any
 
 import torch
@@ -32,6 +33,10 @@ class StageLinks:
             self._connect(following, stage, BACKWARD)
         self._sends: dict[int, deque[tuple[Any, Tensor]]] = {FORWARD: deque(), BACKWARD: deque()}
         self._waits: list[tuple[Any, Any]] = []
+        # The marks around each wait that the device may not have passed yet.
+        self._open_waits: list[tuple[Any, Any]] = []
+        self._host_waits = False
+        world.awaits_stage = self._is_waiting
 
     def send(self, values: Tensor, direction: int) -> None:
         values, sends = values.detach().contiguous(), self._sends[direction]
@@ -42,12 +47,11 @@ class StageLinks:
                 sends.popleft()[0].wait()
 
     def receive(self, shape: torch.Size, dtype: torch.dtype, direction: int) -> Tensor:
-        accelerator = self._world.accelerator
-        values, start = torch.empty(shape, dtype=dtype, device=accelerator.device), accelerator.mark()
+        values = torch.empty(shape, dtype=dtype, device=self._world.accelerator.device)
         with self._waiting():
             dist.recv(values, self._neighbour(-direction), self._incoming[direction])
         if direction == FORWARD and torch.is_grad_enabled():
-            self._waits.append((start, accelerator.mark()))
+            self._waits.append(self._open_waits[-1])
         return values
 
     def release(self, activations: Tensor) -> None:
@@ -97,9 +101,20 @@ class StageLinks:
 
     @contextmanager
     def _waiting(self) -> Iterator[None]:
-        self._world.awaits_stage = True
+        accelerator = self._world.accelerator
+        start, self._host_waits = accelerator.mark(), True
         yield
-        self._world.awaits_stage = False
+        # A new list, since another thread may be reading the old one.
+        self._open_waits = [*dropwhile(lambda marks: marks[1].query(), self._open_waits), (start, accelerator.mark())]
+        self._host_waits = False
+
+    def _is_waiting(self) -> bool:
+        """On a CPU it is the host that waits. A device's host only queues the wait, and is held up somewhere later."""
+        try:
+            self._world.accelerator.bind_thread()
+            return self._host_waits or any(start.query() and not end.query() for start, end in self._open_waits)
+        except RuntimeError:  # The device has failed, which the training thread reports.
+            return False
 
 
 def most_open_sends(stages: int) -> int:

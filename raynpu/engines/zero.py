@@ -5,6 +5,7 @@ import logging
 import math
 import os
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -36,6 +37,8 @@ def import_deepspeed(device: str) -> Any:
         importlib.import_module("deepspeed.runtime.zero.muon.muon_optimizer")
     # Finding its usable extensions takes a second, and on a CPU it would then compile one for over a minute.
     deepspeed.ops.__compatible_ops__ = {}
+    # torch_npu's flattening would leave a hook on each weight, which warns that its gradient may be wrong.
+    deepspeed.runtime.zero.stage_1_and_2._flatten_dense_tensors = torch.no_grad()(torch._utils._flatten_dense_tensors)
     deepspeed.utils.logger.setLevel(logging.ERROR)
     # It would go on using the process groups of an earlier run in this process.
     deepspeed.comm.comm.cdb = deepspeed.utils.groups._WORLD_GROUP = None
@@ -50,7 +53,7 @@ class ZeroEngine(Engine):
         deepspeed = import_deepspeed(options.world.accelerator.kind)
         if options.precision == "fp16" and not deepspeed.get_accelerator().is_fp16_supported():
             raise InputError(f"engine.precision=fp16: DeepSpeed has no fp16 on this {options.world.accelerator.chip}.")
-        self._gathered = deepspeed.zero.GatheredParameters
+        self._gathered, self._their_accelerator = deepspeed.zero.GatheredParameters, deepspeed.get_accelerator()
         self._stage = options.config.engine.stage
         self._frozen_masters: dict[str, tuple[Tensor, Tensor]] = {}
         groups = enumerate(self.optimizer.torch.param_groups)
@@ -110,6 +113,9 @@ class ZeroEngine(Engine):
             "zero_optimization": {"reduce_bucket_size": bucket, "overlap_comm": on_device and self._stage > 1}
             | (sizes if self._stage == 3 else {})
         }
+        if on_device and self._stage < 3:
+            # Otherwise every rank receives the whole sum, of which it keeps only its part.
+            defaults["zero_optimization"]["use_multi_rank_bucket_allreduce"] = False
         offload = {"offload_optimizer": engine.offload_optimizer, "offload_param": engine.offload_parameters}
         on_host = {name: {"device": "cpu", "pin_memory": on_device} for name, is_on in offload.items() if is_on}
         defaults["zero_optimization"] |= on_host
@@ -134,10 +140,34 @@ class ZeroEngine(Engine):
             self._zero.loss_scaler.cur_scale = loss_scale
             # A phase may take another number of micro-batches than DeepSpeed was told.
             self._engine.set_gradient_accumulation_boundary(micro_batch is micro_batches[-1])
-            self._engine.backward(self._engine(partial(loss_of, micro_batch=micro_batch)), scale_wrt_gas=False)
+            loss = self._engine(partial(loss_of, micro_batch=micro_batch))
+            with self._joining_streams_on_the_device():
+                self._engine.backward(loss, scale_wrt_gas=False)
             if micro_batch is not micro_batches[-1]:
                 # This only counts the micro-batch.
                 self._engine.step()
+
+    @contextmanager
+    def _joining_streams_on_the_device(self) -> Iterator[None]:
+        """ZeRO-1 and -2 join their stream of reductions with the main one by making the host wait for the device."""
+        accelerator, zero = self.world.accelerator, self._zero
+        # With offload it is the host that reads the gradients.
+        if accelerator.kind == "cpu" or self._stage == 3 or not zero.overlap_comm or zero.cpu_offload:
+            yield
+            return
+        main, reducing = accelerator.module.current_stream(), zero.reduction_stream
+
+        def join(*_: Any) -> None:
+            # A bucket's reduction begins with a join. Within it one is needed only before gradients are freed.
+            if accelerator.module.current_stream() != reducing or any(zero.previous_reduced_grads.values()):
+                main.wait_stream(reducing)
+                reducing.wait_stream(main)
+
+        self._their_accelerator.synchronize = join
+        try:
+            yield
+        finally:
+            del self._their_accelerator.synchronize
 
     def step(self, loss_scale: float) -> float:
         self._engine.step()

@@ -1,4 +1,7 @@
-"""Compares a device's fused operators with their plain forms, on that device, before they are used."""
+"""Compares a device's fused operators with their plain forms on the CPU, before they are used.
+
+On the device a plain form may lead to the same kernel, as torch_npu's SDPA does to the fused attention.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -52,9 +55,10 @@ def _cases(device: torch.device, dtype: torch.dtype) -> dict[str, list[tuple[Any
     return {
         "rms_norm": [(random(2, 32, 256), random(256), 1e-5)],
         "rotary": [(random(2, 32, 4, 128).transpose(1, 2), angles.cos().to(dtype), angles.sin().to(dtype))],
-        "swiglu": [(random(2, 32, 256), random(2, 32, 256))],
-        "geglu": [(random(2, 32, 256), random(2, 32, 256))],
+        "swiglu": [(random(2, 32, 512),)],
+        "geglu": [(random(2, 32, 512),)],
         "cross_entropy": [(random(64, 512), torch.randint(512, (64,), generator=generator).to(device))],
+        "linear": [(random(2, 32, 128), random(64, 128), None)],
         "causal_attention": [(by_heads(4), by_heads(key_heads), by_heads(key_heads), 0.1) for key_heads in (4, 2)],
         # The window is so short that one token more or less shows in half precision.
         "varlen_attention": [attention(4, None), attention(2, None), attention(2, 3)],
@@ -65,7 +69,7 @@ def _cases(device: torch.device, dtype: torch.dtype) -> dict[str, list[tuple[Any
 
 
 def _fault(form: Operator, reference: Operator, arguments: tuple[Any, ...], tolerance: float) -> str | None:
-    expected, expected_places = _forward_and_backward(reference, arguments)
+    expected, expected_places = _forward_and_backward(reference, tuple(map(_on_the_cpu, arguments)))
     try:
         actual, places = _forward_and_backward(form, arguments)
     except (RuntimeError, AttributeError, TypeError) as error:
@@ -78,6 +82,14 @@ def _fault(form: Operator, reference: Operator, arguments: tuple[Any, ...], tole
         if not error_share <= tolerance:
             return f"its {'backward' if index else 'forward'} pass differs from the plain one by {error_share:.2%}"
     return None
+
+
+def _on_the_cpu(value: Any) -> Any:
+    """A CPU computes in fp32 far quicker than in half precision."""
+    if not isinstance(value, Tensor):
+        return value
+    copy = value.detach().cpu()
+    return (copy.float() if copy.is_floating_point() else copy).requires_grad_(value.requires_grad)
 
 
 def _forward_and_backward(operator: Operator, arguments: tuple[Any, ...]) -> tuple[list[Tensor], list[int]]:

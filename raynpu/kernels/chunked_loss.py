@@ -46,7 +46,7 @@ def row_loss_by_autograd(loss_of: Callable[[Tensor, Tensor], Tensor]) -> RowLoss
     def row_loss(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         with torch.enable_grad():
             losses = loss_of(logits.requires_grad_(), targets)
-            return losses.detach(), torch.autograd.grad(losses.sum(), logits)[0]
+            return losses.detach(), torch.autograd.grad(losses, logits, torch.ones_like(losses))[0]
 
     return row_loss
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-# Takes two factors and each group's cumulative end. [rows, k] times [groups, k, n] gives [rows, n], and a transposed
-# [m, rows] times [rows, n] gives [groups, m, n].
+# Takes two factors and each group's cumulative end, in int32. [rows, k] times [groups, k, n] gives [rows, n], and a
+# transposed [m, rows] times [rows, n] gives [groups, m, n].
 GroupedProduct = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
@@ -22,7 +22,7 @@ def linear_by(product: GroupedProduct, rows: Tensor, weights: Tensor, counts: Te
 class _GroupedLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, product: GroupedProduct, rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
-        ctx.product, ends = product, counts.cumsum(0)
+        ctx.product, ends = product, counts.cumsum(0, dtype=torch.int32)
         # Only the weights' gradient needs the rows, so frozen weights keep none.
         ctx.save_for_backward(rows if weights.requires_grad else None, weights, counts, ends)
         return product(rows, weights.mT, ends)

@@ -19,8 +19,8 @@ class Kernels:
 
     rms_norm: Callable[[Tensor, Tensor, float], Tensor] | None = None
     rotary: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
-    swiglu: Callable[[Tensor, Tensor], Tensor] | None = None
-    geglu: Callable[[Tensor, Tensor], Tensor] | None = None
+    swiglu: Callable[[Tensor], Tensor] | None = None
+    geglu: Callable[[Tensor], Tensor] | None = None
     cross_entropy: Callable[[Tensor, Tensor], Tensor] | None = None
     linear: Affine | None = None
     causal_attention: Callable[[Tensor, Tensor, Tensor, float], Tensor] | None = None

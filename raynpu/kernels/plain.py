@@ -23,11 +23,14 @@ def rotary(values: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return values * cos + torch.cat([-second, first], dim=-1) * sin
 
 
-def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+def swiglu(gate_and_up: Tensor) -> Tensor:
+    """The two are the halves of the last axis."""
+    gate, up = gate_and_up.chunk(2, dim=-1)
     return functional.silu(gate) * up
 
 
-def geglu(gate: Tensor, up: Tensor) -> Tensor:
+def geglu(gate_and_up: Tensor) -> Tensor:
+    gate, up = gate_and_up.chunk(2, dim=-1)
     return functional.gelu(gate, approximate="tanh") * up
 
 
@@ -118,7 +121,8 @@ def grouped_linear(rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
 
 def permute(tokens: Tensor, choices: Tensor) -> tuple[Tensor, Tensor]:
     """A row for each of the [tokens, k] `choices`, stably sorted by choice; and each choice's place among the rows."""
-    order = choices.flatten().argsort(stable=True)
+    # Ascend sorts whole numbers on its slow AI CPU.
+    order = choices.flatten().float().argsort(stable=True)
     places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
     return tokens.index_select(0, order // choices.shape[1]), places.int()
 

@@ -1,6 +1,6 @@
 """Which faster forms a device gets."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import fields, replace
 from typing import Any
 
@@ -9,24 +9,39 @@ import torch
 from raynpu.accelerators.base import DTYPES, Accelerator
 from raynpu.config.schema import Config
 from raynpu.distributed.world import World
+from raynpu.errors import RunFailed
+from raynpu.kernels import plain
 from raynpu.kernels.checking import faults_of
 from raynpu.kernels.cpu import blocked_attention, convolutions, matmul, tiled_loss
 from raynpu.kernels.interface import Kernels
 
 
 def select_kernels(
-    config: Config[Any, Any], accelerator: Accelerator, precision: str, warn: Callable[[str], None]
+    config: Config[Any, Any],
+    accelerator: Accelerator,
+    precision: str,
+    warn: Callable[[str], None],
+    wanted: Collection[str] | None = None,
 ) -> Kernels:
+    """Of a device's fused operators only those that are `wanted` are checked and selected, or by default all."""
     if accelerator.kind == "cpu":
         return cpu_kernels(precision)
     if accelerator.kind == "npu" and not config.npu.fused_ops:
         return Kernels()
-    offered = _fused_forms(accelerator, precision)
-    forms = {name: form for name, form in offered.items() if name not in config.engine.disabled_kernels}
-    faults = faults_of(forms, accelerator.device, DTYPES[precision]) if forms else {}
-    for name, fault in faults.items():
+    forms = {
+        name: form
+        for name, form in _fused_forms(accelerator, precision).items()
+        if name not in config.engine.disabled_kernels and (wanted is None or name in wanted)
+    }
+    faults = _faults_on(accelerator, forms, precision)
+    faulty = {name: fault for name, fault in faults.items() if fault}
+    for name, fault in _faults_on(accelerator, {name: getattr(plain, name) for name in faulty}, precision).items():
         if fault:
-            warn(f"The fused {name} is switched off: {fault}.")
+            raise RunFailed(
+                f"This {accelerator.chip} cannot compute {name}. The fused form is unusable, since {faulty[name]}, "
+                "and so is the plain one. `raynpu selftest --acceptance` shows whether that holds for all devices."
+            )
+        warn(f"The fused {name} is switched off: {faulty[name]}.")
     return Kernels(**{name: forms[name] for name, fault in faults.items() if not fault})
 
 
@@ -42,8 +57,14 @@ def common_to_all_ranks(own: Kernels, world: World, warn: Callable[[str], None])
 
 def kernel_faults(accelerator: Accelerator, precision: str) -> dict[str, str | None]:
     """For each fused operator that the chip has, how it differs from the plain form, or None."""
-    forms = _fused_forms(accelerator, precision)
-    return faults_of(forms, accelerator.device, DTYPES[precision]) if forms else {}
+    return _faults_on(accelerator, _fused_forms(accelerator, precision), precision)
+
+
+def _faults_on(accelerator: Accelerator, forms: dict[str, Any], precision: str) -> dict[str, str | None]:
+    if not forms:
+        return {}
+    with accelerator.trying_operators():
+        return faults_of(forms, accelerator.device, DTYPES[precision])
 
 
 def _fused_forms(accelerator: Accelerator, precision: str) -> dict[str, Any]:

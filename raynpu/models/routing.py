@@ -76,8 +76,8 @@ class Routing:
 
     def begin_step(self) -> None:
         device = self._accelerator.device
-        # This rank's parts of the step's sums.
-        self.counts = torch.zeros(len(self.layers), self._rules.experts, dtype=torch.int64, device=device)
+        # This rank's parts of the step's sums. Ascend would add int64 up on its slow AI CPU.
+        self.counts = torch.zeros(len(self.layers), self._rules.experts, dtype=torch.int32, device=device)
         self.loss = torch.zeros((), device=device)
 
     @contextmanager
@@ -132,7 +132,7 @@ class Routing:
             return None
         logits, weights, choices = output
         is_real = self._own_tokens(watched.is_real, len(logits)) & (watched.token_weight > 0)
-        self.counts[row].scatter_add_(0, choices.flatten(), is_real[:, None].expand_as(choices).flatten().long())
+        self.counts[row].scatter_add_(0, choices.flatten(), is_real[:, None].expand_as(choices).flatten().int())
         if not self.has_loss:
             return None
         weight = watched.token_weight * self._rules.loss_weight * self._rules.experts / len(self.layers)

@@ -55,8 +55,6 @@ class SampleCost:
 class ModelSpec:
     # Whether batches have their channels last, so that convolutions are faster with their weights laid out so too.
     channels_last = False
-    # Whether `apply_kernels` has a use for a device's fused operators, which take a while to check.
-    uses_fused_operators = False
     # Whether `build_model` overrides that of one of raynpu's tasks.
     _is_overridden = False
     # Only `adapted_meta_model` and `add_adapters` give a model with adapters. The other methods build the plain one.
@@ -210,6 +208,10 @@ class ModelSpec:
         return 1.0
 
     # Transforming, for `parallel.apply`
+
+    def wanted_kernels(self, model: nn.Module) -> set[str]:
+        """The names of the fused operators that `apply_kernels` could use in this model."""
+        return set()
 
     def apply_kernels(self, model: nn.Module, kernels: Kernels, undo: ExitStack) -> list[str]:
         """Swaps in faster code that gives the same results. Returns the names of the fused operators to report."""

@@ -13,7 +13,6 @@ from torch import nn
 from raynpu.accelerators.base import DTYPES, Accelerator
 from raynpu.distributed.meta_init import give_values
 from raynpu.distributed.world import World
-from raynpu.kernels.interface import Kernels
 from raynpu.kernels.selection import common_to_all_ranks, select_kernels
 from raynpu.models.pipeline import Stage
 from raynpu.models.routing import Routing
@@ -127,8 +126,7 @@ def apply_kernels(
 ) -> list[str]:
     if not spec.config.engine.fused_ops:
         return []
-    has_use = spec.uses_fused_operators or not accelerator.has_fused_operators
-    kernels = select_kernels(spec.config, accelerator, precision, warn) if has_use else Kernels()
+    kernels = select_kernels(spec.config, accelerator, precision, warn, spec.wanted_kernels(model))
     if world is not None:
         kernels = common_to_all_ranks(kernels, world, warn)
     return spec.apply_kernels(model, kernels, undo)

@@ -6,8 +6,10 @@ from raynpu.config.schema import Config
 from raynpu.planner.activations import activation_bytes
 from raynpu.planner.layout import Layout, StageSize
 
-# The rest is left to the runtime, the collectives' buffers and fragmentation.
+# The rest is left to the runtime and to fragmentation.
 USABLE_SHARE = 0.85
+# HCCL keeps two buffers of HCCL_BUFFSIZE, by default 200 MB, on the device for each communicator.
+_COMMUNICATOR_BYTES = 400 * 2**20
 _USUAL_MEMORY_GB = {"npu": 64, "auto": 64, "cuda": 80}
 
 
@@ -42,9 +44,29 @@ def _stage_mb(layout: Layout, stage: StageSize) -> dict[str, float]:
     if layout.on_cpu:
         # A checkpoint's copy is in host memory, which is a CPU worker's own.
         sizes["checkpoint"] = 4 * (saved + model.optimizer_state) * share
+    if layout.config.cluster.device in ("npu", "auto") and layout.workers > 1:
+        sizes["hccl"] = _COMMUNICATOR_BYTES * communicators(layout, stage)
     if layout.config.train.ema_decay and (layout.on_cpu or not engine.offload_optimizer):
         sizes["average"] = 4 * saved * (1 if engine.is_ddp else share)
     return {name: size / 2**20 for name, size in (sizes | {"total": sum(sizes.values())}).items()}
+
+
+def communicators(layout: Layout, stage: StageSize) -> int:
+    """How many a rank of that stage uses. A group of all ranks shares the world's, and a group of one needs none."""
+    engine, workers, stages = layout.engine, layout.workers, layout.engine.pipeline_parallel
+    if engine.name != "fsdp":
+        # DeepSpeed makes a copy of the world's.
+        return 2 if engine.stage else 1
+    sizes = [layout.replicas, layout.span, engine.context_parallel]
+    for degree in (engine.tensor_parallel, engine.expert_parallel):
+        sizes += [layout.replicas, layout.span // degree, degree] if degree > 1 else []
+    count = 1 + sum(1 < size < workers for size in [*sizes, stages])
+    if stages == 1:
+        return count
+    # A link to a neighbouring stage has one for each direction, and a tied weight joins the two ends.
+    is_end = stage.number == 0 or stage.is_last
+    is_tied = layout.model.anatomy is not None and layout.model.anatomy.is_tied
+    return count + (2 if is_end and engine.pipeline_chunks == 1 else 4) + (is_end and is_tied)
 
 
 def _under_ddp(layout: Layout) -> dict[str, float]:

@@ -45,8 +45,9 @@ def _of_whole_model(layout: Layout) -> Iterator[Flow]:
     if stage == 0:
         size = 2 * 4 * model.trainable
     elif stage < 3:
-        # DeepSpeed all-reduces its buckets of gradients, and then gathers the weights.
-        size = layout.working_bytes * model.trainable * (2 * (micro_batches if stage == 2 else 1) + 1)
+        # Gradients go to their owners, or on CPUs to all ranks, and then the weights are gathered.
+        reductions = (2 if layout.on_cpu else 1) * (micro_batches if stage == 2 else 1)
+        size = layout.working_bytes * model.trainable * (reductions + 1)
     else:
         size = layout.working_bytes * (2 * model.parameters + model.trainable) * micro_batches
     yield Flow("data", size * _to_others(layout.workers), layout.workers, True)

@@ -2,11 +2,15 @@
 
 import os
 import re
-from contextlib import AbstractContextManager
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import ClassVar
 
+import torch
+
 from raynpu.accelerators.base import Accelerator
-from raynpu.accelerators.npu import installation, smi
+from raynpu.accelerators.npu import smi, software_checks
 from raynpu.config.schema import EngineConfig, NpuConfig, ProfileConfig
 from raynpu.errors import InputError
 
@@ -19,7 +23,7 @@ except ImportError as error:
         "--extra-index-url https://download.pytorch.org/whl/cpu"
     ) from None
 
-from raynpu.accelerators.npu import profiler
+from raynpu.accelerators.npu import gelu, profiler
 
 _FIRST_GENERATION = re.compile(r"Ascend910(A|B|ProA|ProB|PremiumA)")
 
@@ -39,6 +43,7 @@ class Npu(Accelerator):
         super().__init__(index, options)
         self._options = options
         torch_npu.npu.set_compile_mode(jit_compile=options.jit_compile)
+        gelu.honour_approximate()
 
     @classmethod
     def count(cls) -> int:
@@ -46,9 +51,9 @@ class Npu(Accelerator):
 
     @property
     def compile_backend(self) -> str:
-        if self._options.compile_backend == "inductor" and not installation.package("triton-ascend"):
+        if self._options.compile_backend == "inductor" and (triton := software_checks.check_triton()).status != "ok":
             raise InputError(
-                "engine.compile on an NPU needs Triton-Ascend: pip install triton-ascend\n"
+                f"engine.compile on an NPU needs Triton-Ascend: {triton.detail}. {triton.fix}\n"
                 "npu.compile_backend=npu takes TorchAir instead, which is meant for inference and lacks attention."
             )
         return self._options.compile_backend
@@ -73,6 +78,31 @@ class Npu(Accelerator):
     @property
     def has_fused_operators(self) -> bool:
         return not self._saturates
+
+    @contextmanager
+    def trying_operators(self) -> Iterator[None]:
+        """An error in torch_npu's task queue ends the queue, which then drops every operator without a word."""
+        # The queue starts with the first operator, and would never start if it were off then.
+        self._computes()
+        with ExitStack() as undo:
+            if hasattr(torch_npu.npu, "set_task_queue_enable"):
+                undo.callback(torch_npu.npu.set_task_queue_enable, torch_npu.npu.get_task_queue_enable())
+                torch_npu.npu.set_task_queue_enable(0)
+            # The user's code may have allowed coarser products, which would pass for wrong ones.
+            if torch_npu.npu.matmul.allow_hf32:
+                undo.callback(setattr, torch_npu.npu.matmul, "allow_hf32", True)
+                torch_npu.npu.matmul.allow_hf32 = False
+            yield
+        if not self._computes():
+            raise InputError(
+                "CANN has refused a fused operator, which has ended torch_npu's task queue. "
+                "Set TASK_QUEUE_ENABLE=1 or npu.fused_ops=false."
+            )
+
+    def _computes(self) -> bool:
+        # New values each time, since the result's memory may still hold an earlier one.
+        values = torch.arange(64.0) + time.monotonic_ns() % 2**20
+        return torch.equal((values.to(self.device) * 2).cpu(), values * 2)
 
     def telemetry(self) -> dict[str, float]:
         mask = os.environ.get("ASCEND_RT_VISIBLE_DEVICES")

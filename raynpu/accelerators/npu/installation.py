@@ -9,6 +9,8 @@ import re
 from importlib import metadata
 from pathlib import Path
 
+from packaging.version import Version
+
 ROOT = Path("/")
 ABSENT = "absent"
 
@@ -90,3 +92,9 @@ def _read(file: Path) -> str:
         return file.read_text(encoding="utf-8", errors="replace")
     except OSError:
         return ""
+
+
+def can_pause_task_queue() -> bool:
+    """Whether the installed torch_npu can switch its task queue off for a while."""
+    torch_npu = package("torch_npu")
+    return torch_npu is not None and Version(torch_npu.version).release >= (2, 14)

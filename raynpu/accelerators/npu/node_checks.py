@@ -21,6 +21,8 @@ def check_node(
     checks += software_checks.check_releases(root)
     if installation.cann_home(root):
         checks.append(software_checks.check_compiler_packages())
+    if installation.package("triton-ascend"):
+        checks.append(software_checks.check_triton())
     try:
         chips = smi.query_chips()
     except smi.SmiError as error:

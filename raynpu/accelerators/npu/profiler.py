@@ -1,10 +1,13 @@
 """torch_npu's profiler, which also records the AI Cores and HCCL."""
 
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import torch_npu
 
+from raynpu.accelerators.base import NoTrace
 from raynpu.config.schema import ProfileConfig
 
 LEVELS = (
@@ -18,8 +21,11 @@ LEVELS = (
 def record(options: ProfileConfig, folder: str, name: str) -> Iterator[None]:
     # Level 0 collects no AI Core counters.
     counters = getattr(torch_npu.profiler.AiCMetrics, options.aic_metrics if options.level else "AiCoreNone")
+    actions = torch_npu.profiler.ProfilerAction
     with torch_npu.profiler.profile(
         activities=[torch_npu.profiler.ProfilerActivity.CPU, torch_npu.profiler.ProfilerActivity.NPU],
+        # All the steps are one to it. Unless a schedule comes to its end, it warns that the trace may be incomplete.
+        schedule=lambda step: actions.NONE if step else actions.RECORD_AND_SAVE,
         on_trace_ready=torch_npu.profiler.tensorboard_trace_handler(dir_name=folder, worker_name=name),
         record_shapes=options.shapes,
         profile_memory=options.memory,
@@ -29,5 +35,13 @@ def record(options: ProfileConfig, folder: str, name: str) -> Iterator[None]:
         experimental_config=torch_npu.profiler._ExperimentalConfig(
             profiler_level=LEVELS[options.level], aic_metrics=counters, l2_cache=options.l2_cache
         ),
-    ):
+    ) as recording:
         yield
+        recording.step()
+    # torch_npu only logs what goes wrong.
+    if not any(Path(folder).glob("*/PROF_*")):
+        for empty_profile in Path(folder).iterdir():
+            shutil.rmtree(empty_profile)
+        raise NoTrace("CANN's profiler did not start")
+    if not any(Path(folder).glob("*/ASCEND_PROFILER_OUTPUT/trace_view.json")):
+        raise NoTrace("torch_npu could not make a trace of what it recorded")

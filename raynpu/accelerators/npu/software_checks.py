@@ -113,6 +113,18 @@ def check_compiler_packages() -> Check:
     return Check(name, "ok", ", ".join(_COMPILER_PACKAGES))
 
 
+def check_triton() -> Check:
+    """Whether `engine.compile` can work. Nothing else needs Triton-Ascend, so its lack is only a warning."""
+    name, triton = "Triton-Ascend", installation.package("triton-ascend")
+    fix = "For engine.compile, install the release that Huawei lists for this torch_npu; 2.14 is written for 3.6."
+    if triton is None:
+        return Check(name, "warn", "it is not installed", fix)
+    # Ascend/pytorch's guide to installing says so of the release that is on PyPI.
+    if Version(triton.version).release <= (3, 2, 0):
+        return Check(name, "warn", f"its release {triton.version} works with torch 2.7.1 and 2.9.0 only", fix)
+    return Check(name, "ok", triton.version)
+
+
 def check_devices_open(timeout_s: float) -> Check:
     """Open each visible device in a process of its own, and have it compute a product with a known result."""
     name, env = "devices open", os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}

@@ -62,7 +62,7 @@ def grouped_linear(rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
 
 
 def _grouped_product(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
-    return functional.grouped_mm(left, right, offs=ends.int())
+    return functional.grouped_mm(left, right, offs=ends)
 
 
 FUSED: dict[str, Any] = {"varlen_attention": varlen_attention, "grouped_linear": grouped_linear}

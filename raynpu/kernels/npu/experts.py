@@ -26,7 +26,7 @@ def _product(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
     return torch_npu.npu_grouped_matmul(
         [left],
         [right],
-        group_list=ends,
+        group_list=ends.long(),
         split_item=_ONE_RESULT,
         group_type=_BY_ROWS if right.ndim == 3 else _BY_INNER_AXIS,
         group_list_type=_CUMULATIVE,

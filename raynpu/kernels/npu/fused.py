@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch_npu
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from raynpu.kernels import plain
 from raynpu.kernels.autocast import as_under_autocast
@@ -16,7 +17,8 @@ from raynpu.kernels.varlen import Ends, attend_in_groups, lengths_of
 _WIDEST_ROTARY, _LARGEST_ROTARY_AXIS = 894, 999
 _MOST_LOSS_ROWS = 200_000
 # Attention's, for one call. The documents say "1K" and "1M", and these are the smaller readings.
-_MOST_DOCUMENTS, _MOST_TOKENS, _MOST_HEADS, _WIDEST_HEAD = 1000, 1_000_000, 256, 768
+# Past its 256 heads there is nothing to fall back to, since torch_npu's SDPA calls the same operator.
+_MOST_DOCUMENTS, _MOST_TOKENS, _WIDEST_HEAD = 1000, 1_000_000, 768
 # Its sparse modes, the side of the mask that they take, and its default for `pre_tockens`.
 _CAUSAL, _BAND, _MASK_SIDE, _UNLIMITED = 3, 4, 2048, 2**31 - 1
 
@@ -52,16 +54,17 @@ class _FixedRotation(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
         cos, sin = ctx.saved_tensors
-        return _rotate(upstream, cos, -sin.roll(sin.shape[-1] // 2, -1)), None, None
+        # Of its second argument it then takes only the type.
+        return torch.ops.npu.npu_rotary_mul_backward(upstream, upstream, cos, sin, "half")[0], None, None
 
 
-def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    return torch_npu.npu_swiglu(torch.cat([gate, up], dim=-1), dim=-1)
+def swiglu(gate_and_up: Tensor) -> Tensor:
+    return torch_npu.npu_swiglu(gate_and_up, dim=-1)
 
 
-def geglu(gate: Tensor, up: Tensor) -> Tensor:
+def geglu(gate_and_up: Tensor) -> Tensor:
     # Approximation 1 is tanh's.
-    return torch_npu.npu_geglu(torch.cat([gate, up], dim=-1), dim=-1, approximate=1, activate_left=True)[0]
+    return torch_npu.npu_geglu(gate_and_up, dim=-1, approximate=1, activate_left=True)[0]
 
 
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
@@ -72,11 +75,20 @@ def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
     return torch_npu.npu_cross_entropy_loss(logits.float(), targets, reduction="none")[0]
 
 
+def linear(values: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """torch_npu's own gives the weight's gradient transposed, which autograd then copies, and `mm` does not."""
+    # ZeRO-3 has a form of its own, without which the backward pass would hold on to each gathered weight.
+    is_divided = isinstance(weight, DTensor) or hasattr(weight, "ds_id")
+    if bias is not None or is_divided or values.ndim < 2:
+        return plain.linear(values, weight, bias)
+    return torch.mm(values.flatten(0, -2), weight.T).view(*values.shape[:-1], len(weight))
+
+
 def causal_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
     """SDPA reaches the same operator, but builds the mask in each call and wants the heads before the tokens."""
     _, heads, _, width = query.shape
     # The operator has no graph mode.
-    if heads > _MOST_HEADS or width > _WIDEST_HEAD or torch.compiler.is_compiling():
+    if width > _WIDEST_HEAD or torch.compiler.is_compiling():
         return plain.causal_attention(query, key, value, scale)
     query, key, value = (as_under_autocast(each).transpose(1, 2) for each in (query, key, value))
     return torch_npu.npu_fusion_attention(
@@ -96,7 +108,7 @@ def varlen_attention(
     query: Tensor, key: Tensor, value: Tensor, ends: Ends, scale: float, window: int | None, dropout: float
 ) -> Tensor:
     _, heads, width = query.shape
-    is_too_large = heads > _MOST_HEADS or width > _WIDEST_HEAD or max(lengths_of(ends)) > _MOST_TOKENS
+    is_too_large = width > _WIDEST_HEAD or max(lengths_of(ends)) > _MOST_TOKENS
     # The operator has a dropout, but no check at start-up could compare that with the plain form's.
     if dropout or is_too_large or value.shape != key.shape:
         return plain.varlen_attention(query, key, value, ends, scale, window, dropout)
@@ -134,6 +146,7 @@ FUSED: dict[str, Any] = {
     "swiglu": swiglu,
     "geglu": geglu,
     "cross_entropy": cross_entropy,
+    "linear": linear,
     "causal_attention": causal_attention,
     "varlen_attention": varlen_attention,
     "grouped_linear": experts.grouped_linear,

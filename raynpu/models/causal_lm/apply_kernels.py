@@ -25,6 +25,19 @@ _GATES = {"swiglu": (nn.SiLU, type(ACT2FN["silu"])), "geglu": (type(ACT2FN["gelu
 _THEIRS = "transformers."
 
 
+def wanted_kernels(model: Any) -> set[str]:
+    """The names of the fused operators that `apply_kernels` may use in this model."""
+    wanted, family = {"cross_entropy"}, _family_module(model)
+    if is_known_family(model):
+        wanted |= {"linear", "causal_attention", "varlen_attention"}
+        wanted |= {name for module in model.modules() if (name := _kernel_of(module, family))}
+        if hasattr(sys.modules[family], "apply_rotary_pos_emb"):
+            wanted.add("rotary")
+    if experts.grouped_forwards(model):
+        wanted |= {*experts.KERNELS, "swiglu"}
+    return wanted
+
+
 def apply_kernels(model: Any, kernels: Kernels, undo: ExitStack, isolates_documents: bool = False) -> list[str]:
     """Returns the names of the fused operators that the model now uses. The user's own code is left as it is."""
     transform, applied = _logit_transform(model.config), set()
@@ -44,7 +57,7 @@ def apply_kernels(model: Any, kernels: Kernels, undo: ExitStack, isolates_docume
         if model.config._attn_implementation == WITHOUT_MASK and kernels.varlen_attention and not isolates_documents:
             applied.add("causal_attention")
         applied |= _apply_to_layers(model, kernels, undo)
-        if kernels.rms_norm and kernels.rotary and takes_documents(model.base_model):
+        if "rotary" in applied and takes_documents(model.base_model):
             narrow_shared_inputs(model.base_model, _family_module(model))
     for forward in experts.grouped_forwards(model):
         forward.kernels = kernels
@@ -80,15 +93,10 @@ def _apply_to_layers(model: Any, kernels: Kernels, undo: ExitStack) -> set[str]:
         if kernels.linear and type(module) is nn.Linear and runs_code_of(module, "torch."):
             module.forward = MethodType(_with_linear(kernels.linear), module)  # type: ignore[method-assign]
             applied.add("linear")
-        elif kernels.rms_norm and runs_code_of(module, family) and hasattr(module, "variance_epsilon"):
-            module.forward = MethodType(_with_rms_norm(kernels.rms_norm), module)
-            applied.add("rms_norm")
-        elif kernels.rms_norm and runs_code_of(module, family) and type(module).__name__ == "Gemma3RMSNorm":
-            module.forward = MethodType(_with_gemma_norm(kernels.rms_norm), module)
-            applied.add("rms_norm")
-        elif runs_code_of(module, family) and (gate := _gate_of(module)) and getattr(kernels, gate):
-            module.forward = MethodType(_with_gate(getattr(kernels, gate)), module)
-            applied.add(gate)
+        elif (name := _kernel_of(module, family)) and (kernel := getattr(kernels, name)):
+            with_norm = _with_rms_norm if hasattr(module, "variance_epsilon") else _with_gemma_norm
+            module.forward = MethodType(with_norm(kernel) if name == "rms_norm" else _with_gate(kernel), module)
+            applied.add(name)
     source: Any = sys.modules[family]
     original = getattr(source, "apply_rotary_pos_emb", None)
     if kernels.rotary and original and is_library_code(original):
@@ -96,6 +104,14 @@ def _apply_to_layers(model: Any, kernels: Kernels, undo: ExitStack) -> set[str]:
         source.apply_rotary_pos_emb = _with_rotary(kernels.rotary, original)
         applied.add("rotary")
     return applied
+
+
+def _kernel_of(module: nn.Module, family: str) -> str | None:
+    """The name of the kernel that stands for one of the family's own norms or feed-forward blocks."""
+    if not runs_code_of(module, family):
+        return None
+    is_rms_norm = hasattr(module, "variance_epsilon") or type(module).__name__ == "Gemma3RMSNorm"
+    return "rms_norm" if is_rms_norm else _gate_of(module)
 
 
 def _gate_of(mlp: Any) -> str | None:
@@ -163,13 +179,13 @@ def _with_gemma_norm(kernel: Callable[[Tensor, Tensor, float], Tensor]) -> Calla
     return lambda norm, hidden: kernel(hidden.float(), 1 + norm.weight.float(), norm.eps).to(hidden.dtype)
 
 
-def _with_gate(kernel: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
+def _with_gate(kernel: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:
     def forward(mlp: Any, hidden: Tensor) -> Tensor:
         # A callback may add a hook to the activation at any time.
         if has_hooks(mlp.act_fn):
             return type(mlp).forward(mlp, hidden)
         hidden = narrowed_for([mlp.gate_proj, mlp.up_proj], hidden)
-        return mlp.down_proj(kernel(mlp.gate_proj(hidden), mlp.up_proj(hidden)))
+        return mlp.down_proj(kernel(torch.cat([mlp.gate_proj(hidden), mlp.up_proj(hidden)], dim=-1)))
 
     return forward
 

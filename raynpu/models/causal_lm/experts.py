@@ -36,8 +36,9 @@ class GroupedForward:
         device = hidden.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
         with torch.autocast(device, enabled=False):
-            flat = choices.flatten()
-            counts = flat.new_zeros(self.experts.num_experts).scatter_add_(0, flat, torch.ones_like(flat))
+            # Ascend would add int64 up on its slow AI CPU.
+            ones = torch.ones(choices.numel(), dtype=torch.int32, device=choices.device)
+            counts = ones.new_zeros(self.experts.num_experts).scatter_add_(0, choices.flatten(), ones)
             rows, places = self._kernel("permute")(hidden.to(dtype), choices)
             rows = self._apply(rows, counts) if self.group is None else self._apply_on_owners(rows, counts)
             return self._kernel("unpermute")(rows, places, weights.float()).to(hidden.dtype)
@@ -55,11 +56,13 @@ class GroupedForward:
         sent, received = torch.stack([counts, arriving]).view(2, ranks, -1).sum(2).tolist()
         rows, own = all_to_all(rows, self.group, sent, received), len(counts) // ranks
         if own == 1:
-            return all_to_all(self._apply(rows, arriving.sum()[None]), self.group, received, sent)
+            return all_to_all(self._apply(rows, arriving.sum(dtype=torch.int32)[None]), self.group, received, sent)
         # The rows arrive sorted by their sender first, and only then by their expert.
         experts = torch.arange(own, device=rows.device).repeat(ranks).repeat_interleave(arriving, output_size=len(rows))
         rows, places = self._kernel("permute")(rows, experts[:, None])
-        rows = self._kernel("unpermute")(self._apply(rows, arriving.view(ranks, own).sum(0)), places, None)
+        rows = self._kernel("unpermute")(
+            self._apply(rows, arriving.view(ranks, own).sum(0, dtype=torch.int32)), places, None
+        )
         return all_to_all(rows, self.group, received, sent)
 
     def _apply(self, rows: Tensor, counts: Tensor) -> Tensor:
@@ -68,9 +71,10 @@ class GroupedForward:
             weight.view(len(counts), -1, weight.shape[-1]).to(rows.dtype)
             for weight in (experts.gate_up_proj, experts.down_proj)
         )
-        gate, up = linear(rows, gate_up, counts).chunk(2, dim=-1)
+        gate_and_up = linear(rows, gate_up, counts)
         if self.kernels.swiglu and self.is_swiglu and len(rows):
-            return linear(self.kernels.swiglu(gate, up), down, counts)
+            return linear(self.kernels.swiglu(gate_and_up), down, counts)
+        gate, up = gate_and_up.chunk(2, dim=-1)
         return linear(experts.act_fn(gate) * up, down, counts)
 
     def _kernel(self, name: str) -> Any:

@@ -43,7 +43,8 @@ class _SumInBackward(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        total = gradient.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+        # HCCL takes only contiguous tensors, and torch_npu 2.10's `to` ignores a memory format.
+        total = gradient.new_empty(gradient.shape, dtype=torch.float32).copy_(gradient)
         dist.all_reduce(total, group=ctx.group)
         return total, None
 

@@ -27,7 +27,7 @@ from raynpu.errors import InputError
 from raynpu.kernels import chunked_loss
 from raynpu.kernels.interface import Kernels
 from raynpu.models.causal_lm import export, families, initialization, patches, pretrained, recompute, routers
-from raynpu.models.causal_lm.apply_kernels import apply_kernels, skip_hub_kernel_routing
+from raynpu.models.causal_lm.apply_kernels import apply_kernels, skip_hub_kernel_routing, wanted_kernels
 from raynpu.models.causal_lm.causality import check_causal
 from raynpu.models.causal_lm.cost import layer_configs, sample_cost
 from raynpu.models.causal_lm.division import CausalLmDivision
@@ -45,8 +45,6 @@ _ARCHITECTURE = ("num_attention_heads", "num_key_value_heads", "use_parallel_res
 
 class CausalLmSpec(ModelSpec):
     """Whatever needs transformers' methods falls back on the default for a module that is not from transformers."""
-
-    uses_fused_operators = True
 
     def __init__(
         self,
@@ -210,6 +208,9 @@ class CausalLmSpec(ModelSpec):
     def _output_layers(self, model: Any) -> list[nn.Module]:
         head = model.get_output_embeddings() if isinstance(model, PreTrainedModel) else None
         return [] if head is None else [head]
+
+    def wanted_kernels(self, model: nn.Module) -> set[str]:
+        return wanted_kernels(model) if isinstance(model, PreTrainedModel) else set()
 
     def apply_kernels(self, model: nn.Module, kernels: Kernels, undo: ExitStack) -> list[str]:
         if self.lora:

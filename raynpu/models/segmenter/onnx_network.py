@@ -12,7 +12,7 @@ from raynpu.errors import InputError
 from raynpu.models.segmenter.architectures import SIZE_MULTIPLE, Segmenter
 from raynpu.models.segmenter.export import Logits
 
-# The first with an antialiased Resize.
+# The oldest that torch's exporter writes.
 OPSET = 18
 
 
