@@ -8,7 +8,8 @@ import torch
 
 import raynpu
 from benchmarks.contest import shakespeare, verdict
-from tests.runs import SharedSpawner, Trainer
+from tests.fork_server import ForkServer
+from tests.runs import Trainer
 
 # Switch Transformer's coefficient, halved since two choices double the loss.
 EXPERTS, CHOICES, LAYERS, COEFFICIENT, STEPS = 16, 2, 3, 0.005, 800
@@ -53,15 +54,15 @@ RUNS = {
 
 def balancing(rounds):
     """One seeded run of each."""
-    spawner, busiest, losses = SharedSpawner(), {}, {}
+    forks, busiest, losses = ForkServer(), {}, {}
     try:
         with tempfile.TemporaryDirectory() as storage:
             for name, settings in RUNS.items():
-                run = Trainer(spawner, Path(storage))(WORK, {"data.train": shakespeare()}, settings, name=name)
+                run = Trainer(forks, Path(storage))(WORK, {"data.train": shakespeare()}, settings, name=name)
                 busiest[name] = max(run.curve(f"train/experts/load/{layer}")[STEPS] for layer in range(LAYERS))
                 losses[name] = run.result["metrics"]["val/loss"]
     finally:
-        spawner.end()
+        forks.end()
     print("\nBalancing: the busiest expert's load over the mean in the last step, and the validation loss")
     for name in RUNS:
         print(f"  {name:28}{busiest[name]:8.2f}{losses[name]:10.4f}")

@@ -7,8 +7,9 @@ from pathlib import Path
 from benchmarks.contest import verdict
 from benchmarks.step_meter import MEASURED_STEP
 from raynpu.driver.plan import make_plan
+from tests.fork_server import ForkServer
 from tests.lm.layouts import divided
-from tests.runs import SharedSpawner, Trainer
+from tests.runs import Trainer
 
 SIZES = {"hidden_size": 128, "num_attention_heads": 8, "num_key_value_heads": 4, "intermediate_size": 384}
 EXPERTS = {"num_hidden_layers": 8, "num_experts": 32, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
@@ -58,14 +59,14 @@ def measure(train, name, layers, workers):
 
 def layouts(rounds):
     """Bytes and allocations hardly differ between rounds, so one is enough."""
-    spawner, results = SharedSpawner(), {}
+    forks, results = ForkServer(), {}
     try:
         with tempfile.TemporaryDirectory() as storage:
-            train = Trainer(spawner, Path(storage))
+            train = Trainer(forks, Path(storage))
             for number, (name, (*layers, workers)) in enumerate(CASES.items()):
                 results[name] = measure(train, f"case-{number}", layers, workers)
     finally:
-        spawner.end()
+        forks.end()
     for name, (measured, planned) in results.items():
         print(f"\n{name}: a step adds at most {measured['passing']:.1f} MB")
         for figure, label, bar in [("peak", "MB held", 0.15), ("sent", "MB sent", 0.05)]:

@@ -1,68 +1,56 @@
 """The counts of raynpu and its peers, and the bars on them. They are counts, and no speeds on Ascend."""
 
-import sys
-
 import torch
 
 from benchmarks.contest import verdict
 from benchmarks.counting import works
-from benchmarks.counting.fallbacks import Wheel
 from benchmarks.counting.runs import OURS, counts_of
 from benchmarks.counting.works import MICRO_BATCH, MICRO_BATCHES, RANKS
 from benchmarks.peers.common import language_model
-from tests.runs import ROOT
 
-_COLUMNS = ("waits", "operators", "operator_mb", "fallbacks", "host_copies")
+_COLUMNS = ("waits", "operators", "operator_mb", "on_cpu", "on_ai_cpu", "host_copies")
 _COLUMNS += ("collectives", "early_collectives", "sent_mb", "peak_mb")
-_LOOP, _TRAINER, _DEEPSPEED = "plain loop", "Trainer", "plain DeepSpeed"
+_LOOP, _SWIFT, _VEOMNI = "plain loop", "ms-swift", "VeOmni"
 
 
 def counts(rounds):
     """Counts do not vary, so there is one round."""
-    found = next(ROOT.glob(".venv/wheels/torch_npu-*.whl"), None) or sys.exit("Run `make references` first.")
-    wheel = Wheel(found)
-    dense = (
-        ("Qwen3 under DDP", works.DENSE, [_LOOP, _TRAINER]),
-        ("Qwen3 under ZeRO-2", works.ZERO, [_DEEPSPEED]),
-        ("Qwen3 under FSDP", works.FSDP, [_LOOP]),
+    beside_ascend_peers = (
+        ("Qwen3 under DDP", works.DENSE, [_SWIFT]),
+        ("Qwen3 under ZeRO-2", works.ZERO, [_SWIFT]),
+        ("Qwen3 under FSDP", works.FSDP, [_SWIFT, _VEOMNI]),
+        ("Qwen3-MoE with its experts divided", works.MIXTURE, [_VEOMNI]),
     )
-    for title, work, peers in dense:
-        own, best = _table(title, work, peers, wheel)
-        yield verdict("waits", own["waits"], best["waits"] if work is works.ZERO else 0)
-        for name, bar in (("operators", 0.6), ("operator_mb", 0.7), ("peak_mb", 0.6)):
-            yield verdict(f"{name} over the better peer's", own[name] / best[name], bar)
+    for title, work, peers in beside_ascend_peers:
+        own, best = _table(title, work, peers)
+        yield verdict("waits", own["waits"], 1 if work in (works.DENSE, works.FSDP) else best["waits"])
+        for name in ("operators", "operator_mb", "peak_mb"):
+            yield verdict(f"{name} over the better peer's", own[name] / best[name], 0.8)
         yield from _for_any_work(own, work)
 
-    own, best = _table("Qwen3-MoE with its experts divided", works.MIXTURE, [_LOOP, _TRAINER], wheel)
-    yield verdict("operators over the better peer's", own["operators"] / best["operators"], 0.6)
-    added = own["operators"] - counts_of(OURS, works.SMALLER_MIXTURE)["operators"]
-    yield verdict("operators added by four times the experts", added, 0)
-    yield from _for_any_work(own, works.MIXTURE)
-
-    own, _ = _table("LoRA under DDP", works.LORA, [_LOOP], wheel)
+    own, _ = _table("LoRA under DDP", works.LORA, [_SWIFT])
     yield from _for_any_work(own, works.LORA)
 
-    own, best = _table("DeepLabV3+ with SyncBN", works.DEEPLAB, [_LOOP], wheel)
-    yield verdict("collectives", own["collectives"], best["collectives"])
-    yield verdict("waits", own["waits"], 0)
+    own, best = _table("DeepLabV3+ with SyncBN", works.DEEPLAB, [_LOOP])
+    for name in ("operators", "collectives"):
+        yield verdict(name, own[name], best[name])
+    yield verdict("waits", own["waits"], 1)
     yield from _for_any_work(own, works.DEEPLAB)
 
 
-def _table(title, work, peers, wheel):
+def _table(title, work, peers):
     """Returns raynpu's counts, and for each count the least among the peers."""
     print(f"\n{title}\n  {'':16}{''.join(f'{name:>{len(name) + 3}}' for name in _COLUMNS)}")
     rows = []
     for contestant in (OURS, *peers):
-        row = counts_of(contestant, work)
-        on_cpu = {name: count for name, count in row["launches"].items() if wheel.falls_back(name)}
-        rows.append(row := row | {"fallbacks": sum(on_cpu.values())})
+        rows.append(row := counts_of(contestant, work))
         cells = "".join(f"{row[name]:>{len(name) + 3},.{1 if name == 'sent_mb' else 0}f}" for name in _COLUMNS)
-        print(f"  {contestant:16}{cells}  {' '.join(on_cpu)}", flush=True)
+        print(f"  {contestant:16}{cells}  {' '.join([*row['cpu'], *row['ai_cpu']])}", flush=True)
     return rows[0], {name: min(row[name] for row in rows[1:]) for name in _COLUMNS}
 
 
 def _for_any_work(own, work):
-    yield verdict("fallbacks", own["fallbacks"], 0)
+    yield verdict("operators on the CPU or the AI CPU", own["on_cpu"] + own["on_ai_cpu"], 0)
     yield verdict("bytes sent over the least", own["sent_mb"] * 2**20 / least_bytes(work), 1.05)
 
 

@@ -21,7 +21,7 @@ class Work:
     # A family of transformers, or "deeplabv3plus".
     family: str
     model: dict = field(default_factory=dict)
-    # ddp, zero2, fsdp, or experts: FSDP with the experts divided, for which the peers have DDP.
+    # ddp, zero2, fsdp, or experts: FSDP with the experts divided.
     engine: str = "ddp"
     lora: bool = False
     # Tokens in a sequence, or pixels along an image's side.
@@ -31,7 +31,6 @@ class Work:
 DENSE = Work("qwen3", _QWEN3_0_6B)
 ZERO, FSDP, LORA = replace(DENSE, engine="zero2"), replace(DENSE, engine="fsdp"), replace(DENSE, lora=True)
 MIXTURE = Work("qwen3_moe", _QWEN3_30B, "experts")
-SMALLER_MIXTURE = replace(MIXTURE, model=_QWEN3_30B | {"num_experts": 32})
 DEEPLAB = Work("deeplabv3plus", length=64)
 
 _ENGINES = {
@@ -42,7 +41,7 @@ _ENGINES = {
 }
 
 
-def recipe(work):
+def recipe(work, counts_path):
     """The layers of raynpu's config. No step but the first and the last logs or saves."""
     common = {
         "train": {
@@ -56,6 +55,7 @@ def recipe(work):
         "recovery.snapshot_every": 1000,
         "eval.enabled": False,
         "mlflow.enabled": False,
+        "callbacks": [{"name": "benchmarks.counting.counter:CountAStep", "arguments": {"path": str(counts_path)}}],
     }
     if work.family == "deeplabv3plus":
         model = {"arch": work.family, "encoder": "resnet50", "norm": "sync"}

@@ -1,5 +1,6 @@
-"""The peers of the counting benchmark, for torchrun on the emulated NPU: a plain loop on each engine, and Trainer."""
+"""The peers of the counting benchmark, for torchrun on the emulated NPU."""
 
+import sys
 from contextlib import nullcontext
 
 import torch
@@ -70,10 +71,12 @@ def plain_loop(model):
     is_ddp = job.engine != "fsdp"
     model = DistributedDataParallel(model.to(device), gradient_as_bucket_view=True) if is_ddp else sharded(model)
     optimizer = adamw(model)
+    # torch's SyncBN hands CANN its input as it is, and CANN's documents do not list bf16 for that operator.
+    dtype = torch.float16 if job.family == "deeplabv3plus" else torch.bfloat16
     for _ in range(COUNTED_STEP):
         for later in reversed(range(MICRO_BATCHES)):
             with model.no_sync() if is_ddp and later else nullcontext():
-                with torch.autocast("npu", torch.bfloat16, enabled=is_ddp):
+                with torch.autocast("npu", dtype, enabled=is_ddp):
                     loss = loss_of(model, next(loader))
                 (loss / MICRO_BATCHES).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -99,28 +102,47 @@ def deepspeed_loop(model):
         engine.step()
 
 
-def trainer(model):
-    from transformers import Trainer, TrainingArguments
+def veomni():
+    """Its models, NPU operators, FSDP2, division of experts, optimizer and clipping, as its trainer calls them."""
+    from transformers import AutoConfig
+    from veomni.arguments.arguments_types import OpsImplementationConfig
+    from veomni.distributed.clip_grad_norm import veomni_clip_grad_norm
+    from veomni.distributed.parallel_state import init_parallel_state
+    from veomni.distributed.torch_parallelize import build_parallelize_model
+    from veomni.models import build_foundation_model
+    from veomni.optim import build_optimizer
 
-    arguments = TrainingArguments(
-        job.folder,
-        per_device_train_batch_size=MICRO_BATCH,
-        gradient_accumulation_steps=MICRO_BATCHES,
-        max_steps=COUNTED_STEP,
-        optim="adamw_torch_fused",
-        bf16=True,
-        ddp_find_unused_parameters=False,
-        logging_nan_inf_filter=False,
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
+    init_parallel_state(RANKS, dp_shard_size=RANKS, extra_parallel_sizes=(RANKS if job.engine == "experts" else 1,))
+    config = AutoConfig.for_model(job.family, use_cache=False, architectures=["ForCausalLM"], **job.model)
+    model = build_foundation_model(
+        config, None, "float32", init_device="meta", ops_implementation=OpsImplementationConfig()
     )
-    Trainer(model, arguments, train_dataset=RandomSamples()).train()
+    model = build_parallelize_model(model, enable_gradient_checkpointing=False, init_device="meta")
+    optimizer = build_optimizer(model, fused=True)
+    for step in range(1, COUNTED_STEP + 1):
+        for _ in range(MICRO_BATCHES):
+            (loss_of(model, next(loader)) / MICRO_BATCHES).backward()
+        if step < COUNTED_STEP:
+            # The emulator leaves NaN as the gradient of an expert without tokens, which would spoil the routers.
+            for weight in model.parameters():
+                weight.grad.to_local().nan_to_num_()
+        veomni_clip_grad_norm(model, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
 
 
+def swift():
+    """ms-swift patches transformers' models for the NPU as it is imported. The loop around them is the plain one."""
+    import swift.model  # noqa: F401
+
+    (deepspeed_loop if job.engine == "zero2" else plain_loop)(build())
+
+
+# The peers pin a transformers that does not import beside the `kernels` package of ours, which they do not use.
+sys.modules["kernels"] = None
 job = settings()
 job.batch, job.device = MICRO_BATCH, "npu"
 device = bind(job)
 loader = batches(job, RandomSamples(), pin_memory=True)
 count_a_step(f"{job.folder}/counts.json")
-{"Trainer": trainer, "plain DeepSpeed": deepspeed_loop, "plain loop": plain_loop}[job.peer](build())
+{"VeOmni": veomni, "ms-swift": swift, "plain loop": lambda: plain_loop(build())}[job.peer]()
