@@ -62,7 +62,7 @@ test-quick: compiled
 
 test-oldest-npu: compiled .venv/torch-oldest/torch
 	PYTHONPATH=$(CURDIR)/.venv/torch-oldest RAYNPU_TEST_WHEELS=$(CURDIR)/.venv/wheels-oldest \
-		$(PYTEST) $(addprefix tests/ascend/test_,emulator.py layouts.py training.py) $(ARGS)
+		$(PYTEST) $(addprefix tests/integration/ascend/test_,emulator.py layouts.py training.py) $(ARGS)
 
 # For a machine without a network, so it installs nothing into .venv and can do without one.
 test-device:
@@ -104,7 +104,7 @@ lint: install
 # Wheels and models that tests compare with. The tests that need them skip until this has run.
 references: npu-wheel .venv/transformers-4/transformers .venv/ray-oldest/ray
 	$(BIN)/pip download --quiet --no-deps --dest .venv/wheels cityscapesscripts==2.3.0
-	$(BIN)/python -m tests.download_models
+	$(BIN)/python -m tests.support.download_models
 
 docs: install
-	$(BIN)/python -m tests.config_reference > docs/config.md
+	$(BIN)/python -m tests.support.config_reference > docs/config.md

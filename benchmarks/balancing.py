@@ -8,8 +8,8 @@ import torch
 
 import raynpu
 from benchmarks.contest import shakespeare, verdict
-from tests.fork_server import ForkServer
-from tests.runs import Trainer
+from tests.support.fork_server import ForkServer
+from tests.support.runs import Trainer
 
 # Switch Transformer's coefficient, halved since two choices double the loss.
 EXPERTS, CHOICES, LAYERS, COEFFICIENT, STEPS = 16, 2, 3, 0.005, 800

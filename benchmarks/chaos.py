@@ -20,8 +20,9 @@ import psutil
 # As a script, this file does not have the repository on its path.
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from tests import emulator, services
-from tests.runs import (
+from tests import emulator
+from tests.support import services
+from tests.support.runs import (
     ROOT,
     Run,
     background,

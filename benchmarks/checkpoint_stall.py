@@ -4,7 +4,7 @@ import statistics
 import tempfile
 from pathlib import Path
 
-from tests.runs import ENGINES, Run, overrides, run_raynpu
+from tests.support.runs import ENGINES, Run, overrides, run_raynpu
 
 RECIPE = {
     "model.config": {"hidden_size": 768, "num_hidden_layers": 12, "num_attention_heads": 12, "vocab_size": 50304},

@@ -9,7 +9,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.runs import ROOT, Run, background, overrides, raynpu_command, wait_until
+from tests.support.runs import ROOT, Run, background, overrides, raynpu_command, wait_until
 
 ENVIRONMENT = {"PYTHONPATH": os.pathsep.join([str(ROOT), *os.environ.get("PYTHONPATH", "").split(os.pathsep)])}
 # A peer's Ray stays on this machine and sends nothing, as raynpu's does.

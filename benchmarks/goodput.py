@@ -17,8 +17,8 @@ import psutil
 
 from benchmarks.contest import ENVIRONMENT, ours, verdict
 from tests import emulator
-from tests.runs import Run, background, is_alive, wait_until
-from tests.services import RayCluster
+from tests.support.runs import Run, background, is_alive, wait_until
+from tests.support.services import RayCluster
 
 BAR, BUSY_S, MINUTES_PER_KILL = 0.9, 10, 5
 RECIPE = {

@@ -7,9 +7,9 @@ from pathlib import Path
 from benchmarks.contest import verdict
 from benchmarks.step_meter import MEASURED_STEP
 from raynpu.driver.plan import make_plan
-from tests.fork_server import ForkServer
-from tests.lm.layouts import divided
-from tests.runs import Trainer
+from tests.support.fork_server import ForkServer
+from tests.support.lm.layouts import divided
+from tests.support.runs import Trainer
 
 SIZES = {"hidden_size": 128, "num_attention_heads": 8, "num_key_value_heads": 4, "intermediate_size": 384}
 EXPERTS = {"num_hidden_layers": 8, "num_experts": 32, "num_experts_per_tok": 2, "moe_intermediate_size": 64}

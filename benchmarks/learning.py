@@ -3,7 +3,7 @@
 import statistics
 
 from benchmarks.contest import ours, peer, report, shakespeare, take_turns, verdict
-from tests.runs import ROOT
+from tests.support.runs import ROOT
 
 RECIPE = ROOT / "configs/pretrain/shakespeare.yaml"
 # The same recipe, with its schedule cut to about the fewest steps that reach the loss.

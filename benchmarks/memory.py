@@ -15,7 +15,7 @@ import psutil
 
 from benchmarks.contest import verdict
 from raynpu.driver.plan import make_plan
-from tests.runs import ENGINES, ROOT, SharedHost, Trainer
+from tests.support.runs import ENGINES, ROOT, SharedHost, Trainer
 
 RANKS = 4
 RECIPE = [

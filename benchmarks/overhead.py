@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.contest import ENVIRONMENT, ours, verdict
-from tests.runs import TOY, Run, background, raynpu_command, wait_until
+from tests.support.runs import TOY, Run, background, raynpu_command, wait_until
 
 
 def overhead(rounds):

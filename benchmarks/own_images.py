@@ -12,7 +12,7 @@ from PIL import Image, ImageDraw
 from scipy import ndimage
 
 from benchmarks.contest import verdict
-from tests.runs import ROOT, overrides, raynpu_command
+from tests.support.runs import ROOT, overrides, raynpu_command
 
 LOCAL = {"cluster": {"launcher": "local", "device": "cpu"}, "mlflow.enabled": False}
 PART, SCENE, BANDS = 256, 20_000, 4

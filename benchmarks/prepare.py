@@ -21,9 +21,9 @@ import psutil
 from tokenizers import normalizers
 
 from benchmarks.contest import data_folder
-from raynpu.data.text import megatron
-from raynpu.data.text.tokenizer import load_tokenizer
-from tests.runs import TINY_LM, Run, descendants, overrides, raynpu_command, run_raynpu
+from raynpu.data.text.token_files import megatron
+from raynpu.data.text.tokenizing.tokenizer import load_tokenizer
+from tests.support.runs import TINY_LM, Run, descendants, overrides, raynpu_command, run_raynpu
 
 LIBRARY_BATCH = 1000
 # The clock starts at the first result, by when each encoder has done a bundle of up to 4 MB.

@@ -12,8 +12,8 @@ import psutil
 from benchmarks.contest import ENVIRONMENT, shakespeare, verdict
 from benchmarks.throughput import Work
 from tests import emulator
-from tests.runs import ROOT, Run, background, wait_until
-from tests.services import RayCluster, keeper_beside
+from tests.support.runs import ROOT, Run, background, wait_until
+from tests.support.services import RayCluster, keeper_beside
 
 KILLS, BAR = 3, 1
 MODEL = {"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 2, "num_attention_heads": 4}

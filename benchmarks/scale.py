@@ -21,9 +21,9 @@ from benchmarks.simulated_nodes import SimulatedLauncher, cost_of_a_message
 from raynpu import RunFailed
 from raynpu.api import training_config
 from raynpu.checkpoint import manifest, shards
-from raynpu.cluster.ray.connection import connection
 from raynpu.config.schema import ClusterConfig
 from raynpu.driver.job import run_job
+from raynpu.launch.ray.connection import connection
 from raynpu.storage import Location
 
 RECIPE = {

@@ -12,11 +12,11 @@ import ray
 from benchmarks import simulated_model as model
 from raynpu.checkpoint.index import Entry, Run, merge
 from raynpu.checkpoint.manifest import Progress
-from raynpu.cluster.placement import WorkerPlacement, rank_infos
-from raynpu.cluster.ray.keeper import Keeper
-from raynpu.cluster.ray.launcher import RayLauncher, _Node
-from raynpu.cluster.ray.metrics import RunMetrics
-from raynpu.snapshots.segments import Segment, new_folder_name
+from raynpu.checkpoint.snapshots.segments import Segment, new_folder_name
+from raynpu.launch.placement import WorkerPlacement, rank_infos
+from raynpu.launch.ray.keeper import Keeper
+from raynpu.launch.ray.launcher import RayLauncher, _Node
+from raynpu.launch.ray.metrics import RunMetrics
 from raynpu.training import messages
 from raynpu.training.channel import BEAT_S
 

@@ -7,13 +7,13 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.contest import verdict
-from tests.runs import TOY, run_raynpu, stored_in
+from tests.support.runs import TOY, run_raynpu, stored_in
 
 LINES = 1_000_000
 # MLflow imports its store, and that SQLAlchemy, only when the first client is made.
 TIMED = """
 import sys, time
-import mlflow.store.tracking.sqlalchemy_store, raynpu.tracking.mlflow_mirror
+import mlflow.store.tracking.sqlalchemy_store, raynpu.tracking.mlflow.mirror
 from raynpu.commands.sync import sync_run
 started = time.process_time()
 sync_run(sys.argv[1], [])

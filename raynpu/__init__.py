@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     from raynpu.callbacks.base import Callback
     from raynpu.callbacks.early_stopping import EarlyStopping
     from raynpu.callbacks.generate_samples import GenerateSamples
-    from raynpu.cluster.ray.hccl import HcclConfig
     from raynpu.driver.result import Result
+    from raynpu.launch.ray.hccl import HcclConfig
     from raynpu.tasks.base import Task
     from raynpu.tasks.lm.task import LanguageModelTask
     from raynpu.tasks.segmentation.task import SegmentationTask
@@ -45,7 +45,7 @@ __all__ = [
 ]
 _HOMES = {
     **dict.fromkeys(["train", "evaluate", "generate", "predict", "prepare", "submit", "attach", "sweep"], "raynpu.api"),
-    "HcclConfig": "raynpu.cluster.ray.hccl",
+    "HcclConfig": "raynpu.launch.ray.hccl",
     "Result": "raynpu.driver.result",
     "Task": "raynpu.tasks.base",
     "LanguageModelTask": "raynpu.tasks.lm.task",

@@ -10,14 +10,14 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 from raynpu.accelerators.kinds import without_torch_npu
-from raynpu.cluster.choice import drive
-from raynpu.cluster.launcher import Launcher
 from raynpu.config.layers import Layer
 from raynpu.config.loading import load_config
 from raynpu.config.schema import Config
 from raynpu.driver import remote
 from raynpu.driver.configuring import common_config, job_config, training_config
 from raynpu.driver.result import Result
+from raynpu.launch.choice import drive
+from raynpu.launch.launcher import Launcher
 from raynpu.tasks import section_types
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ def evaluate(source: str | os.PathLike[str] | Result, *overrides: Layer) -> Resu
             return run_evaluation(opened, config, launcher)
 
     with driver_imports(common):
-        from raynpu.driver.source import open_source
+        from raynpu.sources.source import open_source
 
         opened = open_source(str(source.checkpoint if isinstance(source, Result) else source), common)
         config = load_config(layers, section_types, [opened.base_for(layers)])

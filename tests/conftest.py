@@ -6,8 +6,10 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from tests import runs
-from tests.fork_server import ForkServer
+from tests.support import runs
+from tests.support.fork_server import ForkServer
+
+pytest_plugins = ["tests.support.ascend.fixtures", "tests.support.lm.fixtures"]
 
 ON_CLUSTERS = ("test_cluster.py", "test_ray.py", "test_sweep.py")
 

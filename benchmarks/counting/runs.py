@@ -10,7 +10,7 @@ from benchmarks.contest import ENVIRONMENT, ours, peer
 from benchmarks.counting.works import RANKS, recipe
 from benchmarks.peers.common import language_model
 from tests import emulator
-from tests.runs import ROOT, background, wait_until
+from tests.support.runs import ROOT, background, wait_until
 
 OURS = "raynpu"
 _TIMEOUT_S = 900

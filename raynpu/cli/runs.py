@@ -13,8 +13,8 @@ def runs(
 ) -> None:
     """List the runs in a storage, with their state, step and best metric."""
     from raynpu.config.schema import RunConfig
+    from raynpu.run.status import list_runs
     from raynpu.storage import Location
-    from raynpu.tracking.listing import list_runs
 
     location = Location.parse((storage or RunConfig().storage).removeprefix("run.storage="))
     rows = list_runs(location)

@@ -24,8 +24,8 @@ def status(
 ) -> None:
     """Show a live or ended run at a glance."""
     from raynpu.config.schema import RunConfig
+    from raynpu.run.status import status_of
     from raynpu.storage import Location
-    from raynpu.tracking.status import status_of
 
     is_name = "/" not in run and run not in (".", "..")
     if storage and not is_name:

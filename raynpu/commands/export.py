@@ -10,14 +10,14 @@ from raynpu.accelerators.base import DTYPES
 from raynpu.commands.export_adapter import write_adapter
 from raynpu.config.layers import Layer
 from raynpu.driver.final_model import write_model
-from raynpu.driver.source import Source, open_task
 from raynpu.errors import InputError
 from raynpu.redaction import redact_all
+from raynpu.run.folder import RunFolder
+from raynpu.run.whole_folder import whole_folder
+from raynpu.sources.source import Source, open_task
 from raynpu.storage import Location
 from raynpu.tasks.base import Task
-from raynpu.tracking.mlflow_uploader import tracking_uri
-from raynpu.tracking.run_folder import RunFolder
-from raynpu.tracking.whole_folder import whole_folder
+from raynpu.tracking.mlflow.uploader import tracking_uri
 
 _LONGEST_SIDE = 16_384
 
@@ -50,7 +50,7 @@ def export(
         (write_adapter if adapter else write_model)(task, source, folder, DTYPES[dtype])
         # Before the folder appears, so that the same command can be given again if MLflow fails.
         if register_as:
-            from raynpu.tracking.mlflow_models import register
+            from raynpu.tracking.mlflow.models import register
 
             options, tracked = task.config.mlflow, source.tracked_in
             uri = tracking_uri(

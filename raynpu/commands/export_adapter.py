@@ -9,13 +9,13 @@ import torch
 from raynpu.checkpoint.base_model import differing
 from raynpu.checkpoint.manifest import Base, read_manifest
 from raynpu.config.layers import flatten
-from raynpu.driver.base_model import adapted_weights
-from raynpu.driver.source import Source, open_source
-from raynpu.driver.tokenizer_checks import tokenizer_of
 from raynpu.errors import InputError
-from raynpu.models.causal_lm.export import add_tokenizer
+from raynpu.models.causal_lm.hf.export import add_tokenizer
 from raynpu.models.lora.export import save_adapter
 from raynpu.models.lora.weights import plain_name
+from raynpu.sources.base_model import adapted_weights
+from raynpu.sources.source import Source, open_source
+from raynpu.sources.tokenizer_checks import tokenizer_of
 from raynpu.tasks import BUILT_IN
 from raynpu.tasks.base import Task
 

@@ -3,12 +3,12 @@
 import logging
 from typing import Any
 
-from raynpu.cluster.local import local_accelerator
 from raynpu.config.layers import Layer, collect
-from raynpu.driver.source import open_task
-from raynpu.driver.tokenizer_checks import check_tokenizer_is_named, is_tokenizer_unknown
 from raynpu.errors import InputError
+from raynpu.launch.local import local_accelerator
 from raynpu.models.causal_lm.generation import Prompter, Sampling
+from raynpu.sources.source import open_task
+from raynpu.sources.tokenizer_checks import check_tokenizer_is_named, is_tokenizer_unknown
 from raynpu.tasks.lm.task import LanguageModelTask
 
 

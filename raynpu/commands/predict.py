@@ -10,8 +10,8 @@ from raynpu.commands.predict_files import find_images, output_names
 from raynpu.commands.predict_scene import mask_on_map, windows, write_scene
 from raynpu.commands.predictor import Predictor
 from raynpu.config.layers import Layer, is_override
-from raynpu.data.images.headers import read_header
-from raynpu.data.images.rasters import gdal
+from raynpu.data.images.files.headers import read_header
+from raynpu.data.images.files.rasters import gdal
 from raynpu.data.images.value_check import check_file
 from raynpu.errors import InputError
 from raynpu.tasks.segmentation import pictures

@@ -6,9 +6,9 @@ import os
 from collections import Counter
 from pathlib import Path
 
-from raynpu.data.images.folders import find_files
-from raynpu.data.images.formats import IMAGE_SUFFIXES, RARE_SUFFIXES, is_companion
-from raynpu.data.images.headers import read_header
+from raynpu.data.images.files.folders import find_files
+from raynpu.data.images.files.formats import IMAGE_SUFFIXES, RARE_SUFFIXES, is_companion
+from raynpu.data.images.files.headers import read_header
 from raynpu.errors import InputError
 
 _KNOWN_SUFFIXES = IMAGE_SUFFIXES | RARE_SUFFIXES

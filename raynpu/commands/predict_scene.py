@@ -10,9 +10,9 @@ import numpy as np
 from PIL import Image
 
 from raynpu.commands.predictor import Predictor
-from raynpu.data.images.headers import read_header
-from raynpu.data.images.rasters import Window, gdal, open_raster
-from raynpu.data.images.readers import IGNORED, size_of
+from raynpu.data.images.files.headers import read_header
+from raynpu.data.images.files.rasters import Window, gdal, open_raster
+from raynpu.data.images.files.readers import IGNORED, size_of
 from raynpu.tasks.segmentation import pictures
 
 # The model sees a margin around each window, so that no seam shows. The side is whole blocks of the mask's file.

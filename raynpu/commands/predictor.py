@@ -10,15 +10,15 @@ import numpy as np
 import torch
 from PIL import Image
 
-from raynpu.cluster.local import local_accelerator
 from raynpu.config.layers import Layer
-from raynpu.data.images.headers import Header
-from raynpu.data.images.nodata import LARGEST_VALUE, Marks
-from raynpu.data.images.readers import IGNORED, ImageReader, Picture
+from raynpu.data.images.files.headers import Header
+from raynpu.data.images.files.nodata import LARGEST_VALUE, Marks
+from raynpu.data.images.files.readers import IGNORED, ImageReader, Picture
 from raynpu.data.images.value_check import check_sample, is_checked, sample_of
-from raynpu.driver.source import open_task
 from raynpu.errors import InputError
+from raynpu.launch.local import local_accelerator
 from raynpu.parallel.apply import apply_kernels
+from raynpu.sources.source import open_task
 from raynpu.tasks.segmentation.task import SegmentationTask
 
 

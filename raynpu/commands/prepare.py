@@ -17,11 +17,11 @@ from raynpu.commands.prepare_sources import Source, source_of
 from raynpu.config.layers import Layer, collect, is_override
 from raynpu.config.loading import load_config
 from raynpu.config.schema import ClusterConfig, Config
-from raynpu.data.text import token_record
-from raynpu.data.text.documents import Passage
 from raynpu.data.text.encoding import Encoder, write_corpus
+from raynpu.data.text.reading.documents import Passage
 from raynpu.data.text.schema import DataConfig
-from raynpu.data.text.tokenizer import Tokenizer, load_tokenizer, train_bpe
+from raynpu.data.text.token_files import token_record
+from raynpu.data.text.tokenizing.tokenizer import Tokenizer, load_tokenizer, train_bpe
 from raynpu.errors import InputError, RunFailed
 from raynpu.models.causal_lm.schema import ModelConfig
 from raynpu.tracking.console import Console

@@ -14,12 +14,12 @@ import pyarrow
 
 from raynpu.config.environment import scoped_environment
 from raynpu.config.schema import ClusterConfig
-from raynpu.data.text.documents import BATCH_CHARACTERS, ReadBatch, columns_to_read, grouped, read_batches
 from raynpu.data.text.encoding import Encoded, Encoder
-from raynpu.data.text.files import files_of
-from raynpu.data.text.records import Records, characters_in
+from raynpu.data.text.reading.documents import BATCH_CHARACTERS, ReadBatch, columns_to_read, grouped, read_batches
+from raynpu.data.text.reading.files import files_of
+from raynpu.data.text.reading.records import Records, characters_in
 from raynpu.data.text.schema import DataConfig
-from raynpu.data.text.tokenizer import load_tokenizer
+from raynpu.data.text.tokenizing.tokenizer import load_tokenizer
 from raynpu.errors import InputError
 
 _DATASET = "The Dataset"
@@ -41,7 +41,7 @@ class FileSource:
         if cluster.launcher == "local":
             yield from encoder.encode_files(self.names)
             return
-        from raynpu.cluster.ray.prepare import map_in_order
+        from raynpu.launch.ray.prepare import map_in_order
 
         # Compressed files hold more batches than their size suggests.
         most_useful = 1 + 8 * self.size // BATCH_CHARACTERS
@@ -75,7 +75,7 @@ class DatasetSource:
         return [self._batches(cluster, data)]
 
     def _batches(self, cluster: ClusterConfig, data: DataConfig) -> Generator[ReadBatch, None, None]:
-        from raynpu.cluster.ray.prepare import map_blocks_in_order
+        from raynpu.launch.ray.prepare import map_blocks_in_order
 
         with map_blocks_in_order(cluster, self._dataset, partial(_records_of, data)) as batches:
             # Grouped anew, so that the sample that a BPE is trained on ends at the same row whatever the blocks are.
@@ -86,7 +86,7 @@ class DatasetSource:
         if cluster.launcher == "local":
             yield from map(encoder, self._batches(cluster, encoder.data))
             return
-        from raynpu.cluster.ray.prepare import map_blocks_in_order
+        from raynpu.launch.ray.prepare import map_blocks_in_order
 
         number = 1
         with map_blocks_in_order(cluster, self._dataset, partial(_encode_block, encoder)) as results:

@@ -21,11 +21,11 @@ from raynpu.driver.plan import make_plan
 from raynpu.driver.signals import as_interrupts
 from raynpu.errors import InputError, Interrupted
 from raynpu.redaction import redact_all
+from raynpu.run.folder import RunFolder
+from raynpu.run.lease import Lease
 from raynpu.tasks.base import score_of
 from raynpu.tracking.console import Console
-from raynpu.tracking.lease import Lease
-from raynpu.tracking.mlflow_uploader import tracking_uri
-from raynpu.tracking.run_folder import RunFolder
+from raynpu.tracking.mlflow.uploader import tracking_uri
 
 FORMAT_VERSION = 1
 MOST_TRIALS = 1000
@@ -73,7 +73,7 @@ def run_sweep(
     stop_early: bool,
 ) -> list[dict[str, Any]]:
     """Returns a row for each trial, the best first. `load` turns layers into a checked config."""
-    from raynpu.cluster.ray.sweep import Ranking, Trial, run_trials
+    from raynpu.launch.ray.sweep import Ranking, Trial, run_trials
 
     config, console = load(layers), Console()
     if parallel < 1 or not config.eval.enabled:
@@ -186,7 +186,7 @@ def _tell_mlflow(
     """The parent run's id. Without MLflow the trials still run."""
     if not config.mlflow.enabled:
         return None
-    from raynpu.tracking.mlflow_models import parent_run
+    from raynpu.tracking.mlflow.models import parent_run
 
     uri = tracking_uri(config.mlflow, home)
     try:

@@ -4,11 +4,11 @@ from raynpu.config.layers import collect
 from raynpu.config.text import read_mapping
 from raynpu.config.validation import validate
 from raynpu.errors import InputError, RunFailed
+from raynpu.run.folder import RunFolder
+from raynpu.run.lease import Lease
 from raynpu.storage import Location
 from raynpu.tracking.console import Console
-from raynpu.tracking.lease import Lease
-from raynpu.tracking.mlflow_uploader import MlflowUploader, tracking_uri
-from raynpu.tracking.run_folder import RunFolder
+from raynpu.tracking.mlflow.uploader import MlflowUploader, tracking_uri
 
 
 def sync_run(address: str, overrides: list[str]) -> str:

@@ -4,13 +4,13 @@ import secrets
 import time
 from typing import Any
 
-from raynpu.cluster.launcher import Launcher
-from raynpu.cluster.local import LocalLauncher, local_pool
 from raynpu.config.layers import Layer
 from raynpu.config.loading import load_config
 from raynpu.config.schema import Config
 from raynpu.driver.job import open_run, run_job
 from raynpu.errors import InputError, RunFailed
+from raynpu.launch.launcher import Launcher
+from raynpu.launch.local import LocalLauncher, local_pool
 from raynpu.storage import Location
 from raynpu.tasks import section_types
 

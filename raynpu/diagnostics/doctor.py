@@ -10,16 +10,16 @@ from typing import Any
 
 from raynpu.accelerators.check import Check
 from raynpu.accelerators.npu import installation, network_checks, node_checks, software_checks
-from raynpu.cluster.answers import Answer, Node
-from raynpu.cluster.bad_devices import BadDevices
-from raynpu.cluster.nodes import ask_each_node, bad_devices_of
 from raynpu.config.paths import in_job_upload
 from raynpu.config.schema import Config
 from raynpu.errors import InputError
+from raynpu.launch.answers import Answer, Node
+from raynpu.launch.bad_devices import BadDevices
+from raynpu.launch.nodes import ask_each_node, bad_devices_of
 from raynpu.redaction import redact
+from raynpu.run.folder import RunFolder
 from raynpu.storage import Location
-from raynpu.tracking.mlflow_uploader import tracking_uri
-from raynpu.tracking.run_folder import RunFolder
+from raynpu.tracking.mlflow.uploader import tracking_uri
 
 _SHARE_STORAGE = "Set run.storage to a path that every node mounts and may write to, or to a URI."
 _OF_THE_CHIPS = (software_checks.IMPORT_CHECK, "devices open", "chip health")
@@ -128,7 +128,7 @@ def _check_mlflow(config: Config[Any, Any]) -> Check:
         uri = tracking_uri(config.mlflow, RunFolder(Location.parse(config.run.storage) / "doctor"))
         if uri.startswith("sqlite:///") and not os.path.exists(uri.removeprefix("sqlite:///")):
             return Check("mlflow", "ok", f"the first job will create {uri}")
-        from raynpu.tracking.mlflow_models import ping
+        from raynpu.tracking.mlflow.models import ping
 
         ping(uri)
     except Exception as error:  # MLflow passes on the errors of every store and transport.

@@ -4,9 +4,9 @@ import math
 from typing import Any
 
 from raynpu.accelerators.npu import files
+from raynpu.checkpoint.lookup import find_checkpoint, split_source
 from raynpu.checkpoint.manifest import MANIFEST, read_manifest
-from raynpu.checkpoint.source import find_checkpoint, split_source
-from raynpu.data.text import megatron
+from raynpu.data.text.token_files import megatron
 from raynpu.errors import InputError
 from raynpu.storage import Location
 

@@ -14,14 +14,14 @@ from typing import Any
 
 from raynpu.accelerators.npu import environment
 from raynpu.api import driver_imports
-from raynpu.cluster.attempt import Attempt
-from raynpu.cluster.choice import drive
-from raynpu.cluster.launcher import Launcher
 from raynpu.config.layers import Layer
 from raynpu.config.loading import load_config
 from raynpu.distributed.rank_info import RankInfo
+from raynpu.driver.recovery.attempt import Attempt
 from raynpu.driver.signals import stop_requests
 from raynpu.errors import Interrupted
+from raynpu.launch.choice import drive
+from raynpu.launch.launcher import Launcher
 from raynpu.redaction import redact_all
 from raynpu.tracking.console import Console
 from raynpu.training.job import Job

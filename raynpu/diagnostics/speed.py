@@ -14,9 +14,9 @@ from raynpu.accelerators.base import DTYPES, Accelerator
 from raynpu.diagnostics.timing import best_seconds
 from raynpu.kernels import plain
 from raynpu.kernels.interface import Kernels
-from raynpu.models.causal_lm.apply_kernels import apply_kernels
 from raynpu.models.causal_lm.cost import sample_cost
-from raynpu.models.causal_lm.loss_head import loss_terms
+from raynpu.models.causal_lm.fused.apply_kernels import apply_kernels
+from raynpu.models.causal_lm.fused.loss_head import loss_terms
 
 # A fused form that takes this much longer than the plain one is better off. Less is within the noise.
 _SLOWER = 1.1

@@ -4,10 +4,10 @@ import os
 from functools import partial
 
 from raynpu.accelerators.npu import hccn, rank_table, smi
-from raynpu.cluster.answers import Node
-from raynpu.cluster.nodes import ask_each_node
 from raynpu.config.schema import ClusterConfig
 from raynpu.errors import InputError
+from raynpu.launch.answers import Node
+from raynpu.launch.nodes import ask_each_node
 
 
 def cluster_rank_table(cluster: ClusterConfig, hccn_path: str) -> str:

@@ -8,16 +8,16 @@ from raynpu.checkpoint.store import CheckpointStore
 from raynpu.config.layers import Layer, Tree, collect, merge, section_of
 from raynpu.config.schema import Config
 from raynpu.driver.plan import Plan
+from raynpu.driver.recovery.rollback import SKIPPED_STEPS
 from raynpu.driver.resume_checks import check_resume
-from raynpu.driver.rollback import SKIPPED_STEPS
-from raynpu.driver.source import Source, open_source
-from raynpu.driver.stored_config import OUR_CLASSES, earlier_reading, without_other_decay
-from raynpu.driver.tokenizer_checks import check_tokenizer
 from raynpu.errors import InputError
 from raynpu.plugins import is_import_path
 from raynpu.redaction import redact, redact_all
+from raynpu.run.folder import RunFolder
+from raynpu.sources.source import Source, open_source
+from raynpu.sources.stored_config import OUR_CLASSES, earlier_reading, without_other_decay
+from raynpu.sources.tokenizer_checks import check_tokenizer
 from raynpu.storage import Location
-from raynpu.tracking.run_folder import RunFolder
 
 
 def branch_base(common: Config[Any, Any], layers: Iterable[Layer]) -> Tree:

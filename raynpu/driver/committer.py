@@ -14,13 +14,13 @@ from typing import Any
 from raynpu import rules
 from raynpu.checkpoint.manifest import DamagedCheckpoint, ShardFile
 from raynpu.checkpoint.store import CheckpointStore
-from raynpu.cluster.launcher import Launcher
 from raynpu.driver.plan import Plan
 from raynpu.driver.recorder import Recorder
 from raynpu.errors import InputError
+from raynpu.launch.launcher import Launcher
 from raynpu.redaction import redact_all
-from raynpu.tracking.lease import Lease
-from raynpu.tracking.run_folder import finite
+from raynpu.run.folder import finite
+from raynpu.run.lease import Lease
 from raynpu.training.messages import Committed, ShardWritten, Will
 from raynpu.training.saved_state import SavedState
 

@@ -8,7 +8,7 @@ from raynpu.config.layers import Layer, Tree, as_overrides, collect, section_of
 from raynpu.config.loading import load_config
 from raynpu.config.schema import Config
 from raynpu.data import hub
-from raynpu.driver.stored_config import own_config, resumed_config
+from raynpu.sources.stored_config import own_config, resumed_config
 from raynpu.tasks import section_types
 
 
@@ -66,8 +66,8 @@ def _new_common_config(layers: list[Layer], defaults: list[Layer]) -> Config[Any
 def _base_for_tuning(common: Config[Any, Any], layers: list[Layer], recipe: Tree) -> list[Layer]:
     """Returns the source's model, under what still applies of a recipe that was made for a model of its own."""
     from raynpu.driver.defaults import tuning_recipe
-    from raynpu.driver.fine_tuning import inherited
-    from raynpu.driver.source import is_language_model, open_source
+    from raynpu.sources.fine_tuning import inherited
+    from raynpu.sources.source import is_language_model, open_source
 
     source = open_source(str(common.train.init_from), common)
     kept = {name: value for name, value in recipe.items() if name != "model"}

@@ -6,8 +6,8 @@ from typing import Any
 from raynpu.config.epochs import epochs_taken, in_steps
 from raynpu.config.layers import Tree, merge
 from raynpu.config.schema import Config
-from raynpu.driver.source import is_language_model
 from raynpu.errors import InputError
+from raynpu.sources.source import is_language_model
 
 # As in the examples of LLaMA-Factory and ms-swift.
 _TUNING_RATE = 1e-5

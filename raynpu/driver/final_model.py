@@ -10,17 +10,17 @@ import torch
 from torch import Tensor
 
 from raynpu import rules
-from raynpu.data.text.tokenizer import BY_FAMILY, read_files
-from raynpu.data.text.tokenizer_files import is_read_rightly
+from raynpu.data.text.tokenizing.tokenizer import BY_FAMILY, read_files
+from raynpu.data.text.tokenizing.tokenizer_files import is_read_rightly
 from raynpu.driver.kept_files import model_files
-from raynpu.driver.source import DESCRIPTION, Source, reusable
-from raynpu.driver.tokenizer_checks import is_tokenizer_unknown, tokenizer_of
 from raynpu.redaction import redact_all
+from raynpu.run.folder import RunFolder
+from raynpu.run.side_files import read_side_file
+from raynpu.run.whole_folder import entry_files_last
+from raynpu.sources.source import DESCRIPTION, Source, reusable
+from raynpu.sources.tokenizer_checks import is_tokenizer_unknown, tokenizer_of
 from raynpu.storage import Location
 from raynpu.tasks.base import Task
-from raynpu.tracking.run_folder import RunFolder
-from raynpu.tracking.side_files import read_side_file
-from raynpu.tracking.whole_folder import entry_files_last
 
 _SET_ASIDE = "model-step-"
 
@@ -35,7 +35,7 @@ def write_model(task: Task, source: Source, folder: Path, dtype: torch.dtype = t
         config["model"]["lora"] = None
     description = {"format_version": 1, "step": source.step, "config": redact_all(config)}
     if tokenizer := tokenizer_of(task):
-        from raynpu.models.causal_lm.config_files import keep_source_keys
+        from raynpu.models.causal_lm.hf.config_files import keep_source_keys
 
         keep_source_keys(folder, model_files(source))
         if is_tokenizer_unknown(config):

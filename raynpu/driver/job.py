@@ -10,12 +10,9 @@ from raynpu import rules
 from raynpu.checkpoint.manifest import Base, DamagedCheckpoint
 from raynpu.checkpoint.shards import verify_shards
 from raynpu.checkpoint.store import CheckpointStore
-from raynpu.cluster.launcher import Launcher
 from raynpu.config.paths import in_job_upload
 from raynpu.config.schema import Config
 from raynpu.driver import final_model
-from raynpu.driver.base_copy import keep_base
-from raynpu.driver.base_model import pin_base
 from raynpu.driver.branching import begin_branch, check_is_the_branch, check_parent
 from raynpu.driver.changes import changed_settings
 from raynpu.driver.defaults import check_epochs
@@ -26,16 +23,19 @@ from raynpu.driver.remote import job_console
 from raynpu.driver.result import Result
 from raynpu.driver.resume_checks import check_effect, check_resume
 from raynpu.driver.signals import stop_requests
-from raynpu.driver.source import Source, base_of
 from raynpu.driver.supervisor import Supervisor
-from raynpu.driver.tokenizer_checks import check_tokenizer_is_named
 from raynpu.errors import InputError, Interrupted, RunFailed
+from raynpu.launch.launcher import Launcher
 from raynpu.redaction import redact
+from raynpu.run.folder import RunFolder
+from raynpu.run.lease import Lease
+from raynpu.run.side_files import read_side_file
+from raynpu.sources.base_copy import keep_base
+from raynpu.sources.base_model import pin_base
+from raynpu.sources.source import Source, base_of
+from raynpu.sources.tokenizer_checks import check_tokenizer_is_named
 from raynpu.storage import Location
-from raynpu.tracking.lease import Lease
-from raynpu.tracking.mlflow_uploader import tracking_uri
-from raynpu.tracking.run_folder import RunFolder
-from raynpu.tracking.side_files import read_side_file
+from raynpu.tracking.mlflow.uploader import tracking_uri
 
 # The closing export passes through the driver's disk and is uploaded to MLflow.
 MOST_PARAMETERS_TO_EXPORT = 2_000_000_000

@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING, Any
 from raynpu.checkpoint.store import CheckpointStore
 from raynpu.config.schema import Config
 from raynpu.data import hub
-from raynpu.data.text.tokenizer import TOKENIZER_FILES
-from raynpu.driver.source import Source
-from raynpu.driver.tokenizer_checks import tokenizer_of
+from raynpu.data.text.tokenizing.tokenizer import TOKENIZER_FILES
+from raynpu.run.side_files import read_side_file
+from raynpu.sources.source import Source
+from raynpu.sources.tokenizer_checks import tokenizer_of
 from raynpu.storage import Location
-from raynpu.tracking.side_files import read_side_file
 
 if TYPE_CHECKING:
     from raynpu.tasks.base import Task

@@ -18,17 +18,17 @@ from raynpu.config.schema import Config
 from raynpu.data.batch_layout import BatchLayout
 from raynpu.data.stamps import Stamps
 from raynpu.driver.defaults import with_fitting_defaults
-from raynpu.driver.fine_tuning import classes_of
 from raynpu.driver.kept_files import with_kept_tokenizer
 from raynpu.driver.plan_summary import summarize
-from raynpu.driver.shapes import shape_change, shapes_of
-from raynpu.driver.source import Source, built_in_base, open_source
-from raynpu.driver.tokenizer_checks import check_exportable, check_run_tokenizer, check_tokenizer
 from raynpu.errors import InputError
 from raynpu.models.spec import ModelSpec, SampleCost
 from raynpu.optim.optimizers import state_names
 from raynpu.optim.trial import check_custom_optimizer
 from raynpu.planner.layout import ModelSize, size_of
+from raynpu.sources.fine_tuning import classes_of
+from raynpu.sources.shapes import shape_change, shapes_of
+from raynpu.sources.source import Source, built_in_base, open_source
+from raynpu.sources.tokenizer_checks import check_exportable, check_run_tokenizer, check_tokenizer
 from raynpu.tasks import BUILT_IN, contract, create_task
 from raynpu.tasks.base import count_samples, fingerprint_of, samples_of
 from raynpu.tasks.batches import phase_identities

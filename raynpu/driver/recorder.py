@@ -18,12 +18,12 @@ from raynpu.driver import final_model
 from raynpu.driver.changes import changed_settings, describe_changes
 from raynpu.driver.kept_files import keep_files
 from raynpu.driver.plan import Plan
+from raynpu.run.folder import RunFolder, finite
+from raynpu.run.goodput import Goodput
 from raynpu.storage import Location
 from raynpu.tasks.base import score_of
 from raynpu.tracking.console import Console
-from raynpu.tracking.goodput import Goodput
-from raynpu.tracking.mlflow_uploader import MlflowUploader, tracking_uri, warm_up
-from raynpu.tracking.run_folder import RunFolder, finite
+from raynpu.tracking.mlflow.uploader import MlflowUploader, tracking_uri, warm_up
 from raynpu.tracking.trackers.dispatcher import Dispatcher
 from raynpu.training.messages import Resumed, Slowest, Started, Stepped
 

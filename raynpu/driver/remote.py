@@ -123,7 +123,7 @@ def _message_in(line: str) -> Message | None:
 
 
 def _jobs(address: str | None) -> Any:
-    from raynpu.cluster.ray.jobs import Jobs
+    from raynpu.launch.ray.jobs import Jobs
 
     if address and not is_job_server(address):
         raise InputError(f"A job is submitted to the head's dashboard, such as {_LOCAL_SERVER}. Set cluster.address.")

@@ -5,13 +5,13 @@ from collections.abc import Callable
 
 from raynpu.checkpoint.index import Index
 from raynpu.checkpoint.store import CheckpointStore
-from raynpu.cluster.launcher import Launcher
 from raynpu.distributed.rank_info import RankInfo
 from raynpu.driver.committer import Committer
 from raynpu.driver.recorder import Recorder
-from raynpu.driver.recovery import Recovery
+from raynpu.driver.recovery.actions import Recovery
 from raynpu.driver.snapshots import Snapshots
-from raynpu.tracking.lease import Lease
+from raynpu.launch.launcher import Launcher
+from raynpu.run.lease import Lease
 from raynpu.training import messages
 from raynpu.training.saved_state import SavedState
 

@@ -34,9 +34,9 @@ class Result:
         """One row for each logged step, and a column for each metric. Of a replayed step, the last values count."""
         from pandas import DataFrame
 
+        from raynpu.run.journal import parse_line
+        from raynpu.run.remote_journal import read_journal
         from raynpu.storage import Location
-        from raynpu.tracking.journal import parse_line
-        from raynpu.tracking.remote_journal import read_journal
 
         try:
             file = Location.parse(str(self.folder)) / "metrics.jsonl"
@@ -56,7 +56,7 @@ class Result:
 
 def summary_rows(result: Result) -> dict[str, str | None]:
     from raynpu.tracking.console import format_left_out, format_metrics
-    from raynpu.tracking.mlflow_uploader import how_to_open
+    from raynpu.tracking.mlflow.uploader import how_to_open
 
     shown = {name: value for name, value in result.metrics.items() if name.startswith(("train/loss", "val/", "test/"))}
     total = sum(result.seconds.values())

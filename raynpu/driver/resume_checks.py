@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from raynpu.checkpoint.lookup import split_source
 from raynpu.checkpoint.manifest import Manifest, Progress
-from raynpu.checkpoint.source import split_source
 from raynpu.config.engine import UNDIVIDED
 from raynpu.config.epochs import in_steps
 from raynpu.config.kinds import Kinds
@@ -12,9 +12,9 @@ from raynpu.data.spec import IMAGES, TEMPLATE
 from raynpu.driver.changes import changed_settings, short
 from raynpu.driver.defaults import check_epochs
 from raynpu.driver.plan import DIGESTS, PHASES, TRAINING_DATA, Plan
-from raynpu.driver.shapes import shape_change
 from raynpu.errors import InputError
 from raynpu.redaction import redact
+from raynpu.sources.shapes import shape_change
 
 _LENGTH = ("train.steps", "train.epochs", "train.tokens")
 _SCORED_DATA = ("data.val", "data.test", "eval.benchmarks")

@@ -7,25 +7,25 @@ from typing import Any
 
 from raynpu.accelerators.npu.node_checks import versions
 from raynpu.checkpoint.manifest import Base, read_manifest
-from raynpu.cluster.attempt import Attempt
-from raynpu.cluster.launcher import Launcher
 from raynpu.config.arguments import check_secrets
 from raynpu.config.schema import Config
 from raynpu.distributed.rank_info import RankInfo
 from raynpu.driver.job import open_run
+from raynpu.driver.recovery.attempt import Attempt
 from raynpu.driver.result import Result
-from raynpu.driver.shapes import shape_change, shapes_of
 from raynpu.driver.signals import stop_requests
-from raynpu.driver.source import Source
-from raynpu.driver.tokenizer_checks import check_tokenizer, check_tokenizer_is_named
 from raynpu.errors import InputError, Interrupted
+from raynpu.launch.launcher import Launcher
 from raynpu.redaction import redact
+from raynpu.run.folder import RunFolder, finite
+from raynpu.run.lease import Lease
+from raynpu.sources.shapes import shape_change, shapes_of
+from raynpu.sources.source import Source
+from raynpu.sources.tokenizer_checks import check_tokenizer, check_tokenizer_is_named
 from raynpu.tasks import create_task
 from raynpu.tasks.base import count_samples
 from raynpu.tracking.console import Console
-from raynpu.tracking.lease import Lease
-from raynpu.tracking.mlflow_uploader import MlflowUploader, tracking_uri
-from raynpu.tracking.run_folder import RunFolder, finite
+from raynpu.tracking.mlflow.uploader import MlflowUploader, tracking_uri
 from raynpu.tracking.trackers.dispatcher import Dispatcher
 from raynpu.tracking.trackers.selection import check_trackers
 from raynpu.training import messages

@@ -11,12 +11,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from raynpu.checkpoint.manifest import ShardFile
+from raynpu.checkpoint.snapshots.segments import Segment, SnapshotPlan, SnapshotToResume
 from raynpu.checkpoint.store import CheckpointStore, shard_name
-from raynpu.cluster.launcher import Launcher
 from raynpu.distributed.rank_info import RankInfo
 from raynpu.driver.committer import Committer
-from raynpu.snapshots.plan import SnapshotPlan, SnapshotToResume
-from raynpu.snapshots.segments import Segment
+from raynpu.launch.launcher import Launcher
 from raynpu.training.saved_state import SavedState
 
 _REPLY_TIMEOUT_S = 10

@@ -12,25 +12,25 @@ from typing import Any
 
 from raynpu import rules
 from raynpu.checkpoint.store import CheckpointStore
-from raynpu.cluster.attempt import Attempt
-from raynpu.cluster.failure import Failure
-from raynpu.cluster.launcher import Launcher, NoWorkers
 from raynpu.distributed.rank_info import RankInfo
-from raynpu.driver import failure_report
 from raynpu.driver.clerk import Clerk
 from raynpu.driver.committer import Committer
 from raynpu.driver.plan import Plan
-from raynpu.driver.policy import FailedAttempt
 from raynpu.driver.recorder import Recorder
-from raynpu.driver.recovery import Recovery
+from raynpu.driver.recovery import failure_report
+from raynpu.driver.recovery.actions import Recovery
+from raynpu.driver.recovery.attempt import Attempt
+from raynpu.driver.recovery.failure import Failure
+from raynpu.driver.recovery.policy import FailedAttempt
+from raynpu.driver.recovery.rollback import Start, choose_start, record_rollback
 from raynpu.driver.reports import Reports
-from raynpu.driver.rollback import Start, choose_start, record_rollback
 from raynpu.driver.snapshots import Snapshots
-from raynpu.driver.source import Source
 from raynpu.driver.training_job import training_job
 from raynpu.errors import InputError, Interrupted, RaynpuError, RunFailed
-from raynpu.tracking.lease import Lease
-from raynpu.tracking.status import FAILURE_REPORT
+from raynpu.launch.launcher import Launcher, NoWorkers
+from raynpu.run.lease import Lease
+from raynpu.run.status import FAILURE_REPORT
+from raynpu.sources.source import Source
 from raynpu.training import messages
 from raynpu.training.job import Job
 

@@ -6,7 +6,7 @@ from raynpu.config.arguments import variables_of
 from raynpu.driver.kept_files import with_own_tokenizer
 from raynpu.driver.plan import Plan
 from raynpu.driver.recorder import Recorder
-from raynpu.driver.source import Source
+from raynpu.sources.source import Source
 from raynpu.tasks.batches import phase_identities
 from raynpu.training.job import Job, TrainArguments
 

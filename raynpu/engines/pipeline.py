@@ -13,7 +13,7 @@ from raynpu.distributed.stage_links import BACKWARD
 from raynpu.distributed.tensor_shard import TensorShard
 from raynpu.engines.base import EngineOptions, LossOf, backward
 from raynpu.engines.fsdp import FsdpEngine, FsdpEvalEngine
-from raynpu.models.pipeline import ChunkPass
+from raynpu.models.division import ChunkPass
 from raynpu.parallel.apply import ParallelModel
 from raynpu.parallel.schedule import schedule
 

@@ -1,18 +1,57 @@
 """How a model is divided among ranks, beyond what FSDP does to any model. This default allows no division."""
 
 import copy
-from typing import Any, Self
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol, Self
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from raynpu.config.engine import EngineConfig
 from raynpu.config.schema import Config
 from raynpu.distributed.stage_links import StageLinks
 from raynpu.errors import InputError
 from raynpu.models.anatomy import Anatomy
-from raynpu.models.hook_agreement import HookAgreement
-from raynpu.models.pipeline import Stage
+from raynpu.models.changes import has_hooks
+
+
+class ChunkPass(NamedTuple):
+    """A micro-batch's forward pass through one chunk of layers."""
+
+    # From the stage before; None in the model's first chunk.
+    received: Tensor | None
+    # What was sent to the next stage, or else the loss.
+    output: Tensor
+    is_loss: bool
+
+
+class Stage(Protocol):
+    links: StageLinks
+    # The parameters that both the first and the last stage hold.
+    tied: list[str]
+
+    def forward(self, chunk: int, loss_of: Callable[[nn.Module], Tensor], model: nn.Module) -> ChunkPass: ...
+
+
+@dataclass
+class HookAgreement:
+    # For each part of the model, its modules on this rank.
+    parts: dict[str, Callable[[], list[nn.Module]]] = field(default_factory=dict)
+    # Those on which a callback has left a hook, on any rank.
+    agreed: set[str] = field(default_factory=set)
+
+    def is_hooked(self, part: str) -> bool:
+        return part in self.agreed or self.is_hooked_here(part)
+
+    def is_hooked_here(self, part: str) -> bool:
+        return any(map(has_hooks, self.parts[part]()))
+
+    def own_flags(self) -> list[bool]:
+        return [self.is_hooked_here(part) for part in self.parts]
+
+    def agree(self, summed_flags: list[int]) -> None:
+        self.agreed = {part for part, ranks in zip(self.parts, summed_flags, strict=True) if ranks}
 
 
 class Division:

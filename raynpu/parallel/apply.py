@@ -14,7 +14,7 @@ from raynpu.accelerators.base import DTYPES, Accelerator
 from raynpu.distributed.meta_init import give_values
 from raynpu.distributed.world import World
 from raynpu.kernels.selection import common_to_all_ranks, select_kernels
-from raynpu.models.pipeline import Stage
+from raynpu.models.division import Stage
 from raynpu.models.routing import Routing
 from raynpu.models.spec import ModelSpec
 from raynpu.parallel.mesh import Meshes, build_meshes

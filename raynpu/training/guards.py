@@ -2,13 +2,30 @@
 
 import math
 import statistics
-from dataclasses import astuple
+from dataclasses import astuple, dataclass
 from typing import Any
 
 from raynpu.checkpoint.manifest import Progress
-from raynpu.config.schema import Config
+from raynpu.config.schema import Config, EngineConfig
 from raynpu.errors import RunFailed
-from raynpu.optim.loss_scale import LossScale
+
+_LARGEST = 2.0**32
+
+
+@dataclass(frozen=True)
+class LossScale:
+    value: float
+    clean_steps: int = 0
+    overflows: int = 0
+
+    def after(self, overflowed: bool, config: EngineConfig) -> "LossScale":
+        if not overflowed:
+            if self.clean_steps + 1 < config.loss_scale_window:
+                return LossScale(self.value, self.clean_steps + 1, self.overflows)
+            return LossScale(min(self.value * 2, _LARGEST))
+        if self.overflows + 1 < config.loss_scale_hysteresis:
+            return LossScale(self.value, 0, self.overflows + 1)
+        return LossScale(max(self.value / 2, config.min_loss_scale), 0, self.overflows)
 
 
 class Guards:

@@ -10,9 +10,9 @@ from raynpu.checkpoint.index import Index
 from raynpu.checkpoint.manifest import Manifest, ShardFile
 from raynpu.checkpoint.store import CheckpointStore, checkpoint_folder
 from raynpu.data.stamps import Stamps
+from raynpu.run.folder import RunFolder, finite
+from raynpu.run.lease import Lease
 from raynpu.storage import Location
-from raynpu.tracking.lease import Lease
-from raynpu.tracking.run_folder import RunFolder, finite
 from raynpu.training.messages import Message, ShardIndex, StateCopied, Stepped, Training, Will
 from raynpu.training.saved_state import SavedState
 

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from raynpu.checkpoint.manifest import Base
-from raynpu.snapshots.plan import SnapshotPlan
+from raynpu.checkpoint.snapshots.segments import SnapshotPlan
 
 
 @dataclass(frozen=True)

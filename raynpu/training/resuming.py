@@ -10,6 +10,7 @@ from torch import Tensor
 
 from raynpu.checkpoint.manifest import Base, DamagedCheckpoint, Manifest, parse_manifest, read_manifest
 from raynpu.checkpoint.shards import ShardFolder, fill, fill_with_weights, read_weights, verify_shards
+from raynpu.checkpoint.snapshots.reader import SnapshotReader
 from raynpu.checkpoint.store import checkpoint_folder
 from raynpu.distributed.meta_init import RowWeights
 from raynpu.distributed.read_once import read_once
@@ -18,7 +19,6 @@ from raynpu.distributed.world import World
 from raynpu.engines.base import Engine, EvalEngine
 from raynpu.errors import InputError
 from raynpu.models.spec import ModelSpec
-from raynpu.snapshots.reader import SnapshotReader
 from raynpu.storage import Location
 from raynpu.training.base_weights import fill_from_base
 from raynpu.training.ema import Ema

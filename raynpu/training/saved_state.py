@@ -5,7 +5,7 @@ from typing import Any
 
 from raynpu.checkpoint.index import Index
 from raynpu.checkpoint.manifest import Manifest, ShardFile, build_manifest
-from raynpu.tracking.run_folder import finite
+from raynpu.run.folder import finite
 from raynpu.training.messages import StateCopied
 
 

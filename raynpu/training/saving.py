@@ -11,15 +11,14 @@ import torch
 
 from raynpu.checkpoint.index import Index, merge
 from raynpu.checkpoint.manifest import Progress, ShardFile
-from raynpu.checkpoint.share import index_of, share_of, stored_dtype
+from raynpu.checkpoint.snapshots.writer import SnapshotWriter
 from raynpu.checkpoint.store import checkpoint_folder, shard_name
-from raynpu.checkpoint.writer import ShardWriter
+from raynpu.checkpoint.writer import ShardWriter, index_of, share_of, stored_dtype
 from raynpu.config.optimization import CustomOptimizerConfig
 from raynpu.distributed.tensor_shard import TensorShard
 from raynpu.engines.base import Engine
 from raynpu.errors import RunFailed
 from raynpu.plugins import is_import_path
-from raynpu.snapshots.writer import SnapshotWriter
 from raynpu.storage import Location
 from raynpu.training.base_weights import BaseGuard
 from raynpu.training.callback_runner import CallbackRunner

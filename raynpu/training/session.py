@@ -27,11 +27,11 @@ from raynpu.engines.choice import create_engine, create_eval_engine, evaluates_w
 from raynpu.errors import InputError
 from raynpu.models.routing import Routing
 from raynpu.parallel.apply import ParallelModel, parallelize
+from raynpu.run.lease import await_lease, holds_lease
 from raynpu.storage import Location
 from raynpu.tasks import create_task, section_types
 from raynpu.tasks.base import Task, count_samples, fingerprint_of, samples_of
 from raynpu.tasks.batches import phase_identities
-from raynpu.tracking.lease import await_lease, holds_lease
 from raynpu.training.base_weights import left_to_base, read_base
 from raynpu.training.device_check import check_pairs
 from raynpu.training.ema import Ema

@@ -17,13 +17,13 @@ from typing import TYPE_CHECKING, Any
 
 from raynpu.accelerators.npu import environment, installation, node_checks, smi
 from raynpu.accelerators.npu.ports import PortClaim
+from raynpu.checkpoint.snapshots.transfer import AskNode
 from raynpu.config.arguments import without_secrets
 from raynpu.config.environment import scoped_environment
 from raynpu.config.schema import Config
 from raynpu.data.remote import outage
 from raynpu.distributed.rank_info import RankInfo
 from raynpu.errors import InputError, Interrupted
-from raynpu.snapshots.transfer import AskNode
 from raynpu.training import failures
 from raynpu.training.channel import DriverChannel, raise_open_file_limit
 from raynpu.training.failures import DeviceFault

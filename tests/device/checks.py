@@ -11,14 +11,14 @@ from functools import cached_property, partial
 from benchmarks.contest import trial
 from benchmarks.throughput import gpt2_124m
 from raynpu.accelerators.npu.software_checks import check_triton
-from tests.lm import chats
-from tests.lm.tiny import save_model, save_tokenizer
-from tests.runs import ENGINES, QUIET, TINY_LM, TOY, Run, background, largest_difference, overrides
+from tests.support.lm import chats
+from tests.support.lm.tiny import save_model, save_tokenizer
+from tests.support.runs import ENGINES, QUIET, TINY_LM, TOY, Run, background, largest_difference, overrides
 
 LLAMA = [TINY_LM, {"model.family": "llama", "train": {"steps": 8, "micro_batch_size": 2}}]
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 MIXTURE = [*LLAMA, {"model": {"family": "qwen3_moe", "config": _EXPERTS}, "engine.precision": "fp32"}]
-# The same as in tests/test_gpu.py.
+# The same as in tests/integration/test_gpu.py.
 TOLERANCES = {"fp32": 1e-4, "bf16": 0.02, "fp16": 0.003}
 # One check that hangs must leave time for the others.
 LONGEST_JOB_S = 150

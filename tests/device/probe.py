@@ -9,8 +9,8 @@ import torch
 
 from raynpu.accelerators.choice import accelerator_class
 from raynpu.accelerators.npu.node_checks import versions
-from raynpu.cluster.local import local_devices
 from raynpu.config.loading import load_config
+from raynpu.launch.local import local_devices
 
 config = load_config([])
 kind, count = local_devices(config)

@@ -2,7 +2,7 @@
 
 import runpy
 
-from raynpu.cluster import local
+from raynpu.launch import local
 
 
 def _launcher(config, info):

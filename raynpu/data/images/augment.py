@@ -7,7 +7,7 @@ from PIL import Image, ImageEnhance, ImageFilter
 from scipy import ndimage
 
 from raynpu.data.images.datasets import Sample
-from raynpu.data.images.readers import IGNORED, Pixels, size_of
+from raynpu.data.images.files.readers import IGNORED, Pixels, size_of
 from raynpu.data.images.schema import DataConfig
 
 Box = tuple[float, float, float, float]

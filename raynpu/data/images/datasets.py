@@ -10,15 +10,15 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw
 
-from raynpu.data.images import yolo
-from raynpu.data.images.coco import Annotations
-from raynpu.data.images.labelme import Drawing
+from raynpu.data.images.annotations import yolo
+from raynpu.data.images.annotations.coco import Annotations
+from raynpu.data.images.annotations.labelme import Drawing
+from raynpu.data.images.annotations.outlines import Painting
+from raynpu.data.images.files.placement import read_placed
+from raynpu.data.images.files.rasters import Window
+from raynpu.data.images.files.readers import ImageReader, Pixels, aligned, size_of
 from raynpu.data.images.masks import MaskReader
 from raynpu.data.images.notes import Notes
-from raynpu.data.images.outlines import Painting
-from raynpu.data.images.placement import read_placed
-from raynpu.data.images.rasters import Window
-from raynpu.data.images.readers import ImageReader, Pixels, aligned, size_of
 
 Sample = tuple[Pixels, np.ndarray]
 

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from raynpu.data.images.classes import brings_classes, numbers
-from raynpu.data.images.layouts import DatasetLayout
+from raynpu.data.images.layouts.classes import brings_classes, numbers
+from raynpu.data.images.layouts.layout import DatasetLayout
 from raynpu.data.images.schema import DataConfig, as_pair
 from raynpu.data.images.settling import fits_values, settle, training_size
 

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
-from raynpu.data.images.mask_files import Color, read_stored
+from raynpu.data.images.files.mask_files import Color, read_stored
+from raynpu.data.images.files.rasters import Window
+from raynpu.data.images.files.readers import IGNORED
 from raynpu.data.images.notes import Notes
-from raynpu.data.images.rasters import Window
-from raynpu.data.images.readers import IGNORED
 from raynpu.data.images.schema import MOST_CLASSES
 from raynpu.errors import InputError
 

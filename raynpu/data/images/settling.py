@@ -1,19 +1,19 @@
 """Works out each `auto` of the data section once, so that a stored config says all that its model needs."""
 
+import statistics
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from raynpu.data.images.classes import numbers
-from raynpu.data.images.crops import suitable_crop, usual_size
 from raynpu.data.images.datasets import Shapes
-from raynpu.data.images.headers import Header, read_header
-from raynpu.data.images.layouts import DatasetLayout
-from raynpu.data.images.nodata import comparable_tag
-from raynpu.data.images.rasters import Window
-from raynpu.data.images.readers import ImageReader
-from raynpu.data.images.schema import DataConfig
+from raynpu.data.images.files.headers import Header, read_header
+from raynpu.data.images.files.nodata import comparable_tag
+from raynpu.data.images.files.rasters import Window
+from raynpu.data.images.files.readers import ImageReader
+from raynpu.data.images.layouts.classes import numbers
+from raynpu.data.images.layouts.layout import DatasetLayout
+from raynpu.data.images.schema import LARGEST_DEFAULT_CROP, DataConfig
 from raynpu.data.images.value_check import brightness_of, check_file, sample_of
 from raynpu.errors import InputError
 
@@ -170,3 +170,24 @@ def _checked(data: DataConfig) -> DataConfig:
     if data.layout == "shapes" and not data.is_rgb:
         raise InputError("data.layout=shapes draws 8-bit RGB images, so it takes no other data.bands or pixel_type.")
     return data.model_copy(update=whole)
+
+
+# The networks halve a size five times, and some normalise what is left, which takes more than one pixel.
+_MULTIPLE = 32
+_SMALLEST = 64
+
+
+def usual_size(data: DataConfig, images: list[Path]) -> tuple[int, int] | None:
+    """The median height and width at which the model sees these images."""
+    sizes = [data.seen_size(header.height, header.width) for header in map(read_header, images)]
+    if not sizes:
+        return data.resize
+    heights, widths = zip(*sizes, strict=True)
+    return statistics.median_low(heights), statistics.median_low(widths)
+
+
+def suitable_crop(size: tuple[int, int] | None) -> int:
+    """The largest square that images of this size fill, so that little of a sample is padding."""
+    if size is None:
+        return LARGEST_DEFAULT_CROP
+    return min(max(min(size) // _MULTIPLE * _MULTIPLE, _SMALLEST), LARGEST_DEFAULT_CROP)

@@ -10,12 +10,12 @@ import numpy as np
 import xxhash
 
 from raynpu.config.schema import Config
+from raynpu.data.images.annotations.subsets import SPLITS
 from raynpu.data.images.augment import augment
 from raynpu.data.images.datasets import Part, Sample
-from raynpu.data.images.layouts import DatasetLayout
+from raynpu.data.images.files.readers import ImageReader
+from raynpu.data.images.layouts.layout import DatasetLayout
 from raynpu.data.images.notes import Notes
-from raynpu.data.images.readers import ImageReader
-from raynpu.data.images.subsets import SPLITS
 from raynpu.data.images.value_check import check_pairs
 from raynpu.data.spec import IMAGES, DataSpec
 from raynpu.errors import InputError

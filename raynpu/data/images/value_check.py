@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from raynpu.data.images.datasets import Pairs
-from raynpu.data.images.readers import ImageReader, Pixels, tiles
+from raynpu.data.images.files.readers import ImageReader, Pixels, tiles
 from raynpu.data.images.schema import DataConfig
 from raynpu.errors import InputError
 

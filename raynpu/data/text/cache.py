@@ -9,11 +9,11 @@ from filelock import FileLock
 
 from raynpu.config.paths import cache_folder
 from raynpu.data.stamps import Stamps
-from raynpu.data.text import megatron
 from raynpu.data.text.chat.encoding import ChatEncoder
 from raynpu.data.text.encoding import Encoder, write_corpus
-from raynpu.data.text.files import files_of, format_of
-from raynpu.data.text.records import Skipped
+from raynpu.data.text.reading.files import files_of, format_of
+from raynpu.data.text.reading.records import Skipped
+from raynpu.data.text.token_files import megatron
 from raynpu.errors import InputError
 from raynpu.storage import Location
 

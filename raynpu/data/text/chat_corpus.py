@@ -4,7 +4,7 @@ import numpy as np
 
 from raynpu.data.text.cache import Cached
 from raynpu.data.text.chat.rows import ChatRows, Conversations
-from raynpu.data.text.files import files_of
+from raynpu.data.text.reading.files import files_of
 from raynpu.data.text.schema import DataConfig
 from raynpu.errors import InputError
 

@@ -17,21 +17,21 @@ import numpy as np
 from raynpu.config.schema import EvalConfig
 from raynpu.data.remote.address import is_s3
 from raynpu.data.stamps import Stamps
-from raynpu.data.text import megatron, token_record
-from raynpu.data.text.benchmarks import READERS
+from raynpu.data.text.benchmarks.kinds import READERS
+from raynpu.data.text.benchmarks.multiple_choice import Question
 from raynpu.data.text.cache import Cached, cached_tokens
 from raynpu.data.text.chat.encoding import ChatEncoder
 from raynpu.data.text.chat.rows import ChatRows
 from raynpu.data.text.chat_corpus import ChatCorpus
-from raynpu.data.text.chunks import chunks_of
-from raynpu.data.text.documents import Passage
 from raynpu.data.text.encoding import Encoder
 from raynpu.data.text.mixture import Interleaved, Mixture, Source
-from raynpu.data.text.multiple_choice import Question
-from raynpu.data.text.records import Skipped
-from raynpu.data.text.s3_tokens import S3TokenFiles
+from raynpu.data.text.reading.documents import Passage
+from raynpu.data.text.reading.records import Skipped
 from raynpu.data.text.schema import Corpus, DataConfig, names_of
-from raynpu.data.text.tokenizer import Tokenizer
+from raynpu.data.text.token_files import megatron, token_record
+from raynpu.data.text.token_files.s3 import S3TokenFiles
+from raynpu.data.text.tokenizing.chunks import chunks_of
+from raynpu.data.text.tokenizing.tokenizer import Tokenizer
 from raynpu.data.text.windows import Scored, ScoredWindows, Stream, Windows
 from raynpu.errors import InputError
 from raynpu.redaction import redact

@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from raynpu.data.text import megatron
-from raynpu.data.text.chunks import chunks_of, encode_chunks
-from raynpu.data.text.documents import Passage, ReadBatch, read_batches
-from raynpu.data.text.records import Skipped
+from raynpu.data.text.reading.documents import Passage, ReadBatch, read_batches
+from raynpu.data.text.reading.records import Skipped
 from raynpu.data.text.schema import DataConfig
-from raynpu.data.text.tokenizer import Tokenizer
+from raynpu.data.text.token_files import megatron
+from raynpu.data.text.tokenizing.chunks import chunks_of, encode_chunks
+from raynpu.data.text.tokenizing.tokenizer import Tokenizer
 from raynpu.errors import InputError
 
 _REPORT_EVERY_S = 5

@@ -12,8 +12,9 @@ from raynpu.data.spec import TEMPLATE, DataSpec
 from raynpu.data.text.chat.rows import ChatRows
 from raynpu.data.text.corpus import Splits
 from raynpu.data.text.phased import PhasedText
-from raynpu.data.text.tokenizer import Tokenizer
-from raynpu.data.text.tokenizer_files import save_without_model
+from raynpu.data.text.schema import DEFAULT_SEQ_LEN
+from raynpu.data.text.tokenizing.tokenizer import Tokenizer
+from raynpu.data.text.tokenizing.tokenizer_files import save_without_model
 
 
 class TextSpec(DataSpec):
@@ -73,3 +74,28 @@ class TextSpec(DataSpec):
     def save_with_run(self, folder: Path) -> None:
         if not self._tokenizer.is_bytes:
             save_without_model(self._tokenizer, folder / "tokenizer")
+
+
+# The default of LLaMA-Factory and ms-swift.
+_MOST_FOR_TUNING = 2048
+# For a model that states no limit, one stray record must not choose the context.
+_MOST_WITHOUT_A_LIMIT = 1 << 15
+# Context and tensor parallelism divide a row, and attention works in tiles of this size.
+_MULTIPLE = 128
+
+
+def context_for_chat(lengths: list[int], model_limit: int | None, drops: bool) -> int:
+    """Returns a context that holds conversations of all these lengths, as far as the model allows."""
+    most = model_limit or _MOST_WITHOUT_A_LIMIT
+    longest = max((length for length in lengths if length <= most or not drops), default=0)
+    return min(max(-(-longest // _MULTIPLE) * _MULTIPLE, DEFAULT_SEQ_LEN), most)
+
+
+def context_for_tuning(trained: int | None, tokens: list[int], batch_size: int) -> int:
+    """Returns the context for going on with a model that was trained with `trained`, on corpora of so many tokens."""
+    context = min(trained or _MOST_FOR_TUNING, _MOST_FOR_TUNING)
+    if not tokens:
+        return context
+    # A small corpus still fills a batch, and so loses little in the end that fills no sample.
+    for_a_batch = (sum(tokens) - len(tokens)) // max(batch_size, 16) // _MULTIPLE * _MULTIPLE
+    return max(min(context, max(for_a_batch, DEFAULT_SEQ_LEN), min(tokens) - 1), 1)

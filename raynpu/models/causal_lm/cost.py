@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from raynpu.models.causal_lm.experts import stacks_of
+from raynpu.models.causal_lm.fused.experts import stacks_of
 from raynpu.models.spec import SampleCost
 
 

@@ -13,7 +13,7 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from raynpu.config.validation import nearest
-from raynpu.data.text.tokenizer import Tokenizer
+from raynpu.data.text.tokenizing.tokenizer import Tokenizer
 from raynpu.errors import InputError
 from raynpu.models.causal_lm.schema import ModelConfig
 from raynpu.models.whole_numbers import with_floats

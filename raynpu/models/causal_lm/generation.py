@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 
 from raynpu.data.text.chat.formats import conversation_of
 from raynpu.data.text.chat.template import ChatTemplate
-from raynpu.data.text.tokenizer import Tokenizer, load_tokenizer
+from raynpu.data.text.tokenizing.tokenizer import Tokenizer, load_tokenizer
 from raynpu.errors import InputError
 
 

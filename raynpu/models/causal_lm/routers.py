@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from raynpu.accelerators.base import Accelerator
 from raynpu.errors import InputError
-from raynpu.models.causal_lm import experts
+from raynpu.models.causal_lm.fused import experts
 from raynpu.models.causal_lm.schema import ModelConfig
 from raynpu.models.changes import runs_code_of
 from raynpu.models.routing import Routing, RoutingRules

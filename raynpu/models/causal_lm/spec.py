@@ -21,18 +21,20 @@ from raynpu.config.schema import Config
 from raynpu.data.batch_layout import BatchLayout
 from raynpu.data.seeding import seeded
 from raynpu.data.text.chat.template import ChatTemplate
-from raynpu.data.text.tokenizer import Tokenizer
+from raynpu.data.text.tokenizing.tokenizer import Tokenizer
 from raynpu.distributed.meta_init import give_values, meta_init
 from raynpu.errors import InputError
 from raynpu.kernels import chunked_loss
 from raynpu.kernels.interface import Kernels
-from raynpu.models.causal_lm import export, families, initialization, patches, pretrained, recompute, routers
-from raynpu.models.causal_lm.apply_kernels import apply_kernels, skip_hub_kernel_routing, wanted_kernels
-from raynpu.models.causal_lm.causality import check_causal
+from raynpu.models.causal_lm import families, initialization, recompute, routers
+from raynpu.models.causal_lm.checks import patches
+from raynpu.models.causal_lm.checks.causality import check_causal
+from raynpu.models.causal_lm.checks.isolation import check_isolation
 from raynpu.models.causal_lm.cost import layer_configs, sample_cost
-from raynpu.models.causal_lm.division import CausalLmDivision
-from raynpu.models.causal_lm.isolation import check_isolation
-from raynpu.models.causal_lm.loss_head import loss_head_of
+from raynpu.models.causal_lm.fused.apply_kernels import apply_kernels, skip_hub_kernel_routing, wanted_kernels
+from raynpu.models.causal_lm.fused.loss_head import loss_head_of
+from raynpu.models.causal_lm.hf import export, pretrained
+from raynpu.models.causal_lm.parallel.division import CausalLmDivision
 from raynpu.models.changes import changed_modules
 from raynpu.models.deferred_init import DeferredInit
 from raynpu.models.division import Division

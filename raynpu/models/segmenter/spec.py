@@ -20,9 +20,9 @@ from raynpu.data.images.schema import as_pair
 from raynpu.errors import InputError
 from raynpu.kernels.interface import Kernels
 from raynpu.models.changes import changed_modules
-from raynpu.models.segmenter import export, hugging_face, trial
+from raynpu.models.segmenter import export, hugging_face
 from raynpu.models.segmenter.apply_kernels import apply_kernels
-from raynpu.models.segmenter.architectures import POOLS_TO_A_PIXEL, Segmenter
+from raynpu.models.segmenter.architectures import POOLS_TO_A_PIXEL, Segmenter, logits_of
 from raynpu.models.segmenter.encoder_weights import with_pinned_encoder
 from raynpu.models.segmenter.norms import convert_norms
 from raynpu.models.segmenter.transfer import Shapes, matching_rows, plan_transfer
@@ -151,12 +151,12 @@ class SegmenterSpec(ModelSpec):
         crop = size = data.crop_shape
         try:
             model = self._build_meta_model()
-            kept = trial.kept_values(model, self._bands, crop)
+            kept = kept_values(model, self._bands, crop)
             window = evaluation.window and as_pair(evaluation.window)
             if (size := window or data.resize or (crop[0] + 32, crop[1] + 64)) != crop and not self._is_overridden:
-                trial.run(model.eval(), self._bands, size)
+                run(model.eval(), self._bands, size)
         except Exception as error:
-            if self._is_overridden or trial.needs_values(error):
+            if self._is_overridden or needs_values(error):
                 logging.getLogger("raynpu").debug("The activations cannot be estimated: %s", error)
                 return SampleCost()
             raise InputError(
@@ -212,3 +212,32 @@ class SegmenterSpec(ModelSpec):
             hugging_face.save_processor(self.config.data, folder)
         else:
             export.save_for_library(model, options, self._bands, len(self._classes), folder, dtype)
+
+
+# BatchNorm on a feature of one pixel needs two.
+_IMAGES = 2
+
+
+def kept_values(model: nn.Module, bands: int, size: tuple[int, int]) -> int:
+    """For one training sample, the values that the backward pass needs, in the working precision."""
+    kept: dict[torch.UntypedStorage, int] = {}
+
+    def note(tensor: Tensor) -> Tensor:
+        kept[tensor.untyped_storage()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        run(model.train(), bands, size)
+    for tensor in [*model.parameters(), *model.buffers()]:
+        kept.pop(tensor.untyped_storage(), None)
+    return sum(kept.values()) // torch.float32.itemsize // _IMAGES
+
+
+def run(model: nn.Module, bands: int, size: tuple[int, int]) -> None:
+    with torch.device("meta"):
+        logits_of(model, torch.empty(_IMAGES, bands, *size))
+
+
+def needs_values(error: Exception) -> bool:
+    """Whether the meta device is at fault, and not the model."""
+    return isinstance(error, NotImplementedError) or "meta" in str(error).lower()

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from raynpu.data.images.class_names import is_background
-from raynpu.data.images.classes import numbers
+from raynpu.data.images.layouts.classes import numbers
 from raynpu.errors import InputError
 
 Shapes = Mapping[str, tuple[int, ...]]

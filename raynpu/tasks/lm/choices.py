@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from raynpu.data.text.multiple_choice import Question
-from raynpu.data.text.tokenizer import Tokenizer
+from raynpu.data.text.benchmarks.multiple_choice import Question
+from raynpu.data.text.tokenizing.tokenizer import Tokenizer
 from raynpu.data.text.windows import IGNORED
-from raynpu.models.causal_lm.loss_head import losses_and_hits
+from raynpu.models.causal_lm.fused.loss_head import losses_and_hits
 from raynpu.tasks.lm.scores import collate_scored
 
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from raynpu.data.text.packing import document_layout
-from raynpu.data.text.tokenizer import Tokenizer
+from raynpu.data.text.tokenizing.tokenizer import Tokenizer
 from raynpu.data.text.windows import IGNORED, Scored
-from raynpu.models.causal_lm.loss_head import losses_and_hits
+from raynpu.models.causal_lm.fused.loss_head import losses_and_hits
 
 
 def collate_scored(samples: list[Scored], tokenizer: Tokenizer) -> dict[str, Tensor]:

@@ -16,22 +16,22 @@ from raynpu.config.phases import phases_of
 from raynpu.config.schema import Config
 from raynpu.data.loader import Samples
 from raynpu.data.text import schema as data_schema
-from raynpu.data.text.benchmarks import read_benchmark
+from raynpu.data.text.benchmarks.kinds import read_benchmark
+from raynpu.data.text.benchmarks.multiple_choice import Question
 from raynpu.data.text.chat.rows import ChatRows
-from raynpu.data.text.context import context_for_chat, context_for_tuning
 from raynpu.data.text.corpus import Splits
 from raynpu.data.text.encoding import Encoder
-from raynpu.data.text.multiple_choice import Question
 from raynpu.data.text.packing import Packed, collate_packed, document_layout
-from raynpu.data.text.spec import TextSpec
-from raynpu.data.text.tokenizer import load_tokenizer
+from raynpu.data.text.spec import TextSpec, context_for_chat, context_for_tuning
+from raynpu.data.text.tokenizing.tokenizer import load_tokenizer
 from raynpu.data.text.windows import IGNORED, Scored
 from raynpu.errors import InputError
-from raynpu.models.causal_lm import loss_head, parallel_plans
 from raynpu.models.causal_lm import schema as model_schema
+from raynpu.models.causal_lm.checks.isolation import isolating
 from raynpu.models.causal_lm.families import stated_length
+from raynpu.models.causal_lm.fused import loss_head
 from raynpu.models.causal_lm.generation import Sampling, continue_tokens
-from raynpu.models.causal_lm.isolation import isolating
+from raynpu.models.causal_lm.parallel import plans
 from raynpu.models.causal_lm.spec import CausalLmSpec
 from raynpu.tasks.base import Scoring, Task, overrides
 from raynpu.tasks.lm import choices, scores
@@ -84,7 +84,7 @@ class LanguageModelTask(Task):
         return self.model_spec.build_stock()
 
     def blocks(self, model: nn.Module) -> list[nn.Module]:
-        return parallel_plans.blocks_of(model) if isinstance(model, PreTrainedModel) else []
+        return plans.blocks_of(model) if isinstance(model, PreTrainedModel) else []
 
     def dataset(self, split: str) -> Samples | None:
         """A sample is a row of token ids, one longer than its targets; with document masks, a `Packed`."""

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from raynpu.data.images.readers import IGNORED
+from raynpu.data.images.files.readers import IGNORED
 from raynpu.models.segmenter.schema import LossConfig
 
 

@@ -14,8 +14,8 @@ from onnx import TensorProto, helper
 from onnxscript import ir, optimizer
 from torch import nn
 
-from raynpu.data.images.nodata import LARGEST_VALUE, unmarked_fill
-from raynpu.data.images.readers import ImageReader
+from raynpu.data.images.files.nodata import LARGEST_VALUE, unmarked_fill
+from raynpu.data.images.files.readers import ImageReader
 from raynpu.data.images.schema import DataConfig
 from raynpu.errors import InputError
 from raynpu.models.segmenter.inference import views_of

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from raynpu.data.images.readers import IGNORED, Pixels
+from raynpu.data.images.files.readers import IGNORED, Pixels
 from raynpu.data.images.schema import DataConfig
 
 Colors = list[tuple[int, int, int]]

@@ -15,10 +15,10 @@ from torch import Tensor, nn
 from raynpu.config.schema import Config
 from raynpu.data.images import schema as data_schema
 from raynpu.data.images.datasets import Pairs, Sample
-from raynpu.data.images.readers import IGNORED, size_of
+from raynpu.data.images.files.readers import IGNORED, size_of
 from raynpu.data.images.settling import settle
 from raynpu.data.images.spec import ImageSpec
-from raynpu.data.images.survey import balancing_weights
+from raynpu.data.images.splitting.survey import balancing_weights
 from raynpu.errors import InputError
 from raynpu.models.segmenter import schema as model_schema
 from raynpu.models.segmenter.architectures import logits_of

@@ -11,8 +11,8 @@ from pydantic import BaseModel, NonNegativeInt, ValidationError
 
 from raynpu.config.schema import Config
 from raynpu.redaction import redact_all
-from raynpu.tracking.run_folder import RunFolder
-from raynpu.tracking.side_files import warn_of_damage
+from raynpu.run.folder import RunFolder
+from raynpu.run.side_files import warn_of_damage
 from raynpu.tracking.trackers.base import TrackedRun
 from raynpu.tracking.trackers.feed import Feed
 from raynpu.tracking.trackers.selection import named_trackers

@@ -8,8 +8,8 @@ from contextlib import suppress
 
 from raynpu.config.arguments import resolved
 from raynpu.config.extensions import BUILT_IN_TRACKERS, TrackerConfig
-from raynpu.tracking.journal import Record
-from raynpu.tracking.run_folder import RunFolder
+from raynpu.run.folder import RunFolder
+from raynpu.run.journal import Record
 from raynpu.tracking.trackers.base import TrackedRun, Tracker
 from raynpu.tracking.trackers.process import TrackerProcess, TrackerProcessError
 from raynpu.tracking.trackers.selection import OPTIONAL, tracker_class

@@ -1,6 +1,6 @@
 """Checks that need a process on the emulated NPU. Starting torch is slow, so each process runs whole modules of them.
 
-`tests/ascend/test_emulator.py` starts them, as ``python -m tests.emulator.checks MODULE...``.
+`tests/integration/ascend/test_emulator.py` starts them, as ``python -m tests.emulator.checks MODULE...``.
 """
 
 import torch

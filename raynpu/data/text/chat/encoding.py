@@ -16,10 +16,10 @@ from raynpu.data.text.chat.targets import encode_conversation
 from raynpu.data.text.chat.template import ChatTemplate
 from raynpu.data.text.chat.tools import without_nulls
 from raynpu.data.text.encoding import Encoded
-from raynpu.data.text.objects import read_objects
-from raynpu.data.text.records import characters_in
+from raynpu.data.text.reading.objects import read_objects
+from raynpu.data.text.reading.records import characters_in
 from raynpu.data.text.schema import DataConfig
-from raynpu.data.text.tokenizer import Tokenizer
+from raynpu.data.text.tokenizing.tokenizer import Tokenizer
 
 # About half a million tokens.
 MOST_CHARACTERS = 1 << 21

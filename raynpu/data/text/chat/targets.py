@@ -12,8 +12,7 @@ from raynpu.data.text.chat.formats import Conversation
 from raynpu.data.text.chat.marks import Marked
 from raynpu.data.text.chat.messages import REASONING, is_target
 from raynpu.data.text.chat.template import MARK, ChatTemplate, with_message
-from raynpu.data.text.chunks import chunks_of
-from raynpu.data.text.prefixes import shared_length
+from raynpu.data.text.tokenizing.chunks import chunks_of, shared_length
 
 # For all the sequences of one conversation, each of which repeats its history.
 _MOST_CHARACTERS = 1 << 26

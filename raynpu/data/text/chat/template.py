@@ -17,8 +17,8 @@ from raynpu.data.text.chat.formats import Conversation
 from raynpu.data.text.chat.marks import Marked, Part
 from raynpu.data.text.chat.messages import KNOWN_FIELDS, REASONING, Message
 from raynpu.data.text.fields import FieldRules
-from raynpu.data.text.prefixes import shared_length
-from raynpu.data.text.tokenizer import Tokenizer
+from raynpu.data.text.tokenizing.chunks import shared_length
+from raynpu.data.text.tokenizing.tokenizer import Tokenizer
 from raynpu.errors import InputError
 
 # A character for private use, which shows where a template puts a text.

@@ -1,1 +1,0 @@
-"""All that needs Ray. What Ray does not offer in public is in `private`."""

@@ -1,0 +1,1 @@
+"""Finds image files, and reads their pixels, headers and coordinates."""

@@ -1,0 +1,76 @@
+"""Reads the values that a mask's file stores, and where it says that it has none."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from raynpu.data.images.files.headers import MOST_PIXELS, Header, loaded, open_image, read_header, too_large
+from raynpu.data.images.files.nodata import LARGEST_VALUE
+from raynpu.data.images.files.rasters import Window, open_raster, palette_of, read_bands, read_mask_band
+from raynpu.data.images.files.readers import upright
+from raynpu.errors import InputError
+
+Color = tuple[int, int, int]
+
+
+@dataclass(frozen=True)
+class StoredMask:
+    # [height, width], or [height, width, channels].
+    values: np.ndarray
+    palette: list[Color]
+    orientation: int
+    # The file's no-data value.
+    tag: float | None
+    # Where its mask band says that it has no data.
+    hidden: np.ndarray | None = None
+
+    def unlabelled(self, heeds_tag: bool) -> np.ndarray:
+        """Where the file marks no data, [height, width]."""
+        values = np.atleast_3d(self.values)
+        found = ~(np.abs(values) < LARGEST_VALUE) if values.dtype.kind == "f" else np.zeros(values.shape, bool)
+        if heeds_tag and self.tag is not None and abs(self.tag) < LARGEST_VALUE:
+            found |= values == self.tag
+        return np.asarray(found.all(2) if self.hidden is None else found.all(2) | self.hidden)
+
+
+def read_stored(path: Path, window: Window | None) -> StoredMask:
+    header = read_header(path)
+    if (count := max(header.pages, header.frames)) > 1:
+        raise InputError(f"{path} holds {count} images, and a mask is one. Merge them into one of class indices.")
+    if header.bands > 4 or (header.bands in (2, 4) and not header.has_alpha and header.needs_rasterio):
+        raise InputError(f"{path} has {header.bands} bands. A mask has one of class indices, or three of colours.")
+    # Pillow narrows a PNG's 16-bit colours to the 8 bits of `data.colors`.
+    is_deep_png = path.suffix.lower() == ".png" and header.bands > 1 and header.pixel_type != "uint8"
+    if window or (header.needs_rasterio and not is_deep_png) or (header.is_survey and header.bands == 2):
+        return _by_rasterio(path, header, window)
+    with open_image(path) as mask:
+        if mask.format == "JPEG":
+            raise _is_a_jpeg(path)
+        orientation = loaded(mask)
+        channels = (mask.getpalette() or []) if mask.mode == "P" else []
+        palette = list(zip(channels[::3], channels[1::3], channels[2::3], strict=True))
+        return StoredMask(np.asarray(upright(mask, orientation)), palette, orientation, header.nodata)
+
+
+def _by_rasterio(path: Path, header: Header, window: Window | None) -> StoredMask:
+    if window is None and header.pixels > MOST_PIXELS:
+        raise too_large(path)
+    with open_raster(path) as raster:
+        if raster.driver == "JPEG":
+            raise _is_a_jpeg(path)
+        values = read_bands(raster, window)
+        masked = read_mask_band(raster, window)
+        colors = palette_of(raster)
+        tag = raster.nodata
+    hidden = None if masked is None else np.asarray(masked.all(2))
+    if header.is_on_a_map and values.shape[2] == 2:
+        # gdalwarp marks what its source does not cover so. In a drawn mask, transparency is the background.
+        hidden = values[..., 1] == 0
+        values = values[..., :1]
+    palette = [] if colors is None else [(red, green, blue) for red, green, blue, _ in colors.tolist()]
+    return StoredMask(values[..., 0] if values.shape[2] == 1 else values, palette, 1, tag, hidden)
+
+
+def _is_a_jpeg(path: Path) -> InputError:
+    return InputError(f"{path} is a JPEG, whose compression changes labels. Masks must be PNG or the like.")

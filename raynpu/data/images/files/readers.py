@@ -1,0 +1,228 @@
+"""Reads images with all their bands and levels, upright."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from itertools import pairwise, product
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageSequence
+
+from raynpu.data.images.files.formats import PILLOW_SUFFIXES
+from raynpu.data.images.files.headers import (
+    MOST_PIXELS,
+    Header,
+    header_of_pixels,
+    loaded,
+    open_image,
+    read_header,
+    too_large,
+)
+from raynpu.data.images.files.nodata import Marks, find_absent, find_hidden
+from raynpu.data.images.files.rasters import Window, open_raster, palette_of, read_bands, read_mask_band
+from raynpu.data.images.schema import DataConfig
+from raynpu.errors import InputError
+
+IGNORED = -1
+_MOST_PIXELS_OF_A_WHOLE_SCENE = 4096 * 4096
+_EXIF_TRANSPOSES = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+# Pillow's RGB image, or float32 values as stored, [height, width, bands], with NaN where there is no data.
+Pixels = Image.Image | np.ndarray
+
+
+@dataclass(frozen=True)
+class Picture:
+    pixels: Pixels
+    # The EXIF orientation that it was stored in.
+    orientation: int = 1
+    # Where no band has data, if anywhere.
+    missing: np.ndarray | None = None
+
+
+def size_of(pixels: Pixels) -> tuple[int, int]:
+    """Height and width."""
+    return pixels.size[::-1] if isinstance(pixels, Image.Image) else (pixels.shape[0], pixels.shape[1])
+
+
+@dataclass(frozen=True)
+class ImageReader:
+    data: DataConfig
+    # A training image, to name beside one that differs.
+    example: Path | None = None
+
+    def read(self, path: Path, window: Window | None = None) -> Picture:
+        if self.data.legacy_reading and window is None:
+            with open_image(path) as image:
+                return _as_rgb(image, loaded(image))
+        header = read_header(path)
+        self.check(path, header)
+        if header.needs_rasterio or window:
+            if window is None and header.pixels > MOST_PIXELS:
+                raise too_large(path)
+            with open_raster(path) as raster:
+                return self.from_raster(raster, header, window)
+        with open_image(path) as image:
+            return self._from_pillow(image, header)
+
+    def from_raster(self, raster: Any, header: Header, window: Window | None) -> Picture:
+        """Reads from a file that rasterio has open, and whose header has passed `check`."""
+        stored = read_bands(raster, window)
+        hidden = read_mask_band(raster, window)
+        if (palette := palette_of(raster)) is None:
+            return self.from_stored(stored, Marks(raster.nodatavals, hidden, header.has_alpha))
+        colors = palette[stored[..., 0]]
+        is_clear = (colors[..., 3:] == 0) | (stored == raster.nodata)
+        return self.from_stored(colors[..., :3], Marks(hidden=is_clear if hidden is None else hidden | is_clear))
+
+    def from_image(self, image: Image.Image) -> Picture:
+        """Reads a Pillow image as its file would be read."""
+        if self.data.legacy_reading:
+            return _as_rgb(image, loaded(image))
+        header = header_of_pixels(image)
+        self.check("The image", header)
+        return self._from_pillow(image, header)
+
+    def _from_pillow(self, image: Image.Image, header: Header) -> Picture:
+        orientation = loaded(image)
+        hidden = _transparent_color(image, orientation)
+        if self.data.is_rgb and header.is_photo:
+            image = upright(image.convert("RGBA" if header.has_alpha else "RGB"), orientation)
+            if header.nodata is None and self.data.nodata is None and hidden is None and not header.has_alpha:
+                return Picture(image, orientation)
+            stored = np.asarray(image)
+        else:
+            stored = _stored_values(image, header, orientation)
+        return self.from_stored(stored, Marks((header.nodata,), hidden, header.has_alpha), orientation)
+
+    def from_stored(self, stored: np.ndarray, marks: Marks | None = None, orientation: int = 1) -> Picture:
+        """`stored` is [height, width, bands], and has passed `check`."""
+        data = self.data
+        marks = marks or Marks()
+        if data.transparency == "ignored":
+            marks = Marks(marks.tags)
+        bands = [0, 0, 0] if data.is_rgb and stored.shape[2] < 3 else data.read_bands
+        values = stored if bands == list(range(stored.shape[2])) else stored[..., bands]
+        absent = find_absent(values, bands, marks, data)
+        if (hidden := find_hidden(stored, bands, marks)) is not None:
+            absent |= hidden
+        missing = np.asarray(absent.all(2)) if absent.any() else None
+        if not data.is_rgb:
+            return Picture(np.where(absent, np.nan, values).astype(np.float32, order="C"), orientation, missing)
+        if hidden is not None:
+            # Whatever colour lies under a mask, it must not change the pixels next to it.
+            values = values * ~hidden
+        return Picture(Image.fromarray(np.ascontiguousarray(values)), orientation, missing)
+
+    def check(self, name: Path | str, header: Header) -> None:
+        """Refuses an image of another kind than the model takes."""
+        data = self.data
+        if header.frames > 1:
+            raise InputError(f"{name} holds {header.frames} images. Save each as a file of its own.")
+        if isinstance(data.bands, tuple):
+            has_bands = header.bands >= max(data.bands)
+        else:
+            counts = (header.bands, header.bands - header.has_alpha)
+            has_bands = data.band_count in counts or (data.is_rgb and header.is_photo)
+        pixel_type = "uint8" if data.is_rgb else data.pixel_type
+        if has_bands and pixel_type in (header.pixel_type, "any"):
+            return
+        bands = list(data.bands) if isinstance(data.bands, tuple) else data.band_count
+        other = f", and {self.example} has {read_header(self.example)}" if self.example and self.example != name else ""
+        raise InputError(
+            f"{name} has {header}{other}. The model takes data.bands={bands} and data.pixel_type={pixel_type}. "
+            + self._remedy(header, has_bands, has_type=pixel_type in (header.pixel_type, "any"))
+        )
+
+    def _remedy(self, header: Header, has_bands: bool, has_type: bool) -> str:
+        count = self.data.band_count
+        if header.bands < count and header.bands > 1:
+            return "Give it images with all of those bands."
+        settings = []
+        remarks = []
+        if not has_bands:
+            bands = [1] * count if header.bands == 1 else range(1, count + 1)
+            settings.append(f"data.bands=[{','.join(map(str, bands))}]")
+            remarks.append("those are the bands to read")
+        if not has_type:
+            settings.append("data.pixel_type=any")
+            remarks.append("its values mean the same")
+        return f"Set {' '.join(settings)}, if {' and '.join(remarks)}."
+
+    def scene_size(self, path: Path) -> tuple[int, int] | None:
+        """The size of an image that is read by window."""
+        data = self.data
+        if path.suffix.lower() in PILLOW_SUFFIXES or data.resize or data.augment.base_size:
+            return None
+        header = read_header(path)
+        limit = _MOST_PIXELS_OF_A_WHOLE_SCENE if header.is_survey and not data.legacy_reading else MOST_PIXELS
+        return (header.height, header.width) if header.pixels > limit and header.pages == 1 else None
+
+
+def tiles(size: tuple[int, int], side: int) -> list[Window]:
+    """Windows of nearly equal size, up to `side`, that cover a scene row by row."""
+    edges = (np.linspace(0, length, -(-length // side) + 1).round().astype(int).tolist() for length in size)
+    rows, columns = ([slice(*ends) for ends in pairwise(each)] for each in edges)
+    return list(product(rows, columns))
+
+
+def _stored_values(image: Image.Image, header: Header, orientation: int) -> np.ndarray:
+    if header.pages > 1:
+        kind = image.size, image.mode
+        return np.dstack([np.array(page) for page in ImageSequence.Iterator(image) if (page.size, page.mode) == kind])
+    if image.mode in ("P", "1"):
+        image = image.convert("RGB" if image.mode == "P" else "L")
+    return np.atleast_3d(np.asarray(upright(image, orientation)))
+
+
+def _transparent_color(image: Image.Image, orientation: int) -> np.ndarray | None:
+    """Where a palette's entry or a PNG's one transparent colour hides the image, [height, width, 1]."""
+    if image.mode in ("RGBA", "LA") or not image.has_transparency_data:
+        return None
+    image = upright(image, orientation)
+    if image.mode.startswith("I"):
+        return np.asarray(np.asarray(image)[..., None] == image.info["transparency"])
+    return np.asarray(np.asarray(image.convert("RGBA"))[..., 3:] == 0)
+
+
+def _as_rgb(image: Image.Image, orientation: int) -> Picture:
+    """For `data.legacy_reading`."""
+    if image.mode.startswith("I"):
+        # Pillow would clip 16-bit values at 255.
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    return Picture(upright(image.convert("RGB"), orientation), orientation)
+
+
+def upright(image: Image.Image, orientation: int) -> Image.Image:
+    return image.transpose(_EXIF_TRANSPOSES[orientation]) if orientation in _EXIF_TRANSPOSES else image
+
+
+def aligned(labels: np.ndarray, picture: Picture, exif: str, names: tuple[Path, Path]) -> np.ndarray:
+    """The labels laid over the upright image, and ignored where that has no data."""
+    size, orientation = size_of(picture.pixels), picture.orientation
+    if orientation in _EXIF_TRANSPOSES and exif != "upright":
+        turned = np.asarray(upright(Image.fromarray(labels.astype(np.int32)), orientation), labels.dtype)
+        if exif == "auto" and turned.shape == labels.shape:
+            raise InputError(
+                f"{names[0]} has EXIF orientation {orientation}, and its mask fits it both ways. Set data.exif=upright "
+                "if the masks were drawn on the images as viewers show them, or data.exif=stored if not."
+            )
+        if exif == "stored" or turned.shape == size:
+            labels = turned
+    check_same_size(size, labels.shape, names)
+    return labels if picture.missing is None else np.where(picture.missing, np.int16(IGNORED), labels)
+
+
+def check_same_size(image: tuple[int, ...], mask: tuple[int, ...], names: tuple[Path, Path]) -> None:
+    if image != mask:
+        raise InputError(f"{names[1]} is {mask[1]}x{mask[0]}, and its image {names[0]} is {image[1]}x{image[0]}.")

@@ -1,0 +1,1 @@
+"""Pairs images with their labels, for each value of `data.layout`."""

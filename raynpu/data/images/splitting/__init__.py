@@ -1,0 +1,1 @@
+"""Splits the images into training and held-out parts, with no copy on both sides."""

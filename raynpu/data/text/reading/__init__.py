@@ -1,0 +1,1 @@
+"""Reads documents and records from text, JSON and Parquet files."""

@@ -1,0 +1,1 @@
+"""Megatron's token files, on a disk or on S3."""

@@ -1,0 +1,1 @@
+"""Loads, compares and writes tokenizers, and encodes long texts quickly."""

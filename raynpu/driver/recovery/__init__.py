@@ -1,0 +1,1 @@
+"""Notices a failure, decides what it means, and carries that decision out."""

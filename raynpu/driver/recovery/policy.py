@@ -1,0 +1,238 @@
+"""The recovery policy: a function from what has happened to what to do next. docs/recovery.md has it in words."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from raynpu.accelerators.npu.error_codes import codes_in
+from raynpu.distributed.rank_info import Place
+from raynpu.driver.recovery.failure import Failure
+
+# With `recovery.max_failures=auto`: the restarts that may follow each other while the run gets no further.
+RESTARTS_WITHOUT_PROGRESS = 5
+_BRIEF_STEPS = 3
+
+CanDoWithout = Callable[[Collection[Place]], bool]
+
+
+@dataclass(frozen=True)
+class FailedAttempt:
+    """A failure, and the attempt that it ended."""
+
+    failure: Failure
+    # The step that the attempt began from, and the last one that it finished. Both are None if it never trained.
+    resumed_from: int | None = None
+    reached: int | None = None
+    # Whether it began so soon after other ranks had ended that those may still have held the devices.
+    devices_may_be_busy: bool = False
+
+
+@dataclass(frozen=True)
+class Exclusion:
+    place: Place
+    reason: str
+    signature: str
+    # While the place is only suspected: the step that the run must pass without it, to confirm the fault.
+    proven_at: int | None = None
+    # Whether the device's own check has failed, which nothing later disproves.
+    is_certain: bool = False
+    # Whether it works, and is merely slow.
+    is_straggler: bool = False
+
+
+@dataclass(frozen=True)
+class History:
+    failed_attempts: tuple[FailedAttempt, ...] = ()
+    exclusions: tuple[Exclusion, ...] = ()
+    # The signatures of failures that recurred on other devices, and so come from the data or the code.
+    not_hardware: frozenset[str] = frozenset()
+
+    @property
+    def places(self) -> frozenset[Place]:
+        return frozenset(exclusion.place for exclusion in self.exclusions)
+
+
+@dataclass(frozen=True)
+class Decision:
+    history: History
+    # "wait" is a restart after a pause, which counts as no failure.
+    action: Literal["restart", "wait", "stop"]
+    # For a stop, why. For a restart, how much of the budget it takes.
+    explanation: str = ""
+
+
+def after_failure(
+    history: History, failed: FailedAttempt, max_failures: Literal["auto"] | int | None, can_do_without: CanDoWithout
+) -> Decision:
+    failure = failed.failure
+    if _is_waiting_for_devices(history, failed):
+        return Decision(history, "wait")
+    earlier = history.failed_attempts[-1].failure if history.failed_attempts else None
+    history = replace(history, failed_attempts=(*history.failed_attempts, failed))
+    if failure.repeats:
+        return Decision(history, "stop", "No device is at fault." if failure.cause == "outage" else "")
+    if failure.cause == "device":
+        history = _exclude_proven(history, failure, can_do_without)
+        if not can_do_without(history.places):
+            return Decision(history, "stop", "There is no spare device, and cluster.workers allows no fewer.")
+    else:
+        before = history
+        updated = _on_recurrence(history, failure, can_do_without)
+        history = _suspect(history, can_do_without) if updated is None else updated
+        is_same = earlier is not None and (earlier.signature, earlier.step) == (failure.signature, failure.step)
+        has_moved = bool(history.places - before.places)
+        recurred_elsewhere = bool(before.places - history.places) and not has_moved
+        if is_same and recurred_elsewhere:
+            return Decision(history, "stop", "It failed in the same way on other devices, so they are not to blame.")
+        if is_same and not has_moved and failure.cause in ("error", "memory"):
+            return Decision(history, "stop", "It failed in the same way after a restart, so it is not tried again.")
+    return _within_budget(history, max_failures)
+
+
+def after_step(history: History, step: int) -> History:
+    """A suspicion is proven once the run has got far enough without that place."""
+    exclusions = [replace(e, proven_at=None) if e.proven_at and step > e.proven_at else e for e in history.exclusions]
+    return replace(history, exclusions=tuple(exclusions))
+
+
+def after_straggler(history: History, rank: int, place: Place, text: str, can_do_without: CanDoWithout) -> History:
+    """A rank that is slow on a second device too has slower work, so its first device is readmitted."""
+    signature = straggler_signature(rank)
+    if any(exclusion.signature == signature for exclusion in history.exclusions):
+        return _readmit(history, signature)
+    if signature in history.not_hardware or not can_do_without(history.places | {place}):
+        return history
+    return replace(history, exclusions=(*history.exclusions, Exclusion(place, text, signature, is_straggler=True)))
+
+
+def straggler_signature(rank: int) -> str:
+    return f"straggler {rank}"
+
+
+def without_suspicions(history: History) -> History:
+    """Readmit suspected and slow devices, for when no spare is available."""
+    needed = tuple(e for e in history.exclusions if e.proven_at is None and not e.is_straggler)
+    return replace(history, exclusions=needed)
+
+
+def _is_waiting_for_devices(history: History, failed: FailedAttempt) -> bool:
+    """Memory that runs out at the start may be a killed rank's, but only if the model has fitted before."""
+    if not failed.devices_may_be_busy:
+        return False
+    has_fitted = any(earlier.reached is not None for earlier in history.failed_attempts)
+    failure = failed.failure
+    return failure.cause == "busy" or (failure.cause == "memory" and failure.repeats and has_fitted)
+
+
+def _exclude_proven(history: History, failure: Failure, can_do_without: CanDoWithout) -> History:
+    """A second bad device in a row on one node points to the node."""
+    earlier = history.failed_attempts[-2].failure if len(history.failed_attempts) > 1 else None
+    failed_nodes = {place.node for place in earlier.suspects} if earlier and earlier.cause == "device" else set()
+    places = {Place(place.node) if place.node in failed_nodes else place for place in failure.suspects}
+    if not can_do_without(history.places | places):
+        places = set(failure.suspects)
+    if not can_do_without(history.places | places):
+        history = without_suspicions(history)
+    reason = failure.headline
+    proven = [Exclusion(place, reason, failure.signature, is_certain=True) for place in sorted(places, key=str)]
+    return replace(history, exclusions=(*history.exclusions, *proven))
+
+
+def _on_recurrence(history: History, failure: Failure, can_do_without: CanDoWithout) -> History | None:
+    """Handle a failure that recurs while its suspect is excluded: either the whole node is bad, or no device is."""
+    tried = next((e for e in history.exclusions if e.proven_at and e.signature == failure.signature), None)
+    if tried is None:
+        return None
+    node, others = Place(tried.place.node), tuple(e for e in history.exclusions if e is not tried)
+    is_on_that_node = all(node.covers(place) for place in failure.suspects)
+    if is_on_that_node and can_do_without({node, *(exclusion.place for exclusion in others)}):
+        return replace(history, exclusions=(*others, replace(tried, place=node)))
+    return _readmit(history, failure.signature)
+
+
+def _suspect(history: History, can_do_without: CanDoWithout) -> History:
+    """Exclude a place that has failed twice, provisionally, to test whether the failure recurs without it."""
+    *before, latest = history.failed_attempts
+    failure = latest.failure
+    place = _failed_back_to_back(before, latest)
+    if place is None:
+        place = _failed_again(history, before, latest)
+    if place is None or not can_do_without(history.places | {place}):
+        return history
+    proven_at = max(failure.step, 1)
+    if _is_back_to_back(before[-1], latest):
+        proven_at = max(proven_at, before[-1].failure.step)
+    if not codes_in(failure.text):
+        # It may be a bug that occurs after a fixed number of steps, on any device.
+        proven_at += 2 * max((latest.reached or 0) - (latest.resumed_from or 0), 0)
+    reason = f"It failed there twice. {failure.headline}"
+    return replace(history, exclusions=(*history.exclusions, Exclusion(place, reason, failure.signature, proven_at)))
+
+
+def _failed_back_to_back(before: list[FailedAttempt], latest: FailedAttempt) -> Place | None:
+    """The one device, or else the one node, that two failures without progress between them have in common."""
+    if not before or not _is_back_to_back(before[-1], latest):
+        return None
+    one, other = _suspects_of(before[-1].failure), _suspects_of(latest.failure)
+    if len(common := one & other) == 1:
+        return next(iter(common))
+    nodes = {place.node for place in common or (one | other)}
+    return Place(nodes.pop()) if one and other and len(nodes) == 1 else None
+
+
+def _failed_again(history: History, before: list[FailedAttempt], latest: FailedAttempt) -> Place | None:
+    """A place that failed earlier too, unless that failure has been seen elsewhere since, or came from outside."""
+    failure, suspects = latest.failure, _suspects_of(latest.failure)
+    if len(suspects) != 1 or failure.from_outside or failure.signature in history.not_hardware:
+        return None
+    for failed in reversed(before):
+        earlier = failed.failure
+        if _suspects_of(earlier) == suspects and not earlier.from_outside:
+            return next(iter(suspects))
+        if earlier.signature == failure.signature:
+            return None
+    return None
+
+
+def _is_back_to_back(earlier: FailedAttempt, latest: FailedAttempt) -> bool:
+    return latest.failure.step <= earlier.failure.step
+
+
+def _suspects_of(failure: Failure) -> frozenset[Place]:
+    return frozenset() if failure.cause in ("peer", "lost", "outage") else failure.suspects
+
+
+def _readmit(history: History, signature: str) -> History:
+    kept = tuple(e for e in history.exclusions if e.signature != signature or e.is_certain)
+    return replace(history, exclusions=kept, not_hardware=history.not_hardware | {signature})
+
+
+def _within_budget(history: History, max_failures: Literal["auto"] | int | None) -> Decision:
+    if max_failures == "auto":
+        count, limit = _failures_since_progress(history.failed_attempts), RESTARTS_WITHOUT_PROGRESS
+        if count > limit:
+            return Decision(history, "stop", f"That makes {count} failures without getting any further.")
+        return Decision(history, "restart", f"restart {len(history.failed_attempts)}")
+    count = len(history.failed_attempts)
+    if max_failures is not None and count > max_failures:
+        return Decision(history, "stop", f"That is more failures than recovery.max_failures={max_failures}.")
+    if max_failures is None:
+        return Decision(history, "restart", f"restart {count}")
+    return Decision(history, "restart", f"restart {count} of {max_failures}")
+
+
+def _failures_since_progress(failed_attempts: tuple[FailedAttempt, ...]) -> int:
+    """An attempt has made progress if it began from a later step, or got further, than any before it."""
+    count, latest_start, furthest = 0, 0, 0
+    for failed in failed_attempts:
+        start, reached = failed.resumed_from or 0, failed.reached or 0
+        # A bug in the second step of every attempt would otherwise be retried once for each step.
+        is_brief = failed.failure.cause in ("error", "memory") and failed.failure.step - start <= _BRIEF_STEPS
+        if (start > latest_start or reached > furthest) and not is_brief:
+            count = 1
+        else:
+            count += 1
+        latest_start, furthest = max(latest_start, start), max(furthest, reached)
+    return count

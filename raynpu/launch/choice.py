@@ -1,0 +1,31 @@
+"""Chooses the launcher from the config, and from how this process was started."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from raynpu.checkpoint.snapshots.segments import clear_abandoned
+from raynpu.config.schema import Config
+from raynpu.launch import torchrun
+from raynpu.launch.launcher import Launcher
+from raynpu.launch.local import local_launcher
+from raynpu.training.channel import raise_open_file_limit
+
+T = TypeVar("T")
+
+
+def drive(config: Config[Any, Any], work: Callable[[Launcher], T]) -> T:
+    """Does `work` as the job's driver. Under torchrun or Slurm, ranks other than 0 exit when it ends."""
+    raise_open_file_limit()
+    clear_abandoned()
+    if torchrun.starts_the_ranks(config):
+        return torchrun.run_rank(config, work)
+    with open_launcher(config) as launcher:
+        return work(launcher)
+
+
+def open_launcher(config: Config[Any, Any]) -> Launcher:
+    if config.cluster.launcher == "local":
+        return local_launcher(config)
+    from raynpu.launch.ray.launcher import RayLauncher
+
+    return RayLauncher(config)

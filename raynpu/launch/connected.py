@@ -1,0 +1,79 @@
+"""Ranks that the driver has not started: a thread of its own process, or torchrun's. They are never restarted."""
+
+from __future__ import annotations
+
+import threading
+from contextlib import suppress
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from typing import Any
+
+from raynpu.config.schema import Config
+from raynpu.distributed.rank_info import RankInfo
+from raynpu.launch.launcher import Launcher, read_pipes
+from raynpu.training.channel import DriverChannel
+from raynpu.training.job import Job
+from raynpu.training.messages import Exit, Exited, Message, Report, Start, encode
+from raynpu.training.worker import run_attempt
+
+
+class ConnectedLauncher(Launcher):
+    restarts = False
+
+    def __init__(self, config: Config[Any, Any], ranks: list[RankInfo], connections: dict[Connection, int]) -> None:
+        super().__init__(config)
+        self._ranks, self._connections = ranks, connections
+        self._pending: list[Report] = []
+        self._attempt = ""
+
+    def arrange(self) -> list[RankInfo]:
+        return self._ranks
+
+    def poll(self, timeout_s: float) -> list[Report]:
+        reports, closed = read_pipes(self._connections, 0 if self._pending else timeout_s)
+        reports += [Report(self._attempt, self._connections.pop(each), Exited(on_order=False)) for each in closed]
+        reports, self._pending = reports + self._pending, []
+        return reports
+
+    def start(self, attempt: str, job: Job, ranks: list[RankInfo]) -> None:
+        self._attempt = attempt
+        for connection, rank in self._connections.items():
+            connection.send_bytes(encode(Start(attempt=attempt, job=job, ranks=[ranks[rank]])))
+
+    def send(self, order: Message) -> None:
+        for connection in self._connections:
+            with suppress(OSError):
+                connection.send_bytes(encode(order))
+
+    def kill(self) -> None:
+        """These ranks cannot be killed. They are reported as exited, and end with the job."""
+        self._pending += [Report(self._attempt, info.rank, Exited(on_order=True)) for info in self._ranks]
+
+    def close(self, status: int) -> None:
+        self.send(Exit(status=status))
+        while self._connections:
+            self._connections.popitem()[0].close()
+
+
+class InProcessLauncher(ConnectedLauncher):
+    """The only rank is a thread of the driver's process, where a debugger reaches it."""
+
+    def __init__(self, config: Config[Any, Any], info: RankInfo) -> None:
+        ours, theirs = Pipe()
+        super().__init__(config, [info], {ours: 0})
+        self._thread = serve_attempts(DriverChannel(theirs, on_exit=lambda status: None))
+
+    def close(self, status: int) -> None:
+        super().close(status)
+        self._thread.join(5)
+
+
+def serve_attempts(channel: DriverChannel) -> threading.Thread:
+    def serve() -> None:
+        while not channel.closed and not isinstance(order := channel.next_order(), Exit):
+            if isinstance(order, Start):
+                run_attempt(channel, order, order.ranks[0])
+
+    thread = threading.Thread(target=serve, name="raynpu-rank", daemon=True)
+    thread.start()
+    return thread

@@ -1,0 +1,129 @@
+"""What a job asks of a Ray cluster, and what the cluster can supply."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Collection
+from typing import Any
+
+from raynpu.accelerators.kinds import KINDS
+from raynpu.config.schema import Config
+from raynpu.distributed.rank_info import Place
+from raynpu.errors import InputError
+from raynpu.launch.ray import private
+from raynpu.launch.ray.connection import NODE_ID, live_nodes, name_of
+from raynpu.tracking.console import Console
+
+Node = dict[str, Any]
+
+
+class Demand:
+    """Read from the cluster's resources, since the driver's node may have no device."""
+
+    def __init__(self, config: Config[Any, Any], may_autoscale: bool) -> None:
+        cluster = config.cluster
+        self._labels, self._may_autoscale = cluster.labels, may_autoscale
+        # So many neighbouring workers must share a node.
+        self.together = config.engine.tensor_parallel
+        self.device: str = self._best_device() if cluster.device == "auto" else cluster.device
+        self.resource = KINDS[self.device].resource
+        self.per_worker = {self.resource: 1.0} | cluster.resources
+        # The one kind of chip that the job takes, once a node with chips has been seen.
+        self._kind: str | None = None
+        self.least = cluster.worker_range[0] if cluster.worker_range else 1
+        workers = config.useful_workers(self._auto_workers())
+        self.least, self.most = cluster.worker_range or (workers, workers)
+        if self.least > self.supply(()) and not self.can_autoscale(wait_s=12):
+            hint = "Lower cluster.workers, or add nodes." if self.supply(()) else "`raynpu doctor` checks the nodes."
+            raise InputError(f"{self._need()}, and the cluster has {self.supply(())} and no autoscaler. {hint}")
+
+    def can_autoscale(self, wait_s: float = 0) -> bool:
+        return self._may_autoscale and private.has_autoscaler(wait_s)
+
+    def nodes(self, excluded: Collection[Place]) -> list[Node]:
+        """The live nodes that the workers may be on."""
+        nodes = [node for node in self._labelled_nodes() if node["Resources"].get(self.resource)]
+        if self._kind is None and nodes and self.device != "cpu":
+            self._kind = self._best_kind(nodes)
+        return [node for node in nodes if self._kind in (None, _kind_of(node)) and Place(name_of(node)) not in excluded]
+
+    def supply(self, excluded: Collection[Place]) -> int:
+        """The workers that the live nodes could hold, if nothing else ran."""
+        set_aside = Counter(place.node for place in excluded)
+        return sum(self._workers_in(node["Resources"], set_aside[name_of(node)]) for node in self.nodes(excluded))
+
+    def selector(self, excluded: Collection[Place]) -> dict[str, str]:
+        """It names the nodes to avoid rather than those to take, so that the autoscaler's new ones qualify."""
+        usable = {node["NodeID"] for node in self.nodes(excluded)}
+        if NODE_ID in self._labels:
+            return self._labels | {NODE_ID: f"in({','.join(sorted(usable)) or 'none'})"}
+        others = {node["NodeID"] for node in self._labelled_nodes() if node["Resources"].get(self.resource)} - usable
+        return self._labels | ({NODE_ID: f"!in({','.join(sorted(others))})"} if others else {})
+
+    def shortage(self, excluded: Collection[Place], least: int) -> str | None:
+        # The job holds its excluded devices, so Ray counts those as taken.
+        total, free = self.supply(()), self._free(self.nodes(excluded))
+        left_out = f", and {total - self.supply(excluded)} excluded" if excluded else ""
+        text = f"{self._need(least)}; the cluster has {total}, of which {free} are free{left_out}."
+        return text if free < least else None
+
+    def _need(self, least: int | None = None) -> str:
+        more = {name: amount for name, amount in self.per_worker.items() if (name, amount) != (self.resource, 1)}
+        terms = [
+            self._kind and f"of the kind {self._kind}",
+            self._labels and f"on nodes with cluster.labels={self._labels}",
+            more and f"each with cluster.resources={more}",
+            self.together > 1 and f"in groups of engine.tensor_parallel={self.together} on one node",
+        ]
+        return " ".join([f"The job needs {least or self.least} {self.resource}", *map(str, filter(None, terms))])
+
+    def _workers_in(self, resources: dict[str, float], devices_set_aside: int = 0) -> int:
+        usable = resources | {self.resource: max(resources.get(self.resource, 0) - devices_set_aside, 0)}
+        # Ray counts in ten-thousandths.
+        workers = min(round(usable.get(name, 0) * 1e4) // max(round(n * 1e4), 1) for name, n in self.per_worker.items())
+        return workers - workers % self.together
+
+    def _free(self, nodes: list[Node]) -> int:
+        free = private.free_resources()
+        return sum(self._workers_in(free.get(node["NodeID"], {})) for node in nodes)
+
+    def _labelled_nodes(self) -> list[Node]:
+        wanted = self._labels.items()
+        return [node for node in live_nodes() if all(_matches(node["Labels"].get(key), rule) for key, rule in wanted)]
+
+    def _best_device(self) -> str:
+        present = {resource for node in self._labelled_nodes() for resource in node["Resources"]}
+        device = next((name for name, kind in KINDS.items() if kind.resource in present), "cpu")
+        if device == "cpu" and self.can_autoscale():
+            Console().warn("No NPU or GPU is up, so CPUs are used. Name cluster.device to have the autoscaler add one.")
+        return device
+
+    def _best_kind(self, nodes: list[Node]) -> str:
+        """Of those that the cluster has enough of, the one with the most that are free."""
+
+        def rank(kind: str) -> tuple[bool, int, int]:
+            alike = [node for node in nodes if _kind_of(node) == kind]
+            total = sum(self._workers_in(node["Resources"]) for node in alike)
+            return total >= self.least, self._free(alike), total
+
+        return max(sorted(set(map(_kind_of, nodes))), key=rank)
+
+    def _auto_workers(self) -> int:
+        nodes = self.nodes(())
+        if self.device == "cpu":
+            return sum(min(self._workers_in(node["Resources"]), max(2, self.together)) for node in nodes)
+        return self._free(nodes) or self.supply(())
+
+
+def _kind_of(node: Node) -> str:
+    """Ray reads it from the chips. Under KubeRay it may be declared as a resource instead."""
+    declared = (name.partition(":")[2] for name in node["Resources"] if name.startswith("accelerator_type:"))
+    return str(node["Labels"].get("ray.io/accelerator-type") or next(declared, ""))
+
+
+def _matches(value: str | None, rule: str) -> bool:
+    """Ray's rules are `a`, `!a`, `in(a,b)` and `!in(a,b)`."""
+    listed = re.fullmatch(r"!?in\((.*)\)", rule)
+    values = [each.strip() for each in listed[1].split(",")] if listed else [rule.removeprefix("!")]
+    return (value in values) != rule.startswith("!")

@@ -1,0 +1,81 @@
+"""The driver's side of one `fit` of Ray Train: a fixed number of workers, which Ray places and replaces."""
+
+from __future__ import annotations
+
+import time
+from concurrent.futures import wait
+from contextlib import suppress
+from typing import Any
+
+import ray
+from ray.util.placement_group import PlacementGroup
+
+from raynpu.launch.ray.coordinator import Status
+from raynpu.launch.ray.errors import reason_of
+from raynpu.launch.ray.keeper import Arrival, Request
+
+_ENDING_S = 30
+
+
+class WorkerGroup:
+    def __init__(self, coordinator: Any, request: Request) -> None:
+        self._coordinator, self._id, self.size = coordinator, request.id, request.workers
+        self.round, self.waiting_since = 0, time.monotonic()
+        # These three are of the present round. The workers are None until Ray has placed them, and once it is over.
+        self.workers: list[Arrival] | None = None
+        self.errors: dict[int, str] = {}
+        self.is_admitted = False
+        # Why `fit` has ended, if it has.
+        self.ending: str | None = None
+        self._ended_round = 0
+        self._placement_group: str | None = None
+        self._earlier_groups = set(ray.util.placement_group_table())
+        coordinator.fit.remote(request)
+        self._next = coordinator.next_status.remote(self._id).future()
+
+    def poll(self, timeout_s: float = 0) -> None:
+        while self.ending is None and wait([self._next], timeout_s).done:
+            try:
+                status, timeout_s = self._next.result(), 0
+                self._next = self._coordinator.next_status.remote(self._id).future()
+            except ray.exceptions.RayError as error:
+                status = Status(self.round, ending=reason_of(error))
+            if status.round > self.round:
+                self.round, self.workers, self.errors, self.is_admitted = status.round, None, {}, False
+            self.ending = status.ending
+            if status.workers:
+                self._placement_group = status.workers[0].placement_group
+            if status.round > self._ended_round:
+                self.workers, self.errors = status.workers or self.workers, self.errors | status.errors
+
+    def admit(self, attempt: str, keepers: dict[str, str]) -> None:
+        """The workers become the ranks of that attempt. `keepers` has the name of each node's, by the node's id."""
+        self.is_admitted = True
+        self._coordinator.admit.remote(self._id, self.round, (attempt, keepers))
+
+    def restart(self) -> None:
+        self._coordinator.end_round.remote(self._id, self.round)
+        self._ended_round, self.waiting_since = self.round, time.monotonic()
+        self.workers, self.errors, self.is_admitted = None, {}, False
+
+    @property
+    def has_devices(self) -> bool:
+        """Ray reserves them seconds before the workers are up. Its placement group has no name, so this is a guess."""
+        job = ray.get_runtime_context().get_job_id()
+        return self.workers is not None or any(
+            id.endswith(job) and id not in self._earlier_groups and group["state"] == "CREATED" and not group["name"]
+            for id, group in ray.util.placement_group_table().items()
+        )
+
+    def end(self) -> None:
+        """Ray Train starts no more workers. One that is waiting for devices withdraws its request within 15 s."""
+        self._coordinator.end_fit.remote(self._id)
+
+    def await_end(self) -> None:
+        deadline = time.monotonic() + _ENDING_S
+        while self.ending is None and time.monotonic() < deadline and self.has_devices:
+            self.poll(0.1)
+        # A controller that has died leaves it behind. The workers have said which one is theirs.
+        if self._placement_group:
+            with suppress(ray.exceptions.RayError):
+                ray.util.remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(self._placement_group)))

@@ -1,0 +1,103 @@
+"""Devices that a job takes from Ray beside its workers': those it could grow onto, and those it must not use."""
+
+from __future__ import annotations
+
+import time
+import uuid
+from collections.abc import Collection
+from contextlib import suppress
+from typing import Any
+
+import ray
+
+from raynpu.distributed.rank_info import Place
+from raynpu.launch.ray import private
+from raynpu.launch.ray.connection import NODE_ID, live_nodes, name_of
+from raynpu.launch.ray.demand import Demand
+
+_TAKE_TIMEOUT_S, _COUNT_LAG_S = 30, 0.5
+
+
+class Reserves:
+    """Placement groups. A pending one asks the autoscaler for a node, and a granted one proves a device free."""
+
+    def __init__(self, demand: Demand) -> None:
+        self._demand = demand
+        self._groups: list[Any] = []
+
+    @property
+    def asked(self) -> int:
+        return int(sum(group.bundle_count for group in self._groups)) * self._demand.together
+
+    def ask(self, workers: int, group_size: int, excluded: Collection[Place]) -> None:
+        """Request room for more workers, in placement groups of `group_size`. Each is granted whole or not at all."""
+        demand, selector = self._demand, self._demand.selector(excluded)
+        bundle = {name: amount * demand.together for name, amount in demand.per_worker.items()}
+        bundles = group_size // demand.together
+        for _ in range(workers // group_size):
+            name, selectors = f"raynpu-reserve-{uuid.uuid4().hex}", [selector] * bundles if selector else None
+            self._groups.append(
+                ray.util.placement_group([bundle] * bundles, name=name, bundle_label_selector=selectors)
+            )
+
+    def granted(self) -> list[str]:
+        """The id of a node for each worker that has room."""
+        table = ray.util.placement_group_table() if self._groups else {}
+        created = [table[group.id.hex()] for group in self._groups if table[group.id.hex()]["state"] == "CREATED"]
+        nodes = [node for group in created for node in group["bundles_to_node_id"].values()]
+        return [node for node in nodes for _ in range(self._demand.together)]
+
+    def release(self) -> None:
+        with suppress(ray.exceptions.RayError):
+            while self._groups:
+                ray.util.remove_placement_group(self._groups.pop())
+
+
+class Quarantine:
+    """Ray cannot be told to avoid one device of a node. An idle actor takes it, which keeps other jobs off too."""
+
+    def __init__(self, demand: Demand) -> None:
+        self._resource = demand.resource
+        self._holders: dict[Place, Any] = {}
+
+    def hold(self, excluded: Collection[Place]) -> None:
+        """Call this while the job has no workers."""
+        for place in self._holders.keys() - set(excluded):
+            ray.kill(self._holders.pop(place))
+        for node in live_nodes() if excluded else ():
+            wanted = {place for place in excluded if place.node == name_of(node)} - self._holders.keys()
+            if wanted and Place(name_of(node)) not in excluded:
+                self._take(node, wanted)
+
+    def release(self) -> None:
+        with suppress(ray.exceptions.RayError):
+            self.hold(())
+
+    def _take(self, node: dict[str, Any], wanted: set[Place]) -> None:
+        """An actor cannot ask for a device by its id, so every free one is taken, and the good ones are released."""
+        amount: dict[str, Any] = {"num_gpus": 1} if self._resource == "GPU" else {"resources": {self._resource: 1}}
+        holder = ray.remote(_DeviceHolder).options(num_cpus=0, label_selector={NODE_ID: node["NodeID"]}, **amount)
+        # Ray's count lags behind the end of the workers. Should that hide the device, the next workers show it.
+        time.sleep(_COUNT_LAG_S)
+        free = int(private.free_resources().get(node["NodeID"], {}).get(self._resource, 0))
+        actors: list[Any] = [holder.remote() for _ in range(free)]
+        asked = {actor.device_id.remote(self._resource): actor for actor in actors}
+        deadline = time.monotonic() + _TAKE_TIMEOUT_S
+        while wanted and asked:
+            ready, _ = ray.wait(list(asked), timeout=max(deadline - time.monotonic(), 0))
+            if not ready:
+                break
+            actor = asked.pop(ready[0])
+            with suppress(ray.exceptions.RayError):
+                if (place := Place(name_of(node), ray.get(ready[0]))) in wanted:
+                    wanted.remove(place)
+                    self._holders[place] = actor
+        kept = {id(actor) for actor in self._holders.values()}
+        for actor in actors:
+            if id(actor) not in kept:
+                ray.kill(actor)
+
+
+class _DeviceHolder:
+    def device_id(self, resource: str) -> str:
+        return str(ray.get_runtime_context().get_accelerator_ids()[resource][0])

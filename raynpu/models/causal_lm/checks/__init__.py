@@ -1,0 +1,1 @@
+"""Refuses a model that would train to a wrong result without an error."""

@@ -1,0 +1,182 @@
+"""Keeps the documents of a packed batch from seeing each other, and refuses a model in which they would.
+
+Every model gets positions that start anew in each document, from which transformers builds a mask. One whose attention
+is raynpu's gets the documents' ends too, and needs no mask.
+"""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import GenerationMixin, PreTrainedModel
+
+from raynpu.errors import InputError
+from raynpu.models.causal_lm.checks.causality import Restore, telling_values
+from raynpu.models.causal_lm.checks.patches import has_own_attention, patched_code
+from raynpu.models.causal_lm.fused.apply_kernels import is_known_family
+from raynpu.models.causal_lm.fused.attention import DOCUMENTS, Documents, takes_documents
+from raynpu.models.causal_lm.fused.experts import stacks_of
+from raynpu.models.causal_lm.fused.loss_head import logits_of
+from raynpu.models.changes import has_hooks, runs_code_of
+
+_SETTING = "data.document_mask=true and data.format=chat keep documents apart"
+# Other kinds of layer go by a token's place in its row, which a trial on a few tokens might not show.
+_KINDS_OF_LAYER = {"full_attention", "sliding_attention", "attention"}
+# The lengths of the trial's two documents, and the share of the largest output by which rounding may move the others.
+_FIRST, _SECOND, _TOLERANCE = 5, 7, 1e-3
+# A stand-in of more elements than this has overlapping rows.
+_LARGEST_STAND_IN = 1 << 28
+
+_innermost: ContextVar[Documents | None] = ContextVar("documents", default=None)
+
+
+@contextmanager
+def isolating(model: Any, positions: Tensor, document_ends: np.ndarray) -> Iterator[None]:
+    """Within this, a call of the model on the batch attends within documents only. The innermost of several counts."""
+    documents = Documents(tuple(document_ends.tolist()))
+    with ExitStack() as stack:
+        stack.callback(_innermost.reset, _innermost.set(documents))
+        # Each may be called directly: the model, its body, or a teacher that it holds.
+        for module in model.modules():
+            if isinstance(module, PreTrainedModel):
+                hook = partial(_isolate_call, positions, documents)
+                stack.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True, prepend=True))
+        yield
+
+
+@torch.compiler.disable
+def _isolate_call(
+    positions: Tensor, documents: Documents, module: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]
+) -> Any:
+    if _innermost.get() is not documents:
+        return None
+    if len(arguments) > 1:
+        names = list(inspect.signature(module.forward).parameters)
+        arguments, keywords = arguments[:1], dict(zip(names[1:], arguments[1:], strict=False)) | keywords
+    if conflict := _conflict(positions, arguments, keywords):
+        raise InputError(f"{_SETTING}, so the model cannot be called with {conflict}.")
+    # With a cache or a mask, even one of all ones, transformers would overlook that the positions start anew.
+    keywords = keywords | {"position_ids": positions, "use_cache": False, "attention_mask": None}
+    return arguments, keywords | ({DOCUMENTS: documents} if takes_documents(module) else {})
+
+
+def _conflict(positions: Tensor, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> str | None:
+    """Only a call with a mask or positions of its own waits for the device here."""
+    for tokens in (*arguments, keywords.get("input_ids"), keywords.get("inputs_embeds")):
+        if tokens is not None and tokens.shape[:2] != positions.shape:
+            return f"tokens of the shape {list(tokens.shape[:2])}, where the batch has {list(positions.shape)}"
+    mask, own_positions = keywords.get("attention_mask"), keywords.get("position_ids")
+    if mask is not None and not (isinstance(mask, Tensor) and mask.ndim == 2 and mask.all()):
+        return "an attention_mask of its own. Leave that out"
+    if own_positions is not None and own_positions is not positions and not own_positions.equal(positions):
+        return 'other position_ids than batch["positions"]. Leave them out'
+    if any(keywords.get(name) is not None for name in ("cache", "past_key_values")):
+        return "a cache"
+    return None
+
+
+def check_isolation(meta_model: Any, restore: Restore, vocabulary: int, longest: int | None = None) -> None:
+    """Refuses a model in which a packed document, of at most `longest` tokens, would not give what it gives alone."""
+    if not isinstance(meta_model, PreTrainedModel):
+        raise InputError(f"{_SETTING} in a model of transformers only, and {type(meta_model).__name__} is none.")
+    held = {name: part for name, part in meta_model.named_modules() if _is_language_model(part)} | {"": meta_model}
+    for part in held.values():
+        if reason := _fault_in_settings(part.config, longest):
+            raise _refusal(part, reason)
+    if all(is_known_family(part) and _is_unchanged(part) for part in held.values()):
+        return
+    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        model = restore(_stand_ins(meta_model)).requires_grad_(False)
+        for name, part in held.items():
+            if reason := _fault_in_trial(model.get_submodule(name), vocabulary):
+                raise _refusal(part, reason)
+
+
+def _is_language_model(module: Any) -> bool:
+    return isinstance(module, PreTrainedModel) and isinstance(module, GenerationMixin)
+
+
+def _is_unchanged(model: Any) -> bool:
+    """Whether all of its code is the family's own or torch's."""
+    family = type(model.base_model).forward.__module__
+    packages = (family, "transformers.activations", "transformers.pytorch_utils", "torch.")
+    is_stock = all(runs_code_of(module, packages) and not has_hooks(module) for module in model.modules())
+    # A convolution of torch's own could stand where a linear layer did.
+    has_matrices_only = all(weight.ndim <= 2 for weight in set(model.parameters()).difference(stacks_of(model)))
+    return is_stock and has_matrices_only and not has_own_attention(model) and not patched_code(model)
+
+
+def _fault_in_settings(config: Any, longest: int | None) -> str | None:
+    if others := sorted(set(getattr(config, "layer_types", None) or ()) - _KINDS_OF_LAYER):
+        return f"its {others[0]} layers do not start anew in each document"
+    if getattr(config, "attn_temperature_tuning", False):
+        return "model.config.attn_temperature_tuning goes by a token's place in its row"
+    rope = getattr(config, "rope_parameters", None) or {}
+    for each in (rope, *rope.values()):
+        if isinstance(each, dict) and each.get("rope_type") == "longrope":
+            short = each["original_max_position_embeddings"]
+            if (longest or config.max_position_embeddings) > short:
+                return f"with data.seq_len above {short}, longrope turns all documents by the length of the longest"
+    return None
+
+
+def _fault_in_trial(model: Any, vocabulary: int) -> str | None:
+    tokens = (torch.arange(_FIRST + _SECOND)[None] + 10) % vocabulary
+    positions = torch.cat([torch.arange(_FIRST), torch.arange(_SECOND)])[None]
+    try:
+        alone = _outputs(model, tokens[:, _FIRST:])
+        with isolating(model, positions, np.array([_FIRST, _FIRST + _SECOND])):
+            packed, influence = _second_document(model, tokens)
+        is_same = not influence.any() and (packed - alone).abs().max() < _TOLERANCE * alone.abs().max()
+    except InputError:
+        return "its own code passes on a mask or positions that know nothing of them"
+    except Exception as error:  # A model that cannot be tried is not trusted.
+        return f"a trial on the CPU fails with {type(error).__name__}: {error}"
+    return None if is_same else "a document gives other outputs after another one than it gives alone"
+
+
+def _second_document(model: Any, tokens: Tensor) -> tuple[Tensor, Tensor]:
+    """Its outputs, and their gradient at the first one's embeddings: exactly 0, or there is a path, however weak."""
+    shift = torch.zeros(*tokens.shape, 1, requires_grad=True)
+
+    def add_shift(_: Any, inputs: Any, embedded: Tensor) -> Tensor:
+        return embedded + shift * torch.randn_like(embedded)
+
+    with model.get_input_embeddings().register_forward_hook(add_shift), torch.enable_grad():
+        outputs = _outputs(model, tokens)[:, _FIRST:]
+        (gradient,) = torch.autograd.grad(outputs, shift, torch.randn_like(outputs))
+    return outputs.detach(), gradient[:, :_FIRST]
+
+
+def _outputs(model: Any, tokens: Tensor) -> Tensor:
+    """A stock output layer takes each token by itself, and is left out since it is the largest."""
+    head = model.get_output_embeddings()
+    is_stock = all(runs_code_of(part, ("transformers.", "torch.")) and not has_hooks(part) for part in (model, head))
+    if is_stock and type(head) is torch.nn.Linear and head.weight.numel() > _LARGEST_STAND_IN:
+        return model.base_model(input_ids=tokens, use_cache=False)[0]
+    return logits_of(model, tokens)
+
+
+def _stand_ins(meta_model: Any) -> dict[str, Tensor]:
+    """Parameters of one shape share their values, so that a model of any depth takes about one layer's memory."""
+
+    @cache
+    def values_for(kind: str, shape: torch.Size) -> Tensor:
+        if shape.numel() <= _LARGEST_STAND_IN or len(shape) < 2:
+            return telling_values(kind, shape)
+        strides = (16, *torch.empty(shape, device="meta").stride()[1:])
+        return (torch.randn(16 * shape[0] + shape[1:].numel()) / shape[-1] ** 0.5).as_strided(shape, strides)
+
+    named = meta_model.named_parameters()
+    return {name: values_for("bias" if "bias" in name else "weight", parameter.shape) for name, parameter in named}
+
+
+def _refusal(model: Any, reason: str) -> InputError:
+    return InputError(f"{_SETTING}, which this {model.config.model_type} model cannot do: {reason}.")

@@ -1,0 +1,1 @@
+"""Puts the device's fused operators into a transformers model."""

@@ -1,0 +1,125 @@
+"""Writes a folder that transformers loads, holding one file's worth of weights at a time."""
+
+import copy
+import json
+import logging
+from collections.abc import Callable, Mapping
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import safetensors.torch
+import torch
+from huggingface_hub import split_state_dict_into_shards_factory
+from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
+
+from raynpu.config.text import read_json_object
+from raynpu.data.text.chat.template import ChatTemplate
+from raynpu.data.text.tokenizing.tokenizer import Tokenizer, family_in
+from raynpu.data.text.tokenizing.tokenizer_files import save_tokenizer
+from raynpu.distributed.meta_init import RowWeights
+from raynpu.models.causal_lm.hf.config_files import add_older_names
+from raynpu.models.causal_lm.hf.stored_keys import stacks_to_store, stored_together
+from raynpu.models.export_dtype import in_dtype
+
+FILE_BYTES = 1 << 28
+# Before the model type of a changed model, which AutoModel would otherwise load as the stock one without a word.
+_CHANGED = "raynpu_changed_"
+
+
+class _Piece(NamedTuple):
+    """What goes into a file undivided: tensors that are stored as one, or one expert of a stack."""
+
+    names: tuple[str, ...]
+    expert: int | None
+
+
+def save(meta_model: Any, weights: Mapping[str, Tensor], folder: Path, dtype: torch.dtype, is_changed: bool) -> None:
+    """The weights of a changed model keep the names that they have in memory."""
+    # A tied weight is stored once, under its first name.
+    tied = dict(meta_model.named_parameters(remove_duplicate=False)).keys() - dict(meta_model.named_parameters()).keys()
+    tensors = {name: tensor for name, tensor in meta_model.state_dict().items() if name not in tied}
+    # Where that is the head's, transformers 4 would not find the embeddings.
+    tied_to = {} if is_changed else {n: to for n, to in meta_model.all_tied_weights_keys.items() if to in tied}
+    # transformers loads these in fp32 whatever the model's type, such as a router's bias.
+    wide = getattr(meta_model, "_keep_in_fp32_modules_strict", None) or ()
+    dtypes = {name: torch.float32 if any(part in name for part in wide) else dtype for name in tensors}
+    stacks = {} if is_changed else stacks_to_store(meta_model)
+    sizes: dict[Any, int] = {}
+    for names in [(name,) for name in tensors] if is_changed else stored_together(tensors, meta_model):
+        size = sum(tensors[name].numel() * dtypes[name].itemsize for name in names)
+        experts = range(len(tensors[names[0]])) if names[0] in stacks else [None]
+        sizes |= {_Piece(names, expert): size // len(experts) for expert in experts}
+    split: Any = split_state_dict_into_shards_factory(
+        sizes, get_storage_size=int, filename_pattern="model{suffix}.safetensors", max_shard_size=FILE_BYTES
+    )
+    read_expert = _expert_reader(weights)
+    files: dict[str, str] = {}
+    for file, pieces in split.filename_to_tensors.items():
+        whole = [name for piece in pieces if piece.expert is None for name in piece.names]
+        stored = {tied_to.get(name, name): in_dtype(name, weights[name], dtypes[name]) for name in whole}
+        # The names and layouts on disk are not always those in memory.
+        stored = stored if is_changed else revert_weight_conversion(meta_model, stored)
+        for (name,), expert in (piece for piece in pieces if piece.expert is not None):
+            keys = stacks[name].keys_of(expert)
+            parts = in_dtype(name, read_expert(name, expert), dtypes[name]).chunk(len(keys))
+            stored.update(zip(keys, parts, strict=True))
+        safetensors.torch.save_file({n: t.contiguous() for n, t in stored.items()}, folder / file, {"format": "pt"})
+        files |= dict.fromkeys(stored, file)
+        del stored
+    if split.is_sharded:
+        index = {"metadata": split.metadata, "weight_map": files}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+    config = copy.deepcopy(meta_model.config)
+    config.architectures = [type(meta_model).__name__]
+    for part in [config, *filter(None, (getattr(config, name, None) for name in config.sub_configs))]:
+        part.dtype = dtype
+    config.save_pretrained(folder)
+    add_older_names(folder, type(config))
+    if is_changed:
+        stated = read_json_object(str(folder / "config.json"))
+        stated["model_type"] = _CHANGED + stated.get("model_type", "")
+        (folder / "config.json").write_text(json.dumps(stated, indent=2))
+    if meta_model.can_generate():
+        # `save_pretrained` refuses settings that published models have, such as a temperature without sampling.
+        meta_model.generation_config.to_json_file(folder / "generation_config.json")
+
+
+def _expert_reader(weights: Mapping[str, Tensor]) -> Callable[[str, int], Tensor]:
+    if isinstance(weights, RowWeights):
+        return lambda name, expert: weights.rows(name, range(expert, expert + 1))[0]
+    # Other weights come whole, so a stack is kept while its experts are written.
+    stack = lru_cache(maxsize=1)(weights.__getitem__)
+    return lambda name, expert: stack(name)[expert].clone()
+
+
+def add_stop_tokens(folder: Path, template: ChatTemplate) -> None:
+    """A base model stops at the end of a text only, and would talk on past the end of its turn."""
+    if not (tokens := template.stop_tokens):
+        logging.getLogger("raynpu").warning(
+            "The chat template ends a turn with %r, which is several tokens, so transformers will not stop there. "
+            "Pass it to `generate` in stop_strings, or end turns with one of the tokenizer's special tokens.",
+            template.answer_endings[0],
+        )
+    if (file := folder / "generation_config.json").exists():
+        settings = read_json_object(str(file))
+        known = settings.get("eos_token_id", [])
+        known = known if isinstance(known, list) else [known]
+        if added := sorted(set(tokens) - set(known)):
+            file.write_text(json.dumps(settings | {"eos_token_id": [*known, *added]}, indent=2))
+
+
+def add_tokenizer(folder: Path, tokenizer: Tokenizer, is_chat: bool) -> None:
+    """Writes the tokenizer as the run used it."""
+    # A template brings its own special tokens.
+    as_used = tokenizer if tokenizer.special_tokens or is_chat else tokenizer.adding_nothing()
+    if not save_tokenizer(as_used, folder):
+        logging.getLogger("raynpu").warning(
+            "AutoTokenizer will not tokenize as this run did, since it puts the family's own rules in place of those "
+            "in tokenizer.json. Load the export's tokenizer with PreTrainedTokenizerFast.from_pretrained instead."
+        )
+
+
+def is_of_changed_model(source: str) -> bool:
+    return str(family_in(source)).startswith(_CHANGED)

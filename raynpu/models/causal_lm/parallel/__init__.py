@@ -1,0 +1,1 @@
+"""Tensor, context, expert and pipeline parallelism for a transformers model."""

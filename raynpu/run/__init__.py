@@ -1,0 +1,1 @@
+"""The run folder: its journals, its lease, its result and its status."""

@@ -1,0 +1,160 @@
+"""`<storage>/<name>/`. When the storage is a URI, the live files are local and are uploaded with each checkpoint."""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from raynpu.config.schema import HOME_STORAGE
+from raynpu.config.text import dump_yaml
+from raynpu.errors import InputError
+from raynpu.redaction import redact_all
+from raynpu.run.journal import Journal
+from raynpu.run.lease import Lease
+from raynpu.run.remote_journal import JournalUploader, read_journal, stored_size
+from raynpu.run.side_files import read_side_file
+from raynpu.storage import Location
+
+FORMAT_VERSION = 1
+_RECORDS = (
+    *("config.yaml", "metrics.jsonl", "events.jsonl", "system.jsonl"),
+    *("result.json", "mlflow.json", "trackers.json", "run.json"),
+)
+
+
+class RunFolder:
+    def __init__(self, location: Location) -> None:
+        """Reads only. `hold` and `open` come before any writing."""
+        self.location, self.name = location, location.name
+        self.live = Path(location.path) if location.is_local else _mirror_of(location)
+        self.metrics, self.events, self.system = (
+            Journal(self.live / f"{n}.jsonl") for n in ("metrics", "events", "system")
+        )
+        self._live = Location.parse(self.live)
+        self._lease: Lease | None = None
+        # The size and time of each live file at its last upload.
+        self._uploaded: dict[str, tuple[int, int]] = {}
+        journals = (self.metrics, self.events, self.system)
+        self._journal_uploaders = {journal.path.name: JournalUploader(journal.path) for journal in journals}
+        self._uploading = threading.Lock()
+        self.identity = read_side_file(location / "run.json")
+        if self.identity.get("format_version", 1) > FORMAT_VERSION:
+            raise InputError(f"{location} was written by a newer raynpu. Upgrade raynpu to open it.")
+        if location.is_local and self.identity.get("mirror_of"):
+            raise InputError(f"{location} holds the live logs of {self.identity['mirror_of']}. Use that address.")
+
+    def hold(self, lease: Lease) -> None:
+        """From here on, every write is refused unless the lease is still this job's."""
+        self._lease, self.identity = lease, read_side_file(self.location / "run.json")
+        if not self.location.is_local:
+            self.live.mkdir(parents=True, exist_ok=True)
+            self._refresh_mirror()
+        self.location, self._live = self.location.guarded(lease.check), self._live.guarded(lease.check)
+        for journal in (self.metrics, self.events, self.system):
+            journal.guard = lease.check
+
+    def open(self, anew: bool = False) -> None:
+        """Gives the run its id, if it has none or is to be a run of its own."""
+        if anew or not self.identity.get("id"):
+            self.identity = {"format_version": FORMAT_VERSION, "id": uuid.uuid4().hex}
+            (self.location / "run.json").write_json(self.identity)
+        if not self.location.is_local:
+            self.write("run.json", self.identity | {"mirror_of": _address(self.location)})
+
+    @contextmanager
+    def removed_unless_used(self, is_used: Callable[[], bool]) -> Iterator[None]:
+        """Bad input leaves no new folder behind."""
+        folders, is_new = (self.location, self._live), not self.location.exists()
+        try:
+            yield
+        except InputError:
+            if is_new and self._lease and not self._lease.lost and not is_used():
+                for folder in folders:
+                    folder.delete()
+            raise
+
+    def read(self, name: str) -> dict[str, Any]:
+        return read_side_file(self._live / name)
+
+    def write(self, name: str, value: dict[str, Any]) -> None:
+        (self._live / name).write_json(redact_all(value))
+
+    def write_config(self, config: dict[str, Any]) -> None:
+        (self._live / "config.yaml").write([dump_yaml(redact_all(config)).encode()])
+
+    def event(self, event: str, **fields: Any) -> None:
+        self.events.append({"time": time.time(), "event": event, **fields})
+
+    def events_named(self, *names: str) -> list[dict[str, Any]]:
+        return [event for event, _ in self.events.read() if event.get("event") in names]
+
+    def flush(self, ongoing: bool = False) -> None:
+        """Raises OSError unless the records so far are safe in the run's storage.
+
+        While the job is `ongoing`, what is uploaded follows what is new.
+        """
+        self.metrics.flush()
+        self.events.flush()
+        if self.location.is_local:
+            return
+        with self._uploading:
+            # First, so that it never points past the end of the stored metrics.
+            self._upload("trackers.json")
+            for uploader in self._journal_uploaders.values():
+                uploader.upload(self.location, whole=not ongoing)
+            for name in ("config.yaml", "result.json", "mlflow.json"):
+                self._upload(name)
+            # TensorBoard reads only whole files, so a large one waits until it has grown by a tenth.
+            for name, size in (self._live / "tensorboard").sizes().items():
+                uploaded, _ = self._uploaded.get(f"tensorboard/{name}", (0, 0))
+                if not ongoing or uploaded < 1 << 20 or (size or 0) > 1.1 * uploaded:
+                    self._upload(f"tensorboard/{name}")
+
+    def _upload(self, name: str) -> None:
+        if (self.live / name).exists():
+            status = (self.live / name).stat()
+            if self._uploaded.get(name) != (stamp := (status.st_size, status.st_mtime_ns)):
+                (self._live / name).copy_to(self.location / name)
+                self._uploaded[name] = stamp
+
+    def _refresh_mirror(self) -> None:
+        """The job may have last run on another machine, or the mirror may be of a run that was deleted since."""
+        stored = self.location.sizes()
+        is_same = self.read("run.json").get("id") == self.identity.get("id")
+        if not is_same or self.events.size < stored_size(self.location, "events.jsonl"):
+            (self._live / "tensorboard").delete()
+            for name in _RECORDS:
+                (self.live / name).unlink(missing_ok=True)
+                if name in stored and name in self._journal_uploaders:
+                    (self._live / name).write([read_journal(self.location, name)])
+                elif name in stored:
+                    (self.location / name).copy_to(self._live / name)
+        # A journal only grows, so one of the stored size needs no upload.
+        for journal in (self.metrics, self.events, self.system):
+            size, name = journal.size, journal.path.name
+            if size and size == stored.get(name) and journal.ends_whole:
+                self._journal_uploaders[name].note_stored_whole(size)
+
+
+def finite(metrics: dict[str, float]) -> dict[str, float]:
+    """JSON has no NaN, so such a value is left out."""
+    return {name: value for name, value in metrics.items() if math.isfinite(value)}
+
+
+def _address(location: Location) -> str:
+    return str(location).partition("?")[0]
+
+
+def _mirror_of(location: Location) -> Path:
+    plain = Path(HOME_STORAGE).expanduser() / location.name
+    owner = read_side_file(Location.parse(plain / "run.json")).get("mirror_of")
+    distinct = plain.with_name(f"{plain.name}-{xxhash.xxh32_hexdigest(_address(location).encode())}")
+    return plain if owner == _address(location) or not (plain.exists() or distinct.exists()) else distinct

@@ -1,0 +1,155 @@
+"""A live or ended run at a glance. It only reads, and takes no lease."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from raynpu.config.text import read_mapping
+from raynpu.errors import InputError
+from raynpu.run.journal import Journal, Record, parse_line
+from raynpu.run.lease import is_held
+from raynpu.run.remote_journal import read_journal
+from raynpu.run.side_files import read_side_file
+from raynpu.storage import Location
+
+FAILURE_REPORT = "failure-report.txt"
+
+
+def status_of(run: Location) -> dict[str, Any]:
+    if not any((run / name).exists() for name in ("run.json", "result.json", "lease.json")):
+        raise InputError(f"{run} is not a run folder. `raynpu runs` lists those in a storage.")
+    result, events, is_live = read_side_file(run / "result.json"), _events(run), is_held(run)
+    result = _with_later_records(run, result)
+    metrics, seconds = result.get("metrics", {}), result.get("seconds", {})
+    state, step = _state(run, result, is_live), result.get("step", 0)
+    steps, step_s = result.get("steps") or _planned_steps(run), metrics.get("perf/step_s")
+    # An exclusion lasts for one job, since the device may have been mended before the next.
+    last_job = max((index for index, event in enumerate(events) if event["event"] == "job_started"), default=0)
+    workers = [event.get("workers") for event in events if event["event"] == "worker_started"]
+    seconds_left = None
+    if state == "finished":
+        seconds_left = 0
+    elif steps and step_s:
+        seconds_left = max(steps - step, 0) * step_s
+    has_report = state == "failed" and FAILURE_REPORT in result.get("error", "")
+    return {
+        "name": run.name,
+        "folder": str(run),
+        "state": state,
+        "step": step,
+        "steps": steps,
+        "workers": workers[-1] if workers else None,
+        "loss": metrics.get("train/loss") if result.get("loss") is None else result["loss"],
+        "steps_per_s": 1 / step_s if step_s else None,
+        "samples_per_s": metrics.get("perf/samples_per_s"),
+        "tokens_per_s": metrics.get("perf/tokens_per_s"),
+        "seconds_left": seconds_left,
+        "goodput": seconds.get("steps", 0) / sum(seconds.values()) if any(seconds.values()) else None,
+        "left_out": result.get("left_out", {}),
+        "last_checkpoint": _last_checkpoint(events),
+        "snapshot": result.get("snapshot") if state == "running" else None,
+        "restarts": _restarts(events),
+        "excluded": _exclusions(events[last_job:]),
+        "slowest_rank": result.get("slowest_rank"),
+        "error": result.get("error"),
+        "failure_report": str(run / FAILURE_REPORT) if has_report else None,
+    }
+
+
+def _with_later_records(run: Location, result: dict[str, Any]) -> dict[str, Any]:
+    """The result, brought up to the last line of metrics. A remote store gets the two together."""
+    if not run.is_local or result.get("metrics_bytes") is None:
+        return result
+    for record, _ in Journal(Path(run.path, "metrics.jsonl")).read(result["metrics_bytes"]):
+        if "train/lr" in record:
+            later = {"step": record["step"], "loss": record.get("train/loss")}
+            result = result | later | {"metrics": result.get("metrics", {}) | record}
+    return result
+
+
+def _state(run: Location, result: dict[str, Any], is_live: bool) -> str:
+    if not result:
+        if (run / "result.json").exists():
+            return "unreadable"
+        return "starting" if is_live else "killed"
+    # A killed job cannot update its status.
+    if result.get("status") == "running" and not is_live:
+        return "killed"
+    return str(result.get("status"))
+
+
+def _events(run: Location) -> list[Record]:
+    try:
+        lines = read_journal(run, "events.jsonl").split(b"\n")[:-1]
+    except FileNotFoundError:
+        return []
+    records = (parse_line(line, str(run / "events.jsonl")) for line in lines)
+    return [record for record in records if record and "event" in record]
+
+
+def _planned_steps(run: Location) -> int | None:
+    """An earlier release did not put them in the result."""
+    with suppress(InputError, KeyError, TypeError):
+        steps = read_mapping(run.path + "/config.yaml")["train"]["steps"] if run.is_local else None
+        return steps if isinstance(steps, int) else None
+    return None
+
+
+def _last_checkpoint(events: list[Record]) -> dict[str, Any] | None:
+    saved: dict[int, Record] = {}
+    for event in events:
+        if event["event"] == "checkpoint_saved":
+            saved[event["step"]] = event
+        elif event["event"] in ("checkpoint_deleted", "checkpoint_skipped"):
+            saved.pop(event.get("step", 0), None)
+    return {name: saved[max(saved)].get(name) for name in ("step", "time", "path")} if saved else None
+
+
+def _restarts(events: list[Record]) -> list[dict[str, Any]]:
+    """Each `restarting` has the `failure` before it for a cause, or else was planned."""
+    restarts, failure = [], None
+    for event in events:
+        if event["event"] in ("failure", "job_started"):
+            failure = event if event["event"] == "failure" else None
+        elif event["event"] in ("restarting", "rolled_back"):
+            source = failure or event
+            default_cause = "planned" if event["event"] == "restarting" else "spike"
+            facts = {name: source.get(name) for name in ("time", "step", "rank", "node")}
+            headline = str(source.get("text", "")).partition("\n")[0]
+            restarts.append(facts | {"cause": source.get("cause", default_cause), "text": headline})
+            failure = None
+    return restarts
+
+
+def _exclusions(events: list[Record]) -> list[dict[str, Any]]:
+    current: dict[tuple[str, str], dict[str, Any]] = {}
+    for event in events:
+        node, device = str(event.get("node")), str(event.get("device") or "")
+        if event["event"] in ("suspected", "excluded", "readmitted"):
+            # An event about a whole node replaces the earlier ones about its devices.
+            current = {key: kept for key, kept in current.items() if key[0] != node or device not in ("", key[1])}
+        if event["event"] in ("suspected", "excluded"):
+            facts = {name: event.get(name) for name in ("node", "device", "reason")}
+            current[node, device] = facts | {"proven": event["event"] == "excluded"}
+    return list(current.values())
+
+
+def list_runs(storage: Location) -> list[dict[str, Any]]:
+    folders = [storage / name for name, size in sorted(storage.sizes().items()) if size is None]
+    return [_describe(folder) for folder in folders if (folder / "result.json").exists()]
+
+
+def _describe(folder: Location) -> dict[str, Any]:
+    try:
+        result = read_side_file(folder / "result.json")
+    except InputError:
+        result = {}
+    if not result:
+        result = {"status": "unreadable"}
+    # A killed job cannot update its status.
+    state = "killed" if result.get("status") == "running" and not is_held(folder) else result.get("status")
+    best = result.get("best") or {}
+    scores = {"metric": best.get("metric"), "best": best.get("value"), "best_step": best.get("step")}
+    return {"name": folder.name, "state": state, "step": result.get("step"), **scores}

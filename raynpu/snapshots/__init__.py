@@ -1,1 +1,0 @@
-"""Snapshots: checkpoints whose shards, called segments, are in the nodes' shared memory."""

@@ -1,0 +1,97 @@
+"""Pins a LoRA run's base model by its content, and finds that same model again."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+
+from torch import Tensor
+
+from raynpu.checkpoint.base_model import describe_tensor
+from raynpu.checkpoint.manifest import Base, Manifest, read_manifest
+from raynpu.checkpoint.shards import read_weights
+from raynpu.distributed.meta_init import LazyWeights
+from raynpu.errors import InputError
+from raynpu.models.lora.weights import plain_name
+from raynpu.models.spec import ModelSpec
+from raynpu.redaction import redact
+from raynpu.sources.base_copy import own_copy
+from raynpu.sources.shapes import shapes_of
+from raynpu.storage import Location
+from raynpu.training.base_weights import read_base
+
+# From the name of a SOURCE to its `checkpoint` and `pretrained`.
+Locate = Callable[[str], Mapping[str, str | None]]
+
+
+def pin_base(spec: ModelSpec, is_of_stock: bool, checkpoint: str | None, pretrained: str | None) -> Base:
+    """Reads the model that a new run starts from, a tensor at a time."""
+    weights: Mapping[str, Tensor]
+    if checkpoint is None:
+        weights = spec.pretrained_weights(str(pretrained), is_of_stock)
+    else:
+        folder = Location.parse(checkpoint)
+        weights = read_weights(folder, read_manifest(folder))
+    stock = spec.stock_model() if is_of_stock else None
+    names = [name for name in shapes_of(spec.meta_model if stock is None else stock) if name in weights]
+    tensors = {name: describe_tensor(weights[name]) for name in names}
+    frozen = [plain_name(name) for name, p in spec.adapted_meta_model.named_parameters() if not p.requires_grad]
+    if added := [name for name in frozen if name not in tensors and spec.meta_model.get_parameter(name).requires_grad]:
+        raise InputError(
+            f"model.lora would freeze {added[0]}, which the base model lacks, at its first values. Name its module in "
+            "model.lora.train_modules to train it, or freeze it yourself in `build_model`."
+        )
+    return Base(checkpoint=checkpoint, pretrained=pretrained, is_of_stock=is_of_stock, tensors=tensors)
+
+
+def find_base(manifest: Manifest, run: Location, spec: ModelSpec, locate: Locate) -> Base:
+    """Looks in the run's own folder, where the checkpoint says, and where `train.init_from` does.
+
+    A new name there is the only place tried.
+    """
+    base, named = manifest.base, spec.config.train.init_from
+    assert base is not None
+    places: list[Callable[[], Base]] = []
+    if named is None or redact(named) == manifest.config["train"]["init_from"]:
+        if copy := own_copy(base, run):
+            places.append(lambda: copy)
+        places.append(lambda: base)
+    if named is not None:
+        places.append(lambda: _moved(base, locate(named)))
+    problems = []
+    for place in places:
+        try:
+            return _verified(place(), spec)
+        except (InputError, OSError) as error:
+            problems.append(str(error))
+    raise InputError(
+        f"The adapter of step {manifest.step} needs its base model, which was {base}. {problems[0]}\n"
+        "Put those weights back, or name a copy or an export of them as train.init_from."
+    )
+
+
+def _moved(base: Base, place: Mapping[str, str | None]) -> Base:
+    """A run may have trained on since, so its checkpoint of the same step is taken where it has one."""
+    checkpoint = place["checkpoint"]
+    if checkpoint and base.checkpoint:
+        same_step = Location.parse(checkpoint).parent / Location.parse(base.checkpoint).name
+        checkpoint = same_step.address if same_step.exists() else checkpoint
+    return base.model_copy(update={"checkpoint": checkpoint, "pretrained": place["pretrained"]})
+
+
+def _verified(base: Base, spec: ModelSpec) -> Base:
+    if base.pretrained and base.pretrained.startswith("/") and not Location.parse(base.pretrained).exists():
+        raise InputError(f"{base} does not exist.")
+    weights = read_base(base, spec)
+    for name in weights:
+        weights[name]
+    return base
+
+
+def adapted_weights(folder: Location, manifest: Manifest, base: Base, spec: ModelSpec) -> LazyWeights:
+    """All weights of the adapted model: the checkpoint's, and the base's where that has none."""
+    saved, frozen = read_weights(folder, manifest), read_base(base, spec)
+    names = spec.adapted_meta_model.state_dict()
+    return LazyWeights(
+        [*saved, *(name for name in names if plain_name(name) in frozen)],
+        lambda name: saved[name] if name in saved else frozen[plain_name(name)],
+    )

@@ -1,0 +1,159 @@
+"""A run's stored config, as the base of the job that resumes it."""
+
+from contextlib import suppress
+from typing import Any
+
+from raynpu.checkpoint.store import CheckpointStore
+from raynpu.config.combinations import check_combinations
+from raynpu.config.engine import UNDIVIDED
+from raynpu.config.kinds import Kinds
+from raynpu.config.layers import Layer, Tree, as_overrides, collect, merge, section_of
+from raynpu.config.loading import SectionTypes, load_config
+from raynpu.config.schema import Config, RunConfig
+from raynpu.config.text import parse_yaml
+from raynpu.errors import InputError
+from raynpu.plugins import is_import_path
+from raynpu.sources.source import Source, as_trained, built_in_base, is_language_model
+from raynpu.storage import Location
+from raynpu.tasks import BUILT_IN
+
+# Classes that a stored config may name by itself, since they are raynpu's own.
+OUR_CLASSES = ("raynpu:EarlyStopping", "raynpu:GenerateSamples")
+
+
+def own_config(run: RunConfig, user: Tree) -> Tree | None:
+    """Returns the config of the run's last job, or None if this job starts the run.
+
+    A run without a checkpoint has nothing to keep, so a job that names a model or data starts it anew.
+    """
+    if not run.name:
+        return None
+    folder = Location.parse(run.storage) / run.name
+    store = CheckpointStore(folder)
+    if not store.has_manifest() and (user.keys() & {"task", "model", "data"} or _names_a_source(user)):
+        return None
+    stored = _last_config(folder)
+    if stored is None and (manifest := store.newest_manifest()):
+        stored = manifest.config
+    if stored is None:
+        return None
+    config = merge(as_trained(stored), earlier_reading(stored))
+    tokenizer = folder / "tokenizer"
+    if is_language_model(config) and config["data"].get("tokenizer", "bytes") != "bytes" and tokenizer.exists():
+        config = merge(config, {"data": {"tokenizer": tokenizer.address}})
+    return config
+
+
+def earlier_reading(stored: Tree) -> Tree:
+    """Returns the settings with which a run or its branch goes on reading images as its release did."""
+    if built_in_base(stored) != "segmentation" or "transparency" in stored["data"]:
+        return {}
+    # It has trained on what lies under transparency, and with `data.nodata` beside its images' own tag.
+    return {"data": {"transparency": "ignored", "training_nodata": "auto"}}
+
+
+def resumed_config(
+    stored: Tree, layers: list[Layer], defaults: Tree, section_types: SectionTypes | None = None
+) -> Config[Any, Any]:
+    """Merges the layers over a run's stored config. Of `defaults`, only the job's own settings apply."""
+    user = collect(layers).tree
+    _check_code_is_named(stored, user, defaults)
+    kinds = Kinds(Config[section_types(user.get("task", stored["task"]))] if section_types else Config)  # type: ignore[misc, arg-type]
+    base = kinds.split(_for_task(stored, user, layers) if section_types else stored)[0]
+    bases = [kinds.split(defaults)[1], without_other_decay(base, user)]
+    layers = [*layers, *as_overrides([_with_stored_arguments(stored, user)])]
+    try:
+        check_combinations(load_config(layers, defaults=bases, partial=True, is_stored=True))
+    except InputError:
+        # How the model was divided suited the last job's engine and workers. Any layout gives the same numbers.
+        bases.append({"engine": UNDIVIDED})
+    return load_config(layers, section_types, bases, is_stored=True)
+
+
+def without_other_decay(base: Tree, user: Tree) -> Tree:
+    """Drops `decay_steps` where the user changes the schedule, since schedules count it from different ends."""
+    schedule = base.get("schedule", {})
+    if section_of(user, "schedule").get("name", schedule.get("name")) == schedule.get("name"):
+        return base
+    return base | {"schedule": {name: value for name, value in schedule.items() if name != "decay_steps"}}
+
+
+def _for_task(stored: Tree, user: Tree, layers: list[Layer]) -> Tree:
+    """Puts the job's task in the place of a stored class, which may have moved and must not be imported."""
+    if stored["task"] not in BUILT_IN:
+        stored = stored | {"task": user["task"]}
+    return Source(stored).base_for(layers)
+
+
+def _last_config(folder: Location) -> Tree | None:
+    """Reads `config.yaml`, unless it is missing or damaged."""
+    file = folder / "config.yaml"
+    if file.exists():
+        with suppress(InputError, UnicodeDecodeError):
+            config = parse_yaml(file.read().decode("utf-8-sig"), str(file))
+            # A file that was cut short may still parse, and then lacks the last section.
+            if isinstance(config, dict) and config.keys() >= {"task", "train", "model", "data"}:
+                return config
+    return None
+
+
+def _names_a_source(user: Tree) -> bool:
+    return bool(section_of(user, "train").keys() & {"init_from", "branch_from"})
+
+
+def _check_code_is_named(stored: Tree, user: Tree, defaults: Tree) -> None:
+    """Refuses to go on without the user's classes. A run folder must not be able to choose what is imported."""
+    missing = []
+    if stored["task"] not in BUILT_IN and "task" not in user:
+        missing.append(f"task={stored['task']}")
+    optimizer = section_of(stored, "optimizer").get("name", "")
+    if is_import_path(optimizer) and "name" not in section_of(user, "optimizer"):
+        missing.append(f"optimizer.name={optimizer}")
+    for key, entries, given in _class_lists(stored, user):
+        names = [_name_of(entry) for entry in entries]
+        if given is None and any(is_import_path(name) and name not in OUR_CLASSES for name in names):
+            missing.append(f"'{key}=[{', '.join(names)}]'")
+    if missing:
+        raise InputError(
+            f"This run uses code of yours, which raynpu imports only where the job names it. Add {' '.join(missing)} "
+            "to go on with the stored settings."
+            + (" An empty list goes on without them." if "[" in missing[-1] else "")
+        )
+    script_task = defaults.get("task")
+    if "task" not in user and script_task in BUILT_IN and script_task != built_in_base(stored):
+        raise InputError(f"This run has task={stored['task']}, and this script is for task={script_task}.")
+
+
+def _with_stored_arguments(stored: Tree, user: Tree) -> Tree:
+    """Returns the user's lists of classes, with each class's stored arguments under those that the user gives."""
+    lists: Tree = {}
+    for key, entries, given in _class_lists(stored, user):
+        if entries and isinstance(given, list | tuple):
+            unused, lists[key] = list(entries), []
+            for entry in given:
+                name = _name_of(entry)
+                earlier = next((each for each in unused if _name_of(each) == name), None)
+                if earlier:
+                    unused.remove(earlier)
+                lists[key].append(_over(earlier, entry))
+    return lists
+
+
+def _over(earlier: Any, entry: Any) -> Any:
+    if not isinstance(earlier, dict):
+        return entry
+    given = entry if isinstance(entry, dict) else {"name": entry}
+    # No arguments at all is the way back to the class's own defaults.
+    return given if given.get("arguments") == {} else merge(earlier, given)
+
+
+def _name_of(entry: Any) -> str:
+    return str(entry.get("name") if isinstance(entry, dict) else entry)
+
+
+def _class_lists(stored: Tree, user: Tree) -> list[tuple[str, list[Tree], Any]]:
+    """Returns each key that lists classes, with its stored entries and what the user gives for it."""
+    return [
+        ("callbacks", stored.get("callbacks", []), user.get("callbacks")),
+        ("log.trackers", section_of(stored, "log").get("trackers", []), section_of(user, "log").get("trackers")),
+    ]

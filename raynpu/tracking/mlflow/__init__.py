@@ -1,0 +1,1 @@
+"""Mirrors a run folder to MLflow, and finds the models that were logged there."""

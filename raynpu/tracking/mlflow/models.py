@@ -1,0 +1,109 @@
+"""What MLflow holds beside a run's records: a sweep's parent run, and models."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import mlflow
+from mlflow import MlflowClient
+from mlflow.exceptions import MlflowException
+
+from raynpu.config.text import dump_yaml
+from raynpu.errors import InputError, RaynpuError, Refusal, RunFailed
+from raynpu.redaction import redact
+from raynpu.storage import Location
+from raynpu.tracking.mlflow.client import connect, quiet_calls
+from raynpu.tracking.mlflow.runs import experiment_named
+
+_URI_VARIABLE = "MLFLOW_TRACKING_URI"
+
+
+def locate(address: str, uri: str, downloads: Path) -> str:
+    """The run, checkpoint or downloaded folder that a `runs:/` or `models:/` address stands for."""
+    with _failing_as(InputError, f"MLflow at {uri} does not give {address}"):
+        client = connect(uri)
+        scheme, _, path = address.partition(":/")
+        first, _, rest = path.strip("/").partition("/")
+        if scheme == "runs":
+            run_id, at, choice = first.partition("@")
+            tags = client.get_run(run_id).data.tags
+            if "raynpu.folder" in tags and Location.parse(tags["raynpu.folder"]).exists():
+                return tags["raynpu.folder"] + (f"/{rest}" if rest.startswith("checkpoints/") else at + choice)
+            address = tags.get("raynpu.model", address)
+        elif first.startswith("m-") and (stored_at := client.get_logged_model(first).tags.get("address")):
+            return str(stored_at)
+        shutil.rmtree(downloads, ignore_errors=True)
+        downloads.mkdir(parents=True)
+        with _as_default(uri), quiet_calls(transfer=True):
+            return str(mlflow.artifacts.download_artifacts(address, dst_path=str(downloads)))
+
+
+@contextmanager
+def _as_default(uri: str) -> Iterator[None]:
+    """Parts of MLflow read the process's own setting, whatever they are given. Setting that sets a variable too."""
+    earlier = mlflow.get_tracking_uri() if mlflow.is_tracking_uri_set() else None
+    variable = os.environ.get(_URI_VARIABLE)
+    mlflow.set_tracking_uri(uri)
+    try:
+        yield
+    finally:
+        mlflow.set_tracking_uri(earlier)
+        os.environ.pop(_URI_VARIABLE, None)
+        if variable is not None:
+            os.environ[_URI_VARIABLE] = variable
+
+
+def upload(client: MlflowClient, model_id: str, folder: str, loader_module: str | None) -> None:
+    flavors = {"python_function": {"loader_module": loader_module}} if loader_module else {}
+    with tempfile.TemporaryDirectory() as extra, quiet_calls(transfer=True):
+        Path(extra, "MLmodel").write_text(dump_yaml({"flavors": flavors, "model_id": model_id}))
+        for part in (folder, extra):
+            client.log_model_artifacts(model_id, part)
+    client.finalize_logged_model(model_id, "READY")
+
+
+def ping(uri: str) -> None:
+    """Raises whatever MLflow raises."""
+    with quiet_calls():
+        connect(uri).search_experiments(max_results=1)
+
+
+def parent_run(uri: str, experiment: str, name: str, run_id: str | None, status: str) -> str:
+    """Sets the status of a sweep's run, which is created if it has no id yet."""
+    with quiet_calls():
+        client = connect(uri)
+        if not run_id:
+            run_id = client.create_run(experiment_named(client, experiment), run_name=name).info.run_id
+        if status == "RUNNING":
+            client.update_run(run_id, status)
+        else:
+            client.set_terminated(run_id, status)
+    return str(run_id)
+
+
+def register(uri: str, experiment: str, name: str, folder: str, loader_module: str | None, run_id: str | None) -> str:
+    """Add the folder as a new version of the registered model `name`. Returns its address."""
+    with _failing_as(RunFailed, f"MLflow at {uri} did not register {name}"):
+        client = connect(uri)
+        model = client.create_logged_model(experiment_named(client, experiment), "export", run_id, model_type="export")
+        upload(client, model.model_id, folder, loader_module)
+        try:
+            client.create_registered_model(name)
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_ALREADY_EXISTS":
+                raise
+        with _as_default(uri):
+            version = client.create_model_version(name, model.artifact_location, run_id, model_id=model.model_id)
+        return f"models:/{name}/{version.version}"
+
+
+@contextmanager
+def _failing_as(kind: type[RaynpuError], what: str) -> Iterator[None]:
+    try:
+        with quiet_calls():
+            yield
+    except (MlflowException, Refusal) as error:
+        raise kind(redact(f"{what}: {' '.join(str(error).split())[:300]}")) from None

@@ -1,0 +1,160 @@
+"""Delivers the run's records to MLflow from a thread, so that no outage can hold up training."""
+
+import os
+import shlex
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+from urllib.parse import quote
+
+from raynpu.config.schema import MlflowConfig
+from raynpu.errors import InputError, Refusal
+from raynpu.redaction import redact
+from raynpu.run.folder import RunFolder
+
+_EVERY_S = 2.0
+
+
+def tracking_uri(config: MlflowConfig, run: RunFolder, of_source: str | None = None) -> str:
+    variable = os.environ.get("MLFLOW_TRACKING_URI", "")
+    # A stored address has lost its credentials, and the variable may hold it with them.
+    uri = (variable if config.uri in (None, "", redact(variable)) else config.uri) or of_source
+    if not uri:
+        return "sqlite:///" + str(run.live.parent / "mlflow.db").replace("%", "%25").replace("?", quote("?"))
+    is_files = uri.startswith("file:") or ("://" not in uri and uri != "databricks")
+    if is_files and not os.environ.get("MLFLOW_ALLOW_FILE_STORE"):
+        raise InputError(f"mlflow.uri={redact(uri)} is no server or database. Use http://HOST:PORT or sqlite:///FILE.")
+    if uri.startswith("sqlite:///") and not uri.startswith("sqlite:////"):
+        return "sqlite:///" + os.path.abspath(os.path.expanduser(uri.removeprefix("sqlite:///")))
+    return uri
+
+
+def how_to_open(uri: str) -> str:
+    uri = redact(uri)
+    return uri if uri.startswith("http") else f"mlflow ui --backend-store-uri {shlex.quote(uri)}"
+
+
+def warm_up(uri: str) -> threading.Thread:
+    """Importing MLflow and creating its database take seconds, which are better spent while the workers start."""
+
+    def prepare() -> None:
+        # Delivery gets the same error, and reports it.
+        with suppress(Exception):
+            from raynpu.tracking.mlflow.client import connect, quiet_calls
+
+            # MLflow would retry a database server for minutes, and hold a lock meanwhile.
+            if uri.startswith("sqlite:"):
+                with quiet_calls():
+                    connect(uri)
+
+    thread = threading.Thread(target=prepare, name="raynpu-mlflow-start", daemon=True)
+    thread.start()
+    return thread
+
+
+class MlflowUploader:
+    def __init__(self, run: RunFolder, uri: str, experiment: str, say: Callable[[str], None]) -> None:
+        self._run, self.uri, self._experiment, self._say = run, uri, experiment, say
+        self._mirror: Any = None
+        self.run_id: str | None = None
+        self.error: str | None = None
+        # Whether that error is a refusal, which asking again soon would only repeat.
+        self._is_refused = False
+        self._paused_until = 0.0
+        self._wake, self._closing, self._ended, self._abandoned = (threading.Event() for _ in range(4))
+        # When a call last succeeded, or None during work that has no time limit, such as an upload.
+        self._progress_at: float | None = None
+        self._thread = threading.Thread(target=self._work, name="raynpu-mlflow", daemon=True)
+        self._thread.start()
+
+    def deliver_now(self) -> None:
+        self._wake.set()
+
+    def abandon(self) -> None:
+        self._abandoned.set()
+
+    def close(self, timeout_s: float) -> bool:
+        """Wait for the backlog while it shrinks, and `timeout_s` beyond that. Returns whether all of it went."""
+        closed_at = time.monotonic()
+        self._closing.set()
+        self._wake.set()
+        while not self._ended.wait(0.05):
+            progress_at = self._progress_at
+            if progress_at is not None and time.monotonic() - max(progress_at, closed_at) > max(timeout_s, 1):
+                break
+        self.abandon()
+        return self._ended.is_set() and self.error is None
+
+    def _work(self) -> None:
+        while not self._abandoned.is_set():
+            is_last = self._closing.is_set()
+            is_due = is_last or time.monotonic() > self._paused_until
+            if is_due:
+                delivered = self._deliver(is_last)
+                if is_last and (delivered or self._is_refused):
+                    self._ended.set()
+                    return
+            self._wake.wait(_EVERY_S)
+            self._wake.clear()
+
+    def _deliver(self, is_last: bool) -> bool:
+        error: Exception | None
+        try:
+            error = self._try_delivery(is_last)
+        except Exception as caught:  # Whatever MLflow or its store raises, the records stay in the run folder.
+            error = caught
+        if error is None:
+            if self.error is not None:
+                self._say("MLflow is taking records again.")
+            self.error, self._is_refused = None, False
+            return True
+        if self._progress_at is None:
+            self._progress_at = time.monotonic()
+        if self._holds_run():
+            self._report(error)
+        return False
+
+    def _try_delivery(self, is_last: bool) -> Exception | None:
+        from raynpu.tracking.mlflow.client import as_refusal, quiet_calls
+        from raynpu.tracking.mlflow.mirror import LONGEST_WAIT_S, MlflowMirror
+
+        # The default database lies beside the run folder, and MLflow would recreate it.
+        self._run.location.guard()
+        if self._mirror is None and self.error is None:
+            self._note_progress(unbounded=self.uri.startswith("sqlite:"))
+        try:
+            with quiet_calls():
+                if self._mirror is None:
+                    self._mirror = MlflowMirror(self._run, self.uri, self._experiment, self._note_progress, self._say)
+                    self.run_id = self._mirror.run_id
+                event_error: Exception | None = self._mirror.deliver(is_last)
+        except Exception as error:
+            if refusal := as_refusal(error):
+                self._paused_until = time.monotonic() + LONGEST_WAIT_S
+            return refusal or error
+        if event_error is None:
+            return None
+        return as_refusal(event_error) or event_error
+
+    def _report(self, error: Exception) -> None:
+        is_refusal = isinstance(error, Refusal)
+        text = redact(" ".join(str(error).split()))[: 600 if is_refusal else 300]
+        if (self.error is None or (is_refusal and text != self.error)) and not self._abandoned.is_set():
+            what = "refuses records" if is_refusal else "is not taking records"
+            self._say(f"Warning: MLflow at {self.uri} {what}; they are kept. {text}")
+        self.error, self._is_refused = text, is_refusal
+
+    def _holds_run(self) -> bool:
+        try:
+            self._run.location.guard()
+        except OSError:
+            return False
+        return True
+
+    def _note_progress(self, unbounded: bool) -> None:
+        self._run.location.guard()
+        # Retrying an upload does not extend the deadline of `close`.
+        if not (unbounded and self.error and self._closing.is_set()):
+            self._progress_at = None if unbounded else time.monotonic()

@@ -1,0 +1,102 @@
+"""What a release has stored opens in every later one. Never write the folders in tests/stored again."""
+
+import json
+import shutil
+
+import pytest
+from PIL import Image
+from transformers import AutoTokenizer
+
+from raynpu import InputError
+from raynpu.driver.job import check_job
+from raynpu.driver.plan import make_plan
+from raynpu.tasks.lm.generation import _load_pyfunc
+from tests.support.runs import ROOT, largest_difference
+
+STORED = ROOT / "tests/stored"
+LM_DATA = {"data": {"train": str(STORED / "stopped-lm/corpus.jsonl"), "split": "9,1", "seq_len": 16}}
+
+
+def put_back(name, train):
+    shutil.copytree(STORED / name / "run", train.storage / "run")
+    return json.loads((STORED / name / "losses.json").read_text())
+
+
+def assert_goes_on_as_it_did(run, expected, step):
+    assert run.events("resumed")[0]["step"] == step
+    assert largest_difference(run.curve(), dict(enumerate(expected["train"], 1))) < 1e-5
+    assert run.result["metrics"]["val/loss"] == pytest.approx(expected["val"], abs=1e-5)
+
+
+def test_a_run_of_ones_own_task_resumes(train):
+    """It was saved at step 5 under ZeRO-2 on two workers, and went on to these losses."""
+    expected = put_back("format-1", train)
+    run = train(STORED / "format-1/run/config.yaml", {"run.storage": str(train.storage)})
+    assert [event["step"] for event in run.events("resumed")] == [5]
+    assert largest_difference(run.curve(), dict(enumerate(expected, 1))) < 1e-5
+
+
+def test_a_segmentation_run_resumes(train):
+    """Commit 3e1f755 stopped it by SIGTERM, and a copy went on to these losses."""
+    expected = put_back("stopped-segmentation", train)
+    run = train(STORED / "stopped-segmentation/run/config.yaml", {"run.storage": str(train.storage)})
+    assert_goes_on_as_it_did(run, expected, 6)
+
+
+@pytest.mark.parametrize("given", ["its command", "its config"])
+def test_a_language_model_resumes_with_the_tokens_that_it_began_with(train, given):
+    """Made likewise. That commit added no BOS, and the model that the run began from is gone."""
+    expected = put_back("stopped-lm", train)
+    if given == "its command":
+        options = [{"train": {"init_from": "/shared/base", "batch_size": 4}, "optimizer.lr": 0.01}]
+        options.append("model.config.rope_theta=50")
+    else:
+        places = {"run.storage": str(train.storage), "data.tokenizer": str(STORED / "stopped-lm/run/tokenizer")}
+        options = [STORED / "stopped-lm/run/config.yaml", places]
+    # The second job reads a checkpoint of this release.
+    train(*options, LM_DATA, "train.steps=40", "schedule.decay_steps=60", workers=2)
+    run = train(*options, LM_DATA, "train.steps=60", workers=2)
+    assert_goes_on_as_it_did(run, expected, 28)
+    assert AutoTokenizer.from_pretrained(run.folder / "model")("a").input_ids[0] != 1
+
+
+def test_an_export_scores_as_its_run_did_and_is_served(train):
+    expected, model = json.loads((STORED / "stopped-lm/losses.json").read_text()), STORED / "stopped-lm/model"
+    assert train.evaluate(model, LM_DATA).metrics["val/loss"] == pytest.approx(expected["val"], abs=1e-5)
+    assert len(_load_pyfunc(str(model)).predict(["Order"])) == 1
+
+
+def test_a_lora_run_on_chats_resumes_with_its_settings_and_its_rows(train):
+    """Commit 8229ec9 wrote it, in version 3, and went on to these losses. It left the long conversations out."""
+    expected, inputs = put_back("lora-chat", train), STORED / "lora-chat"
+    moved = {"train.init_from": str(inputs / "base"), "data.train": str(inputs / "chats.jsonl")}
+    train(moved, "train.steps=6")
+    run = train("train.steps=8")
+    assert_goes_on_as_it_did(run, expected, 4)
+    assert run.result["left_out"] == {"train/too_long": 4}
+
+
+def test_a_run_that_held_images_out_resumes_with_its_split(train):
+    """Made likewise, in version 2."""
+    expected, parts = put_back("held-out-images", train), STORED / "held-out-images/parts"
+    train({"data.train": {"images": str(parts / "images"), "masks": str(parts / "masks")}}, "train.steps=6", workers=2)
+    assert_goes_on_as_it_did(train("train.steps=8", workers=2), expected, 4)
+
+
+@pytest.mark.parametrize("kind", ["images", "masks"])
+def test_an_edit_that_keeps_every_size_and_count_is_noticed_once_the_run_has_gone_on(train, tmp_path, kind):
+    put_back("held-out-images", train)
+    parts = shutil.copytree(STORED / "held-out-images/parts", tmp_path / "parts")
+    train({"data.train": {"images": str(parts / "images"), "masks": str(parts / "masks")}}, "train.steps=5")
+    for file in (parts / kind).iterdir():
+        Image.open(file).save(file, compress_level=1)
+    check_job(make_plan(train.config("train.steps=6")))
+    for file in (parts / kind).iterdir():
+        Image.open(file).transpose(Image.Transpose.FLIP_LEFT_RIGHT).save(file)
+    with pytest.raises(InputError, match="holds other data than it did"):
+        train("train.steps=6")
+
+
+def test_a_branch_reads_images_as_its_parents_release_did(train):
+    put_back("held-out-images", train)
+    assert train.config(f"train.branch_from={train.run().folder}", name="branch").data.transparency == "ignored"

@@ -1,0 +1,93 @@
+"""Every causal family that transformers lists: it gives transformers' numbers, or it is refused with a reason.
+
+docs/families.md lists both groups, and a family fails here unless it is in the right one.
+"""
+
+import re
+
+import pytest
+import torch
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM
+
+from raynpu import InputError
+from tests.support.lm.tiny import FAMILIES, save_model
+from tests.support.runs import ROOT
+
+QUICK = ("llama", "qwen3_moe", "gemma3_text", "mamba2", "gemma3", "xlnet")
+TEXT, RATE = b"Thirty-three bytes make 2 samples", 0.1
+# The tests of one class run in one process, and these are many.
+HALVES = [
+    [pytest.param(family, marks=[] if family in QUICK else pytest.mark.thorough) for family in FAMILIES[half::2]]
+    for half in range(2)
+]
+
+
+def listed():
+    """Each family of the manual, with the words of its refusal or None."""
+    trained, _, refused = (ROOT / "docs/families.md").read_text().partition("## Refused")
+    rows = re.findall(r'^\| "(.+?)" \|.*\| (.*) \|$', refused, re.MULTILINE)
+    reasons = {family: reason for reason, names in rows for family in re.findall(r"`(.+?)`", names)}
+    return dict.fromkeys(re.findall(r"`(.+?)`", trained.partition("## Trained")[2])) | reasons
+
+
+def loss_of(model, windows):
+    logits = model(input_ids=windows[:, :-1], use_cache=False).logits
+    return torch.nn.functional.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten())
+
+
+def check(family, train, folder):
+    source, text = folder / "source", folder / "text.txt"
+    text.write_bytes(TEXT)
+    if hasattr(CONFIG_MAPPING[family], "vocab_size"):
+        built = save_model(source, family)
+    else:
+        # A model of several parts is refused by its config alone.
+        source.mkdir()
+        (source / "config.json").write_text(f'{{"model_type": "{family}"}}')
+    options = {
+        "train": {"init_from": str(source), "steps": 1, "batch_size": 2, "grad_clip": None},
+        "data": {"train": str(text), "val": str(text), "seq_len": 16},
+        "optimizer": {"name": "sgd", "lr": RATE},
+    }
+    if reason := listed().get(family):
+        with pytest.raises(InputError, match=reason):
+            train(options)
+        return
+    # transformers never moves the selection bias.
+    run = train(options, {"model.router_bias_rate": 0} if family == "deepseek_v3" else {})
+    windows = torch.tensor([list(TEXT[:17]), list(TEXT[16:])])
+    reference = AutoModelForCausalLM.from_pretrained(source).train()
+    # `from_pretrained` thaws the position tables that a family's own code freezes.
+    for name, parameter in reference.named_parameters():
+        parameter.requires_grad_(built.get_parameter(name).requires_grad)
+    loss = loss_of(reference, windows)
+    loss.backward()
+    torch.optim.SGD(reference.parameters(), RATE).step()
+    assert run.curve("train/loss/tokens")[1] == pytest.approx(loss.item(), abs=1e-4)
+    exported = AutoModelForCausalLM.from_pretrained(run.folder / "model")
+    with torch.no_grad():
+        ours, theirs = (
+            model(input_ids=windows[:, :-1], use_cache=False).logits for model in (exported, reference.eval())
+        )
+        assert (ours - theirs).abs().max() < 1e-4 * theirs.abs().max()
+        assert run.result["metrics"]["val/loss"] == pytest.approx(loss_of(reference, windows).item(), abs=1e-4)
+        later_changed = torch.cat([windows[:, :8], windows[:, 8:-1] + 1], 1)
+        earlier = exported(input_ids=later_changed, use_cache=False).logits[:, :8]
+        assert (earlier - ours[:, :8]).abs().max() < 1e-4 * ours.abs().max(), "it sees later tokens"
+    assert family in listed(), "add it to docs/families.md"
+
+
+class TestOneHalf:
+    @pytest.mark.parametrize("family", HALVES[0])
+    def test_a_family_gives_transformers_numbers_or_is_refused(self, family, train, tmp_path):
+        check(family, train, tmp_path)
+
+
+class TestTheOtherHalf:
+    @pytest.mark.parametrize("family", HALVES[1])
+    def test_a_family_gives_transformers_numbers_or_is_refused(self, family, train, tmp_path):
+        check(family, train, tmp_path)
+
+
+def test_the_manual_lists_the_families_that_transformers_has():
+    assert sorted(listed()) == FAMILIES
