@@ -12,7 +12,11 @@ from tests.support.fork_server import ForkServer
 from tests.support.runs import Trainer
 
 # Switch Transformer's coefficient, halved since two choices double the loss.
-EXPERTS, CHOICES, LAYERS, COEFFICIENT, STEPS = 16, 2, 3, 0.005, 800
+EXPERTS = 16
+CHOICES = 2
+LAYERS = 3
+COEFFICIENT = 0.005
+STEPS = 800
 FIELDS = {"hidden_size": 64, "num_hidden_layers": LAYERS, "num_attention_heads": 4, "moe_intermediate_size": 32}
 FIELDS |= {"num_experts": EXPERTS, "num_experts_per_tok": CHOICES, "norm_topk_prob": True, "router_aux_loss_coef": 0.0}
 WORK = {
@@ -54,7 +58,9 @@ RUNS = {
 
 def balancing(rounds):
     """One seeded run of each."""
-    forks, busiest, losses = ForkServer(), {}, {}
+    forks = ForkServer()
+    busiest = {}
+    losses = {}
     try:
         with tempfile.TemporaryDirectory() as storage:
             for name, settings in RUNS.items():

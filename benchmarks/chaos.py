@@ -74,9 +74,13 @@ RECIPE = {
 class Chaos(ExitStack):
     def __init__(self, folder, seed, engine, task):
         super().__init__()
-        self.folder, self.random, self.run = folder, random.Random(seed), Run(folder / "chaos")
+        self.folder = folder
+        self.random = random.Random(seed)
+        self.run = Run(folder / "chaos")
         self.recipe = overrides(TASKS[task], RECIPE, {"run.storage": str(folder), "engine.name": engine})
-        self.lost_with_a_node, self.folders, self.excluded_rightly = [], set(), 0
+        self.lost_with_a_node = []
+        self.folders = set()
+        self.excluded_rightly = 0
 
     def start(self):
         port = services.free_port()
@@ -173,7 +177,8 @@ class Chaos(ExitStack):
     def bad_node(self, pid):
         """Its only chip fails every step from now on. The node stays up until the run has excluded it or moved away."""
         self.add_node()
-        rank, excluded = psutil.Process(pid), len(self.run.events("excluded"))
+        rank = psutil.Process(pid)
+        excluded = len(self.run.events("excluded"))
         node = next(event["node"] for event in self.run.events("worker_started")[::-1] if event["pid"] == pid)
         raylet = services.raylet_of(pid)
         Path(rank.environ()["EMULATED_NPU_STATE"], "EMULATED_NPU_BROKEN_DEVICE").write_text("0")
@@ -207,7 +212,8 @@ class Chaos(ExitStack):
         self.wait(lambda: self.run.last_step > furthest + 12, "the last steps")
         self.job.terminate()
         assert self.job.wait() == 130
-        steps, self.left = self.run.result["step"], [folder for folder in self.folders if folder.exists()]
+        steps = self.run.result["step"]
+        self.left = [folder for folder in self.folders if folder.exists()]
         # The run is at its end now, so one local job can close it and deliver what is left.
         local = [*self.recipe, "cluster.launcher=local", f"train.steps={steps}"]
         for options in (["run.name=chaos", f"mlflow.uri={self.uri}"], ["run.name=calm", "mlflow.enabled=false"]):

@@ -9,7 +9,10 @@ from benchmarks.contest import data_folder, ours, peer, report, take_turns
 from raynpu.api import training_config
 from raynpu.tasks import create_task
 
-MODEL, SEQ_LEN, RANK, RATE = "HuggingFaceTB/SmolLM2-135M-Instruct", 1024, 8, 2e-4
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SEQ_LEN = 1024
+RANK = 8
+RATE = 2e-4
 PEER = "TRL's SFTTrainer"
 
 
@@ -27,7 +30,8 @@ def chat(rounds):
         "log.every": 1,
     }
     rows = create_task(training_config([recipe])).dataset("train")
-    steps, own_targets = len(rows), statistics.mean(int((rows[i].targets != -100).sum()) for i in range(len(rows)))
+    steps = len(rows)
+    own_targets = statistics.mean(int((rows[i].targets != -100).sum()) for i in range(len(rows)))
     work = {"model": model, "text": text, "seq_len": SEQ_LEN, "rank": RANK, "lr": RATE, "steps": steps, "log_every": 1}
     contestants = {
         "raynpu": (ours(recipe, {"train.steps": steps}), steps),

@@ -26,7 +26,8 @@ def stalls(engine, background):
 
 def main():
     for engine in ("ddp", "zero2"):
-        blocking, background = stalls(engine, False), stalls(engine, True)
+        blocking = stalls(engine, False)
+        background = stalls(engine, True)
         ratio = statistics.median(background) / statistics.median(blocking)
         listed = [", ".join(f"{seconds:.2f}" for seconds in series) for series in (blocking, background)]
         print(f"{engine:6} blocking {listed[0]} s; background {listed[1]} s; ratio of medians {ratio:.2f}", flush=True)

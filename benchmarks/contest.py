@@ -65,7 +65,9 @@ class Trial:
 def trial(contestant, folder, steps, until="train/loss", timeout_s=3600):
     """The job is ended as soon as it has logged `until` for its last step."""
     folder.mkdir()
-    command, run, log = contestant(folder), Run(folder), folder.with_suffix(".log")
+    command = contestant(folder)
+    run = Run(folder)
+    log = folder.with_suffix(".log")
     started = time.time()
     with background(command, log, ENVIRONMENT) as job:
         try:

@@ -32,7 +32,9 @@ WORKS = {
 
 
 def timed_step(task, kernels, undo):
-    model, samples, augment = task.build_model(), task.dataset("train"), task.data_spec.augment
+    model = task.build_model()
+    samples = task.dataset("train")
+    augment = task.data_spec.augment
     task.model_spec.apply_kernels(model, kernels, undo)
     if task.model_spec.channels_last:
         model.to(memory_format=torch.channels_last)

@@ -27,7 +27,8 @@ def peak_bytes(family, fields, tokens, is_packed, fused_ops=True):
     task = create_task(
         load_config([{"model": {"family": family, "config": SIZES | fields}, "data": data}], section_types)
     )
-    model, row = task.build_model(), np.arange(tokens + 1) % 256
+    model = task.build_model()
+    row = np.arange(tokens + 1) % 256
     batch = task.collate([Packed(row[:-1], row[1:], np.array([0, tokens // 4])) if is_packed else row])
     with ExitStack() as undo:
         if fused_ops:

@@ -20,7 +20,9 @@ from tests import emulator
 from tests.support.runs import Run, background, is_alive, wait_until
 from tests.support.services import RayCluster
 
-BAR, BUSY_S, MINUTES_PER_KILL = 0.9, 10, 5
+BAR = 0.9
+BUSY_S = 10
+MINUTES_PER_KILL = 5
 RECIPE = {
     "model.config": {"hidden_size": 128, "num_hidden_layers": 2},
     "data": {"train": "builtin://python-docs", "seq_len": 16},

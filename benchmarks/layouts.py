@@ -29,7 +29,8 @@ def work(family, fields, seq_len, batch_size):
     }
 
 
-MIXTURE, LONG = work("qwen3_moe", EXPERTS, 64, 4), work("qwen3", {"num_hidden_layers": 8}, 2048, 1)
+MIXTURE = work("qwen3_moe", EXPERTS, 64, 4)
+LONG = work("qwen3", {"num_hidden_layers": 8}, 2048, 1)
 CASES = {
     "experts, FSDP alone": (MIXTURE, divided(), 4),
     "experts, expert parallel 4": (MIXTURE, divided(ep=4), 4),
@@ -59,7 +60,8 @@ def measure(train, name, layers, workers):
 
 def layouts(rounds):
     """Bytes and allocations hardly differ between rounds, so one is enough."""
-    forks, results = ForkServer(), {}
+    forks = ForkServer()
+    results = {}
     try:
         with tempfile.TemporaryDirectory() as storage:
             train = Trainer(forks, Path(storage))

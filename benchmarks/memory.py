@@ -53,7 +53,8 @@ def peak_mb(train, host, layers, workers, name):
 def measure(host, engine):
     """Returns the measured and the estimated MB above idle."""
     with tempfile.TemporaryDirectory() as storage:
-        train, layers = Trainer(host, Path(storage)), [*RECIPE, ENGINES[engine]]
+        train = Trainer(host, Path(storage))
+        layers = [*RECIPE, ENGINES[engine]]
 
         def estimate(workers):
             return make_plan(train.config(*layers, {"cluster.workers": workers})).summary()["memory_mb"]
@@ -72,7 +73,9 @@ def measure(host, engine):
 
 
 def main():
-    host, peaks, verdicts = SharedHost(), {}, []
+    host = SharedHost()
+    peaks = {}
+    verdicts = []
     try:
         for engine in sys.argv[1:] or ["ddp", "fsdp", "zero3"]:
             print(engine, flush=True)

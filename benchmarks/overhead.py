@@ -23,7 +23,8 @@ def overhead(rounds):
 def memory_growth():
     endless = {"train.steps": 10**6, "cluster": {"launcher": "local", "workers": 1, "device": "cpu"}}
     with tempfile.TemporaryDirectory() as storage:
-        run, sizes = Run(Path(storage, "run")), []
+        run = Run(Path(storage, "run"))
+        sizes = []
         with background(ours(TOY, endless)(run.folder), Path(storage, "log"), ENVIRONMENT) as job:
             for step in (5_000, 20_000):
                 wait_until(lambda step=step: max(run.checkpoints(), default=0) >= step, f"step {step}", job, 3600)

@@ -15,17 +15,21 @@ from benchmarks.contest import verdict
 from tests.support.runs import ROOT, overrides, raynpu_command
 
 LOCAL = {"cluster": {"launcher": "local", "device": "cpu"}, "mlflow.enabled": False}
-PART, SCENE, BANDS = 256, 20_000, 4
+PART = 256
+SCENE = 20_000
+BANDS = 4
 
 
 def part(generator):
     """Brushed metal with dark holes, which are no defects. Half of the parts have a faint scratch."""
     values = 140 + generator.normal(0, 15) + 25 * ndimage.gaussian_filter(generator.normal(size=(PART, PART)), (0.5, 4))
-    holes, scratch = Image.new("1", (PART, PART)), Image.new("1", (PART, PART))
+    holes = Image.new("1", (PART, PART))
+    scratch = Image.new("1", (PART, PART))
     for _ in range(4):
         ImageDraw.Draw(holes).circle(tuple(generator.uniform(20, PART - 20, 2)), generator.uniform(3, 12), 1)
     if generator.random() < 0.5:
-        start, angle = generator.uniform(50, PART - 50, 2), generator.uniform(0, 2 * np.pi)
+        start = generator.uniform(50, PART - 50, 2)
+        angle = generator.uniform(0, 2 * np.pi)
         ImageDraw.Draw(scratch).line([*start, *(start + 45 * np.array([np.cos(angle), np.sin(angle)]))], 1, 3)
     values += generator.normal(0, 4, values.shape) - 70 * np.asarray(holes) - 25 * np.asarray(scratch)
     return values.clip(0, 255).astype(np.uint8), np.asarray(scratch).astype(np.uint8)
@@ -33,7 +37,8 @@ def part(generator):
 
 def defects(rounds):
     with tempfile.TemporaryDirectory() as folder:
-        generator, shares = np.random.default_rng(0), []
+        generator = np.random.default_rng(0)
+        shares = []
         for index in range(200):
             image, mask = part(generator)
             Image.fromarray(image).save(f"{folder}/{index}.png")

@@ -32,7 +32,8 @@ UNTIMED_MB = 4 * os.cpu_count()
 
 def write_corpus(path, documents, megabytes):
     """Words that the sample has once are respelt in each copy. More text would bring new words about that often."""
-    split, chance = [document.split(" ") for document in documents], random.Random(0)
+    split = [document.split(" ") for document in documents]
+    chance = random.Random(0)
     counts = Counter(chain.from_iterable(split))
 
     def new_ending():
@@ -51,16 +52,19 @@ def library_seconds(path, tokenizer):
     seconds = processor = 0.0
     with open(path) as file:
         while texts := [json.loads(line)["text"] for line in islice(file, LIBRARY_BATCH)]:
-            started, used = time.monotonic(), time.process_time()
+            started = time.monotonic()
+            used = time.process_time()
             tokenizer.backend.encode_batch_fast(texts, add_special_tokens=False)
-            seconds, processor = seconds + time.monotonic() - started, processor + time.process_time() - used
+            seconds = seconds + time.monotonic() - started
+            processor = processor + time.process_time() - used
     return seconds, processor
 
 
 def run_prepare(path, tokenizer, prefix):
     """Returns its seconds from the first encoded chunk on, its seconds in all, and its processes' peak memory."""
     command = raynpu_command("prepare", path, "cluster.address=local", "--tokenizer", tokenizer, "--output", prefix)
-    started, peak = time.monotonic(), 0
+    started = time.monotonic()
+    peak = 0
     with subprocess.Popen([*command, "--json"], stdout=subprocess.PIPE) as job:
         while job.poll() is None:
             peak = max(peak, sum(map(proportional_memory, [psutil.Process(job.pid), *descendants(job.pid)])))
@@ -108,7 +112,8 @@ def main():
     ends = np.flatnonzero(tokens == tokenizer.end_of_text) + 1
     documents = [tokenizer.decode(ids[:-1].tolist()) for ids in np.split(tokens, ends[:-1])]
     with tempfile.TemporaryDirectory() as name:
-        folder, peaks = Path(name), {}
+        folder = Path(name)
+        peaks = {}
         for megabytes in (20, 200):
             write_corpus(folder / "corpus.jsonl", documents, megabytes)
             seconds, in_all, peaks[megabytes] = run_prepare(folder / "corpus.jsonl", vocabulary, folder / "out")

@@ -15,7 +15,8 @@ from tests import emulator
 from tests.support.runs import ROOT, Run, background, wait_until
 from tests.support.services import RayCluster, keeper_beside
 
-KILLS, BAR = 3, 1
+KILLS = 3
+BAR = 1
 MODEL = {"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 2, "num_attention_heads": 4}
 PEER = "plain Ray Train"
 STEADY_S = 5
@@ -28,7 +29,8 @@ def measure(job, run, victim_of):
         wait_until(lambda: run.last_step > 50, "steady training", job)
         time.sleep(STEADY_S)
         victim = victim_of(psutil.Process(run.worker_pid(1)))
-        starts, killed_at = len(run.events("worker_started")), time.time()
+        starts = len(run.events("worker_started"))
+        killed_at = time.time()
         victim.kill()
 
         def first_step(starts=starts):
@@ -45,7 +47,8 @@ def main():
     machine = emulator.environment(2)
     machine["PYTHONPATH"] += f":{ROOT}"
     work = Work("gpt_neox", MODEL | {"vocab_size": 256}, 0, 10**6, 1, shakespeare(), seq_len=64, device="npu")
-    options, times = {"checkpoint.every": 50, "engine.precision": "fp32"}, {}
+    options = {"checkpoint.every": 50, "engine.precision": "fp32"}
+    times = {}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         with RayCluster("--num-cpus=0", env={"PYTHONPATH": str(ROOT)}) as cluster:
@@ -61,7 +64,8 @@ def main():
         local, _ = work.ours(options, "cluster.launcher=local")
         with background(local(folder / "local"), folder / "log", machine) as job:
             times["a rank, under the local launcher"] = measure(job, Run(folder / "local"), lambda rank: rank)
-    peer, verdicts = statistics.median(times[PEER]), []
+    peer = statistics.median(times[PEER])
+    verdicts = []
     for label, seconds in times.items():
         median = statistics.median(seconds)
         print(f"{label:34}{median:6.1f} s  ({min(seconds):.1f} to {max(seconds):.1f})  ratio {median / peer:.2f}")

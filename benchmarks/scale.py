@@ -76,8 +76,10 @@ class Driver:
 
 def bytes_read_by_one_rank(folder):
     """What a rank reads to resume, beside its own shard. It reads that twice: to check it, and to load it."""
-    process, pieces = psutil.Process(), model.pieces_of(model.MEASURED_RANK, "cpu")
-    before, started = process.io_counters().read_chars, time.thread_time()
+    process = psutil.Process()
+    pieces = model.pieces_of(model.MEASURED_RANK, "cpu")
+    before = process.io_counters().read_chars
+    started = time.thread_time()
     stored = manifest.parse_manifest(Location.parse(folder))
     own = stored.files[model.MEASURED_RANK]
     shards.verify_shards(Location.parse(folder), [own])

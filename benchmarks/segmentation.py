@@ -4,7 +4,12 @@ import statistics
 
 from benchmarks.contest import data_folder, ours, peer, report, take_turns, verdict
 
-WARM, STEPS, BATCH, WORKERS, CROP, CLASSES = 3, 18, 4, 2, 160, 11
+WARM = 3
+STEPS = 18
+BATCH = 4
+WORKERS = 2
+CROP = 160
+CLASSES = 11
 
 
 def segmentation(rounds):

@@ -9,8 +9,13 @@ import xxhash
 
 from raynpu.distributed.tensor_shard import TensorShard
 
-RANKS, ON_A_NODE, MEASURED_RANK = 1024, 8, 517
-WIDTH, INNER, LAYERS, VOCABULARY = 4096, 11008, 32, 32000
+RANKS = 1024
+ON_A_NODE = 8
+MEASURED_RANK = 517
+WIDTH = 4096
+INNER = 11008
+LAYERS = 32
+VOCABULARY = 32000
 LLAMA_7B = {
     "hidden_size": WIDTH,
     "intermediate_size": INNER,
@@ -41,7 +46,8 @@ STARTED |= {"fused_ops": [], "peak_tflops": None}
 def spans_of(rank):
     """Each tensor's name, shape, and the start and count of this rank's elements."""
     for name, shape in SHAPES.items():
-        rows, width = -(-shape[0] // RANKS), math.prod(shape[1:])
+        rows = -(-shape[0] // RANKS)
+        width = math.prod(shape[1:])
         first = min(rank * rows, shape[0])
         yield name, shape, first * width, (min(first + rows, shape[0]) - first) * width
 
@@ -57,12 +63,14 @@ class Shard:
     """A file of zeros. Only the rank that is read back has a true checksum."""
 
     def __init__(self, rank):
-        header, size = {}, 0
+        header = {}
+        size = 0
         for name, _, _, count in spans_of(rank):
             if count:
                 header[name] = {"dtype": "F32", "shape": [count], "data_offsets": [size, size := size + 4 * count]}
         text = json.dumps(header).encode()
-        self.rank, self._head = rank, struct.pack("<Q", len(text)) + text
+        self.rank = rank
+        self._head = struct.pack("<Q", len(text)) + text
         self.size = len(self._head) + size
         self.checksum = xxhash.xxh3_64_hexdigest(self._head + bytes(size)) if rank == MEASURED_RANK else "0" * 16
 

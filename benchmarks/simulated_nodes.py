@@ -30,17 +30,20 @@ def cost_of_a_message(count=200):
         async def cpu_s(self):
             return sum(psutil.Process().cpu_times()[:2])
 
-    keeper, beat = ray.remote(Measured).remote(new_folder_name(), {}), messages.encode_report(messages.Beat(), "a", 0)
+    keeper = ray.remote(Measured).remote(new_folder_name(), {})
+    beat = messages.encode_report(messages.Beat(), "a", 0)
     ray.get(keeper.serve.remote([keeper.lifeline.remote()], 1))
 
     def cpu_s(send):
-        in_keeper, in_rank = ray.get(keeper.cpu_s.remote()), time.process_time()
+        in_keeper = ray.get(keeper.cpu_s.remote())
+        in_rank = time.process_time()
         for number in range(count):
             send(number)
             time.sleep(0.05)
         return time.process_time() - in_rank, ray.get(keeper.cpu_s.remote()) - in_keeper
 
-    busy, idle = cpu_s(lambda number: keeper.post.remote("a", 0, number, beat)), cpu_s(lambda number: None)
+    busy = cpu_s(lambda number: keeper.post.remote("a", 0, number, beat))
+    idle = cpu_s(lambda number: None)
     costs = [with_messages - without for with_messages, without in zip(busy, idle, strict=True)]
     ray.get(keeper.close.remote())
     ray.kill(keeper)
@@ -51,8 +54,13 @@ class SimulatedLauncher(RayLauncher):
     """Only Ray Train and the placement are left out."""
 
     def request(self, run=None):
-        self._actor, self._home = ray.remote(Nodes).remote(run.path), NODES[0]
-        self._metrics, nothing = RunMetrics("run"), lambda *_: None
+        self._actor = ray.remote(Nodes).remote(run.path)
+        self._home = NODES[0]
+        self._metrics = RunMetrics("run")
+
+        def nothing(*_):
+            pass
+
         group = SimpleNamespace(workers=[None] * model.RANKS, admit=nothing)
         idle = dict.fromkeys(("poll", "shortage", "dismiss_group"), nothing)
         self._devices = SimpleNamespace(group=group, poll_interval_s=2, **idle)
@@ -86,14 +94,18 @@ class Node(Keeper):
     """It batches as a keeper does."""
 
     def __init__(self, name, nodes):
-        self.name, self.nodes, self.ranks = name, nodes, []
-        self._batch, self._is_due = {}, asyncio.Event()
+        self.name = name
+        self.nodes = nodes
+        self.ranks = []
+        self._batch = {}
+        self._is_due = asyncio.Event()
 
     def say(self, message, rank):
         self._report(messages.encode_report(message, self.order.attempt, rank))
 
     async def begin(self, attempt, arrivals, batch_s, start):
-        self.order, self._batch_s = messages.decode(start), batch_s
+        self.order = messages.decode(start)
+        self._batch_s = batch_s
         self.ranks = [info.rank for info in self.order.ranks]
         for rank in self.ranks:
             self.say(messages.Arrived(port=1, host_name=self.name, physical_id=0, cann_log=None), rank)
@@ -131,9 +143,14 @@ class Node(Keeper):
 class Nodes:
     def __init__(self, run):
         self.run, self.nodes = Path(run), {name: Node(name, self) for name in NODES}
-        self.index, self.shards = whole_index(), [model.Shard(rank) for rank in range(model.RANKS)]
-        self.met, self.ticks, self.ticking = set(), 0, None
-        self.step, self.snapshots, self.tag = 0, [], ""
+        self.index = whole_index()
+        self.shards = [model.Shard(rank) for rank in range(model.RANKS)]
+        self.met = set()
+        self.ticks = 0
+        self.ticking = None
+        self.step = 0
+        self.snapshots = []
+        self.tag = ""
 
     async def call(self, node, method, *arguments):
         return await getattr(self.nodes[node], method)(*arguments)

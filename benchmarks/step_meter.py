@@ -76,14 +76,16 @@ class Counter(TorchDispatchMode):
 
 class StepMeter(raynpu.Callback):
     def __init__(self, folder):
-        self.folder, self.counter = Path(folder), Counter()
+        self.folder = Path(folder)
+        self.counter = Counter()
 
     def after_step(self, run):
         # One step earlier, so that what the counter itself imports is not measured.
         if run.step == MEASURED_STEP - 2:
             self.counter.__enter__()
         elif run.step == MEASURED_STEP - 1:
-            self.state, self.at_rest = in_tensors(), allocated()
+            self.state = in_tensors()
+            self.at_rest = allocated()
             self.counter.sent = self.counter.peak = 0
         elif run.step == MEASURED_STEP:
             self.counter.__exit__(None, None, None)

@@ -48,7 +48,8 @@ def large_vocabulary(rounds):
         "plain DDP": work.peer("ddp"),
         "Trainer": work.peer("trainer"),
     }
-    trials, peers = take_turns(contestants, rounds), ["plain DDP", "Trainer"]
+    trials = take_turns(contestants, rounds)
+    peers = ["plain DDP", "Trainer"]
     yield report("Tokens/s, Pythia-14M's shape", trials, work.tokens_per_s, peers, 1.5)
     peak = "perf/peak_memory_mb"
     yield report("Peak MB of a worker", trials, lambda trial: trial.at(work.steps, peak), peers, 0.75, False)
@@ -83,7 +84,8 @@ def start_up(rounds):
         "raynpu, Ray and MLflow": (work.ours()[0], 1),
         "plain Ray Train": (work.peer("ray_train", under_torchrun=False)[0], 1),
     }
-    trials, title = take_turns(contestants, rounds), "Seconds from the command to the first step"
+    trials = take_turns(contestants, rounds)
+    title = "Seconds from the command to the first step"
     yield report(title, trials, lambda trial: trial.seconds_to_first_step, ["plain Ray Train"], 0.8, False)
 
 

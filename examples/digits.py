@@ -8,7 +8,8 @@ import raynpu
 
 
 class Digits(raynpu.Task):
-    best_metric, higher_is_better = "accuracy", True
+    best_metric = "accuracy"
+    higher_is_better = True
 
     def build_model(self):
         width = self.config.model.get("width", 64)

@@ -175,13 +175,13 @@ def run_training(layers: list[Layer], defaults: Iterable[Layer] = ()) -> Result:
         return drive(common, run)
 
 
-def driver_imports(config: Config[Any, Any]) -> AbstractContextManager[None]:
+def driver_imports(config: Config) -> AbstractContextManager[None]:
     """A local run's driver is on the devices' node, and may share its process with a rank."""
     is_beside_devices = config.cluster.launcher == "local" and config.cluster.device != "cpu"
     return nullcontext() if is_beside_devices else without_torch_npu()
 
 
-def _named(layers: list[Layer], defaults: list[Layer], prefix: str = "") -> tuple[list[Layer], Config[Any, Any]]:
+def _named(layers: list[Layer], defaults: list[Layer], prefix: str = "") -> tuple[list[Layer], Config]:
     """Returns the layers with a generated `run.name` if they have none, and their `run` and `cluster` as a config."""
     job = job_config(layers, defaults)
     if job.run.name:

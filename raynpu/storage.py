@@ -56,7 +56,8 @@ class Location:
             raise InputError(redact(f"Cannot open {address} as storage: {error}")) from None
         if isinstance(filesystem, fs.LocalFileSystem):
             return cls(filesystem, path)
-        parts, path = urlsplit(address), path.rstrip("/")
+        parts = urlsplit(address)
+        path = path.rstrip("/")
         bucket = path.removesuffix(unquote(parts.path).strip("/")).rstrip("/")
         return cls(filesystem, path, parts.scheme, parts.query, parts.netloc, bucket)
 
@@ -187,7 +188,8 @@ class Location:
 
     def _write_remote(self, parts: Iterator[bytes | memoryview], draft: Location) -> None:
         """pyarrow cannot abandon an upload: after an error it publishes what it has. That must not replace a file."""
-        first, size = [], 0
+        first = []
+        size = 0
         while size <= _SMALL_BYTES and (part := next(parts, None)) is not None:
             first.append(part)
             size += len(part)

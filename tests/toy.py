@@ -14,7 +14,8 @@ from torch import nn
 
 import raynpu
 
-SYMBOLS, LENGTH = 11, 9
+SYMBOLS = 11
+LENGTH = 9
 
 
 class ToyModel(nn.Module):
@@ -73,7 +74,8 @@ class ToyTask(raynpu.Task):
         step_s: float = 0.0
         eval_s: float = 0.0
 
-    passes, seed = 0, None
+    passes = 0
+    seed = None
 
     def build_model(self):
         model = ToyModel(self.config.model.width, self.config.model.dropout)

@@ -18,7 +18,8 @@ def count_a_step(path):
 
     from benchmarks.counting.tally import PRODUCTS, Tally
 
-    recording, updates = [], 0
+    recording = []
+    updates = 0
 
     def after_update(*_):
         nonlocal updates

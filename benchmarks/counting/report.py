@@ -10,7 +10,9 @@ from benchmarks.peers.common import language_model
 
 _COLUMNS = ("waits", "operators", "operator_mb", "on_cpu", "on_ai_cpu", "host_copies")
 _COLUMNS += ("collectives", "early_collectives", "sent_mb", "peak_mb")
-_LOOP, _SWIFT, _VEOMNI = "plain loop", "ms-swift", "VeOmni"
+_LOOP = "plain loop"
+_SWIFT = "ms-swift"
+_VEOMNI = "VeOmni"
 
 
 def counts(rounds):
@@ -61,7 +63,8 @@ def least_bytes(work):
         if work.family == "deeplabv3plus":
             return to_others * _of_deeplab()
         model = language_model(work)
-    whole, layers = model.num_parameters(), model.model.layers
+    whole = model.num_parameters()
+    layers = model.model.layers
     if work.lora:
         linears = [module for module in layers.modules() if isinstance(module, torch.nn.Linear)]
         return to_others * 2 * 4 * works.LORA_RANK * sum(each.in_features + each.out_features for each in linears)

@@ -10,7 +10,8 @@ from emulated_chip.operators.registry import Changed, Out
 from torch.utils._pytree import tree_leaves
 
 PRODUCTS = {"Mm", "Matmul", "Addmm", "BatchMatMul", "Convolution", "ConvolutionBackward", "GroupedMatmulV5"}
-_FROM_THE_HOST, _WITHIN_THE_DEVICE = 1, 3
+_FROM_THE_HOST = 1
+_WITHIN_THE_DEVICE = 3
 _COMPRESSED_MASK = (2048, 2048)
 # The types for which Atlas A2 has no kernel on its AI Cores, from hicann's ops-math and ops-nn. Nor has it for fp64.
 _ON_THE_AI_CPU = {
@@ -22,7 +23,10 @@ _ON_THE_AI_CPU = {
 
 class Tally:
     def __init__(self, recording):
-        self.launches, self.bytes, self.sent, self.on_ai_cpu = Counter(), Counter(), Counter(), Counter()
+        self.launches = Counter()
+        self.bytes = Counter()
+        self.sent = Counter()
+        self.on_ai_cpu = Counter()
         self.waits = self.host_copies = self.collectives = 0
         # For each stream and event, the numbers of the collectives that it comes after.
         self._follows = defaultdict(set)

@@ -2,10 +2,14 @@
 
 from dataclasses import dataclass, field, replace
 
-RANKS, MICRO_BATCHES, MICRO_BATCH = 2, 4, 2
-LORA_RANK, CLASSES = 8, 19
+RANKS = 2
+MICRO_BATCHES = 4
+MICRO_BATCH = 2
+LORA_RANK = 8
+CLASSES = 19
 # DDP lays its buckets out anew in the second step. The steps before the counted one save time with short sequences.
-COUNTED_STEP, WARM_UP_LENGTH = 3, 16
+COUNTED_STEP = 3
+WARM_UP_LENGTH = 16
 
 # The vocabulary and the context of 4,096 are an eighth too. A head keeps its width, so there are fewer.
 _QWEN3 = {"vocab_size": 151_936 // 8, "head_dim": 128, "num_key_value_heads": 1, "max_position_embeddings": 4096}
@@ -29,7 +33,9 @@ class Work:
 
 
 DENSE = Work("qwen3", _QWEN3_0_6B)
-ZERO, FSDP, LORA = replace(DENSE, engine="zero2"), replace(DENSE, engine="fsdp"), replace(DENSE, lora=True)
+ZERO = replace(DENSE, engine="zero2")
+FSDP = replace(DENSE, engine="fsdp")
+LORA = replace(DENSE, lora=True)
 MIXTURE = Work("qwen3_moe", _QWEN3_30B, "experts")
 DEEPLAB = Work("deeplabv3plus", length=64)
 

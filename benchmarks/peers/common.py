@@ -24,7 +24,8 @@ def language_model(job):
 
 class Windows(torch.utils.data.Dataset):
     def __init__(self, job):
-        self.tokens, self.length = torch.from_numpy(np.fromfile(job.text, np.uint8)).long(), job.seq_len
+        self.tokens = torch.from_numpy(np.fromfile(job.text, np.uint8)).long()
+        self.length = job.seq_len
 
     def __len__(self):
         return 10**5

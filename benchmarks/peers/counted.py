@@ -141,7 +141,8 @@ def swift():
 # The peers pin a transformers that does not import beside the `kernels` package of ours, which they do not use.
 sys.modules["kernels"] = None
 job = settings()
-job.batch, job.device = MICRO_BATCH, "npu"
+job.batch = MICRO_BATCH
+job.device = "npu"
 device = bind(job)
 loader = batches(job, RandomSamples(), pin_memory=True)
 count_a_step(f"{job.folder}/counts.json")

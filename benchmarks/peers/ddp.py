@@ -5,7 +5,8 @@ import torch
 from benchmarks.peers.common import batches, bind, language_model, log, settings
 
 job = settings()
-device, is_fast = bind(job), job.device != "cpu"
+device = bind(job)
+is_fast = job.device != "cpu"
 model = language_model(job).to(device)
 if torch.distributed.get_world_size() > 1:
     model = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)

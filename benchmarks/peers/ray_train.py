@@ -13,10 +13,12 @@ from benchmarks.peers.common import append, batches, language_model, log, settin
 
 
 def loop(config):
-    job, rank = config["job"], ray.train.get_context().get_world_rank()
+    job = config["job"]
+    rank = ray.train.get_context().get_world_rank()
     device = ray.train.torch.get_device()
     model = language_model(job).to(device)
-    optimizer, first = torch.optim.AdamW(model.parameters(), fused=True), 1
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    first = 1
     if checkpoint := ray.train.get_checkpoint():
         with checkpoint.as_directory() as saved:
             state = torch.load(Path(saved, "state.pt"))

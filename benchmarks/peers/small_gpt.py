@@ -9,7 +9,12 @@ from torch.nn import functional
 
 from benchmarks.peers.common import log, settings
 
-WIDTH, HEADS, LAYERS, CONTEXT, BATCH, WARMUP = 128, 4, 4, 64, 12, 100
+WIDTH = 128
+HEADS = 4
+LAYERS = 4
+CONTEXT = 64
+BATCH = 12
+WARMUP = 100
 
 
 class Block(nn.Module):
@@ -17,7 +22,8 @@ class Block(nn.Module):
         super().__init__()
         self.mix = nn.Sequential(nn.LayerNorm(WIDTH, bias=False), nn.Linear(WIDTH, 3 * WIDTH, bias=False))
         self.out = nn.Linear(WIDTH, WIDTH, bias=False)
-        up, down = nn.Linear(WIDTH, 4 * WIDTH, bias=False), nn.Linear(4 * WIDTH, WIDTH, bias=False)
+        up = nn.Linear(WIDTH, 4 * WIDTH, bias=False)
+        down = nn.Linear(4 * WIDTH, WIDTH, bias=False)
         self.feed = nn.Sequential(nn.LayerNorm(WIDTH, bias=False), up, nn.GELU(), down)
 
     def forward(self, hidden):
@@ -30,7 +36,8 @@ class Block(nn.Module):
 job = settings()
 symbols, text = np.unique(np.fromfile(job.text, np.uint8), return_inverse=True)
 windows = torch.from_numpy(text[: len(text) * 9 // 10]).unfold(0, CONTEXT + 1, 1)
-tokens, places = nn.Embedding(len(symbols), WIDTH), nn.Embedding(CONTEXT, WIDTH)
+tokens = nn.Embedding(len(symbols), WIDTH)
+places = nn.Embedding(CONTEXT, WIDTH)
 body = nn.Sequential(*(Block() for _ in range(LAYERS)), nn.LayerNorm(WIDTH, bias=False))
 parameters = [tokens.weight, places.weight, *body.parameters()]
 matrices = [nn.init.normal_(parameter, std=0.02) for parameter in parameters if parameter.ndim == 2]

@@ -15,7 +15,9 @@ import torch
 from raynpu.accelerators.base import Accelerator
 from raynpu.config.schema import NpuConfig
 
-_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
+_M_TRIM_THRESHOLD = -1
+_M_TOP_PAD = -2
+_M_MMAP_THRESHOLD = -3
 _MB = 1 << 20
 
 

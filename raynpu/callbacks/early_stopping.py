@@ -24,13 +24,17 @@ class EarlyStopping(Callback):
         metric: str | None = None,
         mode: Literal["min", "max"] | None = None,
     ) -> None:
-        self._patience, self._min_delta, self._metric, self._mode = patience, min_delta, metric, mode
+        self._patience = patience
+        self._min_delta = min_delta
+        self._metric = metric
+        self._mode = mode
         self._best: float | None = None
         self._evaluations_since_best = 0
         self._scoring: str | None = None
 
     def before_training(self, run: Run) -> None:
-        task, options = run.task, run.task.config.eval
+        task = run.task
+        options = run.task.config.eval
         if not options.enabled or not options.every or task.dataset(options.split) is None:
             raise InputError("EarlyStopping needs evaluations during the run. Set eval.every, and data to score.")
         of_the_task = f"{options.split}/{task.best_metric}"
@@ -51,9 +55,11 @@ class EarlyStopping(Callback):
             raise InputError(f"EarlyStopping: there is no metric {self._metric}. There are: {', '.join(run.metrics)}.")
         if is_blind(run.task, run.metrics) and self._metric == f"{run.task.config.eval.split}/{run.task.best_metric}":
             return
-        value, sign = run.metrics[self._metric], -1 if self._mode == "max" else 1
+        value = run.metrics[self._metric]
+        sign = -1 if self._mode == "max" else 1
         if math.isfinite(value) and (self._best is None or sign * (self._best - value) > self._min_delta):
-            self._best, self._evaluations_since_best = value, 0
+            self._best = value
+            self._evaluations_since_best = 0
             return
         self._evaluations_since_best += 1
         if self._evaluations_since_best >= self._patience:
@@ -67,5 +73,6 @@ class EarlyStopping(Callback):
         metric, mode = state["of"]
         # A run that is resumed with another metric starts to count anew.
         if self._metric in (None, metric) and self._mode in (None, mode):
-            self._best, self._evaluations_since_best = state["best"], state["since_best"]
+            self._best = state["best"]
+            self._evaluations_since_best = state["since_best"]
             self._scoring = state.get("scoring")

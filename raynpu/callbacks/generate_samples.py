@@ -24,7 +24,9 @@ class GenerateSamples(Callback):
         tokens: PositiveInt = 64,
         temperature: NonNegativeFloat = 0.8,
     ) -> None:
-        self._prompts, self._every, self._sampling = prompts, every, Sampling(tokens, temperature)
+        self._prompts = prompts
+        self._every = every
+        self._sampling = Sampling(tokens, temperature)
 
     def before_training(self, run: Run) -> None:
         task = run.task
@@ -32,7 +34,8 @@ class GenerateSamples(Callback):
             raise InputError(f"GenerateSamples needs a language model from transformers, unlike {task.config.task}.")
         if self._every is None and (not task.config.eval.enabled or not has_evaluation(task)):
             raise InputError("GenerateSamples needs `every` in a run that has no evaluations.")
-        self._tokenizer, self._prompter = task.tokenizer, Prompter(task.tokenizer, task.config.data.format == "chat")
+        self._tokenizer = task.tokenizer
+        self._prompter = Prompter(task.tokenizer, task.config.data.format == "chat")
 
     def after_step(self, run: Run) -> None:
         if self._every and run.step % self._every == 0:

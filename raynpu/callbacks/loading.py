@@ -17,7 +17,7 @@ def callback_class(entry: CallbackConfig) -> type[Callback]:
     return load_class(entry.name, "callbacks", Callback, "raynpu.Callback")
 
 
-def check_callbacks(config: Config[Any, Any]) -> None:
+def check_callbacks(config: Config) -> None:
     """For the driver. The user's constructors are not called here, since they may need a rank's device or files."""
     for entry in config.callbacks:
         cls = callback_class(entry)
@@ -30,7 +30,7 @@ def check_callbacks(config: Config[Any, Any]) -> None:
                 raise InputError(f"callbacks={entry.name}: {problem['loc'][0]}: {problem['msg']}.") from None
 
 
-def has_same_callbacks(config: Config[Any, Any], stored: dict[str, Any]) -> bool:
+def has_same_callbacks(config: Config, stored: dict[str, Any]) -> bool:
     """Whether a checkpoint was saved with these callbacks, so that what they decided then still holds."""
     return _same_but_for_secrets(redact_all(stored.get("callbacks", [])), redact_all(config.plain())["callbacks"])
 

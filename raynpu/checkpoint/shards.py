@@ -47,7 +47,8 @@ def shard_blocks(tensors: dict[str, torch.Tensor]) -> Iterator[memoryview]:
     """The bytes of a shard of these flat host tensors."""
     # The widest types go first, so that every tensor in the file is aligned.
     ordered = sorted((item for item in tensors.items() if item[1].numel()), key=lambda item: -item[1].itemsize)
-    header, size = {}, 0
+    header = {}
+    size = 0
     for name, tensor in ordered:
         offsets = [size, size + tensor.nbytes]
         size += tensor.nbytes
@@ -62,7 +63,8 @@ def shard_blocks(tensors: dict[str, torch.Tensor]) -> Iterator[memoryview]:
 
 
 def write_shard(target: Location, tensors: dict[str, torch.Tensor]) -> ShardFile:
-    checksum, sizes = xxhash.xxh3_64(), []
+    checksum = xxhash.xxh3_64()
+    sizes = []
 
     def blocks() -> Iterator[memoryview]:
         for block in shard_blocks(tensors):
@@ -136,7 +138,8 @@ class _Reader:
         values = torch.empty(count, dtype=DTYPES[stored.dtype])
         for run in stored.runs:
             for index, start, stop in run.within(first, first + count):
-                low, high = max(start, first), min(stop, first + count)
+                low = max(start, first)
+                high = min(stop, first + count)
                 file_name = self._manifest.files[index].name
                 file = self._open(file_name)
                 file.seek(self._offsets[file_name][name] + (low - start) * values.itemsize)

@@ -29,7 +29,8 @@ def shard_name(rank: int, tag: str) -> str:
 
 class CheckpointStore:
     def __init__(self, run: Location, on_damage: Callable[[int, str], None] = lambda step, reason: None) -> None:
-        self._run, self.on_damage = run, on_damage
+        self._run = run
+        self.on_damage = on_damage
         self.held = CheckpointInventory()
         # Steps that were committed and not deleted since. Only this tells a lost manifest from an unfinished save.
         self._committed: set[int] = set()
@@ -60,8 +61,10 @@ class CheckpointStore:
 
     def scan(self) -> dict[int, Saved]:
         """The committed checkpoints whose files are all there, oldest first. Nothing may be writing."""
-        held, folders = self.held, self._folders()
-        held.good, held.unfinished = {}, set()
+        held = self.held
+        folders = self._folders()
+        held.good = {}
+        held.unfinished = set()
         for step in sorted(set(folders) - held.damaged.keys()):
             try:
                 self._add_good(self.manifest(step), step)

@@ -43,7 +43,9 @@ def _split(shards: list[TensorShard], part: int, parts: int) -> list[TensorShard
     if parts == 1:
         return shards
     total = sum(shard.data.numel() for shard in shards)
-    start, stop, kept = part * total // parts, (part + 1) * total // parts, []
+    start = part * total // parts
+    stop = (part + 1) * total // parts
+    kept = []
     for shard in shards:
         size = shard.data.numel()
         if max(start, 0) < min(stop, size):
@@ -52,7 +54,8 @@ def _split(shards: list[TensorShard], part: int, parts: int) -> list[TensorShard
         elif part == 0 and not size:
             # A tensor without elements is still listed.
             kept.append(shard)
-        start, stop = start - size, stop - size
+        start = start - size
+        stop = stop - size
     return kept
 
 

@@ -32,7 +32,8 @@ def plan(layers: Layers = None, as_json: AsJson = False) -> None:
 
 
 def _rows(summary: dict[str, Any]) -> dict[str, str | None]:
-    batch, memory = summary["batch"], summary["memory_mb"]
+    batch = summary["batch"]
+    memory = summary["memory_mb"]
     tokens = f", {summary['tokens']:,} tokens" if summary["tokens"] else ""
     assumed = " (assumed; set cluster.workers)" if summary["config"]["cluster"]["workers"] == "auto" else ""
     parts = ", ".join(f"{name} {size:,.0f}" for name, size in memory.items() if name != "total")
@@ -41,10 +42,12 @@ def _rows(summary: dict[str, Any]) -> dict[str, str | None]:
     workers = (
         f"{batch['workers'] // degree} groups of {degree} workers" if degree > 1 else f"{batch['workers']} workers"
     )
-    flops, repeated = None, summary["repeated"]
+    flops = None
+    repeated = summary["repeated"]
     if summary["flops"]:
         flops = f"{summary['flops_per_step']:.3g} a step, {summary['flops']:.3g} in all"
-    parameters, trainable = summary["parameters"], summary["trainable_parameters"]
+    parameters = summary["parameters"]
+    trainable = summary["trainable_parameters"]
     return {
         "Parameters": f"{parameters:,}" + (f", of which {trainable:,} train" if trainable < parameters else ""),
         "Length": f"{summary['steps']:,} steps, {data}{tokens}",
@@ -67,7 +70,8 @@ def _rows(summary: dict[str, Any]) -> dict[str, str | None]:
 
 
 def _describe_faster(faster: dict[str, Any]) -> str:
-    seconds, speedup = faster["seconds_per_step"], faster["speedup"]
+    seconds = faster["seconds_per_step"]
+    speedup = faster["speedup"]
     return (
         f"Another layout is {speedup:.1f} times as fast: about {seconds:.3g} s a step, where this config takes "
         f"{seconds * speedup:.3g} s. The faster one is:\n{' '.join(faster['overrides'])}"
@@ -89,7 +93,8 @@ def _describe_traffic(sent: dict[str, float]) -> str | None:
 def _describe_time(summary: dict[str, Any]) -> str | None:
     if summary["seconds_per_step"] is None:
         return None
-    rates, stated = summary["rates"], summary["config"]["cluster"]
+    rates = summary["rates"]
+    stated = summary["config"]["cluster"]
     listed = ", ".join(
         f"cluster.{name}={rates[name]:g}{'' if stated[name] else ' (assumed)'}" for name in rates if name in stated
     )

@@ -9,7 +9,8 @@ from raynpu.cli.common import AsJson, Layers, libraries_to_stderr, print_json
 
 # A corpus must not be able to command the terminal.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_OPEN, _CLOSE = "\u27e6", "\u27e7"
+_OPEN = "\u27e6"
+_CLOSE = "\u27e7"
 
 
 def preview(

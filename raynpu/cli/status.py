@@ -44,7 +44,9 @@ def status(
 def _rows(facts: dict[str, Any]) -> dict[str, str | None]:
     from raynpu.tracking.console import format_left_out
 
-    checkpoint, snapshot, slowest = facts["last_checkpoint"], facts["snapshot"], facts["slowest_rank"]
+    checkpoint = facts["last_checkpoint"]
+    snapshot = facts["snapshot"]
+    slowest = facts["slowest_rank"]
     is_done = facts["state"] == "finished"
     return {
         "Run": f"{facts['name']}, {facts['state']}" + (f", on {facts['workers']} workers" if facts["workers"] else ""),

@@ -52,7 +52,8 @@ def export(
         if register_as:
             from raynpu.tracking.mlflow.models import register
 
-            options, tracked = task.config.mlflow, source.tracked_in
+            options = task.config.mlflow
+            tracked = source.tracked_in
             uri = tracking_uri(
                 options, RunFolder(Location.parse(task.config.run.storage) / "export"), tracked.get("uri")
             )

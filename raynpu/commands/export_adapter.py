@@ -24,7 +24,8 @@ _OF_TRAINING = re.compile(r"drop|jitter|loss_coef|initializer|use_cache|output_|
 
 
 def write_adapter(task: Task, source: Source, folder: Path, dtype: torch.dtype) -> None:
-    spec, base = task.model_spec, source.lora_base(task)
+    spec = task.model_spec
+    base = source.lora_base(task)
     if base is None or source.checkpoint is None or spec.lora is None:
         raise InputError(f"--adapter needs a run or a checkpoint with model.lora, and {source} is none.")
     _check_settings(task, base)

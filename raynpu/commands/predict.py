@@ -85,7 +85,9 @@ def write_predictions(name: str, images: list[Any], output: str, layers: list[La
 
 
 def _write(predictor: Predictor, path: Path, output: Path, relative: Path) -> Path:
-    mask, overlay, colors = output / "masks" / relative, output / "overlays" / relative, predictor.task.layout.colors
+    mask = output / "masks" / relative
+    overlay = output / "overlays" / relative
+    colors = predictor.task.layout.colors
     on_map = mask.with_suffix(".tif")
     for file in (mask, overlay):
         file.parent.mkdir(parents=True, exist_ok=True)

@@ -16,7 +16,9 @@ from raynpu.data.images.files.readers import IGNORED, size_of
 from raynpu.tasks.segmentation import pictures
 
 # The model sees a margin around each window, so that no seam shows. The side is whole blocks of the mask's file.
-_SIDE, _MARGIN, _BLOCK = 768, 64, 256
+_SIDE = 768
+_MARGIN = 64
+_BLOCK = 256
 _WIDEST_OVERLAY = 4096
 
 
@@ -38,13 +40,15 @@ def windows(predictor: Predictor, path: Path) -> Iterator[tuple[Window, np.ndarr
 
 def _spans(start: int, side: int) -> tuple[slice, slice, slice]:
     """Along one side: the window, what the model sees for it, and the window within that."""
-    stop, first = min(start + _SIDE, side), max(start - _MARGIN, 0)
+    stop = min(start + _SIDE, side)
+    first = max(start - _MARGIN, 0)
     return slice(start, stop), slice(first, min(stop + _MARGIN, side)), slice(start - first, stop - first)
 
 
 def write_scene(predictor: Predictor, path: Path, size: tuple[int, int], mask: Path, overlay: Path) -> None:
     """The overlay is reduced to a size that opens."""
-    colors, factor = predictor.task.layout.colors, 1
+    colors = predictor.task.layout.colors
+    factor = 1
     while max(size) > factor * _WIDEST_OVERLAY and factor < _BLOCK:
         factor *= 2
     reduced = Image.new("RGB", (-(-size[1] // factor), -(-size[0] // factor)))
@@ -59,7 +63,8 @@ def write_scene(predictor: Predictor, path: Path, size: tuple[int, int], mask: P
 @contextmanager
 def mask_on_map(image: Path, path: Path, colors: pictures.Colors) -> Iterator[Any]:
     """Gives a function that writes labels to a window. A mask that is not complete never gets its name."""
-    dtype, draft = np.dtype("uint8" if len(colors) <= 255 else "uint16"), path.with_name(f".{path.name}")
+    dtype = np.dtype("uint8" if len(colors) <= 255 else "uint16")
+    draft = path.with_name(f".{path.name}")
     notes = Path(f"{draft}.aux.xml")
     with open_raster(image) as raster:
         place = {"height": raster.height, "width": raster.width, **_place_of(raster)}

@@ -28,7 +28,8 @@ class Predictor(ExitStack):
         source, task = open_task(name, layers)
         if not isinstance(task, SegmentationTask):
             raise InputError(f"{source} is not a segmentation model. Try `raynpu generate`.")
-        self.task, self.reader = task, ImageReader(task.config.data)
+        self.task = task
+        self.reader = ImageReader(task.config.data)
         self._accelerator = local_accelerator(task.config)
         self.model = task.model_spec.restore(source.weights(task)).to(self._accelerator.device)
         # As in an evaluation, so that near ties fall the same way.

@@ -58,7 +58,8 @@ class FileSource:
             size += batch.characters
             if size >= bundle_size:
                 yield bundle
-                bundle, size = [], 0
+                bundle = []
+                size = 0
         yield bundle
 
 

@@ -17,7 +17,7 @@ from raynpu.tasks.batches import training_batches
 from raynpu.tasks.lm.task import LanguageModelTask
 
 
-def preview(config: Config[Any, Any], step: int, count: int | None, output: str | None) -> dict[str, Any]:
+def preview(config: Config, step: int, count: int | None, output: str | None) -> dict[str, Any]:
     if built_in_base(config.plain()) == "segmentation":
         from raynpu.commands.preview_images import preview_images
         from raynpu.tasks.segmentation.task import SegmentationTask
@@ -29,7 +29,7 @@ def preview(config: Config[Any, Any], step: int, count: int | None, output: str 
     return {"step": step, "samples": preview_samples(config, step, count or 1)}
 
 
-def preview_samples(config: Config[Any, Any], step: int, count: int) -> list[dict[str, Any]]:
+def preview_samples(config: Config, step: int, count: int) -> list[dict[str, Any]]:
     """Each has `documents`: lists of spans with a `text`, their `tokens` and whether they are a `target`."""
     task = create_task(config)
     if not isinstance(task, LanguageModelTask):
@@ -41,7 +41,8 @@ def preview_samples(config: Config[Any, Any], step: int, count: int) -> list[dic
         raise InputError("There is nothing to show. Set data.train, such as data.train=corpus.txt.")
     batches, index = training_batches(task, 1, 0).locate(step)
     batch = batches.opening(index, count)
-    inputs, targets = batch["inputs"].numpy(), batch["targets"].numpy()
+    inputs = batch["inputs"].numpy()
+    targets = batch["targets"].numpy()
     positions = batch["positions"].numpy() if "positions" in batch else np.indices(inputs.shape)[1]
     is_chat = config.data.format == "chat"
     return [_sample(*row, task.tokenizer, is_chat) for row in zip(inputs, targets, positions, strict=True)]
@@ -50,23 +51,28 @@ def preview_samples(config: Config[Any, Any], step: int, count: int) -> list[dic
 def _sample(
     inputs: np.ndarray, targets: np.ndarray, positions: np.ndarray, tokenizer: Tokenizer, is_chat: bool
 ) -> dict[str, Any]:
-    documents, padding, is_target = [], 0, targets != IGNORED
+    documents = []
+    padding = 0
+    is_target = targets != IGNORED
     for start, stop in pairwise([*np.flatnonzero(positions == 0), len(inputs)]):
         if is_chat and not is_target[start:stop].any():
             padding += int(stop - start)
             continue
         # A token is the target of the one before it.
-        tokens, marks = inputs[start:stop].tolist(), [start and is_target[start - 1], *is_target[start : stop - 1]]
+        tokens = inputs[start:stop].tolist()
+        marks = [start and is_target[start - 1], *is_target[start : stop - 1]]
         marks[0] = marks[0] and not is_chat
         if is_target[stop - 1] and (is_chat or stop == len(inputs)):
-            tokens, marks = [*tokens, int(targets[stop - 1])], [*marks, True]
+            tokens = [*tokens, int(targets[stop - 1])]
+            marks = [*marks, True]
         documents.append(_spans(tokens, [bool(mark) for mark in marks], tokenizer))
     return {"tokens": len(inputs), "targets": int(is_target.sum()), "padding": padding, "documents": documents}
 
 
 def _spans(tokens: list[int], marks: list[bool], tokenizer: Tokenizer) -> list[dict[str, Any]]:
     """Decoders drop the space that starts a text, so each span is decoded after the token before it."""
-    spans, start = [], 0
+    spans = []
+    start = 0
     for mark, group in groupby(marks):
         stop = start + len(list(group))
         lead = tokens[max(start - 1, 0) : start]

@@ -9,7 +9,8 @@ from raynpu.tasks.batches import training_batches
 from raynpu.tasks.segmentation import pictures
 from raynpu.tasks.segmentation.task import SegmentationTask
 
-_COLUMNS, _MOST_SAMPLES = 4, 64
+_COLUMNS = 4
+_MOST_SAMPLES = 64
 
 
 def preview_images(task: SegmentationTask, step: int, count: int, sheet: Path) -> dict[str, Any]:
@@ -21,7 +22,9 @@ def preview_images(task: SegmentationTask, step: int, count: int, sheet: Path) -
     counted = [] if overrides(task, "dataset") else [split for split in ("train", "val") if task.layout.pairs(split)]
     splits = {split: _shares(task, split) for split in counted}
     batches, index = training_batches(task, 1, 0).locate(step)
-    batch, panels, colors = batches.opening(index, count), [], task.layout.colors
+    batch = batches.opening(index, count)
+    panels = []
+    colors = task.layout.colors
     for number, (pixels, labels) in enumerate(zip(batch["images"], batch["labels"], strict=True), 1):
         image = pictures.visible(pixels.numpy(), task.config.data)
         panels += [

@@ -45,7 +45,8 @@ _OF_NO_SCORE = (
 
 def settings_of(space: Mapping[str, Any], samples: int, seed: int) -> list[dict[str, Any]]:
     """Every combination of the lists, each `samples` times, with a seeded draw from each range."""
-    chance, lists = random.Random(seed), {key: list(v) for key, v in space.items() if isinstance(v, list | tuple)}
+    chance = random.Random(seed)
+    lists = {key: list(v) for key, v in space.items() if isinstance(v, list | tuple)}
     count = samples * math.prod(map(len, lists.values()))
     if not space or not 0 < count <= MOST_TRIALS:
         raise InputError(
@@ -67,7 +68,7 @@ def _draw(key: str, choice: Any, chance: random.Random) -> float:
 
 def run_sweep(
     layers: list[Layer],
-    load: Callable[[list[Layer]], Config[Any, Any]],
+    load: Callable[[list[Layer]], Config],
     points: list[dict[str, Any]],
     parallel: int,
     stop_early: bool,
@@ -75,18 +76,22 @@ def run_sweep(
     """Returns a row for each trial, the best first. `load` turns layers into a checked config."""
     from raynpu.launch.ray.sweep import Ranking, Trial, run_trials
 
-    config, console = load(layers), Console()
+    config = load(layers)
+    console = Console()
     if parallel < 1 or not config.eval.enabled:
         raise InputError("A sweep needs eval.enabled=true to rank its trials, and at least one trial at a time.")
     arguments = [
         [*layers, *as_overrides([point]), f"run.name={config.run.name}-{index:03d}"]
         for index, point in enumerate(points)
     ]
-    plans, home = [make_plan(load(own)) for own in arguments], open_run(config)
-    runs, task = [open_run(plan.config) for plan in plans], plans[0].task
+    plans = [make_plan(load(own)) for own in arguments]
+    home = open_run(config)
+    runs = [open_run(plan.config) for plan in plans]
+    task = plans[0].task
     metric = f"{config.eval.split}/{task.best_metric}"
     with Lease(home.location, console.say) as lease:
-        record, file = _open_record(home, points), home.location.guarded(lease.check) / "sweep.json"
+        record = _open_record(home, points)
+        file = home.location.guarded(lease.check) / "sweep.json"
         _keep_settings(record, config, home.name)
         parent = record["mlflow_run_id"] = _tell_mlflow(config, home, record, "RUNNING", console)
         file.write_json(record)
@@ -136,7 +141,8 @@ def run_sweep(
 
 
 def _open_record(home: RunFolder, points: list[dict[str, Any]]) -> dict[str, Any]:
-    file, points = home.location / "sweep.json", redact_all(json.loads(json.dumps(points)))
+    file = home.location / "sweep.json"
+    points = redact_all(json.loads(json.dumps(points)))
     if home.identity:
         raise InputError(f"{home.location} is a run. A sweep takes a run.name of its own.")
     if not file.exists():
@@ -161,7 +167,7 @@ def _open_record(home: RunFolder, points: list[dict[str, Any]]) -> dict[str, Any
     return record
 
 
-def _keep_settings(record: dict[str, Any], config: Config[Any, Any], name: str) -> None:
+def _keep_settings(record: dict[str, Any], config: Config, name: str) -> None:
     """Notes the settings that all trials share, or refuses a change of them, which only the later trials would get."""
     of_run, _ = Kinds(type(config)).split(redact_all(config.plain()))
     now = {
@@ -180,9 +186,7 @@ def _keep_settings(record: dict[str, Any], config: Config[Any, Any], name: str) 
     record["settings"] = now
 
 
-def _tell_mlflow(
-    config: Config[Any, Any], home: RunFolder, record: dict[str, Any], status: str, console: Console
-) -> Any:
+def _tell_mlflow(config: Config, home: RunFolder, record: dict[str, Any], status: str, console: Console) -> Any:
     """The parent run's id. Without MLflow the trials still run."""
     if not config.mlflow.enabled:
         return None

@@ -12,7 +12,8 @@ from raynpu.tracking.mlflow.uploader import MlflowUploader, tracking_uri
 
 
 def sync_run(address: str, overrides: list[str]) -> str:
-    run, console = RunFolder(Location.parse(address)), Console()
+    run = RunFolder(Location.parse(address))
+    console = Console()
     if not (run.location / "run.json").exists():
         raise InputError(f"{run.location} is not a run folder.")
     with Lease(run.location, console.say) as lease:

@@ -18,7 +18,7 @@ def resolved(arguments: Mapping[str, Any]) -> dict[str, Any]:
     return {name: _resolved(value) for name, value in arguments.items()}
 
 
-def check_secrets(config: Config[Any, Any]) -> None:
+def check_secrets(config: Config) -> None:
     """Refuses a variable that is not set, and a secret that came from a stored config and so has no value."""
     for place, _, value in _leaves(config):
         if value == NOT_STORED:
@@ -30,7 +30,7 @@ def check_secrets(config: Config[Any, Any]) -> None:
             raise InputError(f"{place} names the environment variable {variable}, which this job does not have.")
 
 
-def refuse_written_secrets(config: Config[Any, Any], why: str) -> None:
+def refuse_written_secrets(config: Config, why: str) -> None:
     """Refuses a secret that is given as a value, where the settings would pass through something that stores them."""
     for place, name, value in _leaves(config):
         if is_secret(name, value):
@@ -40,13 +40,13 @@ def refuse_written_secrets(config: Config[Any, Any], why: str) -> None:
             )
 
 
-def variables_of(config: Config[Any, Any]) -> dict[str, str]:
+def variables_of(config: Config) -> dict[str, str]:
     """Returns the variables that the arguments name, for ranks on nodes that lack them."""
     names = (_variable_in(value) for _, _, value in _leaves(config))
     return {name: os.environ[name] for name in names if name and name in os.environ}
 
 
-def without_secrets(text: str, config: Config[Any, Any]) -> str:
+def without_secrets(text: str, config: Config) -> str:
     """Removes the arguments' secrets from a message. A client's error often quotes its address or its key."""
     written = [str(value) for _, name, value in _leaves(config) if is_secret(name, value)]
     secrets = [*written, *variables_of(config).values()]
@@ -70,7 +70,7 @@ def _resolved(value: Any) -> Any:
     return [_resolved(item) for item in value] if isinstance(value, list) else value
 
 
-def _leaves(config: Config[Any, Any]) -> Iterator[tuple[str, str, Any]]:
+def _leaves(config: Config) -> Iterator[tuple[str, str, Any]]:
     """Yields each value among the arguments, with its place for a message and its own name."""
 
     def walk(place: str, name: str, value: Any) -> Iterator[tuple[str, str, Any]]:

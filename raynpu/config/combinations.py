@@ -1,14 +1,12 @@
 """Settings that are each valid, and do not work together."""
 
-from typing import Any
-
 from raynpu.config.engine import PARALLEL_AXES, EngineConfig
 from raynpu.config.schema import Config
 from raynpu.errors import InputError
 from raynpu.plugins import is_import_path
 
 
-def check_combinations(config: Config[Any, Any]) -> None:
+def check_combinations(config: Config) -> None:
     engine = config.engine
     needs = {
         "compile": (engine.stage < 3, "DDP, FSDP, ZeRO-1 and ZeRO-2"),
@@ -37,7 +35,7 @@ def check_combinations(config: Config[Any, Any]) -> None:
         _check_groups(engine, *config.cluster.worker_range)
 
 
-def _check_pipeline(config: Config[Any, Any]) -> None:
+def _check_pipeline(config: Config) -> None:
     engine = config.engine
     chunks = engine.pipeline_parallel * engine.pipeline_chunks
     if engine.pipeline_layers is not None and len(engine.pipeline_layers) != chunks:
@@ -67,7 +65,8 @@ def _check_divides(name: str, size: int, ranks: int, workers: int) -> None:
     if ranks % size:
         divisors = ", ".join(str(n) for n in range(1, min(ranks, 1024) + 1) if ranks % n == 0)
         step = size * (workers // ranks)
-        below, part = workers // step * step, "" if ranks == workers else f"a stage's {ranks} of "
+        below = workers // step * step
+        part = "" if ranks == workers else f"a stage's {ranks} of "
         raise InputError(
             f"engine.{name}={size} does not divide {part}cluster.workers={workers}. "
             f"Set it to one of {divisors}, or the workers to {f'{below} or ' if below else ''}{below + step}."

@@ -30,10 +30,14 @@ class DeepSpeedFile:
         passed = TUNING | {name for name in pinning if self._values.get(name.replace("pin_memory", "device")) == "cpu"}
         return nest({name: value for name, value in self._values.items() if name in passed})
 
-    def assumptions(self, config: Config[Any, Any]) -> list[str]:
+    def assumptions(self, config: Config) -> list[str]:
         """Notes on the keys that the file leaves out, where raynpu's default differs from DeepSpeed's."""
-        engine, optimizer, schedule, train = config.engine, config.optimizer, config.schedule, config.train
-        micro, workers = self._number("train_micro_batch_size_per_gpu"), config.cluster.workers
+        engine = config.engine
+        optimizer = config.optimizer
+        schedule = config.schedule
+        train = config.train
+        micro = self._number("train_micro_batch_size_per_gpu")
+        workers = config.cluster.workers
         batch = micro * workers if micro and isinstance(workers, int) else f"{micro or 'a micro-batch'} for each worker"
         scheduler = self._values.get("scheduler.type")
         # DeepSpeed's keys, whether they apply, raynpu's key, raynpu's value and DeepSpeed's default.
@@ -160,7 +164,8 @@ class DeepSpeedFile:
 
     def _batch(self, chosen: dict[str, Any]) -> list[tuple[str, Any, str]]:
         """DeepSpeed's rule is batch = micro-batch x accumulation x workers."""
-        accumulation, workers = self.accumulation(), chosen.get("cluster.workers")
+        accumulation = self.accumulation()
+        workers = chosen.get("cluster.workers")
         if accumulation is None:
             return []
         batch = self._number("train_batch_size") or chosen.get("train.batch_size")

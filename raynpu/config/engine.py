@@ -89,7 +89,8 @@ class EngineConfig(Section):
 
     def shard_span(self, workers: int, on_a_node: int) -> int:
         """How many neighbouring workers share one copy of a stage: the most that `shard_over` allows."""
-        wanted, in_stage = self.shard_over, max(workers // self.pipeline_parallel, 1)
+        wanted = self.shard_over
+        in_stage = max(workers // self.pipeline_parallel, 1)
         span = in_stage if wanted == "all" else math.gcd(in_stage, on_a_node if wanted == "node" else wanted)
         return math.lcm(span, self.tensor_parallel, self.expert_parallel)
 

@@ -7,7 +7,7 @@ from raynpu.config.phases import Phase, phases_of, steps_in_phases
 from raynpu.config.schema import Config
 
 
-def in_steps(config: Config[Any, Any], samples: int) -> Config[Any, Any]:
+def in_steps(config: Config, samples: int) -> Config:
     phases = phases_of(config)
     has_contexts = any(phase.seq_len for phase in config.train.phases)
 
@@ -36,7 +36,7 @@ def in_steps(config: Config[Any, Any], samples: int) -> Config[Any, Any]:
     return config.model_copy(update=changes)
 
 
-def epochs_taken(config: Config[Any, Any], samples: int) -> float:
+def epochs_taken(config: Config, samples: int) -> float:
     """Returns how many passes over the data the run's whole steps amount to."""
     phases = phases_of(config)
     counts = steps_in_phases(phases, in_steps(config, samples).train.steps or 0)
@@ -51,6 +51,7 @@ def _steps_to_reach(total: float, phases: list[Phase], sizes: list[int]) -> int:
         whole = (phases[index + 1].first_step - phases[index].first_step) * sizes[index]
         if total <= whole:
             break
-        total, index = total - whole, index + 1
+        total = total - whole
+        index = index + 1
     # The rounding keeps 0.1 x 30 from counting as more than 3.
     return max(phases[index].first_step - 1 + math.ceil(round(total / sizes[index], 9)), 1)

@@ -170,7 +170,8 @@ def _without_old_choices(earlier: Tree, later: Tree) -> Tree:
             kept["model"].pop(name, None)
     for name in ("optimizer", "schedule"):
         default = {"name": Config.model_fields[name].default.name}
-        old, new = section_of(kept, name), section_of(later, name)
+        old = section_of(kept, name)
+        new = section_of(later, name)
         if _changes(default | old, new, "name"):
             for stale in _fields_of(name, (default | old)["name"]) - _fields_of(name, new["name"]):
                 old.pop(stale, None)

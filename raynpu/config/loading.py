@@ -20,13 +20,14 @@ def load_config(
     defaults: Iterable[Layer] = (),
     partial: bool = False,
     is_stored: bool = False,
-) -> Config[Any, Any]:
+) -> Config:
     """`defaults` yield to a DeepSpeed file, and that fills what `layers` leave unset.
 
     A `partial` config is still to get a SOURCE's as its base, so its settings need not go together yet.
     `is_stored` says that the defaults are a run's own settings, which yield only to what that file states.
     """
-    user, draft = collect(layers), collect(defaults)
+    user = collect(layers)
+    draft = collect(defaults)
     deepspeed_file = dict(flatten(user.tree)).get("engine.deepspeed_config")
     filled = {}
     if deepspeed_file and isinstance(deepspeed_file, str):

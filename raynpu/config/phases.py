@@ -43,15 +43,18 @@ class Phase:
 
 def phases_of(config: Any) -> list[Phase]:
     """The first is the config's own settings. It has no step if another phase begins at step 1."""
-    train, data = config.train, config.data
+    train = config.train
+    data = config.data
     seq_len = data.get("seq_len") if isinstance(data, dict) else getattr(data, "seq_len", None)
     phases = [Phase(1, train.batch_size, train.micro_batch_size, seq_len)]
-    limit, limit_seq_len = train.micro_batch_size, seq_len
+    limit = train.micro_batch_size
+    limit_seq_len = seq_len
     for change in train.phases:
         before = phases[-1]
         seq_len = change.seq_len or before.seq_len
         if change.micro_batch_size:
-            limit, limit_seq_len = change.micro_batch_size, seq_len
+            limit = change.micro_batch_size
+            limit_seq_len = seq_len
         is_longer = limit and limit_seq_len and seq_len > limit_seq_len
         phases.append(
             Phase(

@@ -273,7 +273,10 @@ DataSection = TypeVar("DataSection")
 
 
 class Config(Section, Generic[ModelSection, DataSection]):
-    """A whole run. The task supplies the types of `model` and `data`."""
+    """The settings of a whole run.
+
+    A task supplies the types of `model` and `data`. Without those parameters, `Config` is the config of any task.
+    """
 
     version: int = fixed(1, "The config format.", ge=1, le=1)
     task: str = changeable("lm", "`lm`, `segmentation`, or `package.module:Class` for a subclass of `raynpu.Task`.")

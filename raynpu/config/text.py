@@ -83,7 +83,8 @@ def dump_yaml(value: Any) -> str:
 
 def check_size(value: Any, origin: str) -> None:
     """YAML aliases can expand a small file to a huge or recursive value, so the expanded values are counted."""
-    level, seen = [value], 0
+    level = [value]
+    seen = 0
     for _ in range(MAX_DEPTH):
         below: list[Any] = []
         for item in level:
@@ -93,6 +94,7 @@ def check_size(value: Any, origin: str) -> None:
                 below.extend(item)
             if seen + len(below) > MAX_VALUES:
                 raise InputError(f"{origin} holds more than {MAX_VALUES:,} values.")
-        level, seen = below, seen + len(below)
+        level = below
+        seen = seen + len(below)
     if level:
         raise InputError(f"{origin} is nested more than {MAX_DEPTH} levels deep.")

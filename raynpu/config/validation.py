@@ -15,7 +15,7 @@ from raynpu.redaction import redact
 _MOST_PROBLEMS = 8
 
 
-def validate(draft: Draft, model: Any = dict[str, Any], data: Any = dict[str, Any]) -> Config[Any, Any]:
+def validate(draft: Draft, model: Any = dict[str, Any], data: Any = dict[str, Any]) -> Config:
     schema = Config[model, data]
     try:
         return _reject_booleans_as_numbers(schema.model_validate(draft.tree), draft)
@@ -36,7 +36,7 @@ def nearest(name: str, choices: Iterable[str]) -> str:
     return f" Did you mean {matches[0]}?" if matches else ""
 
 
-def _reject_booleans_as_numbers(config: Config[Any, Any], draft: Draft) -> Config[Any, Any]:
+def _reject_booleans_as_numbers(config: Config, draft: Draft) -> Config:
     """pydantic would read `steps: true` as 1."""
     checked = dict(flatten(config.plain()))
     for key, value in flatten(draft.tree):

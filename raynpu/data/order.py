@@ -24,7 +24,8 @@ def sample_at(position: int, samples: int, seed: int) -> int:
     half_mask = (1 << half_bits) - 1
     # A Feistel network permutes a power of four. Applying it until the result is in range permutes the range.
     while True:
-        left, right = index >> half_bits, index & half_mask
+        left = index >> half_bits
+        right = index & half_mask
         for key in _round_keys(seed, epoch):
             left, right = right, left ^ (_mix(right ^ key) & half_mask)
         index = left << half_bits | right
@@ -57,7 +58,8 @@ def places_of(indices: np.ndarray, samples: int, seed: int, epoch: int) -> np.nd
 def _walk(values: np.ndarray, samples: int, rounds: Callable[[Any, Any, int], tuple[Any, Any]]) -> np.ndarray:
     half_bits = _half_bits(samples)
     half_mask = (1 << half_bits) - 1
-    result, pending = values.astype(np.uint64), np.arange(len(values))
+    result = values.astype(np.uint64)
+    pending = np.arange(len(values))
     while len(pending):
         left, right = rounds(result[pending] >> half_bits, result[pending] & half_mask, half_mask)
         result[pending] = left << half_bits | right

@@ -18,7 +18,9 @@ def seed_globals(seed: int) -> None:
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Leaves the generators as it found them."""
-    python, numpy, of_torch = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    python = random.getstate()
+    numpy = np.random.get_state()
+    of_torch = torch.get_rng_state()
     seed_globals(seed)
     try:
         yield

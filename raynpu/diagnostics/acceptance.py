@@ -37,7 +37,7 @@ _RUN = {
 def train_beside_cpu(layers: list[Layer], launcher: Launcher, workers: int) -> list[dict[str, Any]]:
     name = f"acceptance-{secrets.token_hex(4)}"
 
-    def config_for(suffix: str, steps: int, *changes: Layer) -> Config[Any, Any]:
+    def config_for(suffix: str, steps: int, *changes: Layer) -> Config:
         base = load_config(layers).plain()
         kept = {section: base[section] for section in ("run", "cluster", "npu")}
         length = {"run.name": name + suffix, "train": {"steps": steps, "batch_size": 2 * workers}}
@@ -61,9 +61,7 @@ def train_beside_cpu(layers: list[Layer], launcher: Launcher, workers: int) -> l
     return stages
 
 
-def _stage(
-    config: Config[Any, Any], launcher: Launcher, reference: dict[int, float], tolerance: float
-) -> dict[str, Any]:
+def _stage(config: Config, launcher: Launcher, reference: dict[int, float], tolerance: float) -> dict[str, Any]:
     label = f"{config.engine.label} {config.engine.precision}"
     stage: dict[str, Any] = {"engine": label, "tolerance": tolerance, "loss_difference": None, "fault": None}
     try:
@@ -81,6 +79,6 @@ def _stage(
     return stage
 
 
-def _losses(config: Config[Any, Any], launcher: Launcher) -> dict[int, float]:
+def _losses(config: Config, launcher: Launcher) -> dict[int, float]:
     run_job(config, launcher, time.monotonic())
     return {row["step"]: row["train/loss"] for row, _ in open_run(config).metrics.read() if "train/loss" in row}

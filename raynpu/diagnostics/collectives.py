@@ -31,14 +31,18 @@ BUS_FACTORS: dict[str, Callable[[int], float]] = {
 _SIZES = (1 << 12, 1 << 18, 1 << 22, 1 << 25, 1 << 28)
 # A collective that takes longer than this is not timed at a larger size.
 _LONG_ENOUGH_S = 0.02
-_SECOND_CHANCES, _NEAR_ENOUGH, _PAUSE_S = 4, 0.75, 0.3
+_SECOND_CHANCES = 4
+_NEAR_ENOUGH = 0.75
+_PAUSE_S = 0.3
 # From here on a step of a real model takes a second or less.
 _FAST_TFLOPS = 20
-_PERIOD, _PART = 4099, 1031
+_PERIOD = 4099
+_PART = 1031
 
 
 def run(worker: Worker) -> dict[str, Any]:
-    test, accelerator = _RankTest(worker), worker.accelerator
+    test = _RankTest(worker)
+    accelerator = worker.accelerator
     worker.announce()
     dtypes = {name: dtype for name, dtype in DTYPES.items() if name != "bf16" or accelerator.has_bf16()}
     checks = [
@@ -68,7 +72,8 @@ def run(worker: Worker) -> dict[str, Any]:
 
 
 def _speed(worker: Worker, precision: str, tflops: float) -> dict[str, Any] | None:
-    accelerator, is_fast = worker.accelerator, tflops >= _FAST_TFLOPS
+    accelerator = worker.accelerator
+    is_fast = tflops >= _FAST_TFLOPS
     if accelerator.kind == "cpu" or not (is_fast or worker.job.arguments["acceptance"]):
         return None
     from raynpu.diagnostics.speed import compare_speeds
@@ -84,8 +89,12 @@ def _speed(worker: Worker, precision: str, tflops: float) -> dict[str, Any] | No
 
 class _RankTest:
     def __init__(self, worker: Worker) -> None:
-        self._channel, self._world, self._accelerator = worker.channel, worker.world, worker.accelerator
-        self._rank, self._size, self._device = self._world.rank, self._world.size, worker.accelerator.device
+        self._channel = worker.channel
+        self._world = worker.world
+        self._accelerator = worker.accelerator
+        self._rank = self._world.rank
+        self._size = self._world.size
+        self._device = worker.accelerator.device
         # Small whole numbers that differ by rank and position. Their sums are exact even in bf16, in any order.
         self._patterns = torch.randint(-2, 3, (self._size, _PERIOD), generator=torch.Generator().manual_seed(0))
         self._seen: set[str] = set()
@@ -94,8 +103,10 @@ class _RankTest:
     def check(self, name: str, label: str, dtype: torch.dtype) -> dict[str, Any]:
         """`wrong` lists the sources whose data arrived wrong here; None stands for a sum of all."""
         self._mark(name, f"{name} in {label}")
-        rank, size = self._rank, self._size
-        mine, total = self._patterns[rank], self._patterns.sum(0)
+        rank = self._rank
+        size = self._size
+        mine = self._patterns[rank]
+        total = self._patterns.sum(0)
         # An int64 that was narrowed on the way loses this.
         values = partial(self._values, dtype=dtype, factor=2**33 + 1 if dtype == torch.int64 else 1)
         tensor = values(mine, 0, size * _PART).to(self._device)
@@ -120,7 +131,8 @@ class _RankTest:
         return {"collective": name, "dtype": label, "wrong": list(wrong)}
 
     def check_large(self) -> dict[str, Any]:
-        label, count = f"fp32 {'x'.join(map(str, LARGE_SHAPE))}", math.prod(LARGE_SHAPE)
+        label = f"fp32 {'x'.join(map(str, LARGE_SHAPE))}"
+        count = math.prod(LARGE_SHAPE)
         self._mark("all_reduce", f"all_reduce in {label}")
         tensor = self._values(self._patterns[self._rank], 0, count).view(LARGE_SHAPE).to(self._device)
         dist.all_reduce(tensor)
@@ -141,7 +153,8 @@ class _RankTest:
 
     def time_link(self) -> float | None:
         """A round trip to the next rank. No rank is in two pairs at once, so a slow one delays only its own."""
-        tensor, seconds = torch.zeros(1 << 16, device=self._device), None
+        tensor = torch.zeros(1 << 16, device=self._device)
+        seconds = None
         for turn in range(3 if self._size > 1 else 0):
             self._mark("send_receive", "timing links")
             self._world.gather(None)
@@ -166,7 +179,8 @@ class _RankTest:
 
     def _in_turns(self, dtype: torch.dtype, takes_part: bool) -> float:
         """A node's ranks take turns, since they may share cores or a power budget."""
-        info, tflops = self._world.info, 0.0
+        info = self._world.info
+        tflops = 0.0
         for turn in range(max(self._world.gather(info.local_size))):
             self._channel.mark("timing matrix products", slow=True)
             if takes_part and turn == info.local_rank:
@@ -185,7 +199,8 @@ class _RankTest:
         return tflops
 
     def _operation(self, name: str, tensor: Tensor) -> Callable[[], Tensor]:
-        output, part = torch.empty_like(tensor), len(tensor) // self._size
+        output = torch.empty_like(tensor)
+        part = len(tensor) // self._size
         calls: dict[str, tuple[Callable[[], Any], Tensor]] = {
             "all_reduce": (lambda: dist.all_reduce(tensor), tensor),
             "all_gather": (lambda: dist.all_gather_into_tensor(output, tensor[:part]), output),

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 from raynpu.accelerators.check import Check
 from raynpu.accelerators.npu import installation, network_checks, node_checks, software_checks
@@ -34,7 +33,7 @@ class _Findings:
     ports: list[network_checks.Port] | None
 
 
-def examine(config: Config[Any, Any]) -> list[tuple[str, Check]]:
+def examine(config: Config) -> list[tuple[str, Check]]:
     """Each check with the node that it is about, or with "cluster"."""
     with bad_devices_of(config.cluster, config.run.storage) as bad, _probe(config.run.storage) as (probe, storage):
         answers = ask_each_node(config.cluster, partial(_examine_node, probe, config.cluster.device == "npu"))
@@ -122,7 +121,7 @@ def _probe(storage: str) -> Iterator[tuple[str | None, Check]]:
             probe.delete()
 
 
-def _check_mlflow(config: Config[Any, Any]) -> Check:
+def _check_mlflow(config: Config) -> Check:
     fix = "Start the server or correct mlflow.uri. Jobs train without it, and `raynpu sync` delivers their records."
     try:
         uri = tracking_uri(config.mlflow, RunFolder(Location.parse(config.run.storage) / "doctor"))

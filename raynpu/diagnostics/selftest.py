@@ -29,7 +29,9 @@ from raynpu.training.messages import Message, Started, Warned
 
 # The batch bounds `workers: auto`, which should take every device here.
 _DEFAULTS = {"recovery.hang_timeout_s": 60, "train.batch_size": 2**20}
-_SLOW_DEVICE, _SLOW_LINK, _NOTICEABLE_S = 0.5, 5.0, 0.01
+_SLOW_DEVICE = 0.5
+_SLOW_LINK = 5.0
+_NOTICEABLE_S = 0.01
 
 
 def selftest(layers: list[Layer], acceptance: bool) -> dict[str, Any]:
@@ -40,7 +42,8 @@ def selftest(layers: list[Layer], acceptance: bool) -> dict[str, Any]:
 
 
 def _test(layers: list[Layer], acceptance: bool, launcher: Launcher) -> dict[str, Any]:
-    config, console = launcher.config, Console()
+    config = launcher.config
+    console = Console()
     started: dict[int, dict[str, Any]] = {}
 
     def on_message(info: RankInfo, message: Message) -> None:
@@ -86,7 +89,8 @@ def without_names(report: dict[str, Any]) -> dict[str, Any]:
 
 
 def _report(attempt: Attempt, started: dict[int, dict[str, Any]]) -> dict[str, Any]:
-    ranks, failure = attempt.ranks, attempt.failure
+    ranks = attempt.ranks
+    failure = attempt.failure
     results = [] if failure else [attempt.outcomes[info.rank] for info in ranks]
     devices = [
         {name: getattr(info, name) for name in ("rank", "node", "node_rank", "device_id")}

@@ -21,10 +21,13 @@ from raynpu.models.causal_lm.fused.loss_head import loss_terms
 # A fused form that takes this much longer than the plain one is better off. Less is within the noise.
 _SLOWER = 1.1
 # The first of the repeats also warms up. Operators run several times in a row, as they do in a model.
-_REPEATS, _IN_A_ROW = 4, 5
+_REPEATS = 4
+_IN_A_ROW = 5
 # The plain loop holds the logits of a whole context several times over.
 _BYTES_FOR_A_WHOLE_CONTEXT = 48 * 2**30
-_HEAD_WIDTH, _EXPERTS, _CHOICES = 128, 16, 8
+_HEAD_WIDTH = 128
+_EXPERTS = 16
+_CHOICES = 8
 
 
 @dataclass(frozen=True)
@@ -71,7 +74,8 @@ def _time_operators(
     def milliseconds(operator: Callable[..., Any], arguments: tuple[Any, ...]) -> float:
         return 1000 * best_seconds(accelerator, _REPEATS, partial(_both_passes, operator, arguments)) / _IN_A_ROW
 
-    rows, inputs = [], _inputs(accelerator.device, dtype, shape)
+    rows = []
+    inputs = _inputs(accelerator.device, dtype, shape)
     for name in kernels.names():
         arguments = inputs[name]()
         fused_ms, plain_ms = (milliseconds(getattr(source, name), arguments) for source in (kernels, plain))
@@ -89,7 +93,9 @@ def _both_passes(operator: Callable[..., Any], arguments: tuple[Any, ...]) -> No
 
 def _inputs(device: torch.device, dtype: torch.dtype, shape: Shape) -> dict[str, Callable[[], tuple[Any, ...]]]:
     """For each operator, what the model gives it. The experts' are those of a mixture of the same width."""
-    tokens, width, rows = shape.tokens, shape.width, shape.tokens * _CHOICES
+    tokens = shape.tokens
+    width = shape.width
+    rows = shape.tokens * _CHOICES
     heads = shape.heads, shape.heads // 2, shape.heads // 2
 
     def random(*sizes: int) -> Tensor:
@@ -104,7 +110,8 @@ def _inputs(device: torch.device, dtype: torch.dtype, shape: Shape) -> dict[str,
     def gated() -> tuple[Tensor]:
         return (random(tokens, 6 * width),)
 
-    documents, scale = (tokens // 8, tokens // 2, tokens), _HEAD_WIDTH**-0.5
+    documents = (tokens // 8, tokens // 2, tokens)
+    scale = _HEAD_WIDTH**-0.5
     return {
         "rms_norm": lambda: (random(tokens, width), random(width), 1e-6),
         "rotary": lambda: (by_heads(shape.heads), by_heads(1).detach(), by_heads(1).detach()),
@@ -132,8 +139,10 @@ def _time_step(
     accelerator: Accelerator, kernels: Kernels | None, precision: str, shape: Shape, peak_tflops: float | None
 ) -> dict[str, Any]:
     """One sequence, with clipping and fused AdamW. Without `kernels` the model and the loss are transformers' own."""
-    model, tokens = _model(accelerator.device, shape), torch.randint(shape.vocabulary, (1, shape.tokens))
-    tokens, flops = tokens.to(accelerator.device), sample_cost(model, shape.tokens).flops or 0
+    model = _model(accelerator.device, shape)
+    tokens = torch.randint(shape.vocabulary, (1, shape.tokens))
+    tokens = tokens.to(accelerator.device)
+    flops = sample_cost(model, shape.tokens).flops or 0
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
 
     def step() -> None:

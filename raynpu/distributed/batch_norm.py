@@ -11,7 +11,8 @@ from torch.nn import functional
 def mark_filler(norms: list[Any], is_filler: bool, has_fillers: bool) -> None:
     """While a rank runs a filler, its values stay out of the statistics."""
     for norm in norms:
-        norm.is_filler, norm.has_fillers = is_filler, has_fillers
+        norm.is_filler = is_filler
+        norm.has_fillers = has_fillers
 
 
 def normalize(values: Tensor, norm: Any, ranks: int) -> Tensor:
@@ -49,7 +50,8 @@ class _Synchronized(torch.autograd.Function):
         norm.running_mean.lerp_(mean, norm.momentum)
         norm.running_var.lerp_(variance * total / (total - 1).clamp(min=1), norm.momentum)
         ctx.save_for_backward(values, weight, mean, torch.rsqrt(variance + norm.eps), total)
-        ctx.counted, ctx.ranks = counted, ranks
+        ctx.counted = counted
+        ctx.ranks = ranks
         return functional.batch_norm(values, mean, variance, weight, bias, training=False, eps=norm.eps)
 
     @staticmethod

@@ -46,7 +46,8 @@ def reduce_scatter_tokens(values: Tensor, group: Any) -> Tensor:
 @torch.compiler.disable
 def all_to_all(values: Tensor, group: Any, sent: list[int] | None = None, received: list[int] | None = None) -> Tensor:
     """Along the first axis, in equal parts unless their lengths are given."""
-    there, back = partial(_all_to_all, group, sent, received), partial(_all_to_all, group, received, sent)
+    there = partial(_all_to_all, group, sent, received)
+    back = partial(_all_to_all, group, received, sent)
     return _Collective.apply(values, there, back)
 
 

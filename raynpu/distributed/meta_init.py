@@ -13,7 +13,8 @@ class LazyWeights(Mapping[str, Tensor]):
     """Makes or reads a tensor each time that it is asked for, and keeps none."""
 
     def __init__(self, names: Iterable[str], load: Callable[[str], Tensor]) -> None:
-        self._names, self._load = dict.fromkeys(names), load
+        self._names = dict.fromkeys(names)
+        self._load = load
 
     def __getitem__(self, name: str) -> Tensor:
         if name not in self:
@@ -36,7 +37,8 @@ class RowWeights(LazyWeights):
     def __init__(self, shapes: Mapping[str, Sequence[int]], load: Callable[[str, range | None], Tensor]) -> None:
         """`load` takes None for the whole tensor."""
         super().__init__(shapes, lambda name: load(name, None))
-        self.shapes, self._load_rows = {name: tuple(shape) for name, shape in shapes.items()}, load
+        self.shapes = {name: tuple(shape) for name, shape in shapes.items()}
+        self._load_rows = load
 
     def rows(self, name: str, rows: range) -> Tensor:
         """A scalar is its own only row."""

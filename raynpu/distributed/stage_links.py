@@ -12,7 +12,8 @@ from torch import Tensor
 
 from raynpu.distributed.world import World
 
-FORWARD, BACKWARD = 1, -1
+FORWARD = 1
+BACKWARD = -1
 
 
 class StageLinks:
@@ -39,7 +40,8 @@ class StageLinks:
         world.awaits_stage = self._is_waiting
 
     def send(self, values: Tensor, direction: int) -> None:
-        values, sends = values.detach().contiguous(), self._sends[direction]
+        values = values.detach().contiguous()
+        sends = self._sends[direction]
         sends.append((dist.isend(values, self._neighbour(direction), self._outgoing[direction]), values))
         # A send holds its tensor, so they must not pile up with the micro-batches.
         if len(sends) > most_open_sends(self._world.stages):
@@ -62,7 +64,8 @@ class StageLinks:
 
     def take_waits(self) -> list[tuple[Any, Any]]:
         """The device's marks before and after each wait for activations in training, since the last call."""
-        waits, self._waits = self._waits, []
+        waits = self._waits
+        self._waits = []
         return waits
 
     def finish_sends(self) -> None:
@@ -73,7 +76,8 @@ class StageLinks:
 
     def broadcast(self, tensors: list[Tensor], stage: int) -> list[Tensor]:
         """That stage's floating-point or boolean tensors. The others need not know their shapes."""
-        world, forms = self._world, [[(tensor.shape, tensor.dtype) for tensor in tensors]]
+        world = self._world
+        forms = [[(tensor.shape, tensor.dtype) for tensor in tensors]]
         source = stage * world.stage_size + world.rank_in_stage
         with self._waiting():
             dist.broadcast_object_list(forms, source, self.group, world.accelerator.device)
@@ -85,9 +89,11 @@ class StageLinks:
         return [tensor.to(dtype) for tensor, (_, dtype) in zip(wide, forms[0], strict=True)]
 
     def _connect(self, sender: int, receiver: int, direction: int) -> None:
-        world, size = self._world, self._world.stage_size
+        world = self._world
+        size = self._world.stage_size
         pairs = [sorted([sender * size + place, receiver * size + place]) for place in range(size)]
-        group, probe = world.group(pairs, is_separate=True), torch.zeros(1, device=world.accelerator.device)
+        group = world.group(pairs, is_separate=True)
+        probe = torch.zeros(1, device=world.accelerator.device)
         # A device builds its communicator at the first use, which blocks both hosts. Here all do so in one order.
         if world.stage == sender:
             self._outgoing[direction] = group
@@ -102,7 +108,8 @@ class StageLinks:
     @contextmanager
     def _waiting(self) -> Iterator[None]:
         accelerator = self._world.accelerator
-        start, self._host_waits = accelerator.mark(), True
+        start = accelerator.mark()
+        self._host_waits = True
         yield
         # A new list, since another thread may be reading the old one.
         self._open_waits = [*dropwhile(lambda marks: marks[1].query(), self._open_waits), (start, accelerator.mark())]

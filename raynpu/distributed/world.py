@@ -27,11 +27,15 @@ class World:
     ) -> None:
         # Newer torch renames some collectives, to names that older torch lacks. Importing torch_npu undoes this filter.
         warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
-        self.info, self.accelerator = info, accelerator
-        self.rank, self.size = info.rank, info.size
+        self.info = info
+        self.accelerator = accelerator
+        self.rank = info.rank
+        self.size = info.size
         # From the outside in: stage, samples, context, tensor. Axes that talk more are further in, and so in a node.
-        self.stages, self.stage_size = engine.pipeline_parallel, info.size // engine.pipeline_parallel
-        self.context_parallel, self.tensor_parallel = engine.context_parallel, engine.tensor_parallel
+        self.stages = engine.pipeline_parallel
+        self.stage_size = info.size // engine.pipeline_parallel
+        self.context_parallel = engine.context_parallel
+        self.tensor_parallel = engine.tensor_parallel
         self.dp_size = info.size // engine.workers_per_sample
         self.stage, self.rank_in_stage = divmod(info.rank, self.stage_size)
         self.dp_rank, within = divmod(self.rank_in_stage, self.context_parallel * self.tensor_parallel)
@@ -161,7 +165,8 @@ class PendingSum:
     """A sum over the ranks that the host need not wait for: of fp32 or int32, or of int64 that is on the host."""
 
     def __init__(self, values: torch.Tensor, world: World) -> None:
-        self._accelerator, self._is_in_digits = world.accelerator, values.dtype == torch.int64
+        self._accelerator = world.accelerator
+        self._is_in_digits = values.dtype == torch.int64
         if self._is_in_digits:
             # Not every HCCL is known to add int64, and a large batch has more pixels than int32 can count.
             values = ((values[:, None] >> _DIGIT_SHIFTS) & 0xFFFF).flatten().int()

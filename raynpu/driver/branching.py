@@ -1,7 +1,6 @@
 """`train.branch_from`. A branch begins with a copy of the checkpoint, so its parent may go on and prune that."""
 
 from collections.abc import Iterable
-from typing import Any
 
 from raynpu.checkpoint.manifest import DamagedCheckpoint, Manifest, read_manifest
 from raynpu.checkpoint.store import CheckpointStore
@@ -20,7 +19,7 @@ from raynpu.sources.tokenizer_checks import check_tokenizer
 from raynpu.storage import Location
 
 
-def branch_base(common: Config[Any, Any], layers: Iterable[Layer]) -> Tree:
+def branch_base(common: Config, layers: Iterable[Layer]) -> Tree:
     """Returns the parent's config, for the user's layers to go over."""
     user = collect(layers).tree
     source = _open_parent(common)
@@ -64,7 +63,8 @@ def check_parent(plan: Plan) -> tuple[Location, Manifest]:
 
 def check_is_the_branch(plan: Plan, latest: Manifest) -> None:
     """A forgotten `run.name` must not turn the parent into its own branch."""
-    wanted, then = plan.config.train.branch_from, latest.config.get("train", {}).get("branch_from")
+    wanted = plan.config.train.branch_from
+    then = latest.config.get("train", {}).get("branch_from")
     if wanted and redact(wanted) != then:
         origin = f"has train.branch_from={then}, which resumes it" if then else "is no branch"
         raise InputError(
@@ -95,7 +95,7 @@ def begin_branch(plan: Plan, run: RunFolder, store: CheckpointStore, parent: Loc
     run.event("branched", source=str(parent), step=manifest.step, source_run_id=parent_run_id)
 
 
-def _open_parent(config: Config[Any, Any]) -> Source:
+def _open_parent(config: Config) -> Source:
     return open_source(str(config.train.branch_from), config)
 
 

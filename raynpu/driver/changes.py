@@ -21,7 +21,8 @@ _OPEN_SECTIONS = (
 
 def changed_settings(stored: Tree, plan: Plan) -> dict[str, list[Any]]:
     """Each key's earlier and present value. A key that an earlier release lacked has not changed."""
-    then, now = dict(flatten(redact_all(stored))), dict(flatten(redact_all(plan.config.plain())))
+    then = dict(flatten(redact_all(stored)))
+    now = dict(flatten(redact_all(plan.config.plain())))
     one_sided = [key for key in [*then, *now] if key.startswith(_OPEN_SECTIONS)]
     keys = [key for key in now if key in then] + one_sided
     # The run's own copy, or its parent's on a branch, is the tokenizer that it had.
@@ -40,12 +41,13 @@ def describe_changes(stored: Tree, plan: Plan, step: int) -> str:
 
 
 def _rate_jump(stored: Tree, plan: Plan, step: int) -> str:
-    def rate(config: Config[Any, Any]) -> float:
+    def rate(config: Config) -> float:
         config = in_steps(config, plan.samples)
         return config.optimizer.lr * rate_factor(config.schedule, step, config.train.steps or 0)
 
     try:
-        then, now = rate(Config.model_validate(stored)), rate(plan.config)
+        then = rate(Config.model_validate(stored))
+        now = rate(plan.config)
     except ValidationError:
         return ""
     is_jump = f"{then:.3g}" != f"{now:.3g}" and step <= plan.steps

@@ -33,7 +33,10 @@ class Committer:
         self, store: CheckpointStore, plan: Plan, recorder: Recorder, lease: Lease, launcher: Launcher
     ) -> None:
         self._launcher = launcher
-        self._store, self._plan, self._recorder, self._lease = store, plan, recorder, lease
+        self._store = store
+        self._plan = plan
+        self._recorder = recorder
+        self._lease = lease
         # Storage can be slow, and the driver must go on hearing heartbeats.
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="raynpu-commit")
         self._tasks: list[Future[None]] = []
@@ -155,7 +158,8 @@ class Committer:
             self._on_failed_save(step, error)
         else:
             self._recorder.checkpoint_saved(step, self._store.folder(step))
-            self._unproven, self._failed_saves = step, 0
+            self._unproven = step
+            self._failed_saves = 0
             self._launcher.show_checkpoint(Committed(step=step, metrics=finite(state.copied.step_metrics)))
             return
         self._try(lambda: self._store.discard(step, state.tag))
@@ -172,7 +176,8 @@ class Committer:
             )
 
     def _prune(self) -> None:
-        config, store = self._plan.config, self._store
+        config = self._plan.config
+        store = self._store
         guard = config.recovery.spike_guard
 
         def prune() -> None:

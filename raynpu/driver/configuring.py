@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any
 
 from raynpu.config.layers import Layer, Tree, as_overrides, collect, section_of
 from raynpu.config.loading import load_config
@@ -12,9 +11,7 @@ from raynpu.sources.stored_config import own_config, resumed_config
 from raynpu.tasks import section_types
 
 
-def training_config(
-    layers: list[Layer], defaults: Iterable[Layer] = (), needs_storage: bool = True
-) -> Config[Any, Any]:
+def training_config(layers: list[Layer], defaults: Iterable[Layer] = (), needs_storage: bool = True) -> Config:
     """Merges the layers into a checked config.
 
     A run that exists takes what the layers leave out from its stored config. A new one takes it from its parent or its
@@ -35,19 +32,19 @@ def training_config(
     return load_config(layers, section_types, defaults)
 
 
-def common_config(layers: list[Layer], defaults: list[Layer]) -> Config[Any, Any]:
+def common_config(layers: list[Layer], defaults: list[Layer]) -> Config:
     """Checks the sections that every task has, which takes no import of the task. Those of a new branch may lack."""
     if stored := _stored(layers, defaults):
         return resumed_config(stored, layers, collect(defaults).tree)
     return _new_common_config(layers, defaults)
 
 
-def job_config(layers: list[Layer], defaults: list[Layer]) -> Config[Any, Any]:
+def job_config(layers: list[Layer], defaults: list[Layer]) -> Config:
     """Checks only what says where the run is and where the job runs. The rest needs the run's base first."""
     return _only(("task=", "run.", "run=", "cluster.", "cluster="), [*as_overrides(defaults), *as_overrides(layers)])
 
 
-def _only(prefixes: tuple[str, ...], overrides: list[str]) -> Config[Any, Any]:
+def _only(prefixes: tuple[str, ...], overrides: list[str]) -> Config:
     return load_config([each for each in overrides if each.startswith(prefixes)], partial=True)
 
 
@@ -55,7 +52,7 @@ def _stored(layers: list[Layer], defaults: list[Layer]) -> Tree | None:
     return own_config(job_config(layers, defaults).run, collect(layers).tree)
 
 
-def _new_common_config(layers: list[Layer], defaults: list[Layer]) -> Config[Any, Any]:
+def _new_common_config(layers: list[Layer], defaults: list[Layer]) -> Config:
     if not section_of(collect(layers).tree, "train").get("branch_from"):
         return load_config(layers, defaults=defaults)
     # A branch's other settings can be checked only on top of its parent's.
@@ -63,7 +60,7 @@ def _new_common_config(layers: list[Layer], defaults: list[Layer]) -> Config[Any
     return _only(own, as_overrides(layers))
 
 
-def _base_for_tuning(common: Config[Any, Any], layers: list[Layer], recipe: Tree) -> list[Layer]:
+def _base_for_tuning(common: Config, layers: list[Layer], recipe: Tree) -> list[Layer]:
     """Returns the source's model, under what still applies of a recipe that was made for a model of its own."""
     from raynpu.driver.defaults import tuning_recipe
     from raynpu.sources.fine_tuning import inherited

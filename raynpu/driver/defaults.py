@@ -30,7 +30,7 @@ def tuning_recipe(recipe: Tree, is_chat: bool) -> Tree:
     return merge(kept, {"train": {"epochs": _CHAT_EPOCHS}}) if is_chat else kept
 
 
-def with_fitting_defaults(config: Config[Any, Any], samples: int) -> Config[Any, Any]:
+def with_fitting_defaults(config: Config, samples: int) -> Config:
     """Fills in the batch, the rate and the warm-up where no layer gave them. A run stores them, and so keeps them."""
     if samples and config.train.epochs and "batch_size" not in config.train.model_fields_set:
         config = _with(config, "train", batch_size=_fitting_batch(config, samples))
@@ -45,7 +45,7 @@ def with_fitting_defaults(config: Config[Any, Any], samples: int) -> Config[Any,
     return _with(config, "schedule", warmup_steps=min(max(math.ceil(_WARMUP_SHARE * steps), 2), steps))
 
 
-def check_epochs(config: Config[Any, Any], samples: int, has_begun: bool = False) -> None:
+def check_epochs(config: Config, samples: int, has_begun: bool = False) -> None:
     """Refuses a batch so large that whole steps would take far more than `train.epochs`."""
     if not config.train.epochs or not samples or _excess(config, samples) <= _MOST_EXCESS:
         return
@@ -60,7 +60,7 @@ def check_epochs(config: Config[Any, Any], samples: int, has_begun: bool = False
     )
 
 
-def _fitting_batch(config: Config[Any, Any], samples: int) -> int:
+def _fitting_batch(config: Config, samples: int) -> int:
     """Returns the largest batch, up to the config's, that holds no sample twice and adds next to nothing."""
     for size in range(min(config.train.batch_size, samples), 1, -1):
         if _excess(_with(config, "train", batch_size=size), samples) <= _UNNOTICED_EXCESS:
@@ -68,9 +68,9 @@ def _fitting_batch(config: Config[Any, Any], samples: int) -> int:
     return 1
 
 
-def _excess(config: Config[Any, Any], samples: int) -> float:
+def _excess(config: Config, samples: int) -> float:
     return round(epochs_taken(config, samples) / (config.train.epochs or 1) - 1, 9)
 
 
-def _with(config: Config[Any, Any], section: str, **values: Any) -> Config[Any, Any]:
+def _with(config: Config, section: str, **values: Any) -> Config:
     return config.model_copy(update={section: getattr(config, section).model_copy(update=values)})

@@ -66,7 +66,8 @@ def set_aside(run: Location) -> None:
 def write(task: Task, run: Location, checkpoint: Location, step: int) -> Mapping[str, Tensor]:
     set_aside(run)
     with tempfile.TemporaryDirectory(prefix="raynpu-") as folder:
-        weights, written = write_model(task, Source({}, checkpoint, step=step), Path(folder)), Location.parse(folder)
+        weights = write_model(task, Source({}, checkpoint, step=step), Path(folder))
+        written = Location.parse(folder)
         names = entry_files_last(written.sizes())
         # An object store renames nothing.
         draft = run / (".model" if run.is_local else "model")

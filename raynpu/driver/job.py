@@ -43,9 +43,11 @@ MOST_PARAMETERS_TO_EXPORT = 2_000_000_000
 MOST_PARAMETERS_TO_SAMPLE = 200_000_000
 
 
-def run_job(config: Config[Any, Any], launcher: Launcher, started: float) -> Result:
+def run_job(config: Config, launcher: Launcher, started: float) -> Result:
     """`config` has a name, and `started` is the command's `time.monotonic()`."""
-    console, plan, run = job_console(), make_plan(config), open_run(config)
+    console = job_console()
+    plan = make_plan(config)
+    run = open_run(config)
     recorder = None
     with (
         run.removed_unless_used(lambda: bool(recorder and recorder.is_open)),
@@ -145,7 +147,7 @@ def _ended_at(step: int, result: dict[str, Any]) -> bool:
     return result.get("status") == "finished" and result.get("step") == step
 
 
-def open_run(config: Config[Any, Any]) -> RunFolder:
+def open_run(config: Config) -> RunFolder:
     storage = Location.parse(config.run.storage)
     run = RunFolder(storage / str(config.run.name))
     database = tracking_uri(config.mlflow, run).removeprefix("sqlite:///") if config.mlflow.enabled else ""
@@ -174,7 +176,10 @@ def _run_and_record(
         # People delete old checkpoints by hand, which calls for no warning.
         if step > (store.latest or 0) or store.folder(step).exists():
             on_damage(step, reason)
-    status, error, sample, latest = "failed", None, None, store.latest or 0
+    status = "failed"
+    error = None
+    sample = None
+    latest = store.latest or 0
     try:
         if _has_finished(plan, store, recorder.result):
             why = " A callback stopped it; change the callbacks to go on." if latest < plan.steps else ""
@@ -228,7 +233,8 @@ def _run_and_record(
 
 def _export(plan: Plan, store: CheckpointStore, recorder: Recorder, lease: Lease) -> str | None:
     """Writes the final weights to `<run>/model`, for MLflow to pick up. Returns the model's sample."""
-    step, run = store.latest, recorder.run
+    step = store.latest
+    run = recorder.run
     assert step is not None
     if plan.parameters > MOST_PARAMETERS_TO_EXPORT:
         recorder.console.say(f"A model above {MOST_PARAMETERS_TO_EXPORT:,} parameters is left to `raynpu export`.")

@@ -8,7 +8,7 @@ from __future__ import annotations
 import json
 import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from raynpu.checkpoint.store import CheckpointStore
 from raynpu.config.schema import Config
@@ -62,7 +62,7 @@ def keep_files(task: Task, first: dict[str, bytes] | None, run: Location) -> Non
             _remove_others(copy, set((saved / "tokenizer").sizes()), ("config.json", *TOKENIZER_FILES))
 
 
-def with_own_tokenizer(config: Config[Any, Any], run: Location) -> Config[Any, Any]:
+def with_own_tokenizer(config: Config, run: Location) -> Config:
     """Names the run's copy, for ranks that start later in a job. The original may have gone with another run."""
     if getattr(config.data, "tokenizer", "bytes") == "bytes" or not (run / "tokenizer").exists():
         return config
@@ -70,7 +70,7 @@ def with_own_tokenizer(config: Config[Any, Any], run: Location) -> Config[Any, A
     return config.model_copy(update={"data": data})
 
 
-def with_kept_tokenizer(config: Config[Any, Any]) -> Config[Any, Any]:
+def with_kept_tokenizer(config: Config) -> Config:
     """On a resume, the Hub name that the run began with stands for the run's copy, whatever the Hub holds today."""
     name = getattr(config.data, "tokenizer", None)
     if not isinstance(name, str) or name == "bytes" or not hub.is_name(name) or not config.run.name:

@@ -49,7 +49,7 @@ PHASES = "the phases"
 
 @dataclass(frozen=True)
 class Plan:
-    config: Config[Any, Any]
+    config: Config
     task: Task
     steps: int
     samples: int
@@ -141,7 +141,9 @@ class Plan:
             return None
         if built_in_base(source.config) == "lm":
             raise InputError(f"train.init_from={source} is a language model, and this run is for segmentation.")
-        spec, classes, is_of_stock = self.task.model_spec, classes_of(source), source.config.get("task") in BUILT_IN
+        spec = self.task.model_spec
+        classes = classes_of(source)
+        is_of_stock = source.config.get("task") in BUILT_IN
         if source.checkpoint:
             stored = {name: tensor.shape for name, tensor in read_manifest(source.checkpoint).weights().items()}
         else:
@@ -157,10 +159,8 @@ class Plan:
 
     def _check_export(self, source: Source, stock: nn.Module | None) -> None:
         spec = self.task.model_spec
-        model, weights = (
-            spec.meta_model if stock is None else stock,
-            spec.pretrained_weights(str(source), of_stock=stock is not None),
-        )
+        model = spec.meta_model if stock is None else stock
+        weights = spec.pretrained_weights(str(source), of_stock=stock is not None)
         if type(spec) is not ModelSpec:
             spec.check_complete(model, weights)
         elif lacking := spec.lacking(model, weights):
@@ -181,14 +181,15 @@ class Plan:
             )
 
     def layout(self, workers: int, phase: Phase | None = None) -> BatchLayout:
-        groups, settings = max(workers // self.config.engine.workers_per_sample, 1), phase or self.config.train
+        groups = max(workers // self.config.engine.workers_per_sample, 1)
+        settings = phase or self.config.train
         return BatchLayout(settings.batch_size, groups, settings.micro_batch_size)
 
     def summary(self) -> dict[str, Any]:
         return summarize(self.task, self.size, self.costs, self.steps, self.samples or None)
 
 
-def make_plan(config: Config[Any, Any], needs_data: bool = True) -> Plan:
+def make_plan(config: Config, needs_data: bool = True) -> Plan:
     """Where no data is needed and a language model's config names none, the plan has no samples."""
     check_secrets(config)
     check_trackers(config)
@@ -223,12 +224,14 @@ def make_plan(config: Config[Any, Any], needs_data: bool = True) -> Plan:
         raise InputError("eval.split=test, and the data has no test part. Set data.split, such as data.split=98,1,1.")
     if config.eval.enabled:
         _ = task.benchmarks
-    meta_model, phases = task.model_spec.adapted_meta_model, phases_of(config)
+    meta_model = task.model_spec.adapted_meta_model
+    phases = phases_of(config)
     task.model_spec.check_model()
     trainable = {name: parameter for name, parameter in meta_model.named_parameters() if parameter.requires_grad}
     if isinstance(config.optimizer, CustomOptimizerConfig):
         found = check_custom_optimizer(config.optimizer, config.engine, {p.ndim for p in trainable.values()})
-        states, needs_whole_tensors = {}, not found.is_elementwise
+        states = {}
+        needs_whole_tensors = not found.is_elementwise
         for name, parameter in trainable.items():
             marks = [mark for mark in vars(parameter) if not mark.startswith("_")]
             if marks and not config.engine.is_ddp:
@@ -238,7 +241,8 @@ def make_plan(config: Config[Any, Any], needs_data: bool = True) -> Plan:
                 )
         state_size = round(found.state_share * sum(parameter.numel() for parameter in trainable.values()))
     else:
-        roles, needs_whole_tensors = task.model_spec.roles(meta_model), False
+        roles = task.model_spec.roles(meta_model)
+        needs_whole_tensors = False
         states = {name: state_names(config.optimizer, role.is_hidden_matrix) for name, role in roles.items()}
         state_size = sum(len(states[name]) * parameter.numel() for name, parameter in trainable.items())
     plan = Plan(

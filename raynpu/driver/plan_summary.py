@@ -23,14 +23,17 @@ def summarize(task: Task, size: ModelSize, costs: list[SampleCost], length: int,
 
     A step's figures are the first phase's. The memory and the other layouts are for the phase that needs most.
     """
-    config, phases = task.config, phases_of(task.config)
+    config = task.config
+    phases = phases_of(task.config)
     workers = config.cluster.worker_range[0] if config.cluster.worker_range else config.useful_workers(1)
     steps = steps_in_phases(phases, length)
     samples = [count * phase.batch_size for count, phase in zip(steps, phases, strict=True)]
     taken = [(phase, cost, count) for phase, cost, count in zip(phases, costs, steps, strict=True) if count]
     rows = [_phase_row(*each) for each in taken]
     layouts = [_layout(task, replace(size, cost=cost), phase, workers) for phase, cost, _ in taken]
-    first, tokens, sources = layouts[0], _total(rows, "tokens"), task.data_spec.usage(samples)
+    first = layouts[0]
+    tokens = _total(rows, "tokens")
+    sources = task.data_spec.usage(samples)
     repeated = sum(source["tokens"] * source["repeated"] for source in sources)
     largest, row = max(zip(layouts, rows, strict=True), key=lambda each: memory.estimate_mb(each[0])["total"])
     rates = timing.rates_of(config)

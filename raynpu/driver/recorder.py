@@ -32,7 +32,9 @@ _RESULT_EVERY_S = 0.5
 
 class Recorder:
     def __init__(self, plan: Plan, run: RunFolder, console: Console, started: float) -> None:
-        self.run, self.console, self._plan = run, console, plan
+        self.run = run
+        self.console = console
+        self._plan = plan
         self.versions = _installed(versions())
         self.result: dict[str, Any] = {"status": "running", "step": 0, "metrics": {}, "mlflow_run_id": None}
         self.result |= run.read("result.json")
@@ -152,7 +154,8 @@ class Recorder:
         self._has_unwritten_step = True
 
     def resumed(self, checkpoint: Resumed, now: dict[str, Any]) -> None:
-        step, then = checkpoint.step, checkpoint.layout
+        step = checkpoint.step
+        then = checkpoint.layout
         changes = ", ".join(
             f"{name} {then.get(name)} -> {value}" for name, value in now.items() if then.get(name) != value
         )
@@ -173,7 +176,8 @@ class Recorder:
         self.note("resumed", text, step=step, source=source, same_layout=not changes, changed=changed)
 
     def progress(self, stepped: Stepped) -> None:
-        step, metrics = stepped.step, finite(stepped.metrics)
+        step = stepped.step
+        metrics = finite(stepped.metrics)
         self.goodput.report(stepped.spent, stepped.kept_s)
         if metrics:
             self.run.metrics.append({"step": step, "time": stepped.time, **metrics})
@@ -266,8 +270,10 @@ class Recorder:
             self.result["metrics"] = metrics
 
     def _note_best(self, step: int, metrics: dict[str, float]) -> None:
-        task, best = self._plan.task, self.result.get("best")
-        score, earlier = score_of(task, metrics), score_of(task, best and {best["metric"]: best["value"]})
+        task = self._plan.task
+        best = self.result.get("best")
+        score = score_of(task, metrics)
+        earlier = score_of(task, best and {best["metric"]: best["value"]})
         # A tuning run also scores step 0, of which there is no checkpoint.
         if step >= max(self._scores_since, 1) and score is not None and (earlier is None or score < earlier):
             name = f"{task.config.eval.split}/{task.best_metric}"

@@ -20,7 +20,8 @@ from raynpu.training.messages import JobFailed, Message, ProgressLine, decode, e
 
 # Set for a submitted job, which then writes messages for `attach` into its log, each on a line with this prefix.
 # Its value is the submitting script's recipe.
-_FOLLOWED, _PREFIX = "RAYNPU_SUBMITTED", "raynpu: "
+_FOLLOWED = "RAYNPU_SUBMITTED"
+_PREFIX = "raynpu: "
 _OF_THE_STORED_RUN = ("optimizer.", "schedule.")
 _LOCAL_SERVER = "http://127.0.0.1:8265"
 
@@ -91,7 +92,9 @@ class _RelayingConsole(Console):
 
 
 def attach(name: str, address: str | None) -> Result:
-    jobs, console, reason = _jobs(address), Console(), None
+    jobs = _jobs(address)
+    console = Console()
+    reason = None
     try:
         for line in jobs.lines(name):
             match message := _message_in(line):

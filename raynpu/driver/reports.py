@@ -29,16 +29,23 @@ class Reports:
         recovery: Recovery,
         on_training: Callable[[messages.Training], None],
     ) -> None:
-        self._launcher, self._recorder, self._lease, self._store = launcher, recorder, lease, store
-        self._committer, self._snapshots, self._recovery = committer, snapshots, recovery
+        self._launcher = launcher
+        self._recorder = recorder
+        self._lease = lease
+        self._store = store
+        self._committer = committer
+        self._snapshots = snapshots
+        self._recovery = recovery
         self._on_training = on_training
         self._unannounced: list[tuple[RankInfo, messages.Started]] = []
         self._index: Index = {}
-        self.ranks, self.tag = ranks, uuid.uuid4().hex[:8]
+        self.ranks = ranks
+        self.tag = uuid.uuid4().hex[:8]
         self.resumed: messages.Resumed | None = None
         self.training: messages.Training | None = None
         self.reached: int | None = None
-        self.gradient_is_finite, self.is_past_first_score = True, False
+        self.gradient_is_finite = True
+        self.is_past_first_score = False
 
     def take(self, info: RankInfo, message: messages.Message) -> None:
         recorder = self._recorder
@@ -107,6 +114,7 @@ class Reports:
         """The records open only once the ranks have built their engines, which can still refuse the config."""
         if not self._recorder.is_open:
             self._lease.retry_during_outage(self._recorder.open)
-        started, self._unannounced = self._unannounced, []
+        started = self._unannounced
+        self._unannounced = []
         for info, message in started:
             self._recorder.worker_started(info, message)

@@ -94,7 +94,8 @@ def _worst_class(metrics: dict[str, float]) -> str | None:
     )
     if not ious:
         return None
-    worst, missed = min(ious, key=ious.__getitem__), [name for name in ious if shares.get(name) == 0]
+    worst = min(ious, key=ious.__getitem__)
+    missed = [name for name in ious if shares.get(name) == 0]
     more = f" and {len(missed) - _MOST_NAMED} more" if len(missed) > _MOST_NAMED else ""
     never = f". Never predicted: {', '.join(missed[:_MOST_NAMED])}{more}" if missed else ""
     return f"{worst}, with an IoU of {ious[worst]:.4f}{never}"

@@ -75,7 +75,8 @@ def _was(key: str, then: Any, now: Any) -> str:
 
 
 def _changed_values(plan: Plan, manifest: Manifest) -> list[str]:
-    stored, kinds = manifest.identity, Kinds(type(plan.config))
+    stored = manifest.identity
+    kinds = Kinds(type(plan.config))
     apart = (TRAINING_DATA, DIGESTS, PHASES, *plan.contents)
     found = {key: (stored[key], now) for key, now in plan.identity.items() if stored.get(key, now) != now}
     for key, (then, now) in changed_settings(manifest.config, plan).items():
@@ -142,7 +143,8 @@ def _needed_state(plan: Plan, progress: Progress) -> set[str]:
 
 def _in_the_past(plan: Plan, manifest: Manifest, changes: dict[str, list[Any]], saved_steps: set[int]) -> list[str]:
     """Lists the changes to settings that act only on steps which have been taken."""
-    config, step = in_steps(plan.config, plan.samples), manifest.step
+    config = in_steps(plan.config, plan.samples)
+    step = manifest.step
     keys = ["model.config.initializer_range", "model.config.init_std"]
     # A config that `raynpu plan` printed has null there.
     if getattr(config.model, "encoder_commit", None):
@@ -169,7 +171,8 @@ def _in_the_past(plan: Plan, manifest: Manifest, changes: dict[str, list[Any]], 
 
 def _is_same_source(plan: Plan, manifest: Manifest) -> bool:
     """Whether `train.init_from` is the stored one, under any spelling of its path."""
-    then, now = manifest.config["train"].get("init_from"), plan.config.train.init_from
+    then = manifest.config["train"].get("init_from")
+    now = plan.config.train.init_from
     if then is None or now is None or redact(now) == then:
         return then == (now and redact(now))
     if "://" in then + now:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import time
-from typing import Any
 
 from raynpu.accelerators.npu.node_checks import versions
 from raynpu.checkpoint.manifest import Base, read_manifest
@@ -32,8 +31,9 @@ from raynpu.training import messages
 from raynpu.training.job import Job
 
 
-def run_evaluation(source: Source, config: Config[Any, Any], launcher: Launcher) -> Result:
-    console, run = Console(), open_run(config)
+def run_evaluation(source: Source, config: Config, launcher: Launcher) -> Result:
+    console = Console()
+    run = open_run(config)
     config, base, left_out = _check(source, config, run)
     with run.removed_unless_used(lambda: bool(run.read("result.json"))), Lease(run.location, console.say) as lease:
         run.hold(lease)
@@ -54,7 +54,8 @@ def run_evaluation(source: Source, config: Config[Any, Any], launcher: Launcher)
         trackers = Dispatcher(config, run, console.say, console.warn)
         trackers.start()
         trackers.close("finished")
-        uri, run_id = None, None
+        uri = None
+        run_id = None
         if config.mlflow.enabled:
             uri = tracking_uri(config.mlflow, run, source.tracked_in.get("uri"))
             uploader = MlflowUploader(run, uri, config.mlflow.experiment, console.say)
@@ -73,15 +74,14 @@ def run_evaluation(source: Source, config: Config[Any, Any], launcher: Launcher)
     )
 
 
-def _check(
-    source: Source, config: Config[Any, Any], run: RunFolder
-) -> tuple[Config[Any, Any], Base | None, dict[str, int]]:
+def _check(source: Source, config: Config, run: RunFolder) -> tuple[Config, Base | None, dict[str, int]]:
     """Returns the config as the task has settled it, the base model of a LoRA run, and what is left out."""
     if run.identity:
         raise InputError(f"{run.location} exists. An evaluation takes a run.name of its own.")
     check_secrets(config)
     check_trackers(config)
-    task, split = create_task(config), config.eval.split
+    task = create_task(config)
+    split = config.eval.split
     task.model_spec.division.check()
     source.check_classes(task)
     check_tokenizer(task, source.config, source)
@@ -100,7 +100,7 @@ def _check(
 def _score(
     source: Source,
     base: Base | None,
-    config: Config[Any, Any],
+    config: Config,
     launcher: Launcher,
     run: RunFolder,
     lease: Lease,

@@ -43,7 +43,11 @@ class _PendingWrite:
 
 class Snapshots:
     def __init__(self, launcher: Launcher, store: CheckpointStore, committer: Committer, run: str, lease: str) -> None:
-        self._launcher, self._store, self._committer, self._run, self._lease = launcher, store, committer, run, lease
+        self._launcher = launcher
+        self._store = store
+        self._committer = committer
+        self._run = run
+        self._lease = lease
         self._options = launcher.config.recovery
         self._is_on = launcher.restarts and bool(self._options.snapshot_every)
         # The nodes hold at most the last two of an attempt, and one more may have been reported to the driver.
@@ -91,7 +95,8 @@ class Snapshots:
             self._begin_storing(newest)
         if drop_others and self._is_on:
             self._taken.clear()
-            self._resume_from, self._old_dropped = newest, False
+            self._resume_from = newest
+            self._old_dropped = False
             dropping = self._ask_all("keep_only", newest.state.tag if newest else None, self.step)
             self._await(dropping.values(), _REPLY_TIMEOUT_S)
 
@@ -110,7 +115,8 @@ class Snapshots:
         self.commit_if_stored()
         is_superseded = len(self._taken) > 1 or (self._store.latest or 0) >= (self.step or 0)
         if not self._old_dropped and not self._storing and is_superseded:
-            self._resume_from, self._old_dropped = None, True
+            self._resume_from = None
+            self._old_dropped = True
             if self._is_on:
                 self._ask_all("keep_only", tag, None)
                 self._launcher.release_idle_nodes()
@@ -153,7 +159,8 @@ class Snapshots:
         shares: defaultdict[str, list[Segment]] = defaultdict(list)
         for segment, nodes in snapshot.segments:
             shares[min(nodes, key=lambda node: len(shares.get(node, ())))].append(segment)
-        holders, rest = self._launcher.holders, (self._run, self._lease, self._options.storage_timeout_s)
+        holders = self._launcher.holders
+        rest = (self._run, self._lease, self._options.storage_timeout_s)
         writes = {node: holders[node].ask("store", segments, *rest) for node, segments in shares.items()}
         self._storing = _PendingWrite(snapshot, writes)
         self._committer.expect_snapshot(snapshot.state, snapshot.files)
@@ -161,11 +168,13 @@ class Snapshots:
     def commit_if_stored(self) -> None:
         if self._storing is None or not all(write.done() for write in self._storing.by_node.values()):
             return
-        snapshot, errors = self._storing.snapshot, {node: w.exception() for node, w in self._storing.by_node.items()}
+        snapshot = self._storing.snapshot
+        errors = {node: w.exception() for node, w in self._storing.by_node.items()}
         error = next((f"node {node}: {getattr(e, 'cause', e)}" for node, e in errors.items() if e), None)
         # Other nodes can stand in for one that was lost. A damaged copy or a full disk would only fail again.
         is_final = all(each is None or isinstance(getattr(each, "cause", each), OSError) for each in errors.values())
-        self._storing, self._stored = None, snapshot.state if is_final else None
+        self._storing = None
+        self._stored = snapshot.state if is_final else None
         self._committer.commit_snapshot(snapshot.state, snapshot.files, error)
 
 

@@ -47,15 +47,21 @@ class Supervisor:
         lease: Lease,
         initial_weights: Source | None,
     ) -> None:
-        self._plan, self._launcher, self._store, self._recorder, self._lease = plan, launcher, store, recorder, lease
-        self._initial_weights, self._options = initial_weights, plan.config.recovery
+        self._plan = plan
+        self._launcher = launcher
+        self._store = store
+        self._recorder = recorder
+        self._lease = lease
+        self._initial_weights = initial_weights
+        self._options = plan.config.recovery
         self._committer = Committer(store, plan, recorder, lease, launcher)
         self._snapshots = Snapshots(launcher, store, self._committer, recorder.run.location.address, lease.token)
         self._recovery = Recovery(launcher, recorder)
         self._start, self._reports = Start([], [], []), self._new_reports([])
         # The step of a spike that the run has yet to go back from.
         self._spike: int | None = None
-        self._rollbacks, self._has_trained = 0, False
+        self._rollbacks = 0
+        self._has_trained = False
         self._failed: Attempt | None = None
         # The ranks whose collectives have passed their check, and have given no cause for doubt since.
         self._checked: list[RankInfo] = []
@@ -86,14 +92,16 @@ class Supervisor:
         if not self._has_trained:
             self._plan.check_workers(len(ranks))
         self._lease.retry_during_outage(self._choose_start)
-        self._reports, self._failed = self._new_reports(ranks), None
+        self._reports = self._new_reports(ranks)
+        self._failed = None
         attempt = Attempt(self._launcher, ranks, self._job())
         self._devices_used_at = self._devices_used_at or time.monotonic()
         devices_may_be_busy = time.monotonic() - self._devices_used_at < self._options.device_timeout_s
 
         self._supervise(attempt, interrupted)
         self._scores_first_weights &= not self._reports.is_past_first_score
-        was_unreachable, failure = self._lease.is_unreachable, attempt.failure
+        was_unreachable = self._lease.is_unreachable
+        failure = attempt.failure
         self._committer.settle()
         self._raise_fatal_error()
         if failure and was_unreachable and self._launcher.restarts and not interrupted():
@@ -187,7 +195,8 @@ class Supervisor:
         return False
 
     def _on_failure(self, failure: Failure, devices_may_be_busy: bool, interrupted: bool) -> None:
-        recorder, reported = self._recorder, self._reports
+        recorder = self._recorder
+        reported = self._reports
         if failure.cause == "input" and not self._has_trained:
             raise failure.as_error()
         self._reports.announce()
@@ -230,14 +239,17 @@ class Supervisor:
         limit = self._options.spike_guard.max_rollbacks
         self._snapshots.forget()
         self._snapshots.await_stored()
-        self._spike, self._rollbacks, self._trainable_from = step, self._rollbacks + 1, None
+        self._spike = step
+        self._rollbacks = self._rollbacks + 1
+        self._trainable_from = None
         if self._rollbacks > limit:
             raise RunFailed(f"The loss spiked at step {step}, after recovery.spike_guard.max_rollbacks={limit}.")
 
     def _choose_start(self) -> None:
         self._committer.settle()
         # A scan of a storage that is away would find every checkpoint missing, so it is kept only if it was there.
-        store, earlier = self._store, copy.deepcopy(self._store.held)
+        store = self._store
+        earlier = copy.deepcopy(self._store.held)
         store.scan()
         if self._lease.is_unreachable:
             store.held = earlier
@@ -254,9 +266,12 @@ class Supervisor:
             rules.check_start(held, self._start.checkpoints, str(self._recorder.run.location))
 
     def _job(self) -> Job:
-        plan, ranks, pair_check = self._plan, self._reports.ranks, None
+        plan = self._plan
+        ranks = self._reports.ranks
+        pair_check = None
         if len(ranks) > 1 and ranks[0].device != "cpu" and ranks != self._checked:
-            pair_check, self._pair_checks = self._pair_checks, self._pair_checks + 1
+            pair_check = self._pair_checks
+            self._pair_checks = self._pair_checks + 1
         return training_job(
             plan,
             self._recorder,
@@ -275,7 +290,8 @@ class Supervisor:
         recorder = self._recorder
         recorder.say_what_trains(training.trainable)
         recorder.goodput.begin_training(is_restart=self._has_trained)
-        self._has_trained, self._checked = True, self._reports.ranks
+        self._has_trained = True
+        self._checked = self._reports.ranks
         if self._spike is not None:
             self._lease.retry_during_outage(lambda: record_rollback(self._start, recorder))
             self._spike = None
@@ -300,7 +316,8 @@ class Supervisor:
         return self._how_to_resume()
 
     def _how_to_resume(self) -> str:
-        step, name = self._store.latest, self._plan.config.run.name
+        step = self._store.latest
+        name = self._plan.config.run.name
         return (
             "There is no checkpoint yet."
             if step is None

@@ -28,7 +28,7 @@ class LossOf(Protocol):
 
 @dataclass(frozen=True)
 class EngineOptions:
-    config: Config[Any, Any]
+    config: Config
     world: World
     precision: str
     layout: BatchLayout
@@ -44,9 +44,12 @@ class EvalEngine:
     """A model on this rank's device, with nothing to train it."""
 
     def __init__(self, parallel: ParallelModel, options: EngineOptions) -> None:
-        self.model, self.options, self.world = parallel.model, options, options.world
+        self.model = parallel.model
+        self.options = options
+        self.world = options.world
         self._wrapper: Any = parallel.wrapper
-        self._shapes, self._fsdp_units = parallel.shapes, parallel.fsdp_units
+        self._shapes = parallel.shapes
+        self._fsdp_units = parallel.fsdp_units
         self._left_to_base = options.left_to_base
         self._buffer_names = stored_buffers(self.model)
         # The fp32 weights, or the parts of them that this rank updates.

@@ -1,7 +1,5 @@
 """The engine that a config names. Each is imported only when it is used, since DeepSpeed takes seconds."""
 
-from typing import Any
-
 from torch import nn
 
 from raynpu.config.schema import Config
@@ -9,7 +7,7 @@ from raynpu.engines.base import Engine, EngineOptions, EvalEngine
 from raynpu.parallel.apply import ParallelModel
 
 
-def evaluates_with_fsdp(config: Config[Any, Any], model: nn.Module, workers: int) -> bool:
+def evaluates_with_fsdp(config: Config, model: nn.Module, workers: int) -> bool:
     """ZeRO-3 needs an optimizer, so its models are evaluated through FSDP, or whole if FSDP cannot shard them."""
     cannot_shard = config.engine.stage == 3 and any(parameter.ndim == 0 for parameter in model.parameters())
     return config.engine.shards_weights and workers > 1 and not cannot_shard

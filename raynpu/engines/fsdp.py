@@ -20,7 +20,8 @@ from raynpu.parallel.mesh import REPLICATE, SHARD, TENSOR
 
 class FsdpEvalEngine(EvalEngine):
     def __init__(self, parallel: ParallelModel, options: EngineOptions) -> None:
-        self._divided_experts, self._ranks_sharing_loss = parallel.divided_experts, parallel.ranks_sharing_loss
+        self._divided_experts = parallel.divided_experts
+        self._ranks_sharing_loss = parallel.ranks_sharing_loss
         super().__init__(parallel, options)
 
     def infer(self, function: Forward) -> Any:
@@ -56,7 +57,9 @@ class FsdpEvalEngine(EvalEngine):
 
     def _shard(self, prefix: str, name: str, data: Tensor) -> TensorShard:
         """Tensor or expert parallelism cuts a tensor into equal parts, and FSDP cuts each part by rows."""
-        world, shape, parameter = self.world, self._shapes[name], self._sharded[name]
+        world = self.world
+        shape = self._shapes[name]
+        parameter = self._sharded[name]
         if data.shape != self._masters[name].shape:
             raise RunFailed(f"{prefix}/{name} is not elementwise, so FSDP cannot shard it. Set engine.name=ddp.")
         mesh = parameter.device_mesh
@@ -64,16 +67,20 @@ class FsdpEvalEngine(EvalEngine):
         axis = parameter.placements[-1].dim if TENSOR in place and parameter.placements[-1].is_shard() else None
         parts, part = (1, 0) if axis is None else (world.tensor_parallel, world.tensor_rank)
         rows = shape[0] // (parts if axis == 0 else 1)
-        copy, copies = place.get(REPLICATE, 0), mesh.size(0) if REPLICATE in place else 1
+        copy = place.get(REPLICATE, 0)
+        copies = mesh.size(0) if REPLICATE in place else 1
         if name in self._divided_experts:
-            parts, rows = self.options.config.engine.expert_parallel, len(parameter)
+            parts = self.options.config.engine.expert_parallel
+            rows = len(parameter)
             part = world.rank_in_stage % parts
         elif axis is None and (TENSOR in place or mesh.size() < world.stage_size):
             # Within a divided block, each rank of the group has its own copy of what is not divided.
-            copy, copies = copy * world.tensor_parallel + world.tensor_rank, copies * world.tensor_parallel
+            copy = copy * world.tensor_parallel + world.tensor_rank
+            copies = copies * world.tensor_parallel
         size = math.prod(shape) // parts
         first_row = min(place[SHARD] * -(-rows // mesh.size(mesh.mesh_dim_names.index(SHARD))), rows)
-        start, column_blocks = part * size + first_row * (size // rows), parts if axis == 1 else 1
+        start = part * size + first_row * (size // rows)
+        column_blocks = parts if axis == 1 else 1
         return TensorShard(
             f"{prefix}/{name}", shape, data, start, "spare" if copy else "sharded", column_blocks, (copy, copies)
         )
@@ -103,7 +110,8 @@ class FsdpEngine(FsdpEvalEngine, Engine):
     def _take_gradients(self) -> None:
         for name, master in self._masters.items():
             if (parameter := self._sharded[name]).grad is not None:
-                master.grad, parameter.grad = parameter.grad.to_local(), None
+                master.grad = parameter.grad.to_local()
+                parameter.grad = None
 
     @cached_property
     def _counted_here(self) -> set[str]:

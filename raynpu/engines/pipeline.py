@@ -48,11 +48,13 @@ class PipelineEvalEngine(FsdpEvalEngine):
 class PipelineEngine(PipelineEvalEngine, FsdpEngine):
     def __init__(self, parallel: ParallelModel, options: EngineOptions) -> None:
         super().__init__(parallel, options)
-        size, last = self.world.stage_size, self.world.size - self.world.stage_size
+        size = self.world.stage_size
+        last = self.world.size - self.world.stage_size
         self._ends = self.world.group([[rank, last + rank] for rank in range(size)], True) if self._stage.tied else None
 
     def forward_backward(self, micro_batches: list[MicroBatch], loss_of: LossOf, loss_scale: float) -> None:
-        world, chunks = self.world, self.options.config.engine.pipeline_chunks
+        world = self.world
+        chunks = self.options.config.engine.pipeline_chunks
         in_flight: dict[tuple[int, int], ChunkPass] = {}
         for is_forward, chunk, index in schedule(world.stage, world.stages, chunks, len(micro_batches)):
             if is_forward:

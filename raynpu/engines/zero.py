@@ -53,7 +53,8 @@ class ZeroEngine(Engine):
         deepspeed = import_deepspeed(options.world.accelerator.kind)
         if options.precision == "fp16" and not deepspeed.get_accelerator().is_fp16_supported():
             raise InputError(f"engine.precision=fp16: DeepSpeed has no fp16 on this {options.world.accelerator.chip}.")
-        self._gathered, self._their_accelerator = deepspeed.zero.GatheredParameters, deepspeed.get_accelerator()
+        self._gathered = deepspeed.zero.GatheredParameters
+        self._their_accelerator = deepspeed.get_accelerator()
         self._stage = options.config.engine.stage
         self._frozen_masters: dict[str, tuple[Tensor, Tensor]] = {}
         groups = enumerate(self.optimizer.torch.param_groups)
@@ -87,7 +88,8 @@ class ZeroEngine(Engine):
 
     def _partition_one_by_one(self, deepspeed: Any, settings: dict[str, Any]) -> None:
         """Left to DeepSpeed, the whole model would be on the device before any of it is partitioned."""
-        device, dtype = self.world.accelerator.device, DTYPES[self.options.precision]
+        device = self.world.accelerator.device
+        dtype = DTYPES[self.options.precision]
         partitioner = deepspeed.zero.Init(nn.Module(), config_dict_or_path=settings, dtype=dtype)
         for parameter in self.model.parameters():
             allocate([parameter], device)
@@ -150,12 +152,14 @@ class ZeroEngine(Engine):
     @contextmanager
     def _joining_streams_on_the_device(self) -> Iterator[None]:
         """ZeRO-1 and -2 join their stream of reductions with the main one by making the host wait for the device."""
-        accelerator, zero = self.world.accelerator, self._zero
+        accelerator = self.world.accelerator
+        zero = self._zero
         # With offload it is the host that reads the gradients.
         if accelerator.kind == "cpu" or self._stage == 3 or not zero.overlap_comm or zero.cpu_offload:
             yield
             return
-        main, reducing = accelerator.module.current_stream(), zero.reduction_stream
+        main = accelerator.module.current_stream()
+        reducing = zero.reduction_stream
 
         def join(*_: Any) -> None:
             # A bucket's reduction begins with a join. Within it one is needed only before gradients are freed.
@@ -236,7 +240,8 @@ class ZeroEngine(Engine):
         size = int(self._zero.partition_size[group])
         position = parameter.storage_offset() - self._zero.bit16_groups_flat[group].storage_offset()
         offset = position - self.world.dp_rank * size
-        start, stop = max(-offset, 0), min(size - offset, parameter.numel())
+        start = max(-offset, 0)
+        stop = min(size - offset, parameter.numel())
         return self._zero.single_partition_of_fp32_groups[group], max(offset, 0), start, stop - start
 
     def _frozen(self, name: str, parameter: Any) -> TensorShard:

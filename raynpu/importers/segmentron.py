@@ -158,7 +158,8 @@ def _choice(values: dict[str, Any], key: str, choices: dict[str, Any]) -> Any:
 def _model(values: dict[str, Any], notes: list[str]) -> dict[str, Any]:
     arch = _choice(values, "MODEL.MODEL_NAME", _MODELS)
     notes.append(f"The model is raynpu's {arch}, a relative of SegmenTron's. Its published mIoU does not carry over.")
-    has_backbone, is_dilated = arch not in ("unet", "fast_scnn"), arch in ("deeplabv3plus", "pspnet", "fcn")
+    has_backbone = arch not in ("unet", "fast_scnn")
+    is_dilated = arch in ("deeplabv3plus", "pspnet", "fcn")
     if arch in ("fast_scnn", "bisenet") and values["SOLVER.AUX"]:
         notes.append("SegmenTron gives this model two auxiliary heads, and raynpu one.")
     if not is_dilated and values["MODEL.OUTPUT_STRIDE"] != _DEFAULTS["MODEL.OUTPUT_STRIDE"]:
@@ -213,7 +214,8 @@ def _data(values: dict[str, Any], notes: list[str], overrides: dict[str, Any]) -
 
 
 def _training(values: dict[str, Any], devices: int) -> dict[str, Any]:
-    eps, momentum = {"eps": values["SOLVER.EPSILON"]}, {"momentum": values["SOLVER.MOMENTUM"]}
+    eps = {"eps": values["SOLVER.EPSILON"]}
+    momentum = {"momentum": values["SOLVER.MOMENTUM"]}
     optimizers = {"sgd": momentum, "adam": eps, "adadelta": eps, "rmsprop": {"alpha": 0.9, **eps, **momentum}}
     schedules = {
         "poly": {"power": values["SOLVER.POLY.POWER"]},

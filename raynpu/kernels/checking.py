@@ -19,7 +19,8 @@ Operator = Callable[..., Tensor | tuple[Tensor, Tensor]]
 
 def faults_of(forms: Mapping[str, Operator], device: torch.device, dtype: torch.dtype) -> dict[str, str | None]:
     """For each operator, how it differs from the plain form, or None."""
-    cases, faults = _cases(device, dtype), {}
+    cases = _cases(device, dtype)
+    faults = {}
     for name, form in forms.items():
         found = (_fault(form, getattr(plain, name), arguments, TOLERANCES[dtype]) for arguments in cases[name])
         faults[name] = next(filter(None, found), None)

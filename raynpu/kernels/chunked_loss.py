@@ -14,7 +14,8 @@ from torch.nn import functional
 from raynpu.kernels.plain import IGNORED
 
 # Logits in a chunk. A CPU wants them in its cache; a device wants few, large kernels.
-_CPU_LOGITS, _DEVICE_LOGITS = 1 << 22, 1 << 28
+_CPU_LOGITS = 1 << 22
+_DEVICE_LOGITS = 1 << 28
 # For each hidden value. A chunk then takes the memory of a few layers' activations, however small the batch.
 _LOGITS_PER_HIDDEN = 32
 _FEWEST_ROWS = 128
@@ -102,7 +103,8 @@ def losses_and_gradients(
 ) -> tuple[Any, ...]:
     # Ignored rows are masked on the narrow side of each product, which saves a pass over the logits.
     counted_hidden = hidden * counted
-    losses, hidden_gradient = hidden.new_empty(len(hidden), dtype=torch.float32), torch.empty_like(hidden)
+    losses = hidden.new_empty(len(hidden), dtype=torch.float32)
+    hidden_gradient = torch.empty_like(hidden)
     weight_gradient = torch.zeros_like(weight, dtype=torch.float32) if weight_trains else None
     bias_gradient = losses.new_zeros(len(weight))
     for rows, logits in logit_chunks(hidden, weight, bias):

@@ -22,7 +22,8 @@ def linear_by(product: GroupedProduct, rows: Tensor, weights: Tensor, counts: Te
 class _GroupedLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, product: GroupedProduct, rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
-        ctx.product, ends = product, counts.cumsum(0, dtype=torch.int32)
+        ctx.product = product
+        ends = counts.cumsum(0, dtype=torch.int32)
         # Only the weights' gradient needs the rows, so frozen weights keep none.
         ctx.save_for_backward(rows if weights.requires_grad else None, weights, counts, ends)
         return product(rows, weights.mT, ends)
@@ -30,7 +31,9 @@ class _GroupedLinear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor | None, Tensor | None, None]:
         rows, weights, counts, ends = ctx.saved_tensors
-        gradient, of_rows, of_weights = gradient.contiguous(), None, None
+        gradient = gradient.contiguous()
+        of_rows = None
+        of_weights = None
         if ctx.needs_input_grad[1]:
             of_rows = ctx.product(gradient, weights, ends)
         if ctx.needs_input_grad[2]:

@@ -61,7 +61,8 @@ def varlen_attention(
     """
     # On a GPU, SDPA takes grouped heads in fp32 only by keeping all the probabilities.
     if (group := query.shape[1] // key.shape[1]) > 1:
-        key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
+        key = key.repeat_interleave(group, 1)
+        value = value.repeat_interleave(group, 1)
     queries, keys, values = (whole[None].split(lengths_of(ends), 1) for whole in (query, key, value))
     results = [
         _attend_in_document(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), scale, window, dropout)
@@ -82,10 +83,12 @@ def _attend_in_document(
     def attend(block: Tensor, key: Tensor, value: Tensor, end: int) -> Tensor:
         start = 0 if window is None else max(end - block.shape[2] - window + 1, 0)
         mask = causal_band(block.shape[2], end - start, window, block.device)
-        seen_keys, seen_values = key[:, :, start:end], value[:, :, start:end]
+        seen_keys = key[:, :, start:end]
+        seen_values = value[:, :, start:end]
         return functional.scaled_dot_product_attention(block, seen_keys, seen_values, mask, dropout, scale=scale)
 
-    results, end = [], 0
+    results = []
+    end = 0
     for block in query.split(_QUERY_BLOCK, 2):
         end += block.shape[2]
         # Recomputed in the backward pass, so that one block's mask and probabilities exist at a time.

@@ -17,7 +17,7 @@ from raynpu.kernels.interface import Kernels
 
 
 def select_kernels(
-    config: Config[Any, Any],
+    config: Config,
     accelerator: Accelerator,
     precision: str,
     warn: Callable[[str], None],

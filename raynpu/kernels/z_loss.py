@@ -52,7 +52,8 @@ def _terms(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Each row's cross-entropy and logsumexp, and the gradient of the weighted sum of the two losses."""
     # In half precision, the z-loss's small share would be rounded out of the gradient.
-    wide, columns = logits.float(), targets[:, None]
+    wide = logits.float()
+    columns = targets[:, None]
     picked = wide.gather(1, columns)
     slope = torch.ones_like(picked)
     if transform:

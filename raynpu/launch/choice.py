@@ -1,7 +1,7 @@
 """Chooses the launcher from the config, and from how this process was started."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from raynpu.checkpoint.snapshots.segments import clear_abandoned
 from raynpu.config.schema import Config
@@ -13,7 +13,7 @@ from raynpu.training.channel import raise_open_file_limit
 T = TypeVar("T")
 
 
-def drive(config: Config[Any, Any], work: Callable[[Launcher], T]) -> T:
+def drive(config: Config, work: Callable[[Launcher], T]) -> T:
     """Does `work` as the job's driver. Under torchrun or Slurm, ranks other than 0 exit when it ends."""
     raise_open_file_limit()
     clear_abandoned()
@@ -23,7 +23,7 @@ def drive(config: Config[Any, Any], work: Callable[[Launcher], T]) -> T:
         return work(launcher)
 
 
-def open_launcher(config: Config[Any, Any]) -> Launcher:
+def open_launcher(config: Config) -> Launcher:
     if config.cluster.launcher == "local":
         return local_launcher(config)
     from raynpu.launch.ray.launcher import RayLauncher

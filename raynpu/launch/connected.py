@@ -6,7 +6,6 @@ import threading
 from contextlib import suppress
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
-from typing import Any
 
 from raynpu.config.schema import Config
 from raynpu.distributed.rank_info import RankInfo
@@ -20,9 +19,10 @@ from raynpu.training.worker import run_attempt
 class ConnectedLauncher(Launcher):
     restarts = False
 
-    def __init__(self, config: Config[Any, Any], ranks: list[RankInfo], connections: dict[Connection, int]) -> None:
+    def __init__(self, config: Config, ranks: list[RankInfo], connections: dict[Connection, int]) -> None:
         super().__init__(config)
-        self._ranks, self._connections = ranks, connections
+        self._ranks = ranks
+        self._connections = connections
         self._pending: list[Report] = []
         self._attempt = ""
 
@@ -32,7 +32,8 @@ class ConnectedLauncher(Launcher):
     def poll(self, timeout_s: float) -> list[Report]:
         reports, closed = read_pipes(self._connections, 0 if self._pending else timeout_s)
         reports += [Report(self._attempt, self._connections.pop(each), Exited(on_order=False)) for each in closed]
-        reports, self._pending = reports + self._pending, []
+        reports = reports + self._pending
+        self._pending = []
         return reports
 
     def start(self, attempt: str, job: Job, ranks: list[RankInfo]) -> None:
@@ -58,7 +59,7 @@ class ConnectedLauncher(Launcher):
 class InProcessLauncher(ConnectedLauncher):
     """The only rank is a thread of the driver's process, where a debugger reaches it."""
 
-    def __init__(self, config: Config[Any, Any], info: RankInfo) -> None:
+    def __init__(self, config: Config, info: RankInfo) -> None:
         ours, theirs = Pipe()
         super().__init__(config, [info], {ours: 0})
         self._thread = serve_attempts(DriverChannel(theirs, on_exit=lambda status: None))

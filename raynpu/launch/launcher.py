@@ -19,7 +19,8 @@ from raynpu.storage import Location
 from raynpu.training.job import Job
 from raynpu.training.messages import Committed, Message, Metrics, Report, Will, decode_report
 
-_SETTLE_S, _REMIND_EVERY_S = 2, 15
+_SETTLE_S = 2
+_REMIND_EVERY_S = 15
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Launcher(ABC):
     # Whether a failed rank can be ended and started again.
     restarts = True
 
-    def __init__(self, config: Config[Any, Any]) -> None:
+    def __init__(self, config: Config) -> None:
         self.config = config
         # These two say what has happened since `await_ranks` last returned. Each lost node has its reason.
         self.change: GroupChange | None = None
@@ -141,17 +142,20 @@ class Launcher(ABC):
     ) -> list[RankInfo]:
         started = time.monotonic()
         # In seconds since `started`.
-        shortage_since, last_reminder = 0.0, -float("inf")
+        shortage_since = 0.0
+        last_reminder = -float("inf")
         timeout_s = min(self.config.cluster.wait_timeout_s, at_most_s)
         self.poll(0)
         while True:
             ranks = self.arrange()
-            self.change, self.lost_nodes = None, {}
+            self.change = None
+            self.lost_nodes = {}
             if interrupted():
                 raise Interrupted("Stopped while waiting for workers.")
             if ranks:
                 return ranks
-            waited, shortage = time.monotonic() - started, self.shortage()
+            waited = time.monotonic() - started
+            shortage = self.shortage()
             # Workers that have their devices take a while to start, which a short deadline does not count.
             startup_s = 0 if shortage else self.config.recovery.slow_phase_timeout_s
             if waited > timeout_s + startup_s:
@@ -169,7 +173,8 @@ class Launcher(ABC):
 
 def read_pipes(connections: Iterable[Connection], timeout_s: float) -> tuple[list[Report], list[Connection]]:
     """Waits for reports. Returns all that there are, and the connections that have been closed."""
-    reports, closed = [], []
+    reports = []
+    closed = []
     for connection in wait(list(connections), timeout_s):
         assert isinstance(connection, Connection)
         try:

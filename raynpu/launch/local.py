@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 _SERVE = "import sys; sys.path.append(sys.argv[1]); from raynpu.launch.local_rank import serve; serve({}, {})"
 
 
-def local_launcher(config: Config[Any, Any]) -> Launcher:
+def local_launcher(config: Config) -> Launcher:
     device, count = local_devices(config)
     wanted = config.cluster.worker_range
     workers = wanted[0] if wanted else config.useful_workers(count)
@@ -69,15 +69,18 @@ class LocalLauncher(Launcher):
 
     def __init__(
         self,
-        config: Config[Any, Any],
+        config: Config,
         device: str,
         pool: list[WorkerPlacement],
         start: Callable[[int, int], subprocess.Popen[bytes]] = start_rank,
     ) -> None:
         super().__init__(config)
-        self._device, self._pool, self._start = device, pool, start
+        self._device = device
+        self._pool = pool
+        self._start = start
         self._children: list[_Child] = []
-        self._folder, self._threads = SegmentFolder(new_folder_name()), ThreadPoolExecutor(4)
+        self._folder = SegmentFolder(new_folder_name())
+        self._threads = ThreadPoolExecutor(4)
         self.holders[pool[0].node] = Holder(
             self._folder.path.name, lambda method, *rest: self._threads.submit(getattr(self._folder, method), *rest)
         )
@@ -153,7 +156,7 @@ def _send(child: _Child, order: Message) -> None:
         child.pipe.send_bytes(encode(order))
 
 
-def local_devices(config: Config[Any, Any]) -> tuple[str, int]:
+def local_devices(config: Config) -> tuple[str, int]:
     """The kind of device to use on this machine, and how many it has."""
     named = config.cluster.device
     if named == "cpu":
@@ -175,7 +178,7 @@ def local_devices(config: Config[Any, Any]) -> tuple[str, int]:
     return kind, count
 
 
-def local_accelerator(config: Config[Any, Any]) -> Accelerator:
+def local_accelerator(config: Config) -> Accelerator:
     """This machine's first device, for work that needs no ranks."""
     from raynpu.accelerators.choice import accelerator_class
 
@@ -183,7 +186,8 @@ def local_accelerator(config: Config[Any, Any]) -> Accelerator:
 
 
 def local_pool(device: str, devices: int) -> list[WorkerPlacement]:
-    node, cores = socket.gethostname(), usable_cores()
+    node = socket.gethostname()
+    cores = usable_cores()
     return [WorkerPlacement(node, "127.0.0.1", cores, _device_id(device, index)) for index in range(devices)]
 
 

@@ -38,7 +38,9 @@ def keep_trace(file: IO[bytes]) -> ctypes.c_int64:
 class RankProcess:
     def __init__(self, pid: int, thread: int, trace: IO[bytes]) -> None:
         """`thread` is the kernel's id of the thread that trains. Raises psutil.NoSuchProcess."""
-        self._process, self._thread, self._trace = psutil.Process(pid), thread, trace
+        self._process = psutil.Process(pid)
+        self._thread = thread
+        self._trace = trace
         self._is_frozen = self._was_told_to_end = False
 
     def check(self) -> Frozen | Exited | None:
@@ -85,7 +87,8 @@ class RankProcess:
     def _ending(self) -> Exited:
         with self._trace:
             trace = self._read()
-        step, text = int.from_bytes(trace[:_STEP_BYTES], sys.byteorder), trace[_STEP_BYTES:].decode(errors="replace")
+        step = int.from_bytes(trace[:_STEP_BYTES], sys.byteorder)
+        text = trace[_STEP_BYTES:].decode(errors="replace")
         crash = re.match(r"Fatal Python error: (.*)", text)
         stack = "".join(re.findall(r"  File .*\n", text)[:20])
         return Exited(on_order=self._was_told_to_end and not crash, step=step, stack=stack, crash=crash and crash[1])

@@ -54,7 +54,7 @@ def launch() -> Launch | None:
     return None
 
 
-def starts_the_ranks(config: Config[Any, Any]) -> bool:
+def starts_the_ranks(config: Config) -> bool:
     """Whether this process is one of the job's ranks."""
     launched = launch()
     if launched is None or config.cluster.launcher == "local":
@@ -65,13 +65,14 @@ def starts_the_ranks(config: Config[Any, Any]) -> bool:
     raise InputError(f"This process is one of {launched.size} ranks of torchrun or Slurm. Set cluster.launcher=local.")
 
 
-def run_rank(config: Config[Any, Any], work: Callable[[Launcher], T]) -> T:
+def run_rank(config: Config, work: Callable[[Launcher], T]) -> T:
     """Rank 0 returns what `work` has returned in the driver. The others exit with the job's status."""
     info, store = _join(config)
     if info.rank > 0:
         address, secret = json.loads(store.get("driver"))
         raise SystemExit(_follow(info, tuple(address), bytes.fromhex(secret), lambda: None))
-    secret, (ours, theirs) = secrets.token_bytes(32), multiprocessing.Pipe()
+    secret = secrets.token_bytes(32)
+    ours, theirs = multiprocessing.Pipe()
     with Listener((info.address, 0), authkey=secret, backlog=info.size) as listener, theirs:
         # A fork has all that the user's script has set up, as every rank does.
         arguments = config, listener, info.size, work, theirs
@@ -97,9 +98,7 @@ def run_rank(config: Config[Any, Any], work: Callable[[Launcher], T]) -> T:
     return value
 
 
-def _drive(
-    config: Config[Any, Any], listener: Listener, size: int, work: Callable[[Launcher], Any], to_rank: Connection
-) -> None:
+def _drive(config: Config, listener: Listener, size: int, work: Callable[[Launcher], Any], to_rank: Connection) -> None:
     # OpenMP's threads do not survive a fork, and torch would wait for them.
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)
@@ -111,7 +110,7 @@ def _drive(
     to_rank.send(result)
 
 
-def _accept_ranks(config: Config[Any, Any], listener: Listener, size: int) -> Launcher:
+def _accept_ranks(config: Config, listener: Listener, size: int) -> Launcher:
     listener._listener._socket.settimeout(config.recovery.slow_phase_timeout_s)  # type: ignore[attr-defined]
     with listener:
         try:
@@ -147,7 +146,7 @@ def _follow(info: RankInfo, address: Any, secret: bytes, before_abrupt_exit: Cal
     return status
 
 
-def _join(config: Config[Any, Any]) -> tuple[RankInfo, Any]:
+def _join(config: Config) -> tuple[RankInfo, Any]:
     import torch.distributed as dist
 
     launched = launch()

@@ -63,8 +63,10 @@ class Anatomy:
         """The layers of each chunk, in the model's order. The last stage has fewer, since it has the output layer."""
         if engine.pipeline_layers:
             return engine.pipeline_layers
-        stages, output_cost = engine.pipeline_parallel, self.table * len(self.layers) / self.active_in_layers
-        sizes, costs = [1] * (stages * engine.pipeline_chunks), [0.0] * (stages - 1) + [output_cost]
+        stages = engine.pipeline_parallel
+        output_cost = self.table * len(self.layers) / self.active_in_layers
+        sizes = [1] * (stages * engine.pipeline_chunks)
+        costs = [0.0] * (stages - 1) + [output_cost]
         for _ in range(len(self.layers) - len(sizes)):
             # Among equals the later stage, which holds fewer micro-batches' activations.
             stage = min(range(stages)[::-1], key=costs.__getitem__)

@@ -37,7 +37,8 @@ def has_hooks(module: nn.Module) -> bool:
 def changed_modules(model: nn.Module, stock: nn.Module) -> list[str]:
     """The modules that would compute something else than `stock`'s, given the same weights. The root is ""."""
     own, theirs = (dict(root.named_modules(remove_duplicate=False)) for root in (model, stock))
-    own_ties, their_ties = _first_names(model), _first_names(stock)
+    own_ties = _first_names(model)
+    their_ties = _first_names(stock)
     tied_otherwise = {name.rpartition(".")[0] for name, first in own_ties.items() if their_ties.get(name) != first}
     return [
         name
@@ -87,5 +88,6 @@ def _shapes(module: nn.Module) -> dict[str, torch.Size]:
 
 def _is_same_buffer(module: nn.Module, stock: nn.Module, name: str) -> bool:
     """A buffer that is not saved, such as the rotary frequencies, is computed anew by whoever loads the model."""
-    own, theirs = getattr(module, name, None), getattr(stock, name)
+    own = getattr(module, name, None)
+    theirs = getattr(stock, name)
     return own is theirs or (own is not None and theirs is not None and torch.equal(own, theirs))

@@ -57,8 +57,9 @@ class HookAgreement:
 class Division:
     """Each `divide_` method is called only for a degree above 1 that `check` has allowed."""
 
-    def __init__(self, config: Config[Any, Any]) -> None:
-        self._config, self._engine = config, config.engine
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._engine = config.engine
 
     def with_engine(self, engine: EngineConfig) -> Self:
         """The same model under other degrees."""

@@ -50,7 +50,9 @@ class Routing:
         self, routers: dict[int, nn.Module], rules: RoutingRules, accelerator: Accelerator, own_tokens: OwnTokens
     ) -> None:
         """`routers` go by their layer's number. Each returns its logits, its choices' weights and its choices."""
-        self.layers, self._rules, self._accelerator = list(routers), rules, accelerator
+        self.layers = list(routers)
+        self._rules = rules
+        self._accelerator = accelerator
         self._routers = dict(enumerate(routers.values()))
         for row, router in self._routers.items():
             router.register_forward_hook(partial(self._on_routed, row))
@@ -145,9 +147,11 @@ class Routing:
         """Each token's expected share, and the derivative of that by its logits."""
         if self._rules.has_sigmoid_scores:
             scores = logits.sigmoid()
-            probabilities, slopes = scores / scores.sum(-1, keepdim=True).clamp(min=1e-20), 1 - scores
+            probabilities = scores / scores.sum(-1, keepdim=True).clamp(min=1e-20)
+            slopes = 1 - scores
         else:
-            probabilities, slopes = logits.softmax(-1), logits.new_ones(())
+            probabilities = logits.softmax(-1)
+            slopes = logits.new_ones(())
         losses = (probabilities * shares).sum(-1)
         return losses, probabilities * (shares - losses[:, None]) * slopes
 

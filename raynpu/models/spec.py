@@ -61,10 +61,12 @@ class ModelSpec:
     lora: LoraConfig | None = None
 
     def __init__(
-        self, config: Config[Any, Any], build: Callable[[], nn.Module], blocks: Callable[[nn.Module], list[nn.Module]]
+        self, config: Config, build: Callable[[], nn.Module], blocks: Callable[[nn.Module], list[nn.Module]]
     ) -> None:
         """`build` and `blocks` are the task's `build_model` and `blocks`."""
-        self.config, self._build, self.blocks = config, build, blocks
+        self.config = config
+        self._build = build
+        self.blocks = blocks
 
     # Building
 
@@ -183,7 +185,7 @@ class ModelSpec:
         """Settings that change what the weights mean without changing their shapes."""
         return {}
 
-    def pinned(self, config: Config[Any, Any]) -> Config[Any, Any]:
+    def pinned(self, config: Config) -> Config:
         """Returns the config with the exact version of any published weights that a new model is built on."""
         return config
 

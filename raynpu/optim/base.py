@@ -35,7 +35,8 @@ class Optimizer(ABC):
         """A parameter that stops training loses its state, and one that starts has none."""
         self._remove([name for name in self._masters if name not in masters])
         added = [name for name in masters if name not in self._masters]
-        self._masters, self._since = dict(masters), since
+        self._masters = dict(masters)
+        self._since = since
         self._add(added)
 
     def use_partitions(self, partitions: dict[str, Tensor]) -> None:

@@ -41,7 +41,9 @@ class CustomOptimizer(Optimizer):
         self, config: CustomOptimizerConfig, masters: dict[str, Any], since: dict[str, int], roles: dict[str, Role]
     ) -> None:
         super().__init__(roles)
-        self._config, self._class, self._rate = config, optimizer_class(config), config.lr
+        self._config = config
+        self._class = optimizer_class(config)
+        self._rate = config.lr
         self._decays: dict[str, bool] = {}
         self._is_partitioned = False
         self._instances: dict[Hashable, Any] = {}
@@ -69,12 +71,14 @@ class CustomOptimizer(Optimizer):
         for name, stored in json.loads(description or "{}").items():
             # One that has only just begun to train has no state, whatever it had before.
             if name in self._masters and self._since[name] < updates:
-                instance, master = self._instance_of(name), self._masters[name]
+                instance = self._instance_of(name)
+                master = self._masters[name]
                 instance.state[master] = state_codec.decode(stored["state"], master)
                 _group_of(instance, master).update(state_codec.decode(stored["group"], master))
 
     def _encode(self, name: str, elementwise_keys: set[str]) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        instance, master = self._instances.get(self._key_of(name)), self._masters[name]
+        instance = self._instances.get(self._key_of(name))
+        master = self._masters[name]
         if instance is None:
             return {}, {}
         group = _group_of(instance, master)
@@ -130,7 +134,8 @@ class CustomOptimizer(Optimizer):
         return id(self._masters[name]) if self._is_partitioned else self._since[name]
 
     def _instance_of(self, name: str) -> Any:
-        config, key = self._config, self._key_of(name)
+        config = self._config
+        key = self._key_of(name)
         if key not in self._instances:
             groups = self._groups([other for other in self._masters if self._key_of(other) == key])
             decay = {"weight_decay": config.weight_decay} if config.weight_decay else {}

@@ -107,7 +107,8 @@ def plan_exchanges(batches: list[dict[str, TensorShard]], group: Any, device: to
         sent = sorted((name for name in turn if shards[name].data.numel()), key=turn.__getitem__)
         owned = {name: shards[name] for name in turn if turn[name] == rank}
         arriving = sorted((piece for name in owned for piece in pieces[name]), key=lambda piece: piece.rank)
-        sent_sizes, received_sizes = [0] * ranks, [0] * ranks
+        sent_sizes = [0] * ranks
+        received_sizes = [0] * ranks
         for name in sent:
             sent_sizes[turn[name]] += shards[name].data.numel()
         for piece in arriving:
@@ -124,11 +125,14 @@ def schedule(holdings: dict[str, Holding], ranks: int) -> list[dict[str, int]]:
     names = sorted(holdings, key=lambda name: -_cost(holdings[name].shape))
     owners = _owners({name: holdings[name] for name in names}, ranks)
     turns: list[dict[str, int]] = [{}]
-    turn, received = [0] * ranks, [0] * ranks
+    turn = [0] * ranks
+    received = [0] * ranks
     for name in names:
-        owner, elements = owners[name], holdings[name].elements
+        owner = owners[name]
+        elements = holdings[name].elements
         if received[owner] and received[owner] + elements > MOST_ELEMENTS:
-            turn[owner], received[owner] = turn[owner] + 1, 0
+            turn[owner] = turn[owner] + 1
+            received[owner] = 0
         if turn[owner] == len(turns):
             turns.append({})
         turns[turn[owner]][name] = owner
@@ -138,7 +142,8 @@ def schedule(holdings: dict[str, Holding], ranks: int) -> list[dict[str, int]]:
 
 def _owners(holdings: dict[str, Holding], ranks: int) -> dict[str, int]:
     """A matrix that is whole on one rank stays there. Each of the others goes to the rank with the least work."""
-    owners, work = {}, [0] * ranks
+    owners = {}
+    work = [0] * ranks
     for name, holding in holdings.items():
         if holding.only_rank is not None:
             owners[name] = holding.only_rank
@@ -173,7 +178,8 @@ def _tell_owners(
 ) -> dict[str, list[Piece]]:
     """The pieces of each matrix that this rank owns."""
     names = sorted(shards, key=owners.__getitem__)
-    owned, sizes = [name for name in names if owners[name] == rank], [0] * ranks
+    owned = [name for name in names if owners[name] == rank]
+    sizes = [0] * ranks
     for name in names:
         sizes[owners[name]] += 2
     places = torch.tensor([(shards[name].start, shards[name].data.numel()) for name in names], device=device)

@@ -21,7 +21,9 @@ class Muon(torch.optim.Optimizer):
 
     def __init__(self, groups: list[dict[str, Any]], config: MuonConfig, dtype: torch.dtype, group: Any) -> None:
         super().__init__(groups, {"lr": config.lr})
-        self._config, self._dtype, self._group = config, dtype, group
+        self._config = config
+        self._dtype = dtype
+        self._group = group
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
@@ -39,7 +41,8 @@ class Muon(torch.optim.Optimizer):
                 torch._foreach_add_(matrices, updates, alpha=-step_size(group["lr"], shape))
 
     def _start_updates(self, matrices: list[Any]) -> tuple[Tensor, dist.Work | None]:
-        gradients, momenta = [m.grad for m in matrices], [self.state[m]["momentum_buffer"] for m in matrices]
+        gradients = [m.grad for m in matrices]
+        momenta = [self.state[m]["momentum_buffer"] for m in matrices]
         torch._foreach_lerp_(momenta, gradients, 1 - self._config.momentum)
         rank, ranks = (self._group.rank(), self._group.size()) if self._group else (0, 1)
         share = -(-len(matrices) // ranks)

@@ -29,7 +29,7 @@ _MOST_MUON_RANKS = 8
 
 
 def create_optimizer(
-    config: Config[Any, Any],
+    config: Config,
     masters: dict[str, Any],
     since: dict[str, int],
     roles: dict[str, Role],
@@ -53,7 +53,8 @@ class BuiltInOptimizer(Optimizer):
         engine: EngineConfig | None = None,
     ) -> None:
         super().__init__(roles)
-        self._config, self._engine = config, engine or EngineConfig()
+        self._config = config
+        self._engine = engine or EngineConfig()
         # Before the 950, torch_npu runs fused Adam on the CPU, though not fused AdamW (op-plugin, `_fused_adam_`).
         self._is_fused = isinstance(config, AdamConfig) and (config.name, world.accelerator.kind) != ("adam", "npu")
         # torch refuses an optimizer without a group. `set_trainable` replaces this empty one.
@@ -105,7 +106,9 @@ class BuiltInOptimizer(Optimizer):
         # ZeRO keeps one count of updates for a whole group, so parameters that began apart are in groups apart.
         members: defaultdict[tuple[Any, float, float, int], list[Tensor]] = defaultdict(list)
         for name in names:
-            master, optimizer, factor = self._masters[name], self._optimizer_of(name), self._roles[name].rate_factor
+            master = self._masters[name]
+            optimizer = self._optimizer_of(name)
+            factor = self._roles[name].rate_factor
             if isinstance(self._config, MuonConfig) and optimizer is self._optimizers[0]:
                 factor *= self._config.adamw_lr_factor
             decay = self._config.weight_decay if master.ndim > 1 else 0.0

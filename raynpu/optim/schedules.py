@@ -16,9 +16,11 @@ def rate_factor(schedule: ScheduleConfig, step: int, total_steps: int) -> float:
     if isinstance(schedule, StepSchedule):
         return schedule.gamma ** sum(step > milestone for milestone in schedule.milestones)
     if isinstance(schedule, WsdSchedule):
-        start, end = max(total_steps - (schedule.decay_steps or total_steps // 5), warmup), total_steps
+        start = max(total_steps - (schedule.decay_steps or total_steps // 5), warmup)
+        end = total_steps
     else:
-        start, end = warmup, schedule.decay_steps or total_steps
+        start = warmup
+        end = schedule.decay_steps or total_steps
     done = min(max(step - 1 - start, 0) / max(end - start, 1), 1.0)
     remaining = (
         (1 + math.cos(math.pi * done)) / 2 if schedule.name == "cosine" else (1 - done) ** getattr(schedule, "power", 1)

@@ -28,7 +28,8 @@ class _Place(NamedTuple):
 class ShardedMuon(torch.optim.Optimizer):
     def __init__(self, groups: list[dict[str, Any]], config: MuonConfig, dtype: torch.dtype, world: World) -> None:
         super().__init__(groups, {"lr": config.lr})
-        self._config, self._world = config, world
+        self._config = config
+        self._world = world
         self._empty = torch.empty(0, dtype=dtype, device=world.accelerator.device)
         self._group: Any = None
         self._has_joined = False
@@ -42,11 +43,13 @@ class ShardedMuon(torch.optim.Optimizer):
         `shards` has the frozen matrices too, so that one group serves the whole run. `masters` has those that train.
         """
         if not self._has_joined:
-            self._group, self._has_joined = sharing_group(self._world, shards), True
+            self._group = sharing_group(self._world, shards)
+            self._has_joined = True
         self._places = {}
         batches: defaultdict[Tensor, dict[str, TensorShard]] = defaultdict(dict)
         for name in sorted(masters):
-            master, shard = masters[name], shards[name]
+            master = masters[name]
+            shard = shards[name]
             offset = int(shard.data.storage_offset() - master.storage_offset())
             self._places[name] = _Place(master, offset, shard.data.numel(), shard.shape)
             batches[master if one_at_a_time else next(iter(masters.values()))][name] = shard
@@ -60,7 +63,8 @@ class ShardedMuon(torch.optim.Optimizer):
             rates |= dict.fromkeys(group["params"], group["lr"])
             if masters := [master for master in group["params"] if master.numel()]:
                 torch._foreach_mul_(masters, 1 - group["lr"] * group["weight_decay"])
-                gradients, momenta = [m.grad for m in masters], [self.state[m]["momentum_buffer"] for m in masters]
+                gradients = [m.grad for m in masters]
+                momenta = [self.state[m]["momentum_buffer"] for m in masters]
                 torch._foreach_lerp_(momenta, gradients, 1 - self._config.momentum)
         for master, exchanges in self._exchanges.items():
             if master in rates:

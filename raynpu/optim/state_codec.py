@@ -12,7 +12,9 @@ _SEQUENCES = {"list": list, "tuple": tuple}
 
 class Encoder:
     def __init__(self, optimizer_name: str, master: Tensor, elementwise_keys: set[str]) -> None:
-        self._optimizer_name, self._master, self._elementwise_keys = optimizer_name, master, elementwise_keys
+        self._optimizer_name = optimizer_name
+        self._master = master
+        self._elementwise_keys = elementwise_keys
         # What the JSON refers to, by its key.
         self.tensors: dict[str, Tensor] = {}
 

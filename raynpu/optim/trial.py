@@ -15,7 +15,9 @@ from raynpu.optim.custom import CustomOptimizer
 
 # By the number of axes. A matrix is above the 4,096 elements from which optimizers commonly factor or quantize state.
 _SHAPES = {0: (), 1: (96,), 2: (144, 128), 3: (6, 24, 32), 4: (24, 16, 3, 3), 5: (12, 8, 3, 3, 3)}
-_STEPS, _RATE, _TOLERANCE = 24, 1e-2, 1e-4
+_STEPS = 24
+_RATE = 1e-2
+_TOLERANCE = 1e-4
 
 # From a whole tensor to a view of the part that one rank holds.
 Cut = Callable[[Tensor], Tensor]
@@ -120,7 +122,8 @@ def _updates(
 
 
 def _build(config: CustomOptimizerConfig, whole: dict[str, Tensor], masters: dict[str, Any], is_cut: bool) -> Any:
-    roles, since = dict.fromkeys(whole, Role(1.0, False)), dict.fromkeys(whole, 0)
+    roles = dict.fromkeys(whole, Role(1.0, False))
+    since = dict.fromkeys(whole, 0)
     optimizer = CustomOptimizer(config, whole if is_cut else masters, since, roles)
     if is_cut:
         optimizer.use_partitions(masters)

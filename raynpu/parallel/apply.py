@@ -29,7 +29,9 @@ class ForwardWrapper(nn.Module):
 
     def __init__(self, model: nn.Module, accelerator: Accelerator, precision: str) -> None:
         super().__init__()
-        self.model, self._accelerator, self._precision = model, accelerator, precision
+        self.model = model
+        self._accelerator = accelerator
+        self._precision = precision
 
     def forward(self, function: Forward) -> Any:
         # DeepSpeed switches off an autocast that encloses its engine.
@@ -67,7 +69,8 @@ def parallelize(
 
     DDP and ZeRO wrap the result in their engines, since they need the optimizer or its parameters.
     """
-    engine, accelerator = spec.config.engine, world.accelerator
+    engine = spec.config.engine
+    accelerator = world.accelerator
     wrapper = ForwardWrapper(model.float(), accelerator, precision)
     shapes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
     meshes = build_meshes(world, engine) if use_fsdp else None

@@ -40,9 +40,11 @@ class ModelSize:
 
 
 def size_of(task: Task, meta_model: nn.Module, optimizer_state: int, needs_whole_tensors: bool) -> ModelSize:
-    parameters, blocks = list(meta_model.parameters()), [set(block.parameters()) for block in task.blocks(meta_model)]
+    parameters = list(meta_model.parameters())
+    blocks = [set(block.parameters()) for block in task.blocks(meta_model)]
     blocks.append(set(parameters).difference(*blocks))
-    spec, frozen = task.model_spec, sum(parameter.numel() for parameter in parameters if not parameter.requires_grad)
+    spec = task.model_spec
+    frozen = sum(parameter.numel() for parameter in parameters if not parameter.requires_grad)
     return ModelSize(
         parameters=sum(parameter.numel() for parameter in parameters),
         trainable=sum(parameter.numel() for parameter in parameters if parameter.requires_grad),
@@ -84,7 +86,7 @@ class StageSize:
 
 @dataclass(frozen=True)
 class Layout:
-    config: Config[Any, Any]
+    config: Config
     model: ModelSize
     engine: EngineConfig
     workers: int
@@ -123,12 +125,14 @@ class Layout:
         return self.model.known_stages[key]
 
     def _distinct_stages(self) -> Iterator[StageSize]:
-        anatomy, count = self.model.anatomy, self.engine.pipeline_parallel
+        anatomy = self.model.anatomy
+        count = self.engine.pipeline_parallel
         if anatomy is None:
             yield StageSize(0, Counter(), True, Counter([Unit(self.model.parameters, self.span)]))
             return
         ends = pairwise([0, *accumulate(anatomy.chunk_sizes(self.engine))])
-        chunks, seen = [anatomy.layers[start:stop] for start, stop in ends], []
+        chunks = [anatomy.layers[start:stop] for start, stop in ends]
+        seen = []
         for stage in range(count):
             layers = Counter(layer for chunk in chunks[stage::count] for layer in chunk)
             kind = layers, stage == 0, stage == count - 1
@@ -137,7 +141,8 @@ class Layout:
                 yield StageSize(stage, layers, stage == count - 1, self._units(anatomy, *kind))
 
     def _units(self, anatomy: Anatomy, layers: Counter[LayerSize], is_first: bool, is_last: bool) -> Counter[Unit]:
-        tensor, expert = self.engine.tensor_parallel, self.engine.expert_parallel
+        tensor = self.engine.tensor_parallel
+        expert = self.engine.expert_parallel
         # LoRA's adapters, and whatever else the user has added.
         rest = self.model.parameters - anatomy.parameters
         units: Counter[Unit] = Counter([Unit(rest, self.span, 1)] if is_last else [])

@@ -1,7 +1,5 @@
 """What one device must hold under a layout."""
 
-from typing import Any
-
 from raynpu.config.schema import Config
 from raynpu.kernels.chunked_loss import device_logits
 from raynpu.models.anatomy import Anatomy, LayerSize
@@ -27,7 +25,7 @@ def checkpoint_mb(layout: Layout) -> float:
     return 4 * (copies * weights + layout.model.optimizer_state) / 2**20
 
 
-def device_memory_gb(config: Config[Any, Any]) -> float | None:
+def device_memory_gb(config: Config) -> float | None:
     return config.cluster.device_memory_gb or _USUAL_MEMORY_GB.get(config.cluster.device)
 
 
@@ -37,7 +35,8 @@ def fits(layout: Layout) -> bool:
 
 
 def _stage_mb(layout: Layout, stage: StageSize) -> dict[str, float]:
-    engine, model = layout.engine, layout.model
+    engine = layout.engine
+    model = layout.model
     # Of the model, in one rank's shards.
     share = stage.held / model.parameters
     sizes = _under_zero(layout) if engine.stage else _under_ddp(layout) if engine.is_ddp else _under_fsdp(layout, stage)
@@ -55,7 +54,9 @@ def _stage_mb(layout: Layout, stage: StageSize) -> dict[str, float]:
 
 def communicators(layout: Layout, stage: StageSize) -> int:
     """How many a rank of that stage uses. A group of all ranks shares the world's, and a group of one needs none."""
-    engine, workers, stages = layout.engine, layout.workers, layout.engine.pipeline_parallel
+    engine = layout.engine
+    workers = layout.workers
+    stages = layout.engine.pipeline_parallel
     if engine.name != "fsdp":
         # DeepSpeed makes a copy of the world's.
         return 2 if engine.stage else 1
@@ -73,7 +74,8 @@ def communicators(layout: Layout, stage: StageSize) -> int:
 
 def _under_ddp(layout: Layout) -> dict[str, float]:
     """It keeps fp32 weights, and narrows them as it goes."""
-    model, is_half = layout.model, layout.working_bytes == 2
+    model = layout.model
+    is_half = layout.working_bytes == 2
     narrow = model.narrowable if is_half else 0
     return {
         "weights": 4 * model.parameters - 2 * narrow,
@@ -84,7 +86,8 @@ def _under_ddp(layout: Layout) -> dict[str, float]:
 
 
 def _under_fsdp(layout: Layout, stage: StageSize) -> dict[str, float]:
-    model, share = layout.model, stage.held / layout.model.parameters
+    model = layout.model
+    share = stage.held / layout.model.parameters
     largest = max(unit.size for unit in stage.units) if model.anatomy else model.largest_block
     return {
         "weights": 4 * stage.held,
@@ -97,7 +100,10 @@ def _under_fsdp(layout: Layout, stage: StageSize) -> dict[str, float]:
 
 def _under_zero(layout: Layout) -> dict[str, float]:
     """ZeRO keeps working weights, and counts their fp32 master as the optimizer's."""
-    engine, model, workers, working = layout.engine, layout.model, layout.workers, layout.working_bytes
+    engine = layout.engine
+    model = layout.model
+    workers = layout.workers
+    working = layout.working_bytes
     has_optimizer, has_weights = (
         layout.on_cpu or not away for away in (engine.offload_optimizer, engine.offload_parameters)
     )
@@ -113,7 +119,10 @@ def _under_zero(layout: Layout) -> dict[str, float]:
 
 
 def activation_bytes(layout: Layout, stage: StageSize) -> float:
-    engine, cost, anatomy, working = layout.engine, layout.model.cost, layout.model.anatomy, layout.working_bytes
+    engine = layout.engine
+    cost = layout.model.cost
+    anatomy = layout.model.anatomy
+    working = layout.working_bytes
     samples = layout.batch.micro_batch_size
     # The logits, their fp32 log-probabilities and the gradient of those.
     logits: float = cost.logits * samples * (working + 8) if stage.is_last else 0
@@ -127,13 +136,16 @@ def activation_bytes(layout: Layout, stage: StageSize) -> float:
             cost.activations(engine.activation_checkpointing is True, engine.tensor_parallel) * samples * working
             + logits
         )
-    kept, recomputed = 0.0, 0.0
+    kept = 0.0
+    recomputed = 0.0
     for layer, count in stage.layers.items():
         stream, attention, feed_forward = _values_of_a_token(layout, anatomy, layer)
         if engine.activation_checkpointing is True:
-            kept, recomputed = kept + count * stream, max(recomputed, attention + feed_forward)
+            kept = kept + count * stream
+            recomputed = max(recomputed, attention + feed_forward)
         elif engine.activation_checkpointing == "selective":
-            kept, recomputed = kept + count * attention, max(recomputed, feed_forward)
+            kept = kept + count * attention
+            recomputed = max(recomputed, feed_forward)
         else:
             kept += count * (attention + feed_forward)
     chunks = engine.pipeline_chunks
@@ -144,7 +156,8 @@ def activation_bytes(layout: Layout, stage: StageSize) -> float:
 
 def _values_of_a_token(layout: Layout, anatomy: Anatomy, layer: LayerSize) -> tuple[float, float, float]:
     """On one rank of a tensor-parallel group: a layer's input; all that it keeps outside its feed-forward; the rest."""
-    engine, width = layout.engine, anatomy.width
+    engine = layout.engine
+    width = anatomy.width
     heads_part = 1 / engine.tensor_parallel
     tokens_part = heads_part if anatomy.has_sequence_parallelism else 1
     # Ascend's norm keeps its input alone, and its gate the two halves. torch's also keep a value in between, in fp32.

@@ -11,7 +11,8 @@ from raynpu.planner.layout import Layout
 
 _MOST_WORKERS = 16384
 _DEGREES = (1, 2, 4, 8, 16, 32, 64)
-_ZERO, _FSDP = {"name": "deepspeed"}, {"name": "fsdp"}
+_ZERO = {"name": "deepspeed"}
+_FSDP = {"name": "fsdp"}
 # Steps within this share of each other count as equally fast, and the simpler layout comes first.
 _ALIKE = 0.02
 
@@ -26,7 +27,8 @@ def ranked(current: Layout, axes: set[str], rates: timing.Rates) -> list[Layout]
     best: dict[tuple[Any, ...], tuple[float, Layout]] = {}
     for settings in [*_undivided(current), *_divided(current, axes)]:
         for layout in _that_fit(current, settings):
-            kind, seconds = (layout.engine.label, layout.engine.shard_over), timing.seconds_per_step(layout, rates)
+            kind = (layout.engine.label, layout.engine.shard_over)
+            seconds = timing.seconds_per_step(layout, rates)
             if seconds is not None and (kind not in best or seconds < best[kind][0]):
                 best[kind] = seconds, layout
     fastest = min((seconds for seconds, _ in best.values()), default=1.0)
@@ -86,7 +88,9 @@ def _undivided(layout: Layout) -> list[Settings]:
 
 def _divided(layout: Layout, axes: set[str]) -> Iterator[Settings]:
     """Those with fewer stages and ranks on a sample first."""
-    model, anatomy, node = layout.model, layout.model.anatomy, layout.config.cluster.node_devices
+    model = layout.model
+    anatomy = layout.model.anatomy
+    node = layout.config.cluster.node_devices
     if model.needs_whole_tensors:
         return
     counts = layout.config.cluster.worker_range or (1, 1)

@@ -1,7 +1,6 @@
 """The seconds of a step, from a device's rate and its links'."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from raynpu.config.schema import Config
 from raynpu.planner.layout import Layout, StageSize
@@ -24,7 +23,7 @@ class Rates:
     network_gb_s: float
 
 
-def rates_of(config: Config[Any, Any]) -> Rates | None:
+def rates_of(config: Config) -> Rates | None:
     """None where the device is not known, and the config states no rate for it."""
     cluster = config.cluster
     if cluster.device not in _USUAL and cluster.matmul_tflops is None:
@@ -35,7 +34,8 @@ def rates_of(config: Config[Any, Any]) -> Rates | None:
 
 def bubble(layout: Layout) -> float:
     """The share of a step in which a stage of an even pipeline waits for the others."""
-    stages, micro_batches = layout.engine.pipeline_parallel, layout.batch.micro_batches
+    stages = layout.engine.pipeline_parallel
+    micro_batches = layout.batch.micro_batches
     busy = layout.engine.pipeline_chunks * micro_batches
     # With fewer micro-batches than stages, each further chunk waits for the ring too.
     idle = stages - 1 + (layout.engine.pipeline_chunks - 1) * max(stages - micro_batches, 0)
@@ -62,7 +62,8 @@ def mfu(layout: Layout, rates: Rates, seconds: float) -> float:
 
 
 def _stage_seconds(layout: Layout, stage: StageSize, rates: Rates) -> float:
-    engine, anatomy = layout.engine, layout.model.anatomy
+    engine = layout.engine
+    anatomy = layout.model.anatomy
     share = 1.0
     if anatomy and engine.pipeline_parallel > 1:
         own = sum(layer.active * count for layer, count in stage.layers.items()) + anatomy.table * stage.is_last

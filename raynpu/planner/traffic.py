@@ -41,7 +41,9 @@ def _to_others(ranks: int) -> float:
 
 
 def _of_whole_model(layout: Layout) -> Iterator[Flow]:
-    model, stage, micro_batches = layout.model, layout.engine.stage, layout.batch.micro_batches
+    model = layout.model
+    stage = layout.engine.stage
+    micro_batches = layout.batch.micro_batches
     if stage == 0:
         size = 2 * 4 * model.trainable
     elif stage < 3:
@@ -71,8 +73,12 @@ def _token_bytes(layout: Layout) -> float:
 
 
 def _of_layer(layout: Layout, anatomy: Anatomy, layer: LayerSize) -> Iterator[Flow]:
-    engine, width, token_bytes = layout.engine, anatomy.width, _token_bytes(layout)
-    tensor, context, expert = engine.tensor_parallel, engine.context_parallel, engine.expert_parallel
+    engine = layout.engine
+    width = anatomy.width
+    token_bytes = _token_bytes(layout)
+    tensor = engine.tensor_parallel
+    context = engine.context_parallel
+    expert = engine.expert_parallel
     # Forward, backward, and forward again.
     passes = 3 if engine.activation_checkpointing is True else 2
     blocks = 1 if layer.experts else 2
@@ -89,8 +95,11 @@ def _of_layer(layout: Layout, anatomy: Anatomy, layer: LayerSize) -> Iterator[Fl
 
 
 def _of_ends(layout: Layout, anatomy: Anatomy, stage: StageSize) -> Iterator[Flow]:
-    engine, hidden = layout.engine, anatomy.width * _token_bytes(layout)
-    tensor, is_first, parts = engine.tensor_parallel, stage.number == 0, anatomy.vocabulary_parts(engine)
+    engine = layout.engine
+    hidden = anatomy.width * _token_bytes(layout)
+    tensor = engine.tensor_parallel
+    is_first = stage.number == 0
+    parts = anatomy.vocabulary_parts(engine)
     # The embedding all-reduces whole rows in each direction, and the output layer gathers its tokens.
     exchanges = 4 * engine.context_parallel * is_first + 2 * stage.is_last
     yield Flow("tensor", exchanges * hidden * _to_others(parts), tensor, False)

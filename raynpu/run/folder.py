@@ -33,7 +33,8 @@ _RECORDS = (
 class RunFolder:
     def __init__(self, location: Location) -> None:
         """Reads only. `hold` and `open` come before any writing."""
-        self.location, self.name = location, location.name
+        self.location = location
+        self.name = location.name
         self.live = Path(location.path) if location.is_local else _mirror_of(location)
         self.metrics, self.events, self.system = (
             Journal(self.live / f"{n}.jsonl") for n in ("metrics", "events", "system")
@@ -72,7 +73,8 @@ class RunFolder:
     @contextmanager
     def removed_unless_used(self, is_used: Callable[[], bool]) -> Iterator[None]:
         """Bad input leaves no new folder behind."""
-        folders, is_new = (self.location, self._live), not self.location.exists()
+        folders = (self.location, self._live)
+        is_new = not self.location.exists()
         try:
             yield
         except InputError:
@@ -139,7 +141,8 @@ class RunFolder:
                     (self.location / name).copy_to(self._live / name)
         # A journal only grows, so one of the stored size needs no upload.
         for journal in (self.metrics, self.events, self.system):
-            size, name = journal.size, journal.path.name
+            size = journal.size
+            name = journal.path.name
             if size and size == stored.get(name) and journal.ends_whole:
                 self._journal_uploaders[name].note_stored_whole(size)
 

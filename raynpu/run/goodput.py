@@ -17,12 +17,14 @@ class Goodput:
     def begin_training(self, is_restart: bool) -> None:
         """Counts all the time since the last report, so the wait for a hang counts as recovery."""
         self._seconds["recovery" if is_restart else "startup"] += time.monotonic() - self._counted_until
-        self._counted_until, self._attempt = time.monotonic(), {}
+        self._counted_until = time.monotonic()
+        self._attempt = {}
 
     def report(self, spent: dict[str, float], kept_s: float) -> None:
         """`spent` covers this attempt. `kept_s` is checkpointed, so it omits the steps that a restart discards."""
         added = {activity: seconds - self._attempt.get(activity, 0.0) for activity, seconds in spent.items()}
-        self._attempt, self._counted_until = spent, time.monotonic()
+        self._attempt = spent
+        self._counted_until = time.monotonic()
         self._stepping_s += added.pop("steps")
         for activity, seconds in added.items():
             self._seconds[activity] += seconds

@@ -58,7 +58,9 @@ def is_held(run: Location) -> bool:
 class Lease:
     def __init__(self, run: Location, say: Callable[[str], None], timeout_s: float = 0) -> None:
         """`timeout_s` is how long `retry_during_outage` waits for a storage that is unavailable."""
-        self._run, self._say, self._timeout_s = run, say, timeout_s
+        self._run = run
+        self._say = say
+        self._timeout_s = timeout_s
         self.token = uuid.uuid4().hex
         # Set when another job has taken over, which happens if this one was suspended beyond the expiry.
         self.lost = False
@@ -85,7 +87,8 @@ class Lease:
 
     def inherit(self, token: str) -> None:
         """Take over from a driver that has died, to finish its last save. `lost` says if another job was quicker."""
-        self.token, self._is_closing = token, True
+        self.token = token
+        self._is_closing = True
         # The renewals try again.
         with suppress(OSError):
             self._write(self._run.guarded(self._confirm), 0)
@@ -174,7 +177,8 @@ class Lease:
             if current != holder:
                 if not current.get("closing"):
                     raise self.held_by(current)
-                holder, deadline = current, time.monotonic() + EXPIRY_S
+                holder = current
+                deadline = time.monotonic() + EXPIRY_S
 
     def unwritable(self, error: OSError) -> InputError:
         return InputError(f"Cannot write to run.storage at {self._run}: {error}")

@@ -37,7 +37,8 @@ class JournalUploader:
 
     def upload(self, run: Location, whole: bool) -> None:
         """Uploads the whole file also once it has doubled, which keeps the total in proportion to its size."""
-        name, size = self._file.name, self._file.stat().st_size if self._file.exists() else 0
+        name = self._file.name
+        size = self._file.stat().st_size if self._file.exists() else 0
         if not size or size == (self._whole if whole else self._stored):
             return
         if size <= _SMALL_BYTES or size > 2 * self._whole or self._tails >= _MOST_TAILS:

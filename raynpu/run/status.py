@@ -20,11 +20,16 @@ FAILURE_REPORT = "failure-report.txt"
 def status_of(run: Location) -> dict[str, Any]:
     if not any((run / name).exists() for name in ("run.json", "result.json", "lease.json")):
         raise InputError(f"{run} is not a run folder. `raynpu runs` lists those in a storage.")
-    result, events, is_live = read_side_file(run / "result.json"), _events(run), is_held(run)
+    result = read_side_file(run / "result.json")
+    events = _events(run)
+    is_live = is_held(run)
     result = _with_later_records(run, result)
-    metrics, seconds = result.get("metrics", {}), result.get("seconds", {})
-    state, step = _state(run, result, is_live), result.get("step", 0)
-    steps, step_s = result.get("steps") or _planned_steps(run), metrics.get("perf/step_s")
+    metrics = result.get("metrics", {})
+    seconds = result.get("seconds", {})
+    state = _state(run, result, is_live)
+    step = result.get("step", 0)
+    steps = result.get("steps") or _planned_steps(run)
+    step_s = metrics.get("perf/step_s")
     # An exclusion lasts for one job, since the device may have been mended before the next.
     last_job = max((index for index, event in enumerate(events) if event["event"] == "job_started"), default=0)
     workers = [event.get("workers") for event in events if event["event"] == "worker_started"]
@@ -109,7 +114,8 @@ def _last_checkpoint(events: list[Record]) -> dict[str, Any] | None:
 
 def _restarts(events: list[Record]) -> list[dict[str, Any]]:
     """Each `restarting` has the `failure` before it for a cause, or else was planned."""
-    restarts, failure = [], None
+    restarts = []
+    failure = None
     for event in events:
         if event["event"] in ("failure", "job_started"):
             failure = event if event["event"] == "failure" else None
@@ -126,7 +132,8 @@ def _restarts(events: list[Record]) -> list[dict[str, Any]]:
 def _exclusions(events: list[Record]) -> list[dict[str, Any]]:
     current: dict[tuple[str, str], dict[str, Any]] = {}
     for event in events:
-        node, device = str(event.get("node")), str(event.get("device") or "")
+        node = str(event.get("node"))
+        device = str(event.get("device") or "")
         if event["event"] in ("suspected", "excluded", "readmitted"):
             # An event about a whole node replaces the earlier ones about its devices.
             current = {key: kept for key, kept in current.items() if key[0] != node or device not in ("", key[1])}

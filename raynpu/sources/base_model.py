@@ -48,7 +48,8 @@ def find_base(manifest: Manifest, run: Location, spec: ModelSpec, locate: Locate
 
     A new name there is the only place tried.
     """
-    base, named = manifest.base, spec.config.train.init_from
+    base = manifest.base
+    named = spec.config.train.init_from
     assert base is not None
     places: list[Callable[[], Base]] = []
     if named is None or redact(named) == manifest.config["train"]["init_from"]:
@@ -89,7 +90,8 @@ def _verified(base: Base, spec: ModelSpec) -> Base:
 
 def adapted_weights(folder: Location, manifest: Manifest, base: Base, spec: ModelSpec) -> LazyWeights:
     """All weights of the adapted model: the checkpoint's, and the base's where that has none."""
-    saved, frozen = read_weights(folder, manifest), read_base(base, spec)
+    saved = read_weights(folder, manifest)
+    frozen = read_base(base, spec)
     names = spec.adapted_meta_model.state_dict()
     return LazyWeights(
         [*saved, *(name for name in names if plain_name(name) in frozen)],

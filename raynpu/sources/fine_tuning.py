@@ -13,7 +13,8 @@ from raynpu.tasks import section_types
 
 def inherited(source: Source, layers: list[Layer], defaults: Tree) -> Tree:
     """What describes the source's data holds only as far as the new data is like it."""
-    base, named = source.model_only(layers), collect(layers).tree.get("task")
+    base = source.model_only(layers)
+    named = collect(layers).tree.get("task")
     if built_in_base(source.config) == "lm" and named == "segmentation":
         raise InputError(f"train.init_from={source} is a language model, and this run is for segmentation.")
     if built_in_base(source.config) != "segmentation":

@@ -75,7 +75,8 @@ class Source:
         from raynpu.models.lora.weights import merged
         from raynpu.sources.base_model import adapted_weights
 
-        spec, base = task.model_spec, self.lora_base(task)
+        spec = task.model_spec
+        base = self.lora_base(task)
         if self.checkpoint is None:
             return spec.pretrained_weights(str(self.pretrained))
         manifest = read_manifest(self.checkpoint)
@@ -87,7 +88,8 @@ class Source:
         """The model that its adapter was trained on, once that is found unchanged."""
         from raynpu.sources.shapes import shape_change, shapes_of
 
-        spec, manifest = task.model_spec, read_manifest(self.checkpoint) if self.checkpoint else None
+        spec = task.model_spec
+        manifest = read_manifest(self.checkpoint) if self.checkpoint else None
         if self.checkpoint is None or manifest is None or manifest.base is None:
             if spec.lora:
                 raise InputError(f"{self} holds a whole model, and no LoRA adapter. Set model.lora=null.")
@@ -100,7 +102,8 @@ class Source:
 
     def check_classes(self, task: Task) -> None:
         """The same names in another order would score each class against another's row of the head."""
-        then, now = self.config.get("data", {}).get("classes"), getattr(task.config.data, "classes", None)
+        then = self.config.get("data", {}).get("classes")
+        now = getattr(task.config.data, "classes", None)
         if isinstance(then, list) and isinstance(now, list):
             moved = [name for label, name in enumerate(now) if name in then and then.index(name) != label]
             if moved:
@@ -111,7 +114,8 @@ class Source:
 
     def base_for(self, layers: Iterable[Layer]) -> Tree:
         """Its config as the base for the user's layers. A stored task is code, so the user must name it again."""
-        stored, user = self.config.get("task", "lm"), collect(layers).tree
+        stored = self.config.get("task", "lm")
+        user = collect(layers).tree
         named = user.get("task", stored if stored in BUILT_IN else None)
         # Another class of the user's may take over the model of a subclass of ours. The stored one is not imported.
         takes_over = is_import_path(str(named)) and built_in_base(self.config) is not None
@@ -174,7 +178,7 @@ def _pretrained_config(source: str) -> Tree:
         return layer
 
 
-def open_source(name: str, common: Config[Any, Any]) -> Source:
+def open_source(name: str, common: Config) -> Source:
     """`common` says where MLflow and the storage are."""
     if name.startswith(("runs:/", "models:/")):
         name = _through_mlflow(name, common)
@@ -251,7 +255,8 @@ def reusable(config: Tree) -> Tree:
 
 def _from_checkpoint(folder: Location) -> Source:
     manifest = read_manifest(folder)
-    config, tokenizer = reusable(as_trained(manifest.config)), folder.parent.parent / "tokenizer"
+    config = reusable(as_trained(manifest.config))
+    tokenizer = folder.parent.parent / "tokenizer"
     if is_language_model(config) and tokenizer.exists():
         config = merge(config, {"data": {"tokenizer": tokenizer.address}})
     return Source(_with_trained_positions(config), checkpoint=folder, step=manifest.step)
@@ -279,9 +284,11 @@ def _from_export(folder: str) -> Source:
 
 def _as_in_folder(config: Tree, folder: str) -> Tree:
     """The `model` section from the files that transformers reads, since people edit those."""
-    described, found = config.get("model", {}), _pretrained_config(folder)["model"]
+    described = config.get("model", {})
+    found = _pretrained_config(folder)["model"]
     # A length that merely followed data.seq_len goes on doing so.
-    length, seq_len = "max_position_embeddings", _longest_context(config)
+    length = "max_position_embeddings"
+    seq_len = _longest_context(config)
     if length not in described.get("config", {}) and found["config"].get(length, 0) == seq_len:
         del found["config"][length]
     return dict(described | found)
@@ -300,7 +307,7 @@ def _longest_context(config: Tree) -> int:
     return int(max(section.get("seq_len") or 0 for section in stated))
 
 
-def _through_mlflow(address: str, common: Config[Any, Any]) -> str:
+def _through_mlflow(address: str, common: Config) -> str:
     from raynpu.tracking.mlflow.models import locate
 
     run = RunFolder(Location.parse(common.run.storage) / "source")

@@ -54,7 +54,7 @@ def earlier_reading(stored: Tree) -> Tree:
 
 def resumed_config(
     stored: Tree, layers: list[Layer], defaults: Tree, section_types: SectionTypes | None = None
-) -> Config[Any, Any]:
+) -> Config:
     """Merges the layers over a run's stored config. Of `defaults`, only the job's own settings apply."""
     user = collect(layers).tree
     _check_code_is_named(stored, user, defaults)
@@ -129,7 +129,8 @@ def _with_stored_arguments(stored: Tree, user: Tree) -> Tree:
     lists: Tree = {}
     for key, entries, given in _class_lists(stored, user):
         if entries and isinstance(given, list | tuple):
-            unused, lists[key] = list(entries), []
+            unused = list(entries)
+            lists[key] = []
             for entry in given:
                 name = _name_of(entry)
                 earlier = next((each for each in unused if _name_of(each) == name), None)

@@ -35,7 +35,7 @@ def section_types(name: str) -> tuple[Any, Any]:
     return task.ModelConfig, task.DataConfig
 
 
-def create_task(config: Config[Any, Any]) -> "Task":
+def create_task(config: Config) -> "Task":
     from raynpu.data.seeding import seeded
     from raynpu.tasks.base import DATA_SEED
 

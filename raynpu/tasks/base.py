@@ -52,7 +52,7 @@ class Task(ABC):
     best_metric: ClassVar[str] = "loss"
     higher_is_better: ClassVar[bool] = False
 
-    def __init__(self, config: Config[Any, Any]) -> None:
+    def __init__(self, config: Config) -> None:
         self.config = config
 
     @abstractmethod

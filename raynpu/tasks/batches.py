@@ -10,7 +10,9 @@ from raynpu.tasks.base import Task, has_own_data_code, samples_of
 
 def training_batches(task: Task, workers: int, rank: int) -> PhasedBatches:
     """`workers` and `rank` count the groups that each take other samples."""
-    samples, phases, batches = samples_of(task, "train"), phases_of(task.config), []
+    samples = samples_of(task, "train")
+    phases = phases_of(task.config)
+    batches = []
     assert samples is not None
     for index, phase in enumerate(phases):
         own = task.data_spec.phase_samples(index)

@@ -44,7 +44,8 @@ def check(task: Task) -> None:
     if samples is None or not len(samples):
         raise InputError(f'{type(task).__name__}.dataset("train") has no samples.')
     sample, again = (call("dataset", lambda: _first(task, samples), "samples", lambda _: True) for _ in range(2))
-    once, twice = batch_of([sample] * 2), batch_of([sample] * 4)
+    once = batch_of([sample] * 2)
+    twice = batch_of([sample] * 4)
     _warn_if_unrepeatable(task, once, batch_of([again] * 2))
     whole_numbers = "a dict of whole numbers, one for each term"
     counts = call("count_targets", lambda: task.count_targets(once), whole_numbers, _are_counts)
@@ -55,7 +56,8 @@ def check(task: Task) -> None:
     with torch.no_grad(), seeded(DATA_SEED):
         try:
             model = task.model_spec.trial_model()
-            sums, doubled = task.loss(model, once), task.loss(model, twice)
+            sums = task.loss(model, once)
+            doubled = task.loss(model, twice)
         except Exception:  # It may need its device or its training mode. If it is wrong, the workers will say so.
             return
         check_loss(task, sums, list(counts))

@@ -20,7 +20,8 @@ class LiveView:
 
         self._handle: Any = display({"text/plain": ""}, raw=True, display_id=True)
         self._curves: Curves = {}
-        self._state, self._drawn_at = (0, 1, ""), -float("inf")
+        self._state = (0, 1, "")
+        self._drawn_at = -float("inf")
 
     def update(self, step: int, last_step: int, text: str, metrics: dict[str, float]) -> None:
         self._state = step, last_step, text
@@ -45,7 +46,8 @@ def picture(curves: Curves) -> str:
 
     if not curves:
         return ""
-    figure, png = Figure((6.4, 2.6), layout="tight"), io.BytesIO()
+    figure = Figure((6.4, 2.6), layout="tight")
+    png = io.BytesIO()
     axes = figure.subplots(subplot_kw={"xlabel": "step", "ylabel": "loss"})
     for name, curve in curves.items():
         points = sorted(curve.items())[:: -(-len(curve) // _MOST_POINTS)]

@@ -43,7 +43,8 @@ def left_to_base(model: nn.Module, base: Base, initial: Mapping[str, Tensor], sa
 
 def fill_from_base(engine: EvalEngine, base: Base, spec: ModelSpec, saved: Manifest) -> list[TensorShard]:
     """Fills what the checkpoint lacks, such as a weight that a callback has just unfrozen. Returns the other shards."""
-    weights, shards = read_base(base, spec), [*engine.weights(), *engine.base_weights()]
+    weights = read_base(base, spec)
+    shards = [*engine.weights(), *engine.base_weights()]
 
     def read(own: list[TensorShard]) -> None:
         for shard in own:

@@ -37,7 +37,8 @@ class BranchWatch:
 
     def take_signature(self) -> int:
         """Of the passes since the last call."""
-        signature, self._signature = self._signature % _SIGNATURES, 0
+        signature = self._signature % _SIGNATURES
+        self._signature = 0
         return signature
 
     def _note_call(self, index: int, module: nn.Module, arguments: Any) -> None:

@@ -59,8 +59,13 @@ class RunView:
     def __init__(
         self, task: Task, engine: Engine, channel: DriverChannel, folder: Location, report: Callable[[Any], None]
     ) -> None:
-        self._engine, self._channel, self._folder, self._report = engine, channel, folder, report
-        self.task, self.model, self.rank = task, engine.model, engine.world.rank
+        self._engine = engine
+        self._channel = channel
+        self._folder = folder
+        self._report = report
+        self.task = task
+        self.model = engine.model
+        self.rank = engine.world.rank
         self.step = 0
         self.scoring: dict[str, str] = {}
         self.metrics: dict[str, float] = {}
@@ -101,7 +106,9 @@ class RunView:
 class CallbackRunner:
     def __init__(self, view: RunView, engine: Engine, channel: DriverChannel, states: dict[str, str]) -> None:
         """`states` is what the checkpoint holds, where the run resumes from one."""
-        self._view, self._engine, self._channel = view, engine, channel
+        self._view = view
+        self._engine = engine
+        self._channel = channel
         self._parameters = dict(engine.model.named_parameters())
         self._hooks = view.task.model_spec.division.hook_agreement(engine.model)
         self._callbacks: dict[str, Callback] = {}
@@ -120,12 +127,15 @@ class CallbackRunner:
 
     def call(self, hook: str, step: int, metrics: dict[str, float]) -> Requests:
         """Every rank calls this at the same points, and gets the same answer."""
-        view, world = self._view, self._engine.world
+        view = self._view
+        world = self._engine.world
         listening = {key: callback for key, callback in self._callbacks.items() if _has_hook(callback, hook)}
         if not listening:
             return Requests()
         self._channel.mark(f"callbacks' {hook}", slow=True)
-        view.step, view.metrics, view.requests = step, dict(metrics), Requests()
+        view.step = step
+        view.metrics = dict(metrics)
+        view.requests = Requests()
         # The same on every rank and after a resume, so that a random choice is too.
         seed = derive_seed(hook, view.task.config.run.seed, step)
         seed_globals(seed)
@@ -147,7 +157,9 @@ class CallbackRunner:
 
     def agreed_trainable(self) -> set[str]:
         """Of the whole model, of which a pipeline's stage holds a part."""
-        own, names, trainable = self.trainable(), list(self._engine.options.roles), set()
+        own = self.trainable()
+        names = list(self._engine.options.roles)
+        trainable = set()
         flags = torch.tensor([[name in own, name in self._parameters] for name in names])
         for name, (ranks, holders) in zip(names, self._engine.world.sum_on_host(flags).tolist(), strict=True):
             if 0 < ranks < holders:

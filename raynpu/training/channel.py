@@ -48,7 +48,8 @@ class DriverChannel:
 
         A rank that nobody watches sends its stack with its heartbeats.
         """
-        self._connection, self._on_exit = connection, on_exit
+        self._connection = connection
+        self._on_exit = on_exit
         self._sends_stacks = step_cell is None
         self._step_cell = ctypes.c_int64() if step_cell is None else step_cell
         self._sending = threading.RLock()
@@ -69,12 +70,16 @@ class DriverChannel:
         return int(self._step_cell.value)
 
     def begin(self, attempt: str, rank: int) -> None:
-        self._thread, self._step_cell.value = threading.get_ident(), 0
+        self._thread = threading.get_ident()
+        self._step_cell.value = 0
         self.outages = OutageMonitor()
-        self._place, self.pace, self._sender = (0, "start-up", "slow"), None, (attempt, rank)
+        self._place = (0, "start-up", "slow")
+        self.pace = None
+        self._sender = (attempt, rank)
 
     def end(self) -> None:
-        self._sender, self.position = None, dict
+        self._sender = None
+        self.position = dict
         self._postponed = None
 
     def mark(self, phase: str, slow: bool = False, step: int | None = None) -> None:
@@ -130,7 +135,9 @@ class DriverChannel:
             self.send(Beat.model_validate(state | place))
 
     def _listen(self) -> None:
-        last_beat, last_mark, beats_in_place = 0.0, None, 0
+        last_beat = 0.0
+        last_mark = None
+        beats_in_place = 0
         while True:
             try:
                 order = decode(self._connection.recv_bytes()) if self._connection.poll(BEAT_S) else None
@@ -150,7 +157,8 @@ class DriverChannel:
                 self.outages.request_stop()
             if self._sender and time.monotonic() - last_beat >= BEAT_S:
                 beats_in_place = beats_in_place + 1 if self._place[0] == last_mark else 0
-                last_beat, last_mark = time.monotonic(), self._place[0]
+                last_beat = time.monotonic()
+                last_mark = self._place[0]
                 # A stack is long, so it goes out at doubling intervals.
                 self._beat(with_stack=self._sends_stacks and beats_in_place.bit_count() == 1)
 

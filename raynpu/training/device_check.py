@@ -51,8 +51,10 @@ def check_pairs(world: World, channel: DriverChannel, first_round: int) -> None:
 
 def pairings(size: int) -> list[list[list[int]]]:
     """Neighbours, which share a node, and then ranks half the world apart. An odd one out joins the last pair."""
-    half, odd = size // 2, [size - 1] * (size % 2)
-    near, far = [[2 * n, 2 * n + 1] for n in range(half)], [[n, n + half] for n in range(half)]
+    half = size // 2
+    odd = [size - 1] * (size % 2)
+    near = [[2 * n, 2 * n + 1] for n in range(half)]
+    far = [[n, n + half] for n in range(half)]
     rounds = [[*groups[:-1], groups[-1] + odd] for groups in (near, far)]
     return rounds[:1] if near == far else rounds
 

@@ -14,7 +14,8 @@ class Ema:
     """Without `train.ema_decay` it holds nothing, and does nothing."""
 
     def __init__(self, engine: Engine) -> None:
-        self._engine, self._decay = engine, engine.options.config.train.ema_decay
+        self._engine = engine
+        self._decay = engine.options.config.train.ema_decay
         self._live: list[TensorShard] = []
         self.shards: list[TensorShard] = []
         self._follow_weights()

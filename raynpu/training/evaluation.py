@@ -26,7 +26,8 @@ def evaluate(
     """The task's metrics under the split's name, or None if the job was asked to stop meanwhile."""
     channel.mark("evaluation", slow=True)
     engine.broadcast_buffers()
-    split, metrics = task.config.eval.split, {}
+    split = task.config.eval.split
+    metrics = {}
     with in_eval_mode(engine.model):
         if (samples := samples_of(task, split)) is not None:
             scoring = Scoring(samples, task.collate, partial(_evaluate_batch, task), task.summarize)
@@ -72,7 +73,10 @@ def _evaluate_batch(task: Task, model: nn.Module, batch: Any) -> dict[str, Tenso
 def _sums(
     task: Task, scoring: Scoring, most: int | None, engine: EvalEngine, channel: DriverChannel
 ) -> dict[str, Tensor] | None:
-    config, world, layout, samples = task.config, engine.world, engine.options.layout, scoring.samples
+    config = task.config
+    world = engine.world
+    layout = engine.options.layout
+    samples = scoring.samples
     count = min(len(samples), most or len(samples))
     batches = Batches(
         samples, scoring.collate, layout, world.dp_rank, limit=count, seeds_globals=has_own_data_code(task)

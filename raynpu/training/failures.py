@@ -83,7 +83,8 @@ def describe(error: BaseException, step: int, has_stepped: bool) -> Failed:
             # A drain or a resize asks for a stop too, and the next attempt then goes on waiting.
             return Failed(cause="outage", text=text, step=step, repeats=not isinstance(error, StoppedInOutage))
         return Failed(cause="input" if isinstance(error, InputError) else "error", text=text, step=step, repeats=True)
-    text, detail = text_of(error), "".join(traceback.format_tb(error.__traceback__, limit=-15))
+    text = text_of(error)
+    detail = "".join(traceback.format_tb(error.__traceback__, limit=-15))
     if is_out_of_memory(error):
         advice = "Lower train.micro_batch_size, or set engine.activation_checkpointing=true or engine.name=fsdp."
         return Failed(cause="memory", text=f"Out of memory. {advice}\n{text}", step=step, repeats=not has_stepped)

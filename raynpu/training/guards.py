@@ -3,7 +3,6 @@
 import math
 import statistics
 from dataclasses import astuple, dataclass
-from typing import Any
 
 from raynpu.checkpoint.manifest import Progress
 from raynpu.config.schema import Config, EngineConfig
@@ -29,8 +28,10 @@ class LossScale:
 
 
 class Guards:
-    def __init__(self, config: Config[Any, Any], precision: str, progress: Progress, last_step: int) -> None:
-        self._config, self._progress, self._last_step = config, progress, last_step
+    def __init__(self, config: Config, precision: str, progress: Progress, last_step: int) -> None:
+        self._config = config
+        self._progress = progress
+        self._last_step = last_step
         scale = config.engine.loss_scale if precision == "fp16" else 1.0
         self._static_scale = None if scale == "dynamic" else scale
         if self._static_scale is None and progress.loss_scale is None:
@@ -47,7 +48,8 @@ class Guards:
 
     def count_update(self, loss: float, grad_norm: float) -> bool:
         """Returns whether the update was applied."""
-        progress, engine = self._progress, self._config.engine
+        progress = self._progress
+        engine = self._config.engine
         applied = math.isfinite(grad_norm)
         scale_can_fall = self._static_scale is None and self.loss_scale > engine.min_loss_scale
         if self._static_scale is None:
@@ -67,7 +69,8 @@ class Guards:
         return applied
 
     def is_spike(self, loss: float) -> bool:
-        guard, recent = self._config.recovery.spike_guard, self._progress.recent_losses
+        guard = self._config.recovery.spike_guard
+        recent = self._progress.recent_losses
         if not guard.enabled or not math.isfinite(loss):
             return False
         if len(recent) >= guard.window:

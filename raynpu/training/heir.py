@@ -51,7 +51,9 @@ class Heir:
 
     def commit(self, shards: list[tuple[int, ShardFile]]) -> None:
         """Records what the driver has not, and gives up the lease. `shards` are what `Saver.finish` returned."""
-        will, lease, training = self.will, self._lease, self._training
+        will = self.will
+        lease = self._lease
+        training = self._training
         if not (will and lease and training):
             return
         manifests = []
@@ -64,7 +66,8 @@ class Heir:
 
 def commit_snapshot(will: Will, fits: list[threading.Thread]) -> None:
     """The coordinator's part, for a driver that is killed during a restart. The workers of `fits` may save too."""
-    lease, manifest = _inherit_lease(will), Manifest.model_validate_json(will.snapshot or "")
+    lease = _inherit_lease(will)
+    manifest = Manifest.model_validate_json(will.snapshot or "")
     for fit in fits:
         fit.join()
     folder = checkpoint_folder(Location.parse(will.run), manifest.step)

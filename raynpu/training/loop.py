@@ -50,9 +50,17 @@ class Trainer:
         arguments: TrainArguments,
         progress: Progress,
     ) -> None:
-        self.task, self.engine, self.run_folder, self.arguments, self.progress = task, engine, run, arguments, progress
-        self.config, self.channel, self.world, self.ema = task.config, worker.channel, engine.world, ema
-        self.parallel, self._cleanup = parallel, worker.cleanup
+        self.task = task
+        self.engine = engine
+        self.run_folder = run
+        self.arguments = arguments
+        self.progress = progress
+        self.config = task.config
+        self.channel = worker.channel
+        self.world = engine.world
+        self.ema = ema
+        self.parallel = parallel
+        self._cleanup = worker.cleanup
         self.guards = Guards(self.config, engine.options.precision, progress, arguments.steps)
         self.meter = Meter(self.channel, engine, arguments, progress)
         self.profiler = Profiler(worker, run)
@@ -100,7 +108,9 @@ class Trainer:
         return metrics is not None
 
     def _train(self) -> Outcome:
-        config, progress, last_step = self.config, self.progress, self.arguments.steps
+        config = self.config
+        progress = self.progress
+        last_step = self.arguments.steps
         first_step = progress.step + 1
         batches = training_batches(self.task, self.world.dp_size, self.world.dp_rank)
         with closing(prefetch(batches, range(progress.step, last_step), config.train.loader_workers)) as loader:
@@ -108,7 +118,8 @@ class Trainer:
             for step in range(first_step, last_step + 1):
                 rate = config.optimizer.lr * rate_factor(config.schedule, step, last_step)
                 self.engine.optimizer.set_rate(rate)
-                scale, skip = self.guards.loss_scale, step in self.arguments.skipped_steps
+                scale = self.guards.loss_scale
+                skip = step in self.arguments.skipped_steps
                 begins_phase = self._begin_step(step, batches)
                 self.profiler.before(step)
                 with self.meter.timing("steps"):
@@ -159,7 +170,8 @@ class Trainer:
         return within == 0
 
     def _changes_data(self, step: int) -> bool:
-        spec, index = self.task.data_spec, phase_index(phases_of(self.config), step)
+        spec = self.task.data_spec
+        index = phase_index(phases_of(self.config), step)
         return spec.phase_samples(index) is not spec.phase_samples(index - 1)
 
     def _flags(self, step: int) -> list[bool]:
@@ -180,10 +192,12 @@ class Trainer:
 
     def _close_step(self, interrupted: bool, snapshot: bool, metrics: dict[str, float] | None = None) -> Outcome | None:
         """Evaluates and saves where due. Returns how the attempt ends, if it ends here."""
-        progress, is_best = self.progress, False
+        progress = self.progress
+        is_best = False
         if metrics is None and self._evaluation_is_due() and not interrupted:
             metrics = self._evaluate()
-            interrupted, is_best = metrics is None, self._is_best(metrics)
+            interrupted = metrics is None
+            is_best = self._is_best(metrics)
         progress.stopped_by_callback |= self._stop_requested and progress.step < self.arguments.steps
         if progress.stopped_by_callback:
             self.meter.report_last_step(self._metrics)
@@ -231,7 +245,8 @@ class Trainer:
             self._follow_change_of_trainable()
 
     def _follow_change_of_trainable(self) -> None:
-        earlier, updates = self.engine.trainable_since, self.progress.updates
+        earlier = self.engine.trainable_since
+        updates = self.progress.updates
         since = {name: earlier.get(name, updates) for name in sorted(self.callbacks.agreed_trainable())}
         self.progress.trainable_since = since
         if self.engine.can_change_trainable:
@@ -253,7 +268,8 @@ class Trainer:
         return self.progress.step == self.arguments.steps or self._stop_requested or self.progress.stopped_by_callback
 
     def _is_best(self, metrics: dict[str, float] | None) -> bool:
-        score, best = score_of(self.task, metrics), self.progress.best_score
+        score = score_of(self.task, metrics)
+        best = self.progress.best_score
         if score is not None and (best is None or score < best):
             self.progress.best_score = score
             return True

@@ -19,13 +19,19 @@ _PROGRESS_EVERY_S = 0.25
 
 class Meter:
     def __init__(self, channel: DriverChannel, engine: Engine, arguments: TrainArguments, progress: Progress) -> None:
-        self._channel, self._world, self._arguments, self._progress = channel, engine.world, arguments, progress
-        self._config, self._precision = engine.options.config, engine.options.precision
+        self._channel = channel
+        self._world = engine.world
+        self._arguments = arguments
+        self._progress = progress
+        self._config = engine.options.config
+        self._precision = engine.options.precision
         self.set_phase(0, engine.options.layout)
         # Seconds by activity in this attempt, and the same since the last record.
         self._spent: dict[str, float] = dict.fromkeys(("steps", "evaluation", "checkpoints"), 0.0)
         self._window: defaultdict[str, float] = defaultdict(float)
-        self._busy_s, self._reported_at, self.last_span_s = 0.0, 0.0, 0.0
+        self._busy_s = 0.0
+        self._reported_at = 0.0
+        self.last_span_s = 0.0
         self._loss: float | None = None
 
     def set_phase(self, index: int, layout: BatchLayout) -> None:
@@ -48,7 +54,8 @@ class Meter:
 
     def record(self, result: StepResult, rate: float, loss_scale: float) -> dict[str, float]:
         """Call this right after timing a step. Returns the step's metrics that are the same on every rank."""
-        progress, step_s = self._progress, self.last_span_s
+        progress = self._progress
+        step_s = self.last_span_s
         progress.step_seconds += step_s
         self._loss = result.loss
         self._busy_s += result.busy_s
@@ -111,7 +118,8 @@ class Meter:
 
     def _performance(self) -> dict[str, float | None]:
         """Means over the steps since the last record."""
-        window, accelerator = self._window, self._world.accelerator
+        window = self._window
+        accelerator = self._world.accelerator
         peak = self._config.cluster.peak_tflops or accelerator.known_peak_tflops(self._precision)
         flops = window["flops"] / window["seconds"]
         return {

@@ -13,7 +13,9 @@ from raynpu.training.worker import Worker
 
 class Profiler:
     def __init__(self, worker: Worker, run: Location) -> None:
-        self._worker, self._run, self._options = worker, run, worker.config.profile
+        self._worker = worker
+        self._run = run
+        self._options = worker.config.profile
         self._recording: ExitStack | None = None
 
     def covers(self, step: int) -> bool:

@@ -1,27 +1,25 @@
 """Starts a run's contest for the best score anew, when a job scores on other data or in another way."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from raynpu.checkpoint.manifest import Manifest, Progress
 from raynpu.config.schema import Config
 from raynpu.tasks.comparability import OWN, method_in
 
 
-def changed_scorings(manifest: Manifest, config: Config[Any, Any], digests: Mapping[str, str]) -> set[str]:
+def changed_scorings(manifest: Manifest, config: Config, digests: Mapping[str, str]) -> set[str]:
     """Returns the names of the evaluations whose earlier scores cannot be compared with this job's."""
     if then := manifest.progress.scoring:
         return {name for name, digest in digests.items() if then.get(name, digest) != digest}
     # A checkpoint without digests has only its settings to go by.
-    stored, now = manifest.config, config.plain()
+    stored = manifest.config
+    now = config.plain()
     is_same = method_in(stored).items() <= method_in(now).items()
     is_same &= stored.get("data", {}).get("val") == now["data"].get("val")
     return set() if is_same else digests.keys() & {OWN}
 
 
-def follow_scoring(
-    progress: Progress, saved: Manifest | None, config: Config[Any, Any], digests: Mapping[str, str]
-) -> None:
+def follow_scoring(progress: Progress, saved: Manifest | None, config: Config, digests: Mapping[str, str]) -> None:
     """Notes this job's way of scoring in the progress, and forgets what was decided on scores of another."""
     changed = changed_scorings(saved, config, digests) if saved else set()
     if changed:

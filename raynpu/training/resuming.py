@@ -35,7 +35,8 @@ class SavedState:
 
 def find_saved_state(worker: Worker, run: Location, arguments: TrainArguments) -> SavedState | None:
     """The snapshot in memory, or else the first of the checkpoints that passes its checksums."""
-    world, plan = worker.world, arguments.snapshots
+    world = worker.world
+    plan = arguments.snapshots
     worker.channel.mark("restore", slow=True)
     if plan is not None and plan.resume is not None:
         snapshot = SnapshotReader(plan.resume, plan.folders, world, worker.ask_node)
@@ -55,7 +56,9 @@ def find_saved_state(worker: Worker, run: Location, arguments: TrainArguments) -
 
 
 def restore(worker: Worker, engine: Engine, ema: Ema, saved: SavedState, spec: ModelSpec, base: Base | None) -> None:
-    folder, manifest, progress = saved.folder, saved.manifest, saved.manifest.progress
+    folder = saved.folder
+    manifest = saved.manifest
+    progress = saved.manifest.progress
     shards = engine.weights()
     if base is not None:
         shards = fill_from_base(engine, base, spec, manifest)

@@ -43,9 +43,16 @@ class Saver:
         score_of: Callable[[dict[str, float] | None], float | None],
         step_metrics: Callable[[], dict[str, float]],
     ) -> None:
-        self._channel, self._config, self._world = worker.channel, worker.config, engine.world
-        self._engine, self._ema, self._run, self._tag = engine, ema, run, arguments.tag
-        self._callbacks, self._score_of, self._step_metrics = callbacks, score_of, step_metrics
+        self._channel = worker.channel
+        self._config = worker.config
+        self._world = engine.world
+        self._engine = engine
+        self._ema = ema
+        self._run = run
+        self._tag = arguments.tag
+        self._callbacks = callbacks
+        self._score_of = score_of
+        self._step_metrics = step_metrics
         self._last_shards: deque[tuple[int, ShardFile]] = deque(maxlen=SAVES_TO_REMEMBER)
         self._own_index: Index | None = None
         self._first_forms: dict[str, tuple[Any, ...]] = {}
@@ -56,13 +63,15 @@ class Saver:
         runs_users_code = self._config.callbacks or is_import_path(self._config.task)
         self._base_guard = BaseGuard(engine) if arguments.base and runs_users_code else None
         self._saved_at = time.monotonic()
-        self._writer, self._last_save_is_kept = ShardWriter(), False
+        self._writer = ShardWriter()
+        self._last_save_is_kept = False
         worker.cleanup.callback(self._writer.close)
         self._snapshots: SnapshotWriter | None = None
         if arguments.snapshots:
             every = self._config.recovery.snapshot_every
             steps = None if every == "auto" else every
-            plan, channel = arguments.snapshots, self._channel
+            plan = arguments.snapshots
+            channel = self._channel
             self._snapshots = SnapshotWriter(
                 plan, steps, self._tag, self._world, worker.ask_node, channel.warn, channel.allow_slow_work
             )
@@ -80,7 +89,8 @@ class Saver:
         return self._snapshots is None or is_awaited or self._snapshots.objects(step)
 
     def save(self, progress: Progress, metrics: dict[str, float] | None, is_best: bool) -> None:
-        started, step = time.monotonic(), progress.step
+        started = time.monotonic()
+        step = progress.step
         self._last_save_is_kept = is_best or step in self._config.checkpoint.at
         target = checkpoint_folder(self._run, step) / shard_name(self._world.rank, self._tag)
         self._writer.save(self._share(), target, partial(self._report_shard, step))

@@ -48,7 +48,8 @@ _TELEMETRY_EVERY_S = 10
 
 def train(worker: Worker) -> dict[str, Any]:
     arguments = TrainArguments.model_validate(worker.job.arguments)
-    run, task = _run_folder(worker, arguments.lease), _open_task(worker, arguments.data_keys)
+    run = _run_folder(worker, arguments.lease)
+    task = _open_task(worker, arguments.data_keys)
     if fingerprint_of(task) != arguments.fingerprint or phase_identities(task, thorough=False) != arguments.phases:
         files = ", ".join(task.data_spec.digests())
         where = f" It is read from {files}." if files else ""
@@ -65,14 +66,19 @@ def train(worker: Worker) -> dict[str, Any]:
     progress.stopped_by_callback &= keeps_decisions
     follow_scoring(progress, saved.manifest if saved else None, config, arguments.scoring)
     if arguments.trainable_from and arguments.trainable_from[0] == progress.step:
-        progress.trainable_since, keeps_decisions = arguments.trainable_from[1], True
+        progress.trainable_since = arguments.trainable_from[1]
+        keeps_decisions = True
 
-    source, weights, base = arguments.init_from or {}, None, arguments.base
+    source = arguments.init_from or {}
+    weights = None
+    base = arguments.base
     if base is not None and saved is None:
-        source, weights = {}, read_base(base, task.model_spec)
+        source = {}
+        weights = read_base(base, task.model_spec)
     elif arguments.init_from_is_of_stock and saved is None:
         stored = stock_weights(task.model_spec, worker.world, **source)
-        source, weights = {}, task.model_spec.transferred(stored, arguments.init_from_classes)
+        source = {}
+        weights = task.model_spec.transferred(stored, arguments.init_from_classes)
     is_of_stock = base is None or base.is_of_stock
     model, initial = _build(
         worker, task, not (config.train.init_from or config.train.branch_from), weights, is_of_stock
@@ -104,9 +110,11 @@ def train(worker: Worker) -> dict[str, Any]:
 
 def score(worker: Worker) -> dict[str, Any]:
     arguments = worker.job.arguments
-    run, task = _run_folder(worker, arguments["lease"]), _open_task(worker, {})
+    run = _run_folder(worker, arguments["lease"])
+    task = _open_task(worker, {})
     model, initial = _build(worker, task, needs_pretrained=False)
-    options, use_fsdp = _options(worker, task, model, {}, {}), evaluates_with_fsdp(task.config, model, worker.info.size)
+    options = _options(worker, task, model, {}, {})
+    use_fsdp = evaluates_with_fsdp(task.config, model, worker.info.size)
     engine = create_eval_engine(_parallelize(worker, task, model, use_fsdp), options)
     base = Base.model_validate(arguments["base"]) if arguments.get("base") else None
     load_weights(engine, task.model_spec, initial, **arguments["weights"], base=base)
@@ -158,7 +166,8 @@ def _build(
 ) -> tuple[nn.Module, Mapping[str, Tensor]]:
     """The model and its first weights. Those `given` are the stock model's, or else the built one's."""
     of_stock = given if is_of_stock else None
-    config, accelerator = task.config, worker.accelerator
+    config = task.config
+    accelerator = worker.accelerator
     worker.cleanup.enter_context(accelerator.allocating(favour_memory=config.engine.shards_weights))
     worker.channel.mark("building the model", slow=True)
     spec = task.model_spec
@@ -195,7 +204,8 @@ def _options(
     trainable_since: dict[str, int] | None,
     deepspeed_tuning: dict[str, Any],
 ) -> EngineOptions:
-    config, precision = task.config, worker.accelerator.precision(task.config.engine)
+    config = task.config
+    precision = worker.accelerator.precision(task.config.engine)
     if trainable_since is None:
         trainable_since = {name: 0 for name, parameter in model.named_parameters() if parameter.requires_grad}
     layout = BatchLayout(config.train.batch_size, worker.world.dp_size, config.train.micro_batch_size)
@@ -204,7 +214,8 @@ def _options(
 
 
 def _parallelize(worker: Worker, task: Task, model: nn.Module, use_fsdp: bool) -> ParallelModel:
-    config, accelerator = task.config, worker.accelerator
+    config = task.config
+    accelerator = worker.accelerator
     precision = accelerator.precision(config.engine)
     _check_same_chips(worker.world)
     _check_same_precision(worker.world, precision)

@@ -80,9 +80,14 @@ class Stepper:
         channel: DriverChannel,
         batches: Iterator[list[MicroBatch]],
     ) -> None:
-        self._task, self._engine, self._channel, self._batches = task, engine, channel, batches
-        self._world, self._accelerator = engine.world, engine.world.accelerator
-        self._routing, self._stage = parallel.routing, parallel.stage
+        self._task = task
+        self._engine = engine
+        self._channel = channel
+        self._batches = batches
+        self._world = engine.world
+        self._accelerator = engine.world.accelerator
+        self._routing = parallel.routing
+        self._stage = parallel.stage
         self._norms = [module for module in engine.model.modules() if isinstance(module, nn.BatchNorm2d)]
         self._has_custom_optimizer = isinstance(task.config.optimizer, CustomOptimizerConfig)
         options = task.config.engine
@@ -93,7 +98,9 @@ class Stepper:
         self._upcoming = self._load()
 
     def run(self, step: int, loss_scale: float, flags: Callable[[], list[bool]], skip: bool, slow: bool) -> StepResult:
-        batch, routing, world = self._upcoming, self._routing, self._world
+        batch = self._upcoming
+        routing = self._routing
+        world = self._world
         assert batch is not None
         self._channel.mark("forward and backward", slow, step=step)
         *targets, routed_tokens = batch.counts.result()
@@ -166,7 +173,8 @@ class Stepper:
         """The micro-batch's share of the step's loss, times the ranks that the engine will average over."""
         self._channel.mark("forward and backward", passes.is_slow)
         data = tree_map_only(Tensor, self._accelerator.to_device, micro_batch.data)
-        is_filler, world = micro_batch.samples == 0, self._world
+        is_filler = micro_batch.samples == 0
+        world = self._world
         batch_norm.mark_filler(self._norms, is_filler, micro_batch.has_fillers)
         self._seed(derive_seed("step", self._task.config.run.seed, passes.step, micro_batch.first_slot))
         with ExitStack() as stack:

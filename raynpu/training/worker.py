@@ -62,7 +62,7 @@ def run_attempt(channel: DriverChannel, order: Start, info: RankInfo, ask: AskNo
             ending = Done(outcome=getattr(importlib.import_module(module), function)(worker))
     except BaseException as error:
         failed = failures.describe(error, channel.step, has_stepped=channel.pace is not None)
-        config: Config[Any, Any] = Config.model_validate(order.job.config)
+        config: Config = Config.model_validate(order.job.config)
         ending = failed.model_copy(update={"text": without_secrets(failed.text, config)})
     channel.send(ending)
     channel.end()
@@ -73,7 +73,10 @@ class Worker:
     def __init__(
         self, channel: DriverChannel, info: RankInfo, job: Job, cleanup: ExitStack, ask_node: AskNode | None
     ) -> None:
-        self.channel, self.info, self.job, self.cleanup = channel, info, job, cleanup
+        self.channel = channel
+        self.info = info
+        self.job = job
+        self.cleanup = cleanup
         self.ask_node = ask_node
         raise_open_file_limit()
         cleanup.enter_context(scoped_environment({}))
@@ -132,7 +135,8 @@ class Worker:
 
     def _meet(self) -> Meet:
         """Through the driver, so the address is rank 0's own wherever that runs."""
-        chip, is_npu = _chip_of(self.info), self.info.device == "npu"
+        chip = _chip_of(self.info)
+        is_npu = self.info.device == "npu"
         logical_id = int(self.info.device_id or 0) if is_npu else 0
         self.channel.send(
             Arrived(
@@ -218,7 +222,8 @@ class Worker:
     def _open(self, kind: type[Accelerator]) -> Accelerator:
         from raynpu.training.device_check import check_product
 
-        count, index = kind.count(), self.info.local_rank
+        count = kind.count()
+        index = self.info.local_rank
         # Without a mask it was torchrun or Slurm that chose the device, and one too many is bad input.
         if self.info.device == "cpu" or (index >= count and not self.info.environment):
             return kind(index, self.config.npu)
@@ -243,15 +248,16 @@ class Worker:
             torch.use_deterministic_algorithms(True)
 
     def _forward_warnings(self) -> None:
-        handler, logger = logging.Handler(logging.WARNING), logging.getLogger("raynpu")
+        handler = logging.Handler(logging.WARNING)
+        logger = logging.getLogger("raynpu")
         handler.emit = lambda record: self.channel.warn(record.getMessage())  # type: ignore[method-assign]
         logger.addHandler(handler)
         self.cleanup.callback(logger.removeHandler, handler)
 
 
-def _settle_process(info: RankInfo, job: Job) -> Config[Any, Any]:
+def _settle_process(info: RankInfo, job: Job) -> Config:
     """Importing a model asks the runtime for its devices, which fixes its settings. So this comes first."""
-    config: Config[Any, Any] = Config.model_validate(job.config)
+    config: Config = Config.model_validate(job.config)
     os.environ.update(job.variables)
     os.environ |= info.environment
     with suppress(OSError):

@@ -26,7 +26,9 @@ LONGEST_JOB_S = 150
 
 class Checks:
     def __init__(self, scratch, device, deadline):
-        self.scratch, self.device, self.deadline = scratch, device, deadline
+        self.scratch = scratch
+        self.device = device
+        self.deadline = deadline
 
     def patience_s(self):
         if (left := self.deadline - time.monotonic()) <= 0:
@@ -36,7 +38,8 @@ class Checks:
     def train(self, name, *layers, program="raynpu"):
         cluster = {"launcher": "local", "device": self.device["kind"], "workers": 1}
         place = {"run": {"name": name, "storage": str(self.scratch)}, "cluster": cluster}
-        log, patience_s = self.scratch / f"{name}.log", self.patience_s()
+        log = self.scratch / f"{name}.log"
+        patience_s = self.patience_s()
         with background([sys.executable, "-m", program, "train", *overrides(QUIET, place, *layers)], log) as job:
             try:
                 assert job.wait(patience_s) == 0, log.read_text()[-3000:]
@@ -73,7 +76,8 @@ class Checks:
         data["train"] = chats.write_lines(self.scratch / "chats.jsonl", records)
         options = {"data": data, "model.lora": {"rank": 4}, "optimizer.lr": 0.01, "engine.precision": "fp32"}
         options["train"] = {"init_from": str(base), "steps": 6, "batch_size": 4}
-        run, on_the_cpu = self.train("chat", options), self.train("chat-cpu", options, {"cluster.device": "cpu"})
+        run = self.train("chat", options)
+        on_the_cpu = self.train("chat-cpu", options, {"cluster.device": "cpu"})
         return _compared(run.curve(), on_the_cpu.curve(), "fp32")
 
     def resumes_from_a_snapshot(self):
@@ -111,11 +115,16 @@ class Checks:
         work = gpt2_124m(str(text), self.device["kind"])
         if self.device["fp32_tflops"] < 1:
             # An emulated device. The whole model still runs, and the report shows on how little.
-            work.seq_len, work.batch, work.warm, work.steps, work.log_every = 32, 1, 1, 3, 1
+            work.seq_len = 32
+            work.batch = 1
+            work.warm = 1
+            work.steps = 3
+            work.log_every = 1
         return work
 
     def benchmark(self, name):
-        work, local = self.work, {"cluster.launcher": "local", "mlflow.enabled": False}
+        work = self.work
+        local = {"cluster.launcher": "local", "mlflow.enabled": False}
         engine = {"engine": {"precision": "bf16", "compile": name == "compiled"}}
         contestant, steps = work.peer("ddp") if name == "peer" else work.ours(local, engine)
         timed = trial(contestant, self.scratch / name, steps, timeout_s=self.patience_s())
@@ -155,7 +164,8 @@ class Checks:
 
 
 def _compared(losses, on_the_cpu, precision):
-    difference, tolerance = largest_difference(losses, on_the_cpu), TOLERANCES[precision]
+    difference = largest_difference(losses, on_the_cpu)
+    tolerance = TOLERANCES[precision]
     assert difference < tolerance, f"the losses differ from the CPU's by {difference:g}, and may by {tolerance:g}"
     return {"largest_loss_difference": difference}
 

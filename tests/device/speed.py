@@ -10,7 +10,8 @@ from raynpu.kernels.selection import select_kernels
 
 config = load_config([])
 accelerator = accelerator_class(sys.argv[1])(0, config.npu)
-precision, is_emulated = accelerator.default_precision(), float(sys.argv[2]) < 1
+precision = accelerator.default_precision()
+is_emulated = float(sys.argv[2]) < 1
 kernels = select_kernels(config, accelerator, precision, print)
 peak_tflops = accelerator.known_peak_tflops(precision)
 print(json.dumps(compare_speeds(accelerator, kernels, precision, not is_emulated, peak_tflops)))

@@ -16,7 +16,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 HERE = Path(__file__).parent
-SOURCES, SITE = HERE / "cann", HERE / "site"
+SOURCES = HERE / "cann"
+SITE = HERE / "site"
 CACHE = Path.home() / ".cache" / "raynpu-tests"
 # All are names of one file, so that the loader maps it once.
 _LIBRARIES = "ascendcl hccl opapi nnopbase acl_op_compiler acl_tdt_channel ge_runner graph msprofiler ascend_hal"

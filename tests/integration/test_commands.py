@@ -54,7 +54,8 @@ def test_plan_describes_the_shakespeare_recipe(shared_data, tmp_path):
 
 def test_one_process_trains_and_prints_only_its_result(tmp_path):
     done = run_raynpu("train", *local(tmp_path, TINY_LM, {"engine.name": "deepspeed", "log.every": 3}), "--json")
-    result, run = json.loads(done.stdout), Run(tmp_path / "run")
+    result = json.loads(done.stdout)
+    run = Run(tmp_path / "run")
     assert result["metrics"] == run.result["metrics"] and result["checkpoint"] == str(run.checkpoint(4))
     assert list(run.curve()) == [1, 3, 4] and "step 3/4  loss" in done.stderr and "\x1b" not in done.stderr
     names = {"train/lr", "train/grad_norm", "val/perplexity", "perf/tokens_per_s", "perf/data_wait_s", "perf/goodput"}
@@ -82,7 +83,8 @@ driver = json.load(open("{tmp_path}/run/lease.json"))["pid"]
 run.log({{"is_driver": driver == os.getpid(), "files": resource.prlimit(driver, resource.RLIMIT_NOFILE)[0]}})
 """
     looking = {"callbacks": [{"name": "tests.support.own:Script", "arguments": {"code": look, "step": 1}}]}
-    arguments, most_files = ["train", *local(tmp_path, TOY, looking), "--json"], getrlimit(RLIMIT_NOFILE)[1]
+    arguments = ["train", *local(tmp_path, TOY, looking), "--json"]
+    most_files = getrlimit(RLIMIT_NOFILE)[1]
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = str(free.getsockname()[1])
     if launcher == "torchrun":

@@ -23,7 +23,8 @@ RECIPE = {
 
 def run_cell(code, monkeypatch):
     """Returns the layers that the cell gives to `raynpu.train`, after its recipe."""
-    given, names = [], {"__name__": "__main__"}
+    given = []
+    names = {"__name__": "__main__"}
     monkeypatch.setattr(raynpu, "train", lambda recipe, *layers: given.extend(layers), raising=False)
     exec(code, names)
     for name, value in names.items():

@@ -191,7 +191,8 @@ def test_a_pages_commands_succeed(page, desk, request, monkeypatch, capsys):
             command = command.replace(long, short)
         words = shlex.split(command.partition(" > ")[0], comments=True)
         words = [str(Path(word).expanduser()) if word.startswith("~") else word for word in words]
-        status, printed = run_as_typed([*words, *added_to(words, page)], monkeypatch), capsys.readouterr()
+        status = run_as_typed([*words, *added_to(words, page)], monkeypatch)
+        printed = capsys.readouterr()
         assert status == 0 and printed.out, f"{command}\n{printed.err}"
         # RUN stands for the run that was trained last.
         if checkpoint := re.search(r"^Checkpoint +(/.*)", printed.out, re.MULTILINE):

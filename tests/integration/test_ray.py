@@ -57,7 +57,8 @@ def test_an_embedded_cluster_listens_on_loopback_and_leaves_nothing_behind(tmp_p
     (tmp_path / "ray/ray_current_cluster").write_text("127.0.0.1:9")
     short = f"/tmp/ray{os.getpid()}"
     os.symlink(tmp_path, short)
-    run, env = Run(tmp_path / "run"), {"RAY_TMPDIR": short, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
+    run = Run(tmp_path / "run")
+    env = {"RAY_TMPDIR": short, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
     options = stored_in(tmp_path, TOY, {"cluster.workers": 3, "train.steps": 10_000, "data.step_s": 0.05})
     try:
         command = raynpu_command("train", *options)
@@ -89,7 +90,8 @@ class TestJobSubmission:
     def test_a_bare_job_needs_the_token_and_succeeds(self, cluster, tmp_path):
         arguments = ["submit", "--", "python", "jobs/pretrain.py", *stored_in(tmp_path, {"train.steps": 3})]
         assert ray_job(cluster, *arguments, env={"RAY_AUTH_TOKEN": "0" * 64}).returncode != 0
-        done, run = ray_job(cluster, *arguments), Run(tmp_path / "run")
+        done = ray_job(cluster, *arguments)
+        run = Run(tmp_path / "run")
         assert done.returncode == 0 and "succeeded" in done.stdout, done.stdout
         assert run.result["step"] == 3 and [event["backend"] for event in run.events("worker_started")] == ["gloo"] * 2
         (listed,) = json.loads(cluster.read(f"{cluster.dashboard}/api/train/v2/runs/v1"))["train_runs"]
@@ -114,7 +116,8 @@ assert set(ray.get(seats, timeout=60)) == {("attempt", "keeper")}
 
     def test_an_uploaded_job_reads_its_relative_data_and_a_stop_loses_no_step(self, cluster, tmp_path):
         """The step and the save each take longer than the 3 s after which Ray kills the driver."""
-        checkout, run = tmp_path / "checkout", Run(tmp_path / "run")
+        checkout = tmp_path / "checkout"
+        run = Run(tmp_path / "run")
         for folder in ("jobs", "configs", "raynpu"):
             shutil.copytree(ROOT / folder, checkout / folder, ignore=shutil.ignore_patterns("__pycache__"))
         (checkout / "corpus.txt").write_text("to be or not to be " * 99)
@@ -187,7 +190,8 @@ def test_the_oldest_ray_trains_and_recovers(tmp_path):
     if not OLDEST_RAY.is_dir():
         pytest.skip("the oldest Ray is not downloaded; run `make references`")
     (oldest,) = re.findall(r'"ray\[.*>=([\d.]+),', (ROOT / "pyproject.toml").read_text())
-    env, run = {"PYTHONPATH": f"{OLDEST_RAY}{os.pathsep}{os.environ['PYTHONPATH']}"}, Run(tmp_path / "run")
+    env = {"PYTHONPATH": f"{OLDEST_RAY}{os.pathsep}{os.environ['PYTHONPATH']}"}
+    run = Run(tmp_path / "run")
     kill = f"os.path.exists('{tmp_path}/once') or (open('{tmp_path}/once', 'w'), os.abort())"
     own = {
         "cluster.workers": 1,

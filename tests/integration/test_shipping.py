@@ -102,7 +102,8 @@ def test_an_install_trains_from_an_empty_folder(checkout, tmp_path, source):
     run(sys.executable, "-m", "venv", "--without-pip", "env")
     (packages,) = tmp_path.glob("env/lib/*/site-packages")
     (packages / "borrowed.pth").write_text(site.getsitepackages()[0])
-    pip, offline = [tmp_path / "env/bin/python", "-m", "pip"], ["--no-deps", "--no-index", "--no-build-isolation"]
+    pip = [tmp_path / "env/bin/python", "-m", "pip"]
+    offline = ["--no-deps", "--no-index", "--no-build-isolation"]
     if source == "wheel":
         run(*pip, "wheel", *offline, checkout)
         (package,) = tmp_path.glob("raynpu-*.whl")
@@ -113,7 +114,8 @@ def test_an_install_trains_from_an_empty_folder(checkout, tmp_path, source):
         package = f"git+file://{checkout}"
     run(*pip, "install", *offline, "--ignore-installed", package)
     shutil.rmtree(checkout)
-    raynpu, empty = tmp_path / "env/bin/raynpu", tmp_path / "empty"
+    raynpu = tmp_path / "env/bin/raynpu"
+    empty = tmp_path / "empty"
     empty.mkdir()
     (empty / "corpus.txt").write_text("to be or not to be " * 99)
     assert len(run(raynpu, "recipes", "mine", cwd=empty).splitlines()) == len(list((ROOT / "configs").glob("*/*")))

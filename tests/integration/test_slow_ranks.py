@@ -68,12 +68,15 @@ def test_a_persistently_slow_rank_is_named(train):
 
 def test_a_straggler_is_replaced_on_request(tmp_path):
     forks = ForkServer("npu", emulator.environment(4), models=False)
-    trainer, options = Trainer(forks, tmp_path), ["train.steps=150", "checkpoint.every=0", "engine.precision=fp32"]
-    trainer.devices, slow = 4, faults({"kind": "slow", "rank": 1, "until": 999, "device_id": "1"})
+    trainer = Trainer(forks, tmp_path)
+    options = ["train.steps=150", "checkpoint.every=0", "engine.precision=fp32"]
+    trainer.devices = 4
+    slow = faults({"kind": "slow", "rank": 1, "until": 999, "device_id": "1"})
     try:
         run = trainer(*BASE, slow, *options, "recovery.exclude_stragglers=true", "recovery.max_failures=0", workers=3)
     finally:
         forks.end()
-    ((excluded,), (resumed,)) = run.events("excluded"), run.events("resumed")
+    (excluded,) = run.events("excluded")
+    (resumed,) = run.events("resumed")
     assert (excluded["device"], resumed["step"]) == ("1", run.events("restarting")[0]["step"])
     assert sorted(event["device_id"] for event in run.events("worker_started")[3:]) == ["0", "2", "3"]

@@ -61,7 +61,8 @@ def test_a_sweep_goes_on_only_with_the_settings_that_its_ended_trials_had(tmp_pa
 def test_an_interrupted_sweep_resumes_and_stops_the_worse_trial_early(tmp_path):
     options = {"train.steps": 400, "eval.every": 50, "data.step_s": 0.03, "cluster.workers": 2, "mlflow.enabled": True}
     arguments = ["sweep", *stored_in(tmp_path, TOY, options), "--over", "optimizer.lr=[0.01, 0]", "--json"]
-    good, bad = Run(tmp_path / "run-000"), Run(tmp_path / "run-001")
+    good = Run(tmp_path / "run-000")
+    bad = Run(tmp_path / "run-001")
     with background(raynpu_command(*arguments), tmp_path / "log", preexec_fn=heed_signals) as job:
         wait_until(lambda: bad.last_step > 3, "the second trial", job, timeout_s=600)
         job.send_signal(signal.SIGHUP)

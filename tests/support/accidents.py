@@ -8,7 +8,8 @@ from raynpu.driver.recorder import Recorder
 
 def at_step(monkeypatch, step, accident):
     """`accident` happens once, in the driver, as it hears of that step. The ranks go on meanwhile."""
-    usual, pending = Recorder.progress, [accident]
+    usual = Recorder.progress
+    pending = [accident]
 
     def progress(recorder, message):
         if message.step >= step and pending:

@@ -45,7 +45,10 @@ def values_on_the_host(rows_to_each_rank):
 
 def main(recipe, rank):
     config = training_config([recipe, "cluster.device=cpu"])
-    task, engine, workers, length = create_task(config), config.engine, config.cluster.workers, config.data.seq_len
+    task = create_task(config)
+    engine = config.engine
+    workers = config.cluster.workers
+    length = config.data.seq_len
     info = RankInfo(rank, workers, rank % 8, 8, "node", rank // 8, "127.0.0.1", "cpu", 1)
     accelerator = Cpu(0, config.npu)
     with ExitStack() as stack:
@@ -55,7 +58,8 @@ def main(recipe, rank):
         stack.enter_context(mock.patch.object(World, "gather", lambda world, value: [value] * workers))
         world = World(info, accelerator, FakeStore(), 60, engine)
         model, _ = task.model_spec.start()
-        trainable, roles = dict.fromkeys(dict(model.named_parameters()), 0), task.model_spec.roles(model)
+        trainable = dict.fromkeys(dict(model.named_parameters()), 0)
+        roles = task.model_spec.roles(model)
         kernels = Kernels(grouped_linear=grouped_linear, varlen_attention=plain.varlen_attention)
         stack.enter_context(mock.patch("raynpu.parallel.apply.select_kernels", lambda *_: kernels))
         stack.enter_context(mock.patch("raynpu.parallel.apply.common_to_all_ranks", lambda *_: kernels))

@@ -66,7 +66,8 @@ def squares(count, side=64):
     for _ in range(count):
         labels = np.zeros((side, side), np.uint8)
         for label, half in zip((1, 2), generator.permutation(2), strict=True):
-            x, y = side // 2 * half + generator.integers(side // 8), generator.integers(side // 2)
+            x = side // 2 * half + generator.integers(side // 8)
+            y = generator.integers(side // 2)
             labels[y : y + side // 3, x : x + side // 3] = label
         yield labels
 
@@ -89,7 +90,8 @@ class Untrained:
 
     def __init__(self, task):
         torch.manual_seed(0)
-        self.model, data = task.model_spec.trial_model().train(), task.config.data
+        self.model = task.model_spec.trial_model().train()
+        data = task.config.data
         with torch.no_grad():
             for name, parameter in self.model.named_parameters():
                 if parameter.ndim == 1:

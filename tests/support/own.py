@@ -49,7 +49,9 @@ class Routed(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.branch, self.recomputed, self.out = nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 2)
+        self.branch = nn.Linear(4, 4)
+        self.recomputed = nn.Linear(4, 4)
+        self.out = nn.Linear(4, 2)
 
     def forward(self, points):
         chosen = points[:, 3] > 1
@@ -78,7 +80,8 @@ class TwoTerms(Augmented):
 class Scaled(nn.Module):
     def __init__(self, inner):
         super().__init__()
-        self.inner, self.scale = inner, nn.Parameter(torch.full([1], 3.0))
+        self.inner = inner
+        self.scale = nn.Parameter(torch.full([1], 3.0))
 
     def forward(self, *arguments, **options):
         return self.inner(*arguments, **options) * self.scale
@@ -144,7 +147,8 @@ class Diary(raynpu.Callback):
     """Each rank writes its calls to a file, and counts the steps in its state."""
 
     def __init__(self, folder):
-        self.folder, self.state = Path(folder), {"steps": 0, "least": float("inf")}
+        self.folder = Path(folder)
+        self.state = {"steps": 0, "least": float("inf")}
 
     def note(self, hook, run):
         with open(self.folder / f"{run.rank}.jsonl", "a") as file:

@@ -35,7 +35,8 @@ TINY_LM = {
 
 class Trainer:
     def __init__(self, forks, storage):
-        self.forks, self.storage = forks, storage
+        self.forks = forks
+        self.storage = storage
         # Of the machine, where they are not CPUs. Those beyond the workers are spares.
         self.devices = None
 

@@ -87,8 +87,11 @@ class Gateway(ThreadingHTTPServer):
 
     def __init__(self, upstream):
         super().__init__(("127.0.0.1", 0), _Forwarder)
-        self.upstream, self.endpoint = upstream, f"127.0.0.1:{self.server_port}"
-        self.requests, self.bytes_sent, self.fault = [], 0, lambda path, byte_range: None
+        self.upstream = upstream
+        self.endpoint = f"127.0.0.1:{self.server_port}"
+        self.requests = []
+        self.bytes_sent = 0
+        self.fault = lambda path, byte_range: None
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
     def __exit__(self, *error):
@@ -129,8 +132,10 @@ class RayCluster(ExitStack):
         # Ray's socket paths must be short.
         self.folder = Path(tempfile.mkdtemp(prefix="ray", dir="/tmp"))
         self.callback(shutil.rmtree, self.folder, ignore_errors=True)
-        self.nodes, port = [], port or free_port()
-        self.address, self.dashboard = f"127.0.0.1:{port}", f"http://127.0.0.1:{free_port()}"
+        self.nodes = []
+        port = port or free_port()
+        self.address = f"127.0.0.1:{port}"
+        self.dashboard = f"http://127.0.0.1:{free_port()}"
         self.env = {
             "RAY_TMPDIR": str(self.folder),
             "RAY_AUTH_TOKEN": secrets.token_hex(32),

@@ -17,7 +17,10 @@ class Recording(raynpu.Tracker):
     """Writes each call to `path`. In `method`, from `step` on, it first does as `fault` says: raise, exit or hang."""
 
     def __init__(self, path, method=None, fault=None, step=0):
-        self.path, self.method, self.fault, self.step = path, method, fault, step
+        self.path = path
+        self.method = method
+        self.fault = fault
+        self.step = step
         self.record("build")
 
     def start(self, run):

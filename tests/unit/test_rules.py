@@ -18,8 +18,12 @@ class Story:
     """A run, and what must be true of it by this test's own account."""
 
     def __init__(self, train, seed):
-        self.train, self.run, self.chance = train, train.run(), random.Random(seed)
-        self.steps, self.pinned, self.has_saved = 0, set(), False
+        self.train = train
+        self.run = train.run()
+        self.chance = random.Random(seed)
+        self.steps = 0
+        self.pinned = set()
+        self.has_saved = False
         # For each damaged checkpoint, its files from before and after.
         self.damaged = {}
 
@@ -48,15 +52,19 @@ class Story:
             self.assert_refused(self.settings(), "run.seed=1")
 
     def resume(self, stolen=False):
-        settings, intact = self.settings(), self.intact()
+        settings = self.settings()
+        intact = self.intact()
         if self.has_saved and not intact:
             self.assert_refused(settings)
             return
-        start, rows = max(intact, default=0), len(self.run.lines("metrics.jsonl"))
-        saves, left = len(self.run.events("checkpoint_saved")), []
+        start = max(intact, default=0)
+        rows = len(self.run.lines("metrics.jsonl"))
+        saves = len(self.run.events("checkpoint_saved"))
+        left = []
         with pytest.MonkeyPatch.context() as patch:
             if stolen:
-                step, ended = self.chance.randint(start + 2, self.steps), self.chance.random() < 0.5
+                step = self.chance.randint(start + 2, self.steps)
+                ended = self.chance.random() < 0.5
                 accidents.at_step(patch, step, lambda: left.append(accidents.take_over(self.run, ended)))
             with pytest.raises(RunFailed, match="has taken the run") if stolen else nullcontext():
                 self.train(TOY, settings)
@@ -105,7 +113,8 @@ class Story:
         assert self.pinned <= {*self.run.checkpoints(), *self.damaged}, "what was pinned stays"
         for step, (_, files) in self.damaged.items():
             assert files.items() <= self.files_of(step).items(), "what is damaged is left for its owner"
-        model, result = self.run.folder / "model", self.run.result
+        model = self.run.folder / "model"
+        result = self.run.result
         assert model.exists() or result["status"] != "finished"
         if model.exists():
             assert json.loads((model / "raynpu.json").read_text())["step"] == result["step"], "model/ is never stale"

@@ -48,7 +48,8 @@ def test_tensorboard_and_the_model_reach_s3_and_a_later_model_replaces_it(train,
     monkeypatch.setenv("HOME", str(tmp_path))
     for steps in (2, 4):
         train(TOY, {"run.storage": bucket.address, "log.tensorboard": True, "train.steps": steps})
-    run, local = bucket / "run", Location.parse(tmp_path / "raynpu_runs/run/tensorboard")
+    run = bucket / "run"
+    local = Location.parse(tmp_path / "raynpu_runs/run/tensorboard")
     assert (run / "tensorboard").sizes() == local.sizes() and len(local.sizes()) == 2
     assert (run / "model/raynpu.json").read_json()["step"] == 4
     assert not [name for name in run.sizes() if name.startswith("model-")]
@@ -79,7 +80,8 @@ def test_an_address_keeps_its_host(monkeypatch, address, path):
     "content", [b"", b"\0" * 99, b"[1]", b'{"step": "x", "best": 1, "id": 2, "token": 3', b'{"best": 1, "id": 2}']
 )
 def test_damaged_side_files_are_named_and_the_run_goes_on(train, caplog, content):
-    run, names = train(TOY), ("result.json", "run.json", "mlflow.json", "model/raynpu.json")
+    run = train(TOY)
+    names = ("result.json", "run.json", "mlflow.json", "model/raynpu.json")
     for name in (*names, "lease.json"):
         (run.folder / name).write_bytes(content)
     assert [row["state"] for row in list_runs(Location.parse(train.storage))] == ["unreadable"]
@@ -113,7 +115,8 @@ def test_a_damaged_sweep_file_is_named(tmp_path, content):
 
 
 def test_a_name_stays_text_in_the_commands_that_are_printed(train, capsys):
-    name, dead = "a $(touch x); b's", f"http://127.0.0.1:{services.free_port()}"
+    name = "a $(touch x); b's"
+    dead = f"http://127.0.0.1:{services.free_port()}"
     run = train(TOY, {"mlflow": {"enabled": True, "uri": dead, "flush_timeout_s": 0}}, name=name)
     command = capsys.readouterr().err.partition("Deliver them with: ")[2].splitlines()[0]
     assert shlex.split(command) == ["raynpu", "sync", str(run.folder)]

@@ -13,7 +13,8 @@ MASK = "ASCEND_RT_VISIBLE_DEVICES"
 
 
 def check_driver(root: Path) -> Check:
-    version, devices = installation.driver_version(root), installation.device_files(root)
+    version = installation.driver_version(root)
+    devices = installation.device_files(root)
     mount = "in a container, mount /usr/local/Ascend/driver"
     if not devices and not version:
         return Check("driver", "fail", "not found", f"Install the Ascend driver and firmware; {mount} and the devices.")
@@ -45,7 +46,8 @@ def check_health(chips: list[Chip]) -> Check:
 
 def check_mask(chip_count: int) -> Check:
     """torch_npu reports no error for a bad mask: it just sees fewer chips, or none."""
-    name, mask = "visible devices", os.environ.get(MASK)
+    name = "visible devices"
+    mask = os.environ.get(MASK)
     if mask is None:
         return Check(name, "ok", f"{MASK} is unset, so no chip is hidden")
     if not mask:

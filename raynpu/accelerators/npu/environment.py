@@ -137,7 +137,8 @@ def _timeouts(env: Mapping[str, str], rank_table: bool) -> tuple[float, float]:
 
 
 def _validate(env: Mapping[str, str], first_generation: bool) -> None:
-    whole, decimal = r"[0-9]+", r"[0-9]+(\.[0-9]{1,2})?"
+    whole = r"[0-9]+"
+    decimal = r"[0-9]+(\.[0-9]{1,2})?"
     limits = {
         _CONNECT: (whole, 120, 7200),
         _EXECUTE: (whole, 1, 17340) if first_generation else (decimal, 0, 2**31 - 1),

@@ -31,7 +31,9 @@ def parse(text: str) -> list[HccnDevice]:
             continue
         if not (match := _SETTING.fullmatch(line)):
             raise InputError(f"line {number}, {line!r}, is not of the form address_0=192.168.100.1.")
-        key, physical_id, value = match[1], int(match[2]), match[3].strip(" \t\"'")
+        key = match[1]
+        physical_id = int(match[2])
+        value = match[3].strip(" \t\"'")
         earlier = settings.setdefault(physical_id, {}).setdefault(key, value)
         if earlier != value:
             raise InputError(f"line {number} sets {key}_{physical_id} to {value!r}, but it is {earlier!r} above.")

@@ -61,7 +61,8 @@ def telemetry(logical_ids: Iterable[int], timeout_s: float = TIMEOUT_S) -> dict[
 
 
 def _readings(chip: Chip) -> dict[str, float | None]:
-    used, total = chip.memory_used_mb, chip.memory_total_mb
+    used = chip.memory_used_mb
+    total = chip.memory_total_mb
     return {
         "utilization_percentage": None if chip.utilization is None else round(100 * chip.utilization, 1),
         "memory_usage_megabytes": used,

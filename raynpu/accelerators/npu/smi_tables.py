@@ -77,7 +77,8 @@ def parse_mapping(text: str) -> list[Chip]:
         elif columns and re.match(r"\d+( |$)", line) and not line.lower().endswith("mcu"):
             try:
                 row = dict(zip(columns, line.split(maxsplit=len(columns) - 1), strict=True))
-                logical, physical = _integer(row.get("Chip Logic ID", "")), _integer(row.get("Chip Phy-ID", ""))
+                logical = _integer(row.get("Chip Logic ID", ""))
+                physical = _integer(row.get("Chip Phy-ID", ""))
                 chips.append(Chip(int(row["NPU ID"]), int(row["Chip ID"]), row["Chip Name"], logical, physical))
             except (ValueError, KeyError):
                 raise SmiError(f"cannot read the chip on line {number}: {_excerpt(line)}") from None

@@ -57,7 +57,8 @@ def check_cann(root: Path) -> Check:
 
 
 def check_packages(root: Path) -> Iterator[Check]:
-    torch, torch_npu = installation.package("torch"), installation.package("torch_npu")
+    torch = installation.package("torch")
+    torch_npu = installation.package("torch_npu")
     if torch_npu is None:
         fix = "Run `pip install torch_npu`, choosing the release with the same version as torch's CPU build."
         yield Check("torch_npu", "fail", "not installed", fix)
@@ -84,12 +85,14 @@ def check_packages(root: Path) -> Iterator[Check]:
 
 def check_releases(root: Path) -> Iterator[Check]:
     """Whether the driver, CANN and torch_npu are releases that Huawei lists together. Unknown ones get a warning."""
-    home, torch_npu = installation.cann_home(root), installation.package("torch_npu")
+    home = installation.cann_home(root)
+    torch_npu = installation.package("torch_npu")
     cann = _release(installation.cann_version(home) if home else None)
     driver = _release(installation.driver_version(root))
     if cann is None:
         return
-    name, found = "releases", f"CANN {_dotted(cann)}"
+    name = "releases"
+    found = f"CANN {_dotted(cann)}"
     accepted = _CANN_FOR_TORCH_NPU.get(_release(torch_npu.version if torch_npu else None))
     if torch_npu and accepted and cann < accepted[0]:
         oldest, newest = map(_dotted, accepted)
@@ -115,7 +118,8 @@ def check_compiler_packages() -> Check:
 
 def check_triton() -> Check:
     """Whether `engine.compile` can work. Nothing else needs Triton-Ascend, so its lack is only a warning."""
-    name, triton = "Triton-Ascend", installation.package("triton-ascend")
+    name = "Triton-Ascend"
+    triton = installation.package("triton-ascend")
     fix = "For engine.compile, install the release that Huawei lists for this torch_npu; 2.14 is written for 3.6."
     if triton is None:
         return Check(name, "warn", "it is not installed", fix)
@@ -127,7 +131,8 @@ def check_triton() -> Check:
 
 def check_devices_open(timeout_s: float) -> Check:
     """Open each visible device in a process of its own, and have it compute a product with a known result."""
-    name, env = "devices open", os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    name = "devices open"
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
 
     def run(code: str) -> tuple[str, str | None]:
         try:

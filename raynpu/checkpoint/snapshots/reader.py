@@ -14,7 +14,9 @@ class SnapshotReader:
     def __init__(self, snapshot: SnapshotToResume, folders: dict[str, str], world: World, ask: AskNode | None) -> None:
         self.manifest = Manifest.model_validate_json(snapshot.manifest)
         self._segments = dict(zip((file.name for file in self.manifest.files), snapshot.segments, strict=True))
-        self._folders, self._world, self._ask = folders, world, ask
+        self._folders = folders
+        self._world = world
+        self._ask = ask
         # The node whose copy of each shard has passed its checksum.
         self._sources: dict[str, str | None] = {}
 

@@ -25,7 +25,8 @@ def open_remote(ask: AskNode, folder: str, segment: Segment) -> BinaryIO:
 
 class _RemoteFile(io.RawIOBase):
     def __init__(self, read_range: Callable[[int, int], bytes]) -> None:
-        self._read_range, self._position = read_range, 0
+        self._read_range = read_range
+        self._position = 0
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         assert whence == io.SEEK_SET
@@ -33,7 +34,8 @@ class _RemoteFile(io.RawIOBase):
         return offset
 
     def readinto(self, buffer: Any) -> int:
-        target, filled = memoryview(buffer), 0
+        target = memoryview(buffer)
+        filled = 0
         while count := min(len(target) - filled, _BLOCK_BYTES):
             block = self._read_range(self._position + filled, count)
             target[filled : filled + len(block)] = block

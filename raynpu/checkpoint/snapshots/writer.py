@@ -19,7 +19,8 @@ SHARE_OF_TIME = 0.01
 # More often would save next to nothing, and each one is a message to the driver.
 _LEAST_INTERVAL_S = 0.5
 # Bytes a second, assumed until the first snapshot has been timed.
-_HOST_RATE, _DEVICE_RATE = 1e9, 1e10
+_HOST_RATE = 1e9
+_DEVICE_RATE = 1e10
 _NODE_NETWORK_RATE = 3e9
 # From then on a snapshot reuses an earlier one's pages.
 _SNAPSHOTS_IN_NEW_MEMORY = 2
@@ -50,7 +51,10 @@ class SnapshotWriter:
         # The bytes of each tensor in the last snapshot, and how many in a row have had those.
         self._sizes: dict[str, int] = {}
         self._taken_at_these_sizes = 0
-        self._every, self._tag, self._world, self._warn = every, tag, world, warn
+        self._every = every
+        self._tag = tag
+        self._world = world
+        self._warn = warn
         self._folder = SegmentFolder(plan.folders[node])
         partner = plan.partners.get(node)
         self._send_copy = partial(send_copy, ask, plan.folders[partner]) if ask and partner else None
@@ -87,7 +91,8 @@ class SnapshotWriter:
         if not self._taken_at_these_sizes:
             # The ranks put their index together first.
             self._allow_slow_work()
-        started, share = time.monotonic(), share_of_state()
+        started = time.monotonic()
+        share = share_of_state()
         if self._is_off:
             return
         tensors = {shard.name: shard.data.reshape(-1) for shard in share}
@@ -135,7 +140,8 @@ class SnapshotWriter:
 
     def _allocate(self, share: list[TensorShard]) -> float:
         """Returns the seconds that it took, which no later snapshot pays."""
-        started, sizes = time.monotonic(), {shard.name: shard.data.numel() for shard in share}
+        started = time.monotonic()
+        sizes = {shard.name: shard.data.numel() for shard in share}
         self._pinned = {name: buffer for name, buffer in self._pinned.items() if sizes.get(name) == buffer.numel()}
         for shard in share:
             if shard.name not in self._pinned:
@@ -194,7 +200,8 @@ class SnapshotWriter:
             self._finishing.result()
 
     def _switch_off(self, reason: str) -> None:
-        self._is_off, self._pinned = True, {}
+        self._is_off = True
+        self._pinned = {}
         self._folder.drop(self._tag, self._world.rank)
         self._warn(
             f"The run goes without snapshots, since on node {self._world.info.node} {reason}. "

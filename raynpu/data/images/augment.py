@@ -16,7 +16,9 @@ Box = tuple[float, float, float, float]
 def augment(data: DataConfig, sample: Sample, seed: int, holding: tuple[int, int] | None = None) -> Sample:
     """`holding` is the row and column of a pixel that the crop must show."""
     image, labels = sample
-    options, rng, size = data.augment, random.Random(seed), size_of(image)
+    options = data.augment
+    rng = random.Random(seed)
+    size = size_of(image)
     height, width = data.crop_shape
     scale = rng.uniform(*options.scale) * (options.base_size or min(size)) / min(size)
     scaled_height, scaled_width = (max(round(side * scale), 1) for side in data.resize or size)
@@ -32,7 +34,8 @@ def augment(data: DataConfig, sample: Sample, seed: int, holding: tuple[int, int
         image = image[:, ::-1] if isinstance(image, np.ndarray) else image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
         labels = labels[:, ::-1]
     image = _disturb_bands(image, data, rng) if isinstance(image, np.ndarray) else _disturb_rgb(image, data, rng)
-    x, y = rng.randint(0, width - shown_width), rng.randint(0, height - shown_height)
+    x = rng.randint(0, width - shown_width)
+    y = rng.randint(0, height - shown_height)
     padded = np.full((height, width), IGNORED, np.int16)
     padded[y : y + shown_height, x : x + shown_width] = labels
     return _padded(image, data, x, y), padded
@@ -88,7 +91,9 @@ def _disturb_bands(values: np.ndarray, data: DataConfig, rng: random.Random) -> 
     """Bands differ in their units, so contrast and saturation work on the normalised values."""
     brightness, contrast, saturation, _ = _amounts(data)
     if brightness or contrast or saturation:
-        (low, high), mean, std = data.levels, np.array(data.mean), np.array(data.std)
+        low, high = data.levels
+        mean = np.array(data.mean)
+        std = np.array(data.std)
         normal = ((values - low) / (high - low) * rng.uniform(1 - brightness, 1 + brightness) - mean) / std
         for amount, axes in ((contrast, (0, 1)), (saturation, 2)):
             centre = np.nan_to_num(normal).mean(axes, keepdims=True)

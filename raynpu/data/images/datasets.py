@@ -132,7 +132,8 @@ class YoloPairs(_Files):
 
     def read(self, index: int, notes: Notes) -> Sample:
         pair = self.pairs[index]
-        picture, exif = self.images.read(pair.image), "stored" if self.exif == "stored" else "upright"
+        picture = self.images.read(pair.image)
+        exif = "stored" if self.exif == "stored" else "upright"
         height, width = size_of(picture.pixels)
         size = (width, height) if exif == "stored" and picture.orientation > 4 else (height, width)
         labels = yolo.read_mask(pair.labels, self.names, Painting(size, self.labels, self.images.data, notes))
@@ -184,9 +185,11 @@ class Shapes(Pairs):
         def color(least: int, most: int) -> tuple[int, ...]:
             return tuple(rng.randint(least, most) for _ in range(3))
 
-        image, mask = Image.new("RGB", (self.SIDE, self.SIDE), color(0, 90)), Image.new("L", (self.SIDE, self.SIDE))
+        image = Image.new("RGB", (self.SIDE, self.SIDE), color(0, 90))
+        mask = Image.new("L", (self.SIDE, self.SIDE))
         for _ in range(rng.randint(2, 3)):
-            label, radius = rng.randint(1, 3), rng.randint(10, 16)
+            label = rng.randint(1, 3)
+            radius = rng.randint(10, 16)
             circle = (rng.randint(10, self.SIDE - 10), rng.randint(10, self.SIDE - 10), radius)
             for canvas, fill in ((image, color(110, 255)), (mask, label)):
                 ImageDraw.Draw(canvas).regular_polygon(circle, (48, 4, 3)[label - 1], fill=fill)

@@ -7,7 +7,8 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 from raynpu.config.paths import AnchoredPath
 from raynpu.config.section import Fraction, Section, changeable, fixed, fixed_content
 
-MOST_CLASSES, MOST_BANDS = 4096, 1024
+MOST_CLASSES = 4096
+MOST_BANDS = 1024
 LARGEST_DEFAULT_CROP = 512
 Byte = Annotated[int, Field(ge=0, le=255)]
 Side = Annotated[int, Field(ge=32, le=8192)]
@@ -152,7 +153,8 @@ class DataConfig(Section):
     def seen_size(self, height: int, width: int) -> tuple[int, int]:
         """The size at which the model sees an image in evaluation and prediction."""
         if self.augment.base_size and not self.legacy_reading:
-            side, shorter = self.augment.base_size, min(height, width)
+            side = self.augment.base_size
+            shorter = min(height, width)
             return (height * side + shorter // 2) // shorter, (width * side + shorter // 2) // shorter
         return self.resize or (height, width)
 

@@ -150,7 +150,8 @@ def _rounded(values: np.ndarray) -> tuple[float, ...]:
 
 
 def _checked(data: DataConfig) -> DataConfig:
-    bands, whole = data.band_count, {}
+    bands = data.band_count
+    whole = {}
     for name in IMAGENET:
         values = getattr(data, name)
         if len(values) == 1:

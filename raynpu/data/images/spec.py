@@ -4,7 +4,6 @@ import json
 import logging
 import os
 import random
-from typing import Any
 
 import numpy as np
 import xxhash
@@ -33,9 +32,11 @@ _log = logging.getLogger("raynpu")
 
 
 class ImageSpec(DataSpec):
-    def __init__(self, config: Config[Any, Any], layout: DatasetLayout, has_own_dataset: bool) -> None:
+    def __init__(self, config: Config, layout: DatasetLayout, has_own_dataset: bool) -> None:
         """A task with its own `dataset` need not name any files in the config."""
-        self._config, self._layout, self._has_own_dataset = config, layout, has_own_dataset
+        self._config = config
+        self._layout = layout
+        self._has_own_dataset = has_own_dataset
         self.survey = layout.splits.survey
         self.augment = self._augment
         # The classes that the training labels have. A score has to see these, or else all.
@@ -51,7 +52,8 @@ class ImageSpec(DataSpec):
             self.survey("train")
 
     def _augment(self, sample: Sample, seed: int) -> Sample:
-        data, rng = self._config.data, random.Random(f"rare {seed}")
+        data = self._config.data
+        rng = random.Random(f"rare {seed}")
         if rng.random() >= data.augment.rare_crops:
             return augment(data, sample, seed)
         # The user's own samples cannot be counted beforehand, so there the class comes from the sample itself.
@@ -68,7 +70,8 @@ class ImageSpec(DataSpec):
         return augment(data, sample, seed, holding=(int(rows[chosen]), int(columns[chosen])))
 
     def check(self, splits: list[str]) -> None:
-        data, evaluation = self._config.data, self._config.eval
+        data = self._config.data
+        evaluation = self._config.eval
         expects_files = "train" in splits and not self._has_own_dataset
         if expects_files and self._layout.listed("train") is None:
             raise InputError("Set data.train.images and data.train.masks, or data.layout and data.root.")

@@ -53,7 +53,8 @@ def parse_address(address: str) -> tuple[Server, str, str]:
     options = dict(parse_qsl(parts.query, keep_blank_values=True))
     if unknown := sorted(options.keys() - {*_OPTIONS, *_WRITE_OPTIONS}):
         raise InputError(f"{shown} has the unknown option {unknown[0]}. The options are {', '.join(_OPTIONS)}.")
-    scheme, virtual_hosts = options.get("scheme", "https"), options.get("force_virtual_addressing", "false").lower()
+    scheme = options.get("scheme", "https")
+    virtual_hosts = options.get("force_virtual_addressing", "false").lower()
     if scheme not in ("http", "https"):
         raise InputError(f"{shown}: scheme must be http or https.")
     if virtual_hosts not in ("true", "false"):

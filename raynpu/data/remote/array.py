@@ -15,8 +15,11 @@ from raynpu.data.remote.concurrency import map_concurrently
 
 class RemoteFile:
     def __init__(self, client: S3Client, source: S3Object, cache: BlockCache) -> None:
-        self._client, self._source, self._cache = client, source, cache
-        self.name, self.size = str(source), source.size
+        self._client = client
+        self._source = source
+        self._cache = cache
+        self.name = str(source)
+        self.size = source.size
         # With the version in it, the blocks of a replaced object are never found again.
         self._identity = repr((client.server.endpoint, self.name, source.etag, source.size)).encode()
 
@@ -52,7 +55,10 @@ class RemoteArray:
 
     def __init__(self, read: Callable[[int, int], bytes], dtype: np.dtype, offset: int, length: int) -> None:
         """`read` takes a range of bytes in the file, where the array begins at `offset`."""
-        self._read, self.dtype, self._offset, self._length = read, dtype, offset, length
+        self._read = read
+        self.dtype = dtype
+        self._offset = offset
+        self._length = length
         self.itemsize = dtype.itemsize
         self._pivots: dict[int, int] = {}
 
@@ -85,7 +91,8 @@ class RemoteArray:
             return self._length
         # Throughout, the item at `low` is below the value, and the item at `high` is not.
         low, high = self._bracket(value)
-        low_value, high_value = self._pivot(low), self._pivot(high)
+        low_value = self._pivot(low)
+        high_value = self._pivot(high)
         for probe in count():
             if high - low == 1:
                 break
@@ -100,13 +107,16 @@ class RemoteArray:
             page = np.asarray(self[first : min(guess + _PAGE_ITEMS // 2, high)])
             below = int(np.searchsorted(page, value))
             if below:
-                low, low_value = first + below - 1, int(page[below - 1])
+                low = first + below - 1
+                low_value = int(page[below - 1])
             if below < len(page):
-                high, high_value = first + below, int(page[below])
+                high = first + below
+                high_value = int(page[below])
         return high
 
     def _bracket(self, value: int) -> tuple[int, int]:
-        low, high = 0, self._length - 1
+        low = 0
+        high = self._length - 1
         for _ in range(_SHARED_HALVINGS):
             if high - low <= _PAGE_ITEMS:
                 break

@@ -12,7 +12,8 @@ from pathlib import Path
 
 import xxhash
 
-_SLOT_BYTES, _CHECKSUM_BYTES = 4096, 16
+_SLOT_BYTES = 4096
+_CHECKSUM_BYTES = 16
 BLOCK_BYTES = _SLOT_BYTES - _CHECKSUM_BYTES
 # Left to checkpoints and logs, which may share the disk.
 _SPARE_DISK_BYTES = 1 << 30
@@ -20,7 +21,8 @@ _SPARE_DISK_BYTES = 1 << 30
 
 class BlockCache:
     def __init__(self, path: Path, limit_bytes: int) -> None:
-        self._path, self._slots = path, limit_bytes // _SLOT_BYTES
+        self._path = path
+        self._slots = limit_bytes // _SLOT_BYTES
         # A loader process has no channel of its own to warn through.
         self._pid_that_warns: int | None = os.getpid()
         with suppress(OSError):
@@ -34,7 +36,8 @@ class BlockCache:
         with suppress(OSError), open(self._path, "rb", buffering=0) as file:
             for number, size in sizes.items() if self._slots else ():
                 slot = os.pread(file.fileno(), _CHECKSUM_BYTES + size, self._offset(identity, number))
-                checksum, block = slot[:_CHECKSUM_BYTES], slot[_CHECKSUM_BYTES:]
+                checksum = slot[:_CHECKSUM_BYTES]
+                block = slot[_CHECKSUM_BYTES:]
                 if checksum == _checksum(identity, number, block):
                     found[number] = block
         return found

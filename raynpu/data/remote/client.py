@@ -19,7 +19,8 @@ from raynpu.data.remote.outage import Retrier, Unreachable
 from raynpu.errors import InputError
 from raynpu.redaction import redact
 
-_CONNECT_TIMEOUT_S, _READ_TIMEOUT_S = 5, 15
+_CONNECT_TIMEOUT_S = 5
+_READ_TIMEOUT_S = 15
 _PASSING_ERRORS = (
     exceptions.ConnectionError,
     exceptions.HTTPClientError,
@@ -56,7 +57,8 @@ class S3Client:
     """Threads and forked processes may share one. Each request waits out an outage."""
 
     def __init__(self, server: Server, outage_timeout_s: float) -> None:
-        self.server, self._retrier = server, Retrier(outage_timeout_s)
+        self.server = server
+        self._retrier = Retrier(outage_timeout_s)
         # By process id: a forked process must use neither its parent's connections nor its lock.
         self._clients: dict[int, Any] = {}
         self._locks: dict[int, threading.Lock] = {}
@@ -137,7 +139,8 @@ def _translating_errors(name: str) -> Iterator[None]:
     try:
         yield
     except exceptions.ClientError as error:
-        status, code = error.response["ResponseMetadata"]["HTTPStatusCode"], error.response["Error"].get("Code")
+        status = error.response["ResponseMetadata"]["HTTPStatusCode"]
+        code = error.response["Error"].get("Code")
         answer = f"HTTP {status}" if code in (None, "", str(status)) else f"HTTP {status}, {code}"
         if status >= 500 or status in (408, 429) or code == "RequestTimeout":
             raise Unreachable(f"the server answers {answer}") from None

@@ -19,7 +19,8 @@ Result = TypeVar("Result")
 _POLL_S = 0.5
 # A waiting reader renews its report at each poll, so the report of one that was killed expires.
 _REPORT_LASTS_S = 1.5
-_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.1, 5.0
+_FIRST_PAUSE_S = 0.1
+_LONGEST_PAUSE_S = 5.0
 # After a stop request, a brief outage is still waited out, so that the step can end with a checkpoint.
 _STOP_GRACE_S = 5.0
 # Outside a rank nothing has been trained yet, and a mistyped address is likelier than an outage.
@@ -93,7 +94,8 @@ class Retrier:
 
     def run(self, request: Callable[[], Result], name: str) -> Result:
         """Repeats `request` while it raises Unreachable. It runs in a thread, since a frozen server raises nothing."""
-        monitor, started = _monitors[-1] if _monitors else None, time.monotonic()
+        monitor = _monitors[-1] if _monitors else None
+        started = time.monotonic()
         call = _RepeatedCall(request)
         try:
             while not wait([call.result], _POLL_S).done:

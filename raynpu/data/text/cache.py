@@ -36,10 +36,13 @@ def cached_tokens(pattern: str, encoder: Encoder | ChatEncoder, wanted: str | No
     """
     folder = cache_folder()
     if wanted and os.path.exists(folder / "tokens" / f"{wanted}.json") and _is_intact(str(folder / "tokens" / wanted)):
-        files, stamps, key = [], Stamps([]), wanted
+        files = []
+        stamps = Stamps([])
+        key = wanted
     else:
         files = files_of(pattern)
-        stamps, key = Stamps(files), _key(files, encoder)
+        stamps = Stamps(files)
+        key = _key(files, encoder)
     if wanted not in (None, key):
         raise InputError(f"{pattern} has changed since this job began, or differs from node to node.")
     prefix = str(folder / "tokens" / key)

@@ -199,7 +199,8 @@ class Splits:
         return {name: corpus for name, corpus in self._corpora(split).items() if corpus.weight != 0 or not is_of_train}
 
     def _open(self, split: str) -> Part | None:
-        data, setting = self._data, self._setting(split)
+        data = self._data
+        setting = self._setting(split)
         is_whole = split == "val" and bool(data.val)
         if setting is None or not (is_whole or split in _cuts(data, 0)):
             return None

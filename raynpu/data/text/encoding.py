@@ -50,7 +50,8 @@ class Encoder:
     @property
     def separator(self) -> int:
         """The token that follows each document of JSON Lines or Parquet."""
-        stated, tokenizer = self.data.separator, self.tokenizer
+        stated = self.data.separator
+        tokenizer = self.tokenizer
         if stated is not None and stated >= tokenizer.size:
             raise InputError(f"data.separator={stated} is beyond the tokenizer's {tokenizer.size} tokens.")
         if stated is None and tokenizer.end_of_text is None and not tokenizer.is_bytes:
@@ -76,7 +77,8 @@ class Encoder:
         return map(self, read_batches(files, self.data, self.tokenizer))
 
     def __call__(self, batch: ReadBatch) -> Encoded:
-        prefix, suffix = np.array(self.tokenizer.prefix, int), self.tokenizer.suffix
+        prefix = np.array(self.tokenizer.prefix, int)
+        suffix = self.tokenizer.suffix
         if isinstance(batch, Passage):
             parts = encode_chunks(batch.chunks, self.tokenizer)
             if batch.starts_document:
@@ -89,7 +91,8 @@ class Encoder:
         documents = [chunks_of(text, self.tokenizer) for text in texts]
         encoded = iter(encode_chunks([chunk for chunks in documents for chunk in chunks], self.tokenizer))
         ending = np.array(suffix if suffix[-1:] == [self.separator] else [*suffix, self.separator])
-        parts, ends = [], [0]
+        parts = []
+        ends = [0]
         for chunks in documents:
             own = [prefix, *islice(encoded, len(chunks)), ending]
             parts += own
@@ -109,14 +112,17 @@ def write_corpus(
     beside: megatron.Beside | None = None,
 ) -> Totals:
     """Writes the pair and shows progress. `encoded` comes from `names`, which hold `size` bytes, if that is known."""
-    done, skipped = 0, Skipped()
+    done = 0
+    skipped = Skipped()
     started = reported = time.monotonic()
     with megatron.writing(prefix, dtype, beside) as writer:
         for part in encoded:
             writer.add(part.tokens, part.ends)
-            done, skipped = done + part.stored, skipped + part.skipped
+            done = done + part.stored
+            skipped = skipped + part.skipped
             if (now := time.monotonic()) - reported >= _REPORT_EVERY_S:
-                reported, rate = now, done / (now - started) / 1e6
+                reported = now
+                rate = done / (now - started) / 1e6
                 read = f"{done / size:.0%} of {size / 1e6:,.0f}" if size else f"{done / 1e6:,.0f}"
                 print(f"Encoding: {read} MB, {writer.tokens:,} tokens, {rate:.1f} MB/s", file=sys.stderr, flush=True)
         if not writer.tokens:

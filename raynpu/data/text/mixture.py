@@ -62,5 +62,6 @@ class Interleaved:
             if index < (length - turn) * len(left):
                 corpus = left[index % len(left)]
                 return self.parts[corpus][turn + index // len(left)]._replace(corpus=corpus)
-            index, turn = index - (length - turn) * len(left), length
+            index = index - (length - turn) * len(left)
+            turn = length
         raise IndexError(index)

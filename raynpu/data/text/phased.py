@@ -51,25 +51,32 @@ class Blend:
         return 1 << 62
 
     def __getitem__(self, position: int) -> Any:
-        left, rest = position - self.first_position, Fraction(1)
+        left = position - self.first_position
+        rest = Fraction(1)
         for name, share in self.shares.items():
             draw = math.floor(left * share / rest)
             if math.floor((left + 1) * share / rest) > draw:
                 return self.cursors[name].sample(draw)
-            left, rest = left - draw, rest - share
+            left = left - draw
+            rest = rest - share
         raise AssertionError("The last corpus takes every position that is left.")
 
     def draws_before(self, position: int) -> dict[str, int]:
-        left, rest, draws = position - self.first_position, Fraction(1), {}
+        left = position - self.first_position
+        rest = Fraction(1)
+        draws = {}
         for name, share in self.shares.items():
             draws[name] = math.floor(left * share / rest)
-            left, rest = left - draws[name], rest - share
+            left = left - draws[name]
+            rest = rest - share
         return draws
 
 
 class PhasedText:
     def __init__(self, splits: Splits, phases: list[Phase], seed: int) -> None:
-        self._splits, self._phases, self._seed = splits, phases, seed
+        self._splits = splits
+        self._phases = phases
+        self._seed = seed
         self._shares = [self._shares_of(phase) for phase in phases]
         # None while the run still has the config's own context and weights.
         self.blends: list[Blend | None] = [None]
@@ -109,7 +116,8 @@ class PhasedText:
         return self._splits.source(name, phase.seq_len)
 
     def _shares_of(self, phase: Phase) -> dict[str, Fraction]:
-        stated, where = self._splits.weights(), f"The phase from step {phase.first_step}"
+        stated = self._splits.weights()
+        where = f"The phase from step {phase.first_step}"
         if unknown := sorted(phase.weights.keys() - stated.keys()):
             raise InputError(f"{where} weights {unknown[0]!r}. The corpora of data.train are: {', '.join(stated)}.")
         weights = stated | phase.weights
@@ -126,7 +134,9 @@ class PhasedText:
         return {name: share / sum(shares.values()) for name, share in shares.items()}
 
     def _blend(self, index: int) -> Blend | None:
-        phase, before, shares = self._phases[index], self.blends[-1], self._shares[index]
+        phase = self._phases[index]
+        before = self.blends[-1]
+        shares = self._shares[index]
         if phase.seq_len != self._phases[index - 1].seq_len:
             cursors = {}
         elif shares == self._shares[index - 1]:
@@ -142,7 +152,8 @@ class PhasedText:
         return Blend(phase.first_position, shares, cursors)
 
     def _cursors_after_opening(self, position: int) -> dict[str, _Cursor]:
-        opening, names = self._splits.get("train"), list(self._shares[0])
+        opening = self._splits.get("train")
+        names = list(self._shares[0])
         if not isinstance(opening, Mixture):
             return {names[0]: _Cursor(self._source(names[0], self._phases[0]), self._seed, taken=position)}
         return {

@@ -20,7 +20,10 @@ from raynpu.data.text.tokenizing.tokenizer_files import save_without_model
 class TextSpec(DataSpec):
     def __init__(self, splits: Splits, tokenizer: Tokenizer, phases: list[Phase] | None, seed: int) -> None:
         """Without `phases`, the samples are the user's own."""
-        self._splits, self._tokenizer, self._phases, self._seed = splits, tokenizer, phases, seed
+        self._splits = splits
+        self._tokenizer = tokenizer
+        self._phases = phases
+        self._seed = seed
 
     @cached_property
     def _phased(self) -> PhasedText | None:

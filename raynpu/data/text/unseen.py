@@ -30,7 +30,9 @@ class Unseen:
     """
 
     def __init__(self, mixture: Mixture, corpus: int, position: int, seed: int) -> None:
-        self._mixture, self._corpus, self._seed = mixture, corpus, seed
+        self._mixture = mixture
+        self._corpus = corpus
+        self._seed = seed
         self._epoch, self._reached = divmod(position, len(mixture))
         self._samples = len(mixture.parts[corpus])
         self._slots = mixture.edges[corpus + 1] - mixture.edges[corpus]
@@ -62,7 +64,9 @@ class Unseen:
             return self._sifted[block]
 
     def _sift(self, block: int) -> np.ndarray:
-        samples, size, first_slot = self._samples, self._samples // self._blocks, self._mixture.edges[self._corpus]
+        samples = self._samples
+        size = self._samples // self._blocks
+        first_slot = self._mixture.edges[self._corpus]
         shuffle = derive_seed("unseen", self._seed, self._corpus)
         left = samples_at(np.arange(block * size, (block + 1) * size), samples, shuffle, 0)
         for repeat in range(-(-self._slots // samples)):

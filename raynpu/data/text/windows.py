@@ -16,7 +16,9 @@ from raynpu.data.text.packing import Packed
 from raynpu.errors import InputError
 
 IGNORED = -100
-_PROBES, _FINGERPRINT_TOKENS, _CHECKED_TOKENS = 64, 1024, 1 << 18
+_PROBES = 64
+_FINGERPRINT_TOKENS = 1024
+_CHECKED_TOKENS = 1 << 18
 _CHECKED_REMOTE_TOKENS = 1 << 13
 _MOST_TOKENS_TO_DIGEST = 1 << 28
 

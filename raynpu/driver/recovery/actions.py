@@ -19,7 +19,9 @@ _KNOWN = "known from an earlier job"
 
 class Recovery:
     def __init__(self, launcher: Launcher, recorder: Recorder) -> None:
-        self._launcher, self._recorder, self._options = launcher, recorder, launcher.config.recovery
+        self._launcher = launcher
+        self._recorder = recorder
+        self._options = launcher.config.recovery
         self.history = History()
         self._has_no_spare = False
         # A job whose software works on no device must not take healthy ones from later jobs.
@@ -70,7 +72,8 @@ class Recovery:
     def on_straggler(self, info: RankInfo, text: str) -> None:
         if not self._options.exclude_stragglers:
             return
-        place, before = info.place, self.history.places
+        place = info.place
+        before = self.history.places
         history = policy.after_straggler(self.history, info.rank, place, text, self._can_spare)
         self._apply(history, "the rank is as slow on another")
         if history.places - before:
@@ -82,12 +85,14 @@ class Recovery:
         return not self._has_no_spare and self._launcher.can_do_without(places)
 
     def _apply(self, history: History, why_readmitted: str) -> None:
-        before, self.history = self.history, history
+        before = self.history
+        self.history = history
         self._launcher.excluded = history.places
         for exclusion in history.exclusions:
             if exclusion in before.exclusions:
                 continue
-            place, reason = exclusion.place, exclusion.reason
+            place = exclusion.place
+            reason = exclusion.reason
             if exclusion.proven_at:
                 text = f"Setting {place} aside, to see whether the failure stays there."
                 self._recorder.note("suspected", text, node=place.node, device=place.device_id, reason=reason)

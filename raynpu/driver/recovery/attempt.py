@@ -26,12 +26,15 @@ _OTHERS_CHECK_S = 20
 class Attempt:
     def __init__(self, launcher: Launcher, ranks: list[RankInfo], job: Job) -> None:
         check_tensor_groups(ranks, launcher.config.engine.tensor_parallel)
-        self._launcher, self.ranks, self._job = launcher, ranks, job
+        self._launcher = launcher
+        self.ranks = ranks
+        self._job = job
         self._id = uuid.uuid4().hex[:12]
         self._nodes = {info.node for info in ranks}
         self._recovery = launcher.config.recovery
         stages = launcher.config.engine.pipeline_parallel
-        self._watchdog, self._stragglers = Watchdog(len(ranks), self._recovery, stages), Stragglers(stages)
+        self._watchdog = Watchdog(len(ranks), self._recovery, stages)
+        self._stragglers = Stragglers(stages)
         self._outage_notices = OutageNotices(ranks, self._watchdog)
         self._exited: set[int] = set()
         # The ranks that claim HCCL's ports, each with the block that it has in the present round.
@@ -86,7 +89,8 @@ class Attempt:
             for attempt, rank, message in self._launcher.poll(0.2):
                 if attempt == self._id:
                     self._handle(self.ranks[rank], message, on_message)
-            now, change = time.monotonic(), self._launcher.change
+            now = time.monotonic()
+            change = self._launcher.change
             self._handle_lost_nodes()
             if self._checks_deadline and (now > self._checks_deadline or self._all_have_checked()):
                 self._kill()
@@ -162,7 +166,8 @@ class Attempt:
 
     def _send_rendezvous(self, port_block: int) -> None:
         """Send every rank the address of rank 0's store, and the rank table if there is one."""
-        first, path = self.arrivals[0], self._launcher.config.cluster.rank_table
+        first = self.arrivals[0]
+        path = self._launcher.config.cluster.rank_table
         table = None
         if path and self.ranks[0].device == "npu":
             arrivals = [self.arrivals[info.rank] for info in self.ranks]
@@ -187,7 +192,8 @@ class Attempt:
             self._fail(failure_of_exit(exited, info, step))
 
     def _handle_lost_nodes(self) -> None:
-        change, step = self._launcher.change, self._watchdog.beats[0].step
+        change = self._launcher.change
+        step = self._watchdog.beats[0].step
         for node in self._nodes & self._launcher.lost_nodes.keys():
             self._nodes.remove(node)
             own = [info for info in self.ranks if info.node == node]
@@ -200,7 +206,9 @@ class Attempt:
             self._fail(Failure("lost", change.reason, step=step))
 
     def _on_hang(self, hang: Hang, on_message: OnMessage) -> None:
-        info, beat, others = self.ranks[hang.ranks[0]], hang.beat, hang.ranks[1:]
+        info = self.ranks[hang.ranks[0]]
+        beat = hang.beat
+        others = hang.ranks[1:]
         on_device = beat.patience == "device" and not hang.frozen
         sign = "heartbeat" if hang.silent and not on_device else f"progress in {beat.phase}"
         text = f"no {sign} for {hang.seconds:.0f} s."

@@ -60,7 +60,8 @@ def failure_of_exit(exited: Exited, info: RankInfo, step: int) -> Failure:
     if exited.killed_for_memory:
         text = f"Ray's memory monitor killed it, since its node ran short of host memory.{reason}"
         return Failure("memory", text, info, step, from_outside=True)
-    code, from_outside = exited.code, not exited.crash and exited.code in (None, -signal.SIGKILL)
+    code = exited.code
+    from_outside = not exited.crash and exited.code in (None, -signal.SIGKILL)
     if exited.crash:
         text = f"its process crashed: {exited.crash}."
     elif code is None:

@@ -17,7 +17,8 @@ def render(run: str, error: str, attempt: Attempt, history: History) -> str:
     if history.exclusions:
         sections["Excluded"] = "\n".join(f"{exclusion.place}: {exclusion.reason}" for exclusion in history.exclusions)
     # Most ranks have the same stack, so equal stacks are grouped, and the rarest comes first.
-    stacks, ranks_by_stack = attempt.stacks, defaultdict(list)
+    stacks = attempt.stacks
+    ranks_by_stack = defaultdict(list)
     for info in attempt.ranks:
         ranks_by_stack[stacks.get(info.rank, "None: the process was gone, or did not answer.")].append(info.rank)
     for stack, ranks in sorted(ranks_by_stack.items(), key=lambda item: len(item[1])):

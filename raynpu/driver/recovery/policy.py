@@ -145,7 +145,8 @@ def _on_recurrence(history: History, failure: Failure, can_do_without: CanDoWith
     tried = next((e for e in history.exclusions if e.proven_at and e.signature == failure.signature), None)
     if tried is None:
         return None
-    node, others = Place(tried.place.node), tuple(e for e in history.exclusions if e is not tried)
+    node = Place(tried.place.node)
+    others = tuple(e for e in history.exclusions if e is not tried)
     is_on_that_node = all(node.covers(place) for place in failure.suspects)
     if is_on_that_node and can_do_without({node, *(exclusion.place for exclusion in others)}):
         return replace(history, exclusions=(*others, replace(tried, place=node)))
@@ -175,7 +176,8 @@ def _failed_back_to_back(before: list[FailedAttempt], latest: FailedAttempt) -> 
     """The one device, or else the one node, that two failures without progress between them have in common."""
     if not before or not _is_back_to_back(before[-1], latest):
         return None
-    one, other = _suspects_of(before[-1].failure), _suspects_of(latest.failure)
+    one = _suspects_of(before[-1].failure)
+    other = _suspects_of(latest.failure)
     if len(common := one & other) == 1:
         return next(iter(common))
     nodes = {place.node for place in common or (one | other)}
@@ -184,7 +186,8 @@ def _failed_back_to_back(before: list[FailedAttempt], latest: FailedAttempt) -> 
 
 def _failed_again(history: History, before: list[FailedAttempt], latest: FailedAttempt) -> Place | None:
     """A place that failed earlier too, unless that failure has been seen elsewhere since, or came from outside."""
-    failure, suspects = latest.failure, _suspects_of(latest.failure)
+    failure = latest.failure
+    suspects = _suspects_of(latest.failure)
     if len(suspects) != 1 or failure.from_outside or failure.signature in history.not_hardware:
         return None
     for failed in reversed(before):
@@ -211,7 +214,8 @@ def _readmit(history: History, signature: str) -> History:
 
 def _within_budget(history: History, max_failures: Literal["auto"] | int | None) -> Decision:
     if max_failures == "auto":
-        count, limit = _failures_since_progress(history.failed_attempts), RESTARTS_WITHOUT_PROGRESS
+        count = _failures_since_progress(history.failed_attempts)
+        limit = RESTARTS_WITHOUT_PROGRESS
         if count > limit:
             return Decision(history, "stop", f"That makes {count} failures without getting any further.")
         return Decision(history, "restart", f"restart {len(history.failed_attempts)}")
@@ -225,14 +229,18 @@ def _within_budget(history: History, max_failures: Literal["auto"] | int | None)
 
 def _failures_since_progress(failed_attempts: tuple[FailedAttempt, ...]) -> int:
     """An attempt has made progress if it began from a later step, or got further, than any before it."""
-    count, latest_start, furthest = 0, 0, 0
+    count = 0
+    latest_start = 0
+    furthest = 0
     for failed in failed_attempts:
-        start, reached = failed.resumed_from or 0, failed.reached or 0
+        start = failed.resumed_from or 0
+        reached = failed.reached or 0
         # A bug in the second step of every attempt would otherwise be retried once for each step.
         is_brief = failed.failure.cause in ("error", "memory") and failed.failure.step - start <= _BRIEF_STEPS
         if (start > latest_start or reached > furthest) and not is_brief:
             count = 1
         else:
             count += 1
-        latest_start, furthest = max(latest_start, start), max(furthest, reached)
+        latest_start = max(latest_start, start)
+        furthest = max(furthest, reached)
     return count

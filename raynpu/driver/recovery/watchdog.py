@@ -31,13 +31,16 @@ class Watchdog:
     """Time is counted in `tick`s, so a pause of the driver itself is not taken for a hang."""
 
     def __init__(self, ranks: int, recovery: RecoveryConfig, stages: int = 1) -> None:
-        self._recovery, self._stage_size = recovery, ranks // stages
+        self._recovery = recovery
+        self._stage_size = ranks // stages
         self.beats = [Beat(mark=-1)] * ranks
         # Each rank's stack at its current position, if it has sent one.
         self.stacks: dict[int, str] = {}
         self._last_heartbeat_at = [0.0] * ranks
-        self._slow, self._on_device = set(range(ranks)), set[int]()
-        self._frozen, self._ended = set[int](), set[int]()
+        self._slow = set(range(ranks))
+        self._on_device = set[int]()
+        self._frozen = set[int]()
+        self._ended = set[int]()
         # For each rank that cannot read its data, since when.
         self._waiting_since: dict[int, float] = {}
         self._step_times: deque[float] = deque(maxlen=20)
@@ -63,7 +66,8 @@ class Watchdog:
             self._waiting_since.pop(rank, None)
         if beat.stack:
             self.stacks[rank] = beat.stack
-        self.beats[rank], self._last_heartbeat_at[rank] = beat, self._clock
+        self.beats[rank] = beat
+        self._last_heartbeat_at[rank] = self._clock
 
     def set_frozen(self, rank: int, frozen: bool) -> None:
         if frozen:
@@ -131,7 +135,10 @@ class Watchdog:
 class Stragglers:
     """Detects a rank whose own work takes much longer than the others' in several consecutive windows."""
 
-    RATIO, SHARE_OF_STEP, WINDOWS, WINDOW_STEPS = 1.5, 0.1, 3, 5
+    RATIO = 1.5
+    SHARE_OF_STEP = 0.1
+    WINDOWS = 3
+    WINDOW_STEPS = 5
 
     def __init__(self, stages: int = 1) -> None:
         self._stages = stages
@@ -156,7 +163,8 @@ class Stragglers:
         size = len(busy) // self._stages
         usual_s = [statistics.median_low(busy[first : first + size]) for first in range(0, len(busy), size)]
         usual_samples = statistics.median_low(pace.samples for pace in paces)
-        found, ratios = [], []
+        found = []
+        ratios = []
         for rank, seconds in enumerate(busy):
             # A rank with more samples than the others may take longer.
             expected = max(usual_s[rank // size] * max(paces[rank].samples / usual_samples, 1), 1e-6)
@@ -175,13 +183,15 @@ _WORTH_TELLING_S = 3
 
 class OutageNotices:
     def __init__(self, ranks: list[RankInfo], watchdog: Watchdog) -> None:
-        self._ranks, self._watchdog = ranks, watchdog
+        self._ranks = ranks
+        self._watchdog = watchdog
         self._began_at: float | None = None
 
     def take(self) -> str | None:
         waiting = self._watchdog.waiting_for_data()
         if self._began_at is not None and not waiting:
-            seconds, self._began_at = time.monotonic() - self._began_at, None
+            seconds = time.monotonic() - self._began_at
+            self._began_at = None
             return f"At {time.strftime('%H:%M:%S')} the wait for data has ended, after {seconds:.0f} s."
         if self._began_at is None and max(waiting.values(), default=0) >= _WORTH_TELLING_S:
             first = max(waiting, key=waiting.__getitem__)

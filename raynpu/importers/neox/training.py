@@ -35,7 +35,8 @@ def _corpora(paths: list[str] | None, weights: list[float] | None) -> Any:
 
 
 def _tokenizer(neox: Arguments, notes: list[str]) -> str | None:
-    kind, file = neox.tokenizer_type.lower(), neox.vocab_file
+    kind = neox.tokenizer_type.lower()
+    file = neox.vocab_file
     if kind not in ("gpt2bpetokenizer", "hftokenizer", "hfgpt2tokenizer"):
         raise InputError(f"tokenizer_type={neox.tokenizer_type} is not read. Add data.tokenizer=NAME_OR_FOLDER.")
     if file is None:
@@ -91,7 +92,8 @@ def _batch_size(neox: Arguments, devices: int, notes: list[str]) -> int | None:
     if rest:
         sizes = f"pipe_parallel_size={stages} times model_parallel_size={neox.model_parallel_size}"
         raise InputError(f"--devices {devices} is not a multiple of {sizes}.")
-    micro, accumulation = neox.train_micro_batch_size_per_gpu, neox.gradient_accumulation_steps
+    micro = neox.train_micro_batch_size_per_gpu
+    accumulation = neox.gradient_accumulation_steps
     product = micro * (accumulation or 1) * data_parallel_size if micro else None
     if product and accumulation and neox.train_batch_size not in (None, product):
         raise InputError(f"train_batch_size={neox.train_batch_size}, and --devices {devices} gives {product}.")
@@ -107,7 +109,8 @@ def _engine(neox: Arguments, overrides: dict[str, Any], notes: list[str]) -> dic
     named = [precision for precision, is_named in signs.items() if is_named] or ["fp32"]
     if len(named) > 1 and "engine.precision" not in overrides:
         raise InputError(f"The files ask for both {' and '.join(named)}. Choose one: engine.precision={named[1]}.")
-    precision, stage = overrides.get("engine.precision", named[0]), overrides.get("engine.zero_stage", neox.zero_stage)
+    precision = overrides.get("engine.precision", named[0])
+    stage = overrides.get("engine.zero_stage", neox.zero_stage)
     scaling = {
         "loss_scale": neox.loss_scale or "dynamic",
         "initial_loss_scale": 2**neox.initial_scale_power,
@@ -155,7 +158,8 @@ def with_pipeline(engine: dict[str, Any], neox: Arguments, family: str, notes: l
 
 
 def _optimizer(neox: Arguments, overrides: dict[str, Any]) -> dict[str, Any]:
-    kind, common = neox.optimizer_type.lower(), {"lr": neox.lr, "weight_decay": neox.weight_decay}
+    kind = neox.optimizer_type.lower()
+    common = {"lr": neox.lr, "weight_decay": neox.weight_decay}
     # NeoX's Adam decays as AdamW does.
     if kind in ("adam", "adamw"):
         return {"name": "adamw", **common, "betas": list(neox.betas), "eps": neox.eps}

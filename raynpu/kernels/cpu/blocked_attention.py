@@ -33,7 +33,10 @@ def _future() -> Tensor:
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        query, kept, results, end = query * scale, [], [], 0
+        query = query * scale
+        kept = []
+        results = []
+        end = 0
         for block in query.split(_BLOCK, 1):
             size = block.shape[1]
             end += size
@@ -49,7 +52,9 @@ class _Attention(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, *kept = ctx.saved_tensors
-        for_query, for_key, for_value = [], torch.zeros_like(key), torch.zeros_like(value)
+        for_query = []
+        for_key = torch.zeros_like(key)
+        for_value = torch.zeros_like(value)
         for block, wanted, odds in zip(query.split(_BLOCK, 1), upstream.split(_BLOCK, 1), kept, strict=True):
             end = odds.shape[2]
             for_scores = torch._softmax_backward_data(torch.bmm(wanted, value[:, :end].mT), odds, -1, odds.dtype)

@@ -73,7 +73,8 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        (values, weight), (for_values, for_weight, for_bias) = ctx.saved_tensors, ctx.needs_input_grad
+        values, weight = ctx.saved_tensors
+        for_values, for_weight, for_bias = ctx.needs_input_grad
         return (
             product(upstream, weight) if for_values else None,
             product(upstream.T, values) if for_weight else None,

@@ -13,7 +13,8 @@ from torch import Tensor
 from raynpu.kernels import chunked_loss
 from raynpu.kernels.cpu.matmul import add_product, product
 
-_ROWS, _COLUMNS = 512, 512
+_ROWS = 512
+_COLUMNS = 512
 _FEWEST_TILES = 8
 # The sum is e to the loss. Beyond this the chunked loss takes over, which cannot overflow.
 _LARGEST_SUM = 1e30
@@ -30,14 +31,21 @@ def _losses_and_gradients(
 ) -> tuple[Any, ...]:
     if not weight_trains:
         return chunked_loss.losses_and_gradients(hidden, weight, targets, counted, weight_trains)
-    picked, tiles, weight_gradient = weight[targets], weight.split(_COLUMNS), torch.zeros_like(weight)
+    picked = weight[targets]
+    tiles = weight.split(_COLUMNS)
+    weight_gradient = torch.zeros_like(weight)
     # A tile of logits has a token in each column, so that the shift is the product's bias.
-    turned_tiles, sums, mixed = [tile.T.contiguous() for tile in tiles], [], []
+    turned_tiles = [tile.T.contiguous() for tile in tiles]
+    sums = []
+    mixed = []
     for rows, own, mask in zip(*(whole.split(_ROWS) for whole in (hidden, picked, counted)), strict=True):
         # A power of 2 takes half the time of a power of e.
         bits = rows * math.log2(math.e)
-        shift, bits = -(bits * own).sum(1), bits.T.contiguous()
-        total, mix, odds = torch.zeros_like(shift), torch.zeros_like(bits), []
+        shift = -(bits * own).sum(1)
+        bits = bits.T.contiguous()
+        total = torch.zeros_like(shift)
+        mix = torch.zeros_like(bits)
+        odds = []
         for tile, turned in zip(tiles, turned_tiles, strict=True):
             odds.append(product(tile, bits, shift).exp2_())
             total += odds[-1].sum(0)

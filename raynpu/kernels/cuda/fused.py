@@ -13,11 +13,14 @@ from raynpu.kernels.autocast import as_under_autocast
 from raynpu.kernels.varlen import Ends, attend_in_groups, lengths_of
 
 # FlashAttention's limits. Each document takes a place along one axis of the kernel's grid, and offsets are int32.
-_WIDEST_HEAD, _HEAD_MULTIPLE = 256, 8
-_MOST_DOCUMENTS, _MOST_TOKENS = 65_535, 2**31 - 1
+_WIDEST_HEAD = 256
+_HEAD_MULTIPLE = 8
+_MOST_DOCUMENTS = 65_535
+_MOST_TOKENS = 2**31 - 1
 _FIRST_CAPABILITY = 8
 # The grouped product's. It takes bf16 only, and each row must start at a multiple of 16 bytes.
-_MOST_GROUPS, _ROW_MULTIPLE = 1023, 8
+_MOST_GROUPS = 1023
+_ROW_MULTIPLE = 8
 
 
 def is_available(device: torch.device, dtype: torch.dtype) -> bool:
@@ -33,7 +36,8 @@ def varlen_attention(
         return plain.varlen_attention(query, key, value, ends, scale, window, dropout)
 
     def attend(query: Tensor, key: Tensor, value: Tensor, ends: Ends) -> Any:
-        bounds, longest = _bounds_on(query.device, ends), max(lengths_of(ends))
+        bounds = _bounds_on(query.device, ends)
+        longest = max(lengths_of(ends))
         # The left side counts the keys before a query's own, and -1 stands for all of them.
         sides = (-1 if window is None else window - 1, 0)
         is_grouped = query.shape[1] != key.shape[1]
@@ -52,7 +56,8 @@ def _bounds_on(device: torch.device, ends: Ends) -> Tensor:
 
 
 def grouped_linear(rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
-    rows, weights = as_under_autocast(rows), as_under_autocast(weights)
+    rows = as_under_autocast(rows)
+    weights = as_under_autocast(weights)
     groups, *widths = weights.shape
     # In an engine's flat buffer, a weight may start anywhere. The compiler cannot follow a look at that.
     offsets = [] if torch.compiler.is_compiling() else [rows.storage_offset(), weights.storage_offset()]

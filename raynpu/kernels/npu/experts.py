@@ -7,11 +7,15 @@ from raynpu.kernels import grouped, plain
 from raynpu.kernels.autocast import as_under_autocast
 
 # The operators' limits, from op-plugin's documents.
-_MOST_GROUPS, _WIDEST = 1024, 65_535
-_MOST_CHOICES, _MOST_PER_TOKEN = 16_777_214, 512
+_MOST_GROUPS = 1024
+_WIDEST = 65_535
+_MOST_CHOICES = 16_777_214
+_MOST_PER_TOKEN = 512
 # The grouped product's `group_type`: the groups divide the left factor's rows, or the axis that is summed over.
-_BY_ROWS, _BY_INNER_AXIS = 0, 2
-_ONE_RESULT, _CUMULATIVE = 2, 0
+_BY_ROWS = 0
+_BY_INNER_AXIS = 2
+_ONE_RESULT = 2
+_CUMULATIVE = 0
 
 
 def grouped_linear(rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:

@@ -14,13 +14,19 @@ from raynpu.kernels.npu import experts
 from raynpu.kernels.varlen import Ends, attend_in_groups, lengths_of
 
 # The operators' limits, from op-plugin's documents. Rotary's second holds for the batch and for the heads.
-_WIDEST_ROTARY, _LARGEST_ROTARY_AXIS = 894, 999
+_WIDEST_ROTARY = 894
+_LARGEST_ROTARY_AXIS = 999
 _MOST_LOSS_ROWS = 200_000
 # Attention's, for one call. The documents say "1K" and "1M", and these are the smaller readings.
 # Past its 256 heads there is nothing to fall back to, since torch_npu's SDPA calls the same operator.
-_MOST_DOCUMENTS, _MOST_TOKENS, _WIDEST_HEAD = 1000, 1_000_000, 768
+_MOST_DOCUMENTS = 1000
+_MOST_TOKENS = 1_000_000
+_WIDEST_HEAD = 768
 # Its sparse modes, the side of the mask that they take, and its default for `pre_tockens`.
-_CAUSAL, _BAND, _MASK_SIDE, _UNLIMITED = 3, 4, 2048, 2**31 - 1
+_CAUSAL = 3
+_BAND = 4
+_MASK_SIDE = 2048
+_UNLIMITED = 2**31 - 1
 
 
 def rms_norm(values: Tensor, weight: Tensor, eps: float) -> Tensor:

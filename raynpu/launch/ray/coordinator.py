@@ -28,7 +28,8 @@ class Status:
 
 class _Fit:
     def __init__(self) -> None:
-        self.is_wanted, self.round = True, 0
+        self.is_wanted = True
+        self.round = 0
         self.arrivals: dict[int, Arrival] = {}
         self.statuses: asyncio.Queue[Status] = asyncio.Queue()
         # By round: the attempt that its workers join with each node's keeper, and the leave to end them.
@@ -47,7 +48,8 @@ class Coordinator(Keeper):
     # The driver calls these.
 
     async def fit(self, request: Request) -> None:
-        loop, fit = asyncio.get_running_loop(), self._fits[request.id]
+        loop = asyncio.get_running_loop()
+        fit = self._fits[request.id]
 
         def run() -> None:
             ending = ""
@@ -79,14 +81,16 @@ class Coordinator(Keeper):
 
     async def hold_will(self, made_at: float, will: Will | None) -> None:
         if made_at > self._will_made_at:
-            self._will, self._will_made_at = will, made_at
+            self._will = will
+            self._will_made_at = made_at
 
     # Ray Train's controller and workers call these.
 
     async def begin_round(self, id: str) -> bool:
         fit = self._fits[id]
         if fit.is_wanted:
-            fit.round, fit.arrivals = fit.round + 1, {}
+            fit.round = fit.round + 1
+            fit.arrivals = {}
             fit.statuses.put_nowait(Status(fit.round))
         return fit.is_wanted
 

@@ -21,9 +21,10 @@ Node = dict[str, Any]
 class Demand:
     """Read from the cluster's resources, since the driver's node may have no device."""
 
-    def __init__(self, config: Config[Any, Any], may_autoscale: bool) -> None:
+    def __init__(self, config: Config, may_autoscale: bool) -> None:
         cluster = config.cluster
-        self._labels, self._may_autoscale = cluster.labels, may_autoscale
+        self._labels = cluster.labels
+        self._may_autoscale = may_autoscale
         # So many neighbouring workers must share a node.
         self.together = config.engine.tensor_parallel
         self.device: str = self._best_device() if cluster.device == "auto" else cluster.device
@@ -63,7 +64,8 @@ class Demand:
 
     def shortage(self, excluded: Collection[Place], least: int) -> str | None:
         # The job holds its excluded devices, so Ray counts those as taken.
-        total, free = self.supply(()), self._free(self.nodes(excluded))
+        total = self.supply(())
+        free = self._free(self.nodes(excluded))
         left_out = f", and {total - self.supply(excluded)} excluded" if excluded else ""
         text = f"{self._need(least)}; the cluster has {total}, of which {free} are free{left_out}."
         return text if free < least else None

@@ -21,7 +21,8 @@ from raynpu.launch.ray.keeper import Arrival, Request
 from raynpu.launch.ray.reserves import Quarantine, Reserves
 
 # How long Ray gets to grant an elastic run the devices that are free, and then to place its workers on them.
-_GRANT_S, _PLACE_S = 1, 15
+_GRANT_S = 1
+_PLACE_S = 15
 _MOST_FAILED_STARTS = 3
 _TRAIN_DEFAULTS = {
     # Ray Train then asks the driver whether to go on waiting.
@@ -38,10 +39,11 @@ _TRAIN_DEFAULTS = {
 class RayDevices:
     """Ray Train's own elastic policy counts devices that are excluded or that another job holds, so it is not used."""
 
-    def __init__(self, config: Config[Any, Any], is_embedded: bool) -> None:
+    def __init__(self, config: Config, is_embedded: bool) -> None:
         # Ray's dashboard then lists the run. Without one, Ray Train's tracker would log an error twice a minute.
         self._variables = _TRAIN_DEFAULTS | {"RAY_TRAIN_ENABLE_STATE_TRACKING": str(int(private.has_dashboard()))}
-        self._config, self.demand = config, Demand(config, may_autoscale=not is_embedded)
+        self._config = config
+        self.demand = Demand(config, may_autoscale=not is_embedded)
         self._reserves, self._quarantine = Reserves(self.demand), Quarantine(self.demand)
         self.group: WorkerGroup | None = None
         self._placed: list[WorkerPlacement] = []
@@ -63,13 +65,15 @@ class RayDevices:
             if excluded != self._excluded or self._must_quarantine:
                 self._reserves.release()
                 self._quarantine.hold(excluded)
-            self._excluded, self._must_quarantine = excluded, False
+            self._excluded = excluded
+            self._must_quarantine = False
             if size := self._next_size():
                 self.group = WorkerGroup(coordinator, self._request(size, name, run))
                 self._reserves_are_for_group = True
         # Another job then has only a moment to take the devices.
         if self.group and self.group.round and self._reserves_are_for_group:
-            self._reserves_are_for_group, self.group.waiting_since = False, time.monotonic()
+            self._reserves_are_for_group = False
+            self.group.waiting_since = time.monotonic()
             self._reserves.release()
         if self.group is None or self.group.workers is None:
             return []
@@ -81,7 +85,8 @@ class RayDevices:
             return []
         if not self._reserves.asked and self.group.size < self.demand.most:
             self._ask_for_more(self.group.size)
-        self._size_checked_at, self._failed_starts = time.monotonic(), 0
+        self._size_checked_at = time.monotonic()
+        self._failed_starts = 0
         return self._placed
 
     def poll(self) -> GroupChange | None:
@@ -112,7 +117,8 @@ class RayDevices:
         self._reserves.release()
         if self.group:
             self.group.end()
-            self._must_regroup, self.group.is_admitted = True, False
+            self._must_regroup = True
+            self.group.is_admitted = False
 
     def close(self) -> None:
         self._end_group()
@@ -122,7 +128,9 @@ class RayDevices:
         self.dismiss_group()
         if self.group:
             self.group.await_end()
-        self.group, self._must_regroup, self._must_quarantine = None, False, True
+        self.group = None
+        self._must_regroup = False
+        self._must_quarantine = True
 
     @property
     def _negotiates(self) -> bool:
@@ -150,7 +158,8 @@ class RayDevices:
 
     def _next_size(self) -> int | None:
         """An elastic run first reserves the least that it needs, and then whatever else is free."""
-        least, reserves = self._least(self._excluded), self._reserves
+        least = self._least(self._excluded)
+        reserves = self._reserves
         if not self._negotiates:
             return least
         if not reserves.asked:
@@ -171,11 +180,13 @@ class RayDevices:
             selector = [{NODE_ID: node} for node in self._reserves.granted()[:size]]
         variables = self._variables | {"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": str(self.poll_interval_s)}
         variables |= {name: value for name, value in os.environ.items() if name.startswith("RAY_TRAIN_")}
-        resources, runtime_env = self.demand.per_worker, self._config.cluster.runtime_env
+        resources = self.demand.per_worker
+        runtime_env = self._config.cluster.runtime_env
         return Request(uuid.uuid4().hex, coordinator, size, resources, selector, runtime_env, run, variables)
 
     def _locate(self, worker: Arrival, node: dict[str, Any]) -> WorkerPlacement:
-        demand, cores = self.demand, int(node["Resources"].get("CPU", 1))
+        demand = self.demand
+        cores = int(node["Resources"].get("CPU", 1))
         if self.group and (own := self._config.cluster.resources.get("CPU")):
             cores = max(int(own), 1) * sum(other.node_id == worker.node_id for other in self.group.workers or ())
         device_id = None if demand.device == "cpu" else str(worker.device_ids[demand.resource][0])
@@ -187,7 +198,8 @@ class RayDevices:
     def _drain_reason(self) -> str | None:
         if time.monotonic() - self._nodes_checked_at < 1:
             return None
-        self._nodes_checked_at, draining = time.monotonic(), private.draining_nodes()
+        self._nodes_checked_at = time.monotonic()
+        draining = private.draining_nodes()
         names = {name_of(node) for node in live_nodes() if node["NodeID"] in draining} if draining else set()
         return next((f"node {worker.node} is being drained" for worker in self._placed if worker.node in names), None)
 

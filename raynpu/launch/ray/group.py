@@ -19,8 +19,11 @@ _ENDING_S = 30
 
 class WorkerGroup:
     def __init__(self, coordinator: Any, request: Request) -> None:
-        self._coordinator, self._id, self.size = coordinator, request.id, request.workers
-        self.round, self.waiting_since = 0, time.monotonic()
+        self._coordinator = coordinator
+        self._id = request.id
+        self.size = request.workers
+        self.round = 0
+        self.waiting_since = time.monotonic()
         # These three are of the present round. The workers are None until Ray has placed them, and once it is over.
         self.workers: list[Arrival] | None = None
         self.errors: dict[int, str] = {}
@@ -36,17 +39,22 @@ class WorkerGroup:
     def poll(self, timeout_s: float = 0) -> None:
         while self.ending is None and wait([self._next], timeout_s).done:
             try:
-                status, timeout_s = self._next.result(), 0
+                status = self._next.result()
+                timeout_s = 0
                 self._next = self._coordinator.next_status.remote(self._id).future()
             except ray.exceptions.RayError as error:
                 status = Status(self.round, ending=reason_of(error))
             if status.round > self.round:
-                self.round, self.workers, self.errors, self.is_admitted = status.round, None, {}, False
+                self.round = status.round
+                self.workers = None
+                self.errors = {}
+                self.is_admitted = False
             self.ending = status.ending
             if status.workers:
                 self._placement_group = status.workers[0].placement_group
             if status.round > self._ended_round:
-                self.workers, self.errors = status.workers or self.workers, self.errors | status.errors
+                self.workers = status.workers or self.workers
+                self.errors = self.errors | status.errors
 
     def admit(self, attempt: str, keepers: dict[str, str]) -> None:
         """The workers become the ranks of that attempt. `keepers` has the name of each node's, by the node's id."""
@@ -55,8 +63,11 @@ class WorkerGroup:
 
     def restart(self) -> None:
         self._coordinator.end_round.remote(self._id, self.round)
-        self._ended_round, self.waiting_since = self.round, time.monotonic()
-        self.workers, self.errors, self.is_admitted = None, {}, False
+        self._ended_round = self.round
+        self.waiting_since = time.monotonic()
+        self.workers = None
+        self.errors = {}
+        self.is_admitted = False
 
     @property
     def has_devices(self) -> bool:

@@ -133,9 +133,11 @@ def _in_hccl_group() -> Iterator[None]:
     import torch.distributed as dist
 
     _bind_device()
-    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    rank = int(os.environ["RANK"])
+    size = int(os.environ["WORLD_SIZE"])
     timeout = timedelta(seconds=environment.group_timeout_s(os.environ))
-    address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    address = os.environ["MASTER_ADDR"]
+    port = int(os.environ["MASTER_PORT"])
     listener = _master_socket().detach() if rank == 0 else None
     store = dist.TCPStore(address, port, size, is_master=rank == 0, timeout=timeout, master_listen_fd=listener)
     dist.init_process_group("hccl", store=store, rank=rank, world_size=size, timeout=timeout)
@@ -149,7 +151,8 @@ def _bind_device() -> None:
     from raynpu.training.failures import is_busy
 
     device = ray.train.torch.get_device()
-    npu, mask = torch.get_device_module(device), os.environ["ASCEND_RT_VISIBLE_DEVICES"]
+    npu = torch.get_device_module(device)
+    mask = os.environ["ASCEND_RT_VISIBLE_DEVICES"]
     if npu.device_count() != len(mask.split(",")):
         raise InputError(
             f"torch_npu sees {npu.device_count()} of the devices {mask}. Either a chip is missing, or they were "

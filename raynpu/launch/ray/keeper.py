@@ -69,13 +69,16 @@ class Keeper:
 
     def __init__(self, folder: str, variables: dict[str, str]) -> None:
         os.environ.update(rank_environment(dict(os.environ), variables))
-        self._variables, self._folder = variables, SegmentFolder(folder)
+        self._variables = variables
+        self._folder = SegmentFolder(folder)
         self._folder.hold()
         clear_abandoned()
         self._actor = ray.get_runtime_context().current_actor
         self._unclaimed = threading.Timer(_UNCLAIMED_S, ray.kill, [self._actor])
         self._unclaimed.start()
-        self._attempt, self._batch_s, self._folder_calls = "", 0.0, 0
+        self._attempt = ""
+        self._batch_s = 0.0
+        self._folder_calls = 0
         self._processes: dict[tuple[str, int], RankProcess] = {}
         # Ray may run an async actor's calls in any order, so orders and reports have numbers.
         self._orders: defaultdict[tuple[str, int], asyncio.Future[bytes]] = defaultdict(asyncio.Future)
@@ -111,7 +114,8 @@ class Keeper:
         self._folder.remove()
 
     async def begin(self, attempt: str, arrivals: list[Arrival], batch_s: float, start: bytes) -> None:
-        self._attempt, self._batch_s = attempt, batch_s
+        self._attempt = attempt
+        self._batch_s = batch_s
         # Each earlier rank has died while it waited for an order, and its call is still open.
         for earlier in [key for key in self._orders if key[0] != attempt]:
             if not (order := self._orders.pop(earlier)).done():
@@ -146,7 +150,8 @@ class Keeper:
     async def collect(self) -> list[bytes]:
         await self._is_due.wait()
         self._is_due.clear()
-        batch, self._batch = self._batch, {}
+        batch = self._batch
+        self._batch = {}
         return list(batch.values())
 
     def _report(self, line: bytes) -> None:

@@ -35,7 +35,8 @@ from raynpu.training.job import Job
 from raynpu.training.messages import Message, Report, decode_report, encode
 
 # Routine messages reach the driver in at most so many batches a second, from all nodes together.
-_BATCHES_PER_S, _LEAST_BATCH_S = 32, 0.25
+_BATCHES_PER_S = 32
+_LEAST_BATCH_S = 0.25
 _POLL_RAY_EVERY_S = 0.1
 # How long the driver waits for Ray to say why a worker has died.
 _REASON_S = 5
@@ -56,7 +57,7 @@ class _Node:
 
 
 class RayLauncher(Launcher):
-    def __init__(self, config: Config[Any, Any]) -> None:
+    def __init__(self, config: Config) -> None:
         super().__init__(config)
         self._cleanup = ExitStack()
         self._devices: RayDevices | None = None
@@ -65,7 +66,9 @@ class RayLauncher(Launcher):
         self._folders: defaultdict[str, str] = defaultdict(new_folder_name)
         self._failed_openings: defaultdict[str, int] = defaultdict(int)
         self._inbox: queue.SimpleQueue[tuple[_Node, Future[Any]]] = queue.SimpleQueue()
-        self._attempt, self._in_use, self._sending = "", list[_Node](), threading.Lock()
+        self._attempt = ""
+        self._in_use = list[_Node]()
+        self._sending = threading.Lock()
         self._unexplained: list[tuple[float, Report]] = []
         self._unreported: deque[messages.Committed] = deque(maxlen=_MOST_UNREPORTED)
         self._was_killed = self._has_idle_nodes = False
@@ -109,10 +112,14 @@ class RayLauncher(Launcher):
             by_node[info.node].append(info)
         # A node may have been lost since the ranks were arranged, which the attempt then learns.
         self._in_use = [self._nodes[name] for name in by_node if name in self._nodes]
-        self._attempt, self._was_killed, self._has_idle_nodes = attempt, False, False
-        batch_s, workers = max(len(by_node) / _BATCHES_PER_S, _LEAST_BATCH_S), self._group.workers
+        self._attempt = attempt
+        self._was_killed = False
+        self._has_idle_nodes = False
+        batch_s = max(len(by_node) / _BATCHES_PER_S, _LEAST_BATCH_S)
+        workers = self._group.workers
         for node in self._in_use:
-            order, node.numbers = messages.Start(attempt=attempt, job=job, ranks=by_node[node.name]), itertools.count(1)
+            order = messages.Start(attempt=attempt, job=job, ranks=by_node[node.name])
+            node.numbers = itertools.count(1)
             node.keeper.begin.remote(attempt, [workers[info.rank] for info in order.ranks], batch_s, encode(order))
         self._group.admit(attempt, defaultdict(str, {node.id: node.folder for node in self._in_use}))
 
@@ -202,7 +209,8 @@ class RayLauncher(Launcher):
                 self.send(self._unreported.popleft())
             self.send(messages.Dismissed())
             self._devices.dismiss_group()
-        self._attempt, self._unexplained = "", []
+        self._attempt = ""
+        self._unexplained = []
 
     def _deliver(self, method: str, order: Message, nodes: list[_Node]) -> None:
         encoded = encode(order)
@@ -220,7 +228,8 @@ class RayLauncher(Launcher):
             self._release(self._nodes.keys() - {self._home, *(node.name for node in self._in_use)})
 
     def _open(self, name: str, id: str) -> None:
-        folder, kind = self._folders[name], Coordinator if name == self._home else Keeper
+        folder = self._folders[name]
+        kind = Coordinator if name == self._home else Keeper
         keeper = start_keeper(kind, folder, id, self._variables)
         self._nodes[name] = node = _Node(name, id, folder, keeper)
         self._listen(node, keeper.serve.remote([keeper.lifeline.remote()], self.config.recovery.stop_timeout_s))

@@ -15,7 +15,8 @@ from raynpu.launch.ray import private
 from raynpu.launch.ray.connection import NODE_ID, live_nodes, name_of
 from raynpu.launch.ray.demand import Demand
 
-_TAKE_TIMEOUT_S, _COUNT_LAG_S = 30, 0.5
+_TAKE_TIMEOUT_S = 30
+_COUNT_LAG_S = 0.5
 
 
 class Reserves:
@@ -31,11 +32,13 @@ class Reserves:
 
     def ask(self, workers: int, group_size: int, excluded: Collection[Place]) -> None:
         """Request room for more workers, in placement groups of `group_size`. Each is granted whole or not at all."""
-        demand, selector = self._demand, self._demand.selector(excluded)
+        demand = self._demand
+        selector = self._demand.selector(excluded)
         bundle = {name: amount * demand.together for name, amount in demand.per_worker.items()}
         bundles = group_size // demand.together
         for _ in range(workers // group_size):
-            name, selectors = f"raynpu-reserve-{uuid.uuid4().hex}", [selector] * bundles if selector else None
+            name = f"raynpu-reserve-{uuid.uuid4().hex}"
+            selectors = [selector] * bundles if selector else None
             self._groups.append(
                 ray.util.placement_group([bundle] * bundles, name=name, bundle_label_selector=selectors)
             )

@@ -53,8 +53,11 @@ class _Runner(tune.Trainable):
     def setup(
         self, config: dict[str, Any], trials: list[Trial], ranking: Ranking, environment: dict[str, str], folder: str
     ) -> None:
-        self._trial, self._metric, self._steps = trials[config["index"]], ranking.metric, ranking.steps[config["index"]]
-        self._offset, self._process = 0, None
+        self._trial = trials[config["index"]]
+        self._metric = ranking.metric
+        self._steps = ranking.steps[config["index"]]
+        self._offset = 0
+        self._process = None
         if self._trial.command:
             with self._trial.log.open("a") as log:
                 self._process = subprocess.Popen(
@@ -89,7 +92,7 @@ class _OnTrialEnd(tune.Callback):
 
 
 def run_trials(
-    config: Config[Any, Any],
+    config: Config,
     trials: list[Trial],
     ranking: Ranking,
     parallel: int,

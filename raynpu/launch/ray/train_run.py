@@ -46,7 +46,8 @@ def run_ray_train(request: Request) -> train.Result:
             errors = {rank: reason_of(error) for rank, error in worker_exceptions.items()}
             ray.get(keeper_named(coordinator).report_errors.remote(id, errors))
 
-    coordinator, id = request.coordinator, request.id
+    coordinator = request.coordinator
+    id = request.id
     scaling = train.ScalingConfig(
         num_workers=request.workers,
         use_gpu="GPU" in request.resources,

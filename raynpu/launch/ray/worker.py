@@ -35,15 +35,18 @@ warnings.filterwarnings("ignore", "`ExecutionOptions.exclude_resources` is depre
 
 def run_worker(config: dict[str, str]) -> None:
     keep_off_the_console()
-    context, rank = ray.get_runtime_context(), train.get_context().get_world_rank()
+    context = ray.get_runtime_context()
+    rank = train.get_context().get_world_rank()
     with tempfile.TemporaryFile() as trace:
-        step_cell, group = keep_trace(trace), ray.util.get_current_placement_group()
+        step_cell = keep_trace(trace)
+        group = ray.util.get_current_placement_group()
         process = os.getpid(), threading.get_native_id(), trace.fileno()
         arrival = Arrival(rank, context.get_node_id(), context.get_accelerator_ids(), group.id.hex(), *process)
         workers = train.get_context().get_world_size()
         if not (seat := ray.get(keeper_named(config["coordinator"]).arrive.remote(config["id"], arrival, workers))):
             raise RunFailed("The job no longer needs this worker.")
-        attempt, keeper = seat[0], keeper_named(seat[1])
+        attempt = seat[0]
+        keeper = keeper_named(seat[1])
         variables = rank_environment(dict(os.environ), ray.get(keeper.variables.remote()))
         os.environ.pop("OMP_NUM_THREADS", None)
         os.environ.update(variables)
@@ -79,7 +82,9 @@ def _serve(channel: _WorkerChannel, rank: int) -> None:
 
 class _WorkerChannel(DriverChannel):
     def __init__(self, link: _KeeperLink, step_cell: Any) -> None:
-        self.heir, self.may_return, self.is_orphaned = Heir(), threading.Event(), False
+        self.heir = Heir()
+        self.may_return = threading.Event()
+        self.is_orphaned = False
         self._actor = ray.get_runtime_context().current_actor
         # `ray.train.report` waits for all ranks and for Ray Train's next poll, so the loop never calls it.
         self._to_report: queue.SimpleQueue[Committed | Dismissed] = queue.SimpleQueue()
@@ -125,8 +130,11 @@ class _KeeperLink:
     """Sending does not wait, and needs no thread of Python's: a rank may hang with the GIL right after it."""
 
     def __init__(self, keeper: Any, attempt: str, rank: int) -> None:
-        self._keeper, self._attempt, self._rank = keeper, attempt, rank
-        self._sent, self._received = itertools.count(), itertools.count()
+        self._keeper = keeper
+        self._attempt = attempt
+        self._rank = rank
+        self._sent = itertools.count()
+        self._received = itertools.count()
         self._await_order()
 
     def send_bytes(self, line: bytes) -> None:

@@ -13,7 +13,8 @@ def sample_cost(meta_model: Any, tokens: int) -> SampleCost:
         # It is several stacks of layers, which see different numbers of tokens.
         return SampleCost(tokens)
     layers = layer_configs(meta_model.config)
-    width, inner = layers[0].hidden_size, getattr(layers[0], "intermediate_size", None)
+    width = layers[0].hidden_size
+    inner = getattr(layers[0], "intermediate_size", None)
     kinds = getattr(meta_model.config, "layer_types", None) or ["attention"] * len(layers)
     attended = sum(
         _keys_seen(layer, kind, tokens) * _attention_width(layer, kind)

@@ -104,7 +104,8 @@ def build_config(config_class: Any, values: dict[str, Any]) -> Any:
 
 def field_for(config_class: Any, name: str) -> str:
     """One name for a setting that has several. An alias may lead to the declared field, or away from it."""
-    aliases, fields = config_class.attribute_map, _fields(config_class)
+    aliases = config_class.attribute_map
+    fields = _fields(config_class)
     target = aliases.get(name, name)
     return next(
         (other for other in (target, *aliases) if other in fields and aliases.get(other, other) == target), target
@@ -141,7 +142,8 @@ def _fields(config_class: Any) -> set[str]:
 
 @cache
 def _declared(config_class: Any) -> set[str]:
-    fields, aliases = _fields(config_class), config_class.attribute_map
+    fields = _fields(config_class)
+    aliases = config_class.attribute_map
     # Older names that transformers still folds into `rope_parameters`.
     rope = {"rope_scaling", *old_rope_names(config_class).values()}
     # transformers has no balancing loss for this family, and raynpu has.
@@ -206,7 +208,8 @@ def check_rotary_width(model: Any, layer_config: Any) -> None:
 def _defaults(sizes: dict[str, Any]) -> dict[str, Any]:
     for name, size in sizes.items():
         _check_count(name, size)
-    width, heads = sizes["hidden_size"], sizes["num_attention_heads"]
+    width = sizes["hidden_size"]
+    heads = sizes["num_attention_heads"]
     return sizes | {"intermediate_size": 4 * width, "num_key_value_heads": heads, "head_dim": width // heads}
 
 
@@ -217,7 +220,8 @@ def _check_count(name: str, value: Any) -> None:
 
 
 def _check_sizes(sizes: dict[str, Any], given: dict[str, Any], tokenizer: Tokenizer, seq_len: int) -> None:
-    width, heads = sizes["hidden_size"], sizes["num_attention_heads"]
+    width = sizes["hidden_size"]
+    heads = sizes["num_attention_heads"]
     if width and heads and width % heads and "head_dim" not in given:
         raise InputError(f"model.config.num_attention_heads={heads} does not divide hidden_size={width}.")
     for name, value in sizes.items():

@@ -28,7 +28,8 @@ class Prompter:
     """From a prompt to tokens and from the model's tokens to text, as plain text or through the chat template."""
 
     def __init__(self, tokenizer: Tokenizer, is_chat: bool) -> None:
-        self._tokenizer, self._template = tokenizer, ChatTemplate(tokenizer) if is_chat else None
+        self._tokenizer = tokenizer
+        self._template = ChatTemplate(tokenizer) if is_chat else None
 
     def encode(self, prompt: str | list[dict[str, Any]], tools: list[Any] | None = None) -> list[int]:
         if self._template is None:
@@ -65,7 +66,8 @@ def continue_tokens(
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(sampling.seed)
         while len(new) < sampling.count and not (new and new[-1] in stops):
-            tokens, most = prompt + new, context // 2 if new else context - 1
+            tokens = prompt + new
+            most = context // 2 if new else context - 1
             if len(tokens) > most:
                 tokens = (tokenizer.prefix + tokens[len(tokenizer.prefix) - most :])[-most:]
             window = torch.tensor([tokens], device=model.device)
@@ -89,7 +91,8 @@ class TextContinuations:
 
     def predict(self, prompts: Any, params: Any = None) -> list[str]:
         """For a chat model, `prompts` may also be the messages of one conversation."""
-        prompter, listed = self._prompter, np.ravel(prompts).tolist()
+        prompter = self._prompter
+        listed = np.ravel(prompts).tolist()
         if self._is_chat and any(not isinstance(prompt, str) for prompt in listed):
             if np.ndim(prompts) != 1:
                 raise InputError("A chat model takes a list of questions, or the list of one conversation's messages.")

@@ -73,7 +73,8 @@ def _construct_with(construct: Callable[[], Any], group: int | None, seed: int) 
     def place(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
         nonlocal elements
         if parameter not in registered:
-            own_group, elements = elements // _GROUP_ELEMENTS, elements + parameter.numel()
+            own_group = elements // _GROUP_ELEMENTS
+            elements = elements + parameter.numel()
             if group not in (None, own_group):
                 parameter = nn.Parameter(parameter.to("meta"), parameter.requires_grad)
             registered[parameter] = own_group
@@ -123,7 +124,9 @@ def _is_output(name: str) -> bool:
 
 
 def _fill(matrix: Tensor, scheme: InitScheme | None, config: Any) -> None:
-    layers, width, std = config.num_hidden_layers, config.hidden_size, getattr(config, "initializer_range", 0.02)
+    layers = config.num_hidden_layers
+    width = config.hidden_size
+    std = getattr(config, "initializer_range", 0.02)
     deviations = {
         "normal": std,
         "scaled_normal": std / math.sqrt(2 * layers),

@@ -50,14 +50,15 @@ class CausalLmSpec(ModelSpec):
 
     def __init__(
         self,
-        config: Config[Any, Any],
+        config: Config,
         build: Callable[[], nn.Module],
         blocks: Callable[[nn.Module], list[nn.Module]],
         tokenizer: Tokenizer,
         is_overridden: bool,
     ) -> None:
         super().__init__(config, build, blocks)
-        self._tokenizer, self._is_overridden = tokenizer, is_overridden
+        self._tokenizer = tokenizer
+        self._is_overridden = is_overridden
         self.lora = config.model.lora
         self.model_config = families.transformers_config(config.model, tokenizer, longest_context(config))
         self._generation = families.generation_config(config.model)
@@ -118,7 +119,9 @@ class CausalLmSpec(ModelSpec):
         return patches.patched_code(model)
 
     def _start_stock(self) -> tuple[nn.Module, Mapping[str, Tensor]]:
-        options, seed, model = self.config.model, self.config.run.seed, self._without_weights(self.model_config)
+        options = self.config.model
+        seed = self.config.run.seed
+        model = self._without_weights(self.model_config)
         if families.is_registered_by_user(model):
             return model, initialization.weights_by_construction(
                 lambda: self._construct(self.model_config), model, options, seed

@@ -59,7 +59,8 @@ class TokenSplit:
         ranks = self.context.size()
         # Every rank needs the key-value heads of its queries, so with too few heads neighbours get the same ones.
         if (copies := ranks // math.gcd(ranks, key.shape[1])) > 1:
-            key, value = key.repeat_interleave(copies, 1), value.repeat_interleave(copies, 1)
+            key = key.repeat_interleave(copies, 1)
+            value = value.repeat_interleave(copies, 1)
         # Each is [ranks, own tokens, rows, own heads * width], so that one exchange carries all three.
         parts = [
             each.to(value.dtype).unflatten(1, (ranks, -1)).permute(1, 3, 0, 2, 4).flatten(3)

@@ -39,7 +39,8 @@ def peft_config(model: nn.Module, layers: list[str], options: LoraConfig, **more
 
 def add_adapters(model: nn.Module, blocks: list[nn.Module], options: LoraConfig) -> None:
     """Freezes every parameter but the adapters' and those of `train_modules`."""
-    layers, whole = targets.target_layers(model, blocks, options), targets.trained_whole(model, options)
+    layers = targets.target_layers(model, blocks, options)
+    whole = targets.trained_whole(model, options)
     config = peft_config(model, layers, options)
     import peft
 

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 from raynpu.distributed.meta_init import LazyWeights
 
 # These follow the name of an adapted layer.
-MATRIX_A, MATRIX_B = ".lora_A.default.weight", ".lora_B.default.weight"
+MATRIX_A = ".lora_A.default.weight"
+MATRIX_B = ".lora_B.default.weight"
 BASE_LAYER = ".base_layer."
 
 

@@ -56,7 +56,8 @@ def _decode(block: Any, coarse: Tensor, height: int, width: int, skip_connection
 
 def _convolve(kernel: Affine, convolution: Any, fine: Tensor | None, coarse: Tensor | None = None) -> Tensor:
     """The convolution of `coarse`, upsampled, beside `fine`. Sharded weights are whole only within this call."""
-    weight, bias = convolution.weight, convolution.bias
+    weight = convolution.weight
+    bias = convolution.bias
     if coarse is None:
         assert fine is not None
         return functional.conv2d(fine, weight, bias, padding=1)

@@ -64,7 +64,8 @@ class Segmenter(nn.Module):
     def __init__(self, config: ModelConfig, bands: int, classes: int, pretrained: bool) -> None:
         super().__init__()
         parts = library_model(config, bands, classes, pretrained)
-        self.encoder, self.segmentation_head = parts.encoder, parts.segmentation_head
+        self.encoder = parts.encoder
+        self.segmentation_head = parts.segmentation_head
         self.decoder = getattr(parts, "decoder", None)
         self.aux_head = FcnHead(self.encoder.out_channels[-2], classes) if config.aux_weight else None
 

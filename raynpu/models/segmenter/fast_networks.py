@@ -26,7 +26,8 @@ def _like(values: Tensor, other: Tensor) -> Tensor:
 class _Bottleneck(nn.Module):
     def __init__(self, inputs: int, outputs: int, stride: int) -> None:
         super().__init__()
-        wide, self.has_shortcut = 6 * inputs, stride == 1 and inputs == outputs
+        wide = 6 * inputs
+        self.has_shortcut = stride == 1 and inputs == outputs
         self.layers = nn.Sequential(
             _block(inputs, wide, 1), _block(wide, wide, 3, stride, groups=wide), _block(wide, outputs, 1, relu=False)
         )
@@ -76,14 +77,16 @@ class FastScnn(nn.Module):
 
     def __init__(self, in_channels: int, classes: int) -> None:
         super().__init__()
-        self.encoder, self.decoder = _FastScnnEncoder(in_channels), _FastScnnDecoder()
+        self.encoder = _FastScnnEncoder(in_channels)
+        self.decoder = _FastScnnDecoder()
         self.segmentation_head = nn.Sequential(nn.Dropout(0.1), nn.Conv2d(128, classes, 1))
 
 
 class _AttentionRefinement(nn.Module):
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
-        self.narrow, self.gate = _block(inputs, outputs, 3), _block(outputs, outputs, 1, relu=False)
+        self.narrow = _block(inputs, outputs, 3)
+        self.gate = _block(outputs, outputs, 1, relu=False)
 
     def forward(self, values: Tensor) -> Tensor:
         values = self.narrow(values)
@@ -146,4 +149,5 @@ class HrNet(nn.Module):
             encoder_name, weights=encoder_weights, feature_location="", **of_encoder
         )
         channels = sum(self.encoder.out_channels[-4:])
-        self.decoder, self.segmentation_head = _HrNetDecoder(channels), nn.Conv2d(channels, classes, 1)
+        self.decoder = _HrNetDecoder(channels)
+        self.segmentation_head = nn.Conv2d(channels, classes, 1)

@@ -30,7 +30,8 @@ _PREFIXES = {"decode_head.classifier.": "segmentation_head.", "decode_head.": "d
 class _Encoder(nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
-        self.stages, self.out_channels = model.stages, model.config.hidden_sizes
+        self.stages = model.stages
+        self.out_channels = model.config.hidden_sizes
 
     def forward(self, values: Tensor) -> list[Tensor]:
         return [values := stage(values) for stage in self.stages]
@@ -40,8 +41,10 @@ class SegFormer(nn.Module):
     def __init__(self, settings: dict[str, Any], bands: int, classes: int) -> None:
         super().__init__()
         model = _build(settings, bands, [str(label) for label in range(classes)])
-        self.encoder, self.decoder = _Encoder(model.segformer), model.decode_head
-        self.segmentation_head, self.decoder.classifier = self.decoder.classifier, nn.Identity()
+        self.encoder = _Encoder(model.segformer)
+        self.decoder = model.decode_head
+        self.segmentation_head = self.decoder.classifier
+        self.decoder.classifier = nn.Identity()
 
 
 def _build(settings: dict[str, Any], bands: int, classes: list[str]) -> Any:

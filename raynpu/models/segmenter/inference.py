@@ -18,7 +18,8 @@ def probabilities(
     logits_of: Logits, image: Tensor, options: EvalConfig, seen_size: tuple[int, int] | None = None
 ) -> Tensor:
     """`image` is normalised, [1, bands, height, width]. One at a time, so that a result cannot depend on its batch."""
-    size, views = image.shape[-2:], views_of(options)
+    size = image.shape[-2:]
+    views = views_of(options)
     if seen_size not in (None, size):
         # Pillow, which resizes the training samples, filters so too.
         image = functional.interpolate(image, size=seen_size, mode="bilinear", antialias=True)
@@ -36,7 +37,8 @@ def views_of(options: EvalConfig) -> list[tuple[float, bool]]:
 
 
 def _by_windows(logits_of: Logits, image: Tensor, window: tuple[int, int]) -> Tensor:
-    total, visits = None, torch.zeros_like(image[:, :1], dtype=torch.float32)
+    total = None
+    visits = torch.zeros_like(image[:, :1], dtype=torch.float32)
     for rows, columns in product(*(_spans(side, size) for side, size in zip(image.shape[-2:], window, strict=True))):
         logits = logits_of(image[..., rows, columns])
         if total is None:

@@ -55,7 +55,8 @@ def _by_groups(norm: Any, values: Tensor) -> Tensor:
 
 def _by_running_statistics(norm: Any, values: Tensor, training: bool = False) -> Tensor:
     # Under ZeRO the weights are in half precision, beside statistics in fp32.
-    weight, bias = norm.weight.float(), norm.bias.float()
+    weight = norm.weight.float()
+    bias = norm.bias.float()
     return functional.batch_norm(
         values, norm.running_mean, norm.running_var, weight, bias, training, norm.momentum, norm.eps
     )

@@ -27,7 +27,8 @@ def export_network(model: nn.Module, bands: int) -> Any:
         for name, child in parent.named_children():
             if type(child) is nn.AdaptiveAvgPool2d:
                 setattr(parent, name, _AdaptivePool(child.output_size))
-    example, free = torch.zeros(2, bands, 7 * SIZE_MULTIPLE, 9 * SIZE_MULTIPLE), torch.export.Dim.DYNAMIC
+    example = torch.zeros(2, bands, 7 * SIZE_MULTIPLE, 9 * SIZE_MULTIPLE)
+    free = torch.export.Dim.DYNAMIC
     chatty = logging.getLogger("torch.onnx")
     level = chatty.level
     chatty.setLevel(logging.ERROR)
@@ -70,6 +71,7 @@ class _AdaptivePool(nn.Module):
 
 def _means(side: int, bins: int) -> Tensor:
     """[bins, side]. A bin takes every pixel that it overlaps."""
-    pixels, starts = torch.arange(side) * bins, torch.arange(bins)[:, None] * side
+    pixels = torch.arange(side) * bins
+    starts = torch.arange(bins)[:, None] * side
     overlaps = ((pixels + bins > starts) & (pixels < starts + side)).float()
     return overlaps / overlaps.sum(1, keepdim=True)

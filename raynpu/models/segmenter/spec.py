@@ -34,22 +34,26 @@ class SegmenterSpec(ModelSpec):
 
     def __init__(
         self,
-        config: Config[Any, Any],
+        config: Config,
         build: Callable[[], nn.Module],
         blocks: Callable[[nn.Module], list[nn.Module]],
         classes: list[str],
         is_overridden: bool,
     ) -> None:
         super().__init__(config, lambda: self._with_norms(build()), blocks)
-        self._classes, self._is_overridden = classes, is_overridden
-        self._bands, self._needs_pretrained, self._has_built_stock = config.data.band_count, True, False
+        self._classes = classes
+        self._is_overridden = is_overridden
+        self._bands = config.data.band_count
+        self._needs_pretrained = True
+        self._has_built_stock = False
         self._stock_weights: Mapping[str, Tensor] | None = None
         # A view of the user's own may need the strides that torch gives by default.
         self.channels_last = not is_overridden
 
     def build_stock(self) -> nn.Module:
         """The model that the config describes, for the task's `build_model`."""
-        options, self._has_built_stock = self.config.model, True
+        options = self.config.model
+        self._has_built_stock = True
         model = self._stock(options.pretrained and self._needs_pretrained)
         if self._stock_weights is not None:
             model.load_state_dict(dict(self._stock_weights), strict=False)
@@ -64,7 +68,7 @@ class SegmenterSpec(ModelSpec):
         finally:
             self._stock_weights = None
 
-    def pinned(self, config: Config[Any, Any]) -> Config[Any, Any]:
+    def pinned(self, config: Config) -> Config:
         return config.model_copy(update={"model": with_pinned_encoder(config.model)})
 
     def _stock(self, pretrained: bool) -> nn.Module:
@@ -103,7 +107,8 @@ class SegmenterSpec(ModelSpec):
         return None
 
     def transferred(self, weights: Mapping[str, Tensor], classes: list[str] | None) -> Mapping[str, Tensor]:
-        model, stored = self._stock_meta_model(is_of_stock=True), dict(weights)
+        model = self._stock_meta_model(is_of_stock=True)
+        stored = dict(weights)
         assert model is not None
         shapes = {name: tuple(tensor.shape) for name, tensor in stored.items()}
         return plan_transfer(model, self._classes, shapes, classes).weights(stored, self.seed)
@@ -121,7 +126,8 @@ class SegmenterSpec(ModelSpec):
         return [name for name in super().lacking(model, weights) if not name.startswith("aux_head.")]
 
     def check_batches(self, layout: BatchLayout) -> None:
-        model, train = self.config.model, self.config.train
+        model = self.config.model
+        train = self.config.train
         is_loaded = model.pretrained or train.init_from or train.branch_from or self._is_overridden
         if model.freeze_encoder and not is_loaded:
             raise InputError("model.freeze_encoder would keep random weights. Set model.pretrained or train.init_from.")
@@ -135,7 +141,8 @@ class SegmenterSpec(ModelSpec):
             )
 
     def architecture(self) -> dict[str, Any]:
-        model, data = self.config.model, self.config.data
+        model = self.config.model
+        data = self.config.data
         settings = {"model.arch": model.arch, "model.output_stride": model.output_stride or 16}
         inputs = {f"data.{name}": getattr(data, name) for name in ("bands", "value_range", "resize")}
         # As a manifest stores them, with lists for tuples.
@@ -147,7 +154,9 @@ class SegmenterSpec(ModelSpec):
     @cached_property
     def _sample_cost(self) -> SampleCost:
         """Also refuses a stock model that does not run at the sizes that it will meet."""
-        options, data, evaluation = self.config.model, self.config.data, self.config.eval
+        options = self.config.model
+        data = self.config.data
+        evaluation = self.config.eval
         crop = size = data.crop_shape
         try:
             model = self._build_meta_model()
@@ -201,7 +210,8 @@ class SegmenterSpec(ModelSpec):
         return "raynpu.commands.mlflow_segmenter"
 
     def export(self, weights: Mapping[str, Tensor], folder: Path, dtype: torch.dtype = torch.float32) -> None:
-        model, options = self.restore(weights), self.config.model
+        model = self.restore(weights)
+        options = self.config.model
         is_changed = self._is_overridden and bool(changed_modules(model, self._stock(pretrained=False)))
         is_own = options.arch in ("fcn", "fast_scnn", "bisenet", "hrnet")
         if is_changed or is_own or options.norm == "group" or options.encoder_norm_eps:

@@ -32,14 +32,16 @@ class Transfer:
     unused: list[str]
 
     def weights(self, stored: Mapping[str, Tensor], seed: int) -> dict[str, Tensor]:
-        weights, generator = {name: stored[name] for name in self.same}, torch.Generator().manual_seed(seed)
+        weights = {name: stored[name] for name in self.same}
+        generator = torch.Generator().manual_seed(seed)
         for name in self.by_class:
             old = stored[name].float()
             fresh = torch.randn(self.shapes[name], generator=generator) * (0.01 if old.ndim > 1 else 0.0)
             fresh[list(self.rows)] = old[list(self.rows.values())]
             weights[name] = fresh
         for name in self.by_band:
-            old, bands = stored[name].float(), self.shapes[name][1]
+            old = stored[name].float()
+            bands = self.shapes[name][1]
             # Either way, an image with equal bands gives about what it gave before.
             repeated = old[:, torch.arange(bands) % old.shape[1]] * old.shape[1] / bands
             weights[name] = old.sum(1, keepdim=True) if bands == 1 else repeated
@@ -70,11 +72,14 @@ def plan_transfer(model: nn.Module, classes: list[str], stored: Shapes, stored_c
     keeps_head = count == len(classes) and rows == {label: label for label in range(count)}
     new = [part for part in _parts(shapes) if part not in _parts(stored)]
     unused = [part for part in _parts(stored) if part not in _parts(shapes)]
-    same, by_class, by_band = [], [], []
+    same = []
+    by_class = []
+    by_band = []
     # An encoder alone may get any decoder, and the auxiliary head comes and goes.
     optional = set(new) - {"encoder"} if _parts(stored) == ["encoder"] else {"aux_head"} & {*new, *unused}
     for name in sorted(shapes.keys() | stored.keys()):
-        then, now = stored.get(name), shapes.get(name)
+        then = stored.get(name)
+        now = shapes.get(name)
         if name.partition(".")[0] in optional:
             continue
         if then and now and name in classifiers and then[1:] == now[1:] and not keeps_head:

@@ -15,7 +15,8 @@ from raynpu.tasks.lm.scores import collate_scored
 def collate(questions: list[Question], tokenizer: Tokenizer) -> dict[str, Any]:
     """`choice_rows` and `characters` are [questions, most choices]. Where a question has fewer, the row is -1."""
     rows = torch.full((len(questions), max(len(question.choices) for question in questions)), -1)
-    characters, first = torch.ones(rows.shape), 0
+    characters = torch.ones(rows.shape)
+    first = 0
     for index, question in enumerate(questions):
         count = len(question.choices)
         rows[index, :count] = torch.arange(first, first + count)
@@ -28,7 +29,8 @@ def collate(questions: list[Question], tokenizer: Tokenizer) -> dict[str, Any]:
 
 def score_batch(model: nn.Module, batch: dict[str, Tensor]) -> dict[str, Tensor]:
     losses, _ = losses_and_hits(model, batch["inputs"], batch["targets"])
-    rows, answers = batch["choice_rows"], batch["answers"]
+    rows = batch["choice_rows"]
+    answers = batch["answers"]
     totals = losses.view(batch["targets"].shape).sum(1)
     by_choice = totals[rows.clamp(min=0)].masked_fill(rows < 0, torch.inf)
     right_rows = rows.gather(1, answers[:, None])[:, 0]

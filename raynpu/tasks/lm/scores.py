@@ -33,7 +33,9 @@ def collate_scored(samples: list[Scored], tokenizer: Tokenizer) -> dict[str, Ten
 def score_batch(model: nn.Module, batch: dict[str, Tensor], corpora: int = 0) -> dict[str, Tensor]:
     losses, hits = losses_and_hits(model, batch["inputs"], batch["targets"])
     shape = batch["targets"].shape
-    losses, hits, tokens = losses.view(shape).sum(1), hits.view(shape).sum(1), (batch["targets"] != IGNORED).sum(1)
+    losses = losses.view(shape).sum(1)
+    hits = hits.view(shape).sum(1)
+    tokens = (batch["targets"] != IGNORED).sum(1)
     sums = {
         "loss": losses.sum(),
         "hits": hits.sum(),
@@ -48,7 +50,8 @@ def score_batch(model: nn.Module, batch: dict[str, Tensor], corpora: int = 0) ->
 
 
 def metrics_of(sums: dict[str, Tensor], names: list[str], by_passage: bool) -> dict[str, float]:
-    total, tokens = float(sums["loss"]), int(sums["tokens"])
+    total = float(sums["loss"])
+    tokens = int(sums["tokens"])
     metrics = {"loss": total / tokens, "perplexity": math.exp(min(total / tokens, 700))}
     # Tokens beyond the tokenizer's mean that another one made the file, so the text's length is not known.
     if int(sums.get("bytes", 0)) and not int(sums["unknown_tokens"]):

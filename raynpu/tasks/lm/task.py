@@ -109,7 +109,8 @@ class LanguageModelTask(Task):
         return batch
 
     def _collate_rows(self, rows: np.ndarray) -> dict[str, Any]:
-        windows, data = torch.from_numpy(rows).long(), self.config.data
+        windows = torch.from_numpy(rows).long()
+        data = self.config.data
         batch = {"inputs": windows[:, :-1].clamp(min=0), "targets": windows[:, 1:].contiguous()}
         if not data.isolates_documents:
             return batch
@@ -125,7 +126,8 @@ class LanguageModelTask(Task):
     def loss(self, model: nn.Module, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         # A subclass may change the targets, or weight the terms.
         is_stock = not any(overrides(self, method) for method in ("collate", "count_targets", "loss"))
-        rows, z_loss = batch.get("target_rows") if is_stock else None, self.config.model.z_loss
+        rows = batch.get("target_rows") if is_stock else None
+        z_loss = self.config.model.z_loss
         with self.forward_context(model, batch):
             return loss_head.loss_terms(model, batch["inputs"], batch["targets"], z_loss, is_stock, rows)
 
@@ -212,5 +214,6 @@ class LanguageModelTask(Task):
             return None
         else:
             prompt = [int(token) for token in streams[0].tokens[:16]]
-        model, count = self.model_spec.restore(weights), 200 if self.tokenizer.is_bytes else 50
+        model = self.model_spec.restore(weights)
+        count = 200 if self.tokenizer.is_bytes else 50
         return self.tokenizer.decode(prompt + continue_tokens(model, self.tokenizer, prompt, Sampling(count)))

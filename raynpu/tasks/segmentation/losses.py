@@ -16,7 +16,8 @@ def count_targets(labels: Tensor) -> dict[str, int]:
 
 def loss_sums(logits: Tensor, labels: Tensor, config: LossConfig, class_weights: Tensor | None) -> dict[str, Tensor]:
     """Masks stand in for indexing throughout, since indexing would wait for the device."""
-    labelled, targets = (labels != IGNORED).flatten(1), labels.long().clamp(min=0).flatten(1)
+    labelled = (labels != IGNORED).flatten(1)
+    targets = labels.long().clamp(min=0).flatten(1)
     log_probabilities = logits.float().log_softmax(1).flatten(2)
     surprise = -log_probabilities.gather(1, targets[:, None])[:, 0] * labelled
     weighted = surprise if class_weights is None else surprise * class_weights[targets]
@@ -32,7 +33,8 @@ def loss_sums(logits: Tensor, labels: Tensor, config: LossConfig, class_weights:
     if config.dice or config.lovasz:
         classes = torch.arange(logits.shape[1], device=logits.device)[:, None]
         truth = ((targets[:, None] == classes) & labelled[:, None]).float()
-        probabilities, present = log_probabilities.exp() * labelled[:, None], truth.amax(2)
+        probabilities = log_probabilities.exp() * labelled[:, None]
+        present = truth.amax(2)
         for weight, per_class in ((config.dice, _dice), (config.lovasz, _lovasz)):
             if weight:
                 images = (
@@ -59,7 +61,8 @@ def _lovasz(probabilities: Tensor, truth: Tensor) -> Tensor:
     errors = (truth - probabilities).abs()
     with torch.no_grad():
         order = errors.argsort(dim=2, descending=True, stable=True)
-        total, missed = truth.sum(2, keepdim=True), truth.gather(2, order).cumsum(2)
+        total = truth.sum(2, keepdim=True)
+        missed = truth.gather(2, order).cumsum(2)
         wrongly_taken = torch.arange(1, truth.shape[2] + 1, device=truth.device) - missed
         lost = 1 - (total - missed) / (total + wrongly_taken)
         weights = torch.empty_like(errors).scatter_(2, order, lost.diff(dim=2, prepend=torch.zeros_like(total)))

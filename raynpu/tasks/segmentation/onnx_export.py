@@ -30,16 +30,19 @@ _MOST_DIFFERENCE = 1e-3
 
 def write_onnx(task: SegmentationTask, model: nn.Module, path: Path, fixed_size: tuple[int, int] | None = None) -> None:
     """With a `fixed_size` the graph takes one image of that height and width, and computes no sizes."""
-    config, data = task.config, task.config.data
+    config = task.config
+    data = task.config.data
     if config.eval.window:
         raise InputError("An ONNX graph takes an image whole, and so differs from eval.window. Set eval.window=null.")
     if own := [method for method in ("normalize", "predict") if overrides(task, method)]:
         raise InputError(f"task={config.task} has its own `{own[0]}`, which the ONNX graph would not follow.")
     network = export_network(model, data.band_count)
-    graph, views = Graph(network), views_of(config.eval)
+    graph = Graph(network)
+    views = views_of(config.eval)
     # Of the stored images even the number of bands may be open.
     normalized = _normalized(graph, data)
-    size, seen = graph.height_and_width(normalized), _as_seen(graph, normalized, data)
+    size = graph.height_and_width(normalized)
+    seen = _as_seen(graph, normalized, data)
     each = [_view(graph, seen, size, *view, size_multiple(model)) for view in views]
     # Of several views the probabilities are averaged, and their logarithms are logits again.
     if len(each) > 1:
@@ -78,7 +81,8 @@ def _normalized(graph: Graph, data: DataConfig) -> str:
     def per_band(values: Any) -> np.ndarray:
         return np.array(values, np.float32).reshape(-1, 1, 1)
 
-    stored, (low, high) = "images", data.levels
+    stored = "images"
+    low, high = data.levels
     if isinstance(data.bands, tuple):
         stored = graph.add("Gather", stored, data.read_bands, axis=1)
     # NaN is less than nothing.
@@ -127,8 +131,10 @@ def _view(graph: Graph, images: str, size: str, scale: float, is_mirrored: bool,
 
 def _verify(task: SegmentationTask, model: nn.Module, path: Path, sizes: list[tuple[int, int]]) -> None:
     """torch's exporter fixes any size that the model's code has branched on, and does not always say so."""
-    data, generator = task.config.data, np.random.default_rng(0)
-    (low, high), chosen = data.levels, data.bands if isinstance(data.bands, tuple) else range(1, data.band_count + 1)
+    data = task.config.data
+    generator = np.random.default_rng(0)
+    low, high = data.levels
+    chosen = data.bands if isinstance(data.bands, tuple) else range(1, data.band_count + 1)
     for size in sizes:
         stored = np.zeros((*size, max(chosen)), np.float32)
         shares = generator.normal(data.mean, data.std, (*size, data.band_count))

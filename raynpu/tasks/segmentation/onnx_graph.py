@@ -64,7 +64,9 @@ class Graph:
 
     def _filter(self, old: str, new: str) -> str:
         """[new, old]. Each row is a triangle around a new pixel's centre, at least one old pixel wide on each side."""
-        half, one, scale = np.float32(0.5), np.float32(1), self.add("Div", old, new)
+        half = np.float32(0.5)
+        one = np.float32(1)
+        scale = self.add("Div", old, new)
         centres = self.add("Unsqueeze", self.add("Mul", self.add("Range", half, new, one), scale), [1])
         distances = self.add("Abs", self.add("Sub", self.add("Range", half, old, one), centres))
         weights = self.add("Relu", self.add("Sub", self.add("Max", scale, one), distances))

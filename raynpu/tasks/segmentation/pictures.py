@@ -12,7 +12,8 @@ from raynpu.data.images.schema import DataConfig
 
 Colors = list[tuple[int, int, int]]
 _SOFTWARE = "raynpu"
-_WIDEST_PANEL, _MOST_IN_A_LEGEND = 640, 60
+_WIDEST_PANEL = 640
+_MOST_IN_A_LEGEND = 60
 
 
 def visible(pixels: Pixels, data: DataConfig) -> Image.Image:
@@ -21,7 +22,8 @@ def visible(pixels: Pixels, data: DataConfig) -> Image.Image:
         return pixels
     if data.is_rgb:
         return Image.fromarray(pixels.astype(np.uint8))
-    (low, high), bands = data.levels, [0, 1, 2] if data.band_count >= 3 else [0, 0, 0]
+    low, high = data.levels
+    bands = [0, 1, 2] if data.band_count >= 3 else [0, 0, 0]
     normal = ((np.atleast_3d(pixels)[..., bands] - low) / (high - low) - np.take(data.mean, bands)) / np.take(
         data.std, bands
     )
@@ -63,13 +65,16 @@ def save_sheet(
     from matplotlib.figure import Figure
     from matplotlib.patches import Patch
 
-    entries, rows = list(legend)[:_MOST_IN_A_LEGEND], -(-len(panels) // columns)
+    entries = list(legend)[:_MOST_IN_A_LEGEND]
+    rows = -(-len(panels) // columns)
     aspect = min(max((image.height / image.width for _, image in panels), default=1), 2)
-    width, per_row = 12 if panels else 8, 5 if panels else 3
+    width = 12 if panels else 8
+    per_row = 5 if panels else 3
     height = rows * (width / columns * aspect + 0.3) + 0.25 * -(-len(entries) // per_row) + 0.2
     figure = Figure(figsize=(width, height), layout="constrained")
     for number, (title, image) in enumerate(panels, 1):
-        small, axes = image.copy(), figure.add_subplot(rows, columns, number)
+        small = image.copy()
+        axes = figure.add_subplot(rows, columns, number)
         small.thumbnail((_WIDEST_PANEL, _WIDEST_PANEL))
         axes.imshow(np.asarray(small), interpolation="nearest")
         axes.set_title(title[-60:], fontsize=9, parse_math=False)

@@ -35,7 +35,8 @@ class SegmentationTask(Task):
 
     ModelConfig = model_schema.ModelConfig
     DataConfig = data_schema.DataConfig
-    best_metric, higher_is_better = "miou", True
+    best_metric = "miou"
+    higher_is_better = True
     checkpoints_best = True
     model_spec: SegmenterSpec
     data_spec: ImageSpec
@@ -74,7 +75,8 @@ class SegmentationTask(Task):
         return losses.count_targets(batch["labels"])
 
     def loss(self, model: nn.Module, batch: dict[str, Tensor]) -> dict[str, Tensor]:
-        options, labels = self.config.model, batch["labels"]
+        options = self.config.model
+        labels = batch["labels"]
         weights = self._constant("class_weights", self._class_weights, labels.device) if self._class_weights else None
         main, *auxiliary = (
             losses.loss_sums(logits, labels, options.loss, weights)
@@ -86,13 +88,15 @@ class SegmentationTask(Task):
 
     def evaluate(self, model: nn.Module, batch: dict[str, Any]) -> dict[str, Tensor]:
         classes = len(self.classes)
-        confusion, loss = torch.zeros(classes * classes, dtype=torch.int64), torch.zeros((), dtype=torch.float64)
+        confusion = torch.zeros(classes * classes, dtype=torch.int64)
+        loss = torch.zeros((), dtype=torch.float64)
         scores = []
         for image, labels in zip(batch["images"], batch["labels"], strict=True):
             chances = self.class_probabilities(model, image)
             of_truth = chances.gather(0, labels.long().clamp(min=0)[None])[0]
             loss -= (of_truth.clamp(min=1e-30).log() * (labels != IGNORED)).sum().cpu()
-            truth, predicted = labels.cpu().long(), chances.argmax(0).cpu()
+            truth = labels.cpu().long()
+            predicted = chances.argmax(0).cpu()
             own = torch.bincount((truth * classes + predicted)[truth != IGNORED], minlength=classes * classes)
             confusion += own
             scores.append(reports.mean_iou(own.view(classes, classes).numpy()))
@@ -110,7 +114,8 @@ class SegmentationTask(Task):
 
     def fingerprint(self) -> str:
         """From decoded labels and image sizes. JPEG decoders differ between machines in the last bit."""
-        pairs, digest = self.dataset("train"), xxhash.xxh3_64()
+        pairs = self.dataset("train")
+        digest = xxhash.xxh3_64()
         assert pairs is not None
         for index in range(0, len(pairs), -(-len(pairs) // 16)):
             image, labels = pairs[index]
@@ -121,7 +126,8 @@ class SegmentationTask(Task):
         return f"{len(pairs)} images, {digest.hexdigest()}"
 
     def class_probabilities(self, model: nn.Module, image: Tensor) -> Tensor:
-        normal, seen_size = self.normalize(image[None]), self.config.data.seen_size(*image.shape[:2])
+        normal = self.normalize(image[None])
+        seen_size = self.config.data.seen_size(*image.shape[:2])
         return probabilities(lambda view: logits_of(model, view)[0], normal, self.config.eval, seen_size)
 
     def normalize(self, images: Tensor) -> Tensor:
@@ -150,7 +156,8 @@ class SegmentationTask(Task):
         return list(weights) if weights else None
 
     def write_evaluation_files(self, run: Callable[[Any, Any], Any], sums: dict[str, Tensor], folder: Path) -> None:
-        pairs, confusion = self.dataset(self.config.eval.split), sums["confusion"].numpy()
+        pairs = self.dataset(self.config.eval.split)
+        confusion = sums["confusion"].numpy()
         assert pairs is not None
         reports.write_tables(confusion, self.classes, folder)
         reports.draw_confusion(confusion, self.classes, folder / "confusion.png")
@@ -163,7 +170,9 @@ class SegmentationTask(Task):
             self._save_comparison(folder / f"overlay-{place}.png", name, (image, truth), predicted)
 
     def _save_comparison(self, path: Path, name: str, sample: Sample, predicted: np.ndarray) -> None:
-        image, truth, colors = pictures.visible(sample[0], self.config.data), sample[1], self.layout.colors
+        image = pictures.visible(sample[0], self.config.data)
+        truth = sample[1]
+        colors = self.layout.colors
         wrong = np.where((truth != predicted) & (truth != IGNORED), 0, IGNORED)
         panels = [
             (name, image),

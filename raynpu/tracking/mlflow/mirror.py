@@ -44,7 +44,9 @@ class MlflowMirror:
         self, run: RunFolder, uri: str, experiment: str, on_progress: Callable[[bool], None], say: Callable[[str], None]
     ) -> None:
         """`on_progress` is called as work goes on, with whether the next step is an upload of any length."""
-        self._run, self._on_progress, self._say = run, on_progress, say
+        self._run = run
+        self._on_progress = on_progress
+        self._say = say
         self._client = connect(uri)
         stored = run.read("mlflow.json")
         # MLflow cannot move a run, so another experiment gets one of its own, with the whole history.
@@ -52,7 +54,8 @@ class MlflowMirror:
         known_id = stored["run_id"] if is_known else None
         info = run_for(self._client, run, known_id, experiment).info
         self.run_id: str = info.run_id
-        self._experiment_id, self._status = info.experiment_id, info.status
+        self._experiment_id = info.experiment_id
+        self._status = info.status
         self._state = stored if known_id == self.run_id else {"uri": redact(uri), "run_id": self.run_id}
         if self._state.get("experiment") != experiment:
             self._state["experiment"] = experiment

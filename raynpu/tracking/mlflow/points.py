@@ -20,8 +20,10 @@ class Points:
         self._journal = journal
         # A journal that is shorter than what was sent has been cut, or put back from a copy.
         if not 0 < offset <= journal.size:
-            offset, highest_step = 0, -1
-        self.offset, self.highest_step = offset, highest_step
+            offset = 0
+            highest_step = -1
+        self.offset = offset
+        self.highest_step = highest_step
         self._recent: tuple[set[tuple[str, int]], int] | None = None
         self._scores: defaultdict[int, dict[str, Metric]] | None = None
 
@@ -30,15 +32,18 @@ class Points:
         if self._journal.size <= self.offset:
             return
         batch: list[Metric] = []
-        start, highest = self.offset, self._highest()
+        start = self.offset
+        highest = self._highest()
         # The points before `start`, of the steps from `taken_from` on. They are kept only if all of them get sent.
         taken, taken_from = self._recent or (set(), highest + 1)
         self._recent = None
         for record, end in self._journal.read(self.offset):
             if (step := record["step"]) > highest:
-                taken, taken_from = set(), step
+                taken = set()
+                taken_from = step
             elif step < taken_from:
-                taken, taken_from = self._taken_since(step, start), step
+                taken = self._taken_since(step, start)
+                taken_from = step
             new = [point for point in points_of(record) if (point.key, step) not in taken]
             if batch and len(batch) + len(new) > MAX_METRICS_PER_BATCH:
                 yield batch
@@ -46,7 +51,8 @@ class Points:
                 batch = []
             batch += new
             taken.update((point.key, step) for point in new)
-            start, highest = end, max(highest, step)
+            start = end
+            highest = max(highest, step)
         if start > self.offset:
             yield batch
             self._note_sent(batch, start, highest)
@@ -63,7 +69,8 @@ class Points:
         return list(self._scores.get(step, {}).values())
 
     def _note_sent(self, batch: list[Metric], offset: int, highest_step: int) -> None:
-        self.offset, self.highest_step = offset, highest_step
+        self.offset = offset
+        self.highest_step = highest_step
         if self._scores is not None:
             for point in filter(_is_score, batch):
                 self._scores[point.step][point.key] = point
@@ -81,7 +88,8 @@ class Points:
 
 
 def points_of(record: Record) -> list[Metric]:
-    step, time = record["step"], int(record["time"] * 1000)
+    step = record["step"]
+    time = int(record["time"] * 1000)
     return [
         Metric(valid_key(name), value, time, step) for name, value in record.items() if name not in ("step", "time")
     ]

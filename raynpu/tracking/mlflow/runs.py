@@ -75,7 +75,8 @@ def _belongs_to_other_folder(tags: dict[str, str], folder: RunFolder) -> bool:
     if "raynpu.job" in tags and tags["raynpu.job"] not in [job.get("job") for job in jobs]:
         return True
     # Otherwise the run stays with the folder that it began in, if that is still there.
-    home, here = tags.get("raynpu.folder", ""), str(folder.location)
+    home = tags.get("raynpu.folder", "")
+    here = str(folder.location)
     if not (jobs and jobs[-1].get("folder") == here and folder.location.is_local and os.path.isdir(home)):
         return False
     has_same_id = read_side_file(Location.parse(home) / "run.json").get("id") == folder.identity["id"]

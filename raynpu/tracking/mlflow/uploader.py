@@ -56,7 +56,10 @@ def warm_up(uri: str) -> threading.Thread:
 
 class MlflowUploader:
     def __init__(self, run: RunFolder, uri: str, experiment: str, say: Callable[[str], None]) -> None:
-        self._run, self.uri, self._experiment, self._say = run, uri, experiment, say
+        self._run = run
+        self.uri = uri
+        self._experiment = experiment
+        self._say = say
         self._mirror: Any = None
         self.run_id: str | None = None
         self.error: str | None = None
@@ -108,7 +111,8 @@ class MlflowUploader:
         if error is None:
             if self.error is not None:
                 self._say("MLflow is taking records again.")
-            self.error, self._is_refused = None, False
+            self.error = None
+            self._is_refused = False
             return True
         if self._progress_at is None:
             self._progress_at = time.monotonic()
@@ -144,7 +148,8 @@ class MlflowUploader:
         if (self.error is None or (is_refusal and text != self.error)) and not self._abandoned.is_set():
             what = "refuses records" if is_refusal else "is not taking records"
             self._say(f"Warning: MLflow at {self.uri} {what}; they are kept. {text}")
-        self.error, self._is_refused = text, is_refusal
+        self.error = text
+        self._is_refused = is_refusal
 
     def _holds_run(self) -> bool:
         try:

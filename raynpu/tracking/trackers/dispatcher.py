@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import BaseModel, NonNegativeInt, ValidationError
 
@@ -30,10 +30,11 @@ class _Stored(BaseModel):
 
 
 class Dispatcher:
-    def __init__(
-        self, config: Config[Any, Any], run: RunFolder, say: Callable[[str], None], warn: Callable[[str], None]
-    ) -> None:
-        self._config, self._run, self._say, self._warn = config, run, say, warn
+    def __init__(self, config: Config, run: RunFolder, say: Callable[[str], None], warn: Callable[[str], None]) -> None:
+        self._config = config
+        self._run = run
+        self._say = say
+        self._warn = warn
         self._feeds: dict[str, Feed] = {}
         self._saved: dict[str, int] = {}
         self._ended = threading.Event()
@@ -43,7 +44,8 @@ class Dispatcher:
         """A job that will record nothing starts only the trackers that are behind."""
         if not (entries := named_trackers(self._config)):
             return
-        run, self._saved = self._run, self._read_offsets()
+        run = self._run
+        self._saved = self._read_offsets()
         for label, entry in entries.items():
             # A machine that loses power may lose the journal's last lines.
             offset = min(self._saved.get(label, 0), run.metrics.size)

@@ -35,7 +35,11 @@ class Feed:
         on_problem: Callable[[str], None],
     ) -> None:
         """Starts at `offset` in the journal. `on_problem` hears only of the first problem."""
-        self._entry, self._run, self._tracked, self._say, self._on_problem = entry, run, tracked, say, on_problem
+        self._entry = entry
+        self._run = run
+        self._tracked = tracked
+        self._say = say
+        self._on_problem = on_problem
         # Where the next job is to start.
         self.delivered = offset
         self._offset = offset
@@ -85,7 +89,8 @@ class Feed:
                 self._process.kill()
 
     def _build(self) -> Tracker:
-        cls, arguments = tracker_class(self._entry.name), resolved(self._entry.arguments)
+        cls = tracker_class(self._entry.name)
+        arguments = resolved(self._entry.arguments)
         if self._entry.name not in OPTIONAL:
             return cls(**arguments)
         self._process = TrackerProcess(cls, arguments, self._say)
@@ -99,7 +104,8 @@ class Feed:
             self._send(tracker, record)
             if record["step"] != self._step:
                 self._step_offsets.append(self._offset)
-            self._step, self._offset = record["step"], offset
+            self._step = record["step"]
+            self._offset = offset
             if not self._has_failed:
                 self.delivered = self._step_offsets[0] if self._entry.name in BUILT_IN_TRACKERS else offset
 
@@ -127,7 +133,8 @@ class Feed:
         raise _Abandoned
 
     def _fail(self, problem: str) -> None:
-        is_first, self._has_failed = not self._has_failed, True
+        is_first = not self._has_failed
+        self._has_failed = True
         if is_first and not self._is_abandoned:
             self._on_problem(problem)
 

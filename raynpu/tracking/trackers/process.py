@@ -43,7 +43,8 @@ class TrackerProcess(Tracker):
                 stderr=subprocess.STDOUT,
                 errors="replace",
             )
-        self._cls, self._arguments = cls, arguments
+        self._cls = cls
+        self._arguments = arguments
         self._relay = threading.Thread(target=self._relay_output, args=[say], name="raynpu-tracker-output", daemon=True)
         self._relay.start()
 
@@ -93,7 +94,8 @@ class TrackerProcess(Tracker):
 
 def _serve(connection: Connection) -> None:
     """The first message builds the tracker, and each later one calls a method. The answer is the error, if any."""
-    tracker, method = Tracker(), None
+    tracker = Tracker()
+    method = None
     while method != "finish":
         try:
             method, *arguments = connection.recv()
@@ -102,7 +104,8 @@ def _serve(connection: Connection) -> None:
             nowhere = os.open(os.devnull, os.O_WRONLY)
             os.dup2(nowhere, sys.stdout.fileno())
             os.dup2(nowhere, sys.stderr.fileno())
-            method, arguments = "finish", ["interrupted"]
+            method = "finish"
+            arguments = ["interrupted"]
         error = None
         try:
             if isinstance(method, str):

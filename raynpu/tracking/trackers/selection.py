@@ -17,7 +17,7 @@ _KEY = "log.trackers"
 OPTIONAL: dict[str, type[Wandb | SwanLab]] = {"wandb": Wandb, "swanlab": SwanLab}
 
 
-def named_trackers(config: Config[Any, Any]) -> dict[str, TrackerConfig]:
+def named_trackers(config: Config) -> dict[str, TrackerConfig]:
     """By a label that stays the same from job to job. An entry that is repeated counts once."""
     entries = [*config.log.trackers, *([TrackerConfig(name="tensorboard")] if config.log.tensorboard else [])]
     named: dict[str, TrackerConfig] = {}
@@ -33,7 +33,7 @@ def tracker_class(name: str) -> type[Tracker]:
     return built_in.get(name) or plugins.load_class(name, _KEY, Tracker, "raynpu.Tracker")
 
 
-def check_trackers(config: Config[Any, Any]) -> None:
+def check_trackers(config: Config) -> None:
     """Builds none of them, and imports no optional library."""
     for entry in config.log.trackers:
         if entry.name in OPTIONAL:

@@ -28,11 +28,13 @@ class SwanLab(Tracker):
             os.environ.setdefault(name, value)
         import swanlab
 
-        self._swanlab, self._arguments = swanlab, arguments
+        self._swanlab = swanlab
+        self._arguments = arguments
 
     def start(self, run: TrackedRun) -> None:
         settings = self._swanlab.Settings(**self._arguments.get("settings", {}))
-        project, folder = settings.project.name or DEFAULT_PROJECT, str(run.folder / "swanlab")
+        project = settings.project.name or DEFAULT_PROJECT
+        folder = str(run.folder / "swanlab")
         defaults = {"project": project, "name": run.name, "id": run.id, "log_dir": folder, "resume": "allow"}
         config = run.config | self._arguments.get("config", {})
         self._run = self._swanlab.init(**defaults | self._arguments | {"config": config, "settings": settings})

@@ -13,7 +13,8 @@ class TensorBoard(Tracker):
     def start(self, run: TrackedRun) -> None:
         from tensorboardX import SummaryWriter
 
-        self._folder, self._new_writer = run.folder / "tensorboard", SummaryWriter
+        self._folder = run.folder / "tensorboard"
+        self._new_writer = SummaryWriter
 
     def log(self, step: int, metrics: dict[str, float], time: float | None = None) -> None:
         if self._writer is None or step < self._last_step:

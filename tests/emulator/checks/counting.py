@@ -9,7 +9,8 @@ from tests.emulator.checks import counted, ones
 
 
 def check_each_kind_of_wait():
-    values, pinned = ones(4), torch.ones(4).pin_memory()
+    values = ones(4)
+    pinned = torch.ones(4).pin_memory()
 
     def on_an_event(is_covered):
         event = torch.npu.Event()
@@ -40,7 +41,8 @@ def check_each_kind_of_wait():
 def check_operators_and_their_bytes():
     values = ones(512, 512)
     assert counted(lambda: values.T[1:].detach())["operators"] == 0
-    once, twice = counted(lambda: values + values), counted(lambda: (values + values).mul_(2))
+    once = counted(lambda: values + values)
+    twice = counted(lambda: (values + values).mul_(2))
     assert (once["operators"], once["operator_mb"], twice["operators"], twice["operator_mb"]) == (1, 3, 2, 5)
     assert counted(values.zero_)["operator_mb"] == 1
 
@@ -52,7 +54,9 @@ def check_the_ai_cpu():
 
 
 def check_a_fused_operator_is_one_each_way():
-    values, weight, upstream = ones(2, 2, 4, 8).requires_grad_(), ones(8), ones(2, 2, 4, 8)
+    values = ones(2, 2, 4, 8).requires_grad_()
+    weight = ones(8)
+    upstream = ones(2, 2, 4, 8)
 
     def launches(operator):
         return counted(lambda: torch.autograd.grad(operator(), values, upstream))["launches"]
@@ -62,7 +66,8 @@ def check_a_fused_operator_is_one_each_way():
 
 
 def check_collectives_and_what_could_hide_them():
-    sent, other = ones(512, 512), ones(8, 8)
+    sent = ones(512, 512)
+    other = ones(8, 8)
     hidden = counted(lambda: (dist.all_reduce(sent, async_op=True), other @ other))
     exposed = counted(lambda: (dist.all_reduce(sent), other @ other))
     found = [(each["collectives"], each["early_collectives"], each["sent_mb"]) for each in (hidden, exposed)]

@@ -39,7 +39,8 @@ def check_a_type_that_the_documents_leave_out_is_refused():
 @mock.patch.dict(os.environ, EMULATED_NPU_LAG_MS="60000")
 def check_another_stream_needs_a_wait():
     def total(waits):
-        values, side = ones(4), torch.npu.Stream()
+        values = ones(4)
+        side = torch.npu.Stream()
         torch.npu.synchronize()
         with torch.npu.stream(side):
             values += 1
@@ -54,7 +55,8 @@ def check_another_stream_needs_a_wait():
 
 @mock.patch.dict(os.environ, EMULATED_NPU_LAG_MS="60000")
 def check_events_time_a_device_without_the_lag():
-    start, end = torch.npu.Event(enable_timing=True), torch.npu.Event(enable_timing=True)
+    start = torch.npu.Event(enable_timing=True)
+    end = torch.npu.Event(enable_timing=True)
     start.record()
     assert torch.npu.current_stream().npu_stream
     time.sleep(0.05)
@@ -81,7 +83,9 @@ def _trained_weights(model, images, labels):
 def check_training_equals_the_cpu():
     nn = torch.nn
     layers = [nn.Conv2d(1, 2, 3), nn.BatchNorm2d(2), nn.SiLU(), nn.GroupNorm(1, 2), nn.Flatten(), nn.Linear(8, 3)]
-    model, images, labels = nn.Sequential(*layers), torch.randn(5, 1, 4, 4), torch.randint(3, (5,))
+    model = nn.Sequential(*layers)
+    images = torch.randn(5, 1, 4, 4)
+    labels = torch.randint(3, (5,))
     found = _trained_weights(copy.deepcopy(model), images.npu(), labels.npu())
     torch.testing.assert_close(found, _trained_weights(model, images, labels))
 
@@ -91,7 +95,8 @@ def check_dropout_follows_the_seed_and_is_replayed():
         return torch.nn.functional.dropout(ones(256)).tolist()
 
     torch.manual_seed(1)
-    first, second = dropped(), dropped()
+    first = dropped()
+    second = dropped()
     torch.manual_seed(1)
     assert dropped() == first != second and set(first) == {0, 2}
     values = ones(64).requires_grad_()
@@ -119,7 +124,9 @@ def check_noise_changes_the_last_bits_unless_torch_asks_for_determinism():
 
 
 def check_the_hosts_threads_do_not_change_a_result():
-    left, right, results = torch.randn(18, 4096).npu(), torch.randn(5, 4096).npu(), []
+    left = torch.randn(18, 4096).npu()
+    right = torch.randn(5, 4096).npu()
+    results = []
     torch.npu.synchronize()
     for threads in (1, 2):
         torch.set_num_threads(threads)

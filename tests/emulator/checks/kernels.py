@@ -41,7 +41,8 @@ def _assert_close(found, expected):
 def check_gelu_is_the_form_that_was_asked_for():
     def results(form, device):
         values = torch.linspace(-4, 4, 101).to(device).requires_grad_()
-        result, fixed = functional.gelu(values, approximate=form), values.detach()
+        result = functional.gelu(values, approximate=form)
+        fixed = values.detach()
         into = torch.ops.aten.gelu.out(fixed, approximate=form, out=torch.empty_like(fixed))
         in_place = torch.ops.aten.gelu_(fixed.clone(), approximate=form)
         return [result, *torch.autograd.grad(result.sum(), values), into, in_place]
@@ -84,7 +85,8 @@ def check_a_refused_operator_leaves_the_fastest_task_queue_working():
 
 
 def check_linear_spares_the_copy_of_a_gradient_and_leaves_zero_3_its_own_form():
-    values, weight = torch.ones(2, 3, 8).npu(), torch.nn.Parameter(torch.ones(4, 8).npu())
+    values = torch.ones(2, 3, 8).npu()
+    weight = torch.nn.Parameter(torch.ones(4, 8).npu())
     upstream = torch.ones(2, 3, 4).npu()
     assert counted(lambda: fused.linear(values, weight, None).backward(upstream))["launches"] == {"Mm": 2}
     weight.ds_id = 0
@@ -101,7 +103,8 @@ def _inputs(count=12):
 
 
 def _layer(forms, leaves, choices, counts):
-    (permute, grouped_linear, unpermute), (tokens, weights, shares) = forms, leaves
+    permute, grouped_linear, unpermute = forms
+    tokens, weights, shares = leaves
     rows, places = permute(tokens, choices)
     result = unpermute(grouped_linear(rows, weights, counts), places, shares)
     return [result, *torch.autograd.grad(result.float().square().sum(), leaves)]

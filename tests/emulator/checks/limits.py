@@ -20,8 +20,10 @@ def _multiply(left, right, ends, kind=0, dtype=torch.int64):
 
 
 def check_the_limits():
-    permute, unpermute = torch_npu.npu_moe_token_permute, torch_npu.npu_moe_token_unpermute
-    places, wide_rows = torch.arange(513, device="npu"), ones(1000, 1, 2, 128)
+    permute = torch_npu.npu_moe_token_permute
+    unpermute = torch_npu.npu_moe_token_unpermute
+    places = torch.arange(513, device="npu")
+    wide_rows = ones(1000, 1, 2, 128)
     refused = [
         ("1024 sequences", _attend_packed, 1025, list(range(1, 1026))),
         ("1048576 tokens", _attend_packed, 2**20 + 1, [2**20 + 1]),
@@ -46,7 +48,8 @@ def check_the_limits():
 
 
 def check_attention_reads_its_mask():
-    query, (key, value) = torch.randn(2, 4, 5, 8), torch.randn(2, 2, 2, 5, 8)
+    query = torch.randn(2, 4, 5, 8)
+    key, value = torch.randn(2, 2, 2, 5, 8)
     expected = torch.nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
     causal = torch.ones(2048, 2048, dtype=torch.bool).triu(1)
 
@@ -61,10 +64,12 @@ def check_attention_reads_its_mask():
 
 
 def check_raynpus_operators_keep_within_the_limits():
-    logits, targets = torch.randn(200_001, 3), torch.randint(3, (200_001,))
+    logits = torch.randn(200_001, 3)
+    targets = torch.randint(3, (200_001,))
     torch.testing.assert_close(
         fused.cross_entropy(logits.npu(), targets.npu()).cpu(), plain.cross_entropy(logits, targets)
     )
-    values, angles = torch.randn(1000, 1, 2, 128), torch.randn(1, 1, 2, 128)
+    values = torch.randn(1000, 1, 2, 128)
+    angles = torch.randn(1, 1, 2, 128)
     found = fused.rotary(values.npu(), angles.npu(), angles.npu())
     torch.testing.assert_close(found.cpu(), plain.rotary(values, angles, angles))

@@ -73,7 +73,8 @@ def test_a_run_grows_and_shrinks_with_the_autoscaler(cluster, train, tmp_path):
         "data.step_s": 0.3,
         "train.steps": 9999,
     }
-    command, run = raynpu_command("train", *stored_in(tmp_path, *OPTIONS, elastic)), Run(tmp_path / "run")
+    command = raynpu_command("train", *stored_in(tmp_path, *OPTIONS, elastic))
+    run = Run(tmp_path / "run")
     with background(command, tmp_path / "log", cluster.env) as job:
         (waiting, *_) = wait_until(lambda: run.events("waiting"), "the wait for nodes", job)
         for nodes in (1, 3, 2):
@@ -97,7 +98,8 @@ def test_the_autoscaler_brings_a_node_for_prepare_and_another_for_a_bad_one(clus
 
     twice = [{"kind": "raise", "once": str(tmp_path / name)} for name in ("first", "second")]
     options = {"cluster": {"device": "npu", "workers": 1}, "data.faults": twice}
-    command, run = raynpu_command("train", *stored_in(tmp_path, *OPTIONS, options)), Run(tmp_path / "run")
+    command = raynpu_command("train", *stored_in(tmp_path, *OPTIONS, options))
+    run = Run(tmp_path / "run")
     with background(command, tmp_path / "log", cluster.env) as job:
         # With another node there, Ray Train could restart the worker on that.
         wait_until(lambda: run.events("suspected"), "the suspicion", job)

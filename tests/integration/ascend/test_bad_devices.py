@@ -141,7 +141,8 @@ def test_a_bug_that_follows_the_data_excludes_nothing(train, workers):
     data = {"samples": 200, "poison": sample_at(7 * 6 + 6, 200, 0), "poison_raises": True}
     with pytest.raises(RunFailed, match=r"(?s)at step 7: RuntimeError: the toy chokes.*in the same way"):
         train(*BASE, {"data": data}, workers=workers)
-    run, has_spare = train.run(), workers < 4
+    run = train.run()
+    has_spare = workers < 4
     assert not run.events("excluded") and len(run.events("failure")) == 2 + has_spare
     assert len(run.events("suspected")) == len(run.events("readmitted")) == has_spare
 
@@ -192,7 +193,8 @@ def test_a_killed_ranks_chip_is_waited_for_while_it_is_busy(train, machine, undi
     machine.variables["EMULATED_NPU_BUSY_S"] = "4"
     kill = faults({"kind": "kill", "at": 8, "once": str(tmp_path / "struck")})
     run = train(*BASE, kill, "recovery.max_failures=1", workers=2)
-    (failure,), (resumed,) = run.events("failure"), run.events("resumed")
+    (failure,) = run.events("failure")
+    (resumed,) = run.events("resumed")
     assert resumed["time"] - failure["time"] > 3 and not run.events("excluded")
     assert largest_difference(run.tensors(), undisturbed.tensors()) == 0
 

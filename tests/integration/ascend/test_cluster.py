@@ -61,7 +61,8 @@ class TestTwoNodesAndAHeadWithoutNpus:
     @classmethod
     def cluster(cls, tmp_path_factory):
         with RayCluster("--num-cpus=0", metrics=True) as cluster:
-            cluster.faults, tools = tmp_path_factory.mktemp("faults"), tmp_path_factory.mktemp("tools")
+            cluster.faults = tmp_path_factory.mktemp("faults")
+            tools = tmp_path_factory.mktemp("tools")
             (tools / "npu-smi").write_text(f"#!/bin/sh\nexec cat {cluster.faults}/npu-smi$2\n")
             (tools / "npu-smi").chmod(0o755)
             for rack, mask in (("a", "8,9"), ("b", "10,11")):
@@ -140,7 +141,8 @@ class TestTwoNodesAndAHeadWithoutNpus:
     @pytest.mark.thorough
     def test_a_run_outlives_a_keeper_and_a_bad_chip_which_the_next_job_knows(self, cluster, train, tmp_path):
         def after(accident):
-            earlier, reached = len(run.events("resumed")), run.last_step
+            earlier = len(run.events("resumed"))
+            reached = run.last_step
             accident()
             resumed = wait_until(lambda: run.events("resumed")[earlier:], "the restart", job)[0]
             wait_until(lambda: run.last_step > reached + 10, "more steps", job)
@@ -149,7 +151,8 @@ class TestTwoNodesAndAHeadWithoutNpus:
         options = [TOY, {"schedule.name": "constant", "checkpoint.every": 0, "eval.enabled": False}]
         own = {"cluster.workers": 1, "cluster.labels.rack": "a", "train.steps": 10_000, "data.step_s": 0.05}
         command = raynpu_command("train", *on_npus(tmp_path, *options, own, "recovery.snapshot_every=3"))
-        run, fault = Run(tmp_path / "run"), cluster.faults / "EMULATED_NPU_BROKEN_DEVICE"
+        run = Run(tmp_path / "run")
+        fault = cluster.faults / "EMULATED_NPU_BROKEN_DEVICE"
         with background(command, tmp_path / "log", cluster.env) as job:
             wait_until(lambda: run.last_step > 10, "some steps", job)
             after(lambda: keeper_beside(run.worker_pid(0)).kill())
@@ -177,7 +180,8 @@ class TestTwoNodesAndAHeadWithoutNpus:
     ):
         stalls = {"data.faults": [{"kind": "slow_disk", "once": str(tmp_path / "stalled")}], "checkpoint.every": 0}
         own = {"cluster.workers": 2, "train.steps": 10_000, "data.step_s": 0.05, "recovery.snapshot_every": 1000}
-        run, env = Run(tmp_path / "run"), cluster.env | {"HCCL_EXEC_TIMEOUT": "900", "ASCEND_RT_VISIBLE_DEVICES": "0"}
+        run = Run(tmp_path / "run")
+        env = cluster.env | {"HCCL_EXEC_TIMEOUT": "900", "ASCEND_RT_VISIBLE_DEVICES": "0"}
         env["HCCL_LOGIC_SUPERPOD_ID"] = "the driver's"
         command = raynpu_command("train", *on_npus(tmp_path, TOY, own, stalls), f"data.environment_to={tmp_path}/env")
         with background(command, tmp_path / "log", env) as job:

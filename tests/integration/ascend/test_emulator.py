@@ -14,7 +14,8 @@ pytestmark = pytest.mark.slow
 
 def assert_pass(modules, *ranks):
     """Takes the variables of each process."""
-    command, machine = [sys.executable, "-m", "tests.emulator.checks", *modules], os.environ | emulator.environment()
+    command = [sys.executable, "-m", "tests.emulator.checks", *modules]
+    machine = os.environ | emulator.environment()
     machine.pop("ASCEND_RT_VISIBLE_DEVICES", None)
     # Error output is left to pytest, which shows it when the test fails.
     processes = [

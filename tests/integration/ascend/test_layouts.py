@@ -68,7 +68,8 @@ def test_segmentation_trains_under_ddp_and_zero_2_and_in_fp16(on_npus, train):
     half = {"engine": {"precision": "fp16", "loss_scale": 128}, "eval": {"enabled": True, "max_samples": 2}}
     for steps, stage in enumerate([ENGINES["ddp"], ENGINES["zero2"], half], 1):
         run = on_npus(FP32, *options, stage, {"train.steps": steps}, workers=2)
-    two_steps, on_cpu = train(*options, "train.steps=2", name="two", workers=2), train(*options, workers=2)
+    two_steps = train(*options, "train.steps=2", name="two", workers=2)
+    on_cpu = train(*options, workers=2)
     assert largest_difference(run.weights(2), two_steps.weights()) < 1e-5
     assert run.curve()[3] == pytest.approx(on_cpu.curve()[3], abs=5e-3) and not run.curve("train/skipped")
     assert run.curve("train/loss_scale") == {3: 128} and 3 in run.curve("val/miou")
@@ -86,6 +87,7 @@ def test_muon_in_half_precision_and_with_offload(on_npus, train):
 
 def test_fp16_under_zero_follows_the_same_loss_scale_as_ddp(on_npus, train):
     scale = {"engine": {"precision": "fp16", "initial_loss_scale": 2.0**20, "loss_scale_window": 3}}
-    run, on_cpu = on_npus(TOY, scale, {"engine.name": "deepspeed"}, workers=2), train(TOY, scale, workers=2)
+    run = on_npus(TOY, scale, {"engine.name": "deepspeed"}, workers=2)
+    on_cpu = train(TOY, scale, workers=2)
     assert run.curve("train/skipped") and run.curve("train/loss_scale") == on_cpu.curve("train/loss_scale")
     assert largest_difference(run.curve(), on_cpu.curve()) < 5e-3

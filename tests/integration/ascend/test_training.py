@@ -153,7 +153,8 @@ def test_lora_on_chats_gives_the_cpus_losses(on_npus, train, tmp_path):
     data = {"format": "chat", "chat_template": chats.PLAIN, "train": chats.write_lines(tmp_path / "a.jsonl", records)}
     options = {"data": data | {"seq_len": 48}, "model.lora": {"rank": 4}, "engine.precision": "fp32"}
     options |= {"train": {"init_from": str(tmp_path / "base"), "steps": 4, "batch_size": 4}, "optimizer.lr": 0.01}
-    run, on_cpu = on_npus(options, workers=2), train(options)
+    run = on_npus(options, workers=2)
+    on_cpu = train(options)
     assert "varlen_attention" in run.events("worker_started")[0]["fused_ops"]
     assert largest_difference(run.curve(), on_cpu.curve()) < 1e-5
     assert largest_difference(run.curve("val/loss"), on_cpu.curve("val/loss")) < 1e-5

@@ -62,7 +62,8 @@ def run_example(example, folder):
         return trainer(lambda: observe(train, folder, kill=example == "ddp"), **options)
 
     folder.mkdir()
-    trainer, context = ray.train.torch.TorchTrainer, raynpu.HcclConfig().train_func_context
+    trainer = ray.train.torch.TorchTrainer
+    context = raynpu.HcclConfig().train_func_context
     sys.argv[1:] = ["--workers=4", f"--storage={folder}"]
     with (
         patch("ray.train.torch.TorchTrainer", observed_trainer),
@@ -108,7 +109,8 @@ def observe(train, folder, kill):
             append(folder / "reports", metrics)
         real_report(metrics, checkpoint)
 
-    real_report, must_interrupt = ray.train.report, not lines(folder / "reports")
+    real_report = ray.train.report
+    must_interrupt = not lines(folder / "reports")
     bound = torch.empty(1, device="npu").device
     prepared = ray.train.torch.prepare_model(torch.nn.Linear(1, 1), parallel_strategy=None).weight.device
     facts = {
@@ -142,7 +144,8 @@ def assert_each_has_its_own_chip(workers):
     places = {"8": ("8,9", 0), "9": ("8,9", 1), "10": ("10,11", 0), "11": ("10,11", 1)}
     assert {worker["opened"] for worker in workers} == set(places)
     for worker in workers:
-        env, (mask, index) = worker["env"], places[worker["given"]]
+        env = worker["env"]
+        mask, index = places[worker["given"]]
         assert worker["opened"] == worker["given"] and worker["backend"] == "hccl"
         assert worker["devices"] == [f"npu:{index}"] * 3 and env["ASCEND_RT_VISIBLE_DEVICES"] == mask
         assert (env["LOCAL_RANK"], env["LOCAL_WORLD_SIZE"]) == (str(index), "2")
@@ -176,7 +179,8 @@ def reference():
 
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(16, 32), torch.nn.Tanh(), torch.nn.Linear(32, 1))
-    batches, losses = torch.randn(4, 64, 16), {}
+    batches = torch.randn(4, 64, 16)
+    losses = {}
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
     for epoch in range(4):
         for batch in batches:

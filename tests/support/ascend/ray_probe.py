@@ -16,7 +16,8 @@ from tests.toy import ToyTask
 
 class Probe(ToyTask):
     def loss(self, model, batch):
-        context, rank = ray.get_runtime_context(), os.environ["RANK"]
+        context = ray.get_runtime_context()
+        rank = os.environ["RANK"]
         seen = {
             "rank": ray.train.get_context().get_world_rank(),
             "pid": os.getpid(),
@@ -39,7 +40,8 @@ class Probe(ToyTask):
 def train_beside_own_placement_group():
     """The script makes a placement group without a name while the job runs, and must still have it afterwards."""
     ray.init()
-    groups, run = [], Run(sys.argv[1])
+    groups = []
+    run = Run(sys.argv[1])
 
     def make_group():
         wait_until(lambda: run.last_step, "a step")

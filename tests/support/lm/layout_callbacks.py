@@ -15,7 +15,10 @@ class Fail(raynpu.Callback):
     """Once, in the middle of the step after `step`, inside one of the rank's layers."""
 
     def __init__(self, kind, step, rank, once):
-        self.kind, self.step, self.rank, self.once = kind, step, rank, Path(once)
+        self.kind = kind
+        self.step = step
+        self.rank = rank
+        self.once = Path(once)
 
     def after_step(self, run):
         if (run.step, run.rank) == (self.step, self.rank) and not self.once.exists():
@@ -50,7 +53,8 @@ class CountOnTheNpu(raynpu.Callback):
 
         recording = take_recording(goes_on=run.step == 3)
         if run.step == 4:
-            counts, (free, total) = Tally(recording).counts(), torch.npu.mem_get_info()
+            counts = Tally(recording).counts()
+            free, total = torch.npu.mem_get_info()
             hccl_mb = (total - free - torch.npu.memory_reserved()) / 2**20
             run.log({"waits": counts["waits"], "on_ai_cpu": counts["on_ai_cpu"], "hccl_mb": hccl_mb})
 
@@ -74,7 +78,8 @@ class DenoisingWithAPenalty(raynpu.LanguageModelTask):
         return dict.fromkeys(("tokens", "penalty"), batch["targets"].numel())
 
     def loss(self, model, batch):
-        seen, is_hidden = [], torch.rand(batch["inputs"].shape) < 0.5
+        seen = []
+        is_hidden = torch.rand(batch["inputs"].shape) < 0.5
         with self.hooked(model).register_forward_hook(lambda module, inputs, output: seen.append(output)):
             terms = super().loss(model, batch | {"inputs": batch["inputs"].masked_fill(is_hidden, 0)})
         return terms | {"penalty": (seen[0][..., 0].square() * torch.rand(is_hidden.shape)).sum()}

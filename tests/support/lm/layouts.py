@@ -26,7 +26,8 @@ FAMILIES = {
     "gemma3_text": SIZES | {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"] * 2},
     "gpt_neox": {name: SIZES[name] for name in SIZES if name != "num_key_value_heads"} | {"rotary_pct": 0.5},
 }
-CLIP, BETA = 0.1, 0.9
+CLIP = 0.1
+BETA = 0.9
 # No degree divides the context, and neither the workers nor the micro-batch divide the batch.
 RUN = {
     "data": {"train": "builtin://python-docs", "seq_len": 15},

@@ -62,7 +62,8 @@ def loss_and_gradients(model, loss):
 
 def difference_from_documents_alone(task, kernels, device="cpu", batch=None):
     """The largest, over the loss and all gradients; and the fused operators in use. `kernels` may be None."""
-    model, batch = task.build_model(), batch or packed_batch(task)
+    model = task.build_model()
+    batch = batch or packed_batch(task)
     torch.manual_seed(0)
     for parameter in model.parameters():
         # Norms and biases start at values that would hide a mistake.
@@ -83,7 +84,8 @@ def on_the_npu():
     from raynpu.accelerators.npu.device import Npu
     from raynpu.kernels.selection import select_kernels
 
-    config, found = load_config([]), {}
+    config = load_config([])
+    found = {}
     kernels = select_kernels(config, Npu(0, config.npu), "fp32", sys.exit)
     for family in TUNED:
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:

@@ -35,12 +35,15 @@ def documents_of(sample):
 
 
 def plain_loop(config):
-    task, reference = LanguageModelTask(config), Reference()
+    task = LanguageModelTask(config)
+    reference = Reference()
     model = AutoModelForCausalLM.from_config(
         task.model_config, attn_implementation="eager", experts_implementation="eager"
     )
     model.load_state_dict(task.build_model().state_dict())
-    samples, size, options = task.dataset("train"), config.train.batch_size, config.optimizer
+    samples = task.dataset("train")
+    size = config.train.batch_size
+    options = config.optimizer
     optimizer = torch.optim.AdamW(model.parameters(), options.lr, options.betas, options.eps, weight_decay=0)
     routers = [module for module in model.modules() if type(module).__name__.endswith("Router")]
     routed = {router: [] for router in routers}

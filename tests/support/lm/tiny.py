@@ -86,7 +86,8 @@ def tiny_config(family, **changes):
     config_class = transformers.CONFIG_MAPPING[family]
     values = {}
     for field in dataclasses.fields(config_class):
-        name, default = field.name, field.default
+        name = field.name
+        default = field.default
         if name in _BY_NAME and not (default is None and name in ("sliding_window", "q_lora_rank")):
             values[name] = _BY_NAME[name]
         elif name.endswith("_token_id") and default is not None:
@@ -111,7 +112,8 @@ def save_model(folder, family, **changes):
 def bpe(template=None, size=300):
     """Its special tokens are 0, 1 and 2. `template` says which of them go around a text, as in "<s> $A"."""
     made = Tokenizer(models.BPE())
-    made.pre_tokenizer, made.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    made.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    made.decoder = decoders.ByteLevel()
     options = {"special_tokens": ["<pad>", "<s>", "</s>"], "initial_alphabet": pre_tokenizers.ByteLevel.alphabet()}
     made.train_from_iterator([TEXT], trainers.BpeTrainer(vocab_size=size, show_progress=False, **options))
     if template:

@@ -57,7 +57,8 @@ def state_of(dataset):
 
 ray.init()
 dataset = ray.data.from_items(ROWS, override_num_blocks=6).map_batches(first_block_last, batch_size=None)
-before, expected = state_of(dataset), from_a_file(ROWS)
+before = state_of(dataset)
+expected = from_a_file(ROWS)
 assert prepared(dataset) == expected
 
 # A notebook keeps the last error's traceback, which must not keep the encoders. The file outlasts Ray's buffers.

@@ -11,7 +11,8 @@ from raynpu.accelerators.npu.environment import (
 )
 from raynpu.errors import InputError
 
-CONNECT, EXECUTE = "HCCL_CONNECT_TIMEOUT", "HCCL_EXEC_TIMEOUT"
+CONNECT = "HCCL_CONNECT_TIMEOUT"
+EXECUTE = "HCCL_EXEC_TIMEOUT"
 RANGES = ("HCCL_HOST_SOCKET_PORT_RANGE", "HCCL_NPU_SOCKET_PORT_RANGE")
 
 

@@ -48,7 +48,8 @@ def test_a_bad_port_fails_only_where_nodes_must_talk(ports, changed, alone, amon
 
 
 def test_tls_must_be_the_same_on_all_chips(ports):
-    no_certificate, on = ports(tls="No certificate found"), ports(tls=HEALTHY["tls"].replace("switch[0]", "switch[1]"))
+    no_certificate = ports(tls="No certificate found")
+    on = ports(tls=HEALTHY["tls"].replace("switch[0]", "switch[1]"))
     assert compare_tls({"a": ports(), "b": no_certificate}).status == "ok"
     check = compare_tls({"a": ports(), "b": on})
     assert check.status == "fail" and "chip 10 of b" in check.detail

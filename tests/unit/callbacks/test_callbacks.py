@@ -57,7 +57,8 @@ def test_one_rank_stops_all_and_the_run_is_finished(train, capsys, hook, engine)
     # A job that was killed before its result takes no further step either.
     (run.folder / "result.json").unlink()
     assert train(*options).returned.step == 4
-    going_on, whole = train(*options, {"callbacks": []}, "log.every=1"), train(TOY, name="whole")
+    going_on = train(*options, {"callbacks": []}, "log.every=1")
+    whole = train(TOY, name="whole")
     assert going_on.curve()[10] == pytest.approx(whole.curve()[10], abs=1e-5)
 
 
@@ -86,7 +87,9 @@ def test_a_change_of_weights_reaches_the_average_and_is_refused_after_the_last_c
 def thawed_by_plain_torch(task, steps):
     config = task.config
     torch.manual_seed(derive_seed("weights", config.run.seed))
-    model, samples, size = task.build_model(), task.dataset("train"), config.train.batch_size
+    model = task.build_model()
+    samples = task.dataset("train")
+    size = config.train.batch_size
     groups = [{"params": [p], "weight_decay": 0.1 if p.ndim > 1 else 0.0} for p in model.parameters()]
     optimizer = torch.optim.AdamW(groups, lr=config.optimizer.lr, betas=config.optimizer.betas)
     for step in range(1, steps + 1):
@@ -150,7 +153,9 @@ def test_a_bad_callback_is_refused_before_anything_starts(train, layer, said):
 def test_early_stopping_counts_across_a_resume(train):
     options = [TOY, CONSTANT, "eval.every=2", "train.steps=40"]
     losses = train(*options, name="whole").curve("val/loss")
-    best, since, expected = float("inf"), 0, None
+    best = float("inf")
+    since = 0
+    expected = None
     for step, loss in losses.items():
         best, since = (loss, 0) if loss < best - 0.2 else (best, since + 1)
         expected = expected or (step if since == 3 else None)

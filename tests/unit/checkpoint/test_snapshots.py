@@ -141,7 +141,9 @@ class TestOneRank:
         clock = SimpleNamespace(now=0.0, thread_time=lambda: 0.0)
         clock.monotonic = lambda: clock.now
         monkeypatch.setattr(writer, "time", clock)
-        info, said, slow = SimpleNamespace(node="a", local_size=8), [], []
+        info = SimpleNamespace(node="a", local_size=8)
+        said = []
+        slow = []
         world = SimpleNamespace(rank=0, info=info, accelerator=SimpleNamespace(kind="cpu"))
         plan = SnapshotPlan({"a": "folder"}, {}, None)
         snapshots = writer.SnapshotWriter(plan, None, "ab", world, None, said.append, lambda: slow.append(clock.now))
@@ -222,8 +224,11 @@ def test_a_segment_goes_to_another_node_in_blocks_and_is_read_back_from_any_plac
 
 
 def test_a_snapshot_resumes_on_fewer_workers(train, tmp_path, monkeypatch):
-    options, train.devices = [*BASE, {"checkpoint.every": 0, "model.dropout": 0}, ENGINES["fsdp"]], 4
-    alone, launchers, usual = train(*options, name="alone"), [], train.launcher
+    options = [*BASE, {"checkpoint.every": 0, "model.dropout": 0}, ENGINES["fsdp"]]
+    train.devices = 4
+    alone = train(*options, name="alone")
+    launchers = []
+    usual = train.launcher
     train.launcher = lambda config: launchers.append(usual(config)) or launchers[0]
     at_step(monkeypatch, 2, lambda: launchers[0]._pool.pop(0))
     run = train(*options, kill(tmp_path, rank=3), workers="auto")

@@ -151,7 +151,8 @@ def test_the_type_widens_and_a_separator_is_asked_for(encode, tmp_path):
 
 def test_a_trained_bpe_spells_the_corpus(encode):
     written = encode({"a.jsonl": 20 * LINES}, tokenizer="bpe:280")
-    tokenizer, tokens = load_tokenizer(written["tokenizer"]), megatron.open_pair(written["prefix"]).tokens
+    tokenizer = load_tokenizer(written["tokenizer"])
+    tokens = megatron.open_pair(written["prefix"]).tokens
     assert tokenizer.size == 280 and tokenizer.decode(tokens.tolist()) == 20 * "".join(TEXTS)
     assert (tokens == tokenizer.end_of_text).sum() == 60 and len(tokens) < 20 * len(TOKENS)
     with pytest.raises(InputError, match="line 1, is not valid JSON"):
@@ -193,7 +194,8 @@ class TestOnRay:
             yield cluster
 
     def test_ray_makes_the_real_pair_from_its_text(self, cluster, web, web_vocabulary, tmp_path):
-        (prefix, tokens, ends), tokenizer = web, load_tokenizer(web_vocabulary)
+        prefix, tokens, ends = web
+        tokenizer = load_tokenizer(web_vocabulary)
         lines = [
             json.dumps({"text": tokenizer.decode(ids[:-1].tolist())}) + "\n" for ids in np.split(tokens, ends[:-1])
         ]

@@ -136,7 +136,8 @@ def test_its_tuning_trains_to_the_same_weights(real, train):
     ],
 )
 def test_what_deepspeed_takes_is_taken(taken_by_deepspeed, content):
-    config, parsed = load(taken_by_deepspeed(content)), taken_by_deepspeed.parsed
+    config = load(taken_by_deepspeed(content))
+    parsed = taken_by_deepspeed.parsed
     assert (config.train.batch_size, config.engine.stage) == (parsed.train_batch_size, parsed.zero_optimization_stage)
     assert config.log.tensorboard == parsed.monitor_config.tensorboard.enabled
     assert (config.engine.precision == "bf16") == parsed.bfloat16_config.enabled
@@ -174,7 +175,8 @@ def test_the_rates_follow_deepspeeds_scheduler(taken_by_deepspeed, kind):
     params = {"warmup_min_lr": 0.002, "warmup_max_lr": 0.01, "warmup_num_steps": 5, "warmup_type": "linear"}
     params |= {"total_num_steps": 20} if kind == "WarmupDecayLR" else {}
     content = {"optimizer": {"type": "Adam", "params": {"lr": 0.5}}, "scheduler": {"type": kind, "params": params}}
-    config, optimizer = load(taken_by_deepspeed(content)), torch.optim.SGD([torch.zeros(1)], 0.5)
+    config = load(taken_by_deepspeed(content))
+    optimizer = torch.optim.SGD([torch.zeros(1)], 0.5)
     theirs = getattr(import_deepspeed("cpu").runtime.lr_schedules, kind)(optimizer, **params)
     for step in range(1, 21):
         # raynpu's warm-up is one step ahead, so that no step has a rate of 0.

@@ -22,7 +22,9 @@ HOOK = "https://chat.example/services/T01/B02/Zq8Lw3Rt7Yp1Xc5Vb9Nm2Kd4"
 
 class Notify(raynpu.Callback):
     def __init__(self, api_key, webhook, fails=False):
-        self.api_key, self.webhook, self.fails = api_key, webhook, fails
+        self.api_key = api_key
+        self.webhook = webhook
+        self.fails = fails
 
     def after_step(self, run):
         run.log({"has_secrets": int((self.api_key, self.webhook) == (KEY, HOOK))})
@@ -150,7 +152,8 @@ def test_a_sweeps_record_holds_no_secret(tmp_path):
 
 
 def test_the_variable_gives_a_stored_address_its_credentials_back(tmp_path, monkeypatch):
-    run, whole = RunFolder(Location.parse(tmp_path)), "postgresql://me:abc@db/mlflow"
+    run = RunFolder(Location.parse(tmp_path))
+    whole = "postgresql://me:abc@db/mlflow"
     monkeypatch.setenv("MLFLOW_TRACKING_URI", whole)
     assert tracking_uri(MlflowConfig(uri="postgresql://db/mlflow"), run) == whole
     assert tracking_uri(MlflowConfig(uri="http://other:5000"), run) == "http://other:5000"

@@ -25,7 +25,8 @@ from tests.support.fork_server import ForkServer
 from tests.support.lm.tiny import edit_json, save_model, save_tokenizer
 
 NAME = "team/tiny"
-FIRST, SECOND = "a" * 40, "b" * 40
+FIRST = "a" * 40
+SECOND = "b" * 40
 
 
 class Hub(ThreadingHTTPServer):
@@ -178,7 +179,8 @@ def test_ranks_and_resumes_keep_the_commit_that_the_run_began_with(server, tmp_p
 
 def test_a_timm_encoder_is_pinned_and_costs_no_request_once_it_is_on_the_node(server, tmp_path, monkeypatch):
     monkeypatch.setitem(globals(), "NAME", "timm/test_efficientnet.r160_in1k")
-    server.commits, stems = {commit: tmp_path / commit for commit in (FIRST, SECOND)}, {}
+    server.commits = {commit: tmp_path / commit for commit in (FIRST, SECOND)}
+    stems = {}
     for commit, folder in server.commits.items():
         weights = timm.create_model("test_efficientnet").state_dict()
         folder.mkdir()

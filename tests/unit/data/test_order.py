@@ -87,7 +87,8 @@ def test_poly_and_step_schedules_equal_torchs():
             lambda optimizer: torch.optim.lr_scheduler.MultiStepLR(optimizer, [10, 30]),
         ),
     ):
-        optimizer, rates = torch.optim.SGD([torch.zeros(1)], lr=1.0), []
+        optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
+        rates = []
         scheduler = make(optimizer)
         for _ in range(50):
             rates += scheduler.get_last_lr()

@@ -55,7 +55,8 @@ def test_doctor_names_storage_that_cannot_be_written(tmp_path):
 
 
 def test_doctor_names_a_node_that_lacks_torch_or_does_not_answer():
-    node, versions = Node("far", "127.0.0.1", 0), {"torch": "absent", "transformers": "5.0"}
+    node = Node("far", "127.0.0.1", 0)
+    versions = {"torch": "absent", "transformers": "5.0"}
     bare = doctor._checks_of(Answer(node, doctor._Findings([], False, versions, True, None)), False)[0]
     (silent,) = doctor._checks_of(Answer(node, error="no answer within 240 s"), False)
     assert (bare.status, bare.detail) == ("fail", "torch missing") and "make install" in bare.fix

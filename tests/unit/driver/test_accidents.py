@@ -99,7 +99,8 @@ class TestASpikeThreeStepsAfterASave:
 
 @pytest.mark.parametrize("ended", [True, False], ids=["the other has ended", "the other still runs"])
 def test_a_driver_that_wakes_after_a_takeover_writes_nothing(train, monkeypatch, ended):
-    run, left = train.run(), []
+    run = train.run()
+    left = []
     accidents.at_step(monkeypatch, 12, lambda: left.append(accidents.take_over(run, ended)))
     with pytest.raises(RunFailed, match=r"has taken the run .* over"):
         train(TOY, PACED, "train.steps=300", "checkpoint.every=2", workers=2)
@@ -111,7 +112,8 @@ def exported_step(run):
 
 
 def test_an_export_that_meets_a_full_disk_fails_the_job_and_is_made_by_the_next(train, monkeypatch):
-    run, usual = train(TOY), Location._write_local
+    run = train(TOY)
+    usual = Location._write_local
     (run.folder / "model/README.md").write_text("Ours.")
 
     def write(file, *arguments):
@@ -138,7 +140,8 @@ def test_a_finished_run_with_a_stale_or_missing_model_exports_it_again(train, tm
 
 
 def test_a_storage_that_is_away_for_a_while_gets_nothing_meanwhile_and_loses_nothing(train, tmp_path, monkeypatch):
-    found, away = [], tmp_path / "unmounted"
+    found = []
+    away = tmp_path / "unmounted"
 
     def come_back():
         found.extend(train.storage.iterdir())

@@ -30,7 +30,8 @@ def tuning(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def chats(tmp_path_factory):
-    path, lines = tmp_path_factory.mktemp("chats") / "chats.jsonl", TEXT.splitlines()
+    path = tmp_path_factory.mktemp("chats") / "chats.jsonl"
+    lines = TEXT.splitlines()
     turns = [[{"role": "user", "content": "Next?"}, {"role": "assistant", "content": line}] for line in lines[:70]]
     path.write_text("".join(json.dumps({"messages": each}) + "\n" for each in turns))
     return {"data": {"train": str(path), "format": "chat", "chat_template": "simple", "seq_len": 512}}
@@ -99,7 +100,8 @@ def test_a_run_that_has_begun_is_not_told_to_change_its_batch():
 def test_a_length_in_epochs_is_that_length_on_any_amount_of_data():
     chance = random.Random(0)
     for _ in range(200):
-        samples, epochs = round(1.3 ** chance.uniform(0, 40)), chance.choice([1, 2, 3, 10])
+        samples = round(1.3 ** chance.uniform(0, 40))
+        epochs = chance.choice([1, 2, 3, 10])
         config = with_fitting_defaults(training_config([f"train.epochs={epochs}"]), samples)
         batch = config.train.batch_size
         assert epochs <= -(-epochs * samples // batch) * batch / samples <= 1.02 * epochs and batch <= samples

@@ -15,7 +15,10 @@ from raynpu import InputError
 from raynpu.data.order import sample_at
 from tests.support.lm.tiny import TEXT, bpe, save_model, save_tokenizer
 
-JOBS, SEQ_LEN, BATCH, SEED = 16, 24, 3, 5
+JOBS = 16
+SEQ_LEN = 24
+BATCH = 3
+SEED = 5
 FIXED = {
     "run.seed": (SEED, 6),
     "train.batch_size": (BATCH, 4),
@@ -39,14 +42,16 @@ class PlainLoop:
     """transformers and torch alone, but for the order of the samples."""
 
     def __init__(self, base):
-        self.model, self.tokenizer = AutoModelForCausalLM.from_pretrained(base), AutoTokenizer.from_pretrained(base)
+        self.model = AutoModelForCausalLM.from_pretrained(base)
+        self.tokenizer = AutoTokenizer.from_pretrained(base)
         self.tokens = torch.tensor(self.tokenizer(TEXT).input_ids)
         groups = [[each for each in self.model.parameters() if (each.ndim > 1) == decays] for decays in (True, False)]
         self.optimizer = torch.optim.AdamW([{"params": group} for group in groups], betas=(0.9, 0.95), weight_decay=0)
         self.losses = {}
 
     def step(self, settings):
-        first, samples = len(self.losses) * BATCH, (len(self.tokens) - 1) // SEQ_LEN
+        first = len(self.losses) * BATCH
+        samples = (len(self.tokens) - 1) // SEQ_LEN
         starts = [sample_at(position, samples, SEED) * SEQ_LEN for position in range(first, first + BATCH)]
         rows = torch.stack([self.tokens[start : start + SEQ_LEN + 1] for start in starts])
         loss = self.model(input_ids=rows, labels=rows).loss
@@ -69,7 +74,9 @@ class Files:
     """The run's inputs. Each is as it was, edited in place, or gone."""
 
     def __init__(self, folder):
-        self.base, self.train, self.val = folder / "base", folder / "train.txt", folder / "val.txt"
+        self.base = folder / "base"
+        self.train = folder / "train.txt"
+        self.val = folder / "val.txt"
         self.tokenizer = folder / "tokenizer"
         save_model(self.base, "llama", vocab_size=320)
         save_tokenizer(self.base)
@@ -78,7 +85,8 @@ class Files:
             self.set(name, "as it was")
 
     def set(self, name, state):
-        self.states[name], is_edited = state, state == "edited"
+        self.states[name] = state
+        is_edited = state == "edited"
         if name == "tokenizer":
             shutil.rmtree(self.tokenizer, ignore_errors=True)
             if state != "gone":
@@ -103,13 +111,17 @@ class Files:
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.thorough) for seed in (1, 2))])
 def test_each_job_trains_as_an_uninterrupted_run_or_changes_nothing(train, tmp_path, seed):
-    chance, files = random.Random(seed), Files(tmp_path)
-    plain, run = PlainLoop(files.base), train.run()
+    chance = random.Random(seed)
+    files = Files(tmp_path)
+    plain = PlainLoop(files.base)
+    run = train.run()
     settings = {key: values[0] for key, values in (FIXED | CHANGEABLE).items()} | files.settings()
     train(settings, {"train.steps": 1, "schedule.name": "constant", "checkpoint.every": 1})
     plain.step(settings)
     shutil.rmtree(files.base)
-    scored_on, scores, outcomes = HELD_OUT[0], {1: plain.score(HELD_OUT[0])}, []
+    scored_on = HELD_OUT[0]
+    scores = {1: plain.score(HELD_OUT[0])}
+    outcomes = []
     for _ in range(JOBS):
         for name in files.states:
             files.set(name, chance.choices(["as it was", "edited", "gone"], [8, 1 + 3 * (name == "val"), 1])[0])
@@ -119,14 +131,16 @@ def test_each_job_trains_as_an_uninterrupted_run_or_changes_nothing(train, tmp_p
         given |= {key: chance.choice(values) for key, values in CHANGEABLE.items() if chance.random() < 0.3}
         wrong = {key: values[1] for key, values in FIXED.items() if chance.random() < 0.02}
         wrong |= {"train.init_from": str(tmp_path / "other")} if chance.random() < 0.05 else {}
-        wanted, more = settings | given, chance.choice([0, 1, 2, 2, 3])
+        wanted = settings | given
+        more = chance.choice([0, 1, 2, 2, 3])
         held_out = HELD_OUT[files.states["val"] == "edited"]
         has_inputs = files.states["train"] == "as it was" and wanted["data.train"] == str(files.train)
         has_inputs &= files.states["val"] != "gone"
         has_inputs &= "data.tokenizer" not in given or files.states["tokenizer"] == "as it was"
         is_idle = not more and (held_out != scored_on or any(wanted[key] != settings[key] for key in CHANGEABLE))
         job = (given | wrong, {"train.steps": len(plain.losses) + more, "engine.name": chance.choice(["ddp", "fsdp"])})
-        before, held = run.files(), run.checkpoints()
+        before = run.files()
+        held = run.checkpoints()
         outcomes.append(has_inputs and not wrong and not is_idle)
         if not outcomes[-1]:
             with pytest.raises(InputError):

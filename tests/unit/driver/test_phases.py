@@ -26,7 +26,8 @@ thorough = pytest.mark.thorough
 @pytest.fixture(scope="module")
 def corpora(tmp_path_factory):
     """Random letters, so that a sample's text tells its corpus and its place."""
-    folder, random = tmp_path_factory.mktemp("corpora"), np.random.default_rng(0)
+    folder = tmp_path_factory.mktemp("corpora")
+    random = np.random.default_rng(0)
     for name, first, size in (("lower", "a", 4801), ("upper", "A", 3201), ("digits", "0", 1601), ("held", "a", 99)):
         letters = random.integers(ord(first), ord(first) + 10, size, dtype=np.uint8)
         (folder / f"{name}.txt").write_bytes(letters.tobytes())
@@ -151,10 +152,8 @@ def test_a_run_keeps_its_tokenizer_when_its_parent_is_replaced(train, tmp_path, 
 
 
 def test_a_corpus_that_is_added_for_later_changes_neither_loss(train, corpora):
-    used, later = (
-        [str(corpora / "lower.txt"), str(corpora / "upper.txt")],
-        {"path": str(corpora / "digits.txt"), "weight": 0},
-    )
+    used = [str(corpora / "lower.txt"), str(corpora / "upper.txt")]
+    later = {"path": str(corpora / "digits.txt"), "weight": 0}
     plain, more = (
         train(TINY_LM, {"data.train": listed}, name=f"of-{len(listed)}") for listed in (used, [*used, later])
     )
@@ -204,7 +203,8 @@ def test_new_weights_repeat_nothing_until_a_corpus_runs_out(train, settings):
 @pytest.mark.parametrize("phase", [{"seq_len": 32}, {"weights": {"upper": 9}}, {"batch_size": 8}])
 def test_the_plans_share_of_repeats_is_what_the_run_repeats(train, settings, corpora, phase):
     layers = settings, {"train": {"steps": 100, "phases": [{"from_step": 51, **phase}]}}
-    summary, seen = make_plan(train.config(*layers)).summary(), Counter()
+    summary = make_plan(train.config(*layers)).summary()
+    seen = Counter()
     whole = (corpora / "lower.txt").read_text() + (corpora / "upper.txt").read_text()
     for text in (text for step in texts_by_step(train, *layers, steps=100) for text in step):
         seen.update(range(whole.index(text), whole.index(text) + len(text)))

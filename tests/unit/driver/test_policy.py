@@ -15,7 +15,10 @@ from raynpu.driver.recovery.policy import (
     without_suspicions,
 )
 
-A0, A1, A2, B0 = Place("a", "0"), Place("a", "1"), Place("a", "2"), Place("b", "0")
+A0 = Place("a", "0")
+A1 = Place("a", "1")
+A2 = Place("a", "2")
+B0 = Place("b", "0")
 CHIP_FAULT = "RuntimeError: EZ9999: the task failed"
 
 
@@ -32,7 +35,8 @@ def killed(place, step):
 
 def decide(*failed_attempts, limit="auto", spare=True, history=None):
     """The decision on the last, where the run went on after each before it."""
-    history, decision = history or History(), None
+    history = history or History()
+    decision = None
     for one in failed_attempts:
         assert decision is None or decision.action != "stop"
         decision = after_failure(history, one, limit, lambda places: spare or not places)
@@ -135,10 +139,8 @@ def test_the_default_budget_refills_with_progress_and_the_users_does_not():
 
 def test_a_device_that_is_still_taken_is_waited_for_without_counting():
     ran = failed(A0, 9, "killed", resumed_from=0)
-    busy, full = (
-        failed(A0, 0, "busy", devices_may_be_busy=True),
-        failed(A0, 0, "memory", devices_may_be_busy=True, repeats=True),
-    )
+    busy = failed(A0, 0, "busy", devices_may_be_busy=True)
+    full = failed(A0, 0, "memory", devices_may_be_busy=True, repeats=True)
     for taken in (busy, full):
         decision = decide(ran, *[taken] * 9, limit=1)
         assert (decision.action, len(decision.history.failed_attempts)) == ("wait", 1)
@@ -163,11 +165,13 @@ def test_a_run_that_goes_on_keeps_enough_devices_and_one_without_progress_ends(f
     def can_do_without(places):
         return sum(any(place.covers(device) for place in places) for device in (A0, A1, A2, B0)) <= spares
 
-    history, restarts = History(), 0
+    history = History()
+    restarts = 0
     for place, step, cause in failures:
         decision = after_failure(history, failed(place, step, cause, resumed_from=0), "auto", can_do_without)
         if decision.action == "stop":
             break
-        history, restarts = decision.history, restarts + 1
+        history = decision.history
+        restarts = restarts + 1
         assert can_do_without(history.places)
     assert restarts <= 5 * 4

@@ -48,7 +48,8 @@ def test_a_failed_rank_is_named_and_the_run_recovers(train, undisturbed, once, k
 def test_goodput_counts_the_lost_steps_apart(train, once):
     options = {"data.step_s": 0.05, "checkpoint.every": 5}
     run = train(*BASE, options, faults({"kind": "kill", "at": 10, "once": once}), workers=2)
-    seconds, rows = run.result["seconds"], [row for row in run.lines("metrics.jsonl") if "perf/step_s" in row]
+    seconds = run.result["seconds"]
+    rows = [row for row in run.lines("metrics.jsonl") if "perf/step_s" in row]
     kept = sum(run.curve("perf/step_s").values())
     assert seconds["steps"] == pytest.approx(kept)
     assert seconds["lost_steps"] == pytest.approx(sum(row["perf/step_s"] for row in rows) - kept)
@@ -158,8 +159,10 @@ def test_the_spike_guard_rolls_back_and_a_resume_repeats_it(train):
 
 
 def test_the_wait_for_workers_is_visible_and_has_a_deadline(train):
-    launcher, said = train.launcher(train.config(TOY, "cluster.wait_timeout_s=0.3")), []
-    launcher.arrange, launcher.shortage = lambda: None, lambda: "The job needs 8 NPU."
+    launcher = train.launcher(train.config(TOY, "cluster.wait_timeout_s=0.3"))
+    said = []
+    launcher.arrange = lambda: None
+    launcher.shortage = lambda: "The job needs 8 NPU."
     with pytest.raises(RunFailed, match=r"cluster\.wait_timeout_s=0\.3 s\. The job needs 8 NPU"):
         launcher.await_ranks(said.append, lambda: False)
     assert len(said) == 1 and "Waiting for workers" in said[0]

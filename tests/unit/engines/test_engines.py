@@ -16,7 +16,9 @@ SGD = {"optimizer": {"name": "sgd", "lr": 0.5}, "schedule.name": "constant", "tr
 def plain_loop(make_optimizer, clip=None, steps=10, batch_size=7):
     """One process, one whole batch a step, and torch alone."""
     torch.manual_seed(derive_seed("weights", 0))
-    model, samples, losses = toy.ToyModel(7, 0.0), toy.make_samples(50, len("train")), {}
+    model = toy.ToyModel(7, 0.0)
+    samples = toy.make_samples(50, len("train"))
+    losses = {}
     optimizer = make_optimizer([parameter for parameter in model.parameters() if parameter.requires_grad])
     for step in range(steps):
         batch = default_collate([samples[sample_at(step * batch_size + i, 50, 0)] for i in range(batch_size)])
@@ -57,7 +59,8 @@ def test_adam_without_bias_correction(train):
         def step(self):
             for parameter in self.param_groups[0]["params"]:
                 first, second = self.state[parameter].get("moments", (0, 0))
-                first, second = 0.9 * first + 0.1 * parameter.grad, 0.95 * second + 0.05 * parameter.grad**2
+                first = 0.9 * first + 0.1 * parameter.grad
+                second = 0.95 * second + 0.05 * parameter.grad**2
                 self.state[parameter]["moments"] = first, second
                 parameter -= 0.01 * first / (second.sqrt() + 1e-8)
 
@@ -71,7 +74,8 @@ def test_more_workers_than_samples(train, engine):
     weights, _ = plain_loop(lambda parameters: torch.optim.SGD(parameters, lr=0.5), batch_size=2)
     run = train(TOY, SGD, ENGINES[engine], "train.batch_size=2", "data.val_samples=1", workers=3)
     assert largest_difference(run.weights(), weights) < 1e-5
-    model, batch = toy.ToyModel(7, 0.0), default_collate(toy.make_samples(1, len("val")))
+    model = toy.ToyModel(7, 0.0)
+    batch = default_collate(toy.make_samples(1, len("val")))
     model.load_state_dict(weights, strict=False)
     expected = toy.summed_loss(model, batch).item() / (batch["targets"] >= 0).sum().item()
     assert run.result["metrics"]["val/loss"] == pytest.approx(expected, abs=1e-5)
@@ -125,7 +129,8 @@ def test_bf16_stays_near_fp32_and_keeps_fp32_masters(train, engine):
 def test_a_dynamic_loss_scale_falls_on_overflow_and_then_grows(train):
     scale = {"precision": "fp16", "initial_loss_scale": 2.0**24, "loss_scale_window": 4}
     run = train(TOY, {"engine": scale, "train.steps": 20, "recovery.max_nonfinite_steps": 2}, workers=2)
-    scales, skipped = run.curve("train/loss_scale"), run.curve("train/skipped")
+    scales = run.curve("train/loss_scale")
+    skipped = run.curve("train/skipped")
     assert scales[1] == 2.0**24 and {1, 2, 3} <= skipped.keys()
     assert all(scales[step + 1] == scales[step] / 2 for step in skipped if step < 20)
     doubled = [step for step in range(5, 21) if scales[step] == 2 * scales[step - 1]]
@@ -180,7 +185,8 @@ def test_the_moving_average_is_checkpointed_and_is_what_gets_evaluated(train, en
         decay = min(0.3, (1 + step) / (10 + step))
         average = {name: decay * average[name] + (1 - decay) * value for name, value in run.weights(step).items()}
     assert largest_difference(run.weights(), weights) < 1e-5 > largest_difference(run.tensors(prefix="ema/"), average)
-    model, batch = toy.ToyModel(7, 0.0), default_collate(toy.make_samples(21, len("val")))
+    model = toy.ToyModel(7, 0.0)
+    batch = default_collate(toy.make_samples(21, len("val")))
     model.load_state_dict(average, strict=False)
     expected = toy.summed_loss(model, batch).item() / (batch["targets"] >= 0).sum().item()
     scored = train.evaluate(run.folder, f"task={TOY['task']}", workers=2).metrics["val/loss"]

@@ -58,7 +58,9 @@ def lm(family):
 def plain_loop(config):
     """transformers' own model and loss in one process, from raynpu's first weights."""
     task = LanguageModelTask(config)
-    model, samples, losses = AutoModelForCausalLM.from_config(task.model_config), task.dataset("train"), {}
+    model = AutoModelForCausalLM.from_config(task.model_config)
+    samples = task.dataset("train")
+    losses = {}
     model.load_state_dict(task.build_model().state_dict())
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, betas=(0.9, 0.95), eps=1e-5, weight_decay=0)
     for step in range(10):
@@ -213,7 +215,8 @@ def test_weights_come_from_and_go_to_several_hugging_face_files(train, tmp_path,
 @given(st.data(), st.integers(1, 5), st.integers(1, 4), st.integers(1, 3))
 def test_a_piece_takes_its_own_elements(data, height, width, blocks):
     matrix = torch.arange(height * width * blocks).view(height, -1)
-    ordered, size = torch.cat([block.flatten() for block in matrix.chunk(blocks, 1)]), height * width
+    ordered = torch.cat([block.flatten() for block in matrix.chunk(blocks, 1)])
+    size = height * width
     start = data.draw(st.integers(0, len(ordered) - 1))
     count = data.draw(st.integers(0, size - start % size))
     piece = TensorShard("m", tuple(matrix.shape), torch.zeros(count, dtype=torch.int64), start, "sharded", blocks)

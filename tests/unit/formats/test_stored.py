@@ -61,14 +61,16 @@ def test_a_language_model_resumes_with_the_tokens_that_it_began_with(train, give
 
 
 def test_an_export_scores_as_its_run_did_and_is_served(train):
-    expected, model = json.loads((STORED / "stopped-lm/losses.json").read_text()), STORED / "stopped-lm/model"
+    expected = json.loads((STORED / "stopped-lm/losses.json").read_text())
+    model = STORED / "stopped-lm/model"
     assert train.evaluate(model, LM_DATA).metrics["val/loss"] == pytest.approx(expected["val"], abs=1e-5)
     assert len(_load_pyfunc(str(model)).predict(["Order"])) == 1
 
 
 def test_a_lora_run_on_chats_resumes_with_its_settings_and_its_rows(train):
     """Commit 8229ec9 wrote it, in version 3, and went on to these losses. It left the long conversations out."""
-    expected, inputs = put_back("lora-chat", train), STORED / "lora-chat"
+    expected = put_back("lora-chat", train)
+    inputs = STORED / "lora-chat"
     moved = {"train.init_from": str(inputs / "base"), "data.train": str(inputs / "chats.jsonl")}
     train(moved, "train.steps=6")
     run = train("train.steps=8")
@@ -78,7 +80,8 @@ def test_a_lora_run_on_chats_resumes_with_its_settings_and_its_rows(train):
 
 def test_a_run_that_held_images_out_resumes_with_its_split(train):
     """Made likewise, in version 2."""
-    expected, parts = put_back("held-out-images", train), STORED / "held-out-images/parts"
+    expected = put_back("held-out-images", train)
+    parts = STORED / "held-out-images/parts"
     train({"data.train": {"images": str(parts / "images"), "masks": str(parts / "masks")}}, "train.steps=6", workers=2)
     assert_goes_on_as_it_did(train("train.steps=8", workers=2), expected, 4)
 

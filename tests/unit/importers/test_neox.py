@@ -35,7 +35,8 @@ def converted(tmp_path):
 
 def test_pythia_70m_is_the_published_model(shared_data, pythia_70m):
     conversion = convert([str(shared_data / "configs/neox/pythia/70M.yml")], 32, {})
-    plan, published = plan_of(conversion.config), transformers.AutoConfig.from_pretrained(pythia_70m)
+    plan = plan_of(conversion.config)
+    published = transformers.AutoConfig.from_pretrained(pythia_70m)
     with torch.device("meta"):
         reference = transformers.AutoModelForCausalLM.from_config(published)
     assert plan.shapes == shapes_of(reference) and plan.parameters == reference.num_parameters() == 70_426_624
@@ -105,7 +106,8 @@ def test_a_refusal_gives_its_reason(converted, keys, said):
 
 def test_model_parallelism_and_offload_are_mapped(converted):
     batch = {"train_micro_batch_size_per_gpu": 3, "zero_optimization": {"stage": 1, "cpu_offload": True}}
-    plain, split = converted(batch), converted(batch | {"model_parallel_size": 2})
+    plain = converted(batch)
+    split = converted(batch | {"model_parallel_size": 2})
     assert (plain["engine.name"], plain["engine.offload_optimizer"], plain["train.batch_size"]) == (
         "deepspeed",
         True,

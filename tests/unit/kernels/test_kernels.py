@@ -86,7 +86,8 @@ def test_a_recomputed_block_drops_out_what_its_forward_pass_did():
 
 
 def test_a_call_is_split_between_whole_documents():
-    calls, rows = [], torch.arange(12)
+    calls = []
+    rows = torch.arange(12)
     joined = attend_in_groups(lambda *call: calls.append(call[3]) or call[0], (rows,) * 3, (1, 2, 3, 7, 12), 2, 5)
     assert calls == [(1, 2), (1, 5), (5,)] and joined.equal(rows)
 
@@ -103,11 +104,13 @@ def test_the_gpus_form_calls_torchs_kernel_as_that_is_documented(monkeypatch):
     """The kernel itself needs a GPU. Its signature is torch's, and its work is done by the definition."""
     from raynpu.kernels.cuda import fused
 
-    signature, calls = inspect.signature(fused.varlen_attn), []
+    signature = inspect.signature(fused.varlen_attn)
+    calls = []
 
     def kernel(*arguments, **keywords):
         calls.append(call := SimpleNamespace(**signature.bind(*arguments, **keywords).arguments))
-        (left, right), bounds = call.window_size, call.cu_seq_q
+        left, right = call.window_size
+        bounds = call.cu_seq_q
         assert (right, bounds[0], bounds.dtype, call.max_q) == (0, 0, torch.int32, bounds.diff().max())
         assert call.enable_gqa == (call.query.shape != call.key.shape)
         inputs = (each.float() for each in (call.query, call.key, call.value))
@@ -131,12 +134,10 @@ def test_the_gpus_grouped_product_is_right_on_torchs_cpu_kernel(case, monkeypatc
 
 def test_the_references_for_experts_follow_the_definition():
     torch.manual_seed(0)
-    tokens, matrices, choices, shares = (
-        torch.randn(9, 4),
-        torch.randn(6, 3, 4),
-        torch.randint(5, (9, 2)),
-        torch.rand(9, 2),
-    )
+    tokens = torch.randn(9, 4)
+    matrices = torch.randn(6, 3, 4)
+    choices = torch.randint(5, (9, 2))
+    shares = torch.rand(9, 2)
     rows, places = plain.permute(tokens, choices)
     products = plain.grouped_linear(rows, matrices, choices.flatten().bincount(minlength=6))
     expected = torch.einsum("ti,tkoi,tk->to", tokens, matrices[choices], shares)
@@ -170,7 +171,8 @@ def test_every_operator_has_a_form_that_is_tested():
     [{"is_causal": False}, {"dropout": 0.5}, {"position_bias": torch.rand(1, 2, 6, 6)}, {"sliding_window": 2}],
 )
 def test_attention_steps_aside_for_an_option_that_its_kernel_lacks(options):
-    calls, values = [], torch.randn(3, 1, 2, 6, 4)
+    calls = []
+    values = torch.randn(3, 1, 2, 6, 4)
 
     def kernel(*arguments):
         calls.append(arguments)
@@ -189,8 +191,11 @@ def test_attention_steps_aside_for_an_option_that_its_kernel_lacks(options):
 def test_a_product_takes_any_layout(left, right):
     torch.manual_seed(0)
     for rows, inner, columns in [(7, 5, 3), (3, 5, 7), (1, 4, 1), (6, 1, 2)]:
-        first, second, bias = LAYOUTS[left](rows, inner), LAYOUTS[right](inner, columns), torch.randn(columns)
-        expected, total = (first.double() @ second.double()).float(), torch.ones(rows, columns)
+        first = LAYOUTS[left](rows, inner)
+        second = LAYOUTS[right](inner, columns)
+        bias = torch.randn(columns)
+        expected = (first.double() @ second.double()).float()
+        total = torch.ones(rows, columns)
         matmul.add_product(total, first, second)
         torch.testing.assert_close(
             [matmul.product(first, second), matmul.product(first, second, bias), total],
@@ -214,7 +219,8 @@ def test_autocast_keeps_its_precision():
 
 def test_adamw_with_the_channels_last_gives_torchs_weights_and_state():
     torch.manual_seed(0)
-    config, theirs = load_config(["optimizer.lr=0.1"]).optimizer, torch.nn.Parameter(torch.randn(5, 4, 3, 2))
+    config = load_config(["optimizer.lr=0.1"]).optimizer
+    theirs = torch.nn.Parameter(torch.randn(5, 4, 3, 2))
     ours = torch.nn.Parameter(theirs.detach().contiguous(memory_format=torch.channels_last))
     world = SimpleNamespace(accelerator=SimpleNamespace(kind="cpu"))
     optimizer = BuiltInOptimizer(config, {"kernel": ours}, {"kernel": 0}, {"kernel": Role(1, False)}, world, "fp32")

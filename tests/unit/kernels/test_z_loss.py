@@ -30,10 +30,12 @@ def test_both_terms_and_their_gradients(monkeypatch, family, form, factor):
     monkeypatch.setattr(chunked_loss, "_CPU_LOGITS", 1)
     task = task_of(TINY_LM, {"model": {"family": family, "config": HEADS[family]}})
     torch.manual_seed(0)
-    model, (tokens, targets) = task.build_model(), torch.randint(256, (2, 19, 16))
+    model = task.build_model()
+    tokens, targets = torch.randint(256, (2, 19, 16))
     targets[3, 5:] = -100
     reference = copy.deepcopy(model)
-    logits, counted = reference(tokens).logits[targets >= 0], targets[targets >= 0]
+    logits = reference(tokens).logits[targets >= 0]
+    counted = targets[targets >= 0]
     cross_entropy = torch.nn.functional.cross_entropy(logits, counted)
     z_loss = WEIGHT * logits.logsumexp(-1).square().mean()
     with with_kernels(task, model, FORMS[form]) if FORMS[form] else nullcontext():

@@ -214,7 +214,9 @@ def test_a_sharded_run_in_bf16_resumes_bit_for_bit(train, settings, engine):
 
 
 def test_a_changed_base_is_refused_and_a_moved_one_can_be_named_again(tuned, train, tmp_path):
-    settings, base, moved = make_base(tmp_path, tie_word_embeddings=True), tmp_path / "base", tmp_path / "moved"
+    settings = make_base(tmp_path, tie_word_embeddings=True)
+    base = tmp_path / "base"
+    moved = tmp_path / "moved"
     run = train(settings, "train.steps=3")
     shutil.copytree(base, moved)
     weights = load_file(moved / "model.safetensors")

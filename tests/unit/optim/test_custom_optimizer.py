@@ -18,9 +18,12 @@ def named(name, **settings):
 
 
 def by_plain_torch(config, steps=10):
-    task, options, size = make_plan(config).task, config.optimizer, config.train.batch_size
+    task = make_plan(config).task
+    options = config.optimizer
+    size = config.train.batch_size
     torch.manual_seed(derive_seed("weights", config.run.seed))
-    model, samples = task.build_model(), task.dataset("train")
+    model = task.build_model()
+    samples = task.dataset("train")
     groups = [{"params": [parameter]} for parameter in model.parameters() if parameter.requires_grad]
     for group in groups if options.weight_decay else ():
         group["weight_decay"] = options.weight_decay if group["params"][0].ndim > 1 else 0.0
@@ -54,7 +57,8 @@ def test_an_elementwise_optimizer_goes_from_engine_to_engine(train, optimizer):
 @pytest.mark.parametrize("engine", ["fsdp", "zero2"])
 def test_one_that_assigns_data_still_moves_the_shards_and_their_average(train, engine):
     options = [TOY, CONSTANT, named("tests.support.own:RebindsData"), "train.ema_decay=0.01"]
-    run, expected = train(*options, ENGINES[engine], workers=2), by_plain_torch(train.config(*options))
+    run = train(*options, ENGINES[engine], workers=2)
+    expected = by_plain_torch(train.config(*options))
     assert largest_difference(run.weights(), expected) < 1e-5
     assert largest_difference(run.tensors(prefix="ema/"), expected) < 1e-3
 

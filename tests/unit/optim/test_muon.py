@@ -155,7 +155,8 @@ def test_matrices_may_begin_to_train_during_a_run(train, engine):
 # Each matrix's shape, and the axis that tensor parallelism divides. Some have fewer rows than there are shards.
 BLOCK = {"up": ((10, 4), 0), "down": ((5, 12), 1), "out": ((4, 10), 1), "gate": ((3, 7), None), "row": ((1, 6), None)}
 BLOCK |= {"kernel": ((6, 2, 3, 3), None)}
-RANKS, FEW_ELEMENTS = 8, 110
+RANKS = 8
+FEW_ELEMENTS = 110
 # Stages, replicas and the degree of tensor parallelism.
 LAYOUTS = [(1, 1, 1), (2, 1, 2), (2, 2, 1), (2, 2, 2), (4, 1, 1), (1, 2, 2), (2, 4, 1)]
 
@@ -167,8 +168,11 @@ def drawn(name, step):
 
 def cut(name, whole, rank, stages, replicas, degree):
     """Tensor parallelism's part of it, and of that part FSDP's rows."""
-    axis, shards = BLOCK[name.split(".")[1]][1], RANKS // stages // replicas // degree
-    replica, shard, part = rank // degree // shards % replicas, rank // degree % shards, rank % degree
+    axis = BLOCK[name.split(".")[1]][1]
+    shards = RANKS // stages // replicas // degree
+    replica = rank // degree // shards % replicas
+    shard = rank // degree % shards
+    part = rank % degree
     divided = whole if axis is None else whole.chunk(degree, axis)[part]
     rows = math.ceil(len(divided) / shards)
     start = divided[: shard * rows].numel() + (0 if axis is None else part * divided.numel())
@@ -183,9 +187,12 @@ def step_a_stage(world, layout):
     names = [] if stage == 2 else [f"{stage}{layer}.{kind}" for layer in range(3) for kind in BLOCK]
     shards = {name: cut(name, drawn(name, 0), world.rank, *layout) for name in names}
     masters = {name: torch.nn.Parameter(shard.data) for name, shard in shards.items()}
-    config, roles = MuonConfig(name="muon", lr=0.1), dict.fromkeys(names, Role(1.0, True))
+    config = MuonConfig(name="muon", lr=0.1)
+    roles = dict.fromkeys(names, Role(1.0, True))
     optimizer = BuiltInOptimizer(config, {}, {}, roles, world, "fp32", EngineConfig(name="fsdp"))
-    expected, momenta, calls = {name: drawn(name, 0) for name in names}, dict.fromkeys(names, 0), []
+    expected = {name: drawn(name, 0) for name in names}
+    momenta = dict.fromkeys(names, 0)
+    calls = []
     for step in (1, 2, 3):
         trainable = {} if (stage, step) == (1, 1) else masters
         optimizer.set_trainable(trainable, dict.fromkeys(trainable, 0))
@@ -227,7 +234,8 @@ def test_stages_replicas_and_copies_exchange_a_little_at_a_time_among_themselves
         ranks = list(pool.map(step_every_layout, range(RANKS), [str(tmp_path / "store")] * RANKS))
     for rank, layouts in enumerate(ranks):
         for (stages, replicas, degree), found in layouts.items():
-            span, has_matrices = RANKS // stages // replicas, rank // (RANKS // stages) != 2
+            span = RANKS // stages // replicas
+            has_matrices = rank // (RANKS // stages) != 2
             sharing = {other for other in range(RANKS) if other // span == rank // span}
             assert found["error"] < 1e-5
             assert found["peers"] == (sharing if span > 1 and has_matrices else set())

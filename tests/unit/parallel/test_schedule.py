@@ -13,7 +13,8 @@ def stage_program(stage, stages, chunks, micro_batches, links, open_sends):
     """Yields whenever it has to wait."""
     sends = {1: deque(), -1: deque()}
     for is_forward, chunk, index in schedule(stage, stages, chunks, micro_batches):
-        direction, place = 1 if is_forward else -1, chunk * stages + stage
+        direction = 1 if is_forward else -1
+        place = chunk * stages + stage
         if 0 <= place - direction < stages * chunks:
             while not links[stage, direction]:
                 yield

@@ -62,7 +62,8 @@ def random_model(chance, family, lora_rank):
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe", "mixtral", "deepseek_v3"])
 @pytest.mark.parametrize("seed", range(2))
 def test_flops_are_those_that_torch_counts_and_grow_with_the_work(family, seed):
-    tokens, flops = random.Random(seed).randint(8, 40), {}
+    tokens = random.Random(seed).randint(8, 40)
+    flops = {}
     for rank in (1, 4, None):
         model = random_model(random.Random(f"{family} {seed}"), family, rank)
         cost = sample_cost(model, tokens)
@@ -85,7 +86,8 @@ def test_experts_that_are_not_stacked_give_no_count_rather_than_a_wrong_one():
 
 
 def test_lora_on_a_mixture_is_quicker_than_full_training_and_is_ranked_by_its_time():
-    recipe, lora = ROOT / "configs/pretrain/qwen3-30b-a3b.yaml", ["model.lora.rank=16", "train.init_from=base"]
+    recipe = ROOT / "configs/pretrain/qwen3-30b-a3b.yaml"
+    lora = ["model.lora.rank=16", "train.init_from=base"]
     undivided = ["engine.tensor_parallel=1", "model.config.num_hidden_layers=16"]
     whole, adapted = (
         make_plan(load_config([recipe, *undivided, *more], section_types), needs_data=False).summary()

@@ -53,7 +53,10 @@ def test_an_address_can_ask_for_virtual_hosts(monkeypatch):
 
 
 def test_a_journals_uploads_follow_what_is_new_and_it_reads_whole_at_any_time(tmp_path, monkeypatch):
-    file, run, sent, write = tmp_path / "metrics.jsonl", Location.parse(tmp_path / "stored"), [], Location.write
+    file = tmp_path / "metrics.jsonl"
+    run = Location.parse(tmp_path / "stored")
+    sent = []
+    write = Location.write
     monkeypatch.setattr(Location, "write", lambda self, parts: (sent.append(len(parts[0])), write(self, parts)))
     file.write_bytes(b"first\n" * 200_000)
     uploader = JournalUploader(file)

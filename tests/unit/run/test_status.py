@@ -22,7 +22,8 @@ def status(capsys, *arguments, code=0):
 
 
 def test_a_live_and_then_finished_run(train, tmp_path, capsys, monkeypatch):
-    live, kill = {}, faults({"kind": "kill", "at": 5, "rank": 1, "once": str(tmp_path / "struck")})
+    live = {}
+    kill = faults({"kind": "kill", "at": 5, "rank": 1, "once": str(tmp_path / "struck")})
     monkeypatch.setattr("raynpu.driver.recorder._RESULT_EVERY_S", 0)
     at_step(monkeypatch, 9, lambda: live.update(status(capsys, train.run().folder, "--json")))
     run = train(*BASE, kill, "data.step_s=0.02", "train.steps=12", workers=2)
@@ -52,7 +53,8 @@ SELDOM_LOGGED = {"log.every": 100, "checkpoint.every": 0, "recovery": {"hang_tim
 
 
 def test_during_a_hang_the_step_is_the_last_one_and_the_loss_its_own(train, capsys, monkeypatch):
-    during, announce = [], Supervisor._on_failure
+    during = []
+    announce = Supervisor._on_failure
 
     def on_failure(*arguments):
         during.append(status(capsys, train.run().folder, "--json"))

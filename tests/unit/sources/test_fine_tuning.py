@@ -55,7 +55,8 @@ def body_of(weights):
 def test_a_new_head_keeps_the_rows_of_classes_with_the_same_name(train, source, photos, caplog, engine, workers, more):
     layer = folders(photos, ["_background_", "triangle", "crack", *more])
     run = train(from_(source), STILL, layer, ENGINES[engine], workers=workers)
-    then, now = source.weights(), run.weights()
+    then = source.weights()
+    now = run.weights()
     for name in (HEAD, "segmentation_head.0.bias", "aux_head.4.weight"):
         assert torch.equal(now[name][:2], then[name][[0, 3]]) and not torch.equal(now[name][2], then[name][2])
     assert largest_difference(body_of(now), body_of(then)) == 0
@@ -87,7 +88,8 @@ def test_the_first_convolution_is_adapted_to_other_bands(train, source, photos, 
         (photos / f"images/{index}.png").unlink()
         save_raster(photos / f"images/{index}.tif", np.dstack([labels.astype("uint16") * 1000] * 6))
     name = "encoder.model.conv1.0.weight"
-    now, then = train(from_(source), STILL, folders(photos, 3)).weights()[name], source.weights()[name]
+    now = train(from_(source), STILL, folders(photos, 3)).weights()[name]
+    then = source.weights()[name]
     torch.testing.assert_close(now.sum(1), then.sum(1))
     assert now.shape[1] == 6 and "adapted to 6 bands" in caplog.text
 
@@ -95,10 +97,8 @@ def test_the_first_convolution_is_adapted_to_other_bands(train, source, photos, 
 @pytest.mark.parametrize("engine", ["ddp", "fsdp"])
 def test_a_frozen_encoder_keeps_its_weights_and_its_statistics(train, source, photos, engine):
     options = {"model.freeze_encoder": True, "optimizer.lr": 0.01, "train.steps": 2}
-    now, then = (
-        train(from_(source), STILL, folders(photos, 3), options, ENGINES[engine], workers=2).weights(),
-        source.weights(),
-    )
+    now = train(from_(source), STILL, folders(photos, 3), options, ENGINES[engine], workers=2).weights()
+    then = source.weights()
     same = {name for name in then if torch.equal(now[name], then[name])}
     assert same == {name for name in then if name.startswith("encoder.")}
 

@@ -42,7 +42,8 @@ def test_an_export_gives_the_trained_logits(train, web_vocabulary, tmp_path, eng
     export(str(run.folder), str(tmp_path / "out"), [], None)
     exported = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     ids = AutoTokenizer.from_pretrained(tmp_path / "out")(text, return_tensors="pt").input_ids
-    reference, weights = LanguageModelTask(train.config(*layers)).build_model().eval(), run.weights()
+    reference = LanguageModelTask(train.config(*layers)).build_model().eval()
+    weights = run.weights()
     for name, parameter in reference.named_parameters():
         parameter.data.copy_(weights[name])
     output = exported(ids, labels=ids)

@@ -137,11 +137,10 @@ def test_a_wrapped_segmenter_starts_from_the_stock_ones_export(train):
 
 def test_each_loss_term_is_logged_by_name(train):
     options = {"task": "tests.support.own:TwoTerms", "train": {"steps": 3, "batch_size": 5}}
-    run, alone = (
-        train(options, "train.micro_batch_size=1", workers=3),
-        train(options, "task=tests.support.own:Augmented", name="a"),
-    )
-    labels, size = run.curve("train/loss/labels"), run.curve("train/loss/size")
+    run = train(options, "train.micro_batch_size=1", workers=3)
+    alone = train(options, "task=tests.support.own:Augmented", name="a")
+    labels = run.curve("train/loss/labels")
+    size = run.curve("train/loss/size")
     assert largest_difference(run.curve(), {step: labels[step] + size[step] for step in (1, 2, 3)}) < 1e-6
     assert labels[1] == pytest.approx(alone.curve()[1], abs=1e-6) and size[1] > 1e-3
 
@@ -151,10 +150,12 @@ def test_a_changed_segmenter_trains_alike_on_any_layout_and_exports(train, name)
     options = {"task": "segmentation", "model.encoder": "test_resnet", "data": {"layout": "shapes", "crop_size": 64}}
     options |= {"train": {"steps": 2, "batch_size": 4}, "eval.max_samples": 2, "optimizer.name": "sgd"}
     task = f"task=tests.support.own:{name}"
-    run, one = train(options, task, workers=2), train(options, task, name="one")
+    run = train(options, task, workers=2)
+    one = train(options, task, name="one")
     assert largest_difference(run.curve(), one.curve()) < 1e-5
     source, opened = open_task(str(run.folder), [task])
-    model, images = opened.model_spec.restore(source.weights(opened)), torch.randn(1, 3, 64, 64)
+    model = opened.model_spec.restore(source.weights(opened))
+    images = torch.randn(1, 3, 64, 64)
     graph = torch.export.load(run.folder / "model/model.pt2").module()
     torch.testing.assert_close(graph(images), logits_of(model, images)[0])
     scored = train.evaluate(run.folder / "model", task).metrics["val/loss"]

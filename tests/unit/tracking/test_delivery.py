@@ -42,11 +42,13 @@ def test_a_copy_that_goes_its_own_way_gets_a_run_of_its_own(train, tracked, uri,
     began = train(TOY, tracked).result["mlflow_run_id"]
     shutil.copytree(train.run().folder, train.run("copy").folder)
     assert sync_run(str(train.run("copy").folder), []) == began
-    rates, client = {"copy": 0.1, "run": 0.001}, mlflow.MlflowClient(uri)
+    rates = {"copy": 0.1, "run": 0.001}
+    client = mlflow.MlflowClient(uri)
     for steps in (12, 14):
         for name in sorted(rates, key=lambda name: name != first):
             train(TOY, tracked, {"train.steps": steps, "optimizer.lr": rates[name]}, name=name)
-    run, copy = train.run(), train.run("copy")
+    run = train.run()
+    copy = train.run("copy")
     assert run.result["mlflow_run_id"] == began != copy.result["mlflow_run_id"]
     for one in (run, copy):
         assert history(client, one.result["mlflow_run_id"]) == sorted(one.curve().items())
@@ -60,7 +62,8 @@ def test_a_folder_that_is_moved_keeps_its_run(train, tracked):
 
 
 def test_a_deleted_experiment_is_named_with_the_remedy(train, tracked, uri, capsys):
-    run, client = train(TOY, tracked), mlflow.MlflowClient(uri)
+    run = train(TOY, tracked)
+    client = mlflow.MlflowClient(uri)
     experiment = client.get_run(run.result["mlflow_run_id"]).info.experiment_id
     client.delete_experiment(experiment)
     train(TOY, tracked, "train.steps=12", "mlflow.flush_timeout_s=3600")
@@ -98,7 +101,8 @@ def test_a_server_without_logged_models_gets_the_rest(train, tracked, uri, monke
 
     for name in ("search_logged_models", "create_logged_model"):
         monkeypatch.setattr(mlflow.MlflowClient, name, absent)
-    run, said = train(TOY, tracked, "checkpoint.every=2"), capsys.readouterr().err
+    run = train(TOY, tracked, "checkpoint.every=2")
+    said = capsys.readouterr().err
     assert said.count("has no logged models") == 1 and "lacks some records" not in said
     monkeypatch.undo()
     files = mlflow.MlflowClient(uri).list_artifacts(run.result["mlflow_run_id"], "model")
@@ -110,7 +114,8 @@ def test_raynpus_timeouts_touch_only_its_own_brief_calls(train, tracked, monkeyp
         monkeypatch.setattr(rest_utils, "_get_http_response_with_retries", lambda *a, **k: (a[2], k["timeout"]))
         return rest_utils.http_request(rest_utils.MlflowHostCreds("http://127.0.0.1"), "/", "GET")
 
-    usual, environment = settings(), dict(os.environ)
+    usual = settings()
+    environment = dict(os.environ)
     train(TOY, tracked)
     assert settings() == usual and [name for name in os.environ if "MLFLOW" in name and name not in environment] == []
     with mlflow_client.quiet_calls():
@@ -151,13 +156,16 @@ connect(sys.argv[1])
 
 
 def test_sync_sends_full_batches_and_then_reads_only_what_is_new(train, tracked, uri, monkeypatch):
-    run, batches, parsed = train(TOY, tracked, "mlflow.enabled=false"), [], []
+    run = train(TOY, tracked, "mlflow.enabled=false")
+    batches = []
+    parsed = []
 
     def add_lines(steps):
         with open(run.folder / "metrics.jsonl", "a") as file:
             file.writelines(json.dumps({"step": step, "time": 1.0, "a": 1, "b": step}) + "\n" for step in steps)
 
-    log_batch, parse_line = mlflow.MlflowClient.log_batch, journal.parse_line
+    log_batch = mlflow.MlflowClient.log_batch
+    parse_line = journal.parse_line
 
     def count_points(client, run_id, metrics=(), **others):
         batches.append(len(metrics))
@@ -180,8 +188,13 @@ def test_sync_sends_full_batches_and_then_reads_only_what_is_new(train, tracked,
 
 @pytest.mark.parametrize("seed", range(20))
 def test_of_a_replayed_step_the_first_point_is_sent_however_delivery_is_cut_up(tmp_path, seed):
-    chance, log, expected, sent = random.Random(seed), Journal(tmp_path / "metrics.jsonl"), {}, []
-    points, step, saved = Points(log, 0, None), 0, 0
+    chance = random.Random(seed)
+    log = Journal(tmp_path / "metrics.jsonl")
+    expected = {}
+    sent = []
+    points = Points(log, 0, None)
+    step = 0
+    saved = 0
     for line in range(300):
         step += 1
         for name in ["loss", *["val/loss"] * (chance.random() < 0.2)]:

@@ -43,7 +43,8 @@ class TestSqlite:
         mlflow.set_tracking_uri(run.returned.mlflow_uri)
         client = mlflow.MlflowClient()
         (logged,) = runs_named(client, "lm")
-        run_id, tags = logged.info.run_id, logged.data.tags
+        run_id = logged.info.run_id
+        tags = logged.data.tags
         assert run_id == run.result["mlflow_run_id"] == run.returned.mlflow_run_id and logged.info.status == "FINISHED"
         assert logged.data.params["model.config.hidden_size"] == "32" and tags["version.torch"]
         assert mlflow.artifacts.load_text(f"runs:/{run_id}/config.yaml") == (run.folder / "config.yaml").read_text()
@@ -66,7 +67,8 @@ class TestSqlite:
         with pytest.raises(RunFailed):
             train(TOY, TRACKED, crash, "train.steps=20", "checkpoint.every=10", name="again")
         run = train.run("again")
-        client, first = mlflow.MlflowClient(json.loads((run.folder / "mlflow.json").read_text())["uri"]), run.curve()
+        client = mlflow.MlflowClient(json.loads((run.folder / "mlflow.json").read_text())["uri"])
+        first = run.curve()
         assert runs_named(client, "again")[0].info.status == "FAILED" and max(first) == 13
         train(TOY, TRACKED, "train.steps=30", {"data": {"note": "x" * 10_000, "faults": []}}, name="again")
         (logged,) = runs_named(client, "again")
@@ -93,7 +95,8 @@ class TestServer:
             yield process
 
     def test_training_goes_on_while_it_is_silent_and_the_job_delivers_the_backlog(self, train, server):
-        run, options = train.run("silent"), {"mlflow": {"uri": server.uri, "flush_timeout_s": 120}, "data.step_s": 0.05}
+        run = train.run("silent")
+        options = {"mlflow": {"uri": server.uri, "flush_timeout_s": 120}, "data.step_s": 0.05}
         with ThreadPoolExecutor() as pool:
             job = pool.submit(train, TOY, TRACKED, options, "train.steps=200", name="silent", workers=2)
             wait_until(lambda: (run.folder / "mlflow.json").exists(), "the MLflow run")
@@ -111,7 +114,8 @@ class TestServer:
         said = capsys.readouterr().err
         assert f"raynpu sync {run.folder}" in said and run.result["mlflow_run_id"] is None
         alive = f"mlflow.uri={server.uri.replace('://', '://someone:hunter2@')}"
-        run_id, client = sync_run(str(run.folder), [alive]), mlflow.MlflowClient(server.uri)
+        run_id = sync_run(str(run.folder), [alive])
+        client = mlflow.MlflowClient(server.uri)
         (run.folder / "mlflow.json").unlink()
         assert sync_run(str(run.folder), [alive]) == run_id == run.result["mlflow_run_id"]
         assert history(client, run_id) == sorted(run.curve().items())
@@ -140,7 +144,8 @@ def test_a_run_on_s3_resumes_from_another_machine(train, tmp_path, monkeypatch, 
 
 def test_a_lease_from_another_machine_is_waited_out_or_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(lease, "EXPIRY_S", 1.5)
-    run, said = Location.parse(tmp_path), []
+    run = Location.parse(tmp_path)
+    said = []
     holder = {"token": "theirs", "beat": 0, "host": "far", "pid": 2**22, "process_space": "far"}
     (run / "lease.json").write_json(holder)
     with pytest.raises(InputError, match="already running, as process 4194304 on far"):

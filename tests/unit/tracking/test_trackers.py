@@ -239,7 +239,8 @@ class TestLibraries:
             run = train(TOY, LIBRARIES, EVERY_FOUR, replay(tmp_path), {"train.steps": steps})
         assert not warnings(run) and not library_processes(os.getpid())
         assert hooks == (sys.excepthook, sys.exit, sys.stdout.write, signal.getsignal(signal.SIGINT), dict(os.environ))
-        in_wandb, in_swanlab = wandb_jobs(run.folder), swanlab_jobs(run.folder)
+        in_wandb = wandb_jobs(run.folder)
+        in_swanlab = swanlab_jobs(run.folder)
         assert [(job.id, job.project, job.name) for job in in_wandb + in_swanlab] == [
             (run_id(run), "raynpu", "run")
         ] * 4
@@ -289,7 +290,8 @@ class TestLibraries:
         assert run.result["status"] == "finished" and not library_processes(os.getpid())
 
     def test_a_frozen_library_is_killed_with_its_service(self, train, monkeypatch):
-        frozen, usual = [], TrackerProcess.start
+        frozen = []
+        usual = TrackerProcess.start
 
         def start_and_freeze(tracker, run):
             usual(tracker, run)

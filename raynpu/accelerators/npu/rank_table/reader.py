@@ -50,9 +50,11 @@ class _Reader:
         if not _has_table_keys(document):
             raise InputError("not a rank table: expected a JSON object with server_list or group_list.")
         if "group_list" in document and "server_list" not in document:
-            version, servers = GROUP_LIST, self._servers_of_groups(document)
+            version = GROUP_LIST
+            servers = self._servers_of_groups(document)
         else:
-            version, servers = _text(document, "version"), self._servers(document)
+            version = _text(document, "version")
+            servers = self._servers(document)
         pods = tuple(
             SuperPod(_text(pod, "super_pod_id"), tuple(_text(s, "server_id") for s in _objects(pod, "server_list")))
             for pod in _objects(document, "super_pod_list")
@@ -95,7 +97,8 @@ class _Reader:
         groups = _objects(document, "group_list")
         self._check_count(document, "group_count", len(groups))
         for group in groups:
-            instances, start = _objects(group, "instance_list"), position
+            instances = _objects(group, "instance_list")
+            start = position
             for instance in instances:
                 name = _text(instance, "server_id")
                 devices.setdefault(name, [])

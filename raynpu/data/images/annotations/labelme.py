@@ -23,10 +23,13 @@ from raynpu.data.images.notes import Notes
 from raynpu.errors import InputError
 from raynpu.storage import Location
 
-BACKGROUND, _VOID = "_background_", "__ignore__"
+BACKGROUND = "_background_"
+_VOID = "__ignore__"
 # In pixels, as labelme draws them into its own masks.
-_LINE_WIDTH, _POINT_RADIUS = 10, 5
-_POINTS, _LINES = ("point", "points"), ("line", "linestrip")
+_LINE_WIDTH = 10
+_POINT_RADIUS = 5
+_POINTS = ("point", "points")
+_LINES = ("line", "linestrip")
 _Coordinate = Annotated[float, Field(gt=-1e7, lt=1e7)]
 
 
@@ -128,8 +131,10 @@ def read_drawings(images: Path, found: list[Path], folder: Path) -> list[Drawing
         content = read_json(path)
         if not isinstance(content, dict) or not content.keys() & {"shapes", "imagePath"}:
             continue
-        file, name = validated(content, _FORM, path, "labelme"), stem_in(folder, path)
-        height, width = file.get("imageHeight"), file.get("imageWidth")
+        file = validated(content, _FORM, path, "labelme")
+        name = stem_in(folder, path)
+        height = file.get("imageHeight")
+        width = file.get("imageWidth")
         if height and width and height * width > MOST_PIXELS:
             raise InputError(f"{path} gives its image more than {MOST_PIXELS:,} pixels, the limit.")
         size = (height, width) if height and width else None

@@ -31,7 +31,8 @@ class VocFolders:
 
     def files(self, split: str, notes: Notes) -> dict[str, tuple[Path, Path | None]]:
         """Each image with its mask, if it has one, by its stem."""
-        folder, follows_links = self._root / "JPEGImages", not self._data.legacy_reading
+        folder = self._root / "JPEGImages"
+        follows_links = not self._data.legacy_reading
         masks = by_stem(self.masks, find_files(self.masks, follows_links=follows_links))
         images = by_stem(folder, images_in(folder, Notes() if self._lists else notes, follows_links))
         stems = self._stems(split) if self._lists else list(dict.fromkeys([*masks, *images]))

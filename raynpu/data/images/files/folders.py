@@ -26,7 +26,8 @@ def find_files(folder: Path, suffixes: Container[str] = IMAGE_SUFFIXES, follows_
 
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder.")
-    found, seen = [], {folder.resolve()}
+    found = []
+    seen = {folder.resolve()}
     for parent, folders, files in os.walk(folder, onerror=refuse, followlinks=follows_links):
         names = sorted(name for name in folders if not name.startswith("."))
         folders.clear()

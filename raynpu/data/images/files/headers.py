@@ -159,9 +159,12 @@ def _tag_of(image: Image.Image) -> float | None:
 
 
 def _of_tiff(image: Any) -> Header | None:
-    tags, mode = dict(image.tag_v2), image.mode
-    samples, bits = tags.get(Tag.SamplesPerPixel, 1), max(tags.get(Tag.BitsPerSample, (1,)))
-    is_unsigned, extra = max(tags.get(Tag.SampleFormat, (1,))) == 1, tags.get(Tag.ExtraSamples, ())
+    tags = dict(image.tag_v2)
+    mode = image.mode
+    samples = tags.get(Tag.SamplesPerPixel, 1)
+    bits = max(tags.get(Tag.BitsPerSample, (1,)))
+    is_unsigned = max(tags.get(Tag.SampleFormat, (1,))) == 1
+    extra = tags.get(Tag.ExtraSamples, ())
     has_alpha = extra in _KINDS_OF_ALPHA or (not extra and mode == "RGBA")
     colours = 4 if tags.get(Tag.PhotometricInterpretation) == _CMYK else 3
     is_photo = bits <= 8 and is_unsigned and samples - has_alpha in (1, colours)

@@ -209,7 +209,8 @@ def upright(image: Image.Image, orientation: int) -> Image.Image:
 
 def aligned(labels: np.ndarray, picture: Picture, exif: str, names: tuple[Path, Path]) -> np.ndarray:
     """The labels laid over the upright image, and ignored where that has no data."""
-    size, orientation = size_of(picture.pixels), picture.orientation
+    size = size_of(picture.pixels)
+    orientation = picture.orientation
     if orientation in _EXIF_TRANSPOSES and exif != "upright":
         turned = np.asarray(upright(Image.fromarray(labels.astype(np.int32)), orientation), labels.dtype)
         if exif == "auto" and turned.shape == labels.shape:

@@ -30,7 +30,8 @@ _SMALLEST_TILE = 1024
 
 class DatasetLayout:
     def __init__(self, data: DataConfig, listings: Listings | None = None) -> None:
-        self.data, self.listings = data, listings or Listings(data)
+        self.data = data
+        self.listings = listings or Listings(data)
         self.classes = find_classes(data, self.listings)
         # All that a split's files hold, before any of it is held out.
         self.listed = cache(self._read_split)
@@ -58,7 +59,9 @@ class DatasetLayout:
             return None
         if kind == "shapes":
             return Shapes(split, 2048 if split == "train" else 64)
-        files, images, exif = self.listings.files(split), self._image_reader(), self.data.exif
+        files = self.listings.files(split)
+        images = self._image_reader()
+        exif = self.data.exif
         by_name = {name: label for label, name in reversed(list(enumerate(self.classes)))}
         if kind == "masks":
             return self._masks(files, images, self.listings.legend(split))
@@ -128,7 +131,8 @@ class DatasetLayout:
 
     def _built_in_labels(self) -> list[int | None] | None:
         """The class of each of a named data set's labels, unless they are in the same order."""
-        own, classes = names_of_masks(self.data, self.listings), self.classes
+        own = names_of_masks(self.data, self.listings)
+        classes = self.classes
         if not own or own == classes or self.data.legacy_reading:
             return None
         if set(own) <= set(classes):
@@ -139,7 +143,8 @@ class DatasetLayout:
 
     def _colors_of_masks(self, legend: Legend | None, own: list[int | None] | None) -> list[Color] | None:
         """The colour of each of the masks' labels, followed by those that do not count."""
-        given, count = self.data.colors or [], len(own or self.classes)
+        given = self.data.colors or []
+        count = len(own or self.classes)
         if legend and legend.colors and (own or not given):
             colors = legend.colors[:count]
         elif given and legend and own:

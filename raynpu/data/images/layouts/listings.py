@@ -49,7 +49,8 @@ class Listings:
 
     def kind(self, split: str) -> str | None:
         """What the split's labels are: "masks", "coco", "labelme", "yolo" or "shapes". None if there is no split."""
-        layout, given = self._data.layout, getattr(self._data, split)
+        layout = self._data.layout
+        given = getattr(self._data, split)
         if layout == "shapes":
             return layout
         if given and given.masks.lower().endswith(".json"):
@@ -129,7 +130,8 @@ class Listings:
         return own or (find_legend(self._voc.masks) if data.layout == "voc" and data.root else None)
 
     def _files(self, split: str) -> list[FilePair]:
-        data, kind = self._data, self.kind(split)
+        data = self._data
+        kind = self.kind(split)
         if kind == "labelme":
             return [FilePair(drawing.name, drawing.image, drawing.path) for drawing in self.drawings(split)]
         if kind == "coco":
@@ -160,7 +162,8 @@ class Listings:
         if given := getattr(self._data, split):
             return Path(given.images), Path(given.masks)
         if self._data.layout == "ade20k":
-            root, name = self.root("ADEChallengeData2016"), {"train": "training", "val": "validation"}[split]
+            root = self.root("ADEChallengeData2016")
+            name = {"train": "training", "val": "validation"}[split]
             return root / "images" / name, root / "annotations" / name
         folder = self._subset_folder(split) or self.root()
         return folder, folder
@@ -215,7 +218,8 @@ class Listings:
                 f"{self.root()} has no COCO file for {split}, such as annotations/instances_{split}2017.json. "
                 f"Name it as data.{split}.masks, with data.{split}.images."
             )
-        folder, annotations = found[0], self.annotations(found[1])
+        folder = found[0]
+        annotations = self.annotations(found[1])
         # labelme on Windows writes backslashes.
         names = [image["file_name"].replace("\\", "/") for image in annotations.images]
         images = coco.find_images(folder, names, annotations.path)
@@ -224,7 +228,8 @@ class Listings:
     def _coco(self, split: str) -> list[FilePair]:
         if not (files := self._coco_images(split)):
             raise InputError(f"The COCO file of {split} lists no images.")
-        annotations, notes = self.annotations(files[0].labels), self.notes[split]
+        annotations = self.annotations(files[0].labels)
+        notes = self.notes[split]
         if not annotations.has_unique_ids and not self._data.legacy_reading:
             raise InputError(f"{annotations.path} gives two images one id, so each would get the other's objects.")
         annotations.note_orphans(notes)

@@ -24,18 +24,23 @@ LIKENESS = np.dtype([("digest", "<u8"), ("thumbnail", "<f2", (_SIDE, _SIDE)), ("
 _ROBOFLOW_VARIANT = re.compile(r"(_(jpe?g|png|bmp|tiff?|webp))?\.rf\.[0-9a-f]+.*", re.IGNORECASE)
 # In 8-bit levels. The rounding of a faint image is not to be magnified into a difference.
 _LEAST_CONTRAST = 12
-_NEIGHBOURS, _FREQUENCIES, _PAIRS_AT_ONCE = 8, 6, 8192
+_NEIGHBOURS = 8
+_FREQUENCIES = 6
+_PAIRS_AT_ONCE = 8192
 # Correlations of two thumbnails.
-_ALIKE, _COPY = 0.8, 0.85
+_ALIKE = 0.8
+_COPY = 0.85
 # The most that one cell of a copy's thumbnail differs, in standard deviations of the image. At an edge, which resizing
 # moves a little, a share of the edge's height is added.
-_LARGEST_DIFFERENCE, _SHARE_OF_AN_EDGE = 0.25, 0.2
+_LARGEST_DIFFERENCE = 0.25
+_SHARE_OF_AN_EDGE = 0.2
 # Two shots of one scene have their own noise, which is opposite in more than this share of the cells.
 _OPPOSITE_GRAIN = 0.08
 # More images than this that look alike are parts under one camera, or frames of a film.
 _LARGEST_FAMILY = 64
 # Among those, copies are a few that lie this many times closer to each other than to any of the rest.
-_LARGEST_FAMILY_IN_A_CROWD, _ISOLATION = 12, 1.5
+_LARGEST_FAMILY_IN_A_CROWD = 12
+_ISOLATION = 1.5
 
 
 @dataclass(frozen=True)

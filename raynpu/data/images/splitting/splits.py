@@ -80,7 +80,8 @@ class Splits:
 
     @cached_property
     def _held_out(self) -> np.ndarray:
-        whole, fraction = self._listed("train"), self._data.val_fraction
+        whole = self._listed("train")
+        fraction = self._data.val_fraction
         assert whole is not None and fraction
         names = [whole.name(index) for index in range(len(whole))]
         if self._data.legacy_labels or self._data.layout == "shapes":

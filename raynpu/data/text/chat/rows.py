@@ -105,7 +105,8 @@ def best_fit_decreasing(sizes: np.ndarray, capacity: int) -> list[list[int]]:
             if not rows_by_room[room]:
                 del rooms[tightest]
         else:
-            room, row = capacity, []
+            room = capacity
+            row = []
             rows.append(row)
         row.append(index)
         if not rows_by_room[room - size]:

@@ -109,9 +109,12 @@ def _passages(source: _Source, data: DataConfig, tokenizer: Tokenizer) -> Iterat
             if mark:
                 return
 
-    chunks, position, is_first = cut_text(blocks(), tokenizer, source.path), 0, True
+    chunks = cut_text(blocks(), tokenizer, source.path)
+    position = 0
+    is_first = True
     while group := list(islice(chunks, BATCH_CHARACTERS // BLOCK_CHARACTERS)):
-        before, position = position, source.stored.tell()
+        before = position
+        position = source.stored.tell()
         yield Passage(group, is_first, False, position - before)
         is_first = False
     skipped = skip(broken_stream(source.path, line, source.damage), "line", data) if source.damage else Skipped()
@@ -119,11 +122,15 @@ def _passages(source: _Source, data: DataConfig, tokenizer: Tokenizer) -> Iterat
 
 
 def _lines(source: _Source) -> Iterator[Records]:
-    position, unread, cut = 0, 1, []
+    position = 0
+    unread = 1
+    cut = []
     for number, values in grouped(iter(lambda: _next_line(source.text), "")):
         if source.damage and not values[-1].endswith("\n"):
             cut = [values.pop()]
-        before, position, unread = position, source.stored.tell(), number + len(values)
+        before = position
+        position = source.stored.tell()
+        unread = number + len(values)
         yield Records(source.path, number, values, True, position - before)
     if source.damage:
         yield Records(source.path, unread, cut, True, 0, source.damage)
@@ -170,12 +177,15 @@ def columns_to_read(source: str, schema: pyarrow.Schema, data: DataConfig) -> li
 def grouped(values: Iterable[Any]) -> Iterator[tuple[int, list[Any]]]:
     """Groups of about a batch's size, each with the number of its first value."""
     group: list[Any] = []
-    first, size = 1, 0
+    first = 1
+    size = 0
     for value in values:
         group.append(value)
         size += size_of(value)
         if size >= BATCH_CHARACTERS:
             yield first, group
-            first, group, size = first + len(group), [], 0
+            first = first + len(group)
+            group = []
+            size = 0
     if group:
         yield first, group

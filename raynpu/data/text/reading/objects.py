@@ -33,12 +33,17 @@ def read_objects(files: Iterable[str], data: DataConfig, tokenizer: Tokenizer) -
 
 def _items(path: str, batches: Iterable[Records]) -> Iterator[Records]:
     text = _whole_text(path, batches)
-    decoder, place = json.JSONDecoder(), _after_space(text, text.index("[") + 1)
-    item, line, counted = 0, 1, 0
+    decoder = json.JSONDecoder()
+    place = _after_space(text, text.index("[") + 1)
+    item = 0
+    line = 1
+    counted = 0
     try:
         while not text.startswith("]", place):
             end = decoder.raw_decode(text, place)[1]
-            item, line, counted = item + 1, line + text.count("\n", counted, place), place
+            item = item + 1
+            line = line + text.count("\n", counted, place)
+            counted = place
             yield Records(path, line, [text[place:end]], True, end - place, item=item)
             place = _after_space(text, end)
             if text.startswith(",", place):
@@ -56,7 +61,8 @@ def _items(path: str, batches: Iterable[Records]) -> Iterator[Records]:
 
 
 def _whole_text(path: str, batches: Iterable[Records]) -> str:
-    lines, size = [], 0
+    lines = []
+    size = 0
     for batch in batches:
         lines += batch.values
         size += batch.characters

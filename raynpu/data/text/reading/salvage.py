@@ -15,7 +15,9 @@ class TolerantDecompressor(io.RawIOBase):
     """Ends early, with `damage` set, where pyarrow would raise and lose what it had decompressed."""
 
     def __init__(self, path: str, stored: Any, codec: str) -> None:
-        self._path, self._stored, self._codec = path, stored, codec
+        self._path = path
+        self._stored = stored
+        self._codec = codec
         self._stream = pyarrow.CompressedInputStream(stored, codec)
         self._delivered = 0
         self._rest: io.BytesIO | None = None
@@ -44,7 +46,8 @@ class TolerantDecompressor(io.RawIOBase):
         rest = bytearray()
         with _BytewiseFile(os.fsencode(self._path)) as file, suppress(OSError):
             file.bytewise_from = bytewise_from
-            stream, left = pyarrow.CompressedInputStream(pyarrow.PythonFile(file, "r"), self._codec), self._delivered
+            stream = pyarrow.CompressedInputStream(pyarrow.PythonFile(file, "r"), self._codec)
+            left = self._delivered
             while left and (skipped := len(stream.read(min(left, 1 << 20)))):
                 left -= skipped
             while byte := stream.read(1):

@@ -143,7 +143,9 @@ class Writer:
 
     def __init__(self, dtype: np.dtype, data: IO[bytes], columns: list[IO[bytes]]) -> None:
         self.tokens = self.documents = self._sequences = self._document_start = 0
-        self._dtype, self._data, self._columns = dtype, data, columns
+        self._dtype = dtype
+        self._data = data
+        self._columns = columns
         columns[2].write(struct.pack("<q", 0))
 
     def add(self, tokens: np.ndarray, ends: Iterable[int]) -> None:
@@ -162,7 +164,8 @@ class Writer:
             offsets.write(struct.pack("<q", start * self._dtype.itemsize))
             self._sequences += 1
         documents.write(struct.pack("<q", self._sequences))
-        self.documents, self._document_start = self.documents + 1, end
+        self.documents = self.documents + 1
+        self._document_start = end
 
     def index(self) -> Iterator[bytes]:
         self._end_document(self.tokens)
@@ -177,7 +180,8 @@ class Writer:
 @contextmanager
 def writing(prefix: str, dtype: np.dtype, beside: Beside | None = None) -> Iterator[Writer]:
     """An earlier pair stays until the new one is whole, and the index appears last."""
-    draft, index = Path(f"{prefix}.bin.partial"), Path(f"{prefix}.idx")
+    draft = Path(f"{prefix}.bin.partial")
+    index = Path(f"{prefix}.idx")
     draft.parent.mkdir(parents=True, exist_ok=True)
     with ExitStack() as files:
         data = files.enter_context(draft.open("ab"))

@@ -32,7 +32,8 @@ def cut_text(blocks: Iterable[str], tokenizer: Tokenizer, origin: str) -> Iterat
             pending = ""
         elif cut := _safe_cut(pending, tokenizer):
             yield TextChunk(context, pending[:cut])
-            context, pending = pending[cut - _CONTEXT_CHARACTERS : cut], pending[cut:]
+            context = pending[cut - _CONTEXT_CHARACTERS : cut]
+            pending = pending[cut:]
         elif len(pending) > MOST_CHARACTERS:
             raise InputError(f"{origin} runs for more than {MOST_CHARACTERS:,} characters without white space.")
     if pending:

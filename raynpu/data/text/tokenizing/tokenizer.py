@@ -111,7 +111,8 @@ class Tokenizer:
     @cached_property
     def byte_lengths(self) -> np.ndarray:
         """Each token's length in UTF-8 bytes. That of a special token is 0."""
-        vocabulary, lengths = self.backend.get_vocab(), np.zeros(self.size, np.int64)
+        vocabulary = self.backend.get_vocab()
+        lengths = np.zeros(self.size, np.int64)
         ids = list(vocabulary.values())
         if "ByteLevel" in json.dumps(json.loads(self.backend.to_str())["decoder"]):
             lengths[ids] = list(map(len, vocabulary))
@@ -193,7 +194,8 @@ def load_tokenizer(name: str, special_tokens: bool = True) -> Tokenizer:
 def train_bpe(texts: Iterable[str], size: int, name: str) -> Tokenizer:
     """A byte-level BPE like GPT-2's, whose token 0 ends a text. A small corpus may give fewer than `size` tokens."""
     backend = _byte_level(models.BPE())
-    alphabet, special = pre_tokenizers.ByteLevel.alphabet(), [_END_OF_TEXT[0]]
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    special = [_END_OF_TEXT[0]]
     trainer = trainers.BpeTrainer(
         vocab_size=size, special_tokens=special, initial_alphabet=alphabet, show_progress=False
     )

@@ -16,7 +16,9 @@ _KNOWN_SPLITS = {
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
     for digits in (r"\p{N}{1,3}", r"\p{N}")
 }
-_MOST_BYTES, _BYTES_A_WORD, _BYTES_A_CHARACTER = 64 << 20, 150, 8
+_MOST_BYTES = 64 << 20
+_BYTES_A_WORD = 150
+_BYTES_A_CHARACTER = 8
 
 
 def encodes_words_apart(backend: Any) -> bool:
@@ -52,7 +54,8 @@ class WordCache:
 
     def encode(self, texts: list[str]) -> list[np.ndarray]:
         if self._bytes > _MOST_BYTES:
-            self._tokens, self._bytes = {}, 0
+            self._tokens = {}
+            self._bytes = 0
         split = [_GAP.split(text) for text in texts]
         # A text's first word has no space before it.
         starts = self._packed([words.pop(0) for words in split])

@@ -29,7 +29,9 @@ _SETTING = "data.document_mask=true and data.format=chat keep documents apart"
 # Other kinds of layer go by a token's place in its row, which a trial on a few tokens might not show.
 _KINDS_OF_LAYER = {"full_attention", "sliding_attention", "attention"}
 # The lengths of the trial's two documents, and the share of the largest output by which rounding may move the others.
-_FIRST, _SECOND, _TOLERANCE = 5, 7, 1e-3
+_FIRST = 5
+_SECOND = 7
+_TOLERANCE = 1e-3
 # A stand-in of more elements than this has overlapping rows.
 _LARGEST_STAND_IN = 1 << 28
 
@@ -71,7 +73,8 @@ def _conflict(positions: Tensor, arguments: tuple[Any, ...], keywords: dict[str,
     for tokens in (*arguments, keywords.get("input_ids"), keywords.get("inputs_embeds")):
         if tokens is not None and tokens.shape[:2] != positions.shape:
             return f"tokens of the shape {list(tokens.shape[:2])}, where the batch has {list(positions.shape)}"
-    mask, own_positions = keywords.get("attention_mask"), keywords.get("position_ids")
+    mask = keywords.get("attention_mask")
+    own_positions = keywords.get("position_ids")
     if mask is not None and not (isinstance(mask, Tensor) and mask.ndim == 2 and mask.all()):
         return "an attention_mask of its own. Leave that out"
     if own_positions is not None and own_positions is not positions and not own_positions.equal(positions):

@@ -27,7 +27,8 @@ _THEIRS = "transformers."
 
 def wanted_kernels(model: Any) -> set[str]:
     """The names of the fused operators that `apply_kernels` may use in this model."""
-    wanted, family = {"cross_entropy"}, _family_module(model)
+    wanted = {"cross_entropy"}
+    family = _family_module(model)
     if is_known_family(model):
         wanted |= {"linear", "causal_attention", "varlen_attention"}
         wanted |= {name for module in model.modules() if (name := _kernel_of(module, family))}
@@ -40,7 +41,8 @@ def wanted_kernels(model: Any) -> set[str]:
 
 def apply_kernels(model: Any, kernels: Kernels, undo: ExitStack, isolates_documents: bool = False) -> list[str]:
     """Returns the names of the fused operators that the model now uses. The user's own code is left as it is."""
-    transform, applied = _logit_transform(model.config), set()
+    transform = _logit_transform(model.config)
+    applied = set()
     if _head_is_separable(model, transform):
         LossHead.convert(model.get_output_embeddings(), transform, kernels)
         applied.add("cross_entropy")
@@ -88,7 +90,8 @@ def is_known_family(model: Any) -> bool:
 
 
 def _apply_to_layers(model: Any, kernels: Kernels, undo: ExitStack) -> set[str]:
-    applied, family = set(), _family_module(model)
+    applied = set()
+    family = _family_module(model)
     for module in model.modules():
         if kernels.linear and type(module) is nn.Linear and runs_code_of(module, "torch."):
             module.forward = MethodType(_with_linear(kernels.linear), module)  # type: ignore[method-assign]

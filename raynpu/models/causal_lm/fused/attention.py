@@ -24,7 +24,8 @@ from raynpu.models.changes import has_hooks, runs_code_of
 # The keyword of a model's call that brings `Documents` to each attention layer, also when that layer is recomputed.
 DOCUMENTS = "raynpu_documents"
 # Both run the same function, so a block that is recomputed after another call gives what it gave before.
-WITHOUT_MASK, _WITH_MASK = "raynpu_causal", "raynpu_masked"
+WITHOUT_MASK = "raynpu_causal"
+_WITH_MASK = "raynpu_masked"
 # A call of the model that has any other argument, such as a mask, positions or a cache, gets transformers' own mask.
 _PLAIN_CALL = {"input_ids", "inputs_embeds", "use_cache", "output_hidden_states", "return_dict", "num_items_in_batch"}
 _PACKED_CALL = {*_PLAIN_CALL, "position_ids", DOCUMENTS}
@@ -71,7 +72,8 @@ def has_window(config: Any) -> bool:
 
 def is_stock_attention(base_model: Any) -> bool:
     """Whether a call's keywords are sure to reach `attend`, with the window that transformers' mask would have."""
-    family, config = type(base_model).forward.__module__, base_model.config
+    family = type(base_model).forward.__module__
+    config = base_model.config
     layers = base_model.layers if hasattr(base_model, "layers") else base_model.h
     kinds = getattr(config, "layer_types", None) or [None] * len(layers)
     for layer, kind in zip(layers, kinds, strict=False):
@@ -91,13 +93,16 @@ def attend(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *rest: 
         # Key-value heads may have been repeated.
         layer = _with_groups(module, query.shape[1] // key.shape[1])
         return split.by_tokens(attend(layer, query, key, value, *rest, **options)[0]), None
-    tokens, is_causal = query.shape[2], options.get("is_causal")
+    tokens = query.shape[2]
+    is_causal = options.get("is_causal")
     is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     if len(rest) != 1 or rest[0] is not None or not is_causal or key.shape[2] != tokens:
         return sdpa_attention_forward(module, query, key, value, *rest, **options)
-    documents, window = options.get(DOCUMENTS), options.get("sliding_window")
+    documents = options.get(DOCUMENTS)
+    window = options.get("sliding_window")
     window = window if window and window < tokens else None
-    scale, dropout = options.get("scaling"), options.get("dropout") or 0.0
+    scale = options.get("scaling")
+    dropout = options.get("dropout") or 0.0
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     is_known = all(name in _KNOWN_OPTIONS or option is None for name, option in options.items())
     if documents is None and window is not None and torch.compiler.is_compiling():

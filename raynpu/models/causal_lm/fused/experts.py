@@ -54,7 +54,8 @@ class GroupedForward:
         dist.all_to_all_single(arriving, counts, group=self.group)
         # The layer's one wait for the device: an uneven all-to-all takes its lengths from the host.
         sent, received = torch.stack([counts, arriving]).view(2, ranks, -1).sum(2).tolist()
-        rows, own = all_to_all(rows, self.group, sent, received), len(counts) // ranks
+        rows = all_to_all(rows, self.group, sent, received)
+        own = len(counts) // ranks
         if own == 1:
             return all_to_all(self._apply(rows, arriving.sum(dtype=torch.int32)[None]), self.group, received, sent)
         # The rows arrive sorted by their sender first, and only then by their expert.
@@ -66,7 +67,8 @@ class GroupedForward:
         return all_to_all(rows, self.group, received, sent)
 
     def _apply(self, rows: Tensor, counts: Tensor) -> Tensor:
-        experts, linear = self.experts, self._kernel("grouped_linear")
+        experts = self.experts
+        linear = self._kernel("grouped_linear")
         gate_up, down = (
             weight.view(len(counts), -1, weight.shape[-1]).to(rows.dtype)
             for weight in (experts.gate_up_proj, experts.down_proj)

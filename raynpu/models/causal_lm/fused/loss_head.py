@@ -37,12 +37,14 @@ def loss_terms(
     hidden, split = _own_hidden_states(model, tokens)
     if split and head.group and split.tensor:
         # The group divides the vocabulary here, and so not the tokens.
-        hidden, targets = gather_tokens(hidden, split.tensor), split.in_attention(targets, plain.IGNORED)
+        hidden = gather_tokens(hidden, split.tensor)
+        targets = split.in_attention(targets, plain.IGNORED)
         split = replace(split, tensor=None)
     elif split:
         targets = split.own(targets, plain.IGNORED)
     elif rows is not None:
-        hidden, targets = hidden.flatten(0, 1).index_select(0, rows), targets.flatten().index_select(0, rows)
+        hidden = hidden.flatten(0, 1).index_select(0, rows)
+        targets = targets.flatten().index_select(0, rows)
     sums = head(hidden, targets, z_loss=z_loss, scaled_alike=scaled_alike) if z_loss else [head(hidden, targets)]
     return dict(zip(("tokens", "z_loss"), split.total(torch.stack(sums)) if split else sums, strict=False))
 
@@ -95,7 +97,8 @@ class LossHead(nn.Linear):
     @classmethod
     def convert(cls, head: Any, transform: LogitTransform | None, kernels: Kernels) -> None:
         head.__class__ = cls
-        head.transform, head.kernels = transform, kernels
+        head.transform = transform
+        head.kernels = kernels
         loss_of = kernels.cross_entropy or plain.cross_entropy
         if transform:
             head.row_loss = chunked_loss.row_loss_by_autograd(
@@ -118,7 +121,8 @@ class LossHead(nn.Linear):
             return self._logits(hidden)
         device = hidden.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else self.weight.dtype
-        hidden, targets = hidden.flatten(0, -2).to(dtype), targets.flatten()
+        hidden = hidden.flatten(0, -2).to(dtype)
+        targets = targets.flatten()
         with torch.autocast(device, enabled=False):
             if per_token:
                 return self._per_token(hidden, targets)
@@ -141,7 +145,8 @@ class LossHead(nn.Linear):
         return chunked_loss.linear_cross_entropy(hidden, self.weight, self.bias, targets, self.row_loss)
 
     def _per_token(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        losses, hits = torch.zeros_like(targets, dtype=torch.float32), torch.zeros_like(targets, dtype=torch.bool)
+        losses = torch.zeros_like(targets, dtype=torch.float32)
+        hits = torch.zeros_like(targets, dtype=torch.bool)
         if hidden.device.type == "cpu" and not (counted := targets != plain.IGNORED).all():
             # A sliding window or a benchmark scores few of its rows. A device keeps them all, for fixed shapes.
             losses[counted], hits[counted] = self._per_token(hidden[counted], targets[counted])

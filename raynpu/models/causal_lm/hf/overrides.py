@@ -17,7 +17,8 @@ def restated(model: Tree, user: Any) -> Tree:
         return model
     if user.get("family", family := model.get("family", "gpt_neox")) != family:
         return model
-    base, extra = model.get("config", {}), model.get("extra_config", {})
+    base = model.get("config", {})
+    extra = model.get("extra_config", {})
     # A resumed run's overrides are in its own config already.
     changes = {name: value for name, value in user["config"].items() if _merged(base, {name: value}) != base}
     if not changes:

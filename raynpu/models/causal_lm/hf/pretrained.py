@@ -99,7 +99,8 @@ def weights(source: str, meta_model: Any) -> Mapping[str, torch.Tensor]:
         raise InputError(
             f"{source} has no safetensors weights that open, and raynpu loads no pickle: {reason}"
         ) from None
-    needed, stored_shapes = meta_model.state_dict(), {key: header.shape for key, header in headers.items()}
+    needed = meta_model.state_dict()
+    stored_shapes = {key: header.shape for key, header in headers.items()}
     shapes = {name: stored_shapes[stored[0]] for name, stored in keys.whole.items()}
     for name, stack in keys.stacks.items():
         if name in shapes:

@@ -31,7 +31,8 @@ class Stack:
 
     def misfit(self, name: str, shape: Sequence[int], stored_shapes: Mapping[str, list[int]]) -> str | None:
         """Why the stored experts do not make a tensor of that shape, or None."""
-        experts, part_shape = shape[0], [shape[1] // len(self.patterns), *shape[2:]]
+        experts = shape[0]
+        part_shape = [shape[1] // len(self.patterns), *shape[2:]]
         for (expert, _), (key, *others) in self.found.items():
             if others:
                 return f"one expert is stored twice, as {key} and {others[0]}"
@@ -56,15 +57,18 @@ class StoredKeys:
 
 def stored_keys(stored: Iterable[str], meta_model: Any) -> StoredKeys | None:
     """By the names in memory. None if transformers does more than rename tensors and stack experts as it loads them."""
-    steps, needed = get_model_conversion_mapping(meta_model), meta_model.state_dict(keep_vars=True)
+    steps = get_model_conversion_mapping(meta_model)
+    needed = meta_model.state_dict(keep_vars=True)
     renamings, converters = ([s for s in steps if isinstance(s, kind)] for kind in (WeightRenaming, WeightConverter))
     converter_of = {pattern: converter for converter in converters for pattern in converter.source_patterns}
     first_names = {id(tensor): name for name, tensor in reversed(needed.items())}
-    ignored, keys = meta_model._keys_to_ignore_on_load_unexpected or (), StoredKeys()
+    ignored = meta_model._keys_to_ignore_on_load_unexpected or ()
+    keys = StoredKeys()
     for key in sorted(stored, key=dot_natural_key):
         name, pattern = rename_source_key(key, renamings, converters, meta_model.base_model_prefix, needed)
         if name not in needed and key in needed:
-            name, pattern = key, None
+            name = key
+            pattern = None
         # Such as DeepSeek-V3's layer for multi-token prediction.
         if name not in needed and any(re.search(unused, name) for unused in ignored):
             continue

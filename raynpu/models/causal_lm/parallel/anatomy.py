@@ -11,11 +11,15 @@ from raynpu.models.causal_lm.parallel import plans
 
 
 def anatomy_of(model: Any, has_sequence_parallelism: bool, may_divide_vocabulary: bool) -> Anatomy:
-    config, base = model.config, model.base_model
-    width, heads, first = config.hidden_size, config.num_attention_heads, base.layers[0]
+    config = model.config
+    base = model.base_model
+    width = config.hidden_size
+    heads = config.num_attention_heads
+    first = base.layers[0]
     head_width = getattr(config, "head_dim", None) or width // heads
     key_value_heads = getattr(config, "num_key_value_heads", None) or heads
-    divided, stacks = plans.divided_parameters(base), stacks_of(model)
+    divided = plans.divided_parameters(base)
+    stacks = stacks_of(model)
     has_head_norms = any(name.endswith("q_norm") for name, _ in first.named_modules())
     return Anatomy(
         layers=tuple(_layer_size(layer, config, divided) for layer in base.layers),

@@ -28,11 +28,10 @@ _WITH_KNOWN_LAYERS = "gpt_neox, llama, mistral, qwen2, qwen3, gemma3_text, qwen3
 
 
 class CausalLmDivision(Division):
-    def __init__(
-        self, config: Config[Any, Any], meta_model: Callable[[], Any], changed_modules: Callable[[], list[str]]
-    ) -> None:
+    def __init__(self, config: Config, meta_model: Callable[[], Any], changed_modules: Callable[[], list[str]]) -> None:
         super().__init__(config)
-        self._meta_model, self._changed_modules = meta_model, changed_modules
+        self._meta_model = meta_model
+        self._changed_modules = changed_modules
 
     @property
     def _model(self) -> Any:
@@ -108,7 +107,8 @@ class CausalLmDivision(Division):
     def _check_context(self, setting: str) -> None:
         self._refuse_change(setting, self._changed_layer())
         self._check_layers_are_known(setting)
-        config, tensor_parallel = self._model.config, self._engine.tensor_parallel
+        config = self._model.config
+        tensor_parallel = self._engine.tensor_parallel
         if config._attn_implementation != "sdpa" or not attention.is_stock_attention(self._model.base_model):
             raise InputError(f"{setting} needs attention that takes no mask, and this model's needs one.")
         if config.num_attention_heads % (self._engine.context_parallel * tensor_parallel):
@@ -132,7 +132,8 @@ class CausalLmDivision(Division):
         changed = self._changed_layer() or next((name or "the model" for name in self._changed_modules()), None)
         self._refuse_change(setting, changed)
         self._check_layers_are_known(setting)
-        engine, layers = self._engine, len(self._model.base_model.layers)
+        engine = self._engine
+        layers = len(self._model.base_model.layers)
         if layers < (chunks := engine.pipeline_parallel * engine.pipeline_chunks):
             raise InputError(
                 f"{setting} with engine.pipeline_chunks={engine.pipeline_chunks} needs at least {chunks} layers, "

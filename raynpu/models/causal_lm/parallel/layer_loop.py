@@ -24,7 +24,8 @@ from raynpu.models.division import HookAgreement
 class LayerLoop:
     def __init__(self, model: Any) -> None:
         base_model = model.base_model
-        self._layers, self._last_norm = base_model.layers, last_norm_of(base_model)
+        self._layers = base_model.layers
+        self._last_norm = last_norm_of(base_model)
         self.hooks = HookAgreement(
             {
                 "layers": lambda: list(self._layers.modules()),
@@ -104,7 +105,8 @@ class LayerLoop:
         return {"layers": layers} | (self.stage.stand_ins if self.stage else {})
 
     def _run_layer(self, index: int, hidden: Tensor, **keywords: Any) -> Tensor:
-        split, stage = self.split, self.stage
+        split = self.split
+        stage = self.stage
         if split and index == 0:
             hidden = split.own(hidden)
         if stage:

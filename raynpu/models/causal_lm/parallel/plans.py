@@ -81,7 +81,8 @@ def divided_parameters(base_model: Any) -> set[nn.Parameter]:
 
 def _styles(base_model: Any) -> dict[str, str]:
     """For each module that the plan names. Embeddings are left to FSDP, which shards them over the same ranks."""
-    plan, styles = base_model.config.base_model_tp_plan, {}
+    plan = base_model.config.base_model_tp_plan
+    styles = {}
     for name, module in base_model.named_modules():
         style = plan.get(re.sub(r"\.\d+(?=\.|$)", ".*", name))
         # Like the other experts, a shared one works on each rank's own tokens.

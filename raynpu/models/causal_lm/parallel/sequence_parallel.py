@@ -48,7 +48,8 @@ class _Layer:
 def divide(base_model: Any, styles: dict[str, str], mesh: Any) -> None:
     """`styles` is "colwise" or "rowwise" for each linear layer to divide, by its name."""
     for number, layer in enumerate(base_model.layers):
-        collectives, blocks = _Layer(mesh.get_group()), set()
+        collectives = _Layer(mesh.get_group())
+        blocks = set()
         layer.register_forward_pre_hook(collectives.begin, with_kwargs=True)
         for name, module in layer.named_modules(prefix=f"layers.{number}"):
             style = styles.get(name)

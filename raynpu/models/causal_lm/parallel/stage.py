@@ -24,8 +24,12 @@ class _ChunkEnded(Exception):
 class ModelStage:
     def __init__(self, model: Any, sizes: list[int], links: StageLinks, dtype: torch.dtype) -> None:
         """`sizes` counts the layers of each chunk. Chunk i belongs to stage i modulo the stages."""
-        self.links, self._dtype, self._width = links, dtype, model.config.hidden_size
-        self._stage, self._stages, self._layers = links.group.rank(), links.group.size(), sum(sizes)
+        self.links = links
+        self._dtype = dtype
+        self._width = model.config.hidden_size
+        self._stage = links.group.rank()
+        self._stages = links.group.size()
+        self._layers = sum(sizes)
         self._chunks = [range(*ends) for ends in pairwise([0, *accumulate(sizes)])][self._stage :: self._stages]
         # In training, the one chunk that a call runs. Otherwise a call goes through all stages.
         self._training: range | None = None
@@ -33,7 +37,8 @@ class ModelStage:
         self._output: Tensor | None = None
         # For modules of the model's body, during a call.
         self.stand_ins: dict[str, Any] = {}
-        embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+        embedding = model.get_input_embeddings()
+        head = model.get_output_embeddings()
         is_tied = embedding.weight is head.weight
         self.tied = [name for name, weight in model.named_parameters() if is_tied and weight is head.weight]
         self._drop_others(model, is_tied)
@@ -42,12 +47,14 @@ class ModelStage:
     def forward(self, chunk: int, loss_of: Callable[[nn.Module], Tensor], model: nn.Module) -> ChunkPass:
         self._training = self._chunks[chunk]
         try:
-            output, is_loss = loss_of(model), True
+            output = loss_of(model)
+            is_loss = True
         except _ChunkEnded as ended:
             # Its frames hold activations, and would wait for Python's collector.
             ended.__traceback__ = None
             assert self._output is not None
-            output, is_loss = self._output, False
+            output = self._output
+            is_loss = False
         done = ChunkPass(self._received, output, is_loss)
         self._training = self._received = self._output = None
         return done
@@ -84,11 +91,14 @@ class ModelStage:
         return [self._training] if self._training else self._chunks
 
     def _drop_others(self, model: Any, is_tied: bool) -> None:
-        base, is_first, is_last = model.base_model, self._stage == 0, self._stage == self._stages - 1
+        base = model.base_model
+        is_first = self._stage == 0
+        is_last = self._stage == self._stages - 1
         for layer in range(self._layers):
             if not self.runs(layer):
                 base.layers[layer] = nn.Identity()
-        embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+        embedding = model.get_input_embeddings()
+        head = model.get_output_embeddings()
         norm = last_norm_of(base)
         # A tied weight stays with the embedding on the last stage too, so that it has one name everywhere.
         for module, is_held in ((embedding, is_first or (is_last and is_tied)), (norm, is_last), (head, is_last)):

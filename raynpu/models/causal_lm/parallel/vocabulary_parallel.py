@@ -18,11 +18,13 @@ from raynpu.models.causal_lm.parallel.styles import SummedGradients
 
 
 def divide(model: Any, mesh: Any) -> None:
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    embedding = model.get_input_embeddings()
+    head = model.get_output_embeddings()
     is_tied = embedding.weight is head.weight
     embedding.weight = _own_rows(embedding.weight, mesh)
     head.weight = embedding.weight if is_tied else _own_rows(head.weight, mesh)
-    head.__class__, head.group = DividedHead, mesh.get_group()
+    head.__class__ = DividedHead
+    head.group = mesh.get_group()
     if embedding.padding_idx is not None:
         rows = embedding.num_embeddings // mesh.size()
         owner, row = divmod(embedding.padding_idx, rows)
@@ -98,7 +100,8 @@ class DividedHead(LossHead):
         own = torch.stack([scores.logsumexp(1), scores.gather(1, columns[:, None])[:, 0] * is_own])
         every = own.new_empty(self.group.size() * 2, len(scores))
         dist.all_gather_into_tensor(every, own, group=self.group)
-        normalizer, picked = every[0::2].logsumexp(0), every[1::2].sum(0)
+        normalizer = every[0::2].logsumexp(0)
+        picked = every[1::2].sum(0)
         normalizers.append(normalizer)
         losses = cross_entropy * (normalizer - picked) + z_loss * normalizer.square()
         gradient = (scores - normalizer[:, None]).exp_().mul_((cross_entropy + 2 * z_loss * normalizer)[:, None])

@@ -20,7 +20,9 @@ _DESCRIBED = "void*", "void*", "p"
 
 
 def entry_points(name, operator):
-    declared, passed, signature = [], [], []
+    declared = []
+    passed = []
+    signature = []
     for number, parameter in enumerate(operator.parameters):
         c_type, passed_as, letter = _PLAIN.get(parameter.annotation, _DESCRIBED)
         declared.append(f"{c_type} a{number}")

@@ -8,7 +8,8 @@ import torch
 
 from emulated_chip.runtime import library
 
-_SLOW_S, _WRONG_OP_ERROR = 0.05, 0.05
+_SLOW_S = 0.05
+_WRONG_OP_ERROR = 0.05
 _products_since_drifting = itertools.count(1)
 _noise = torch.Generator()
 _noise.seed()

@@ -11,7 +11,9 @@ class Links:
     def __init__(self, name, size, rank):
         """Returns once every rank has come. Each calls the ranks below it."""
         time.sleep(float(os.environ.get("EMULATED_NPU_CONNECT_S", 0)))
-        self.size, self.rank, self._peers = size, rank, {}
+        self.size = size
+        self.rank = rank
+        self._peers = {}
         # An abstract address needs no file, so a killed rank leaves nothing behind.
         address = f"\0emulated-hccl-{name}-"
         with Listener(f"{address}{rank}", backlog=size) as listener:
@@ -33,7 +35,8 @@ class Links:
         }
 
     def _swap(self, peer, label, values):
-        connection, ours = self._peers[peer], (label, values.view(torch.uint8).numpy())
+        connection = self._peers[peer]
+        ours = (label, values.view(torch.uint8).numpy())
         try:
             if self.rank < peer:
                 connection.send(ours)

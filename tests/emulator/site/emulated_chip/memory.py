@@ -20,7 +20,8 @@ DTYPES = {
     16: torch.complex64,
     27: torch.bfloat16,
 }
-_FIRST_ADDRESS, _ADDRESSES = 4096, 1 << 48
+_FIRST_ADDRESS = 4096
+_ADDRESSES = 1 << 48
 
 
 @cache

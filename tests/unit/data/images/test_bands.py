@@ -79,7 +79,8 @@ def test_every_band_and_level_reaches_the_model(tmp_path, name, write, values, v
 
 def test_no_data_is_neither_measured_nor_trained_on(tmp_path):
     values = noise(2, "int16", 100, 200)
-    values[:5], values[5, :, 0] = -9999, -9999
+    values[:5] = -9999
+    values[5, :, 0] = -9999
     save_raster(tmp_path / "images/a.tif", values, nodata=-9999)
     save(tmp_path / "masks/a.png", np.ones((20, 30), np.uint8))
     task = planned(folders(tmp_path))
@@ -155,7 +156,8 @@ def test_a_model_learns_from_the_last_bits_of_the_last_band_and_needs_its_data_n
 
 def test_bands_and_rare_crops_train_alike_on_any_layout(train, twelve_bits):
     options = [*twelve_bits, {"optimizer": {"name": "sgd", "lr": 0.01}, "data.augment.rare_crops": 0.5}]
-    one, two = train(*options, name="one"), train(*options, ENGINES["zero2"], workers=2)
+    one = train(*options, name="one")
+    two = train(*options, ENGINES["zero2"], workers=2)
     assert largest_difference(one.weights(), two.weights()) < 1e-5
 
 
@@ -178,7 +180,9 @@ def test_a_run_from_before_bands_were_stored_keeps_its_reading(train, tmp_path):
 def test_real_geotiffs_train_and_their_masks_keep_their_place(train, shared_data, tmp_path, name):
     file = shared_data / f"geotiff/{name}.tif"
     with rasterio.open(file) as raster:
-        values, place, nodata = raster.read().transpose(1, 2, 0), (raster.crs, raster.transform), raster.nodata
+        values = raster.read().transpose(1, 2, 0)
+        place = (raster.crs, raster.transform)
+        nodata = raster.nodata
     missing = (values == nodata).all(2)
     if name.startswith("RGBA"):
         missing = values[..., 3] == 0

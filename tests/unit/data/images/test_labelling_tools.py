@@ -190,7 +190,8 @@ class TestLabelmap:
     ],
 )
 def test_what_cannot_be_used_is_refused_until_the_user_leaves_it_out(tmp_path, export, stray, kind):
-    layer, path = export(tmp_path), tmp_path / stray
+    layer = export(tmp_path)
+    path = tmp_path / stray
     if path.suffix == ".png":
         save(path, THIRDS)
     elif not path.exists():

@@ -16,7 +16,8 @@ from tests.support.images import SMALL, config_for, folders, planned, save, save
 from tests.support.runs import overrides, run_raynpu
 
 BLACK = np.zeros((20, 30, 3), np.uint8)
-LEFT, RIGHT = [[0, 0, 10, 0, 10, 20, 0, 20]], [[20, 0, 30, 0, 30, 20, 20, 20]]
+LEFT = [[0, 0, 10, 0, 10, 20, 0, 20]]
+RIGHT = [[20, 0, 30, 0, 30, 20, 20, 20]]
 THIRDS = np.repeat([[1, 0, 2]], 10, 1).repeat(20, 0).astype(np.uint8)
 COLORS = [(0, 0, 0), (200, 0, 0), (0, 0, 200)]
 
@@ -191,7 +192,8 @@ class TestLabelme:
         task = task_for({"data": {"layout": "labelme", "root": str(root / "labelme"), "classes": names}})
         pairs = task.dataset("train")
         for index, file in enumerate(sorted((root / "voc_labelme/SegmentationClass").iterdir())):
-            expected, found = np.asarray(Image.open(file)), pairs[index][1].astype(np.uint8)
+            expected = np.asarray(Image.open(file))
+            found = pairs[index][1].astype(np.uint8)
             assert pairs.name(index) == file.stem and (found == expected)[(expected > 0) | (found > 0)].mean() >= 0.99
 
     def test_every_shape_with_an_area_is_drawn(self, tmp_path):
@@ -392,7 +394,8 @@ class TestFolders:
             task = planned(folders(tmp_path, 3), "data.val_fraction=0.25")
             return [{pairs.name(i) for i in range(len(pairs))} for pairs in map(task.dataset, ("train", "val"))]
 
-        (train, val), (more_train, more_val) = parts(40), parts(200)
+        train, val = parts(40)
+        more_train, more_val = parts(200)
         assert train < more_train and val < more_val and not more_train & more_val
         assert len(more_train | more_val) == 200 and 35 < len(more_val) < 65
 

@@ -19,7 +19,8 @@ class Folder:
     """One image, whose red channel shows its labels, with its mask."""
 
     def __init__(self, root):
-        self.images, self.masks = root / "images", root / "masks"
+        self.images = root / "images"
+        self.masks = root / "masks"
         for folder in (self.images, self.masks):
             folder.mkdir()
         self.image = Image.fromarray(np.dstack([TRUTH * 100] * 3))
@@ -168,7 +169,8 @@ def test_coco_masks_equal_those_of_pycocotools(shared_data, images, file):
     from pycocotools.coco import COCO
 
     part = {"images": str(shared_data / "layouts" / images), "masks": str(shared_data / "layouts" / file)}
-    task, coco = task_for({"data": {"layout": "coco", "train": part}}), COCO(part["masks"])
+    task = task_for({"data": {"layout": "coco", "train": part}})
+    coco = COCO(part["masks"])
     for (_, found), (image_id, image) in zip(task.dataset("train"), coco.imgs.items(), strict=True):
         expected = np.zeros((image["height"], image["width"]), int)
         for shape in sorted(coco.imgToAnns[image_id], key=lambda shape: -int(coco.annToMask(shape).sum())):

@@ -52,7 +52,8 @@ def groups_of(samples):
 def part(seed, is_defective):
     """The same washer under the same camera, with the sensor's noise and perhaps a spot."""
     generator = np.random.default_rng(seed)
-    image, mask = Image.new("L", (96, 96), 40), Image.new("L", (96, 96))
+    image = Image.new("L", (96, 96), 40)
+    mask = Image.new("L", (96, 96))
     ImageDraw.Draw(image).circle((48, 48), 40, outline=180, width=25)
     if is_defective:
         spot = tuple(generator.integers(20, 76, 2).tolist())

@@ -26,10 +26,13 @@ def as_lines(texts):
 
 
 def read(path, **settings):
-    data, texts, skipped = DataConfig(**settings), [], Skipped()
+    data = DataConfig(**settings)
+    texts = []
+    skipped = Skipped()
     for chunk in read_batches([str(path)], data, BYTES):
         some, bad = chunk.texts(data)
-        texts, skipped = texts + some, skipped + bad
+        texts = texts + some
+        skipped = skipped + bad
     return texts, skipped
 
 
@@ -42,7 +45,8 @@ def assert_keeps(path, whole, line, **settings):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "gb18030", "utf-16-le"])
 def test_lines_that_are_cut_at_any_byte(tmp_path, encoding):
-    path, content = tmp_path / "cut.jsonl", as_lines(TEXTS).encode(encoding)
+    path = tmp_path / "cut.jsonl"
+    content = as_lines(TEXTS).encode(encoding)
     for end in range(1, len(content)):
         path.write_bytes(content[:end])
         text = content[:end].decode(encoding, "replace")
@@ -54,7 +58,8 @@ def test_lines_that_are_cut_at_any_byte(tmp_path, encoding):
 
 @pytest.mark.parametrize("junk", [b"\xff", b"\0"])
 def test_lines_that_are_damaged_at_any_byte(tmp_path, junk):
-    path, content = tmp_path / "damaged.jsonl", as_lines(TEXTS).encode()
+    path = tmp_path / "damaged.jsonl"
+    content = as_lines(TEXTS).encode()
     for place in (place for place, byte in enumerate(content) if byte != ord("\n")):
         path.write_bytes(content[:place] + junk + content[place + 1 :])
         line = content[:place].count(b"\n")
@@ -72,7 +77,8 @@ def readable_part(content, decompressor):
 
 
 def test_a_gzip_stream_that_is_cut_at_any_byte(tmp_path):
-    path, content = tmp_path / "cut.jsonl.gz", gzip.compress(as_lines(TEXTS).encode())
+    path = tmp_path / "cut.jsonl.gz"
+    content = gzip.compress(as_lines(TEXTS).encode())
     for end in range(len(content)):
         path.write_bytes(content[:end])
         whole = readable_part(content[:end], zlib.decompressobj(31)).count(b"}")
@@ -95,14 +101,16 @@ def test_a_stream_of_blocks_that_is_cut_at_any_byte(tmp_path, suffix):
 def test_a_long_stream_keeps_every_record_before_the_damage(tmp_path, damage):
     chance = random.Random(0)
     texts = [f"{chance.random()} " * 9 for _ in range(20_000)]
-    packer, path = zlib.compressobj(wbits=31), tmp_path / "long.jsonl.gz"
+    packer = zlib.compressobj(wbits=31)
+    path = tmp_path / "long.jsonl.gz"
     good = packer.compress(as_lines(texts).encode()[:-50]) + packer.flush(zlib.Z_FULL_FLUSH)
     path.write_bytes(good + (b"" if damage == "cut" else b"\xff" * 100_000))
     assert_keeps(path, texts[:-1], len(texts))
 
 
 def test_compressed_text_that_is_cut_is_named_with_its_line(tmp_path):
-    packer, path = zlib.compressobj(wbits=31), tmp_path / "cut.txt.gz"
+    packer = zlib.compressobj(wbits=31)
+    path = tmp_path / "cut.txt.gz"
     path.write_bytes(packer.compress("one\ntwo\n第三".encode()[:-1]) + packer.flush(zlib.Z_FULL_FLUSH))
     with pytest.raises(InputError, match=r"cut\.txt\.gz, line 3, "):
         list(read_batches([str(path)], DataConfig(), BYTES))

@@ -35,7 +35,9 @@ from tests.support.runs import TINY_LM, wait_until
 
 pytestmark = pytest.mark.slow
 SECRET = "hush0hush"
-STEPS, BATCH, SEQ_LEN = 8, 4, 16
+STEPS = 8
+BATCH = 4
+SEQ_LEN = 16
 RUN = {"train": {"steps": STEPS, "batch_size": BATCH}, "run.seed": 0, "eval.max_samples": 4}
 # No sample is cached, and a wait of 2 s would be a hang.
 EXPOSED = {"data.cache_gb": 1e-9, "recovery.hang_timeout_s": 2}
@@ -43,8 +45,12 @@ EXPOSED = {"data.cache_gb": 1e-9, "recovery.hang_timeout_s": 2}
 
 class Store:
     def __init__(self, folder, endpoint, server, gateway):
-        self.folder, self.endpoint, self.server, self.gateway = folder, endpoint, server, gateway
-        self.tokens, self.starts = {}, {}
+        self.folder = folder
+        self.endpoint = endpoint
+        self.server = server
+        self.gateway = gateway
+        self.tokens = {}
+        self.starts = {}
 
     def address(self, key, endpoint=None):
         options = f"endpoint_override={endpoint or self.gateway.endpoint}&scheme=http&region=us-east-1"
@@ -59,7 +65,8 @@ class Store:
         lengths = np.random.default_rng(sequences).integers(0, 60, sequences)
         offsets = np.cumsum(lengths) - lengths
         firsts = np.flatnonzero((random.random(sequences) < 0.7) | (offsets == 0))
-        self.tokens[name], self.starts[name] = random.integers(0, 256, lengths.sum()), np.unique(offsets[firsts])
+        self.tokens[name] = random.integers(0, 256, lengths.sum())
+        self.starts[name] = np.unique(offsets[firsts])
         header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, 8, sequences, len(firsts) + 1)
         columns = lengths.astype("<i4"), 2 * offsets.astype("<i8"), np.append(firsts, sequences).astype("<i8")
         files = {".idx": header + b"".join(map(bytes, columns)), ".bin": self.tokens[name].astype("<u2").tobytes()}
@@ -90,7 +97,9 @@ def store(module_store, warm_forks, tmp_path, monkeypatch):
     monkeypatch.setenv("RAYNPU_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     gateway = module_store.gateway
-    gateway.requests, gateway.bytes_sent, gateway.fault = [], 0, lambda path, byte_range: None
+    gateway.requests = []
+    gateway.bytes_sent = 0
+    gateway.fault = lambda path, byte_range: None
     return module_store
 
 
@@ -117,14 +126,16 @@ def test_samples_document_starts_and_digests_are_those_of_the_pair(store):
     assert (remote.fingerprint(), remote.digest(), len(remote)) == (local.fingerprint(), local.digest(), len(local))
     starts = store.starts["web"]
     for index in [0, len(remote) - 1, *range(1, len(remote), 101)]:
-        sample, first = remote[index], index * SEQ_LEN
+        sample = remote[index]
+        first = index * SEQ_LEN
         assert [*sample.inputs, sample.targets[-1]] == window_of(store, "web", index)
         assert sample.starts.tolist() == (starts[(starts >= first) & (starts < first + SEQ_LEN)] - first).tolist()
 
 
 @pytest.mark.parametrize(("lengths", "most_reads"), [("like web pages", 2), ("mostly empty", 2), ("one giant", 24)])
 def test_a_search_of_a_large_index_takes_few_reads(lengths, most_reads):
-    random, reads = np.random.default_rng(0), []
+    random = np.random.default_rng(0)
+    reads = []
     steps = random.lognormal(6, 1.2, 4_000_000).astype(np.int64)
     steps *= random.random(len(steps)) < (0.1 if lengths == "mostly empty" else 1)
     steps[1_234_567] += 10**13 * (lengths == "one giant")
@@ -143,16 +154,19 @@ def test_a_search_of_a_large_index_takes_few_reads(lengths, most_reads):
 
 def test_start_up_and_a_sample_read_a_bounded_amount(store, monkeypatch):
     monkeypatch.setattr(windows, "_MOST_TOKENS_TO_DIGEST", 1000)
-    gateway, address = store.gateway, store.address("web")
+    gateway = store.gateway
+    address = store.address("web")
     driver = splits_of(address, cache_gb=1e-9)
     driver.check(["train"])
     driver.get("train").digest()
     assert len(gateway.requests) < 330
-    gateway.requests, gateway.bytes_sent = [], 0
+    gateway.requests = []
+    gateway.bytes_sent = 0
     samples = splits_of(address, driver.keys, cache_gb=1e-9).get("train")
     samples.fingerprint()
     assert len(gateway.requests) < 70 and gateway.bytes_sent < 70 * 2 * BLOCK_BYTES
-    gateway.requests, gateway.bytes_sent = [], 0
+    gateway.requests = []
+    gateway.bytes_sent = 0
     assert samples[999].tolist() == window_of(store, "web", 999)
     assert (len(gateway.requests), gateway.bytes_sent) == (1, BLOCK_BYTES)
 
@@ -170,7 +184,9 @@ def test_the_samples_of_a_step_are_fetched_together(store):
 
 
 def test_the_cache_is_shared_and_survives_damage_deletion_and_a_full_disk(store, tmp_path, monkeypatch, caplog):
-    cache, gateway, address = tmp_path / "cache/s3-blocks", store.gateway, store.address("code")
+    cache = tmp_path / "cache/s3-blocks"
+    gateway = store.gateway
+    address = store.address("code")
 
     def requests_to_read_all():
         tokens = splits_of(address, cache_gb=0.001).get("train").tokens
@@ -195,7 +211,8 @@ def test_the_cache_is_shared_and_survives_damage_deletion_and_a_full_disk(store,
 
 
 def test_processes_that_fight_over_a_small_cache_read_the_right_tokens(store, tmp_path):
-    cache, limit = tmp_path / "cache/s3-blocks", 50_000
+    cache = tmp_path / "cache/s3-blocks"
+    limit = 50_000
     splits_of(store.address("web")).get("train").digest()
     assert cache.stat().st_size > limit
     samples = splits_of(store.address("web"), cache_gb=limit / 1e9).get("train")
@@ -215,7 +232,8 @@ def test_processes_that_fight_over_a_small_cache_read_the_right_tokens(store, tm
 
 def test_a_replaced_object_is_noticed_and_never_mixed_with_the_cached_one(store):
     store.add("moving", 300, seed=1)
-    address, earlier = store.address("moving"), window_of(store, "moving", 0)
+    address = store.address("moving")
+    earlier = window_of(store, "moving", 0)
     driver = splits_of(address)
     samples = driver.get("train")
     assert samples[0].tolist() == earlier
@@ -229,7 +247,8 @@ def test_a_replaced_object_is_noticed_and_never_mixed_with_the_cached_one(store)
 
 @pytest.mark.parametrize("fault", [503, "drop", "cut"])
 def test_a_request_that_fails_is_repeated(store, fault):
-    samples, faults = splits_of(store.address("code")).get("train"), [fault, fault]
+    samples = splits_of(store.address("code")).get("train")
+    faults = [fault, fault]
     store.gateway.fault = lambda path, byte_range: faults.pop() if faults else None
     assert samples[3].tolist() == window_of(store, "code", 3) and not faults
 
@@ -254,7 +273,8 @@ def test_bad_addresses_are_refused_without_a_retry_and_without_the_secret(store)
     assert "cannot be read" in refusal(store.address("web", f"127.0.0.1:{services.free_port()}"), RunFailed)
 
     def check_credentials_after(requests):
-        url, headers = f"http://{store.endpoint}/moto-api/reset-auth", {"Content-Type": "text/plain"}
+        url = f"http://{store.endpoint}/moto-api/reset-auth"
+        headers = {"Content-Type": "text/plain"}
         urllib.request.urlopen(urllib.request.Request(url, requests, headers)).close()
 
     check_credentials_after(b"0")
@@ -317,7 +337,10 @@ def meanwhile(function):
     ],
 )
 def test_an_outage_delays_the_step_and_is_no_hang(train, store, from_disk, case, loader_workers):
-    run, began, ended, is_the_one = train.run(), threading.Event(), threading.Event(), is_read_for_step_7(store)
+    run = train.run()
+    began = threading.Event()
+    ended = threading.Event()
+    is_the_one = is_read_for_step_7(store)
     is_frozen = threading.Event()
 
     def fault(path, byte_range):
@@ -351,7 +374,8 @@ def test_an_outage_delays_the_step_and_is_no_hang(train, store, from_disk, case,
 
 @pytest.mark.thorough
 def test_an_outage_ends_the_job_at_its_limit_or_on_request_and_the_run_resumes(train, store, from_disk, monkeypatch):
-    run, is_the_one = train.run(), is_read_for_step_7(store)
+    run = train.run()
+    is_the_one = is_read_for_step_7(store)
     layers = TINY_LM, RUN, EXPOSED, store.data(store.address), {"checkpoint.every": 2}
     store.gateway.fault = lambda *asked: 503 if is_the_one(*asked) else None
     with pytest.raises(RunFailed, match=r"(?s)^s3://bucket/web.bin .*HTTP 503.*outage_timeout_s=2 s.* to resume from"):

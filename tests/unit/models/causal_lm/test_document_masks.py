@@ -80,7 +80,8 @@ def test_the_measure_of_memory_sees_a_dense_mask():
 
 def test_a_packed_pass_reads_no_value_from_the_device():
     task = task_of(*masked("qwen3"), "model.z_loss=0.01")
-    model, batch = task.build_model(), packed_batch(task)
+    model = task.build_model()
+    batch = packed_batch(task)
     with with_kernels(task, model, Kernels()), torch.profiler.profile() as profile, task.forward_context(model, batch):
         sum(task.loss(model, batch).values()).backward()
     operators = {event.name for event in profile.events()}
@@ -93,7 +94,8 @@ def test_a_compiled_model_takes_other_documents_without_compiling_again():
     torch.compiler.reset()
     task = task_of(*masked("qwen3"))
     model = task.build_model()
-    reference, counts = copy.deepcopy(model), []
+    reference = copy.deepcopy(model)
+    counts = []
     with with_kernels(task, model, Kernels()):
         task.model_spec.compile(model, lambda graph, _: graphs.append(graph) or graph.forward)
         for starts in ([[0, 5], [0]], [[0, 1, 2], [0, 7, 9]], [[0], [0]]):
@@ -111,7 +113,8 @@ def test_recomputed_layers_with_a_window_are_compiled():
     graphs = []
     torch.compiler.reset()
     task = task_of(*masked("mistral"))
-    model, tokens = task.build_model(), torch.arange(32).view(2, 16)
+    model = task.build_model()
+    tokens = torch.arange(32).view(2, 16)
     expected = model(tokens).logits
     task.model_spec.checkpoint_activations(model)
     with with_kernels(task, model, Kernels()):
@@ -133,7 +136,8 @@ CALLS = {
 @pytest.mark.parametrize("call", CALLS)
 def test_the_users_own_call_is_isolated(call):
     task = task_of(*masked("qwen3"))
-    model, batch = task.build_model(), packed_batch(task)
+    model = task.build_model()
+    batch = packed_batch(task)
     expected = logits_alone(model, batch)
     with with_kernels(task, model, Kernels()):
         with task.forward_context(model, packed_batch(task, [[0]])), task.forward_context(model, batch):
@@ -152,14 +156,17 @@ def test_the_users_own_call_is_isolated(call):
 )
 def test_a_call_that_cannot_be_isolated_is_refused(keywords, said):
     task = task_of(*masked("llama"))
-    model, batch = task.build_model(), packed_batch(task)
+    model = task.build_model()
+    batch = packed_batch(task)
     with pytest.raises(InputError, match=said), task.forward_context(model, batch):
         model(**{"input_ids": batch["inputs"]} | keywords)
 
 
 def test_attention_honours_dropout_and_an_option_that_no_kernel_has():
     torch.manual_seed(0)
-    layer, inputs, bias = torch.nn.Module(), torch.randn(3, 1, 2, 6, 4), torch.randn(1, 2, 6, 6)
+    layer = torch.nn.Module()
+    inputs = torch.randn(3, 1, 2, 6, 4)
+    bias = torch.randn(1, 2, 6, 6)
     options = {DOCUMENTS: Documents((2, 6)), "sliding_window": 3}
     seen = torch.block_diag(torch.ones(2, 2), torch.ones(4, 4)).tril().triu(-2).bool()
     expected = torch.nn.functional.scaled_dot_product_attention(*inputs, bias.masked_fill(~seen, -torch.inf))
@@ -205,7 +212,8 @@ class OwnAttention(torch.nn.Module):
         self.heeds_the_mask = heeds_the_mask
 
     def forward(self, hidden_states, attention_mask=None, **_):
-        mask, heads = attention_mask if self.heeds_the_mask else None, [hidden_states[:, None]] * 3
+        mask = attention_mask if self.heeds_the_mask else None
+        heads = [hidden_states[:, None]] * 3
         return torch.nn.functional.scaled_dot_product_attention(*heads, mask, is_causal=mask is None)[:, 0], None
 
 

@@ -66,7 +66,8 @@ def edit_weights(folder, change):
 @pytest.fixture
 def reads(monkeypatch):
     """The key and the size of everything that is read from a Hugging Face file."""
-    found, load = [], pretrained._load
+    found = []
+    load = pretrained._load
 
     def counted(headers, key, rows=None):
         tensor = load(headers, key, rows)
@@ -98,7 +99,8 @@ def test_a_shard_reads_only_the_experts_that_it_covers(tmp_path, reads, family):
     expected = as_transformers_loads(folder)
     for name, parts in [(GATE_UP, 2), (DOWN, 1)]:
         whole = expected[name]
-        size, width = whole[0].numel(), whole.shape[2]
+        size = whole[0].numel()
+        width = whole.shape[2]
         cases = [
             (9 * size, (2, *whole.shape[1:]), [9, 10]),
             (3 * size - width, (2, width), [2, 3]),
@@ -168,7 +170,9 @@ def test_a_family_whose_tensors_are_rearranged_otherwise_is_still_loaded_whole(t
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_an_export_is_what_transformers_saves_and_holds_a_file_at_a_time(tmp_path, monkeypatch, reads, family):
-    folder, out, read_by_file = saved(tmp_path, family), tmp_path / "out", []
+    folder = saved(tmp_path, family)
+    out = tmp_path / "out"
+    read_by_file = []
     monkeypatch.setattr(lm_export, "FILE_BYTES", 15_000)
 
     def save(tensors, file, metadata):
@@ -196,7 +200,8 @@ def test_tensors_that_transformers_stores_as_one_go_into_one_file(tmp_path, monk
 
 
 def test_weights_that_come_whole_are_read_once_and_narrowed(tmp_path, monkeypatch):
-    folder, asked = saved(tmp_path, "mixtral"), []
+    folder = saved(tmp_path, "mixtral")
+    asked = []
     whole = as_transformers_loads(folder)
     monkeypatch.setattr(lm_export, "FILE_BYTES", 15_000)
     (out := tmp_path / "out").mkdir()
@@ -209,7 +214,9 @@ def test_weights_that_come_whole_are_read_once_and_narrowed(tmp_path, monkeypatc
     ("family", "engine"), [("qwen3_moe", "fsdp"), pytest.param("mixtral", "zero3", marks=pytest.mark.thorough)]
 )
 def test_the_experts_pass_through_a_sharded_run_unchanged(train, tmp_path, monkeypatch, family, engine):
-    folder, sizes, read = saved(tmp_path, family), [], shard_files._Reader.read
+    folder = saved(tmp_path, family)
+    sizes = []
+    read = shard_files._Reader.read
     run = train(UNTRAINED, ENGINES[engine], f"train.init_from={folder}", workers=2)
 
     def counted(reader, name, first, count):

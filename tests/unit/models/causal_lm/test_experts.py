@@ -25,7 +25,8 @@ from tests.unit.driver.test_resume import stopped_at
     ],
 )
 def test_balancing_is_that_of_one_plain_process_and_each_layers_load_is_logged(train, family, engine, workers):
-    reference, run = reference_of(*model(family)), train(*model(family), ENGINES[engine], workers=workers)
+    reference = reference_of(*model(family))
+    run = train(*model(family), ENGINES[engine], workers=workers)
     assert_follows(run, reference)
     for name, expected in [("load", lambda n: n.max() / n.float().mean()), ("idle", lambda n: (n == 0).sum())]:
         last_layer = {step: float(expected(loads[-1])) for step, loads in reference.loads.items()}
@@ -73,7 +74,8 @@ def test_only_the_chosen_experts_count_as_work():
     def flops(**fields):
         return make_plan(training_config([*model("mixtral"), {"model.config": fields}])).cost.flops
 
-    one_expert, router_row = 3 * 32 * 12, 32
+    one_expert = 3 * 32 * 12
+    router_row = 32
     assert flops(num_experts_per_tok=3) - flops() == 6 * 15 * 4 * one_expert
     assert flops(num_local_experts=5) - flops() == 6 * 15 * 4 * router_row
 

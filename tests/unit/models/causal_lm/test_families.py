@@ -14,7 +14,8 @@ from tests.support.lm.tiny import FAMILIES, save_model
 from tests.support.runs import ROOT
 
 QUICK = ("llama", "qwen3_moe", "gemma3_text", "mamba2", "gemma3", "xlnet")
-TEXT, RATE = b"Thirty-three bytes make 2 samples", 0.1
+TEXT = b"Thirty-three bytes make 2 samples"
+RATE = 0.1
 # The tests of one class run in one process, and these are many.
 HALVES = [
     [pytest.param(family, marks=[] if family in QUICK else pytest.mark.thorough) for family in FAMILIES[half::2]]
@@ -36,7 +37,8 @@ def loss_of(model, windows):
 
 
 def check(family, train, folder):
-    source, text = folder / "source", folder / "text.txt"
+    source = folder / "source"
+    text = folder / "text.txt"
     text.write_bytes(TEXT)
     if hasattr(CONFIG_MAPPING[family], "vocab_size"):
         built = save_model(source, family)

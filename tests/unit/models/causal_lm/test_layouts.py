@@ -83,7 +83,8 @@ def test_a_killed_or_stuck_stage_is_named_and_recovers_bit_for_bit(train, tmp_pa
     faults = [("kill", 3, 3), ("hang", 7, 2)]
     arguments = [{"kind": k, "step": step, "rank": rank, "once": str(tmp_path / k)} for k, step, rank in faults]
     callbacks = [{"name": "tests.support.lm.layout_callbacks:Fail", "arguments": each} for each in arguments]
-    whole, run = train(*options, name="whole", workers=4), train(*options, {"callbacks": callbacks}, workers=4)
+    whole = train(*options, name="whole", workers=4)
+    run = train(*options, {"callbacks": callbacks}, workers=4)
     assert [(event["cause"], event["rank"]) for event in run.events("failure")] == [("killed", 3), ("hang", 2)]
     assert "memory" in [event["source"] for event in run.events("resumed")]
     assert largest_difference(run.tensors(), whole.tensors()) == 0
@@ -95,7 +96,8 @@ def test_callbacks_see_and_change_a_divided_model_as_a_whole_one(train):
     options = [*model("qwen3_moe"), {"callbacks": ["tests.support.lm.layout_callbacks:FreezeAndWatch", samples]}]
     # The first stage has no experts.
     options.append({"train.steps": 4, "model.config": {"mlp_only_layers": [0, 1], "output_router_logits": True}})
-    whole, run = train(*options, name="whole"), train(*options, divided(pp=2, tp=2, ep=2), workers=4)
+    whole = train(*options, name="whole")
+    run = train(*options, divided(pp=2, tp=2, ep=2), workers=4)
     for name in ("model.layers.3.mlp.experts.down_proj", "model.layers.0.self_attn.o_proj.weight"):
         assert largest_difference(run.curve(f"watched/{name}"), whole.curve(f"watched/{name}")) < 1e-5
     assert largest_difference(run.tensors(), whole.tensors()) < 1e-5
@@ -104,10 +106,8 @@ def test_callbacks_see_and_change_a_divided_model_as_a_whole_one(train):
 
 @thorough
 def test_the_users_hooks_and_random_draws_give_what_they_give_on_one_worker(train):
-    options, own = (
-        [*model("llama"), {"train.steps": 4, "model.config.vocab_size": 260}],
-        "tests.support.lm.layout_callbacks:",
-    )
+    options = [*model("llama"), {"train.steps": 4, "model.config.vocab_size": 260}]
+    own = "tests.support.lm.layout_callbacks:"
     for name in ("DenoisingWithAPenalty", "HookOnOneRank"):
         setting = (
             {"callbacks": [own + name]} if name == "HookOnOneRank" else {"task": own + name, "eval.enabled": False}
@@ -136,11 +136,10 @@ def test_a_divided_model_starts_from_files_follows_phases_and_is_scored_as_a_who
     benchmarks = [{"name": "quiz", "kind": "multiple_choice", "path": str(tmp_path / "questions.jsonl")}]
     phases = [{"from_step": 3, "batch_size": 1, "seq_len": 9}]
     start = {"init_from": str(base.folder / "model"), "steps": 4, "phases": phases}
-    options, layout = (
-        [*model("deepseek_v3"), {"train": start, "eval.benchmarks": benchmarks}],
-        divided(pp=2, cp=2, ep=2),
-    )
-    whole, run = train(*options, name="whole"), train(*options, layout, workers=4)
+    options = [*model("deepseek_v3"), {"train": start, "eval.benchmarks": benchmarks}]
+    layout = divided(pp=2, cp=2, ep=2)
+    whole = train(*options, name="whole")
+    run = train(*options, layout, workers=4)
     assert largest_difference(run.tensors(), whole.tensors()) < 1e-5
     scored = train.evaluate(whole.folder, layout, workers=4).metrics
     for name in ("val/loss", "val/tokens", "val/quiz/accuracy"):
@@ -157,7 +156,8 @@ def test_lora_and_muon_train_a_divided_model_as_a_whole_one(train):
     muon = {"optimizer.name": "muon", "train.steps": 3}
     for name, settings, engine in [("lora", lora, divided(pp=2, cp=2, ep=2)), ("muon", muon, divided(pp=2, tp=2))]:
         options = [*model("qwen3_moe"), settings]
-        whole, run = train(*options, name=f"whole-{name}"), train(*options, engine, name=name, workers=4)
+        whole = train(*options, name=f"whole-{name}")
+        run = train(*options, engine, name=name, workers=4)
         assert largest_difference(run.tensors(), whole.tensors()) < 1e-5
 
 

@@ -100,7 +100,8 @@ def test_a_pass_makes_no_full_logits_no_mask_and_no_read_from_the_device(is_tile
     class Watch(TorchDispatchMode):
         def __init__(self):
             super().__init__()
-            self.largest, self.operators = 0, []
+            self.largest = 0
+            self.operators = []
 
         def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
             result = operator(*arguments, **(keywords or {}))
@@ -109,7 +110,8 @@ def test_a_pass_makes_no_full_logits_no_mask_and_no_read_from_the_device(is_tile
             return result
 
     task = make_task("model.config.vocab_size=40000", "data.seq_len=512")
-    model, batch = task.build_model(), task.collate([task.dataset("train")[index] for index in range(4)])
+    model = task.build_model()
+    batch = task.collate([task.dataset("train")[index] for index in range(4)])
     kernels = Kernels(linear_cross_entropy=tiled_loss.linear_cross_entropy if is_tiled else None)
     with with_kernels(task, model, kernels), Watch() as watch:
         task.loss(model, batch)["tokens"].backward()

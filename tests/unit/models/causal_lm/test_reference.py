@@ -53,7 +53,8 @@ def test_the_config_tokenizer_and_generation_settings_travel_whole(train, tmp_pa
     edit_json(base / "generation_config.json", eos_token_id=[2, 0], temperature=0.6, repetition_penalty=1.1)
 
     def facts(folder):
-        tokenizer, config = AutoTokenizer.from_pretrained(folder), AutoConfig.from_pretrained(folder).to_dict()
+        tokenizer = AutoTokenizer.from_pretrained(folder)
+        config = AutoConfig.from_pretrained(folder).to_dict()
         names = ("chat_template", "special_tokens_map", "model_max_length", "padding_side")
         generation = GenerationConfig.from_pretrained(folder).to_dict()
         return (
@@ -94,7 +95,8 @@ def test_training_and_prepare_add_the_special_tokens_that_transformers_adds(tmp_
 
 def test_lambada_and_generate_see_the_bos(train, tmp_path):
     model = save_model(tmp_path, "gemma3_text", vocab_size=300, tie_word_embeddings=False, initializer_range=0.3)
-    tokenizer, losses = save_tokenizer(tmp_path, "<s> $A"), []
+    tokenizer = save_tokenizer(tmp_path, "<s> $A")
+    losses = []
     for line in LINES:
         ids = torch.tensor(tokenizer(line).input_ids)
         count = len(tokenizer(line[line.rindex(" ") :], add_special_tokens=False).input_ids)
@@ -121,7 +123,8 @@ def test_an_export_tokenizes_as_its_run_did_or_the_run_is_refused(train, tmp_pat
         assert not train.run().folder.exists()
         return
     run = train(*options)
-    model, expected = run.folder / "model", bpe().encode(TEXT[:500]).ids
+    model = run.folder / "model"
+    expected = bpe().encode(TEXT[:500]).ids
     assert AutoTokenizer.from_pretrained(model)(TEXT[:500]).input_ids == expected
     scored = train.evaluate(model).metrics
     assert scored["val/tokens"] == len(expected) - 1
@@ -220,7 +223,8 @@ WINDOWS = {"use_sliding_window": True, "max_window_layers": 0}
 def test_an_override_has_its_effect_in_either_spelling(tmp_path, family, stated, override, meant):
     save_model(tmp_path, family)
     edit_json(tmp_path / "config.json", **stated)
-    before, ours = logits_here(tmp_path), logits_here(tmp_path, {"model.config": override})
+    before = logits_here(tmp_path)
+    ours = logits_here(tmp_path, {"model.config": override})
     edit_json(tmp_path / "config.json", **meant | {"rope_theta": ..., "rope_scaling": ...})
     assert (ours - AutoModelForCausalLM.from_pretrained(tmp_path)(TOKENS).logits).abs().max() < 1e-5
     assert (ours - before).abs().max() > 1e-3
@@ -255,7 +259,8 @@ def test_an_edit_to_an_exports_config_counts_as_it_does_in_transformers(train):
 def test_a_quantized_model_is_refused(tmp_path, family, dtype):
     save_model(tmp_path, family)
     if dtype:
-        weights, name = load_file(tmp_path / "model.safetensors"), "model.layers.1.self_attn.o_proj.weight"
+        weights = load_file(tmp_path / "model.safetensors")
+        name = "model.layers.1.self_attn.o_proj.weight"
         save_file(weights | {name: weights[name].to(dtype)}, tmp_path / "model.safetensors")
     else:
         edit_json(tmp_path / "config.json", quantization_config={"quant_method": "fp8"})

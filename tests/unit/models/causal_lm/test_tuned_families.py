@@ -14,7 +14,10 @@ from tests.support.lm.packed import logits_alone, masked, mean_loss
 from tests.support.lm.tiny import tiny_config
 from tests.support.runs import ENGINES, ROOT, largest_difference
 
-STEPS, BATCH, RATE, Z_LOSS = 3, 5, 0.1, 0.01
+STEPS = 3
+BATCH = 5
+RATE = 0.1
+Z_LOSS = 0.01
 RUN = {
     "train": {"steps": STEPS, "batch_size": BATCH, "micro_batch_size": 2, "grad_clip": None},
     "optimizer": {"name": "sgd", "lr": RATE},
@@ -27,8 +30,10 @@ RECOMPUTED = {"engine.activation_checkpointing": True}
 
 def plain_loop(config):
     """One process that gives transformers one document at a time."""
-    task, z_losses = LanguageModelTask(config), {}
-    model, samples = AutoModelForCausalLM.from_config(task.model_config), task.dataset("train")
+    task = LanguageModelTask(config)
+    z_losses = {}
+    model = AutoModelForCausalLM.from_config(task.model_config)
+    samples = task.dataset("train")
     model.load_state_dict(task.build_model().state_dict())
     optimizer = torch.optim.SGD(model.parameters(), RATE)
     for step in range(STEPS):
@@ -91,7 +96,8 @@ def test_a_plan_with_an_unknown_style_is_refused(monkeypatch):
 
 @pytest.mark.parametrize(("name", "parameters"), [("qwen3-0.6b", 596_049_920), ("qwen3-8b", 8_190_735_360)])
 def test_a_recipe_has_the_published_size_and_fits_its_devices(name, parameters):
-    data, recipes = {"data": {"train": "builtin://python-docs", "tokenizer": "bytes"}}, ROOT / "configs/pretrain"
+    data = {"data": {"train": "builtin://python-docs", "tokenizer": "bytes"}}
+    recipes = ROOT / "configs/pretrain"
     scratch = training_config([recipes / f"{name}.yaml", data])
     # The same model stands in for the download.
     instead = {"train.init_from": None, "model": {"family": "qwen3", "config": scratch.model.config}}

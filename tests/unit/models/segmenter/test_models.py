@@ -26,10 +26,8 @@ WEIGHTS = torch.tensor([0.5, 1, 2, 3])
 @pytest.fixture
 def batch():
     generator = torch.Generator().manual_seed(0)
-    logits, labels = (
-        torch.randn(3, 4, 6, 7, generator=generator) * 3,
-        torch.randint(-1, 4, (3, 6, 7), generator=generator),
-    )
+    logits = torch.randn(3, 4, 6, 7, generator=generator) * 3
+    labels = torch.randint(-1, 4, (3, 6, 7), generator=generator)
     labels[1][labels[1] == 2] = 0
     labels[2] = -1
     return logits.requires_grad_(), labels
@@ -77,8 +75,10 @@ def weighted(logits, labels):
     ids=["cross-entropy", "weighted", "focal", "ohem", "dice", "lovasz", "sum"],
 )
 def test_a_loss_and_its_gradient_equal_the_reference(batch, terms, weights, reference):
-    sums, counts = loss_sums(*batch, LossConfig(**{"cross_entropy": 0} | terms), weights), count_targets(batch[1])
-    ours, theirs = sum(sums[term] / counts[term] for term in sums), reference(*batch)
+    sums = loss_sums(*batch, LossConfig(**{"cross_entropy": 0} | terms), weights)
+    counts = count_targets(batch[1])
+    ours = sum(sums[term] / counts[term] for term in sums)
+    theirs = reference(*batch)
     torch.testing.assert_close(ours, theirs)
     torch.testing.assert_close(torch.autograd.grad(ours, batch[0]), torch.autograd.grad(theirs, batch[0]))
 
@@ -117,7 +117,8 @@ def test_a_model_trains_at_any_size_and_its_export_loads_without_raynpu(tmp_path
 
 def test_converted_norms_keep_the_activations_that_timm_folds_into_them():
     task = task_for(SHAPES, "model.encoder=test_efficientnet")
-    ours, images = task.build_model(), torch.randn(2, 3, 64, 64)
+    ours = task.build_model()
+    images = torch.randn(2, 3, 64, 64)
     theirs = smp.Unet("tu-test_efficientnet", encoder_weights=None, classes=4)
     theirs.load_state_dict(ours.state_dict())
     ours(images), theirs(images)
@@ -178,7 +179,8 @@ def test_a_pair_that_the_plan_accepts_trains_and_evaluates(train, arch, encoder)
 
 def test_the_plan_counts_what_the_backward_pass_keeps():
     task = task_for(SHAPES, "model.encoder=resnet18", "engine.fused_ops=false", "data.crop_size=128")
-    model, images = task.build_model(), torch.zeros(4, 128, 128, 3, dtype=torch.uint8)
+    model = task.build_model()
+    images = torch.zeros(4, 128, 128, 3, dtype=torch.uint8)
     with torch.profiler.profile(profile_memory=True) as profile:
         loss = task.loss(model, {"images": images, "labels": images[..., 0]})
     held = sum(event.self_cpu_memory_usage for event in profile.events())
@@ -188,7 +190,9 @@ def test_the_plan_counts_what_the_backward_pass_keeps():
 
 
 def test_windows_scales_and_flips_average_as_they_should():
-    image, pointwise, seen = torch.randn(1, 3, 20, 31), torch.nn.Conv2d(3, 4, 1), []
+    image = torch.randn(1, 3, 20, 31)
+    pointwise = torch.nn.Conv2d(3, 4, 1)
+    seen = []
     whole = pointwise(image).softmax(1)[0]
     windowed = probabilities(
         lambda view: seen.append(view.shape[2:]) or pointwise(view), image, EvalConfig(window=(9, 40))
@@ -207,7 +211,8 @@ def test_windows_scales_and_flips_average_as_they_should():
 def test_tuned_convolutions_give_the_librarys_logits_and_gradients(norm):
     torch.manual_seed(0)
     plain = smp.Unet("tu-resnet18", encoder_weights=None, classes=3, decoder_use_norm=norm).double()
-    tuned, images = copy.deepcopy(plain), torch.randn(2, 3, 64, 96, dtype=torch.float64)
+    tuned = copy.deepcopy(plain)
+    images = torch.randn(2, 3, 64, 96, dtype=torch.float64)
     apply_kernels(tuned, cpu_kernels("fp32"))
     with torch.profiler.profile() as profile:
         logits = tuned(images)

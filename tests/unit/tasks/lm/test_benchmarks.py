@@ -37,7 +37,8 @@ def log_probability(model, context, ending):
 )
 def test_benchmarks_during_a_run_score_as_transformers_does(train, tmp_path, engine):
     run = train(TINY_LM, ENGINES[engine], benchmarks_in(tmp_path), "eval.every=2", "data.seq_len=32", workers=3)
-    model, metrics = AutoModelForCausalLM.from_pretrained(run.folder / "model"), run.result["metrics"]
+    model = AutoModelForCausalLM.from_pretrained(run.folder / "model")
+    metrics = run.result["metrics"]
     right = right_by_length = 0
     for question in QUESTIONS:
         scores = torch.tensor([log_probability(model, question["context"], choice) for choice in question["choices"]])

@@ -42,7 +42,8 @@ def reference(model, tokenizer, path):
     def ids(messages, **options):
         return tokenizer.apply_chat_template(messages, return_dict=True, **options)["input_ids"]
 
-    count, total = 0, 0
+    count = 0
+    total = 0
     with open(path) as file:
         for messages in (json.loads(line)["messages"] for line in file):
             tokens = ids(messages)
@@ -53,7 +54,8 @@ def reference(model, tokenizer, path):
                 labels[start:stop] = tokens[start:stop]
             targets = sum(label != -100 for label in labels)
             loss = model(input_ids=torch.tensor([tokens]), labels=torch.tensor([labels])).loss
-            count, total = count + targets, total + loss * targets
+            count = count + targets
+            total = total + loss * targets
     return count, total / count
 
 
@@ -127,8 +129,10 @@ def test_targets_that_a_subclass_adds_are_trained_on(train, settings):
 
 
 def test_generate_answers_as_transformers_does_on_the_export(tuned, home):
-    folder, messages = tuned.folder / "model", turns(("system", "Be brief."), ("user", "Order 3?"))
-    model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+    folder = tuned.folder / "model"
+    messages = turns(("system", "Be brief."), ("user", "Order 3?"))
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    tokenizer = AutoTokenizer.from_pretrained(folder)
     assert model.generation_config.eos_token_id == [0, tokenizer.eos_token_id]
     for asked, prompt in ((messages, messages), (messages[1:], "Order 3?")):
         inputs = tokenizer.apply_chat_template(asked, add_generation_prompt=True, return_tensors="pt", return_dict=True)
@@ -269,7 +273,8 @@ def test_preview_marks_the_targets(settings):
 @torch.no_grad()
 def test_smollm2_scores_as_in_transformers_before_and_after_lora(train, shared_data, tmp_path):
     base = cached_model("HuggingFaceTB/SmolLM2-135M-Instruct", "model.safetensors")
-    tokenizer, lines = AutoTokenizer.from_pretrained(base), (shared_data / "text/chat/seed_tasks.jsonl").read_text()
+    tokenizer = AutoTokenizer.from_pretrained(base)
+    lines = (shared_data / "text/chat/seed_tasks.jsonl").read_text()
     path = write_lines(tmp_path / "some.jsonl", map(json.loads, lines.splitlines()[:24]))
 
     def load(folder):

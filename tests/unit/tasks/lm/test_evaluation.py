@@ -53,7 +53,8 @@ def test_a_mixture_has_a_loss_for_each_corpus_and_a_window_slides(train, tmp_pat
     model = AutoModelForCausalLM.from_pretrained(run.folder / "model")
 
     def loss_of(text, stride):
-        ids, losses = torch.tensor(list(text.encode())), []
+        ids = torch.tensor(list(text.encode()))
+        losses = []
         for target in range(1, len(ids)):
             start = max(math.ceil((target - 16) / stride), 0) * stride
             losses.append(-model(ids[None, start:target]).logits[0, -1].log_softmax(0)[ids[target]].item())
@@ -97,11 +98,13 @@ def test_every_target_is_scored_once(sizes, one, other):
 def test_a_sentencepiece_vocabulary_knows_its_bytes():
     pieces = ["a", "▁", "é", "▁é", *(f"<0x{byte:02X}>" for byte in range(256))]
     model = tokenizers.models.BPE({piece: id for id, piece in enumerate(pieces)}, [("▁", "é")], byte_fallback=True)
-    backend, decoders = tokenizers.Tokenizer(model), tokenizers.decoders
+    backend = tokenizers.Tokenizer(model)
+    decoders = tokenizers.decoders
     backend.normalizer = tokenizers.normalizers.Replace(" ", "▁")
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
     backend.decoder = decoders.Sequence(steps)
-    tokenizer, text = Tokenizer("pieces", backend), "a é 训练 aé"
+    tokenizer = Tokenizer("pieces", backend)
+    text = "a é 训练 aé"
     assert tokenizer.byte_lengths[tokenizer.encode([text])[0]].sum() == len(text.encode())
 
 

@@ -61,7 +61,8 @@ def test_only_the_weights_that_build_model_touches_are_made_before_sharding():
 @pytest.mark.parametrize("engine", ["fsdp", pytest.param("zero3", marks=pytest.mark.thorough)])
 def test_the_changed_model_trains_and_its_export_is_not_taken_for_the_stock_one(train, engine):
     options = [LLAMA, own("ChangedLlama"), "engine.activation_checkpointing=true"]
-    run, plain_run = train(*options, ENGINES[engine], workers=2), train(*options, "engine.fused_ops=false", name="one")
+    run = train(*options, ENGINES[engine], workers=2)
+    plain_run = train(*options, "engine.fused_ops=false", name="one")
     assert largest_difference(run.curve(), plain_run.curve()) < 1e-5
     exported = run.folder / "model"
     assert load_file(exported / "model.safetensors")["model.layers.0.mlp.scale"].item() not in (3.0, 0.0)
@@ -108,7 +109,8 @@ def changed_by(change):
 @pytest.mark.parametrize("change", CHANGES)
 def test_kernels_and_the_export_respect_a_change(change, tmp_path):
     task = changed_by(CHANGES[change])
-    model, batch = task.build_model(), task.collate(list(TOKENS.numpy()))
+    model = task.build_model()
+    batch = task.collate(list(TOKENS.numpy()))
     logits = copy.deepcopy(model)(input_ids=batch["inputs"]).logits
     expected = torch.nn.functional.cross_entropy(logits.flatten(0, 1), batch["targets"].flatten(), reduction="sum")
     task.model_spec.export(model.state_dict(), tmp_path)
@@ -122,7 +124,8 @@ def test_tensor_parallelism_takes_a_change_outside_the_layers_only(train):
     layout = {"engine": {"name": "fsdp", "tensor_parallel": 2}}
     with pytest.raises(InputError, match=r"has changed model\.layers\.0\.mlp"):
         train(LLAMA, own("ChangedLlama"), layout, workers=2)
-    divided, whole = train(LLAMA, own("AddsAGain"), layout, workers=2), train(LLAMA, own("AddsAGain"), name="one")
+    divided = train(LLAMA, own("AddsAGain"), layout, workers=2)
+    whole = train(LLAMA, own("AddsAGain"), name="one")
     assert largest_difference(divided.curve(), whole.curve()) < 1e-5
 
 
@@ -140,7 +143,8 @@ def test_build_model_changes_the_weights_that_the_run_starts_from(train):
     for index, source in enumerate([stock.folder, stock.folder / "model"]):
         options = [TINY_LM, {"train.init_from": str(source), "optimizer.lr": 0.0}]
         run = train(*options, own("ChangedLlama"), ENGINES["fsdp"], name=f"next-{index}", workers=2)
-        ours, first_block = run.weights(), theirs["model.layers.0.mlp.up_proj.weight"]
+        ours = run.weights()
+        first_block = theirs["model.layers.0.mlp.up_proj.weight"]
         assert ours["model.layers.0.mlp.inner.up_proj.weight"].equal(first_block)
         assert ours["model.layers.1.mlp.up_proj.weight"].equal(first_block)
         assert ours["lm_head.weight"].equal(theirs["lm_head.weight"])
@@ -274,7 +278,8 @@ CALLS = {
 def test_a_mask_or_positions_are_honoured(family, call):
     task = task_of({"model": {"family": family, "config": {**TINY_LM["model.config"], "initializer_range": 0.2}}})
     model = task.build_model().eval()
-    reference, seen = copy.deepcopy(model), []
+    reference = copy.deepcopy(model)
+    seen = []
     spied = Kernels(causal_attention=lambda *arguments: seen.append(1) or plain.causal_attention(*arguments))
     with with_kernels(task, model, spied):
         for arguments, calls in (({}, 2), (CALLS[call], 2), ({}, 4)):
@@ -303,7 +308,8 @@ def test_without_fused_ops_only_torchs_and_transformers_operators_run(train):
         (trace,) = (run.folder / "artifacts/profile").rglob("*.json")
         return run, {event.get("name") for event in json.loads(trace.read_text())["traceEvents"]}
 
-    (tuned, of_tuned), (run, of_plain) = operators("tuned"), operators("plain", "engine.fused_ops=false")
+    tuned, of_tuned = operators("tuned")
+    run, of_plain = operators("plain", "engine.fused_ops=false")
     ours = {"SummedLoss", "_Attention", "_Linear"}
     assert of_tuned & ours >= {"SummedLoss", "_Attention"} and not of_plain & ours
     assert run.events("worker_started")[0]["fused_ops"] == [] and largest_difference(run.curve(), tuned.curve()) < 1e-5

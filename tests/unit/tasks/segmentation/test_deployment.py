@@ -44,7 +44,8 @@ def misread_by_atc(folder):
 )
 def test_the_model_sees_an_image_at_the_scale_that_it_was_trained_at(setting, seen):
     task = task_for(SMALL, setting, {"data": {"crop_size": seen, "augment": {"scale": [1, 1], "flip": False}}})
-    image, views = photo((200, 400)), []
+    image = photo((200, 400))
+    views = []
     labels = task.predict(lambda view: views.append(view) or view, torch.tensor(image))
     sample, _ = task.data_spec.augment((Image.fromarray(image), np.zeros((200, 400), np.int16)), 0)
     assert labels.shape == (200, 400)
@@ -79,7 +80,8 @@ def test_onnx_gives_the_models_probabilities_at_any_size(tmp_path, layer):
 @pytest.mark.thorough
 def test_onnx_of_a_fixed_size_computes_no_sizes(tmp_path):
     task = planned({"data.layout": "shapes"}, SMALL, {"eval.flip": True, "data.augment.base_size": 70})
-    model, image = export_untrained(task, tmp_path / "source"), photo((131, 200))
+    model = export_untrained(task, tmp_path / "source")
+    image = photo((131, 200))
     export(str(tmp_path / "source"), str(tmp_path / "out"), [], None, onnx=True, size="131x200")
     assert "Shape" not in {node.op_type for node in nodes_in(tmp_path / "out")}
     with torch.no_grad():

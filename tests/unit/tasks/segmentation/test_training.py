@@ -120,7 +120,8 @@ class TestOnCamvid:
     def test_mlflow_gets_the_table_the_matrix_and_overlays(self, run):
         from mlflow import MlflowClient
 
-        client, run_id = MlflowClient(run.returned.mlflow_uri), run.returned.mlflow_run_id
+        client = MlflowClient(run.returned.mlflow_uri)
+        run_id = run.returned.mlflow_run_id
         names = {os.path.basename(file.path) for file in client.list_artifacts(run_id, "val/step-00000012")}
         assert {"classes.csv", "confusion.csv", "confusion.png", "overlay-0.png"} <= names
         assert "val/iou/3" in client.get_run(run_id).data.metrics

@@ -56,7 +56,8 @@ class _Attention:
         return scores.masked_fill_(self._hidden(*scores.shape[2:]), torch.finfo(scores.dtype).min)
 
     def _hidden(self, rows, columns):
-        mask, ahead = self.mask.bool(), torch.arange(columns) - torch.arange(rows)[:, None]
+        mask = self.mask.bool()
+        ahead = torch.arange(columns) - torch.arange(rows)[:, None]
         if self.mode in (_RIGHT_DOWN_CAUSAL, _BAND):
             ahead -= columns - rows
         if self.mode >= _LEFT_UP_CAUSAL:

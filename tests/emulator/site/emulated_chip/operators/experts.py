@@ -33,7 +33,9 @@ def grouped_product(
 ):
     if bias or scale or activation:
         raise NotImplementedError("A bias, quantisation and an activation are not emulated.")
-    (left,), (right,), ends = lefts, rights, (groups.cumsum(0) if has_counts else groups).tolist()
+    (left,) = lefts
+    (right,) = rights
+    ends = (groups.cumsum(0) if has_counts else groups).tolist()
     if ends != sorted(ends) or ends[-1] != left.size(1 if divided_axis else 0):
         raise ValueError("The groups must cover the whole axis.")
     spans = [slice(start, end) for start, end in pairwise([0, *ends])]
@@ -72,7 +74,8 @@ def unpermute(rows, places, weights, is_padded: bool, shape, out: Out):
 
 @operator("MoeTokenUnpermuteGrad")
 def unpermute_backward(rows, upstream, places, weights, is_padded: bool, shape, out: Out, of_weights: Out):
-    gradient, found = wide(upstream), None
+    gradient = wide(upstream)
+    found = None
     if weights is not None:
         found = (rows[places].unflatten(0, weights.shape) * gradient[:, None]).sum(-1)
         gradient = (gradient[:, None] * weights[..., None]).flatten(0, 1)

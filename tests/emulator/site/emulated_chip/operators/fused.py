@@ -18,7 +18,8 @@ def rms_norm(values, weight, eps: float, out: Out, inverse_rms: Out):
 
 @operator("RmsNormGrad")
 def rms_norm_backward(upstream, values, inverse_rms, weight, out: Out, of_weight: Out):
-    normalized, weighted = values * inverse_rms, wide(upstream) * weight
+    normalized = values * inverse_rms
+    weighted = wide(upstream) * weight
     along = (weighted * normalized).mean(list(range(-weight.ndim, 0)), keepdim=True)
     gradient = (weighted - normalized * along) * inverse_rms
     return spoil_fused("npu_rms_norm:backward", gradient), (upstream * normalized).sum_to_size(weight.shape)

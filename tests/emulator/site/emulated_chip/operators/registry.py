@@ -15,7 +15,9 @@ from emulated_chip.memory import DTYPES
 Out = NewType("Out", torch.Tensor)
 # A tensor that the function changes itself.
 Changed = NewType("Changed", torch.Tensor)
-Int32, Int8, Float32 = NewType("Int32", int), NewType("Int8", int), NewType("Float32", float)
+Int32 = NewType("Int32", int)
+Int8 = NewType("Int8", int)
+Float32 = NewType("Float32", float)
 DType = NewType("DType", torch.dtype)
 
 OPERATORS = {}
@@ -23,7 +25,8 @@ OPERATORS = {}
 
 class Operator:
     def __init__(self, name, function):
-        self._function, self._is_foreach = function, name.startswith("Foreach")
+        self._function = function
+        self._is_foreach = name.startswith("Foreach")
         self.parameters = list(inspect.signature(function).parameters.values())
         self._outs, self._dtypes = self._places_of(Out), self._places_of(DType)
         # Such an operator has no output, and writes to its first argument.
