@@ -15,15 +15,15 @@ from pydantic import (
 )
 
 from raynpu.checkpoint.index import Index, Run
-from raynpu.errors import InputError, RaynpuError
+from raynpu.errors import RaynpuError
+from raynpu.formats import MANIFEST_VERSION
+from raynpu.formats.config import Purpose
+from raynpu.formats.manifest import migrate_manifest
 from raynpu.redaction import redact
 from raynpu.storage import Location
 
-FORMAT_VERSION = 3
 MANIFEST = "manifest.json"
-# Up to this many pieces are listed one by one, which is version 1 and is the simplest for other tools to read.
-MOST_PIECES_TO_LIST = 20_000
-# In version 1, a 7B model on 1,024 ranks takes some 20 MB.
+# A manifest that lists each piece of a 7B model on 1,024 ranks takes some 20 MB.
 MOST_MANIFEST_BYTES = 1 << 29
 DType = Literal["F32", "F64", "I64", "I32", "I16", "I8", "U8", "BOOL"]
 
@@ -45,11 +45,8 @@ class ShardFile(Record):
 class StoredTensor(Record):
     shape: tuple[NonNegativeInt, ...]
     dtype: DType
-    # Each is (index into `files`, start, stop), in the tensor's row-major elements, or from version 2 a whole `Run`.
-    pieces: list[
-        tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt]
-        | tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt, PositiveInt, PositiveInt]
-    ]
+    # Each is a `Run`: an index into `files`, start and stop in the tensor's row-major elements, count and stride.
+    pieces: list[tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt, PositiveInt, PositiveInt]]
     # Above 1, the elements are those of so many equal blocks of a matrix's columns, one block after the other.
     column_blocks: PositiveInt = 1
 
@@ -107,13 +104,12 @@ class Progress(Record):
     # These two are JSON as Python writes it, which unlike the manifest's own has infinite numbers.
     callback_states: dict[str, str] = {}
     optimizer_state: str | None = None
-    # Whether a mixture's routers are balanced, which holds for a whole run; and each expert's load in the last update.
-    balances_experts: bool = False
+    # For each layer of a mixture, each expert's load in the last update.
     expert_loads: list[list[NonNegativeInt]] | None = None
 
 
 class Manifest(Record):
-    format_version: int = FORMAT_VERSION
+    format_version: int = MANIFEST_VERSION
     step: NonNegativeInt
     progress: Progress
     # Of the evaluation at this step; None if there was none.
@@ -128,7 +124,7 @@ class Manifest(Record):
     versions: dict[str, str]
     files: list[ShardFile]
     tensors: dict[str, StoredTensor]
-    # From version 3: the model that has the weights which `tensors` lacks.
+    # For a LoRA run, the model that has the weights which `tensors` lacks.
     base: Base | None = None
 
     @model_validator(mode="after")
@@ -152,20 +148,14 @@ class Manifest(Record):
 
 def build_manifest(index: Index, files: list[ShardFile], **facts: Any) -> Manifest:
     """`files` are in rank order, and `facts` are the manifest's other fields."""
-    is_small = sum(run.pieces for entry in index.values() for run in entry.runs) <= MOST_PIECES_TO_LIST
-    tensors = {}
-    for name, (shape, dtype, column_blocks, runs) in index.items():
-        pieces: list[Any] = runs
-        if is_small:
-            pieces = [piece for run in runs for piece in run.within(run.start, run.stop)]
-        tensors[name] = {"shape": shape, "dtype": dtype, "column_blocks": column_blocks, "pieces": pieces}
-    # The lowest version that can hold it, so that earlier releases open what they can, and refuse the rest.
-    is_balanced = Progress.model_validate(facts["progress"]).balances_experts
-    version = 3 if facts.get("base") or is_balanced else 1 if is_small else 2
-    return Manifest.model_validate({"format_version": version, "files": files, "tensors": tensors, **facts})
+    tensors = {
+        name: {"shape": shape, "dtype": dtype, "column_blocks": column_blocks, "pieces": runs}
+        for name, (shape, dtype, column_blocks, runs) in index.items()
+    }
+    return Manifest.model_validate({"files": files, "tensors": tensors, **facts})
 
 
-def read_manifest(folder: Location) -> Manifest:
+def read_manifest(folder: Location, purpose: Purpose = "resume") -> Manifest:
     """Also checks that every shard is there with its size. Checksums take longer, and are the reader's to check."""
     sizes = folder.sizes()
     if MANIFEST not in sizes:
@@ -173,7 +163,7 @@ def read_manifest(folder: Location) -> Manifest:
     if (size := sizes[MANIFEST]) is None or size > MOST_MANIFEST_BYTES:
         limit = f"{MOST_MANIFEST_BYTES >> 20} MiB"
         raise DamagedCheckpoint(f"{folder} is damaged: its {MANIFEST} is no file of at most {limit}")
-    manifest = parse_manifest(folder)
+    manifest = parse_manifest(folder, purpose)
     for file in manifest.files:
         if sizes.get(file.name) != file.size:
             state = f"has {sizes[file.name]} bytes instead of {file.size}" if file.name in sizes else "is missing"
@@ -181,14 +171,10 @@ def read_manifest(folder: Location) -> Manifest:
     return manifest
 
 
-def parse_manifest(folder: Location) -> Manifest:
+def parse_manifest(folder: Location, purpose: Purpose = "resume") -> Manifest:
     """For a rank. The driver has listed the folder, which would cost a look at every other rank's shard."""
     try:
-        content = (folder / MANIFEST).read_json()
-        version = content["format_version"]
-        if version > FORMAT_VERSION:
-            raise InputError(f"{folder} has format version {version}, from a newer raynpu. Upgrade raynpu to open it.")
-        return Manifest.model_validate(content)
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        return Manifest.model_validate(migrate_manifest((folder / MANIFEST).read_json(), folder, purpose))
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         reason = error.errors()[0]["msg"] if isinstance(error, ValidationError) else repr(error)
         raise DamagedCheckpoint(f"{folder} is damaged: its {MANIFEST} is unreadable ({reason})") from None

@@ -48,7 +48,7 @@ def predict_arrays(name: str, images: Any, layers: list[Layer]) -> Any:
 
 def _check(predictor: Predictor, paths: list[Path]) -> None:
     """Refuses an image that the model does not take, before any is predicted."""
-    if predictor.task.config.data.legacy_reading:
+    if predictor.task.config.data.to_rgb:
         return
     for path in paths:
         predictor.reader.check(path, read_header(path))

@@ -10,7 +10,7 @@ from raynpu.config.schema import Config
 from raynpu.data.text.tokenizing.tokenizer import Tokenizer
 from raynpu.data.text.windows import IGNORED
 from raynpu.errors import InputError
-from raynpu.sources.source import built_in_base
+from raynpu.formats.config import built_in_base
 from raynpu.tasks import create_task
 from raynpu.tasks.base import count_samples
 from raynpu.tasks.batches import training_batches

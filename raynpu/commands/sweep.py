@@ -20,6 +20,7 @@ from raynpu.driver.job import open_run
 from raynpu.driver.plan import make_plan
 from raynpu.driver.signals import as_interrupts
 from raynpu.errors import InputError, Interrupted
+from raynpu.formats import SWEEP_VERSION, refuse_newer
 from raynpu.redaction import redact_all
 from raynpu.run.folder import RunFolder
 from raynpu.run.lease import Lease
@@ -27,11 +28,11 @@ from raynpu.tasks.base import score_of
 from raynpu.tracking.console import Console
 from raynpu.tracking.mlflow.uploader import tracking_uri
 
-FORMAT_VERSION = 1
 MOST_TRIALS = 1000
 _FIRST_CHECK = 0.25
 # These leave a trial's score as it is, to rounding, and may be what a failed trial needs to get through.
 _OF_NO_SCORE = (
+    "version",
     "engine.",
     "npu.",
     "recovery.",
@@ -147,15 +148,14 @@ def _open_record(home: RunFolder, points: list[dict[str, Any]]) -> dict[str, Any
         raise InputError(f"{home.location} is a run. A sweep takes a run.name of its own.")
     if not file.exists():
         return {
-            "format_version": FORMAT_VERSION,
+            "format_version": SWEEP_VERSION,
             "trials": points,
             "states": ["pending"] * len(points),
             "mlflow_run_id": None,
         }
     try:
         record = dict(file.read_json())
-        if record["format_version"] > FORMAT_VERSION:
-            raise InputError(f"{file} was written by a newer raynpu. Upgrade raynpu to open it.")
+        refuse_newer(file, record["format_version"], SWEEP_VERSION)
         is_whole = len(record["states"]) == len(record["trials"]) and "mlflow_run_id" in record
         is_whole &= isinstance(record.get("settings", {}), dict)
     except (ValueError, TypeError, KeyError, RecursionError):

@@ -14,6 +14,7 @@ from raynpu.config.optimization import CustomOptimizerConfig, OptimizerConfig, S
 from raynpu.config.schema import Config
 from raynpu.config.text import check_size, parse_yaml, read_mapping
 from raynpu.errors import InputError
+from raynpu.formats.config import migrate_layer
 from raynpu.plugins import import_path, is_import_path
 from raynpu.redaction import redact
 
@@ -64,9 +65,9 @@ def collect(layers: Iterable[Layer]) -> Draft:
         if is_override(layer):
             name, text = str(layer).split("=", 1)
             draft.typed[name] = text
-            draft.add(nest({name: _override_value(name, text)}))
+            draft.add(migrate_layer(nest({name: _override_value(name, text)})))
         else:
-            draft.add(_read(layer))
+            draft.add(migrate_layer(_read(layer)))
     return draft
 
 

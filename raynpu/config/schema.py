@@ -23,6 +23,7 @@ from raynpu.config.optimization import AdamWConfig, DecaySchedule, ScheduleConfi
 from raynpu.config.paths import AnchoredPath
 from raynpu.config.phases import PhaseConfig
 from raynpu.config.section import Decay, Section, changeable, fixed, fixed_content, of_the_job
+from raynpu.formats import CONFIG_VERSION
 from raynpu.plugins import is_import_path, pack
 
 HOME_STORAGE = "~/raynpu_runs"
@@ -278,7 +279,7 @@ class Config(Section, Generic[ModelSection, DataSection]):
     A task supplies the types of `model` and `data`. Without those parameters, `Config` is the config of any task.
     """
 
-    version: int = fixed(1, "The config format.", ge=1, le=1)
+    version: int = fixed(CONFIG_VERSION, "The config format. A file of version 1 is read too.", ge=2, le=CONFIG_VERSION)
     task: str = changeable("lm", "`lm`, `segmentation`, or `package.module:Class` for a subclass of `raynpu.Task`.")
     run: RunConfig = Field(default_factory=RunConfig)
     cluster: ClusterConfig = ClusterConfig()

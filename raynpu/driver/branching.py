@@ -10,11 +10,12 @@ from raynpu.driver.plan import Plan
 from raynpu.driver.recovery.rollback import SKIPPED_STEPS
 from raynpu.driver.resume_checks import check_resume
 from raynpu.errors import InputError
+from raynpu.formats import MANIFEST_VERSION
 from raynpu.plugins import is_import_path
 from raynpu.redaction import redact, redact_all
 from raynpu.run.folder import RunFolder
 from raynpu.sources.source import Source, open_source
-from raynpu.sources.stored_config import OUR_CLASSES, earlier_reading, without_other_decay
+from raynpu.sources.stored_config import OUR_CLASSES, without_other_decay
 from raynpu.sources.tokenizer_checks import check_tokenizer
 from raynpu.storage import Location
 
@@ -40,9 +41,7 @@ def branch_base(common: Config, layers: Iterable[Layer]) -> Tree:
     # Once the user has named its class again, a custom optimizer keeps its settings.
     if section_of(user, "optimizer").get("name") == stored["optimizer"]["name"]:
         kept["optimizer"] = stored["optimizer"]
-    return without_other_decay(
-        merge(source.base_for(layers), kept | {"engine": layout} | earlier_reading(stored)), user
-    )
+    return without_other_decay(merge(source.base_for(layers), kept | {"engine": layout}), user)
 
 
 def check_parent(plan: Plan) -> tuple[Location, Manifest]:
@@ -90,13 +89,14 @@ def begin_branch(plan: Plan, run: RunFolder, store: CheckpointStore, parent: Loc
         update={"best_score": None, "step_seconds": 0.0, "stopped_by_callback": False, "callback_states": states}
     )
     config = merge(redact_all(manifest.config), {"train": {"branch_from": redact(str(plan.config.train.branch_from))}})
-    store.commit(manifest.model_copy(update={"progress": progress, "score": None, "metrics": None, "config": config}))
+    changed = {"format_version": MANIFEST_VERSION, "progress": progress, "config": config}
+    store.commit(manifest.model_copy(update=changed | {"score": None, "metrics": None}))
     parent_run_id = Source({}, checkpoint=parent).tracked_in.get("run_id")
     run.event("branched", source=str(parent), step=manifest.step, source_run_id=parent_run_id)
 
 
 def _open_parent(config: Config) -> Source:
-    return open_source(str(config.train.branch_from), config)
+    return open_source(str(config.train.branch_from), config, "resume")
 
 
 def _checkpoint_of(source: Source) -> Location:

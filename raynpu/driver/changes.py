@@ -20,7 +20,7 @@ _OPEN_SECTIONS = (
 
 
 def changed_settings(stored: Tree, plan: Plan) -> dict[str, list[Any]]:
-    """Each key's earlier and present value. A key that an earlier release lacked has not changed."""
+    """Each key's earlier and present value. A key that the stored config lacks has not changed."""
     then = dict(flatten(redact_all(stored)))
     now = dict(flatten(redact_all(plan.config.plain())))
     one_sided = [key for key in [*then, *now] if key.startswith(_OPEN_SECTIONS)]

@@ -66,7 +66,7 @@ def _base_for_tuning(common: Config, layers: list[Layer], recipe: Tree) -> list[
     from raynpu.sources.fine_tuning import inherited
     from raynpu.sources.source import is_language_model, open_source
 
-    source = open_source(str(common.train.init_from), common)
+    source = open_source(str(common.train.init_from), common, "fine_tune")
     kept = {name: value for name, value in recipe.items() if name != "model"}
     if is_language_model(source.config):
         kept = tuning_recipe(kept, is_chat=common.data.get("format") == "chat")

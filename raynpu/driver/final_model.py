@@ -13,6 +13,7 @@ from raynpu import rules
 from raynpu.data.text.tokenizing.tokenizer import BY_FAMILY, read_files
 from raynpu.data.text.tokenizing.tokenizer_files import is_read_rightly
 from raynpu.driver.kept_files import model_files
+from raynpu.formats import DESCRIPTION_VERSION
 from raynpu.redaction import redact_all
 from raynpu.run.folder import RunFolder
 from raynpu.run.side_files import read_side_file
@@ -33,7 +34,7 @@ def write_model(task: Task, source: Source, folder: Path, dtype: torch.dtype = t
     if task.model_spec.lora:
         # The weights are merged, so whatever opens them must add no adapter.
         config["model"]["lora"] = None
-    description = {"format_version": 1, "step": source.step, "config": redact_all(config)}
+    description = {"format_version": DESCRIPTION_VERSION, "step": source.step, "config": redact_all(config)}
     if tokenizer := tokenizer_of(task):
         from raynpu.models.causal_lm.hf.config_files import keep_source_keys
 
@@ -48,7 +49,7 @@ def write_model(task: Task, source: Source, folder: Path, dtype: torch.dtype = t
 
 
 def is_current(run: RunFolder, step: int) -> bool:
-    # An earlier release wrote over the files one by one, so the description alone proves nothing.
+    # MLflow logs the model when it reads the event, so a job that died just before the event must export again.
     exported = run.events_named("model_exported")
     return rules.model_is_current([_step_of(run.location / "model"), exported[-1]["step"] if exported else None], step)
 

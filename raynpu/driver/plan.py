@@ -21,13 +21,14 @@ from raynpu.driver.defaults import with_fitting_defaults
 from raynpu.driver.kept_files import with_kept_tokenizer
 from raynpu.driver.plan_summary import summarize
 from raynpu.errors import InputError
+from raynpu.formats.config import built_in_base
 from raynpu.models.spec import ModelSpec, SampleCost
 from raynpu.optim.optimizers import state_names
 from raynpu.optim.trial import check_custom_optimizer
 from raynpu.planner.layout import ModelSize, size_of
-from raynpu.sources.fine_tuning import classes_of
+from raynpu.sources.fine_tuning import class_names_of
 from raynpu.sources.shapes import shape_change, shapes_of
-from raynpu.sources.source import Source, built_in_base, open_source
+from raynpu.sources.source import Source, open_source
 from raynpu.sources.tokenizer_checks import check_exportable, check_run_tokenizer, check_tokenizer
 from raynpu.tasks import BUILT_IN, contract, create_task
 from raynpu.tasks.base import count_samples, fingerprint_of, samples_of
@@ -65,7 +66,7 @@ class Plan:
     deepspeed: DeepSpeedFile | None
     packed_classes: str | None
     digests: dict[str, str]
-    # Further digests of what the training data is made from, which an earlier release's checkpoint lacks.
+    # Further digests of what the training data is made from. Each is compared where the checkpoint has it.
     contents: dict[str, str]
     stamps: Stamps
     scoring: dict[str, str]
@@ -142,7 +143,7 @@ class Plan:
         if built_in_base(source.config) == "lm":
             raise InputError(f"train.init_from={source} is a language model, and this run is for segmentation.")
         spec = self.task.model_spec
-        classes = classes_of(source)
+        classes = class_names_of(source)
         is_of_stock = source.config.get("task") in BUILT_IN
         if source.checkpoint:
             stored = {name: tensor.shape for name, tensor in read_manifest(source.checkpoint).weights().items()}

@@ -13,6 +13,7 @@ from raynpu.driver.changes import changed_settings, short
 from raynpu.driver.defaults import check_epochs
 from raynpu.driver.plan import DIGESTS, PHASES, TRAINING_DATA, Plan
 from raynpu.errors import InputError
+from raynpu.formats.manifest import why_conversations_differ
 from raynpu.redaction import redact
 from raynpu.sources.shapes import shape_change
 
@@ -80,7 +81,7 @@ def _changed_values(plan: Plan, manifest: Manifest) -> list[str]:
     apart = (TRAINING_DATA, DIGESTS, PHASES, *plan.contents)
     found = {key: (stored[key], now) for key, now in plan.identity.items() if stored.get(key, now) != now}
     for key, (then, now) in changed_settings(manifest.config, plan).items():
-        # An early release stored `auto`, and not the value that it settled on.
+        # `auto` leaves a value open, so the value that it settles on is no change.
         if kinds.of(key) is Kind.FIXED and then != "auto" and key not in plan.identity:
             found[key] = (then, now)
     return [_was(key, *values) for key, values in found.items() if key not in apart]
@@ -101,11 +102,9 @@ def _changed_data(plan: Plan, manifest: Manifest) -> list[str]:
     changes = changed_settings(manifest.config, plan)
     if TEMPLATE in others or (TEMPLATE in plan.contents and "data.chat_template" in changes):
         return ["the chat template is not the one that the run began with"]
-    if TEMPLATE in plan.contents.keys() - stored.keys():
-        return [
-            f"the conversations in {', '.join(plan.digests)} give other tokens than they did. If they are unchanged, "
-            "the release that began the run left out their reasoning or another field, or wrote their tools otherwise"
-        ]
+    if TEMPLATE in plan.contents and (why := why_conversations_differ(stored, TEMPLATE)):
+        files = ", ".join(plan.digests)
+        return [f"the conversations in {files} give other tokens than they did. If they are unchanged, {why}"]
     then_weights, now_weights = map(_weights_in, changes.get("data.train", [None, None]))
     if then_weights and now_weights and then_weights != now_weights and not paths:
         return [f"the weights in data.train were {then_weights} and are now {now_weights}"]

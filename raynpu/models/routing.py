@@ -56,8 +56,6 @@ class Routing:
         self._routers = dict(enumerate(routers.values()))
         for row, router in self._routers.items():
             router.register_forward_hook(partial(self._on_routed, row))
-        # False in a run that was begun without balancing. Its loads are still counted.
-        self.balances = True
         self._own_tokens = own_tokens
         self._watched: _Watched | None = None
         self._shares = self._shares_of([[1] * rules.experts] * len(routers))
@@ -65,11 +63,11 @@ class Routing:
 
     @property
     def has_loss(self) -> bool:
-        return self.balances and self._rules.loss_weight > 0
+        return self._rules.loss_weight > 0
 
     @property
     def has_bias(self) -> bool:
-        return self.balances and self._rules.bias_name is not None and self._rules.bias_rate > 0
+        return self._rules.bias_name is not None and self._rules.bias_rate > 0
 
     def keep_routers_in(self, model: nn.Module) -> None:
         """A pipeline's stage drops the layers of the others."""

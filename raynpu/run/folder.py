@@ -16,6 +16,7 @@ import xxhash
 from raynpu.config.schema import HOME_STORAGE
 from raynpu.config.text import dump_yaml
 from raynpu.errors import InputError
+from raynpu.formats import RUN_FOLDER_VERSION
 from raynpu.redaction import redact_all
 from raynpu.run.journal import Journal
 from raynpu.run.lease import Lease
@@ -23,7 +24,6 @@ from raynpu.run.remote_journal import JournalUploader, read_journal, stored_size
 from raynpu.run.side_files import read_side_file
 from raynpu.storage import Location
 
-FORMAT_VERSION = 1
 _RECORDS = (
     *("config.yaml", "metrics.jsonl", "events.jsonl", "system.jsonl"),
     *("result.json", "mlflow.json", "trackers.json", "run.json"),
@@ -47,7 +47,7 @@ class RunFolder:
         self._journal_uploaders = {journal.path.name: JournalUploader(journal.path) for journal in journals}
         self._uploading = threading.Lock()
         self.identity = read_side_file(location / "run.json")
-        if self.identity.get("format_version", 1) > FORMAT_VERSION:
+        if self.identity.get("format_version", 1) > RUN_FOLDER_VERSION:
             raise InputError(f"{location} was written by a newer raynpu. Upgrade raynpu to open it.")
         if location.is_local and self.identity.get("mirror_of"):
             raise InputError(f"{location} holds the live logs of {self.identity['mirror_of']}. Use that address.")
@@ -65,7 +65,7 @@ class RunFolder:
     def open(self, anew: bool = False) -> None:
         """Gives the run its id, if it has none or is to be a run of its own."""
         if anew or not self.identity.get("id"):
-            self.identity = {"format_version": FORMAT_VERSION, "id": uuid.uuid4().hex}
+            self.identity = {"format_version": RUN_FOLDER_VERSION, "id": uuid.uuid4().hex}
             (self.location / "run.json").write_json(self.identity)
         if not self.location.is_local:
             self.write("run.json", self.identity | {"mirror_of": _address(self.location)})

@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import BaseModel, NonNegativeInt, ValidationError
 
 from raynpu.errors import InputError
+from raynpu.formats import RUN_FOLDER_VERSION
 from raynpu.storage import Location
 
 _MOST_BYTES = 1 << 24
@@ -47,7 +48,7 @@ class _Result(BaseModel):
 
 
 class _Identity(BaseModel):
-    format_version: int = 1
+    format_version: int = RUN_FOLDER_VERSION
     id: str = ""
     mirror_of: str = ""
 

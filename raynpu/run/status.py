@@ -8,6 +8,8 @@ from typing import Any
 
 from raynpu.config.text import read_mapping
 from raynpu.errors import InputError
+from raynpu.formats.config import Tree
+from raynpu.formats.side_files import migrate_result
 from raynpu.run.journal import Journal, Record, parse_line
 from raynpu.run.lease import is_held
 from raynpu.run.remote_journal import read_journal
@@ -28,7 +30,7 @@ def status_of(run: Location) -> dict[str, Any]:
     seconds = result.get("seconds", {})
     state = _state(run, result, is_live)
     step = result.get("step", 0)
-    steps = result.get("steps") or _planned_steps(run)
+    steps = migrate_result(result, lambda: _config_of(run))["steps"]
     step_s = metrics.get("perf/step_s")
     # An exclusion lasts for one job, since the device may have been mended before the next.
     last_job = max((index for index, event in enumerate(events) if event["event"] == "job_started"), default=0)
@@ -94,12 +96,11 @@ def _events(run: Location) -> list[Record]:
     return [record for record in records if record and "event" in record]
 
 
-def _planned_steps(run: Location) -> int | None:
-    """An earlier release did not put them in the result."""
-    with suppress(InputError, KeyError, TypeError):
-        steps = read_mapping(run.path + "/config.yaml")["train"]["steps"] if run.is_local else None
-        return steps if isinstance(steps, int) else None
-    return None
+def _config_of(run: Location) -> Tree:
+    """Returns the run's config, or nothing if that is damaged or on an object store."""
+    with suppress(InputError):
+        return read_mapping(run.path + "/config.yaml") if run.is_local else {}
+    return {}
 
 
 def _last_checkpoint(events: list[Record]) -> dict[str, Any] | None:

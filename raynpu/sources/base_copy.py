@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 
 from torch import Tensor
 
+from raynpu.checkpoint.index import Run
 from raynpu.checkpoint.manifest import MANIFEST, Base, Manifest, Progress
 from raynpu.checkpoint.shards import DTYPE_NAMES, write_shard
 from raynpu.config.layers import merge
@@ -70,13 +71,11 @@ def _write_weights(weights: Mapping[str, Tensor], folder: Location, spec: ModelS
         flat = {f"model/{name}": tensor.reshape(-1) for name, tensor in group.items()}
         files.append(write_shard(folder / f"weights{index:05d}.safetensors", flat))
         for name, tensor in group.items():
-            pieces = [(index, 0, tensor.numel())] if tensor.numel() else []
+            pieces = [Run(index, 0, tensor.numel())] if tensor.numel() else []
             tensors[f"model/{name}"] = {"shape": tensor.shape, "dtype": DTYPE_NAMES[tensor.dtype], "pieces": pieces}
     config = merge(redact_all(spec.config.plain()), {"model": {"lora": None}})
     facts = {"step": 0, "progress": Progress(), "metrics": None, "score": None, "identity": {}, "layout": {}}
-    manifest = Manifest.model_validate(
-        {"format_version": 1, "config": config, "versions": {}, "files": files, "tensors": tensors, **facts}
-    )
+    manifest = Manifest.model_validate({"config": config, "versions": {}, "files": files, "tensors": tensors, **facts})
     (folder / MANIFEST).write([manifest.model_dump_json().encode()])
 
 

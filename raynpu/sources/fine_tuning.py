@@ -7,7 +7,8 @@ from pydantic import ValidationError
 from raynpu.config.layers import Layer, Tree, collect
 from raynpu.config.loading import load_config
 from raynpu.errors import InputError
-from raynpu.sources.source import Source, built_in_base
+from raynpu.formats.config import built_in_base
+from raynpu.sources.source import Source
 from raynpu.tasks import section_types
 
 
@@ -31,7 +32,7 @@ def inherited(source: Source, layers: list[Layer], defaults: Tree) -> Tree:
     data = load_config(layers, section_types, [defaults, bare]).data
     if not isinstance(data, DataConfig):
         return base
-    classes = classes_of(source)
+    classes = class_names_of(source)
     kept, own_classes = inherited_data(source.config.get("data", {}), classes, data)
     weights = base["model"].get("loss", {}).get("class_weights")
     if weights == "auto" or (weights and own_classes == classes):
@@ -39,8 +40,8 @@ def inherited(source: Source, layers: list[Layer], defaults: Tree) -> Tree:
     return bare | {"data": kept}
 
 
-def classes_of(source: Source) -> list[str] | None:
-    """A config from before classes were stored may still reach the files that name them."""
+def class_names_of(source: Source) -> list[str] | None:
+    """Returns the names of a source's classes, which its config lists, counts, or leaves to its files."""
     from raynpu.data.images.layouts.layout import DatasetLayout
     from raynpu.data.images.schema import DataConfig
 

@@ -20,6 +20,8 @@ from raynpu.config.schema import Config
 from raynpu.config.text import read_json_object
 from raynpu.data import hub
 from raynpu.errors import InputError
+from raynpu.formats.config import Purpose, built_in_base
+from raynpu.formats.side_files import migrate_description
 from raynpu.plugins import is_import_path
 from raynpu.redaction import redact
 from raynpu.run.folder import RunFolder
@@ -136,28 +138,16 @@ class Source:
         data = {name: value for name, value in config.get("data", {}).items() if name in _DATA_OF_THE_MODEL}
         if is_language_model(config) and config.get("data", {}).get("seq_len"):
             data["trained_seq_len"] = _longest_context(config)
-        return {"task": config["task"], "model": config.get("model", {}), "data": data}
+        # Whether a mixture's experts are balanced is a choice of the run, and no property of the model.
+        model = {name: value for name, value in config.get("model", {}).items() if name != "balance_experts"}
+        return {"task": config["task"], "model": model, "data": data}
 
 
 _DATA_OF_THE_MODEL = (
     *("tokenizer", "chat_template", "special_tokens"),
-    *("classes", "bands", "pixel_type", "value_range", "nodata", "mean", "std", "resize", "legacy_reading"),
+    *("classes", "bands", "pixel_type", "value_range", "nodata", "mean", "std", "resize", "to_rgb"),
     *("training_nodata", "transparency", "brightness", "crop_size"),
 )
-_MODEL_KEYS = {
-    "lm": {"family", "config", "init", "output_init"},
-    "segmentation": {"arch", "encoder", "aux_weight", "norm"},
-}
-
-
-def built_in_base(config: Tree) -> str | None:
-    """The task of raynpu's that a stored config's task is or derives from, told by its keys and not by an import."""
-    if config.get("task") in BUILT_IN:
-        return str(config["task"])
-    for task, model_keys in _MODEL_KEYS.items():
-        if isinstance(config.get("model"), dict) and config["model"].keys() >= model_keys:
-            return task
-    return None
 
 
 def is_language_model(config: Tree) -> bool:
@@ -178,7 +168,7 @@ def _pretrained_config(source: str) -> Tree:
         return layer
 
 
-def open_source(name: str, common: Config) -> Source:
+def open_source(name: str, common: Config, purpose: Purpose = "apply") -> Source:
     """`common` says where MLflow and the storage are."""
     if name.startswith(("runs:/", "models:/")):
         name = _through_mlflow(name, common)
@@ -191,7 +181,7 @@ def open_source(name: str, common: Config) -> Source:
         return Source(_pretrained_config(name), pretrained=name)
     entries = list(folder.sizes()) if folder.is_folder() else [folder.name]
     if MANIFEST in entries or "checkpoints" in entries or folder.name.startswith("step-"):
-        return _from_checkpoint(find_checkpoint(name, common.run.storage))
+        return _from_checkpoint(find_checkpoint(name, common.run.storage), purpose)
     if choice not in (None, "best"):
         raise InputError(f"{folder} is no run, so it has no checkpoint of step {choice}.")
     if "adapter_config.json" in entries:
@@ -205,28 +195,13 @@ def open_source(name: str, common: Config) -> Source:
                 raise InputError(f"{folder} is {advice}.")
     if ("config.json" not in entries and DESCRIPTION not in entries) or not folder.is_local:
         raise InputError(f"{folder} is not a run with a checkpoint, a checkpoint, or a local model folder.")
-    return _from_export(folder.path)
+    return _from_export(folder.path, purpose)
 
 
 def base_of(manifest: Manifest, run: Location, task: Task) -> Base:
     from raynpu.sources.base_model import find_base
 
     return find_base(manifest, run, task.model_spec, lambda name: open_source(name, task.config).for_workers)
-
-
-def as_trained(config: Tree) -> Tree:
-    """Gives a stored config the keys that its release lacked, with the values that mean what that release did."""
-    data = config.get("data", {})
-    earlier: Tree = {}
-    if is_language_model(config):
-        earlier = {"special_tokens": False, "ignore_unknown_fields": True}
-        if data.get("format") == "chat":
-            earlier |= {"too_long": "drop", "allow_unanswered": True}
-    elif built_in_base(config) == "segmentation":
-        earlier = {"legacy_labels": True}
-        earlier |= {"training_nodata": None} if "bands" in data else {"legacy_reading": True}
-    missing = {name: value for name, value in earlier.items() if name not in data}
-    return merge(config, {"data": missing}) if missing else config
 
 
 def open_task(name: str, layers: list[Layer]) -> tuple[Source, Task]:
@@ -253,26 +228,21 @@ def reusable(config: Tree) -> Tree:
     return merge(kept, {"engine": {"deepspeed_config": None, **UNDIVIDED}, "train": train, "eval": {"enabled": True}})
 
 
-def _from_checkpoint(folder: Location) -> Source:
-    manifest = read_manifest(folder)
-    config = reusable(as_trained(manifest.config))
+def _from_checkpoint(folder: Location, purpose: Purpose) -> Source:
+    manifest = read_manifest(folder, purpose)
+    config = reusable(manifest.config)
     tokenizer = folder.parent.parent / "tokenizer"
     if is_language_model(config) and tokenizer.exists():
         config = merge(config, {"data": {"tokenizer": tokenizer.address}})
     return Source(_with_trained_positions(config), checkpoint=folder, step=manifest.step)
 
 
-def _from_export(folder: str) -> Source:
+def _from_export(folder: str, purpose: Purpose) -> Source:
     if not os.path.exists(path := os.path.join(folder, DESCRIPTION)):
         return Source(_pretrained_config(folder), pretrained=folder)
-    description = read_json_object(path)
-    if description.get("format_version") != 1:
-        raise InputError(f"{path} is from a newer raynpu. Upgrade raynpu to open it.")
-    config = description.get("config")
-    if not isinstance(config, dict) or "task" not in config:
-        raise InputError(f"{path} is damaged: it holds no config.")
+    description = migrate_description(read_json_object(path), path, purpose)
     # An edited description must not choose the cluster or the MLflow server.
-    config = reusable(as_trained(config))
+    config = reusable(description["config"])
     if config["task"] == "lm":
         config["model"] = _as_in_folder(config, folder)
     if config.get("data", {}).get("tokenizer", "bytes") != "bytes":

@@ -12,8 +12,10 @@ from raynpu.config.loading import SectionTypes, load_config
 from raynpu.config.schema import Config, RunConfig
 from raynpu.config.text import parse_yaml
 from raynpu.errors import InputError
+from raynpu.formats.config import built_in_base
+from raynpu.formats.side_files import migrate_run_config
 from raynpu.plugins import is_import_path
-from raynpu.sources.source import Source, as_trained, built_in_base, is_language_model
+from raynpu.sources.source import Source, is_language_model
 from raynpu.storage import Location
 from raynpu.tasks import BUILT_IN
 
@@ -32,24 +34,19 @@ def own_config(run: RunConfig, user: Tree) -> Tree | None:
     store = CheckpointStore(folder)
     if not store.has_manifest() and (user.keys() & {"task", "model", "data"} or _names_a_source(user)):
         return None
-    stored = _last_config(folder)
-    if stored is None and (manifest := store.newest_manifest()):
-        stored = manifest.config
-    if stored is None:
+
+    def config_of_checkpoint() -> Tree | None:
+        manifest = store.newest_manifest()
+        return manifest.config if manifest else None
+
+    last = _last_config(folder)
+    config = migrate_run_config(last, config_of_checkpoint) if last else config_of_checkpoint()
+    if config is None:
         return None
-    config = merge(as_trained(stored), earlier_reading(stored))
     tokenizer = folder / "tokenizer"
     if is_language_model(config) and config["data"].get("tokenizer", "bytes") != "bytes" and tokenizer.exists():
         config = merge(config, {"data": {"tokenizer": tokenizer.address}})
     return config
-
-
-def earlier_reading(stored: Tree) -> Tree:
-    """Returns the settings with which a run or its branch goes on reading images as its release did."""
-    if built_in_base(stored) != "segmentation" or "transparency" in stored["data"]:
-        return {}
-    # It has trained on what lies under transparency, and with `data.nodata` beside its images' own tag.
-    return {"data": {"transparency": "ignored", "training_nodata": "auto"}}
 
 
 def resumed_config(

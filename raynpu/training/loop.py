@@ -155,7 +155,7 @@ class Trainer:
 
     def _balance_experts(self, loads: Loads | None) -> None:
         routing = self.parallel.routing
-        if routing and routing.balances and loads:
+        if routing and loads:
             self.progress.expert_loads = loads
             routing.remember(loads)
             routing.move_biases(loads)

@@ -25,7 +25,6 @@ from raynpu.distributed.world import World
 from raynpu.engines.base import EngineOptions
 from raynpu.engines.choice import create_engine, create_eval_engine, evaluates_with_fsdp
 from raynpu.errors import InputError
-from raynpu.models.routing import Routing
 from raynpu.parallel.apply import ParallelModel, parallelize
 from raynpu.run.lease import await_lease, holds_lease
 from raynpu.storage import Location
@@ -92,8 +91,8 @@ def train(worker: Worker) -> dict[str, Any]:
         options = replace(options, left_to_base=left_to_base(model, base, initial, saved.manifest if saved else None))
     parallel = _parallelize(worker, task, model, use_fsdp=config.engine.name == "fsdp")
     engine = create_engine(parallel, options)
-    if parallel.routing:
-        _start_balancing(worker, parallel.routing, progress, is_new=saved is None)
+    if parallel.routing and progress.expert_loads:
+        parallel.routing.remember(progress.expert_loads)
     ema = Ema(engine)
     worker.channel.mark("restore", slow=True)
     if saved:
@@ -120,18 +119,6 @@ def score(worker: Worker) -> dict[str, Any]:
     load_weights(engine, task.model_spec, initial, **arguments["weights"], base=base)
     del initial
     return {"metrics": evaluate(task, engine, worker.channel, run, arguments["step"])}
-
-
-def _start_balancing(worker: Worker, routing: Routing, progress: Progress, is_new: bool) -> None:
-    progress.balances_experts |= is_new
-    routing.balances = progress.balances_experts
-    if progress.expert_loads:
-        routing.remember(progress.expert_loads)
-    if not routing.balances and worker.info.rank == 0:
-        worker.channel.warn(
-            "This run was begun without balancing its experts, and goes on without it. "
-            "To balance them, start a new run with train.init_from."
-        )
 
 
 def _run_folder(worker: Worker, lease: str) -> Location:

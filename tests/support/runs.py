@@ -113,9 +113,9 @@ class Run:
         shards = [load_file(folder / file["name"]) for file in manifest["files"]]
 
         def whole(name, tensor):
-            flat = torch.cat(
-                [shards[file][name] for file, _, _ in sorted(tensor["pieces"], key=lambda piece: piece[1])]
-            )
+            entries = sorted(tensor["pieces"], key=lambda entry: entry[1])
+            files = [first + number * stride for first, _, _, count, stride in entries for number in range(count)]
+            flat = torch.cat([shards[file][name] for file in files])
             if tensor.get("column_blocks", 1) > 1:
                 flat = torch.cat(
                     [block.view(tensor["shape"][0], -1) for block in flat.chunk(tensor["column_blocks"])], 1

@@ -118,7 +118,7 @@ class LabelmePairs(_Files):
     def read(self, index: int, notes: Notes) -> Sample:
         pair = self.pairs[index]
         picture = self.images.read(pair.image)
-        draws_lines = not self.images.data.legacy_labels
+        draws_lines = self.images.data.draw_lines
         labels = self.drawings[index].mask(size_of(picture.pixels), self.labels, draws_lines, notes)
         # labelme shows an image upright, so that is how labels are taken that fit both ways.
         fits = self.exif == "auto" and labels.shape == size_of(picture.pixels)

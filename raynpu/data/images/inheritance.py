@@ -33,9 +33,6 @@ def inherited_data(theirs: Settings, their_classes: list[str] | None, data: Data
         kept |= _unset(theirs, data, _OF_THE_CLASSES)
     if layout.listings.kind("train") != "masks":
         kept.pop("label_map", None)
-    if theirs.get("legacy_labels"):
-        # Its `ignore` may be a default that nobody chose.
-        kept.pop("crowd", None)
     if data.bands == "auto" and _has_their_bands(theirs, layout.data):
         kept["bands"] = theirs["bands"]
         layout = settle(_over(kept, data))
@@ -74,14 +71,13 @@ def _of_the_values(theirs: Settings, data: DataConfig, layout: DatasetLayout) ->
     found = layout.data.model_dump(mode="json")
     if (found["bands"], found["pixel_type"]) != (theirs.get("bands", 3), theirs.get("pixel_type", "uint8")):
         return {}
-    # A config that lacks `transparency` has the tag of its own images as `nodata`.
-    kept = _unset(theirs, data, ("nodata",)) if "transparency" in theirs else {}
+    kept = _unset(theirs, data, ("nodata",))
     # A mean and a deviation are shares of the range that they were measured in.
     if data.value_range != "auto":
         return kept
     normalisation = {name: theirs[name] for name in _NORMALISATION if name in theirs}
-    as_trained = DataConfig.model_validate(found | kept | normalisation | {"brightness": theirs.get("brightness")})
-    return kept | normalisation if fits_values(layout, as_trained) else kept
+    alike = DataConfig.model_validate(found | kept | normalisation | {"brightness": theirs.get("brightness")})
+    return kept | normalisation if fits_values(layout, alike) else kept
 
 
 def _suits(crop: tuple[int, int], size: tuple[int, int] | None) -> bool:

@@ -51,7 +51,7 @@ class Notes:
     def refuse_what_is_not_asked_for(self, split: str, data: DataConfig) -> None:
         """Names every kind of thing that would be left out of the split without the user's word."""
         kinds = [kind for kind in _REMEDIES if kind in self.left_out and kind not in data.leave_out]
-        if not kinds or data.legacy_labels:
+        if not kinds or not data.check_labels:
             return
         lines = []
         for kind in kinds:

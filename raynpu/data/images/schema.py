@@ -110,11 +110,26 @@ class DataConfig(Section):
         None, "How bright the dark and the bright training pixels are, in widths of `value_range`. It is filled in."
     )
     check_values: bool = changeable(True, "Refuse to predict or score values far from those that were trained on.")
-    legacy_reading: bool = fixed(
-        False, "Set for a run whose config has no `bands`: 16-bit images keep their upper 8 bits, and so on."
+    to_rgb: bool = fixed(
+        False, "Convert every image to 8-bit RGB. 16-bit values keep their upper 8 bits, and masks lose their alpha."
     )
-    legacy_labels: bool = fixed(
-        False, "Set for a run whose config has no `leave_out`: it is split by names alone, draws no lines, and so on."
+    base_size_in_eval: bool = fixed(True, "Scale images to `augment.base_size` in evaluation and prediction too.")
+    follow_links: bool = fixed(True, "Look for images and masks in folders that are symbolic links.")
+    find_tool_files: bool = fixed(
+        True, "Use what labelling tools add: `labelmap.txt`, `SegmentationClassPNG`, and folders such as `Training`."
+    )
+    match_classes: Literal["name", "number"] = fixed(
+        "name", "How the files' labels find their classes. With `number`, every COCO category is a class, used or not."
+    )
+    draw_lines: bool = fixed(True, "Draw labelme's lines and points into the masks.")
+    ignore_objects: bool = fixed(
+        True, "Count no pixel of a COCO object that is marked `ignore`, nor of a box that is left out."
+    )
+    split_by: Literal["content", "name"] = fixed(
+        "content", "How `val_fraction` holds images out. `name` looks at neither copies nor classes."
+    )
+    check_labels: bool = fixed(
+        True, "Refuse labels that look mistaken or cannot be used. Without this, what is left out is only counted."
     )
     augment: AugmentConfig = AugmentConfig()
 
@@ -152,7 +167,7 @@ class DataConfig(Section):
 
     def seen_size(self, height: int, width: int) -> tuple[int, int]:
         """The size at which the model sees an image in evaluation and prediction."""
-        if self.augment.base_size and not self.legacy_reading:
+        if self.augment.base_size and self.base_size_in_eval:
             side = self.augment.base_size
             shorter = min(height, width)
             return (height * side + shorter // 2) // shorter, (width * side + shorter // 2) // shorter

@@ -36,7 +36,7 @@ def settle(data: DataConfig) -> DatasetLayout:
     if not data.colors and (colors := layout.colors_of_the_tool()):
         data = data.model_copy(update={"colors": colors})
     is_open = any(getattr(data, name) == "auto" for name in INPUT_KEYS)
-    places = _some_training_images(layout) if is_open and not data.legacy_reading else []
+    places = _some_training_images(layout) if is_open and not data.to_rgb else []
     data = _with_kind_of(data, places)
     if data.training_nodata == "auto":
         data = data.model_copy(update={"training_nodata": _shared_tag(places)})
@@ -166,8 +166,8 @@ def _checked(data: DataConfig) -> DataConfig:
     jitter = data.augment.color_jitter
     if isinstance(jitter, tuple) and jitter[3] and not data.is_rgb:
         raise InputError("data.augment.color_jitter changes the hue, which only 8-bit RGB images have. Make that 0.")
-    if data.legacy_reading and not data.is_rgb:
-        raise InputError("data.legacy_reading reads every image as 8-bit RGB, so it takes no other data.bands.")
+    if data.to_rgb and not data.is_rgb:
+        raise InputError("data.to_rgb reads every image as 8-bit RGB, so it takes no other data.bands.")
     if data.layout == "shapes" and not data.is_rgb:
         raise InputError("data.layout=shapes draws 8-bit RGB images, so it takes no other data.bands or pixel_type.")
     return data.model_copy(update=whole)

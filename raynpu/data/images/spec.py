@@ -75,7 +75,7 @@ class ImageSpec(DataSpec):
         expects_files = "train" in splits and not self._has_own_dataset
         if expects_files and self._layout.listed("train") is None:
             raise InputError("Set data.train.images and data.train.masks, or data.layout and data.root.")
-        if expects_files and not data.legacy_labels:
+        if expects_files and data.check_labels:
             self._check_settings_apply()
         of_files = self._of_files(splits)
         for split in of_files:
@@ -87,7 +87,7 @@ class ImageSpec(DataSpec):
         for split, notes in self._notes(of_files).items():
             notes.refuse_what_is_not_asked_for(split, data)
             all_notes.add(notes)
-        if not data.legacy_labels:
+        if data.check_labels:
             all_notes.refuse_foreground_of_255()
         if "train" in of_files:
             self._check_has_labels()
@@ -162,7 +162,7 @@ class ImageSpec(DataSpec):
         mask = pairs.files()[-1]
         if not background and not any(others):
             raise InputError(f"Every pixel of every mask, such as {mask}, is ignored. Check data.ignore_index.")
-        if not any(others) and not self._config.data.legacy_labels:
+        if not any(others) and self._config.data.check_labels:
             counts = ", ".join(f"{count:,} {name}" for name, count in self.left_out(["train"]).items())
             raise InputError(
                 f"The training labels, such as {mask}, give no pixel to any class but the first, so there is nothing "

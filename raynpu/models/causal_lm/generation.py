@@ -1,6 +1,5 @@
 """Continues text with a trained model, for the closing sample and for `mlflow.pyfunc`."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,10 +9,12 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
+from raynpu.config.text import read_json_object
 from raynpu.data.text.chat.formats import conversation_of
 from raynpu.data.text.chat.template import ChatTemplate
 from raynpu.data.text.tokenizing.tokenizer import Tokenizer, load_tokenizer
 from raynpu.errors import InputError
+from raynpu.formats.side_files import migrate_description
 
 
 @dataclass(frozen=True)
@@ -80,9 +81,9 @@ def continue_tokens(
 class TextContinuations:
     def __init__(self, folder: str) -> None:
         self._model = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=False, use_safetensors=True)
-        description = Path(folder, "raynpu.json")
-        data = json.loads(description.read_text())["config"]["data"] if description.exists() else {}
-        tokenizer = load_tokenizer(folder, data.get("special_tokens", False))
+        path = Path(folder, "raynpu.json")
+        data = migrate_description(read_json_object(str(path)), path, "apply")["config"]["data"]
+        tokenizer = load_tokenizer(folder, data["special_tokens"])
         self._is_chat = data.get("format") == "chat"
         self._prompter = Prompter(tokenizer, self._is_chat)
 

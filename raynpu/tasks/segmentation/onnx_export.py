@@ -108,7 +108,7 @@ def _normalized(graph: Graph, data: DataConfig) -> str:
 def _as_seen(graph: Graph, images: str, data: DataConfig) -> str:
     """As `DataConfig.seen_size` has it."""
     size: Any = data.resize
-    if data.augment.base_size and not data.legacy_reading:
+    if data.augment.base_size and data.base_size_in_eval:
         shorter = graph.add("ReduceMin", graph.height_and_width(images))
         scaled = graph.add("Mul", graph.height_and_width(images), data.augment.base_size)
         size = graph.add("Div", graph.add("Add", scaled, graph.add("Div", shorter, 2)), shorter)

@@ -77,7 +77,7 @@ class Points:
 
     def _highest(self) -> int:
         if self.highest_step is None:
-            # An earlier release did not write it down.
+            # Where mlflow.json does not have it, the lines that were delivered tell.
             self.highest_step = self._journal.highest_step(self.offset)
         return self.highest_step
 

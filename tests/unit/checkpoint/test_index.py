@@ -8,7 +8,6 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from raynpu.checkpoint import manifest
 from raynpu.checkpoint.index import Entry, Run, merge
 from raynpu.checkpoint.writer import index_of, share_of
 from raynpu.distributed.tensor_shard import TensorShard
@@ -60,15 +59,12 @@ def test_ranks_that_hold_the_same_shards_each_write_an_equal_part():
 
 
 @pytest.mark.parametrize("engine", [ENGINES["zero3"], fsdp(shard_over=2)], ids=["zero3", "fsdp in twos"])
-def test_a_checkpoint_of_version_2_resumes_on_another_layout(train, monkeypatch, engine):
+def test_a_manifest_lists_runs_of_pieces_and_resumes_on_another_layout(train, engine):
     options = [TOY, {"schedule.name": "constant", "eval.enabled": False}]
-    with monkeypatch.context() as patch:
-        patch.setattr(manifest, "MOST_PIECES_TO_LIST", 0)
-        run = train(*options, engine, "train.steps=3", workers=4)
+    run = train(*options, engine, "train.steps=3", workers=4)
     stored = json.loads((run.checkpoint() / "manifest.json").read_text())
-    assert stored["format_version"] == 2 and {len(p) for t in stored["tensors"].values() for p in t["pieces"]} == {5}
+    assert max(count for tensor in stored["tensors"].values() for _, _, _, count, _ in tensor["pieces"]) > 1
     sizes = [file["size"] for file in stored["files"]]
     assert min(sizes) > max(sizes) / 3
     train(*options, "train.steps=6")
-    assert json.loads((run.checkpoint() / "manifest.json").read_text())["format_version"] == 1
     assert largest_difference(run.tensors(), train(*options, "train.steps=6", name="whole").tensors()) < 1e-5

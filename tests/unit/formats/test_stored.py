@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 from PIL import Image
 from transformers import AutoTokenizer
@@ -76,6 +77,30 @@ def test_a_lora_run_on_chats_resumes_with_its_settings_and_its_rows(train):
     run = train("train.steps=8")
     assert_goes_on_as_it_did(run, expected, 4)
     assert run.result["left_out"] == {"train/too_long": 4}
+
+
+@pytest.mark.parametrize("name", ["balanced-experts", "unbalanced-experts"])
+def test_a_mixture_of_experts_goes_on_with_the_balancing_that_it_had(train, name):
+    """Commit 8229ec9 wrote the first. 3e1f755 wrote the second, and ignored its `router_aux_loss_coef`."""
+    expected = put_back(name, train)
+    branch = train(LM_DATA, f"train.branch_from={train.run().folder}", "train.steps=8", name="branch")
+    assert branch.result["metrics"]["val/loss"] == pytest.approx(expected["val"], abs=1e-5)
+    tuned = train.config(LM_DATA, f"train.init_from={train.run().folder}", name="tuned")
+    assert tuned.model.balance_experts
+    train(LM_DATA, "train.steps=6")
+    assert_goes_on_as_it_did(train("train.steps=8"), expected, 4)
+
+
+def test_logged_models_load_and_predict_what_they_did():
+    """Commit 8229ec9 logged them, and gave these predictions through MLflow."""
+    from mlflow.pyfunc import load_model
+
+    folder = STORED / "logged-models"
+    continuation = load_model(str(folder / "language-model")).predict(["Order"])
+    assert continuation == json.loads((folder / "continuation.json").read_text())
+    image = np.random.default_rng(0).integers(0, 256, (64, 64, 3), dtype=np.uint8)
+    labels = load_model(str(folder / "segmentation")).predict(image)
+    assert np.array_equal(labels, Image.open(folder / "labels.png"))
 
 
 def test_a_run_that_held_images_out_resumes_with_its_split(train):

@@ -122,7 +122,7 @@ def test_a_checkpoint_holds_the_adapter_and_names_its_base(tuned, home):
     names = tuned.tensors()
     assert len(names) == 3 * 2 * 7 * 2 and all(".lora_" in name for name in names)
     summary = summarize(str(tuned.folder))
-    assert (summary["format_version"], summary["base"]) == (3, str(home / "base"))
+    assert (summary["format_version"], summary["base"]) == (4, str(home / "base"))
 
 
 @pytest.mark.parametrize(

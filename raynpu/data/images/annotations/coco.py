@@ -127,7 +127,7 @@ class Annotations:
             left_out_as = None
             if annotation.get("iscrowd") and data.crowd == "ignore":
                 left_out_as = "crowds"
-            elif annotation.get("ignore") and not data.legacy_labels:
+            elif annotation.get("ignore") and data.ignore_objects:
                 left_out_as = "objects_marked_ignore"
             name = self._names[annotation["category_id"]]
             try:

@@ -44,7 +44,7 @@ class Painting:
             fault = "has a box and no outline" if left_out_as == "boxes" else "does not count"
             self.notes.leave_out(left_out_as, f"{place} {fault}")
             # A box holds an object somewhere, so it must not be taught as background.
-            if left_out_as != "boxes" or not data.legacy_labels:
+            if left_out_as != "boxes" or data.ignore_objects:
                 self._layers.append((IGNORED, covered))
 
     def labels(self) -> np.ndarray:
@@ -69,7 +69,7 @@ class Painting:
         if not all((np.abs(polygon) < _FURTHEST_POINT).all() for polygon in polygons):
             raise ValueError("a point is no number, or lies far outside the image")
         covered = _decoded(rle.merge(rle.frPyObjects([polygon.tolist() for polygon in polygons], *self.size)))
-        if self.data.legacy_labels:
+        if not self.data.check_labels:
             return covered
         if any(len(polygon) % 2 for polygon in polygons):
             raise ValueError("a polygon has an odd count of numbers")

@@ -17,7 +17,7 @@ class VocFolders:
         self._data = data
         # Earlier releases of labelme keep arrays under the usual name.
         of_labelme = root / "SegmentationClassPNG"
-        self.masks = of_labelme if of_labelme.is_dir() and not data.legacy_labels else root / "SegmentationClass"
+        self.masks = of_labelme if of_labelme.is_dir() and data.find_tool_files else root / "SegmentationClass"
 
     @cached_property
     def _lists(self) -> dict[str, Path]:
@@ -32,7 +32,7 @@ class VocFolders:
     def files(self, split: str, notes: Notes) -> dict[str, tuple[Path, Path | None]]:
         """Each image with its mask, if it has one, by its stem."""
         folder = self._root / "JPEGImages"
-        follows_links = not self._data.legacy_reading
+        follows_links = self._data.follow_links
         masks = by_stem(self.masks, find_files(self.masks, follows_links=follows_links))
         images = by_stem(folder, images_in(folder, Notes() if self._lists else notes, follows_links))
         stems = self._stems(split) if self._lists else list(dict.fromkeys([*masks, *images]))

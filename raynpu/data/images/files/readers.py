@@ -62,7 +62,7 @@ class ImageReader:
     example: Path | None = None
 
     def read(self, path: Path, window: Window | None = None) -> Picture:
-        if self.data.legacy_reading and window is None:
+        if self.data.to_rgb and window is None:
             with open_image(path) as image:
                 return _as_rgb(image, loaded(image))
         header = read_header(path)
@@ -87,7 +87,7 @@ class ImageReader:
 
     def from_image(self, image: Image.Image) -> Picture:
         """Reads a Pillow image as its file would be read."""
-        if self.data.legacy_reading:
+        if self.data.to_rgb:
             return _as_rgb(image, loaded(image))
         header = header_of_pixels(image)
         self.check("The image", header)
@@ -165,7 +165,7 @@ class ImageReader:
         if path.suffix.lower() in PILLOW_SUFFIXES or data.resize or data.augment.base_size:
             return None
         header = read_header(path)
-        limit = _MOST_PIXELS_OF_A_WHOLE_SCENE if header.is_survey and not data.legacy_reading else MOST_PIXELS
+        limit = _MOST_PIXELS_OF_A_WHOLE_SCENE if header.is_survey and not data.to_rgb else MOST_PIXELS
         return (header.height, header.width) if header.pixels > limit and header.pages == 1 else None
 
 
@@ -196,7 +196,7 @@ def _transparent_color(image: Image.Image, orientation: int) -> np.ndarray | Non
 
 
 def _as_rgb(image: Image.Image, orientation: int) -> Picture:
-    """For `data.legacy_reading`."""
+    """Converts an image as `data.to_rgb` asks."""
     if image.mode.startswith("I"):
         # Pillow would clip 16-bit values at 255.
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))

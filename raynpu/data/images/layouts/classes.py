@@ -62,20 +62,21 @@ def _of_a_labelling_tool(data: DataConfig, listings: Listings) -> list[str] | No
         return names if is_background(names[0]) else ["background", *names]
     in_coco = [split for split, kind in kinds.items() if kind == "coco"]
     paths = [found[1] for split in in_coco if (found := listings.coco_files(split))]
-    # An earlier run's classes came from its validation file, which may be all that is left.
-    paths = [path for path in paths if path.exists() or not data.legacy_reading] or paths
+    by_number = data.match_classes == "number"
+    # Numbers need only one of the files, so a model can be scored where the training file is gone.
+    paths = [path for path in paths if path.exists() or not by_number] or paths
     if in_coco and not paths:
         listings.files(in_coco[0])
-    return _of_coco([listings.annotations(path) for path in paths], data.legacy_reading) if paths else None
+    return _of_coco([listings.annotations(path) for path in paths], by_number) if paths else None
 
 
-def _of_coco(files: list[Annotations], is_legacy: bool) -> list[str]:
+def _of_coco(files: list[Annotations], by_number: bool) -> list[str]:
     for file in files:
         file.check_names()
     first, *others = files
-    classes = first.classes(keeps_every_id=is_legacy)
-    if is_legacy:
-        # Its head has as many rows as the validation file has classes, in the training file's order.
+    classes = first.classes(keeps_every_id=by_number)
+    if by_number:
+        # There are as many classes as the validation file has, in the training file's order.
         of_val = others[0].classes(keeps_every_id=True) if others else classes
         return (classes + [name for name in of_val if name not in classes])[: len(of_val)]
     for other in others:

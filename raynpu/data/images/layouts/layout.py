@@ -77,13 +77,13 @@ class DatasetLayout:
         found = self.listings.coco_files(split)
         assert found is not None
         annotations = self.listings.annotations(found[1])
-        if not self.data.legacy_reading:
+        if self.data.match_classes == "name":
             used = dict.fromkeys(annotations.used_names, annotations.path)
-            if self.data.legacy_labels:
-                check_against(self.classes, used)
-            else:
+            if self.data.check_labels:
                 annotations.check_names()
                 self._check_names(used)
+            else:
+                check_against(self.classes, used)
             by_name = {name: 0 for name in annotations.names if is_background(name)} | by_name
             if split == "train" and (unknown := [name for name in self.classes[1:] if name not in annotations.names]):
                 raise InputError(f"data.classes names {unknown[0]!r}, which is no category of {annotations.path}.")
@@ -116,8 +116,8 @@ class DatasetLayout:
             data.ignore_index,
             label_map | data.label_map,
             self._colors_of_masks(legend, own),
-            heeds_palettes=data.palette == "auto" and not data.legacy_reading,
-            heeds_alpha=not data.legacy_reading,
+            heeds_palettes=data.palette == "auto",
+            heeds_alpha=not data.to_rgb,
             source_of_colors=str(legend.path) if legend and legend.colors and own else "data.colors",
         )
         # The published data sets were labelled on their images as stored.
@@ -133,7 +133,7 @@ class DatasetLayout:
         """The class of each of a named data set's labels, unless they are in the same order."""
         own = names_of_masks(self.data, self.listings)
         classes = self.classes
-        if not own or own == classes or self.data.legacy_reading:
+        if not own or own == classes or self.data.match_classes == "number":
             return None
         if set(own) <= set(classes):
             return list(map(classes.index, own))

@@ -36,7 +36,7 @@ _Found = Mapping[str, tuple[Path, Path | None]]
 class Listings:
     def __init__(self, data: DataConfig) -> None:
         self._data = data
-        self._follows_links = not data.legacy_reading
+        self._follows_links = data.follow_links
         # For each split, what its listing has left out.
         self.notes = {split: Notes() for split in SPLITS}
         self.files = cache(self._files)
@@ -95,7 +95,9 @@ class Listings:
         found = {path.name: path for path in sorted(self.root().glob("[!._]*")) if path.is_dir()}
         if data.layout == "folders":
             return {name: path for name, path in found.items() if (path / OF_ROBOFLOW).is_file() and not data.train}
-        if not any(name == "train" if data.legacy_labels else name.lower() in ("train", "training") for name in found):
+        if not any(
+            name.lower() in ("train", "training") if data.find_tool_files else name == "train" for name in found
+        ):
             return {}
         return {
             name: path for name, path in found.items() if subsets.is_of_a_split(name) or find_files(path, {".json"})
@@ -122,7 +124,7 @@ class Listings:
 
     def _legend(self, split: str) -> Legend | None:
         data = self._data
-        if data.legacy_labels or data.layout not in ("folders", "voc") or self.kind(split) != "masks":
+        if not data.find_tool_files or data.layout not in ("folders", "voc") or self.kind(split) != "masks":
             return None
         if data.layout == "voc" and not getattr(data, split):
             return find_legend(self._voc.masks) if data.root else None
@@ -230,7 +232,7 @@ class Listings:
             raise InputError(f"The COCO file of {split} lists no images.")
         annotations = self.annotations(files[0].labels)
         notes = self.notes[split]
-        if not annotations.has_unique_ids and not self._data.legacy_reading:
+        if not annotations.has_unique_ids and self._data.match_classes == "name":
             raise InputError(f"{annotations.path} gives two images one id, so each would get the other's objects.")
         annotations.note_orphans(notes)
         if not getattr(self._data, split):

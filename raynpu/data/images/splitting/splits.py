@@ -38,7 +38,7 @@ class Splits:
     def check_is_held_out(self, split: str) -> None:
         """Refuses a split that has training images, unless the user has named those very files for it."""
         data = self._data
-        if self.source(split) == "train" or "copies" in data.leave_out or data.legacy_labels:
+        if self.source(split) == "train" or "copies" in data.leave_out or not data.check_labels:
             return
         if not (copies := self._copies_of_training(split)):
             return
@@ -84,7 +84,7 @@ class Splits:
         fraction = self._data.val_fraction
         assert whole is not None and fraction
         names = [whole.name(index) for index in range(len(whole))]
-        if self._data.legacy_labels or self._data.layout == "shapes":
+        if self._data.split_by == "name" or self._data.layout == "shapes":
             held_out = places_of(names) < fraction
         else:
             found = self._listed_survey("train")

@@ -1,6 +1,5 @@
 """Images of any depth and any number of bands, and scenes that are read by window."""
 
-import json
 import shutil
 
 import numpy as np
@@ -159,21 +158,6 @@ def test_bands_and_rare_crops_train_alike_on_any_layout(train, twelve_bits):
     one = train(*options, name="one")
     two = train(*options, ENGINES["zero2"], workers=2)
     assert largest_difference(one.weights(), two.weights()) < 1e-5
-
-
-def test_a_run_from_before_bands_were_stored_keeps_its_reading(train, tmp_path):
-    labels = next(squares(1))
-    save(tmp_path / "images/a.png", labels.astype(np.uint16) * 20000 + 100)
-    save(tmp_path / "masks/a.png", labels)
-    task = planned(SMALL, folders(tmp_path, 3), "data.legacy_reading=true")
-    export_untrained(task, tmp_path / "model")
-    description = json.loads((tmp_path / "model/raynpu.json").read_text())
-    for name in ("bands", "pixel_type", "value_range", "legacy_reading"):
-        del description["config"]["data"][name]
-    (tmp_path / "model/raynpu.json").write_text(json.dumps(description))
-    narrowed = ((labels.astype(int) * 20000 + 100) >> 8).astype(np.uint8)
-    wide, narrow = raynpu.predict(tmp_path / "model", [tmp_path / "images/a.png", narrowed], ON_CPU)
-    assert np.array_equal(wide, narrow) and len(np.unique(wide)) > 1
 
 
 @pytest.mark.parametrize("name", ["RGBA.uint16", "float_raster_with_nodata", "rgb-byte-tenth"])

@@ -79,7 +79,7 @@ def test_every_kind_of_image_gives_the_same_pixels(folder, mode, name):
     image.save(folder.images / name)
     for stray in (".DS_Store", "._a.png", "Thumbs.db", "notes.txt"):
         (folder.images / stray).write_bytes(b"\0stray")
-    assert (folder.read(f"data.legacy_reading={mode == 'I;16'}")[0] == np.asarray(folder.image)).all()
+    assert (folder.read(f"data.to_rgb={mode == 'I;16'}")[0] == np.asarray(folder.image)).all()
 
 
 @pytest.mark.parametrize("drawn_on", ["upright", "stored", "tagged"])

@@ -13,7 +13,6 @@ from raynpu import InputError
 from raynpu.data.images.splitting.copies import groups_of_copies, likeness_of
 from raynpu.data.images.splitting.holding_out import hold_out
 from raynpu.driver.result import summary_rows
-from raynpu.sources.source import as_trained
 from raynpu.tasks.base import score_of
 from tests.support.images import SMALL, folders, planned, save, save_coco, save_raster, squares, task_for
 
@@ -127,14 +126,12 @@ class TestCopies:
         on_a_rank.data_spec.use_cache_keys(task.data_spec.cache_keys())
         assert names_of(on_a_rank, "val") == names_of(task, "val") and on_a_rank.data_spec.trained_classes == [0, 1, 2]
 
-    def test_a_run_that_was_stored_without_these_rules_keeps_its_split(self, tmp_path):
+    def test_a_split_by_name_looks_at_no_pixel(self, tmp_path):
         labels = next(squares(1))
         save_pairs(tmp_path, {f"{number:02}": (noise(number % 2), labels) for number in range(20)})
-        stored = planned(folders(tmp_path, 3), "data.val_fraction=0.3").config.plain()
-        for name in ("leave_out", "legacy_labels", "unlabelled_is_background"):
-            del stored["data"][name]
+        task = planned(folders(tmp_path, 3), "data.val_fraction=0.3", "data.split_by=name")
         # What commit 8229ec9 holds out of these names.
-        assert names_of(planned({"data": as_trained(stored)["data"]}), "val") == ["03", "04", "05", "07", "11", "14"]
+        assert names_of(task, "val") == ["03", "04", "05", "07", "11", "14"]
 
 
 @pytest.mark.parametrize("layout", ["voc", "coco", "yolo"])

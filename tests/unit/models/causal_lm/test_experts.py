@@ -13,7 +13,6 @@ from raynpu.tasks import create_task
 from tests.support.lm.layouts import assert_follows, model, reference_of
 from tests.support.lm.reference_loop import BIAS
 from tests.support.runs import ENGINES, largest_difference
-from tests.unit.driver.test_resume import stopped_at
 
 
 @pytest.mark.parametrize(
@@ -55,19 +54,11 @@ def test_the_selection_bias_stays_in_fp32(train, engine):
     assert steps.abs().max() > 0 and torch.allclose(steps, steps.round(), atol=1e-5)
 
 
-def test_a_run_that_was_begun_without_balancing_goes_on_without_it(train, capsys):
-    unbalanced = train(
-        *model("deepseek_v3"), {"model.router_bias_rate": 0, "model.config.router_aux_loss_coef": 0}, name="off"
-    )
-    stopped_at(5, unbalanced, train)
-    path = train.run().checkpoint(5) / "manifest.json"
-    manifest = json.loads(path.read_text())
-    del manifest["progress"]["balances_experts"], manifest["progress"]["expert_loads"]
-    path.write_text(json.dumps(manifest | {"format_version": 1}))
-    run = train(*model("deepseek_v3"))
-    assert "begun without balancing" in capsys.readouterr().err
+def test_experts_that_are_not_balanced_train_as_with_no_loss_and_no_bias(train):
+    zeros = {"model.router_bias_rate": 0, "model.config.router_aux_loss_coef": 0}
+    unbalanced = train(*model("deepseek_v3"), zeros, name="zeros")
+    run = train(*model("deepseek_v3"), "model.balance_experts=false")
     assert largest_difference(run.tensors(), unbalanced.tensors()) == 0
-    assert not json.loads((run.checkpoint(10) / "manifest.json").read_text())["progress"]["balances_experts"]
 
 
 def test_only_the_chosen_experts_count_as_work():

@@ -1,0 +1,39 @@
+"""Migrates the small files of a run folder and of an export."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from raynpu.errors import InputError
+from raynpu.formats import CONFIG_VERSION, DESCRIPTION_VERSION
+from raynpu.formats.config import Purpose, Tree, migrate_stored
+
+
+def migrate_run_config(config: Tree, config_of_checkpoint: Callable[[], Tree | None]) -> Tree:
+    """Returns a run's `config.yaml` in today's form, given a way to read the config of its newest checkpoint."""
+    if config.get("version") == CONFIG_VERSION:
+        return config
+    config = migrate_stored(config)
+    # Under version 1 only the checkpoint said whether a mixture's experts were balanced.
+    if (config_of_checkpoint() or {}).get("model", {}).get("balance_experts") is False:
+        config["model"] = config["model"] | {"balance_experts": False}
+    return config
+
+
+def migrate_description(description: dict[str, Any], path: str | os.PathLike[str], purpose: Purpose) -> dict[str, Any]:
+    """Returns an export's `raynpu.json` in today's form. Raises `InputError` if it is newer, or has no config."""
+    if description.get("format_version") != DESCRIPTION_VERSION:
+        raise InputError(f"{path} is from a newer raynpu. Upgrade raynpu to open it.")
+    config = description.get("config")
+    if not isinstance(config, dict) or "task" not in config:
+        raise InputError(f"{path} is damaged: it holds no config.")
+    return description | {"config": migrate_stored(config, purpose)}
+
+
+def migrate_result(result: dict[str, Any], read_config: Callable[[], Tree]) -> dict[str, Any]:
+    """Returns a run's `result.json` with the run's length, which 3e1f755 kept in the config alone."""
+    if result.get("steps"):
+        return result
+    train = read_config().get("train")
+    steps = train.get("steps") if isinstance(train, dict) else None
+    return result | {"steps": steps if isinstance(steps, int) else None}
