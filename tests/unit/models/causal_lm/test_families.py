@@ -1,7 +1,4 @@
-"""Every causal family that transformers lists: it gives transformers' numbers, or it is refused with a reason.
-
-docs/families.md lists both groups, and a family fails here unless it is in the right one.
-"""
+"""Every causal family that transformers lists: it gives transformers' numbers, or it is refused with a reason."""
 
 import re
 
@@ -21,14 +18,33 @@ HALVES = [
     [pytest.param(family, marks=[] if family in QUICK else pytest.mark.thorough) for family in FAMILIES[half::2]]
     for half in range(2)
 ]
-
-
-def listed():
-    """Each family of the manual, with the words of its refusal or None."""
-    trained, _, refused = (ROOT / "docs/families.md").read_text().partition("## Refused")
-    rows = re.findall(r'^\| "(.+?)" \|.*\| (.*) \|$', refused, re.MULTILINE)
-    reasons = {family: reason for reason, names in rows for family in re.findall(r"`(.+?)`", names)}
-    return dict.fromkeys(re.findall(r"`(.+?)`", trained.partition("## Trained")[2])) | reasons
+# Words of each refusal, with the families that get it. Every other family trains.
+REFUSALS = {
+    "is not a plain text model": [
+        "dots3_note",
+        "emu3",
+        "fuyu",
+        "gemma3",
+        "gemma3n",
+        "gemma4",
+        "gemma4_assistant",
+        "gemma4_unified",
+        "gemma4_unified_assistant",
+        "got_ocr2",
+        "llama4",
+        "mllama",
+        "moss_transcribe_diarize",
+        "musicgen",
+        "musicgen_melody",
+        "qwen3_5",
+        "qwen3_5_moe",
+        "qwen4",
+        "qwen4_exp",
+        "qwen4_moe",
+    ],
+    "it sees later tokens": ["cpmant", "xlnet"],
+}
+REASONS = {family: reason for reason, families in REFUSALS.items() for family in families}
 
 
 def loss_of(model, windows):
@@ -51,7 +67,7 @@ def check(family, train, folder):
         "data": {"train": str(text), "val": str(text), "seq_len": 16},
         "optimizer": {"name": "sgd", "lr": RATE},
     }
-    if reason := listed().get(family):
+    if reason := REASONS.get(family):
         with pytest.raises(InputError, match=reason):
             train(options)
         return
@@ -76,7 +92,6 @@ def check(family, train, folder):
         later_changed = torch.cat([windows[:, :8], windows[:, 8:-1] + 1], 1)
         earlier = exported(input_ids=later_changed, use_cache=False).logits[:, :8]
         assert (earlier - ours[:, :8]).abs().max() < 1e-4 * ours.abs().max(), "it sees later tokens"
-    assert family in listed(), "add it to docs/families.md"
 
 
 class TestOneHalf:
@@ -91,5 +106,8 @@ class TestTheOtherHalf:
         check(family, train, tmp_path)
 
 
-def test_the_manual_lists_the_families_that_transformers_has():
-    assert sorted(listed()) == FAMILIES
+def test_the_manual_lists_each_family_in_the_right_group():
+    trained, _, refused = (ROOT / "docs/families.md").read_text().partition("## Refused")
+    rows = re.findall(r'^\| "(.+?)" \|.*\| (.*) \|$', refused, re.MULTILINE)
+    assert {reason: re.findall(r"`(.+?)`", names) for reason, names in rows} == REFUSALS
+    assert set(re.findall(r"`(.+?)`", trained.partition("## Trained")[2])) == set(FAMILIES) - REASONS.keys()
