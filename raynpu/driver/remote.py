@@ -1,4 +1,6 @@
-"""A run as a job on a cluster that this process is no part of."""
+"""Submits a run to a remote Ray cluster as a job, and follows that job from outside the cluster."""
+
+from __future__ import annotations
 
 import json
 import math
@@ -6,23 +8,27 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING
 
 from raynpu import plugins
 from raynpu.config.arguments import refuse_written_secrets
 from raynpu.config.layers import Layer, as_overrides, collect, flatten, section_of
 from raynpu.config.loading import load_config
+from raynpu.config.schema import Config
 from raynpu.driver.result import Result
 from raynpu.errors import InputError, Interrupted, RaynpuError, RunFailed
 from raynpu.redaction import redact, redact_all
 from raynpu.tracking.console import Console
 from raynpu.training.messages import JobFailed, Message, ProgressLine, decode, encode
 
-# Set for a submitted job, which then writes messages for `attach` into its log, each on a line with this prefix.
-# Its value is the submitting script's recipe.
-_FOLLOWED = "RAYNPU_SUBMITTED"
+if TYPE_CHECKING:
+    from raynpu.launch.ray.jobs import Jobs
+
+# This variable is set in a submitted job, and holds the submitting script's recipe.
+_SUBMITTED_VARIABLE = "RAYNPU_SUBMITTED"
+# Marks a line of the job's log that holds a message for `attach`.
 _PREFIX = "raynpu: "
-_OF_THE_STORED_RUN = ("optimizer.", "schedule.")
+_NEEDS_STORED_CONFIG = ("optimizer.", "schedule.")
 _LOCAL_SERVER = "http://127.0.0.1:8265"
 
 
@@ -31,55 +37,59 @@ def is_job_server(address: str | None) -> bool:
 
 
 def submit(layers: list[Layer], defaults: list[Layer], working_dir: str | None) -> None:
-    """Starts the job. Paths are sent as they were written, and mean what they mean on the cluster."""
+    """Starts the job. Paths are sent as they were written, and are resolved on the cluster."""
     settings = as_overrides([*layers, "cluster.address=null"])
-    # The other settings may go together only with the run's stored ones, which this machine need not reach.
-    given = [each for each in as_overrides([*defaults, *layers]) if not each.startswith(_OF_THE_STORED_RUN)]
+    # Optimizer and schedule settings may be valid only with the run's stored config, which may be out of reach here.
+    given = [each for each in as_overrides([*defaults, *layers]) if not each.startswith(_NEEDS_STORED_CONFIG)]
     config = load_config([*given, *_own_optimizer(layers)], partial=True)
-    refuse_written_secrets(config, "Ray keeps a job's command for all users of the cluster to see")
-    _refuse_credentials([*defaults, *layers, "cluster.address=null"])
+    _refuse_secrets(config, [*defaults, *layers, "cluster.address=null"])
     command = ["python", "-m", "raynpu", "train", *settings, "--json"]
     # Ray would kill a stopped job's driver after 3 s, before MLflow has the last steps.
     environment = {"RAY_JOB_STOP_WAIT_TIME_S": str(math.ceil(config.recovery.stop_timeout_s))}
-    environment[_FOLLOWED] = json.dumps(collect(defaults).tree)
+    environment[_SUBMITTED_VARIABLE] = json.dumps(collect(defaults).tree)
     environment |= plugins.as_environment(config.packed_classes(for_driver=True))
     _jobs(config.cluster.address).submit(str(config.run.name), command, environment, working_dir)
 
 
 def submitted_defaults() -> list[Layer]:
     """Returns the recipe of the script that submitted this job. Unlike a setting, it yields to a stored config."""
-    recipe = json.loads(os.environ.get(_FOLLOWED, "{}"))
+    recipe = json.loads(os.environ.get(_SUBMITTED_VARIABLE, "{}"))
     return [recipe] if isinstance(recipe, dict) else []
 
 
-def _refuse_credentials(layers: list[Layer]) -> None:
-    """Raises InputError for a setting that would not be stored as it is."""
+def _refuse_secrets(config: Config, layers: list[Layer]) -> None:
+    """Raises InputError for any setting that a stored config would redact."""
+    why = "Ray keeps a job's command for all users of the cluster to see"
+    # A secret among a class's `arguments` comes first, since it has another remedy: `from_env`.
+    refuse_written_secrets(config, why)
     tree = json.loads(json.dumps(collect(layers).tree, default=str))
     stored = dict(flatten(redact_all(tree)))
     for key, value in flatten(tree):
         if stored[key] != value:
             raise InputError(
-                f"{key} has credentials in it, and Ray keeps a job's command for all users of the cluster to "
-                "see. Set them in the environment of the cluster's nodes instead: AWS_ACCESS_KEY_ID and "
-                "AWS_SECRET_ACCESS_KEY for S3, or MLFLOW_TRACKING_URI for MLflow."
+                f"{key} has credentials in it, and {why}. Set them in the environment of the cluster's nodes instead: "
+                "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY for S3, or MLFLOW_TRACKING_URI for MLflow."
             )
 
 
 def _own_optimizer(layers: list[Layer]) -> list[Layer]:
+    """Returns the `optimizer` section if it names its optimizer, and so can be checked without the stored config."""
     optimizer = section_of(collect(layers).tree, "optimizer")
     return [{"optimizer": optimizer}] if "name" in optimizer else []
 
 
 def job_console() -> Console:
-    return _RelayingConsole() if os.environ.get(_FOLLOWED) else Console()
+    """Returns the driver's console, which in a submitted job writes its progress for `attach` to show."""
+    return _RelayingConsole() if os.environ.get(_SUBMITTED_VARIABLE) else Console()
 
 
 @contextmanager
 def reporting_errors() -> Iterator[None]:
+    """Writes the error that ends a submitted job into its log, for `attach` to raise."""
     try:
         yield
     except RaynpuError as error:
-        if os.environ.get(_FOLLOWED):
+        if os.environ.get(_SUBMITTED_VARIABLE):
             print(_PREFIX + encode(JobFailed(text=redact(str(error)))).decode(), file=sys.stderr, flush=True)
         raise
 
@@ -92,6 +102,7 @@ class _RelayingConsole(Console):
 
 
 def attach(name: str, address: str | None) -> Result:
+    """Shows the progress of a run's latest job until it ends, and returns its result or raises its error."""
     jobs = _jobs(address)
     console = Console()
     reason = None
@@ -125,7 +136,8 @@ def _message_in(line: str) -> Message | None:
         return None
 
 
-def _jobs(address: str | None) -> Any:
+def _jobs(address: str | None) -> Jobs:
+    """Connects to the job server at `address`, or else to the one in Ray's variables or on this machine."""
     from raynpu.launch.ray.jobs import Jobs
 
     if address and not is_job_server(address):

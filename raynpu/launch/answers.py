@@ -16,6 +16,8 @@ class Node:
 
 @dataclass(frozen=True)
 class Answer(Generic[T]):
+    """The result of a function on one node, or the text of its error."""
+
     node: Node
     value: T | None = None
     error: str | None = None

@@ -14,14 +14,15 @@ from raynpu.storage import Location
 
 
 class BadDevices:
-    """A machine without a lasting Ray cluster keeps them in the storage, one file each."""
+    """The list of bad devices for a machine without a lasting Ray cluster: one file for each, in the storage."""
 
     def __init__(self, storage: str) -> None:
         self._storage = storage
 
     def read(self) -> dict[Place, str]:
-        """Each with the reason. A storage that cannot be read has none, and the job then says what is wrong with it."""
+        """Returns the bad places on the present nodes, each with its reason."""
         found = {}
+        # An unreadable storage counts as empty. The job reports what is wrong with it later.
         with suppress(OSError, InputError, ValueError):
             nodes = self._nodes()
             found = {Place(node, id): why for node, id, why in map(json.loads, self._entries()) if node in nodes}

@@ -14,7 +14,10 @@ T = TypeVar("T")
 
 
 def drive(config: Config, work: Callable[[Launcher], T]) -> T:
-    """Does `work` as the job's driver. Under torchrun or Slurm, ranks other than 0 exit when it ends."""
+    """Opens the job's launcher, and returns `work(launcher)`.
+
+    Under torchrun or Slurm, only rank 0 returns. The other ranks exit when the job ends.
+    """
     raise_open_file_limit()
     clear_abandoned()
     if torchrun.starts_the_ranks(config):

@@ -1,4 +1,4 @@
-"""Ranks that the driver has not started: a thread of its own process, or torchrun's. They are never restarted."""
+"""Launchers for ranks that the driver cannot restart: a thread of its own process, or torchrun's processes."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ from raynpu.training.worker import run_attempt
 
 
 class ConnectedLauncher(Launcher):
+    """Talks to ranks that are already running. `connections` maps each connection to its rank."""
+
     restarts = False
 
     def __init__(self, config: Config, ranks: list[RankInfo], connections: dict[Connection, int]) -> None:
@@ -47,7 +49,7 @@ class ConnectedLauncher(Launcher):
                 connection.send_bytes(encode(order))
 
     def kill(self) -> None:
-        """These ranks cannot be killed. They are reported as exited, and end with the job."""
+        """Reports the ranks as exited. They cannot be killed, and end with the job."""
         self._pending += [Report(self._attempt, info.rank, Exited(on_order=True)) for info in self._ranks]
 
     def close(self, status: int) -> None:
@@ -57,7 +59,7 @@ class ConnectedLauncher(Launcher):
 
 
 class InProcessLauncher(ConnectedLauncher):
-    """The only rank is a thread of the driver's process, where a debugger reaches it."""
+    """Runs a single rank as a thread of the driver's process, where a debugger reaches it."""
 
     def __init__(self, config: Config, info: RankInfo) -> None:
         ours, theirs = Pipe()
@@ -70,6 +72,8 @@ class InProcessLauncher(ConnectedLauncher):
 
 
 def serve_attempts(channel: DriverChannel) -> threading.Thread:
+    """Starts and returns a thread that runs each attempt that the driver orders, until it orders an exit."""
+
     def serve() -> None:
         while not channel.closed and not isinstance(order := channel.next_order(), Exit):
             if isinstance(order, Start):

@@ -1,4 +1,4 @@
-"""The devices of a job as the driver sees them, whoever provides them."""
+"""The interface through which the driver gets devices, starts ranks on them and exchanges messages with the ranks."""
 
 from __future__ import annotations
 
@@ -25,38 +25,44 @@ _REMIND_EVERY_S = 15
 
 @dataclass(frozen=True)
 class GroupChange:
-    """Why the present ranks must end. A planned change leaves time to save."""
+    """A reason to end the running ranks, such as a lost or drained node. A planned change leaves time to save."""
 
     planned: bool
     reason: str
 
 
 @dataclass(frozen=True)
-class Holder:
-    """A node's snapshots."""
+class SnapshotHolder:
+    """A handle to the folder in shared memory in which one node keeps snapshots."""
 
     folder: str
-    # Calls a method of that `SegmentFolder`, given by its name, on the node.
+    # `ask(method_name, *arguments)` calls a method of the `SegmentFolder` on that node.
     ask: Callable[..., Future[Any]]
 
 
 class NoWorkers(RunFailed):
-    pass
+    """The wait for workers has timed out."""
 
 
 class Launcher(ABC):
+    """Provides a job's devices and runs its ranks.
+
+    The driver calls `request` first. Then, for each attempt, it calls `await_ranks` and `start`, and `poll` until the
+    ranks have ended.
+    """
+
     # Whether a failed rank can be ended and started again.
     restarts = True
 
     def __init__(self, config: Config) -> None:
         self.config = config
-        # These two say what has happened since `await_ranks` last returned. Each lost node has its reason.
+        # `await_ranks` resets these two. `lost_nodes` maps a node's name to the reason for its loss.
         self.change: GroupChange | None = None
         self.lost_nodes: dict[str, str] = {}
-        # The next ranks avoid these.
+        # The devices and nodes that the next attempt must not use.
         self.excluded: frozenset[Place] = frozenset()
-        # The nodes that can hold snapshots now.
-        self.holders: dict[str, Holder] = {}
+        # The nodes that can hold snapshots at present, by name.
+        self.holders: dict[str, SnapshotHolder] = {}
         # None where the ranks are on CPUs, or cannot avoid a device. `request` may set it.
         self.bad_devices: BadDevices | None = None
 
@@ -67,36 +73,38 @@ class Launcher(ABC):
         self.close(getattr(error, "exit_status", 1) if error else 0)
 
     def request(self, run: Location | None = None) -> None:  # noqa: B027
-        """Prepare for a job, which trains `run` if any. Raises InputError if the cluster can never supply it."""
+        """Prepares for a job, which trains `run` if given. Raises InputError if the cluster can never supply it."""
 
     @abstractmethod
     def arrange(self) -> list[RankInfo] | None:
-        """Between attempts: act on what has changed. Returns the ranks, in order, once they can start."""
+        """Places the next attempt's ranks. Returns them in order, or None while they cannot start yet."""
 
     @abstractmethod
     def poll(self, timeout_s: float) -> list[Report]:
-        """The ranks' messages. This also keeps `change`, `lost_nodes` and `holders` current."""
+        """Waits for the ranks' messages and returns them. Also updates `change`, `lost_nodes` and `holders`."""
 
     @abstractmethod
-    def start(self, attempt: str, job: Job, ranks: list[RankInfo]) -> None: ...
+    def start(self, attempt: str, job: Job, ranks: list[RankInfo]) -> None:
+        """Starts `job` on the ranks. Their reports carry the id `attempt`."""
 
     @abstractmethod
     def send(self, order: Message) -> None:
-        """To all ranks of the attempt."""
+        """Sends an order to all ranks of the attempt."""
 
     @abstractmethod
     def kill(self) -> None:
-        """End them all. Each then gets its `Exited`."""
+        """Kills all ranks. `poll` then returns an `Exited` for each."""
 
     @abstractmethod
-    def close(self, status: int) -> None: ...
+    def close(self, status: int) -> None:
+        """Releases everything that the launcher holds. `status` is the job's exit status."""
 
     def can_do_without(self, places: Collection[Place]) -> bool:
-        """Whether there are, or may come, enough other devices."""
+        """Returns whether the job has enough devices without `places`, or may get them from an autoscaler."""
         return False
 
     def avoid_bad(self) -> dict[Place, str]:
-        """Exclude what earlier jobs have found bad, and return it with the reasons. Call this after `request`."""
+        """Excludes the places that earlier jobs found bad, and returns them with reasons. Call it after `request`."""
         known = self.bad_devices.read() if self.bad_devices else {}
         remedy = "`raynpu doctor` tests it again, and clears it if it passes."
         if known and not self.can_do_without(known):
@@ -106,40 +114,41 @@ class Launcher(ABC):
         return {place: f"An earlier job found it bad: {reason} {remedy}" for place, reason in known.items()}
 
     def partners(self, ranks: list[RankInfo]) -> dict[str, str]:
-        """For each node of these ranks, another that takes the second copy of its snapshots."""
+        """Maps each node of these ranks to another node that keeps the second copy of its snapshots."""
         return {}
 
     def release_idle_nodes(self) -> None:  # noqa: B027
-        """Release the nodes that were kept only for a snapshot which is no longer needed."""
+        """Releases the nodes that run no rank, once the snapshot that they were kept for is not needed."""
 
     def drop_node(self, node: str, reason: str) -> None:  # noqa: B027
-        """Give up a node that does not answer."""
+        """Stops using a node that does not answer."""
 
     def dismiss(self) -> None:  # noqa: B027
-        """The job needs no more ranks."""
+        """Gives the devices back once the job needs no more ranks."""
 
     def bequeath(self, will: Will) -> None:  # noqa: B027
-        """For ranks that outlive a driver which is killed."""
+        """Sends the ranks what they need to commit a last checkpoint, should the driver be killed first."""
 
     def bequeath_snapshot(self, will: Will | None) -> None:  # noqa: B027
-        """The same for the nodes, while they write a snapshot to storage. None revokes it."""
+        """Lets the nodes commit the snapshot that they are storing, should the driver be killed. None revokes that."""
 
     def show_step(self, metrics: Metrics) -> None:  # noqa: B027
-        """This and the next two tell the cluster's own tools of the run. Any thread may call them."""
+        """Publishes a step's metrics to the cluster's monitoring. Any thread may call the `show_` methods."""
 
     def show_readings(self, node: str, readings: dict[str, float]) -> None:  # noqa: B027
-        """Of a node's NPUs."""
+        """Publishes the readings of a node's NPUs to the cluster's monitoring."""
 
     def show_checkpoint(self, committed: Committed) -> None:  # noqa: B027
-        """One that has just been committed."""
+        """Reports a checkpoint that has just been committed to the cluster's own tools."""
 
     def shortage(self) -> str | None:
-        """What is missing, while the ranks cannot start yet."""
+        """Describes the devices that are missing while the ranks cannot start, or returns None if none are."""
         return None
 
     def await_ranks(
         self, on_wait: Callable[[str], None], interrupted: Callable[[], bool], at_most_s: float = float("inf")
     ) -> list[RankInfo]:
+        """Waits until the ranks can start, and returns them. Raises NoWorkers on a timeout, or Interrupted."""
         started = time.monotonic()
         # In seconds since `started`.
         shortage_since = 0.0
@@ -156,7 +165,7 @@ class Launcher(ABC):
                 return ranks
             waited = time.monotonic() - started
             shortage = self.shortage()
-            # Workers that have their devices take a while to start, which a short deadline does not count.
+            # Workers that have their devices take a while to start, so they get extra time beyond the timeout.
             startup_s = 0 if shortage else self.config.recovery.slow_phase_timeout_s
             if waited > timeout_s + startup_s:
                 reason = shortage or "They did not start."
@@ -172,7 +181,7 @@ class Launcher(ABC):
 
 
 def read_pipes(connections: Iterable[Connection], timeout_s: float) -> tuple[list[Report], list[Connection]]:
-    """Waits for reports. Returns all that there are, and the connections that have been closed."""
+    """Waits for reports. Returns all that have arrived, and the connections that were closed."""
     reports = []
     closed = []
     for connection in wait(list(connections), timeout_s):

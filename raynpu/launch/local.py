@@ -1,4 +1,4 @@
-"""`cluster.launcher=local`: ranks on this machine, without Ray."""
+"""The launcher for `cluster.launcher=local`, which runs the ranks on this machine, without Ray."""
 
 from __future__ import annotations
 
@@ -24,9 +24,9 @@ from raynpu.distributed.rank_info import Place, RankInfo
 from raynpu.errors import InputError
 from raynpu.launch.bad_devices import BadDevices
 from raynpu.launch.connected import InProcessLauncher
-from raynpu.launch.launcher import Holder, Launcher, read_pipes, usable_cores
+from raynpu.launch.launcher import Launcher, SnapshotHolder, read_pipes, usable_cores
 from raynpu.launch.placement import WorkerPlacement, rank_infos
-from raynpu.launch.rank_process import RankProcess, take_stacks
+from raynpu.launch.rank_process import RankProcess, dump_stacks
 from raynpu.training.job import Job
 from raynpu.training.messages import Exited, Message, Report, Start, encode
 
@@ -37,6 +37,7 @@ _SERVE = "import sys; sys.path.append(sys.argv[1]); from raynpu.launch.local_ran
 
 
 def local_launcher(config: Config) -> Launcher:
+    """Returns a launcher that runs a single rank as a thread, or else the ranks as child processes."""
     device, count = local_devices(config)
     wanted = config.cluster.worker_range
     workers = wanted[0] if wanted else config.useful_workers(count)
@@ -50,6 +51,7 @@ def local_launcher(config: Config) -> Launcher:
 
 
 def start_rank(pipe: int, trace: int) -> subprocess.Popen[bytes]:
+    """Starts a rank's process, which inherits the file descriptors of its pipe and its trace file."""
     command = [sys.executable, "-c", _SERVE.format(pipe, trace), str(Path(__file__).resolve().parents[2])]
     # In a session of its own, since Ctrl-C is for the driver, which then asks the ranks to save.
     return subprocess.Popen(command, pass_fds=[pipe, trace], stdin=subprocess.DEVNULL, stdout=2, start_new_session=True)
@@ -65,7 +67,7 @@ class _Child:
 
 
 class LocalLauncher(Launcher):
-    """Each rank is a child process. The devices of the `pool` that the run does not need are spares."""
+    """Runs each rank as a child process. The devices in `pool` that the run does not need are spares."""
 
     def __init__(
         self,
@@ -81,7 +83,7 @@ class LocalLauncher(Launcher):
         self._children: list[_Child] = []
         self._folder = SegmentFolder(new_folder_name())
         self._threads = ThreadPoolExecutor(4)
-        self.holders[pool[0].node] = Holder(
+        self.holders[pool[0].node] = SnapshotHolder(
             self._folder.path.name, lambda method, *rest: self._threads.submit(getattr(self._folder, method), *rest)
         )
         self.bad_devices = None if device == "cpu" else BadDevices(config.run.storage)
@@ -123,7 +125,7 @@ class LocalLauncher(Launcher):
             _send(child, order)
 
     def kill(self) -> None:
-        take_stacks([child.process for child in self._children])
+        dump_stacks([child.process for child in self._children])
         for child in self._children:
             child.process.kill()
 
@@ -135,6 +137,7 @@ class LocalLauncher(Launcher):
         self._folder.remove()
 
     def _reap(self, child: _Child) -> int | None:
+        """Kills what is left of the child's process group. Returns its exit code, or None if it does not end."""
         self._children.remove(child)
         child.pipe.close()
         # Its data loader's workers would keep the device open.
@@ -157,7 +160,7 @@ def _send(child: _Child, order: Message) -> None:
 
 
 def local_devices(config: Config) -> tuple[str, int]:
-    """The kind of device to use on this machine, and how many it has."""
+    """Returns the kind of device to use on this machine, and how many of them it has."""
     named = config.cluster.device
     if named == "cpu":
         return "cpu", 1
@@ -179,19 +182,21 @@ def local_devices(config: Config) -> tuple[str, int]:
 
 
 def local_accelerator(config: Config) -> Accelerator:
-    """This machine's first device, for work that needs no ranks."""
+    """Opens this machine's first device, for work that needs no ranks."""
     from raynpu.accelerators.choice import accelerator_class
 
     return accelerator_class(local_devices(config)[0])(0, config.npu)
 
 
 def local_pool(device: str, devices: int) -> list[WorkerPlacement]:
+    """Returns a placement for each of this machine's first `devices` devices."""
     node = socket.gethostname()
     cores = usable_cores()
     return [WorkerPlacement(node, "127.0.0.1", cores, _device_id(device, index)) for index in range(devices)]
 
 
 def local_rank_info(device: str, index: int, count: int, **placement: Any) -> RankInfo:
+    """Describes local rank `index` of `count` on this machine. `placement` overrides its place in the whole job."""
     defaults: dict[str, Any] = {
         "rank": index,
         "size": count,
@@ -210,6 +215,7 @@ def local_rank_info(device: str, index: int, count: int, **placement: Any) -> Ra
 
 
 def _device_id(device: str, index: int) -> str | None:
+    """Translates torch's device index into the machine's device id, through the visible-devices variable."""
     if device == "cpu":
         return None
     mask = os.environ.get(KINDS[device].visible_devices or "", "").split(",")

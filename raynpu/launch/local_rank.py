@@ -1,4 +1,4 @@
-"""A rank that is a child process of the driver."""
+"""The entry point of a rank that is a child process of the driver."""
 
 import os
 import signal
@@ -7,16 +7,16 @@ from multiprocessing.connection import Connection
 from typing import NoReturn
 
 from raynpu.checkpoint.snapshots.segments import clear_abandoned
-from raynpu.launch.rank_process import keep_trace
+from raynpu.launch.rank_process import enable_stack_dumps
 from raynpu.training.channel import DriverChannel, stop_signals
 from raynpu.training.messages import Start
 from raynpu.training.worker import dedicate_process, run_attempt
 
 
 def serve(pipe: int, trace: int) -> NoReturn:
-    """Takes the descriptors that `LocalLauncher` has passed on."""
+    """Runs one attempt and exits. `pipe` and `trace` are the file descriptors that `LocalLauncher` has passed on."""
     with open(trace, "r+b") as file:
-        channel = DriverChannel(Connection(pipe), _leave_without_driver, keep_trace(file))
+        channel = DriverChannel(Connection(pipe), _leave_without_driver, enable_stack_dumps(file))
         for number in stop_signals():
             signal.signal(number, lambda *_: setattr(channel, "stop_requested", True))
         if isinstance(order := channel.next_order(), Start):

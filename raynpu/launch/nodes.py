@@ -1,4 +1,4 @@
-"""Reaches the nodes without taking a device. Where no cluster is running, this machine is the only node."""
+"""Reaches a cluster's nodes without taking a device. Where no cluster is running, this machine is the only node."""
 
 import socket
 from collections.abc import Callable, Iterator
@@ -11,6 +11,7 @@ from raynpu.launch.ray.address import EMBEDDED, address_of
 
 
 def ask_each_node(cluster: ClusterConfig, question: Callable[[Node], T], timeout_s: float = 540) -> list[Answer[T]]:
+    """Runs `question` once on every node, and returns each node's result or error."""
     if _has_cluster(cluster):
         from raynpu.launch.ray import survey
 
@@ -21,6 +22,7 @@ def ask_each_node(cluster: ClusterConfig, question: Callable[[Node], T], timeout
 
 @contextmanager
 def bad_devices_of(cluster: ClusterConfig, storage: str) -> Iterator[BadDevices]:
+    """Opens the list of bad devices: the Ray cluster's if one is running, and otherwise the one in `storage`."""
     if _has_cluster(cluster):
         from raynpu.launch.ray.connection import ClusterBadDevices, connection
 

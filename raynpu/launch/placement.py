@@ -1,4 +1,4 @@
-"""From where the workers are to ranks and device indices."""
+"""Assigns ranks and device indices to workers, by where they have been placed."""
 
 import math
 from dataclasses import dataclass
@@ -11,6 +11,8 @@ from raynpu.errors import InputError
 
 @dataclass(frozen=True)
 class WorkerPlacement:
+    """The node and the device of one worker. `cores` is shared among the job's workers on that node."""
+
     node: str
     address: str
     cores: int
@@ -22,7 +24,7 @@ class WorkerPlacement:
 
 
 def rank_infos(workers: list[WorkerPlacement], device: str) -> list[RankInfo]:
-    """One for each worker, in the order of the ranks.
+    """Returns a `RankInfo` for each worker, in rank order.
 
     Ray shows each NPU worker only its own device, so all would be `npu:0` while DeepSpeed binds LOCAL_RANK. Here the
     workers of a node see the same devices, in the ascending order that torch_npu requires, and ranks follow that order.
@@ -54,13 +56,17 @@ def rank_infos(workers: list[WorkerPlacement], device: str) -> list[RankInfo]:
 
 
 def node_name(host_name: str, node_id: str) -> str:
-    """Several Ray nodes can share a host name. The ids from Ray's `fake_multinode` provider differ only at the end."""
+    """Returns the host name with a part of the node's id, since several Ray nodes can share a host name."""
+    # The ids from Ray's `fake_multinode` provider differ only at the end.
     short_id = node_id[-8:] if node_id.startswith("ffffffff") else node_id[:8]
     return f"{host_name}/{short_id}"
 
 
 def check_tensor_groups(ranks: list[RankInfo], degree: int) -> None:
-    """Neighbouring ranks form a group. They communicate in every layer, which is too often to cross a network."""
+    """Raises InputError unless each tensor-parallel group of `degree` consecutive ranks is on one node.
+
+    Such a group communicates in every layer, which is too often to cross a network.
+    """
     runs = [len(list(own)) for _, own in groupby(ranks, lambda info: info.node_rank)]
     if (common := math.gcd(*runs)) % degree:
         allowed = ", ".join(str(n) for n in range(1, common + 1) if common % n == 0)
@@ -72,6 +78,6 @@ def check_tensor_groups(ranks: list[RankInfo], degree: int) -> None:
 
 
 def _device_sort_key(device_id: str) -> tuple[int, str]:
-    """GPUs may be named by UUID."""
+    """Sorts device ids by number, or as text where they are the UUIDs of GPUs."""
     number = int(device_id) if device_id.isdigit() else -1
     return number, device_id

@@ -1,4 +1,4 @@
-"""A rank's process as its node sees it. Its step and its stack can be read even when it is frozen or dead."""
+"""Watches a rank's process from its node, and reads its step and its stack even when it is frozen or dead."""
 
 from __future__ import annotations
 
@@ -20,12 +20,15 @@ from raynpu.training.messages import Exited, Frozen
 
 _STEP_BYTES = 8
 _STACK_WAIT_S = 0.25
-# By number, since glibc names tgkill only from 2.30.
+# The system call's number, since glibc names tgkill only from 2.30.
 _TGKILL = {"x86_64": 234, "aarch64": 131}
 
 
-def keep_trace(file: IO[bytes]) -> ctypes.c_int64:
-    """In the rank: its stack goes to `file` on a signal or a crash. Returns the cell there that holds its step."""
+def enable_stack_dumps(file: IO[bytes]) -> ctypes.c_int64:
+    """Makes this rank dump its stack into `file` on a signal or a crash.
+
+    Returns an integer that is memory-mapped to the start of `file`, in which the rank keeps its step.
+    """
     file.write(bytes(_STEP_BYTES))
     file.flush()
     faulthandler.enable(file, all_threads=False)
@@ -36,15 +39,17 @@ def keep_trace(file: IO[bytes]) -> ctypes.c_int64:
 
 
 class RankProcess:
+    """A handle to a rank's process, with the file that the rank has passed to `enable_stack_dumps`."""
+
     def __init__(self, pid: int, thread: int, trace: IO[bytes]) -> None:
-        """`thread` is the kernel's id of the thread that trains. Raises psutil.NoSuchProcess."""
+        """Opens the process, or raises psutil.NoSuchProcess. `thread` is the kernel's id of the training thread."""
         self._process = psutil.Process(pid)
         self._thread = thread
         self._trace = trace
         self._is_frozen = self._was_told_to_end = False
 
     def check(self) -> Frozen | Exited | None:
-        """What has changed since the last call. `Exited` is the last answer."""
+        """Returns the change of state since the last call, if any. Do not call it again after an `Exited`."""
         status = self._status()
         if status is None:
             return self._ending()
@@ -53,8 +58,8 @@ class RankProcess:
         self._is_frozen = not self._is_frozen
         return Frozen(frozen=self._is_frozen)
 
-    def ask_for_stack(self) -> None:
-        """This works on a process that is stopped, or whose GIL is held."""
+    def request_stack_dump(self) -> None:
+        """Signals the training thread to dump its stack. This works even if the process is stopped or holds the GIL."""
         status = self._status()
         if status and sys.platform == "linux":
             number = signal.SIGUSR2 if status == psutil.STATUS_STOPPED else signal.SIGUSR1
@@ -63,11 +68,12 @@ class RankProcess:
                 self._process.resume()
 
     @property
-    def owes_stack(self) -> bool:
+    def is_stack_pending(self) -> bool:
         return self._status() is not None and len(self._read()) <= _STEP_BYTES
 
     def expect_end(self) -> None:
-        """One that has gone without writing its stack was dying already, and may be why the others have failed."""
+        """Marks the coming exit as ordered by the driver, unless the process has already gone without a stack."""
+        # Such a process was dying already, and may be why the other ranks have failed.
         self._was_told_to_end = self._status() is not None or len(self._read()) > _STEP_BYTES
 
     def kill(self) -> None:
@@ -94,12 +100,12 @@ class RankProcess:
         return Exited(on_order=self._was_told_to_end and not crash, step=step, stack=stack, crash=crash and crash[1])
 
 
-def take_stacks(processes: Collection[RankProcess]) -> None:
-    """Comes before ending them."""
+def dump_stacks(processes: Collection[RankProcess]) -> None:
+    """Has each process dump its stack, and marks its exit as ordered. Call this before killing the processes."""
     deadline = time.monotonic() + _STACK_WAIT_S
     for process in processes:
-        process.ask_for_stack()
-    while time.monotonic() < deadline and any(process.owes_stack for process in processes):
+        process.request_stack_dump()
+    while time.monotonic() < deadline and any(process.is_stack_pending for process in processes):
         time.sleep(0.005)
     # A stack is written line by line.
     time.sleep(0.005)

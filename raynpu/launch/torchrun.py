@@ -17,7 +17,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from datetime import timedelta
 from multiprocessing.connection import Client, Connection, Listener
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from raynpu.config.environment import scoped_environment
 from raynpu.config.schema import Config
@@ -29,19 +29,24 @@ from raynpu.launch.local import local_devices, local_rank_info
 from raynpu.launch.ray.address import will_embed
 from raynpu.training.channel import DriverChannel, stop_signals
 
+if TYPE_CHECKING:
+    from torch.distributed import Store
+
 T = TypeVar("T")
 _jobs_in_this_process = itertools.count()
 
 
 @dataclass(frozen=True)
 class Launch:
+    """The place that torchrun or Slurm has given this process."""
+
     rank: int
     size: int
     local_rank: int
 
 
 def launch() -> Launch | None:
-    """This process's rank and world size, if torchrun or Slurm started it."""
+    """Returns this process's rank and world size, or None unless torchrun or Slurm started it."""
     for names in (("RANK", "WORLD_SIZE", "LOCAL_RANK"), ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID")):
         values = [os.environ.get(name, "") for name in names]
         if all(value.isdigit() for value in values) and (int(values[1]) > 1 or "TORCHELASTIC_RUN_ID" in os.environ):
@@ -55,7 +60,7 @@ def launch() -> Launch | None:
 
 
 def starts_the_ranks(config: Config) -> bool:
-    """Whether this process is one of the job's ranks."""
+    """Returns whether torchrun or Slurm started this process as one of the job's ranks."""
     launched = launch()
     if launched is None or config.cluster.launcher == "local":
         return launched is not None
@@ -66,11 +71,11 @@ def starts_the_ranks(config: Config) -> bool:
 
 
 def run_rank(config: Config, work: Callable[[Launcher], T]) -> T:
-    """Rank 0 returns what `work` has returned in the driver. The others exit with the job's status."""
+    """Runs this process as a rank. Rank 0 returns the result of `work`, and the others exit with the job's status."""
     info, store = _join(config)
     if info.rank > 0:
         address, secret = json.loads(store.get("driver"))
-        raise SystemExit(_follow(info, tuple(address), bytes.fromhex(secret), lambda: None))
+        raise SystemExit(_serve_as_rank(info, tuple(address), bytes.fromhex(secret), lambda: None))
     secret = secrets.token_bytes(32)
     ours, theirs = multiprocessing.Pipe()
     with Listener((info.address, 0), authkey=secret, backlog=info.size) as listener, theirs:
@@ -92,19 +97,20 @@ def run_rank(config: Config, work: Callable[[Launcher], T]) -> T:
     def say_why() -> None:
         print(f"Error: {result()}", file=sys.stderr, flush=True)
 
-    _follow(info, address, secret, say_why)
+    _serve_as_rank(info, address, secret, say_why)
     if isinstance(value := result(), RaynpuError | OSError):
         raise value
     return value
 
 
-def _drive(config: Config, listener: Listener, size: int, work: Callable[[Launcher], Any], to_rank: Connection) -> None:
+def _drive(config: Config, listener: Listener, size: int, work: Callable[[Launcher], T], to_rank: Connection) -> None:
+    """Runs `work` in the forked driver, and sends its result or its error to rank 0."""
     # OpenMP's threads do not survive a fork, and torch would wait for them.
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)
     try:
         with _accept_ranks(config, listener, size) as launcher:
-            result = work(launcher)
+            result: object = work(launcher)
     except (RaynpuError, OSError) as error:
         result = error
     to_rank.send(result)
@@ -125,7 +131,9 @@ def _accept_ranks(config: Config, listener: Listener, size: int) -> Launcher:
     return ConnectedLauncher(config, ranks, {connection: info.rank for connection, info in infos.items()})
 
 
-def _follow(info: RankInfo, address: Any, secret: bytes, before_abrupt_exit: Callable[[], None]) -> int:
+def _serve_as_rank(
+    info: RankInfo, address: str | tuple[str, int], secret: bytes, before_abrupt_exit: Callable[[], None]
+) -> int:
     """Works as a rank until the job ends, and returns its status."""
     connection = Client(address, authkey=secret)
     connection.send_bytes(json.dumps(asdict(info)).encode())
@@ -146,7 +154,8 @@ def _follow(info: RankInfo, address: Any, secret: bytes, before_abrupt_exit: Cal
     return status
 
 
-def _join(config: Config) -> tuple[RankInfo, Any]:
+def _join(config: Config) -> tuple[RankInfo, Store]:
+    """Joins the other ranks in torch's rendezvous. Returns this rank's description and the shared store."""
     import torch.distributed as dist
 
     launched = launch()
@@ -168,12 +177,13 @@ def _join(config: Config) -> tuple[RankInfo, Any]:
     return local_rank_info(device, index, 1, rank=launched.rank, size=launched.size, address=address), store
 
 
-def _own_address(store: Any, launched: Launch, master: str) -> str:
-    """On the master's node its name may map to 127.0.1.1, as on Debian. The other nodes know its real address."""
+def _own_address(store: Store, launched: Launch, master: str) -> str:
+    """Returns the address at which the other nodes reach this one."""
     address, master_address = _route_to(master)
     store.set(f"master/{launched.rank}", master_address)
     if not ipaddress.ip_address(address).is_loopback:
         return address
+    # The master's own name may map to 127.0.1.1 there, as on Debian. The other nodes know its real address.
     seen = (store.get(f"master/{rank}").decode() for rank in reversed(range(launched.size)))
     return next((other for other in seen if not ipaddress.ip_address(other).is_loopback), address)
 
@@ -188,7 +198,7 @@ def _first_slurm_node() -> str:
 
 
 def _route_to(host: str) -> tuple[str, str]:
-    """This node's address on the route to `host`, and the host's address."""
+    """Returns this node's address on the route to `host`, and the host's address."""
     # Connecting a datagram socket picks a route and sends nothing.
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         probe.connect((host, 9))

@@ -18,6 +18,8 @@ _KNOWN = "known from an earlier job"
 
 
 class Recovery:
+    """Keeps a job's history of failures, and keeps the launcher's exclusions and the run's events in step with it."""
+
     def __init__(self, launcher: Launcher, recorder: Recorder) -> None:
         self._launcher = launcher
         self._recorder = recorder
@@ -26,13 +28,16 @@ class Recovery:
         self._has_no_spare = False
         # A job whose software works on no device must not take healthy ones from later jobs.
         self._software_works = False
-        self._to_remember: list[Exclusion] = []
+        self._faults_to_store: list[Exclusion] = []
 
     def avoid_known_bad(self) -> None:
+        """Excludes the devices that earlier jobs have found bad."""
         known = [Exclusion(place, why, _KNOWN, is_certain=True) for place, why in self._launcher.avoid_bad().items()]
         self._apply(History(exclusions=tuple(known)), "")
 
     def await_ranks(self, interrupted: Callable[[], bool]) -> list[RankInfo]:
+        """Waits for the next attempt's ranks. Readmits suspected and slow devices if no replacement comes in time."""
+
         def on_wait(text: str) -> None:
             self._recorder.note("waiting", text)
 
@@ -45,6 +50,7 @@ class Recovery:
         return self._launcher.await_ranks(on_wait, interrupted)
 
     def on_failure(self, failed: FailedAttempt, ranks: int) -> Decision:
+        """Returns the policy's decision for an attempt of `ranks` ranks. `apply_decision` carries it out."""
         # Among several ranks, a fault counts as a device's only if most have passed their check.
         self._software_works |= failed.failure.cause == "device" and ranks > 1
         can_do_without = self._launcher.can_do_without if failed.failure.cause == "device" else self._can_spare
@@ -59,17 +65,20 @@ class Recovery:
         self._apply(decision.history, "the failure does not depend on it")
 
     def on_finished(self) -> None:
-        """No later step can disprove a suspicion. Nor has one proven it, so later jobs are not told."""
+        """Makes the remaining suspicions final for this run, without adding them to the list of bad devices."""
+        # No later step can disprove a suspicion, but none has proven it either.
         self._software_works = False
         self._apply(policy.after_step(self.history, 2**63), "")
 
     def on_step(self, step: int) -> None:
+        """Confirms the suspicions that a finished step proves."""
         self._software_works |= step > 0
-        self._remember()
+        self._store_bad_devices()
         if any(exclusion.proven_at for exclusion in self.history.exclusions):
             self._apply(policy.after_step(self.history, step), "")
 
     def on_straggler(self, info: RankInfo, text: str) -> None:
+        """Moves a slow rank to another device, if `recovery.exclude_stragglers` is set and there is a spare."""
         if not self._options.exclude_stragglers:
             return
         place = info.place
@@ -85,6 +94,7 @@ class Recovery:
         return not self._has_no_spare and self._launcher.can_do_without(places)
 
     def _apply(self, history: History, why_readmitted: str) -> None:
+        """Adopts a new history, and records each place that it excludes or readmits."""
         before = self.history
         self.history = history
         self._launcher.excluded = history.places
@@ -100,16 +110,17 @@ class Recovery:
                 text = f"The run no longer uses {place}. {reason}"
                 self._recorder.warn("excluded", text, node=place.node, device=place.device_id, reason=reason)
                 if exclusion.signature != _KNOWN and not exclusion.is_straggler:
-                    self._to_remember.append(exclusion)
-                    self._remember()
+                    self._faults_to_store.append(exclusion)
+                    self._store_bad_devices()
         for place in before.places:
             if not any(kept.covers(place) for kept in history.places):
                 text = f"The run may use {place} again: {why_readmitted}."
                 self._recorder.note("readmitted", text, node=place.node, device=place.device_id)
 
-    def _remember(self) -> None:
-        while self._software_works and self._launcher.bad_devices and self._to_remember:
-            exclusion = self._to_remember.pop()
-            # The next job would find it out again.
+    def _store_bad_devices(self) -> None:
+        """Adds confirmed faults to the list of bad devices, once the job's software is known to work."""
+        while self._software_works and self._launcher.bad_devices and self._faults_to_store:
+            exclusion = self._faults_to_store.pop()
+            # If this fails, the next job finds the fault again.
             with suppress(OSError):
                 self._launcher.bad_devices.add(exclusion.place, exclusion.reason)

@@ -1,4 +1,4 @@
-"""One start of the ranks, monitored until all have exited, and the cause if they failed."""
+"""Runs the ranks once, monitors them until all have ended, and finds the cause if they failed."""
 
 from __future__ import annotations
 
@@ -24,6 +24,8 @@ _OTHERS_CHECK_S = 20
 
 
 class Attempt:
+    """One start of the ranks. After `run`, either `failure` or `outcomes` says how it ended."""
+
     def __init__(self, launcher: Launcher, ranks: list[RankInfo], job: Job) -> None:
         check_tensor_groups(ranks, launcher.config.engine.tensor_parallel)
         self._launcher = launcher
@@ -48,12 +50,15 @@ class Attempt:
         self.arrivals: dict[int, messages.Arrived] = {}
         # What each rank returned, if it ended well.
         self.outcomes: dict[int, dict[str, Any]] = {}
-        # Of each rank that raised an error or was killed on order.
+        # The stack of each rank that raised an error or was killed on order.
         self._stacks: dict[int, str] = {}
 
     @property
     def failure(self) -> Failure | None:
-        """A failed device check, or else the first failure that is not merely a broken connection to another rank."""
+        """The root cause of the attempt's failure, or None if it has not failed.
+
+        That is a failed device check, or else the first failure that is not merely a broken connection to another rank.
+        """
         if len(self.outcomes) == len(self.ranks) or not self._failures:
             return None
         device_failures = [failure for failure in self._failures if failure.cause == "device"]
@@ -72,6 +77,7 @@ class Attempt:
         return self._watchdog.stacks | self._stacks
 
     def run(self, on_message: OnMessage, should_stop: Callable[[], bool]) -> None:
+        """Starts the ranks and returns once they have ended. `on_message` gets the messages not handled here."""
         try:
             self._launcher.start(self._id, self._job, self.ranks)
             self._watch(on_message, should_stop)
@@ -80,7 +86,7 @@ class Attempt:
             raise
 
     def abandon(self) -> None:
-        """End the ranks without a save."""
+        """Kills the ranks without a save."""
         self._kill()
 
     def _watch(self, on_message: OnMessage, should_stop: Callable[[], bool]) -> None:
@@ -155,6 +161,7 @@ class Attempt:
         self._launcher.send(messages.ClaimPorts(ranks=ranks, least=least))
 
     def _on_ports_claimed(self, rank: int, block: int) -> None:
+        """Starts the rendezvous once all addresses have the same block of ports, or else has them claim again."""
         self._port_blocks[rank] = block
         blocks = [block for block in self._port_blocks.values() if block is not None]
         if len(blocks) < len(self._port_blocks):
@@ -165,7 +172,7 @@ class Attempt:
             self._claim_ports(list(self._port_blocks), max(blocks))
 
     def _send_rendezvous(self, port_block: int) -> None:
-        """Send every rank the address of rank 0's store, and the rank table if there is one."""
+        """Sends every rank the address of rank 0's store, and the rank table if there is one."""
         first = self.arrivals[0]
         path = self._launcher.config.cluster.rank_table
         table = None
@@ -226,6 +233,7 @@ class Attempt:
             on_message(info, messages.Warned(text=str(replace(failure, detail=self.stacks.get(0, "")))))
 
     def _stop(self, now: float) -> None:
+        """Asks the ranks to save and end. Kills them if they have nothing to save, or take too long."""
         if not self._has_work_to_save:
             self._kill()
         elif self._stop_deadline is None:
@@ -246,6 +254,7 @@ class Attempt:
             self._launcher.kill()
 
     def _on_kill_timeout(self) -> None:
+        """Records a failure for the ranks that have survived a kill, and drops the nodes on which none has exited."""
         left = [info for info in self.ranks if info.rank not in self._exited]
         answered = {info.node for info in self.ranks if info.rank in self._exited}
         suspects = frozenset(info.place if info.node in answered else Place(info.node) for info in left)
@@ -261,7 +270,10 @@ class Attempt:
         return all(rank in ended or beat.phase not in ("start-up", messages.OPENING) for rank, beat in beats)
 
     def _is_local_fault(self, ranks: list[int]) -> bool:
-        """A fault on most ranks at once comes from the software, the storage or the network, not from a device."""
+        """Returns whether few enough ranks have a fault for their devices to be blamed.
+
+        A fault on most ranks at once comes from the software, the storage or the network.
+        """
         return 2 * len(ranks) <= len(self.ranks) + 1
 
     def _places(self, ranks: Iterable[int]) -> frozenset[Place]:

@@ -1,4 +1,4 @@
-"""Why an attempt failed."""
+"""Describes why an attempt failed."""
 
 import re
 import signal
@@ -14,6 +14,8 @@ _NUMBER = re.compile(r"0x[0-9a-f]+|\d+")
 
 @dataclass(frozen=True)
 class Failure:
+    """The cause of a failed attempt, with the rank and step at which it happened and the devices that it points to."""
+
     cause: Cause
     text: str
     rank: RankInfo | None = None
@@ -26,14 +28,15 @@ class Failure:
     # Whether it was caused by a signal from another process: SIGKILL or SIGSTOP.
     from_outside: bool = False
     cann_log: str | None = None
-    # Also true of a device that has hung while it was opened.
+    # True for the watchdog's failures, including a device that hung while it was opened, whose cause is "device".
     is_hang: bool = False
 
     @property
     def signature(self) -> str:
-        """Equal for the same error. Numbers are left out, since torch_npu adds a time and a process id."""
+        """A text that is equal for two occurrences of the same error."""
         if self.cause == "hang":
             return self.cause
+        # Numbers are left out, since torch_npu adds a time and a process id.
         return " ".join([self.cause, _NUMBER.sub("#", self.text), *codes_in(self.text)])
 
     @property
@@ -49,13 +52,14 @@ class Failure:
         return "\n".join(filter(None, [f"Worker {self.rank} {what} {when}: {self.text}", self.detail.rstrip(), log]))
 
     def as_error(self) -> RaynpuError:
+        """Returns the exception that ends the job with this failure."""
         if self.cause == "input" and self.step <= 1:
             return InputError(str(self))
         return RunFailed(str(self))
 
 
 def failure_of_exit(exited: Exited, info: RankInfo, step: int) -> Failure:
-    """For a rank's process that has ended unasked, and without a word."""
+    """Describes a rank whose process ended without an order to, and without reporting an error."""
     reason = f"\nRay says: {exited.reason}" if exited.reason else ""
     if exited.killed_for_memory:
         text = f"Ray's memory monitor killed it, since its node ran short of host memory.{reason}"

@@ -1,4 +1,4 @@
-"""The one file that a failed run leaves for whoever looks into it."""
+"""Composes the report that a failed run leaves in its folder."""
 
 import time
 from collections import defaultdict
@@ -10,6 +10,7 @@ from raynpu.redaction import redact
 
 
 def render(run: str, error: str, attempt: Attempt, history: History) -> str:
+    """Returns the report's text: the errors, the exclusions, and each rank's stack and place."""
     sections = {"Why the job ended": error}
     if len(history.failed_attempts) > 1:
         sections["The job's first error"] = str(history.failed_attempts[0].failure)
@@ -33,6 +34,7 @@ def render(run: str, error: str, attempt: Attempt, history: History) -> str:
 
 
 def _spans(ranks: Iterable[int]) -> str:
+    """Formats ascending ranks as ranges, such as `0-3, 7`."""
     spans: list[list[int]] = []
     for rank in ranks:
         if spans and spans[-1][1] == rank - 1:

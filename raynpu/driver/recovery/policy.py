@@ -31,6 +31,8 @@ class FailedAttempt:
 
 @dataclass(frozen=True)
 class Exclusion:
+    """A device or node that the run avoids, with the signature of the failure that it is blamed for."""
+
     place: Place
     reason: str
     signature: str
@@ -44,6 +46,8 @@ class Exclusion:
 
 @dataclass(frozen=True)
 class History:
+    """Everything that the policy knows: the job's failures so far, and what it has concluded from them."""
+
     failed_attempts: tuple[FailedAttempt, ...] = ()
     exclusions: tuple[Exclusion, ...] = ()
     # The signatures of failures that recurred on other devices, and so come from the data or the code.
@@ -56,6 +60,8 @@ class History:
 
 @dataclass(frozen=True)
 class Decision:
+    """What to do after a failure, and the history that includes that failure."""
+
     history: History
     # "wait" is a restart after a pause, which counts as no failure.
     action: Literal["restart", "wait", "stop"]
@@ -66,6 +72,7 @@ class Decision:
 def after_failure(
     history: History, failed: FailedAttempt, max_failures: Literal["auto"] | int | None, can_do_without: CanDoWithout
 ) -> Decision:
+    """Decides whether to restart, wait or stop after a failure, and which places to exclude or readmit."""
     failure = failed.failure
     if _is_waiting_for_devices(history, failed):
         return Decision(history, "wait")
@@ -92,13 +99,16 @@ def after_failure(
 
 
 def after_step(history: History, step: int) -> History:
-    """A suspicion is proven once the run has got far enough without that place."""
+    """Confirms each suspicion once the run has got far enough without the suspected place."""
     exclusions = [replace(e, proven_at=None) if e.proven_at and step > e.proven_at else e for e in history.exclusions]
     return replace(history, exclusions=tuple(exclusions))
 
 
 def after_straggler(history: History, rank: int, place: Place, text: str, can_do_without: CanDoWithout) -> History:
-    """A rank that is slow on a second device too has slower work, so its first device is readmitted."""
+    """Excludes a slow rank's device, if the job can do without it.
+
+    A rank that is slow on a second device too has slower work, so its first device is readmitted instead.
+    """
     signature = straggler_signature(rank)
     if any(exclusion.signature == signature for exclusion in history.exclusions):
         return _readmit(history, signature)
@@ -112,22 +122,23 @@ def straggler_signature(rank: int) -> str:
 
 
 def without_suspicions(history: History) -> History:
-    """Readmit suspected and slow devices, for when no spare is available."""
+    """Readmits suspected and slow devices, for when no spare is available."""
     needed = tuple(e for e in history.exclusions if e.proven_at is None and not e.is_straggler)
     return replace(history, exclusions=needed)
 
 
 def _is_waiting_for_devices(history: History, failed: FailedAttempt) -> bool:
-    """Memory that runs out at the start may be a killed rank's, but only if the model has fitted before."""
+    """Returns whether the failure may only mean that ranks which have just ended still hold the devices."""
     if not failed.devices_may_be_busy:
         return False
+    # Memory that runs out at the start may be held by a killed rank, but only if the model has fitted before.
     has_fitted = any(earlier.reached is not None for earlier in history.failed_attempts)
     failure = failed.failure
     return failure.cause == "busy" or (failure.cause == "memory" and failure.repeats and has_fitted)
 
 
 def _exclude_proven(history: History, failure: Failure, can_do_without: CanDoWithout) -> History:
-    """A second bad device in a row on one node points to the node."""
+    """Excludes the devices that have proven bad, or their node if its devices have failed twice in a row."""
     earlier = history.failed_attempts[-2].failure if len(history.failed_attempts) > 1 else None
     failed_nodes = {place.node for place in earlier.suspects} if earlier and earlier.cause == "device" else set()
     places = {Place(place.node) if place.node in failed_nodes else place for place in failure.suspects}
@@ -141,7 +152,10 @@ def _exclude_proven(history: History, failure: Failure, can_do_without: CanDoWit
 
 
 def _on_recurrence(history: History, failure: Failure, can_do_without: CanDoWithout) -> History | None:
-    """Handle a failure that recurs while its suspect is excluded: either the whole node is bad, or no device is."""
+    """Handles a failure that recurs while its suspect is excluded: either the whole node is bad, or no device is.
+
+    Returns None for any other failure.
+    """
     tried = next((e for e in history.exclusions if e.proven_at and e.signature == failure.signature), None)
     if tried is None:
         return None
@@ -154,7 +168,7 @@ def _on_recurrence(history: History, failure: Failure, can_do_without: CanDoWith
 
 
 def _suspect(history: History, can_do_without: CanDoWithout) -> History:
-    """Exclude a place that has failed twice, provisionally, to test whether the failure recurs without it."""
+    """Provisionally excludes a place that has failed twice, to test whether the failure recurs without it."""
     *before, latest = history.failed_attempts
     failure = latest.failure
     place = _failed_back_to_back(before, latest)
@@ -173,7 +187,7 @@ def _suspect(history: History, can_do_without: CanDoWithout) -> History:
 
 
 def _failed_back_to_back(before: list[FailedAttempt], latest: FailedAttempt) -> Place | None:
-    """The one device, or else the one node, that two failures without progress between them have in common."""
+    """Returns the one device, or else the one node, that two failures without progress between them have in common."""
     if not before or not _is_back_to_back(before[-1], latest):
         return None
     one = _suspects_of(before[-1].failure)
@@ -185,7 +199,7 @@ def _failed_back_to_back(before: list[FailedAttempt], latest: FailedAttempt) -> 
 
 
 def _failed_again(history: History, before: list[FailedAttempt], latest: FailedAttempt) -> Place | None:
-    """A place that failed earlier too, unless that failure has been seen elsewhere since, or came from outside."""
+    """Returns a place that failed earlier too, unless that failure was since seen elsewhere or came from outside."""
     failure = latest.failure
     suspects = _suspects_of(latest.failure)
     if len(suspects) != 1 or failure.from_outside or failure.signature in history.not_hardware:
@@ -208,11 +222,13 @@ def _suspects_of(failure: Failure) -> frozenset[Place]:
 
 
 def _readmit(history: History, signature: str) -> History:
+    """Lifts the uncertain exclusions for a signature, and notes that the hardware does not cause that failure."""
     kept = tuple(e for e in history.exclusions if e.signature != signature or e.is_certain)
     return replace(history, exclusions=kept, not_hardware=history.not_hardware | {signature})
 
 
 def _within_budget(history: History, max_failures: Literal["auto"] | int | None) -> Decision:
+    """Decides to restart while `recovery.max_failures` allows it, and otherwise to stop."""
     if max_failures == "auto":
         count = _failures_since_progress(history.failed_attempts)
         limit = RESTARTS_WITHOUT_PROGRESS
@@ -228,7 +244,10 @@ def _within_budget(history: History, max_failures: Literal["auto"] | int | None)
 
 
 def _failures_since_progress(failed_attempts: tuple[FailedAttempt, ...]) -> int:
-    """An attempt has made progress if it began from a later step, or got further, than any before it."""
+    """Counts the failures since the run last made progress.
+
+    An attempt has made progress if it began from a later step, or got further, than any before it.
+    """
     count = 0
     latest_start = 0
     furthest = 0

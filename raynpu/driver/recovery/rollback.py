@@ -1,4 +1,4 @@
-"""The steps that the spike guard has skipped, and where a run goes back to after a spike."""
+"""Chooses the checkpoint that an attempt starts from, and the steps that it skips after a loss spike."""
 
 from dataclasses import dataclass
 
@@ -15,17 +15,20 @@ SKIPPED_STEPS = "skipped_steps.json"
 class Start:
     """Where an attempt begins."""
 
-    # To resume from, best candidate first.
+    # The steps of the checkpoints to resume from, best candidate first.
     checkpoints: list[int]
     skipped_steps: list[int]
     # Checkpoints to delete once the ranks have resumed.
     invalidated: list[int]
-    # The first and last step that this attempt is the first to skip.
+    # The first and last of the steps that no earlier attempt has skipped.
     newly_skipped: tuple[int, int] | None = None
 
 
 def choose_start(held: rules.CheckpointInventory, recorder: Recorder, spike: int | None, skip: int) -> Start:
-    """After a spike only one checkpoint is offered. If it proves damaged, the choice is made again."""
+    """Returns where the next attempt begins. `spike` is the step of a loss spike to roll back, if there is one.
+
+    After a spike only one checkpoint is offered. If it proves damaged, the choice is made again.
+    """
     skipped = _skipped_steps(recorder)
     if spike is None:
         invalidated = rules.invalidated_checkpoints(held, skipped)
@@ -37,6 +40,7 @@ def choose_start(held: rules.CheckpointInventory, recorder: Recorder, spike: int
 
 
 def record_rollback(start: Start, recorder: Recorder) -> None:
+    """Stores the skipped steps in the run folder, and records the rollback as an event."""
     assert start.newly_skipped is not None
     first, spike = start.newly_skipped
     (recorder.run.location / SKIPPED_STEPS).write_json(start.skipped_steps, indent=None)
@@ -45,6 +49,7 @@ def record_rollback(start: Start, recorder: Recorder) -> None:
 
 
 def _skipped_steps(recorder: Recorder) -> list[int]:
+    """Reads the steps that the run skips, from its events if their own file is damaged."""
     file = recorder.run.location / SKIPPED_STEPS
     try:
         return STEP_LIST.validate_json(file.read()) if file.exists() else []

@@ -10,25 +10,30 @@ from raynpu.distributed.rank_info import RankInfo
 from raynpu.training.channel import BEAT_S
 from raynpu.training.messages import Beat, Pace, Slowest
 
-_LEAST_AUTO_LIMIT_S = 60
+_MIN_AUTO_LIMIT_S = 60
 # A rank that has been silent for this long is no longer believed to be waiting for its data.
 _OUTAGE_REPORT_LASTS_S = 10
 
 
 @dataclass(frozen=True)
 class Hang:
+    """The ranks that are blamed for a stall, and how long it has lasted."""
+
     ranks: list[int]
     seconds: float
     # Whether those ranks have stopped sending heartbeats.
     silent: bool
-    # Whether the first one was stopped by a signal, which is no fault of its device.
+    # Whether the first of them was stopped by a signal, which is no fault of its device.
     frozen: bool
-    # The first one's last heartbeat.
+    # The last heartbeat of the first of them.
     beat: Beat
 
 
 class Watchdog:
-    """Time is counted in `tick`s, so a pause of the driver itself is not taken for a hang."""
+    """Detects that no rank makes progress, and finds the ranks that hold up the others.
+
+    Its clock advances only in `tick`, by at most a second, so a pause of the driver itself is not taken for a hang.
+    """
 
     def __init__(self, ranks: int, recovery: RecoveryConfig, stages: int = 1) -> None:
         self._recovery = recovery
@@ -79,7 +84,7 @@ class Watchdog:
         self._ended.add(rank)
 
     def waiting_for_data(self) -> dict[int, float]:
-        """The ranks whose data's store is away, and for how many seconds it has been."""
+        """Returns the ranks that cannot reach their data's store, each with the seconds that it has waited."""
         return {
             rank: self._clock - since
             for rank, since in self._waiting_since.items()
@@ -87,8 +92,9 @@ class Watchdog:
         }
 
     def tick(self, seconds: float) -> Hang | None:
+        """Advances the clock, and returns a `Hang` if no rank has made progress within the time limit."""
         self._clock += min(seconds, 1.0)
-        # One rank that waits for data holds up all the others. It keeps the time limit for that itself.
+        # One rank that waits for data holds up all the others. That rank enforces the time limit itself.
         if self.waiting_for_data() and not self._frozen:
             self._advanced_at = self._clock
         stalled = self._clock - self._advanced_at
@@ -111,7 +117,8 @@ class Watchdog:
         return Hang(stuck, stalled, stuck[0] in silent, stuck[0] in self._frozen, self.beats[stuck[0]])
 
     def _furthest_behind(self, running: list[int]) -> list[int]:
-        """A pipeline's stages are at different places by design. One that waits for another is not at fault."""
+        """Returns the ranks that have made the least progress."""
+        # A pipeline's stages are at different places by design. A stage that waits for another is not at fault.
         busy = [rank for rank in running if not self.beats[rank].awaits_stage]
         held_up = {rank // self._stage_size for rank in running if self.beats[rank].awaits_stage}
         suspects = [rank for rank in busy if rank // self._stage_size not in held_up] or busy or running
@@ -120,9 +127,10 @@ class Watchdog:
         return [rank for rank in suspects if positions[rank] == least]
 
     def _limit(self) -> float:
+        """Returns the seconds without progress that count as a hang, given what the ranks are doing."""
         limit = self._recovery.hang_timeout_s
         if limit == "auto":
-            limit = max(_LEAST_AUTO_LIMIT_S, 10 * max(self._step_times, default=0))
+            limit = max(_MIN_AUTO_LIMIT_S, 10 * max(self._step_times, default=0))
         slow_limit = self._recovery.slow_phase_timeout_s
         # A stopped process is not merely slow, whatever it was doing.
         if self._frozen:
@@ -147,7 +155,7 @@ class Stragglers:
         self._reported: set[int] = set()
 
     def check(self, beats: list[Beat]) -> list[tuple[int, Slowest]]:
-        """At the end of a window: each rank that newly counts as a straggler, and then the slowest of all."""
+        """Returns each new straggler and then the slowest rank at the end of a window, and nothing in between."""
         paces = [beat.pace for beat in beats if beat.pace]
         if len(beats) < 2 or len(paces) < len(beats):
             return []
@@ -178,22 +186,25 @@ class Stragglers:
 
 
 # One slow request is no outage.
-_WORTH_TELLING_S = 3
+_MIN_OUTAGE_S = 3
 
 
 class OutageNotices:
+    """Tells the user when the ranks begin to wait for their data's store, and when that wait ends."""
+
     def __init__(self, ranks: list[RankInfo], watchdog: Watchdog) -> None:
         self._ranks = ranks
         self._watchdog = watchdog
         self._began_at: float | None = None
 
     def take(self) -> str | None:
+        """Returns the notice that is due, if any."""
         waiting = self._watchdog.waiting_for_data()
         if self._began_at is not None and not waiting:
             seconds = time.monotonic() - self._began_at
             self._began_at = None
             return f"At {time.strftime('%H:%M:%S')} the wait for data has ended, after {seconds:.0f} s."
-        if self._began_at is None and max(waiting.values(), default=0) >= _WORTH_TELLING_S:
+        if self._began_at is None and max(waiting.values(), default=0) >= _MIN_OUTAGE_S:
             first = max(waiting, key=waiting.__getitem__)
             self._began_at = time.monotonic() - waiting[first]
             others = f" and {len(waiting) - 1} more" if len(waiting) > 1 else ""

@@ -14,7 +14,7 @@ EMBEDDED = "local"
 
 
 def address_of(cluster: ClusterConfig) -> str:
-    """Where the cluster is, or `EMBEDDED` if one must be started."""
+    """Returns the cluster's address, once it has answered, or `EMBEDDED` if the job must start Ray itself."""
     address = _named_address(cluster)
     if address.startswith(("http://", "https://", "ray://")):
         raise InputError(
@@ -27,6 +27,7 @@ def address_of(cluster: ClusterConfig) -> str:
 
 
 def will_embed(cluster: ClusterConfig) -> bool:
+    """Returns whether the job would start its own Ray on this machine."""
     return _named_address(cluster) == EMBEDDED
 
 
@@ -42,7 +43,8 @@ def _named_address(cluster: ClusterConfig) -> str:
 
 
 def _running_cluster() -> str | None:
-    """`ray start` leaves its address in a file, which stays behind when the head is killed."""
+    """Returns the address of the cluster that `ray start` has started on this machine, if it still answers."""
+    # This file stays behind when the head is killed.
     record = Path(os.environ.get("RAY_TMPDIR") or tempfile.gettempdir(), "ray", "ray_current_cluster")
     address = record.read_text().strip() if record.is_file() else ""
     return address if address and _is_reachable(address) else None

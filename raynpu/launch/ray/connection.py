@@ -7,7 +7,7 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import TypedDict
 
 import ray
 
@@ -37,8 +37,18 @@ NODE_ID = "ray.io/node-id"
 _IS_EMBEDDED = "raynpu/embedded"
 
 
+class RayNode(TypedDict):
+    """The fields that raynpu reads from an entry of `ray.nodes()`."""
+
+    NodeID: str
+    NodeManagerAddress: str
+    NodeManagerHostname: str
+    Resources: dict[str, float]
+    Labels: dict[str, str]
+
+
 class ClusterBadDevices(BadDevices):
-    """In the cluster's own store, where every job finds them, whatever its storage. Needs a connection."""
+    """The list of bad devices in the Ray cluster's key-value store, which all its jobs share. Needs a connection."""
 
     def __init__(self) -> None:
         pass
@@ -53,7 +63,10 @@ class ClusterBadDevices(BadDevices):
 
 @contextmanager
 def connection(cluster: ClusterConfig, least_workers: int = 1) -> Iterator[bool]:
-    """Yields whether the cluster is an embedded one. A connection that the caller made is used, and left open."""
+    """Connects to Ray, and yields whether the cluster is an embedded one, which was started for this block.
+
+    If the caller has connected already, that connection is used and left open.
+    """
     if ray.is_initialized():
         yield False
         return
@@ -61,7 +74,7 @@ def connection(cluster: ClusterConfig, least_workers: int = 1) -> Iterator[bool]
     is_embedded = address == EMBEDDED
     what = "Starting Ray on this machine" if is_embedded else "Joining the Ray cluster"
     Console().say(f"{what}. With its workers, that can take half a minute.")
-    options: dict[str, Any] = {"logging_level": logging.ERROR}
+    options: dict[str, object] = {"logging_level": logging.ERROR}
     if is_embedded:
         most_workers = (cluster.worker_range or (1, 1))[1]
         cores = math.ceil(max(least_workers, most_workers) * cluster.resources.get("CPU", 1))
@@ -82,7 +95,10 @@ def connection(cluster: ClusterConfig, least_workers: int = 1) -> Iterator[bool]
 
 @contextmanager
 def _ignoring_sighup() -> Iterator[None]:
-    """SIGHUP reaches the whole process group, and an embedded cluster must last until the job has saved."""
+    """Ignores SIGHUP within the block, so that the processes started there ignore it too.
+
+    SIGHUP reaches the whole process group, and an embedded cluster must last until the job has saved.
+    """
     if threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -93,11 +109,12 @@ def _ignoring_sighup() -> Iterator[None]:
         signal.signal(signal.SIGHUP, earlier)
 
 
-def live_nodes() -> list[dict[str, Any]]:
+def live_nodes() -> list[RayNode]:
     return [node for node in ray.nodes() if node["Alive"]]
 
 
-def name_of(node: dict[str, Any]) -> str:
-    """An embedded cluster's node gets a new id in each job, so it goes by its host's name alone."""
+def name_of(node: RayNode) -> str:
+    """Returns the name by which raynpu shows and excludes a Ray node."""
     host = str(node["NodeManagerHostname"])
+    # An embedded cluster's node gets a new id in each job, so it goes by its host's name alone.
     return host if _IS_EMBEDDED in node["Labels"] else node_name(host, node["NodeID"])

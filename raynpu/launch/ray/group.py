@@ -5,9 +5,9 @@ from __future__ import annotations
 import time
 from concurrent.futures import wait
 from contextlib import suppress
-from typing import Any
 
 import ray
+from ray.actor import ActorHandle
 from ray.util.placement_group import PlacementGroup
 
 from raynpu.launch.ray.coordinator import Status
@@ -18,13 +18,15 @@ _ENDING_S = 30
 
 
 class WorkerGroup:
-    def __init__(self, coordinator: Any, request: Request) -> None:
+    """Starts a `fit` in the coordinator, and mirrors the status of its workers."""
+
+    def __init__(self, coordinator: ActorHandle, request: Request) -> None:
         self._coordinator = coordinator
         self._id = request.id
         self.size = request.workers
         self.round = 0
         self.waiting_since = time.monotonic()
-        # These three are of the present round. The workers are None until Ray has placed them, and once it is over.
+        # These three describe the present round. `workers` is None until Ray has placed them, and after `restart`.
         self.workers: list[Arrival] | None = None
         self.errors: dict[int, str] = {}
         self.is_admitted = False
@@ -37,6 +39,7 @@ class WorkerGroup:
         self._next = coordinator.next_status.remote(self._id).future()
 
     def poll(self, timeout_s: float = 0) -> None:
+        """Applies the coordinator's new statuses, waiting up to `timeout_s` for the first."""
         while self.ending is None and wait([self._next], timeout_s).done:
             try:
                 status = self._next.result()
@@ -57,11 +60,12 @@ class WorkerGroup:
                 self.errors = self.errors | status.errors
 
     def admit(self, attempt: str, keepers: dict[str, str]) -> None:
-        """The workers become the ranks of that attempt. `keepers` has the name of each node's, by the node's id."""
+        """Makes the workers the ranks of that attempt. `keepers` maps each node's id to its keeper's name."""
         self.is_admitted = True
         self._coordinator.admit.remote(self._id, self.round, (attempt, keepers))
 
     def restart(self) -> None:
+        """Ends the present round, so that Ray Train starts new workers."""
         self._coordinator.end_round.remote(self._id, self.round)
         self._ended_round = self.round
         self.waiting_since = time.monotonic()
@@ -71,7 +75,8 @@ class WorkerGroup:
 
     @property
     def has_devices(self) -> bool:
-        """Ray reserves them seconds before the workers are up. Its placement group has no name, so this is a guess."""
+        """Whether Ray has reserved the devices, which it does seconds before the workers are up."""
+        # Ray Train's placement group has no name, so this is a guess.
         job = ray.get_runtime_context().get_job_id()
         return self.workers is not None or any(
             id.endswith(job) and id not in self._earlier_groups and group["state"] == "CREATED" and not group["name"]
@@ -79,14 +84,15 @@ class WorkerGroup:
         )
 
     def end(self) -> None:
-        """Ray Train starts no more workers. One that is waiting for devices withdraws its request within 15 s."""
+        """Tells Ray Train to start no more workers. A request that still waits for devices is withdrawn within 15 s."""
         self._coordinator.end_fit.remote(self._id)
 
     def await_end(self) -> None:
+        """Waits a limited time for `fit` to give up its devices, and then removes its placement group."""
         deadline = time.monotonic() + _ENDING_S
         while self.ending is None and time.monotonic() < deadline and self.has_devices:
             self.poll(0.1)
-        # A controller that has died leaves it behind. The workers have said which one is theirs.
+        # A controller that has died leaves the placement group behind. The workers have reported its id.
         if self._placement_group:
             with suppress(ray.exceptions.RayError):
                 ray.util.remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(self._placement_group)))

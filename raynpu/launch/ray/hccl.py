@@ -7,8 +7,8 @@ is no `TorchConfig`, and torch is imported only in the training thread.
 import os
 import socket
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import timedelta
 from functools import cache
 from typing import Any
@@ -39,11 +39,13 @@ class HcclConfig(BackendConfig):
         return HcclBackend
 
     @property
-    def train_func_context(self) -> Any:
+    def train_func_context(self) -> Callable[[], AbstractContextManager[None]]:
         return _in_hccl_group
 
 
 class HcclBackend(Backend):
+    """Sets each worker's visible devices, ranks and HCCL variables before the training function starts."""
+
     def on_start(self, worker_group: Any, config: HcclConfig) -> None:
         if (resources := worker_group.get_resources_per_worker()).get("NPU") != 1:
             raise InputError(
@@ -63,7 +65,7 @@ class HcclBackend(Backend):
 
 
 def _claim_ports(worker_group: Any, workers: list[WorkerPlacement]) -> int:
-    """Returns a block of HCCL's ports that is now this job's on all its addresses."""
+    """Claims the same block of HCCL's ports on every address of the job, and returns its number."""
     claimants = {worker.address: rank for rank, worker in enumerate(workers)}.values()
     blocks = [0]
     while True:
@@ -92,7 +94,7 @@ def _take_block(least: int) -> int:
 
 @cache
 def _master_socket() -> socket.socket:
-    """Rank 0's socket for the rendezvous. Torch's own would listen on every interface."""
+    """Opens rank 0's socket for the rendezvous, on the node's address. Torch's own would listen on every interface."""
     address = ray.util.get_node_ip_address()
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     return socket.create_server((address, 0), family=family, backlog=4096)
@@ -129,7 +131,10 @@ def _set_variables(rank: int, info: RankInfo, master: dict[str, str], port_block
 
 @contextmanager
 def _in_hccl_group() -> Iterator[None]:
-    """Runs in the user's thread, since a device is bound to a thread. Ray Train also retries only what fails there."""
+    """Binds the device and joins the `hccl` group, before the user's training function.
+
+    This runs in the user's thread, since a device is bound to a thread, and Ray Train retries only what fails there.
+    """
     import torch.distributed as dist
 
     _bind_device()

@@ -1,4 +1,4 @@
-"""Commands as Ray jobs, which outlive the process that submits them. A job is found again by its run's name."""
+"""Runs commands as Ray jobs, which outlive the process that submits them."""
 
 import asyncio
 import os
@@ -7,10 +7,9 @@ import shlex
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from ray.exceptions import AuthenticationError
-from ray.job_submission import JobSubmissionClient
+from ray.job_submission import JobDetails, JobSubmissionClient
 
 from raynpu.config.environment import scoped_environment
 from raynpu.errors import InputError, RunFailed
@@ -20,13 +19,16 @@ _TAG = "raynpu.run"
 
 
 class Jobs:
+    """A client of Ray's job server that finds a job by the name of its run."""
+
     def __init__(self, address: str) -> None:
         self._address = address
         # Ray would let these variables override the address that it is given.
         with self._as_input_errors(), scoped_environment({"RAY_ADDRESS": address, "RAY_API_SERVER_ADDRESS": address}):
-            self._client: Any = JobSubmissionClient(address)
+            self._client = JobSubmissionClient(address)
 
     def submit(self, name: str, command: list[str], environment: dict[str, str], working_dir: str | None) -> None:
+        """Starts `command` as the job of the run `name`. Raises InputError if that run's last job has not ended."""
         if (earlier := self._latest(name)) and not earlier.status.is_terminal():
             raise InputError(f"The run {name} is already running, as the Ray job {earlier.submission_id}.")
         upload = {"working_dir": os.path.abspath(working_dir)} if working_dir else {}
@@ -36,7 +38,7 @@ class Jobs:
             )
 
     def lines(self, name: str) -> Iterator[str]:
-        """The job's output from its start, until it ends."""
+        """Yields the lines of the job's output from its start, until the job ends."""
         if (job := self._latest(name)) is None:
             raise InputError(f"No job at {redact(self._address)} was submitted for a run named {name}.")
         chunks: queue.SimpleQueue[str | Exception | None] = queue.SimpleQueue()
@@ -62,12 +64,13 @@ class Jobs:
             raise RunFailed(f"The log of {name} broke off, and the job may still be running: {chunk}")
 
     def ending(self, name: str) -> tuple[str, int | None, str]:
-        """The job's state, exit status and whole log."""
+        """Returns the job's state, exit status and whole log."""
         job = self._latest(name)
+        assert job is not None
         with self._as_input_errors():
             return job.status.value, job.driver_exit_code, self._client.get_job_logs(job.submission_id) or job.message
 
-    def _latest(self, name: str) -> Any:
+    def _latest(self, name: str) -> "JobDetails | None":
         with self._as_input_errors():
             jobs = [job for job in self._client.list_jobs() if (job.metadata or {}).get(_TAG) == name]
         return max(jobs, key=lambda job: job.start_time or 0, default=None)

@@ -1,4 +1,4 @@
-"""Ranks that are Ray Train's workers. The driver talks to one keeper on each node, never to each rank."""
+"""The launcher whose ranks are Ray Train's workers."""
 
 from __future__ import annotations
 
@@ -14,13 +14,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import ray
+from ray.actor import ActorHandle
 
 from raynpu.checkpoint.snapshots.segments import new_folder_name
 from raynpu.config.schema import Config
 from raynpu.distributed.rank_info import Place, RankInfo
 from raynpu.errors import InputError, RunFailed
 from raynpu.launch.bad_devices import BadDevices
-from raynpu.launch.launcher import Holder, Launcher
+from raynpu.launch.launcher import Launcher, SnapshotHolder
 from raynpu.launch.placement import rank_infos
 from raynpu.launch.ray.connection import ClusterBadDevices, connection, live_nodes, name_of
 from raynpu.launch.ray.coordinator import Coordinator
@@ -34,16 +35,16 @@ from raynpu.training import messages
 from raynpu.training.job import Job
 from raynpu.training.messages import Message, Report, decode_report, encode
 
-# Routine messages reach the driver in at most so many batches a second, from all nodes together.
+# Routine messages reach the driver in at most this many batches a second, from all nodes together.
 _BATCHES_PER_S = 32
-_LEAST_BATCH_S = 0.25
+_MIN_BATCH_S = 0.25
 _POLL_RAY_EVERY_S = 0.1
 # How long the driver waits for Ray to say why a worker has died.
 _REASON_S = 5
 _CLOSING_S = 10
-_MOST_FAILED_OPENINGS = 3
-# Of checkpoints that come faster than Ray Train takes them, the older ones are left out.
-_MOST_UNREPORTED = 16
+_MAX_FAILED_KEEPER_STARTS = 3
+# When checkpoints come faster than Ray Train takes them, only this many of the newest are reported.
+_MAX_UNREPORTED = 16
 
 
 @dataclass(eq=False)
@@ -51,26 +52,29 @@ class _Node:
     name: str
     id: str
     folder: str
-    keeper: Any
-    # Of the orders in the present attempt.
+    keeper: ActorHandle
+    # The sequence numbers for the present attempt's orders.
     numbers: Iterator[int] = field(default_factory=itertools.count)
 
 
 class RayLauncher(Launcher):
+    """Runs the ranks on a Ray cluster. The driver talks to one keeper on each node, never to each rank."""
+
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self._cleanup = ExitStack()
         self._devices: RayDevices | None = None
         self._nodes: dict[str, _Node] = {}
-        # A node that is opened again finds its segments.
+        # A node keeps its folder's name, so that a new keeper there finds the earlier snapshots.
         self._folders: defaultdict[str, str] = defaultdict(new_folder_name)
         self._failed_openings: defaultdict[str, int] = defaultdict(int)
-        self._inbox: queue.SimpleQueue[tuple[_Node, Future[Any]]] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[tuple[_Node, Future[list[bytes] | None]]] = queue.SimpleQueue()
         self._attempt = ""
         self._in_use = list[_Node]()
         self._sending = threading.Lock()
+        # Exits that wait for Ray's reason, each with the time at which it is reported without one.
         self._unexplained: list[tuple[float, Report]] = []
-        self._unreported: deque[messages.Committed] = deque(maxlen=_MOST_UNREPORTED)
+        self._unreported: deque[messages.Committed] = deque(maxlen=_MAX_UNREPORTED)
         self._was_killed = self._has_idle_nodes = False
         self._polled_at = self._reported_at = 0.0
 
@@ -115,7 +119,7 @@ class RayLauncher(Launcher):
         self._attempt = attempt
         self._was_killed = False
         self._has_idle_nodes = False
-        batch_s = max(len(by_node) / _BATCHES_PER_S, _LEAST_BATCH_S)
+        batch_s = max(len(by_node) / _BATCHES_PER_S, _MIN_BATCH_S)
         workers = self._group.workers
         for node in self._in_use:
             order = messages.Start(attempt=attempt, job=job, ranks=by_node[node.name])
@@ -203,7 +207,7 @@ class RayLauncher(Launcher):
         return self._devices.group
 
     def _end_attempt(self) -> None:
-        """Ranks that have ended well report the last checkpoints and return, which finishes Ray Train's run."""
+        """Closes the attempt. Unless killed, the ranks report the last checkpoints and return, which ends the `fit`."""
         if self._attempt and not self._was_killed and self._devices:
             while self._unreported:
                 self.send(self._unreported.popleft())
@@ -213,12 +217,14 @@ class RayLauncher(Launcher):
         self._unexplained = []
 
     def _deliver(self, method: str, order: Message, nodes: list[_Node]) -> None:
+        """Passes an order to that method of each node's keeper, with the order's sequence number."""
         encoded = encode(order)
         with self._sending:
             for node in nodes if self._attempt else ():
                 getattr(node.keeper, method).remote(self._attempt, next(node.numbers), encoded)
 
     def _tidy_up(self, report_every_s: float) -> None:
+        """Reports a waiting checkpoint to Ray Train if one is due, and releases idle nodes if that was asked for."""
         is_running = self._attempt and not self._was_killed
         if is_running and self._unreported and time.monotonic() - self._reported_at > report_every_s:
             self._reported_at = time.monotonic()
@@ -228,17 +234,18 @@ class RayLauncher(Launcher):
             self._release(self._nodes.keys() - {self._home, *(node.name for node in self._in_use)})
 
     def _open(self, name: str, id: str) -> None:
+        """Starts a keeper on a node. The node joins `holders` once the keeper has answered."""
         folder = self._folders[name]
         kind = Coordinator if name == self._home else Keeper
         keeper = start_keeper(kind, folder, id, self._variables)
         self._nodes[name] = node = _Node(name, id, folder, keeper)
         self._listen(node, keeper.serve.remote([keeper.lifeline.remote()], self.config.recovery.stop_timeout_s))
 
-    def _listen(self, node: _Node, answer: Any) -> None:
+    def _listen(self, node: _Node, answer: ray.ObjectRef) -> None:
         answer.future().add_done_callback(lambda done: self._inbox.put((node, done)))
 
-    def _receive(self, node: _Node, answer: Future[Any]) -> list[Report]:
-        """The first answer is that of `serve`, and each later one a batch."""
+    def _receive(self, node: _Node, answer: Future[list[bytes] | None]) -> list[Report]:
+        """Handles a keeper's answer and asks for the next. The first is from `serve`, and later ones are batches."""
         if self._nodes.get(node.name) is not node:
             return []
         if error := answer.exception():
@@ -247,7 +254,9 @@ class RayLauncher(Launcher):
         self._listen(node, node.keeper.collect.remote())
         if node.name not in self.holders:
             self._failed_openings[node.name] = 0
-            self.holders[node.name] = Holder(node.folder, lambda *call: node.keeper.ask_folder.remote(*call).future())
+            self.holders[node.name] = SnapshotHolder(
+                node.folder, lambda *call: node.keeper.ask_folder.remote(*call).future()
+            )
         reports = []
         for report in map(decode_report, answer.result() or ()):
             if isinstance(report.message, messages.Exited) and not report.message.on_order:
@@ -257,7 +266,10 @@ class RayLauncher(Launcher):
         return reports
 
     def _explained_exits(self) -> list[Report]:
-        """The keeper sees at once that a worker has died. Ray Train says why at its next poll."""
+        """Returns the held-back exits whose reason Ray has given, or for which the wait for a reason is over.
+
+        The keeper sees at once that a worker has died, but Ray Train says why only at its next poll.
+        """
         errors = self._group.errors if self._unexplained and self._group else {}
         due = [each for each in self._unexplained if each[1].rank in errors or time.monotonic() > each[0]]
         self._unexplained = [each for each in self._unexplained if each not in due]
@@ -271,7 +283,7 @@ class RayLauncher(Launcher):
         if node.name not in self.holders:
             self._failed_openings[node.name] += 1
         self.drop_node(node.name, reason)
-        if self._failed_openings[node.name] >= _MOST_FAILED_OPENINGS:
+        if self._failed_openings[node.name] >= _MAX_FAILED_KEEPER_STARTS:
             raise RunFailed(f"raynpu does not start on node {node.name}: {reason}\n`raynpu doctor` checks the nodes.")
 
     def _release(self, names: Collection[str]) -> None:

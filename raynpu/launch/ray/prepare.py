@@ -1,5 +1,7 @@
 """Spreads the encoding of a corpus over a Ray cluster, and gives the results back in order."""
 
+from __future__ import annotations
+
 import logging
 import os
 import pickle
@@ -7,9 +9,10 @@ import re
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
+import pyarrow
 import ray
 import ray.data
 
@@ -23,12 +26,15 @@ from raynpu.tracking.console import Console
 _WAITING_BYTES = 16 << 20
 _TASKS_AHEAD = 4
 
+Item = TypeVar("Item")
+Value = TypeVar("Value")
+
 
 @contextmanager
 def map_in_order(
-    cluster: ClusterConfig, read: Callable[[], Iterable[Any]], work: Callable[[Any], Any], most_useful: int
-) -> Iterator[Iterator[Any]]:
-    """`map(work, read())`. `read` runs on this node, so the others need not see its files."""
+    cluster: ClusterConfig, read: Callable[[], Iterable[Item]], work: Callable[[Item], Value], most_useful: int
+) -> Iterator[Iterator[Value]]:
+    """Computes `map(work, read())` on the cluster. `read` runs on this node, so the others need not see its files."""
     with connection(cluster) as is_embedded, _quiet_logs():
         cores = _await_cores(cluster, may_autoscale=not is_embedded)
         if cluster.worker_range:
@@ -53,8 +59,8 @@ def map_in_order(
 
 @contextmanager
 def map_blocks_in_order(
-    cluster: ClusterConfig, dataset: ray.data.Dataset, work: Callable[[Any], Iterable[Any]]
-) -> Iterator[Iterator[Any]]:
+    cluster: ClusterConfig, dataset: ray.data.Dataset, work: Callable[[pyarrow.Table], Iterable[Value]]
+) -> Iterator[Iterator[Value]]:
     """Streams all that `work` yields for each block of the user's Dataset, which it is given as an Arrow table."""
     with connection(cluster) as is_embedded:
         _await_cores(cluster, may_autoscale=not is_embedded)
@@ -73,7 +79,7 @@ def map_blocks_in_order(
 
 
 def _results_of(results: ray.data.Dataset) -> Generator[Any, None, None]:
-    """Runs the Dataset. Closing this stops it, and frees its cores even while an error's traceback is kept."""
+    """Runs the Dataset and yields its values. Closing the generator frees its cores, even while a traceback is kept."""
     try:
         yield from _unpacked(results.iter_batches(batch_size=None, prefetch_batches=0))
     except ray.exceptions.RayError as error:
@@ -95,7 +101,7 @@ def _quiet_logs() -> Iterator[None]:
 
 
 def _await_cores(cluster: ClusterConfig, may_autoscale: bool) -> int:
-    """A cluster that has scaled to zero is asked for nodes first."""
+    """Returns the cluster's number of cores, after waiting for the autoscaler if `cluster.workers` needs more."""
 
     def cores() -> int:
         return int(sum(node["Resources"].get("CPU", 0) for node in live_nodes()))
@@ -117,7 +123,7 @@ def _await_cores(cluster: ClusterConfig, may_autoscale: bool) -> int:
     return cores()
 
 
-def _configure(context: Any, workers: int) -> None:
+def _configure(context: ray.data.DataContext, workers: int) -> None:
     context.execution_options.preserve_order = True
     limits = context.execution_options.resource_limits
     context.execution_options.resource_limits = limits.copy(object_store_memory=(workers + 2) * _WAITING_BYTES)
@@ -127,7 +133,8 @@ def _configure(context: Any, workers: int) -> None:
     context.enable_progress_bars = context.print_on_execution_start = False
 
 
-def _packed(value: Any) -> dict[str, np.ndarray]:
+def _packed(value: object) -> dict[str, np.ndarray]:
+    """Pickles a value into a Ray Data batch of one row."""
     return {"value": np.array([pickle.dumps(value)], object)}
 
 
@@ -139,7 +146,7 @@ def _unpacked(batches: Iterable[dict[str, np.ndarray]]) -> Iterator[Any]:
             yield value
 
 
-def _read(_: Any, read: Callable[[], Iterable[Any]]) -> Iterator[dict[str, np.ndarray]]:
+def _read(_: object, read: Callable[[], Iterable[object]]) -> Iterator[dict[str, np.ndarray]]:
     # An InputError is passed on as a value, so the same error is shown on any number of workers.
     try:
         yield from map(_packed, read())
@@ -147,12 +154,12 @@ def _read(_: Any, read: Callable[[], Iterable[Any]]) -> Iterator[dict[str, np.nd
         yield _packed(error)
 
 
-def _map_block(block: Any, work: Callable[[Any], Iterable[Any]]) -> Iterator[dict[str, np.ndarray]]:
+def _map_block(block: Item, work: Callable[[Item], Iterable[object]]) -> Iterator[dict[str, np.ndarray]]:
     yield from _read(None, lambda: work(block))
 
 
 class _Worker:
-    def __init__(self, work: Callable[[Any], Any], threads: int) -> None:
+    def __init__(self, work: Callable[[Any], object], threads: int) -> None:
         os.environ.update(TOKENIZERS_PARALLELISM=str(threads > 1).lower(), RAYON_NUM_THREADS=str(threads))
         self._work = work
 

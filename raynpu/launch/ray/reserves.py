@@ -1,4 +1,4 @@
-"""Devices that a job takes from Ray beside its workers': those it could grow onto, and those it must not use."""
+"""Holds devices that run no worker: those that the job could grow onto, and those that it must not use."""
 
 from __future__ import annotations
 
@@ -6,32 +6,37 @@ import time
 import uuid
 from collections.abc import Collection
 from contextlib import suppress
-from typing import Any
 
 import ray
+from ray.actor import ActorHandle
+from ray.util.placement_group import PlacementGroup
 
 from raynpu.distributed.rank_info import Place
 from raynpu.launch.ray import private
-from raynpu.launch.ray.connection import NODE_ID, live_nodes, name_of
+from raynpu.launch.ray.connection import NODE_ID, RayNode, live_nodes, name_of
 from raynpu.launch.ray.demand import Demand
 
 _TAKE_TIMEOUT_S = 30
 _COUNT_LAG_S = 0.5
 
 
-class Reserves:
-    """Placement groups. A pending one asks the autoscaler for a node, and a granted one proves a device free."""
+class Reservations:
+    """Reservations devices as placement groups.
+
+    A pending group asks the autoscaler for a node, and a granted one proves that its devices are free.
+    """
 
     def __init__(self, demand: Demand) -> None:
         self._demand = demand
-        self._groups: list[Any] = []
+        self._groups: list[PlacementGroup] = []
 
     @property
     def asked(self) -> int:
+        """The number of workers that room has been requested for."""
         return int(sum(group.bundle_count for group in self._groups)) * self._demand.together
 
     def ask(self, workers: int, group_size: int, excluded: Collection[Place]) -> None:
-        """Request room for more workers, in placement groups of `group_size`. Each is granted whole or not at all."""
+        """Requests room for more workers, in placement groups of `group_size`. Each is granted whole or not at all."""
         demand = self._demand
         selector = self._demand.selector(excluded)
         bundle = {name: amount * demand.together for name, amount in demand.per_worker.items()}
@@ -44,7 +49,7 @@ class Reserves:
             )
 
     def granted(self) -> list[str]:
-        """The id of a node for each worker that has room."""
+        """Returns a node id for each worker whose room has been granted."""
         table = ray.util.placement_group_table() if self._groups else {}
         created = [table[group.id.hex()] for group in self._groups if table[group.id.hex()]["state"] == "CREATED"]
         nodes = [node for group in created for node in group["bundles_to_node_id"].values()]
@@ -57,14 +62,17 @@ class Reserves:
 
 
 class Quarantine:
-    """Ray cannot be told to avoid one device of a node. An idle actor takes it, which keeps other jobs off too."""
+    """Occupies each excluded device with an idle actor, which also keeps other jobs off it.
+
+    Ray cannot be told to avoid one device of a node.
+    """
 
     def __init__(self, demand: Demand) -> None:
         self._resource = demand.resource
-        self._holders: dict[Place, Any] = {}
+        self._holders: dict[Place, ActorHandle] = {}
 
     def hold(self, excluded: Collection[Place]) -> None:
-        """Call this while the job has no workers."""
+        """Occupies the excluded devices, and releases all others. Call this while the job has no workers."""
         for place in self._holders.keys() - set(excluded):
             ray.kill(self._holders.pop(place))
         for node in live_nodes() if excluded else ():
@@ -76,14 +84,17 @@ class Quarantine:
         with suppress(ray.exceptions.RayError):
             self.hold(())
 
-    def _take(self, node: dict[str, Any], wanted: set[Place]) -> None:
-        """An actor cannot ask for a device by its id, so every free one is taken, and the good ones are released."""
-        amount: dict[str, Any] = {"num_gpus": 1} if self._resource == "GPU" else {"resources": {self._resource: 1}}
+    def _take(self, node: RayNode, wanted: set[Place]) -> None:
+        """Occupies the `wanted` devices of a node.
+
+        An actor cannot ask for a device by its id, so every free device is taken, and the good ones are released.
+        """
+        amount = {"num_gpus": 1} if self._resource == "GPU" else {"resources": {self._resource: 1}}
         holder = ray.remote(_DeviceHolder).options(num_cpus=0, label_selector={NODE_ID: node["NodeID"]}, **amount)
         # Ray's count lags behind the end of the workers. Should that hide the device, the next workers show it.
         time.sleep(_COUNT_LAG_S)
         free = int(private.free_resources().get(node["NodeID"], {}).get(self._resource, 0))
-        actors: list[Any] = [holder.remote() for _ in range(free)]
+        actors: list[ActorHandle] = [holder.remote() for _ in range(free)]
         asked = {actor.device_id.remote(self._resource): actor for actor in actors}
         deadline = time.monotonic() + _TAKE_TIMEOUT_S
         while wanted and asked:

@@ -12,10 +12,10 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import ray
 from ray import tune
+from ray.tune.experiment import Trial as TuneTrial
 
 from raynpu.config.environment import scoped_environment
 from raynpu.config.schema import Config
@@ -34,6 +34,8 @@ _QUIET_TUNE = {
 
 @dataclass(frozen=True)
 class Trial:
+    """One run of a sweep: its command, its metrics journal and the file for its output."""
+
     # None for a trial that ended in an earlier job. Its evaluations are replayed, to rank the others against.
     command: list[str] | None
     metrics: Path
@@ -42,16 +44,20 @@ class Trial:
 
 @dataclass(frozen=True)
 class Ranking:
+    """How trials are compared. `steps` has each trial's number of steps."""
+
     metric: str
     higher_is_better: bool
-    # Trials are compared at this share of their steps, and at each doubling of it. None stops none.
+    # Trials are compared at this share of their steps, and at each doubling of it. With None, no trial is stopped.
     first_check: float | None
     steps: list[int]
 
 
 class _Runner(tune.Trainable):
+    """Starts one trial's process, and reports the evaluations in its metrics journal to Tune."""
+
     def setup(
-        self, config: dict[str, Any], trials: list[Trial], ranking: Ranking, environment: dict[str, str], folder: str
+        self, config: dict[str, int], trials: list[Trial], ranking: Ranking, environment: dict[str, str], folder: str
     ) -> None:
         self._trial = trials[config["index"]]
         self._metric = ranking.metric
@@ -64,8 +70,8 @@ class _Runner(tune.Trainable):
                     self._trial.command, stdout=log, stderr=log, env=environment, cwd=folder, start_new_session=True
                 )
 
-    def step(self) -> dict[str, Any]:
-        """Returns within a second even without a new result, so that Tune can stop the trial at any time."""
+    def step(self) -> dict[str, float | None]:
+        """Returns the next evaluation, or after at most a second a sign of life, so that Tune can stop the trial."""
         status = self._process.poll() if self._process else 0
         for record, self._offset in Journal(self._trial.metrics).read(self._offset):  # noqa: B020
             if self._metric in record and record["step"] < self._steps:
@@ -85,9 +91,9 @@ class _OnTrialEnd(tune.Callback):
         self._on_end = on_end
 
     def __getstate__(self) -> None:
-        """Tune pickles its callbacks, for a way of restoring that is not used here."""
+        """Pickles no state. Tune pickles its callbacks for a way of restoring that is not used here."""
 
-    def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
+    def on_trial_complete(self, iteration: int, trials: object, trial: TuneTrial, **info: object) -> None:
         self._on_end(trial.config["index"], trial.last_result.get("exit_status"))
 
 
@@ -99,7 +105,10 @@ def run_trials(
     environment: dict[str, str],
     on_end: Callable[[int, int | None], None],
 ) -> None:
-    """`on_end` gets a trial's index and exit status, or None if it was stopped early. Ctrl-C ends this too."""
+    """Runs the trials, `parallel` at a time, until all have ended or the user presses Ctrl-C.
+
+    `on_end` gets each trial's index and its exit status, which is None if the trial was stopped early.
+    """
 
     scheduler = None
     if ranking.first_check:

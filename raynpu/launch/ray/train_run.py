@@ -2,7 +2,6 @@
 
 import os
 from functools import cached_property
-from typing import Any
 
 import pyarrow
 import ray
@@ -14,7 +13,7 @@ from raynpu.errors import RunFailed
 from raynpu.launch.ray import private
 from raynpu.launch.ray.errors import reason_of
 from raynpu.launch.ray.keeper import Request, keeper_named
-from raynpu.launch.ray.worker import keep_off_the_console, run_worker
+from raynpu.launch.ray.worker import quiet_console_logs, run_worker
 from raynpu.storage import Location
 
 _RAYS_OWN_FILES = {
@@ -24,25 +23,26 @@ _RAYS_OWN_FILES = {
 
 
 def run_ray_train(request: Request) -> train.Result:
+    """Runs `fit` in the coordinator, with callbacks that make Ray Train ask before it starts or ends workers."""
     os.environ.update(request.variables)
     run = Location.parse(request.run)
     controller_callback, trainer_class = private.ray_train_classes()
 
     class StartIfWanted(controller_callback):  # type: ignore[misc,valid-type]
-        def on_controller_start_worker_group(self, **_: Any) -> None:
-            keep_off_the_console()
+        def on_controller_start_worker_group(self, **_: object) -> None:
+            quiet_console_logs()
             if not ray.get(keeper_named(coordinator).begin_round.remote(id)):
                 raise RunFailed("raynpu has ended this run. The job's log says why.")
 
-        def after_controller_state_update(self, previous_state: Any, current_state: Any) -> None:
-            # Ray Train would retry for good, and tell no user's callback.
+        def after_controller_state_update(self, previous_state: object, current_state: object) -> None:
+            # Ray Train would retry a failed start forever, without telling any user callback.
             error = getattr(getattr(current_state, "training_failed_error", None), "controller_failure", None)
             if type(error).__name__ == "WorkerGroupStartupFailedError":
                 reason = reason_of(error.__cause__ or error)  # type: ignore[union-attr]
                 ray.get(keeper_named(coordinator).report_errors.remote(id, {0: reason}))
 
     class AwaitDriver(train.UserCallback):
-        def after_exception(self, run_context: Any, worker_exceptions: dict[int, Exception]) -> None:
+        def after_exception(self, run_context: object, worker_exceptions: dict[int, Exception]) -> None:
             errors = {rank: reason_of(error) for rank, error in worker_exceptions.items()}
             ray.get(keeper_named(coordinator).report_errors.remote(id, errors))
 
@@ -55,7 +55,7 @@ def run_ray_train(request: Request) -> train.Result:
         label_selector=request.label_selector or None,
     )
     # The controller's first lines come before any callback, in the releases that have this setting.
-    quiet: dict[str, Any] = {"logging_config": train.LoggingConfig("ERROR")} if hasattr(train, "LoggingConfig") else {}
+    quiet = {"logging_config": train.LoggingConfig("ERROR")} if hasattr(train, "LoggingConfig") else {}
     options = train.RunConfig(
         name=run.name,
         storage_path=run.parent.path,
@@ -71,9 +71,10 @@ def run_ray_train(request: Request) -> train.Result:
 
 
 class _ReadOnlyStorage(fs.FSSpecHandler):
-    """Ray Train takes only checkpoints within its own folder, so that is the run folder. What it writes is dropped.
+    """A file system through which Ray Train reads the run folder, and whose writes are dropped.
 
-    Its list of checkpoints would go stale with retention, and only the holder of the lease may write there.
+    Ray Train takes only checkpoints within its own folder, so it is given the run folder. Its list of checkpoints would
+    go stale with retention, and only the holder of the lease may write there.
     """
 
     def __init__(self, address: str) -> None:
@@ -83,7 +84,7 @@ class _ReadOnlyStorage(fs.FSSpecHandler):
     def fs(self) -> ArrowFSWrapper:
         return ArrowFSWrapper(Location.parse(self._address).filesystem)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type, tuple[str]]:
         return type(self), (self._address,)
 
     def __eq__(self, other: object) -> bool:
@@ -95,7 +96,7 @@ class _ReadOnlyStorage(fs.FSSpecHandler):
     def create_dir(self, path: str, recursive: bool) -> None:
         pass
 
-    def open_output_stream(self, path: str, metadata: Any) -> pyarrow.NativeFile:
+    def open_output_stream(self, path: str, metadata: object) -> pyarrow.NativeFile:
         return pyarrow.MockOutputStream()
 
     def get_file_info(self, paths: list[str]) -> list[pyarrow.fs.FileInfo]:

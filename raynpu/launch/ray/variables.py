@@ -1,4 +1,4 @@
-"""Which of the driver's environment variables reach the ranks."""
+"""Decides which of the driver's environment variables reach the ranks."""
 
 import os
 import re
@@ -13,6 +13,7 @@ _MAY_DIFFER_BY_NODE = re.compile(r"\w+_SOCKET_IFNAME|HCCL_LOGIC_SUPERPOD_ID|NCCL
 
 
 def forwarded_environment() -> dict[str, str]:
+    """Returns the variables of this process that are sent to the ranks."""
     variables = {k: v for k, v in os.environ.items() if _FORWARDED.fullmatch(k) and not _NODE_SPECIFIC.fullmatch(k)}
     # Inside a Ray job, this one was set by Ray.
     if "OMP_NUM_THREADS" in os.environ and "RAY_JOB_CONFIG_JSON_ENV_VAR" not in os.environ:
@@ -21,6 +22,7 @@ def forwarded_environment() -> dict[str, str]:
 
 
 def rank_environment(of_node: dict[str, str], forwarded: dict[str, str]) -> dict[str, str]:
+    """Returns a node's variables overlaid with the driver's, except for those that may differ by node."""
     own = {name: value for name, value in of_node.items() if _MAY_DIFFER_BY_NODE.fullmatch(name)}
     # Ray sets this to the actor's CPU count, which would be mistaken for the user's own setting.
     return {name: value for name, value in of_node.items() if name != "OMP_NUM_THREADS"} | forwarded | own

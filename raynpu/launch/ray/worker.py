@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 import logging
 import os
@@ -14,10 +15,11 @@ from typing import Any
 
 import ray
 from ray import train
+from ray.actor import ActorHandle
 
 from raynpu.checkpoint.store import checkpoint_folder
 from raynpu.errors import RunFailed
-from raynpu.launch.rank_process import keep_trace
+from raynpu.launch.rank_process import enable_stack_dumps
 from raynpu.launch.ray.errors import reason_of
 from raynpu.launch.ray.keeper import Arrival, keeper_named
 from raynpu.launch.ray.variables import rank_environment
@@ -34,38 +36,43 @@ warnings.filterwarnings("ignore", "`ExecutionOptions.exclude_resources` is depre
 
 
 def run_worker(config: dict[str, str]) -> None:
-    keep_off_the_console()
+    """Registers this worker with the coordinator, waits to be admitted to an attempt, and runs it as a rank."""
+    quiet_console_logs()
     context = ray.get_runtime_context()
     rank = train.get_context().get_world_rank()
     with tempfile.TemporaryFile() as trace:
-        step_cell = keep_trace(trace)
+        step_cell = enable_stack_dumps(trace)
         group = ray.util.get_current_placement_group()
         process = os.getpid(), threading.get_native_id(), trace.fileno()
         arrival = Arrival(rank, context.get_node_id(), context.get_accelerator_ids(), group.id.hex(), *process)
         workers = train.get_context().get_world_size()
         if not (seat := ray.get(keeper_named(config["coordinator"]).arrive.remote(config["id"], arrival, workers))):
             raise RunFailed("The job no longer needs this worker.")
-        attempt = seat[0]
-        keeper = keeper_named(seat[1])
+        attempt, keeper_name = seat
+        keeper = keeper_named(keeper_name)
         variables = rank_environment(dict(os.environ), ray.get(keeper.variables.remote()))
         os.environ.pop("OMP_NUM_THREADS", None)
         os.environ.update(variables)
         _serve(_WorkerChannel(_KeeperLink(keeper, attempt, rank), step_cell), rank)
 
 
-def keep_off_the_console() -> None:
-    """The driver tells the user what Ray Train and the ranks have to say. Ray's log files still get all of it."""
+def quiet_console_logs() -> None:
+    """Keeps the logs of Ray Train and raynpu, and all below a warning, off the console.
 
-    def is_news(record: logging.LogRecord) -> bool:
+    The driver tells the user what Ray Train and the ranks have to say. Ray's log files still get all of it.
+    """
+
+    def is_shown(record: logging.LogRecord) -> bool:
         return record.levelno >= logging.WARNING and not record.name.startswith(("ray.train", "raynpu"))
 
     for name in ("", "ray.train"):
         for handler in logging.getLogger(name).handlers:
             if isinstance(handler, logging.StreamHandler) and handler.name == "console":
-                handler.filters = [is_news]
+                handler.filters = [is_shown]
 
 
 def _serve(channel: _WorkerChannel, rank: int) -> None:
+    """Runs one attempt. If the driver has died meanwhile, this also commits the last checkpoint."""
     order = channel.next_order()
     if not isinstance(order, Start):
         raise RunFailed("The job ended before its ranks had started.")
@@ -81,7 +88,9 @@ def _serve(channel: _WorkerChannel, rank: int) -> None:
 
 
 class _WorkerChannel(DriverChannel):
-    def __init__(self, link: _KeeperLink, step_cell: Any) -> None:
+    """A channel to the driver that also reports checkpoints to Ray Train, and handles the driver's death."""
+
+    def __init__(self, link: _KeeperLink, step_cell: ctypes.c_int64) -> None:
         self.heir = Heir()
         self.may_return = threading.Event()
         self.is_orphaned = False
@@ -127,9 +136,12 @@ class _WorkerChannel(DriverChannel):
 
 
 class _KeeperLink:
-    """Sending does not wait, and needs no thread of Python's: a rank may hang with the GIL right after it."""
+    """A `Link` to the driver through this node's keeper.
 
-    def __init__(self, keeper: Any, attempt: str, rank: int) -> None:
+    Sending does not wait and needs no Python thread, since a rank may hang with the GIL right after it.
+    """
+
+    def __init__(self, keeper: ActorHandle, attempt: str, rank: int) -> None:
         self._keeper = keeper
         self._attempt = attempt
         self._rank = rank
@@ -156,7 +168,8 @@ class _KeeperLink:
         self._order = self._keeper.order.remote(self._attempt, next(self._received))
 
 
-def _ask_node(folder: str, method: str, *arguments: Any) -> Any:
+def _ask_node(folder: str, method: str, *arguments: object) -> Any:
+    """Calls a method of the `SegmentFolder` named `folder`, on the node that has it. Raises OSError if that fails."""
     try:
         return ray.get(keeper_named(folder).ask_folder.remote(method, *arguments), timeout=_ASK_TIMEOUT_S)
     except (ray.exceptions.RayError, ValueError) as error:
