@@ -1,4 +1,4 @@
-"""What training needs from a device."""
+"""The interface that training needs from a device."""
 
 from __future__ import annotations
 
@@ -18,14 +18,14 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class NoTrace(Exception):
-    """The profiler has ended without a trace. What it has left in its folder is worth keeping."""
+    """Raised when the profiler ends without a trace. Any files that it left in its folder are worth keeping."""
 
 
 class Accelerator(ABC):
-    """Constructing one binds its device to the calling thread."""
+    """One device of a rank. Constructing it makes that device the current one of the calling thread."""
 
     kind: ClassVar[str]
-    # Dense half-precision TFLOPS by a part of the chip's name. The first match counts.
+    # Dense half-precision TFLOPS, keyed by a substring of the chip's name. The first match counts.
     peak_tflops: ClassVar[dict[str, float]] = {}
 
     def __init__(self, index: int, options: NpuConfig) -> None:
@@ -40,14 +40,15 @@ class Accelerator(ABC):
     @classmethod
     @abstractmethod
     def count(cls) -> int:
-        """How many devices this process can use."""
+        """Returns the number of devices that this process can use."""
 
     def bind_thread(self) -> None:
-        """A thread that has not called this would open the node's first device."""
+        """Makes this the calling thread's current device. Otherwise the thread opens the node's first device."""
         self.module.set_device(self.device)
 
     @property
     def module(self) -> Any:
+        """Returns torch's module for this kind of device, such as `torch.npu`."""
         return getattr(torch, self.kind)
 
     @property
@@ -69,26 +70,28 @@ class Accelerator(ABC):
         return "bf16" if self.has_bf16() else "fp16"
 
     def precision(self, engine: EngineConfig) -> str:
+        """Returns `engine.precision` with `auto` resolved. Raises InputError if the chip cannot train in it."""
         if engine.precision == "bf16" and not self.has_bf16():
             raise InputError(f"engine.precision=bf16: {self.chip} has no bf16. Use fp16 or fp32.")
         return self.default_precision() if engine.precision == "auto" else engine.precision
 
     def known_peak_tflops(self, precision: str) -> float | None:
+        """Returns the chip's peak half-precision TFLOPS, or None for fp32 or an unlisted chip."""
         matches = (peak for name, peak in self.peak_tflops.items() if name in self.chip)
         return None if precision == "fp32" else next(matches, None)
 
-    def autocast(self, precision: str) -> AbstractContextManager[Any]:
+    def autocast(self, precision: str) -> AbstractContextManager[object]:
         enabled = precision != "fp32"
         return torch.autocast(self.kind, DTYPES[precision] if enabled else torch.bfloat16, enabled=enabled)
 
     @property
     def has_fused_operators(self) -> bool:
-        """Whether the chip runs those in `kernels.npu`."""
+        """Returns whether the chip runs the fused operators in `kernels.npu`."""
         return False
 
     @contextmanager
     def trying_operators(self) -> Iterator[None]:
-        """Within it an operator may be refused, and the device goes on working."""
+        """Returns a context in which the runtime may refuse an operator without disabling the device."""
         yield
 
     def seed(self, seed: int) -> None:
@@ -103,10 +106,11 @@ class Accelerator(ABC):
         return tensor.pin_memory()
 
     def host_buffer(self, size: int, dtype: torch.dtype) -> torch.Tensor:
+        """Returns an uninitialised host tensor for copies from the device, in pinned memory where that exists."""
         return torch.empty(size, dtype=dtype, pin_memory=True)
 
     def mark(self) -> Any:
-        """A point in the device's queue, with `query`, `synchronize` and `elapsed_time` as on an event."""
+        """Records an event in the device's stream. The result has `query`, `synchronize` and `elapsed_time`."""
         event = self.module.Event(enable_timing=True)
         event.record()
         return event
@@ -116,18 +120,19 @@ class Accelerator(ABC):
 
     @contextmanager
     def allocating(self, favour_memory: bool) -> Iterator[None]:
-        """Tunes the allocator for a run. Sharded weights say that memory is scarcer than time."""
+        """Tunes the memory allocator for a run. `favour_memory` prefers low memory use to speed."""
         yield
 
     def peak_memory_mb(self) -> float:
         return float(self.module.max_memory_allocated() / 2**20)
 
     def telemetry(self) -> dict[str, float]:
-        """Readings of the node's chips that MLflow cannot take itself."""
+        """Returns the readings of the node's chips that MLflow cannot take itself."""
         return {}
 
     @contextmanager
     def profile(self, options: ProfileConfig, folder: str, name: str) -> Iterator[None]:
+        """Profiles the enclosed code, and writes a trace called `name` into `folder`."""
         with torch.profiler.profile(
             record_shapes=options.shapes,
             profile_memory=options.memory,

@@ -1,4 +1,4 @@
-"""One line of `raynpu doctor`."""
+"""The result of one check, which is one line of `raynpu doctor`."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -8,7 +8,7 @@ Status = Literal["ok", "warn", "fail"]
 
 @dataclass(frozen=True)
 class Check:
-    """What was found and, unless all is well, the one thing to do about it."""
+    """The result of a check: what it found and, unless the status is `ok`, how to fix it."""
 
     name: str
     status: Status

@@ -1,4 +1,4 @@
-"""The class of each kind of device. torch_npu is imported only for an NPU."""
+"""Finds the `Accelerator` subclass for a kind of device. torch_npu is imported only for an NPU."""
 
 from raynpu.accelerators.base import Accelerator
 

@@ -1,4 +1,4 @@
-"""The host's cores as a device."""
+"""The host's CPU as an `Accelerator`."""
 
 from __future__ import annotations
 
@@ -21,7 +21,9 @@ _M_MMAP_THRESHOLD = -3
 _MB = 1 << 20
 
 
-class _Instant:
+class _CpuEvent:
+    """A timestamp with the interface of a device's timing event."""
+
     def __init__(self) -> None:
         self._time = time.perf_counter()
 
@@ -29,9 +31,9 @@ class _Instant:
         return True
 
     def synchronize(self) -> None:
-        """Work on the CPU has ended by the time that its call returns."""
+        """Does nothing, since work on the CPU is synchronous."""
 
-    def elapsed_time(self, later: _Instant) -> float:
+    def elapsed_time(self, later: _CpuEvent) -> float:
         return (later._time - self._time) * 1000
 
 
@@ -46,7 +48,7 @@ class Cpu(Accelerator):
         return 1
 
     def bind_thread(self) -> None:
-        """Every thread has the CPU."""
+        """Does nothing, since every thread can use the CPU."""
 
     @property
     def chip(self) -> str:
@@ -68,26 +70,29 @@ class Cpu(Accelerator):
     def host_buffer(self, size: int, dtype: torch.dtype) -> torch.Tensor:
         return torch.empty(size, dtype=dtype)
 
-    def mark(self) -> _Instant:
-        return _Instant()
+    def mark(self) -> _CpuEvent:
+        return _CpuEvent()
 
     @contextmanager
     def allocating(self, favour_memory: bool) -> Iterator[None]:
-        """Left alone, glibc hands a step's activations back to the kernel, and the next step faults them in again."""
+        """Tunes glibc's malloc to keep freed memory for the next step, unless `favour_memory` is set.
+
+        By default glibc returns a step's activations to the kernel, and the next step page-faults them in again.
+        """
         if platform.libc_ver()[0] != "glibc":
             yield
             return
         glibc = ctypes.CDLL(None)
-        # Gathered weights would leave the heap full of holes.
+        # All-gathered weights would fragment the heap, so sharded runs use mmap from a smaller size on.
         glibc.mallopt(_M_MMAP_THRESHOLD, _MB if favour_memory else 32 * _MB)
         if not favour_memory:
             glibc.mallopt(_M_TRIM_THRESHOLD, 1024 * _MB)
-            # A thread's own heaps heed only this one.
+            # The heaps of per-thread arenas respect only this setting.
             glibc.mallopt(_M_TOP_PAD, 128 * _MB)
         try:
             yield
         finally:
-            # The rank may be a thread of the user's notebook. These are the values that glibc settles on.
+            # Go back to the values that glibc settles on, since the rank may be a thread of the user's notebook.
             glibc.mallopt(_M_MMAP_THRESHOLD, 32 * _MB)
             glibc.mallopt(_M_TRIM_THRESHOLD, 64 * _MB)
             glibc.mallopt(_M_TOP_PAD, _MB // 8)

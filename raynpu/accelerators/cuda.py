@@ -9,7 +9,7 @@ from raynpu.accelerators.base import Accelerator
 
 class Cuda(Accelerator):
     kind = "cuda"
-    # Half of the rates with sparsity in NVIDIA's data sheets. The H20 has no public sheet, and its rate is verl's.
+    # These are half of the sparse rates in NVIDIA's data sheets. The H20 has no public sheet; its rate is from verl.
     peak_tflops: ClassVar[dict[str, float]] = {
         **dict.fromkeys(["H100 PCIe", "H800 PCIe"], 756),
         **dict.fromkeys(["H100 NVL", "H200 NVL", "H800 NVL"], 835),

@@ -1,4 +1,4 @@
-"""What the driver knows of each kind of device, without touching one."""
+"""Facts about each kind of device, which the driver can use without opening a device."""
 
 import os
 import sys
@@ -11,6 +11,8 @@ from raynpu.config.environment import hidden_module
 
 @dataclass(frozen=True)
 class Kind:
+    """A kind of device: its Ray resource, its collective backend, and the variable that masks its devices."""
+
     resource: str
     backend: str
     visible_devices: str | None
@@ -26,7 +28,7 @@ KINDS = {
 
 @contextmanager
 def without_torch_npu() -> Iterator[None]:
-    """Keep torch and transformers from loading torch_npu, which fails on a head node that has no CANN."""
+    """Keeps torch and transformers from loading torch_npu, which fails on a head node that has no CANN."""
     if "torch_npu" in sys.modules:
         yield
         return

@@ -1,1 +1,1 @@
-"""`doctor`, `selftest`, `inspect` and `rank-table`: what a user runs before the first job."""
+"""The commands that a user runs before the first job: `doctor`, `selftest`, `inspect` and `rank-table`."""

@@ -1,12 +1,12 @@
-"""Trains one small run on the cluster, a few steps under each engine, beside the same run on one CPU."""
+"""The acceptance test, which trains a small model on the cluster and compares its losses with a run on one CPU."""
 
 import secrets
 import time
-from typing import Any
 
 from raynpu.config.layers import Layer
 from raynpu.config.loading import load_config
 from raynpu.config.schema import Config
+from raynpu.diagnostics.results import TrainingStage
 from raynpu.driver.job import open_run, run_job
 from raynpu.errors import InputError, RunFailed
 from raynpu.launch.launcher import Launcher
@@ -15,7 +15,8 @@ from raynpu.storage import Location
 from raynpu.tasks import section_types
 
 _STEPS = 3
-# Each stage resumes from the checkpoint of the one before, so that saving and resuming are tested too.
+# Each stage is an engine and the tolerance of its loss. It resumes from the previous stage's checkpoint, so that
+# saving and resuming are tested too.
 _STAGES = [
     ({"name": "ddp", "precision": "fp32"}, 1e-3),
     *(({"name": "deepspeed", "zero_stage": stage, "precision": "fp32"}, 1e-3) for stage in (1, 2, 3)),
@@ -34,7 +35,8 @@ _RUN = {
 }
 
 
-def train_beside_cpu(layers: list[Layer], launcher: Launcher, workers: int) -> list[dict[str, Any]]:
+def compare_training_with_cpu(layers: list[Layer], launcher: Launcher, workers: int) -> list[TrainingStage]:
+    """Trains a few steps under each engine, returns each stage's comparison with the CPU, and deletes both runs."""
     name = f"acceptance-{secrets.token_hex(4)}"
 
     def config_for(suffix: str, steps: int, *changes: Layer) -> Config:
@@ -61,9 +63,10 @@ def train_beside_cpu(layers: list[Layer], launcher: Launcher, workers: int) -> l
     return stages
 
 
-def _stage(config: Config, launcher: Launcher, reference: dict[int, float], tolerance: float) -> dict[str, Any]:
+def _stage(config: Config, launcher: Launcher, reference: dict[int, float], tolerance: float) -> TrainingStage:
+    """Continues the run under one engine, and compares the new steps' losses with the `reference`."""
     label = f"{config.engine.label} {config.engine.precision}"
-    stage: dict[str, Any] = {"engine": label, "tolerance": tolerance, "loss_difference": None, "fault": None}
+    stage: TrainingStage = {"engine": label, "tolerance": tolerance, "loss_difference": None, "fault": None}
     try:
         losses = _losses(config, launcher)
     except (InputError, RunFailed) as error:
@@ -80,5 +83,6 @@ def _stage(config: Config, launcher: Launcher, reference: dict[int, float], tole
 
 
 def _losses(config: Config, launcher: Launcher) -> dict[int, float]:
+    """Trains the run to the config's last step, and returns the loss of every step so far."""
     run_job(config, launcher, time.monotonic())
     return {row["step"]: row["train/loss"] for row, _ in open_run(config).metrics.read() if "train/loss" in row}

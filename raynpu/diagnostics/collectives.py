@@ -1,4 +1,4 @@
-"""The self-test's work in each rank: check every collective's result, then time them and the device."""
+"""The self-test's work in each rank: it checks every collective's result, then times them and the device."""
 
 from __future__ import annotations
 
@@ -7,13 +7,13 @@ import statistics
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from raynpu.accelerators.base import DTYPES
+from raynpu.diagnostics.results import CollectiveCheck, RankResult
 from raynpu.diagnostics.timing import best_seconds
 from raynpu.kernels.selection import kernel_faults, select_kernels
 from raynpu.training.worker import Worker
@@ -31,16 +31,18 @@ BUS_FACTORS: dict[str, Callable[[int], float]] = {
 _SIZES = (1 << 12, 1 << 18, 1 << 22, 1 << 25, 1 << 28)
 # A collective that takes longer than this is not timed at a larger size.
 _LONG_ENOUGH_S = 0.02
-_SECOND_CHANCES = 4
-_NEAR_ENOUGH = 0.75
+# A rank below `_RETRY_BELOW` of the median rate is timed again after a pause, up to `_RETRIES` times.
+_RETRIES = 4
+_RETRY_BELOW = 0.75
 _PAUSE_S = 0.3
-# From here on a step of a real model takes a second or less.
+# At this rate or above, a step of a real model takes a second or less.
 _FAST_TFLOPS = 20
 _PERIOD = 4099
 _PART = 1031
 
 
-def run(worker: Worker) -> dict[str, Any]:
+def run(worker: Worker) -> RankResult:
+    """Runs the self-test in one rank, and returns what the rank found."""
     test = _RankTest(worker)
     accelerator = worker.accelerator
     worker.announce()
@@ -58,12 +60,13 @@ def run(worker: Worker) -> dict[str, Any]:
         fused = {
             f"{name} {label}": fault for label in dtypes for name, fault in kernel_faults(accelerator, label).items()
         }
-    result: dict[str, Any] = {
+    result: RankResult = {
         "checks": checks,
         "timings": [timing for name in BUS_FACTORS for timing in test.time(name)] if worker.info.size > 1 else [],
         "link_s": test.time_link(),
-        "tflops": {name: test.time_products(DTYPES[name]) for name in dict.fromkeys(["fp32", precision])},
+        "tflops": {name: test.time_matmul(DTYPES[name]) for name in dict.fromkeys(["fp32", precision])},
         "fused": fused,
+        "speed": None,
     }
     worker.channel.mark("timing fused operators and a step", slow=True)
     speed = _speed(worker, precision, result["tflops"][precision]) if worker.info.rank == 0 else None
@@ -71,7 +74,8 @@ def run(worker: Worker) -> dict[str, Any]:
     return result | {"speed": speed}
 
 
-def _speed(worker: Worker, precision: str, tflops: float) -> dict[str, Any] | None:
+def _speed(worker: Worker, precision: str, tflops: float) -> dict[str, object] | None:
+    """Times the fused operators and a step. Skips a CPU, and a slow device unless this is the acceptance test."""
     accelerator = worker.accelerator
     is_fast = tflops >= _FAST_TFLOPS
     if accelerator.kind == "cpu" or not (is_fast or worker.job.arguments["acceptance"]):
@@ -88,6 +92,8 @@ def _speed(worker: Worker, precision: str, tflops: float) -> dict[str, Any] | No
 
 
 class _RankTest:
+    """One rank's checks and timings. All ranks must call the same public methods in the same order."""
+
     def __init__(self, worker: Worker) -> None:
         self._channel = worker.channel
         self._world = worker.world
@@ -100,14 +106,14 @@ class _RankTest:
         self._seen: set[str] = set()
         self._best_of = partial(best_seconds, worker.accelerator)
 
-    def check(self, name: str, label: str, dtype: torch.dtype) -> dict[str, Any]:
-        """`wrong` lists the sources whose data arrived wrong here; None stands for a sum of all."""
+    def check(self, name: str, label: str, dtype: torch.dtype) -> CollectiveCheck:
+        """Runs a collective on known values, and reports the ranks whose data arrived wrong at this rank."""
         self._mark(name, f"{name} in {label}")
         rank = self._rank
         size = self._size
         mine = self._patterns[rank]
         total = self._patterns.sum(0)
-        # An int64 that was narrowed on the way loses this.
+        # The factor exceeds 32 bits, so it exposes a backend that truncates int64.
         values = partial(self._values, dtype=dtype, factor=2**33 + 1 if dtype == torch.int64 else 1)
         tensor = values(mine, 0, size * _PART).to(self._device)
         parts = self._operation(name, tensor)().cpu().split(_PART)
@@ -130,7 +136,8 @@ class _RankTest:
         }
         return {"collective": name, "dtype": label, "wrong": list(wrong)}
 
-    def check_large(self) -> dict[str, Any]:
+    def check_large(self) -> CollectiveCheck:
+        """Checks an all-reduce of one large fp32 tensor."""
         label = f"fp32 {'x'.join(map(str, LARGE_SHAPE))}"
         count = math.prod(LARGE_SHAPE)
         self._mark("all_reduce", f"all_reduce in {label}")
@@ -139,8 +146,9 @@ class _RankTest:
         is_right = torch.equal(tensor.cpu().flatten(), self._values(self._patterns.sum(0), 0, count))
         return {"collective": "all_reduce", "dtype": label, "wrong": [] if is_right else [None]}
 
-    def time(self, name: str) -> list[dict[str, Any]]:
-        timings = []
+    def time(self, name: str) -> list[CollectiveTiming]:
+        """Times a collective at growing sizes, and reports the slowest rank's time for each."""
+        timings: list[CollectiveTiming] = []
         for size in _SIZES:
             self._mark(name, f"timing {name}")
             tensor = torch.zeros(max(size // 4 // self._size, 1) * self._size, device=self._device)
@@ -152,7 +160,10 @@ class _RankTest:
         return timings
 
     def time_link(self) -> float | None:
-        """A round trip to the next rank. No rank is in two pairs at once, so a slow one delays only its own."""
+        """Returns the seconds of a round trip to the next rank, or None if there is only one rank.
+
+        No rank is in two pairs at once, so a slow rank delays only its own pairs.
+        """
         tensor = torch.zeros(1 << 16, device=self._device)
         seconds = None
         for turn in range(3 if self._size > 1 else 0):
@@ -165,20 +176,23 @@ class _RankTest:
                 self._best_of(5, lambda to=before: (dist.recv(tensor, to), dist.send(tensor, to)))  # type: ignore[misc]
         return seconds
 
-    def time_products(self, dtype: torch.dtype) -> float:
-        """A rank that is behind the others is timed again later, so that a passing dip does not condemn its device."""
-        tflops = self._in_turns(dtype, takes_part=True)
-        for _ in range(_SECOND_CHANCES):
+    def time_matmul(self, dtype: torch.dtype) -> float:
+        """Returns the device's best TFLOPS on matrix products.
+
+        A rank that is slower than the others is timed again, so that a brief dip does not mark its device as slow.
+        """
+        tflops = self._measure_in_turns(dtype, takes_part=True)
+        for _ in range(_RETRIES):
             rates = self._world.gather(tflops)
-            least = _NEAR_ENOUGH * statistics.median_high(rates)
+            least = _RETRY_BELOW * statistics.median_high(rates)
             if min(rates) >= least:
                 break
             time.sleep(_PAUSE_S)
-            tflops = max(tflops, self._in_turns(dtype, takes_part=tflops < least))
+            tflops = max(tflops, self._measure_in_turns(dtype, takes_part=tflops < least))
         return tflops
 
-    def _in_turns(self, dtype: torch.dtype, takes_part: bool) -> float:
-        """A node's ranks take turns, since they may share cores or a power budget."""
+    def _measure_in_turns(self, dtype: torch.dtype, takes_part: bool) -> float:
+        """Measures TFLOPS on one rank of a node at a time, since the ranks may share cores or a power budget."""
         info = self._world.info
         tflops = 0.0
         for turn in range(max(self._world.gather(info.local_size))):
@@ -199,20 +213,22 @@ class _RankTest:
         return tflops
 
     def _operation(self, name: str, tensor: Tensor) -> Callable[[], Tensor]:
+        """Returns a function that runs the named collective on `tensor`, and returns its result."""
         output = torch.empty_like(tensor)
         part = len(tensor) // self._size
-        calls: dict[str, tuple[Callable[[], Any], Tensor]] = {
+        calls: dict[str, tuple[Callable[[], object], Tensor]] = {
             "all_reduce": (lambda: dist.all_reduce(tensor), tensor),
             "all_gather": (lambda: dist.all_gather_into_tensor(output, tensor[:part]), output),
             "reduce_scatter": (lambda: dist.reduce_scatter_tensor(output[:part], tensor), output[:part]),
             "all_to_all": (lambda: dist.all_to_all_single(output, tensor), output),
             "broadcast": (lambda: dist.broadcast(tensor, 0), tensor),
-            "send_receive": (lambda: self._pass_on(tensor, output), output),
+            "send_receive": (lambda: self._ring_shift(tensor, output), output),
         }
         call, result = calls[name]
         return lambda: (call(), result)[1]
 
-    def _pass_on(self, tensor: Tensor, output: Tensor) -> None:
+    def _ring_shift(self, tensor: Tensor, output: Tensor) -> None:
+        """Sends `tensor` to the next rank of the ring, and receives the previous rank's into `output`."""
         if self._size == 1:
             output.copy_(tensor)
             return
@@ -224,14 +240,15 @@ class _RankTest:
                 dist.recv(output, before)
 
     def _turn_of(self, sender: int) -> int:
-        """Neighbours on the ring never send in the same turn."""
+        """Returns the turn (0 to 2) in which a rank sends. Neighbours on the ring never send in the same turn."""
         return 2 if sender == self._size - 1 else sender % 2
 
     def _mark(self, name: str, phase: str) -> None:
-        """A collective's first use sets up its connections, which takes long."""
+        """Reports the phase to the driver. A collective's first use counts as slow, since it sets up connections."""
         self._channel.mark(phase, slow=name not in self._seen)
         self._seen.add(name)
 
     @staticmethod
     def _values(pattern: Tensor, start: int, count: int, dtype: torch.dtype = torch.float32, factor: int = 1) -> Tensor:
+        """Returns `count` values of the endlessly repeated pattern, from position `start` on, times `factor`."""
         return (pattern * factor).to(dtype).roll(-start).repeat(-(-count // _PERIOD))[:count].clone()

@@ -21,11 +21,13 @@ from raynpu.storage import Location
 from raynpu.tracking.mlflow.uploader import tracking_uri
 
 _SHARE_STORAGE = "Set run.storage to a path that every node mounts and may write to, or to a URI."
-_OF_THE_CHIPS = (software_checks.IMPORT_CHECK, "devices open", "chip health")
+_CHIP_CHECKS = (software_checks.IMPORT_CHECK, "devices open", "chip health")
 
 
 @dataclass(frozen=True)
 class _Findings:
+    """What one node reports about itself."""
+
     ascend: list[Check]
     has_chips: bool
     versions: dict[str, str]
@@ -34,7 +36,7 @@ class _Findings:
 
 
 def examine(config: Config) -> list[tuple[str, Check]]:
-    """Each check with the node that it is about, or with "cluster"."""
+    """Runs all checks. Returns each with the name of the node that it is about, or with "cluster"."""
     with bad_devices_of(config.cluster, config.run.storage) as bad, _probe(config.run.storage) as (probe, storage):
         answers = ask_each_node(config.cluster, partial(_examine_node, probe, config.cluster.device == "npu"))
         verdicts = _review_bad_devices(bad, answers)
@@ -58,11 +60,11 @@ def examine(config: Config) -> list[tuple[str, Check]]:
 
 
 def _review_bad_devices(bad: BadDevices, answers: list[Answer[_Findings]]) -> list[tuple[str, Check]]:
-    """Clears what jobs have found bad on each node whose chips now pass their checks."""
+    """Clears the devices that jobs have marked as bad if their node's chips pass, and returns a check for each."""
     verdicts = []
     for place, reason in bad.read().items():
         findings = next((answer.value for answer in answers if answer.node.name == place.node), None)
-        if findings and all(check.status != "fail" for check in findings.ascend if check.name in _OF_THE_CHIPS):
+        if findings and all(check.status != "fail" for check in findings.ascend if check.name in _CHIP_CHECKS):
             bad.clear(place)
             check = Check("bad device", "ok", f"{place} passes, and jobs may use it again. It was set aside: {reason}")
         else:
@@ -73,6 +75,7 @@ def _review_bad_devices(bad: BadDevices, answers: list[Answer[_Findings]]) -> li
 
 
 def _examine_node(probe: str | None, wants_npu: bool, node: Node) -> _Findings:
+    """Checks the node that it runs on. `probe` is the address of a file that the node should see in the storage."""
     is_ascend = wants_npu or bool(node.npus) or node_checks.is_ascend_node()
     try:
         sees_storage = probe is not None and Location.parse(probe).exists()
@@ -87,6 +90,7 @@ def _examine_node(probe: str | None, wants_npu: bool, node: Node) -> _Findings:
 
 
 def _checks_of(answer: Answer[_Findings], some_have_chips: bool) -> list[Check]:
+    """Returns the checks to show for one node's answer."""
     findings = answer.value
     if findings is None:
         return [Check("node", "fail", str(answer.error), "Install raynpu in the Python that runs Ray on this node.")]
@@ -104,7 +108,7 @@ def _checks_of(answer: Answer[_Findings], some_have_chips: bool) -> list[Check]:
 
 @contextmanager
 def _probe(storage: str) -> Iterator[tuple[str | None, Check]]:
-    """A file in the storage, for the nodes to look for."""
+    """Writes a temporary file for the nodes to look for. Yields its address, or None, and the storage's check."""
     try:
         probe = Location.parse(storage) / f".doctor-{uuid.uuid4().hex}"
         probe.write([b"probe"])

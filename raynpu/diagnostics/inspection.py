@@ -12,6 +12,7 @@ from raynpu.storage import Location
 
 
 def summarize(path: str) -> dict[str, Any]:
+    """Returns a JSON summary of a token file, a checkpoint, a rank table, an hccn.conf or npu-smi output."""
     location = split_source(path)[0]
     is_local_file = location.is_local and not location.is_folder()
     if is_local_file and (prefix := megatron.prefix_of(location.path)):
@@ -27,7 +28,7 @@ def summarize(path: str) -> dict[str, Any]:
     raise InputError(f"{location} is not a rank table, hccn.conf, npu-smi output, token file or checkpoint.")
 
 
-def _checkpoint(folder: Location) -> dict[str, Any]:
+def _checkpoint(folder: Location) -> dict[str, object]:
     manifest = read_manifest(folder)
     base = {"base": str(manifest.base), "base_digest": manifest.base.digest} if manifest.base else {}
     return {

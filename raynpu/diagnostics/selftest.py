@@ -1,4 +1,4 @@
-"""Proves that the cluster's collectives work, through the backend that training uses, and names the rank at fault."""
+"""Tests the cluster's collectives through the backend that training uses, and names the rank at fault."""
 
 from __future__ import annotations
 
@@ -10,12 +10,13 @@ import statistics
 from collections import defaultdict
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from raynpu.accelerators.npu import environment
 from raynpu.api import driver_imports
 from raynpu.config.layers import Layer
 from raynpu.config.loading import load_config
+from raynpu.diagnostics.results import RankResult
 from raynpu.distributed.rank_info import RankInfo
 from raynpu.driver.recovery.attempt import Attempt
 from raynpu.driver.signals import stop_requests
@@ -27,14 +28,17 @@ from raynpu.tracking.console import Console
 from raynpu.training.job import Job
 from raynpu.training.messages import Message, Started, Warned
 
-# The batch bounds `workers: auto`, which should take every device here.
+# `workers: auto` takes no more workers than the batch has samples, so a huge batch lets it take every device.
 _DEFAULTS = {"recovery.hang_timeout_s": 60, "train.batch_size": 2**20}
+# A device is slow below this fraction of the median rate.
 _SLOW_DEVICE = 0.5
+# A link is slow above this multiple of the median round trip, if that is also long enough to notice.
 _SLOW_LINK = 5.0
 _NOTICEABLE_S = 0.01
 
 
 def selftest(layers: list[Layer], acceptance: bool) -> dict[str, Any]:
+    """Runs the self-test and returns its JSON report. `acceptance` also checks fused operators and training."""
     # HCCL's own error names the cause of a failed connection, so the test waits for that.
     timeout = {"recovery.slow_phase_timeout_s": environment.connect_timeout_s(os.environ) + 60}
     report = drive(load_config(layers, defaults=[_DEFAULTS, timeout]), partial(_test, layers, acceptance))
@@ -44,7 +48,7 @@ def selftest(layers: list[Layer], acceptance: bool) -> dict[str, Any]:
 def _test(layers: list[Layer], acceptance: bool, launcher: Launcher) -> dict[str, Any]:
     config = launcher.config
     console = Console()
-    started: dict[int, dict[str, Any]] = {}
+    started: dict[int, dict[str, object]] = {}
 
     def on_message(info: RankInfo, message: Message) -> None:
         if isinstance(message, Started):
@@ -67,15 +71,15 @@ def _test(layers: list[Layer], acceptance: bool, launcher: Launcher) -> dict[str
     report = _report(attempt, started)
     if acceptance and all(problem["kind"] in ("slow", "fused") for problem in report["problems"]):
         with driver_imports(config):
-            from raynpu.diagnostics.acceptance import train_beside_cpu
+            from raynpu.diagnostics.acceptance import compare_training_with_cpu
 
-            report["training"] = train_beside_cpu(layers, launcher, len(ranks))
+            report["training"] = compare_training_with_cpu(layers, launcher, len(ranks))
         report["problems"] += [_problem(None, "training", run["fault"]) for run in report["training"] if run["fault"]]
     return report
 
 
 def without_names(report: dict[str, Any]) -> dict[str, Any]:
-    """The report as one that can be sent to others: no host names, addresses or home folder."""
+    """Returns a copy of the report that can be shared: it has no host names, addresses or home folder."""
     text = json.dumps(report).replace(json.dumps(str(Path.home()) + "/")[1:-1], "~/")
     names = {device["node"]: f"node-{device['node_rank']}" for device in report["devices"]}
     names |= {
@@ -88,10 +92,11 @@ def without_names(report: dict[str, Any]) -> dict[str, Any]:
     return dict(json.loads(re.sub(addresses, "ADDRESS", text))) | {"versions": report["versions"]}
 
 
-def _report(attempt: Attempt, started: dict[int, dict[str, Any]]) -> dict[str, Any]:
+def _report(attempt: Attempt, started: dict[int, dict[str, object]]) -> dict[str, Any]:
+    """Combines the ranks' results, or the attempt's failure, into the report."""
     ranks = attempt.ranks
     failure = attempt.failure
-    results = [] if failure else [attempt.outcomes[info.rank] for info in ranks]
+    results = [] if failure else [cast(RankResult, attempt.outcomes[info.rank]) for info in ranks]
     devices = [
         {name: getattr(info, name) for name in ("rank", "node", "node_rank", "device_id")}
         | {name: started.get(info.rank, {}).get(name) for name in ("device", "chip")}
@@ -138,12 +143,12 @@ def _report(attempt: Attempt, started: dict[int, dict[str, Any]]) -> dict[str, A
     }
 
 
-def _speeds(result: dict[str, Any]) -> dict[str, Any]:
+def _speeds(result: RankResult) -> dict[str, float | None]:
     return {f"{name}_tflops": rate for name, rate in result["tflops"].items()} | {"link_s": result["link_s"]}
 
 
-def _wrong_ranks(ranks: list[RankInfo], results: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """A rank whose data reaches everyone wrong is at fault. Failing that, those that received something wrong are."""
+def _wrong_ranks(ranks: list[RankInfo], results: list[RankResult]) -> list[dict[str, object]]:
+    """Blames the ranks whose data reaches everyone wrong or, if there are none, those that received wrong data."""
     receivers_of: defaultdict[int, set[int]] = defaultdict(set)
     failed: defaultdict[int, list[str]] = defaultdict(list)
     for rank, result in enumerate(results):
@@ -167,7 +172,8 @@ def _wrong_ranks(ranks: list[RankInfo], results: list[dict[str, Any]]) -> list[d
     ]
 
 
-def _slow_ranks(ranks: list[RankInfo], results: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def _slow_ranks(ranks: list[RankInfo], results: list[RankResult]) -> list[dict[str, object]]:
+    """Blames the ranks whose matrix products, or whose links to both neighbours, are far slower than the median."""
     usual = {name: statistics.median_high(r["tflops"].get(name, 0) for r in results) for name in results[0]["tflops"]}
     links = [result["link_s"] or 0.0 for result in results]
     slow_link = max(_SLOW_LINK * statistics.median_low(links), _NOTICEABLE_S)
@@ -184,6 +190,6 @@ def _slow_ranks(ranks: list[RankInfo], results: list[dict[str, Any]]) -> list[di
     return problems
 
 
-def _problem(info: RankInfo | None, kind: str, text: str) -> dict[str, Any]:
+def _problem(info: RankInfo | None, kind: str, text: str) -> dict[str, object]:
     place = {"rank": info.rank, "node": info.node, "device_id": info.device_id} if info else {}
     return {"kind": kind, "text": text, **place}

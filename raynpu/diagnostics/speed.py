@@ -1,4 +1,4 @@
-"""Times each fused operator beside its plain form, and a step of Qwen3-0.6B beside a plain loop, on one device."""
+"""Times each fused operator against its plain form, and a step of Qwen3-0.6B against a plain loop, on one device."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import Qwen3Config, Qwen3ForCausalLM
 
 from raynpu.accelerators.base import DTYPES, Accelerator
+from raynpu.diagnostics.results import OperatorTiming
 from raynpu.diagnostics.timing import best_seconds
 from raynpu.kernels import plain
 from raynpu.kernels.interface import Kernels
@@ -18,20 +19,24 @@ from raynpu.models.causal_lm.cost import sample_cost
 from raynpu.models.causal_lm.fused.apply_kernels import apply_kernels
 from raynpu.models.causal_lm.fused.loss_head import loss_terms
 
-# A fused form that takes this much longer than the plain one is better off. Less is within the noise.
+# A fused form that takes over this multiple of the plain form's time should be turned off. Less is within the noise.
 _SLOWER = 1.1
 # The first of the repeats also warms up. Operators run several times in a row, as they do in a model.
 _REPEATS = 4
 _IN_A_ROW = 5
-# The plain loop holds the logits of a whole context several times over.
-_BYTES_FOR_A_WHOLE_CONTEXT = 48 * 2**30
+# The device memory needed to time 4,096 tokens, since the plain loop holds several copies of their logits.
+_FULL_CONTEXT_BYTES = 48 * 2**30
 _HEAD_WIDTH = 128
 _EXPERTS = 16
-_CHOICES = 8
+_CHOICES = 8  # experts for each token
+
+_Operator = Callable[..., Tensor | tuple[Tensor, ...]]
 
 
 @dataclass(frozen=True)
 class Shape:
+    """The sizes of the Qwen3 model and of the sequence that are timed."""
+
     name: str
     tokens: int
     width: int = 1024
@@ -45,10 +50,10 @@ class Shape:
 
 def compare_speeds(
     accelerator: Accelerator, kernels: Kernels, precision: str, is_fast: bool, peak_tflops: float | None
-) -> dict[str, Any]:
-    """A device that is not fast, such as an emulated one, runs a miniature."""
+) -> dict[str, object]:
+    """Returns the operators' and the steps' timings. A slow device, such as an emulated one, runs a miniature model."""
     memory = accelerator.module.get_device_properties(accelerator.device.index).total_memory
-    shape = Shape("Qwen3-0.6B", 4096 if memory >= _BYTES_FOR_A_WHOLE_CONTEXT else 2048)
+    shape = Shape("Qwen3-0.6B", 4096 if memory >= _FULL_CONTEXT_BYTES else 2048)
     shape = shape if is_fast else Shape("a miniature Qwen3", 32, width=128, layers=2, vocabulary=512)
     operators = _time_operators(accelerator, kernels, DTYPES[precision], shape)
     loops = {"raynpu": kernels, "plain loop": None}
@@ -64,17 +69,18 @@ def compare_speeds(
     }
 
 
-def slower_than_plain(operators: list[dict[str, Any]]) -> list[str]:
+def slower_than_plain(operators: list[OperatorTiming]) -> list[str]:
+    """Returns the names of the fused operators that are clearly slower than their plain forms."""
     return [row["operator"] for row in operators if row["fused_ms"] > _SLOWER * row["plain_ms"]]
 
 
 def _time_operators(
     accelerator: Accelerator, kernels: Kernels, dtype: torch.dtype, shape: Shape
-) -> list[dict[str, Any]]:
-    def milliseconds(operator: Callable[..., Any], arguments: tuple[Any, ...]) -> float:
-        return 1000 * best_seconds(accelerator, _REPEATS, partial(_both_passes, operator, arguments)) / _IN_A_ROW
+) -> list[OperatorTiming]:
+    def milliseconds(operator: _Operator, arguments: tuple[object, ...]) -> float:
+        return 1000 * best_seconds(accelerator, _REPEATS, partial(_forward_backward, operator, arguments)) / _IN_A_ROW
 
-    rows = []
+    rows: list[OperatorTiming] = []
     inputs = _inputs(accelerator.device, dtype, shape)
     for name in kernels.names():
         arguments = inputs[name]()
@@ -83,7 +89,7 @@ def _time_operators(
     return rows
 
 
-def _both_passes(operator: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+def _forward_backward(operator: _Operator, arguments: tuple[object, ...]) -> None:
     leaves = [value for value in arguments if isinstance(value, Tensor) and value.requires_grad]
     for _ in range(_IN_A_ROW):
         returned = operator(*arguments)
@@ -91,8 +97,11 @@ def _both_passes(operator: Callable[..., Any], arguments: tuple[Any, ...]) -> No
         torch.autograd.grad(result, leaves, result.detach())
 
 
-def _inputs(device: torch.device, dtype: torch.dtype, shape: Shape) -> dict[str, Callable[[], tuple[Any, ...]]]:
-    """For each operator, what the model gives it. The experts' are those of a mixture of the same width."""
+def _inputs(device: torch.device, dtype: torch.dtype, shape: Shape) -> dict[str, Callable[[], tuple[object, ...]]]:
+    """Returns, for each operator, a function that makes arguments of the shapes that the model would pass.
+
+    The experts' operators get those of a mixture-of-experts model of the same width.
+    """
     tokens = shape.tokens
     width = shape.width
     rows = shape.tokens * _CHOICES
@@ -137,8 +146,11 @@ def _inputs(device: torch.device, dtype: torch.dtype, shape: Shape) -> dict[str,
 
 def _time_step(
     accelerator: Accelerator, kernels: Kernels | None, precision: str, shape: Shape, peak_tflops: float | None
-) -> dict[str, Any]:
-    """One sequence, with clipping and fused AdamW. Without `kernels` the model and the loss are transformers' own."""
+) -> dict[str, float | None]:
+    """Times a training step on one sequence, with gradient clipping and fused AdamW.
+
+    Without `kernels`, the model and the loss are transformers' own.
+    """
     model = _model(accelerator.device, shape)
     tokens = torch.randint(shape.vocabulary, (1, shape.tokens))
     tokens = tokens.to(accelerator.device)
@@ -164,7 +176,7 @@ def _time_step(
     return {"step_ms": 1000 * seconds, "tokens_per_s": shape.tokens / seconds, "mfu": mfu}
 
 
-def _model(device: torch.device, shape: Shape) -> Any:
+def _model(device: torch.device, shape: Shape) -> Qwen3ForCausalLM:
     sizes: dict[str, Any] = {
         "vocab_size": shape.vocabulary,
         "hidden_size": shape.width,

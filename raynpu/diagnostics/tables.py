@@ -1,4 +1,4 @@
-"""Writes an HCCL rank table from what the nodes know of themselves."""
+"""Builds an HCCL rank table from what each node reports about its chips."""
 
 import os
 from functools import partial
@@ -11,7 +11,8 @@ from raynpu.launch.nodes import ask_each_node
 
 
 def cluster_rank_table(cluster: ClusterConfig, hccn_path: str) -> str:
-    answers = ask_each_node(cluster, partial(_facts_of, hccn_path))
+    """Returns the JSON text of a rank table for all the NPU nodes of the cluster."""
+    answers = ask_each_node(cluster, partial(_node_facts, hccn_path))
     for answer in answers:
         if answer.error:
             raise InputError(f"Node {answer.node.name}: {answer.error}")
@@ -21,7 +22,8 @@ def cluster_rank_table(cluster: ClusterConfig, hccn_path: str) -> str:
     return rank_table.build(nodes).to_json()
 
 
-def _facts_of(hccn_path: str, node: Node) -> rank_table.NodeFacts | None:
+def _node_facts(hccn_path: str, node: Node) -> rank_table.NodeFacts | None:
+    """Collects the chip ids and addresses of the node that it runs on. Returns None for a node without NPUs."""
     if node.npus == 0:
         return None
     try:

@@ -3,12 +3,12 @@
 import math
 import time
 from collections.abc import Callable
-from typing import Any
 
 from raynpu.accelerators.base import Accelerator
 
 
-def best_seconds(accelerator: Accelerator, repeats: int, call: Callable[[], Any]) -> float:
+def best_seconds(accelerator: Accelerator, repeats: int, call: Callable[[], object]) -> float:
+    """Returns the shortest time of `repeats` calls, each including the device's work."""
     best = math.inf
     for _ in range(repeats):
         accelerator.synchronize()

@@ -1,1 +1,1 @@
-"""Other trainers' configs as raynpu's. Every key is mapped, ignored with a reason, or refused."""
+"""Converts other trainers' configs to raynpu's. Every key is mapped, ignored with a reason, or refused."""

@@ -1,11 +1,14 @@
-"""What an importer gives back."""
+"""The result that an importer returns."""
 
 from dataclasses import dataclass
-from typing import Any
+
+from raynpu.config.layers import Tree
 
 
 @dataclass(frozen=True)
 class Conversion:
-    config: dict[str, Any]
+    """A converted config, with notes for the user."""
+
+    config: Tree
     # What was ignored, and where the result differs from the original.
     notes: list[str]

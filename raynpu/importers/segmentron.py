@@ -1,17 +1,19 @@
-"""SegmenTron's YAML. What a file leaves out takes SegmenTron's default, not raynpu's."""
+"""Converts SegmenTron's YAML to a raynpu config. An omitted key takes SegmenTron's default, not raynpu's."""
 
 import ast
 import operator
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
-from raynpu.config.layers import flatten, nest
+from raynpu.config.layers import Tree, flatten, nest
 from raynpu.config.text import read_mapping
 from raynpu.config.validation import nearest
 from raynpu.errors import InputError
 from raynpu.importers.conversion import Conversion
 
-_DEFAULTS: dict[str, Any] = dict(
+T = TypeVar("T")
+
+_DEFAULTS = dict(
     flatten(
         {
             "SEED": 1024,
@@ -36,7 +38,7 @@ _DEFAULTS: dict[str, Any] = dict(
         }
     )
 )
-# Keys that are fine at SegmenTron's default, and why any other value is refused.
+# Keys that are accepted only at SegmenTron's default: that default, and why any other value is refused.
 _ONLY_AT_DEFAULT = {
     "MODEL.BACKBONE_SCALE": (1, "timm's encoders come at their own widths"),
     "MODEL.DEEPLABV3_PLUS.USE_ASPP": (True, "DeepLabV3+ here always has its ASPP"),
@@ -89,7 +91,8 @@ _VOC_IN_COCO = (
 )
 
 
-def convert(files: list[str], devices: int, overrides: dict[str, Any]) -> Conversion:
+def convert(files: list[str], devices: int, overrides: Tree) -> Conversion:
+    """Converts the files for a run on `devices` devices. `overrides` holds the user's raynpu settings by dotted key."""
     given = {key: _literal(value) for file in files for key, value in flatten(read_mapping(file))}
     values = _DEFAULTS | given
     notes: list[str] = []
@@ -120,8 +123,11 @@ def convert(files: list[str], devices: int, overrides: dict[str, Any]) -> Conver
     )
 
 
-def _check_hrnet(given: dict[str, Any], encoder: str) -> None:
-    """SegmenTron builds an HRNet from these keys, whatever the backbone's name says."""
+def _check_hrnet(given: dict[str, object], encoder: str) -> None:
+    """Raises InputError unless the `MODEL.HRNET` keys describe the same network as timm's `encoder`.
+
+    SegmenTron builds an HRNet from these keys, whatever the backbone's name says.
+    """
     from timm.models.hrnet import cfg_cls
 
     if encoder not in cfg_cls:
@@ -141,21 +147,22 @@ def _check_hrnet(given: dict[str, Any], encoder: str) -> None:
             )
 
 
-def _literal(value: Any) -> Any:
-    """SegmenTron reads text such as `(512, 1024)` as the Python literal."""
+def _literal(value: object) -> object:
+    """Evaluates text such as `(512, 1024)` as a Python literal, as SegmenTron does. A tuple becomes a list."""
     if isinstance(value, str) and len(value) < 200:
         with suppress(ValueError, SyntaxError):
             value = ast.literal_eval(value)
     return list(value) if isinstance(value, tuple) else value
 
 
-def _choice(values: dict[str, Any], key: str, choices: dict[str, Any]) -> Any:
+def _choice(values: dict[str, Any], key: str, choices: dict[str, T]) -> T:
+    """Returns the entry of `choices` for the value of `key`. Raises InputError if there is none."""
     if values[key] not in choices:
         raise InputError(f"{key}={values[key] or 'unset'} is refused: raynpu has {', '.join(filter(None, choices))}.")
     return choices[values[key]]
 
 
-def _model(values: dict[str, Any], notes: list[str]) -> dict[str, Any]:
+def _model(values: dict[str, Any], notes: list[str]) -> Tree:
     arch = _choice(values, "MODEL.MODEL_NAME", _MODELS)
     notes.append(f"The model is raynpu's {arch}, a relative of SegmenTron's. Its published mIoU does not carry over.")
     has_backbone = arch not in ("unet", "fast_scnn")
@@ -184,7 +191,7 @@ def _model(values: dict[str, Any], notes: list[str]) -> dict[str, Any]:
     }
 
 
-def _data(values: dict[str, Any], notes: list[str], overrides: dict[str, Any]) -> dict[str, Any]:
+def _data(values: dict[str, Any], notes: list[str], overrides: Tree) -> Tree:
     layout = _choice(values, "DATASET.NAME", _LAYOUTS)
     if "data.root" not in overrides:
         notes.append("Set data.root to the data set's folder.")
@@ -213,7 +220,7 @@ def _data(values: dict[str, Any], notes: list[str], overrides: dict[str, Any]) -
     }
 
 
-def _training(values: dict[str, Any], devices: int) -> dict[str, Any]:
+def _training(values: dict[str, Any], devices: int) -> Tree:
     eps = {"eps": values["SOLVER.EPSILON"]}
     momentum = {"momentum": values["SOLVER.MOMENTUM"]}
     optimizers = {"sgd": momentum, "adam": eps, "adadelta": eps, "rmsprop": {"alpha": 0.9, **eps, **momentum}}

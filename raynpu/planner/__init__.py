@@ -1,1 +1,4 @@
-"""What a layout takes in memory, traffic and time, and which ones suit a cluster. docs/planning.md has the sums."""
+"""Estimates a parallel layout's memory, traffic and step time, and searches for layouts that suit a cluster.
+
+docs/planning.md gives the formulas.
+"""

@@ -1,13 +1,12 @@
-"""A model's size, a way to spread it over workers, and what each stage of that layout holds."""
+"""A model's size, a parallel layout of the model over workers, and what each pipeline stage of that layout holds."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate, pairwise
-from typing import Any
 
 from torch import nn
 
@@ -21,25 +20,29 @@ from raynpu.tasks.base import Task
 
 @dataclass(frozen=True)
 class ModelSize:
+    """What the planner knows about a model. Sizes are numbers of elements, not bytes."""
+
     parameters: int
     trainable: int
     optimizer_state: int
     largest_tensor: int
-    # The most parameters that FSDP gathers at once.
+    # The most parameters that FSDP all-gathers at once.
     largest_block: int
     cost: SampleCost
     anatomy: Anatomy | None
     tensor_parallel_degrees: list[int]
-    # Whether the optimizer works under DDP alone.
+    # Whether the optimizer cannot work on shards, and so runs only under DDP.
     needs_whole_tensors: bool
-    # The parameters that a LoRA run does not save, and those of them that DDP holds in the working precision.
+    # The frozen parameters of a LoRA run's base model, which its checkpoints leave out.
     in_base: int
-    narrowable: int
-    # A search tries thousands of layouts that differ in their micro-batch or their recomputing alone.
-    known_stages: dict[Any, list[StageSize]] = field(default_factory=dict, init=False, compare=False)
+    # The frozen parameters that DDP stores in the autocast dtype instead of fp32.
+    frozen_in_autocast_dtype: int
+    # A cache for `Layout.stages`. A search tries thousands of layouts that differ only in micro-batch or recomputation.
+    stage_cache: dict[Hashable, list[StageSize]] = field(default_factory=dict, init=False, compare=False)
 
 
 def size_of(task: Task, meta_model: nn.Module, optimizer_state: int, needs_whole_tensors: bool) -> ModelSize:
+    """Measures a model that was built on the meta device."""
     parameters = list(meta_model.parameters())
     blocks = [set(block.parameters()) for block in task.blocks(meta_model)]
     blocks.append(set(parameters).difference(*blocks))
@@ -56,36 +59,40 @@ def size_of(task: Task, meta_model: nn.Module, optimizer_state: int, needs_whole
         tensor_parallel_degrees=spec.division.tensor_parallel_degrees(),
         needs_whole_tensors=needs_whole_tensors,
         in_base=frozen if spec.lora else 0,
-        narrowable=sum(weight.numel() for weight in spec.narrowable_weights(meta_model)),
+        frozen_in_autocast_dtype=sum(weight.numel() for weight in spec.narrowable_weights(meta_model)),
     )
 
 
 @dataclass(frozen=True)
-class Unit:
-    """Parameters that FSDP gathers together, as one rank sees them."""
+class FsdpUnit:
+    """A group of parameters that FSDP all-gathers together, as one rank sees it."""
 
     size: float
-    # The ranks that shard it, and how many times a micro-batch gathers it.
+    # The number of ranks that shard the unit, and the number of all-gathers of it in each micro-batch.
     ranks: int
     gathers: int = 2
 
 
 @dataclass(frozen=True)
 class StageSize:
+    """The layers and FSDP units of one pipeline stage. Without a pipeline, the whole model is one stage."""
+
     number: int
-    # How many it has of each kind of layer.
+    # The number of layers of each kind.
     layers: Counter[LayerSize]
     is_last: bool
-    units: Counter[Unit]
+    units: Counter[FsdpUnit]
 
     @cached_property
     def held(self) -> float:
-        """The parameters in one rank's shards."""
+        """Returns the number of parameters in one rank's shards."""
         return sum(unit.size / unit.ranks * count for unit, count in self.units.items())
 
 
 @dataclass(frozen=True)
 class Layout:
+    """One way to train a model: the engine's settings, the number of workers and the largest micro-batch."""
+
     config: Config
     model: ModelSize
     engine: EngineConfig
@@ -102,33 +109,34 @@ class Layout:
         return self.config.cluster.device == "cpu"
 
     @property
-    def working_bytes(self) -> int:
-        """`precision: auto` counts as half precision unless the device is the CPU."""
+    def compute_dtype_bytes(self) -> int:
+        """Returns the bytes per element of the compute dtype. `auto` counts as half precision, except on the CPU."""
         return 4 if self.engine.precision == "fp32" or (self.engine.precision == "auto" and self.on_cpu) else 2
 
     @cached_property
     def span(self) -> int:
-        """The workers that share one copy of a stage."""
+        """Returns the number of workers over which FSDP shards one copy of a pipeline stage."""
         return self.engine.shard_span(self.workers, self.config.cluster.node_devices)
 
     @property
     def replicas(self) -> int:
+        """Returns the number of copies of each pipeline stage under FSDP."""
         return max(self.workers // self.engine.pipeline_parallel // self.span, 1)
 
     @cached_property
     def stages(self) -> list[StageSize]:
-        """Of stages that are alike, only the first, which holds the most activations."""
+        """Returns the distinct pipeline stages. Of equal stages, the first is kept: it holds most activations."""
         engine = self.engine
         key = tuple(engine.degrees.items()), engine.pipeline_chunks, str(engine.pipeline_layers), self.span
-        if key not in self.model.known_stages:
-            self.model.known_stages[key] = list(self._distinct_stages())
-        return self.model.known_stages[key]
+        if key not in self.model.stage_cache:
+            self.model.stage_cache[key] = list(self._distinct_stages())
+        return self.model.stage_cache[key]
 
     def _distinct_stages(self) -> Iterator[StageSize]:
         anatomy = self.model.anatomy
         count = self.engine.pipeline_parallel
         if anatomy is None:
-            yield StageSize(0, Counter(), True, Counter([Unit(self.model.parameters, self.span)]))
+            yield StageSize(0, Counter(), True, Counter([FsdpUnit(self.model.parameters, self.span)]))
             return
         ends = pairwise([0, *accumulate(anatomy.chunk_sizes(self.engine))])
         chunks = [anatomy.layers[start:stop] for start, stop in ends]
@@ -140,20 +148,23 @@ class Layout:
                 seen.append(kind)
                 yield StageSize(stage, layers, stage == count - 1, self._units(anatomy, *kind))
 
-    def _units(self, anatomy: Anatomy, layers: Counter[LayerSize], is_first: bool, is_last: bool) -> Counter[Unit]:
+    def _units(self, anatomy: Anatomy, layers: Counter[LayerSize], is_first: bool, is_last: bool) -> Counter[FsdpUnit]:
+        """Counts the FSDP units of a stage that has these layers."""
         tensor = self.engine.tensor_parallel
         expert = self.engine.expert_parallel
         # LoRA's adapters, and whatever else the user has added.
         rest = self.model.parameters - anatomy.parameters
-        units: Counter[Unit] = Counter([Unit(rest, self.span, 1)] if is_last else [])
+        units: Counter[FsdpUnit] = Counter([FsdpUnit(rest, self.span, 1)] if is_last else [])
         for layer, count in layers.items():
+            # Under tensor or expert parallelism, a layer's experts form a unit of their own.
             own_unit = layer.experts if tensor * expert > 1 else 0
-            units[Unit(layer.divided / tensor + layer.whole + layer.experts - own_unit, self.span // tensor)] += count
-            units[Unit(own_unit / expert, self.span // expert)] += count
+            size = layer.divided / tensor + layer.whole + layer.experts - own_unit
+            units[FsdpUnit(size, self.span // tensor)] += count
+            units[FsdpUnit(own_unit / expert, self.span // expert)] += count
         parts = anatomy.vocabulary_parts(self.engine)
-        # An embedding's backward pass needs no weight, and an output layer stays gathered.
+        # These are all-gathered once: an embedding's backward pass needs no weight, and an output layer stays gathered.
         if is_first or (is_last and anatomy.is_tied):
-            units[Unit(anatomy.table / parts, self.span // parts, 1)] += 1
+            units[FsdpUnit(anatomy.table / parts, self.span // parts, 1)] += 1
         if is_last and not anatomy.is_tied:
-            units[Unit(anatomy.table / parts, self.span // parts, 1)] += 1
+            units[FsdpUnit(anatomy.table / parts, self.span // parts, 1)] += 1
         return units

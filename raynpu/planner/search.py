@@ -1,32 +1,31 @@
-"""The layouts that a model allows on so many workers: the fastest that fit, or the simplest."""
+"""Searches the parallel layouts that a model allows, for the fastest or the least complex that fit in memory."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
-from typing import Any
+from typing import Literal
 
 from raynpu.config.engine import UNDIVIDED
+from raynpu.config.layers import Tree
 from raynpu.planner import memory, timing
 from raynpu.planner.layout import Layout
 
-_MOST_WORKERS = 16384
+_MAX_WORKERS = 16384
 _DEGREES = (1, 2, 4, 8, 16, 32, 64)
 _ZERO = {"name": "deepspeed"}
 _FSDP = {"name": "fsdp"}
-# Steps within this share of each other count as equally fast, and the simpler layout comes first.
+# Step times within this fraction of the best count as equal, and the simpler layout comes first.
 _ALIKE = 0.02
-
-Settings = dict[str, Any]
 
 
 def ranked(current: Layout, axes: set[str], rates: timing.Rates) -> list[Layout]:
-    """For each way to divide the model, its fastest layout that fits; the fastest first.
+    """Returns the fastest layout that fits for each combination of engine and parallel degrees, fastest first.
 
     `axes` names the settings of context, expert and pipeline parallelism that the task allows.
     """
-    best: dict[tuple[Any, ...], tuple[float, Layout]] = {}
-    for settings in [*_undivided(current), *_divided(current, axes)]:
-        for layout in _that_fit(current, settings):
+    best: dict[tuple[str, str | int], tuple[float, Layout]] = {}
+    for settings in [*_data_parallel_settings(current), *_model_parallel_settings(current, axes)]:
+        for layout in _fitting_layouts(current, settings):
             kind = (layout.engine.label, layout.engine.shard_over)
             seconds = timing.seconds_per_step(layout, rates)
             if seconds is not None and (kind not in best or seconds < best[kind][0]):
@@ -37,16 +36,16 @@ def ranked(current: Layout, axes: set[str], rates: timing.Rates) -> list[Layout]
 
 
 def simplest(current: Layout, axes: set[str]) -> Layout | None:
-    """The layout that fits on the fewest workers, and there with the least extra work."""
+    """Returns the layout that fits with the least extra work, doubling the workers until one does, or None."""
     trial = current
     offloaded = _ZERO | {"zero_stage": 3, "offload_optimizer": True}
-    while trial.workers <= _MOST_WORKERS:
-        tiers = [_undivided(trial), list(_divided(trial, axes))]
+    while trial.workers <= _MAX_WORKERS:
+        tiers = [_data_parallel_settings(trial), list(_model_parallel_settings(trial, axes))]
         if not current.model.needs_whole_tensors:
             tiers.append([offloaded, offloaded | {"offload_parameters": True}])
         for tier in tiers:
-            for recompute, settings in product(_recomputing(trial), tier):
-                layouts = _by_micro_batch(trial, settings | {"activation_checkpointing": recompute})
+            for recompute, settings in product(_recompute_options(trial), tier):
+                layouts = _micro_batch_layouts(trial, settings | {"activation_checkpointing": recompute})
                 if found := next(filter(memory.fits, layouts), None):
                     return found
         trial = replace(trial, workers=2 * trial.workers)
@@ -54,7 +53,9 @@ def simplest(current: Layout, axes: set[str]) -> Layout | None:
 
 
 def overrides(current: Layout, other: Layout) -> list[str]:
-    def settings(layout: Layout) -> Settings:
+    """Returns the `key=value` overrides that turn the `current` layout into the `other`."""
+
+    def settings(layout: Layout) -> Tree:
         engine = {f"engine.{name}": value for name, value in layout.engine}
         return {"cluster.workers": layout.workers, **engine, "train.micro_batch_size": layout.micro_batch_limit}
 
@@ -63,12 +64,15 @@ def overrides(current: Layout, other: Layout) -> list[str]:
     return [f"{name}={'null' if value is None else str(value).lower()}" for name, value in changed.items()]
 
 
-def _that_fit(current: Layout, settings: Settings) -> Iterator[Layout]:
-    """More recomputing pays only where it allows a larger micro-batch, and a smaller one only in a pipeline."""
+def _fitting_layouts(current: Layout, settings: Tree) -> Iterator[Layout]:
+    """Yields the layouts with these settings that fit in memory and may be the fastest.
+
+    More recomputation pays only if it allows a larger micro-batch. A smaller micro-batch pays only in a pipeline.
+    """
     largest = 0
-    for recompute in _recomputing(current):
+    for recompute in _recompute_options(current):
         tried = largest
-        for layout in _by_micro_batch(current, settings | {"activation_checkpointing": recompute}):
+        for layout in _micro_batch_layouts(current, settings | {"activation_checkpointing": recompute}):
             if layout.batch.micro_batch_size <= tried:
                 break
             if memory.fits(layout):
@@ -78,7 +82,8 @@ def _that_fit(current: Layout, settings: Settings) -> Iterator[Layout]:
                     break
 
 
-def _undivided(layout: Layout) -> list[Settings]:
+def _data_parallel_settings(layout: Layout) -> list[Tree]:
+    """Returns the engine settings that use data parallelism alone, from the least sharding to the most."""
     if layout.model.needs_whole_tensors:
         return [{}]
     spans_nodes = layout.workers > layout.config.cluster.node_devices
@@ -86,8 +91,8 @@ def _undivided(layout: Layout) -> list[Settings]:
     return [{}, _ZERO | {"zero_stage": 1}, _ZERO | {"zero_stage": 2}, *sharded]
 
 
-def _divided(layout: Layout, axes: set[str]) -> Iterator[Settings]:
-    """Those with fewer stages and ranks on a sample first."""
+def _model_parallel_settings(layout: Layout, axes: set[str]) -> Iterator[Tree]:
+    """Yields the valid FSDP settings with model parallelism, fewer pipeline stages and lower degrees first."""
     model = layout.model
     anatomy = layout.model.anatomy
     node = layout.config.cluster.node_devices
@@ -101,7 +106,7 @@ def _divided(layout: Layout, axes: set[str]) -> Iterator[Settings]:
     )
     for stage, context, expert, tensor in product(stages, contexts, experts, tensors):
         degrees = {"tensor": tensor, "context": context, "expert": expert, "pipeline": stage}
-        settings: Settings = _FSDP | {f"{axis}_parallel": degree for axis, degree in degrees.items()}
+        settings: Tree = _FSDP | {f"{axis}_parallel": degree for axis, degree in degrees.items()}
         engine = layout.engine.model_copy(update=settings)
         if not engine.degrees or any(count % engine.replica_workers for count in counts):
             continue
@@ -113,14 +118,15 @@ def _divided(layout: Layout, axes: set[str]) -> Iterator[Settings]:
                 yield settings | {"shard_over": span, "pipeline_chunks": chunks}
 
 
-def _recomputing(layout: Layout) -> list[Any]:
+def _recompute_options(layout: Layout) -> list[bool | Literal["selective"]]:
+    """Returns the values of `engine.activation_checkpointing` to try, from the least recomputation to the most."""
     if not layout.model.cost.layer_input:
         return [layout.engine.activation_checkpointing]
     return [False, "selective", True] if layout.model.anatomy else [False, True]
 
 
-def _by_micro_batch(current: Layout, settings: Settings) -> Iterator[Layout]:
-    """From the config's own micro-batch down."""
+def _micro_batch_layouts(current: Layout, settings: Tree) -> Iterator[Layout]:
+    """Yields the layout with these settings at each micro-batch size, halving from the config's size down to 1."""
     compiles = current.engine.compile and settings.get("zero_stage") != 3
     engine = current.engine.model_copy(update=UNDIVIDED | {"name": "ddp", "compile": compiles} | settings)
     size = replace(current, engine=engine, micro_batch_limit=None).batch.largest_share

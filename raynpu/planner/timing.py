@@ -1,39 +1,41 @@
-"""The seconds of a step, from a device's rate and its links'."""
+"""Estimates the time of a step from a device's compute rate and the bandwidth of its links."""
 
 from dataclasses import dataclass
 
 from raynpu.config.schema import Config
 from raynpu.planner.layout import Layout, StageSize
-from raynpu.planner.traffic import flows_of
+from raynpu.planner.traffic import stage_flows
 
-# Of a device's rate on large matrix products, what a step's computing reaches with all its other operators.
+# The fraction of a device's rate on large matrix products that a whole step reaches, with all its other operators.
 EFFICIENCY = 0.6
-# Of the traffic that could go on beside the computing, the share that does.
+# The fraction of the overlappable communication that really overlaps with computation.
 OVERLAP = 0.75
-# Assumed, for an Atlas A2 and for an H100. None is measured.
-_USUAL = {"npu": (280.0, 100.0, 20.0), "cuda": (700.0, 350.0, 45.0)}
-# The share of a forward pass that recomputing repeats: all of it, or the feed-forward blocks' part.
+# The default `Rates`, for an Atlas A2 and for an H100. All are assumed, not measured.
+_DEFAULT_RATES = {"npu": (280.0, 100.0, 20.0), "cuda": (700.0, 350.0, 45.0)}
+# The fraction of the forward pass that activation checkpointing repeats. `selective` repeats the feed-forward blocks.
 _RECOMPUTED = {False: 0.0, "selective": 0.6, True: 1.0}
 
 
 @dataclass(frozen=True)
 class Rates:
+    """A device's matrix-product rate, and its bus bandwidth within a node and between nodes."""
+
     matmul_tflops: float
     node_gb_s: float
     network_gb_s: float
 
 
 def rates_of(config: Config) -> Rates | None:
-    """None where the device is not known, and the config states no rate for it."""
+    """Returns the config's rates, completed by defaults. Returns None if the device's compute rate is unknown."""
     cluster = config.cluster
-    if cluster.device not in _USUAL and cluster.matmul_tflops is None:
+    if cluster.device not in _DEFAULT_RATES and cluster.matmul_tflops is None:
         return None
-    tflops, in_node, between_nodes = _USUAL.get(cluster.device, _USUAL["npu"])
+    tflops, in_node, between_nodes = _DEFAULT_RATES.get(cluster.device, _DEFAULT_RATES["npu"])
     return Rates(cluster.matmul_tflops or tflops, cluster.node_gb_s or in_node, cluster.network_gb_s or between_nodes)
 
 
 def bubble(layout: Layout) -> float:
-    """The share of a step in which a stage of an even pipeline waits for the others."""
+    """Returns the fraction of a step for which a stage of a balanced pipeline is idle."""
     stages = layout.engine.pipeline_parallel
     micro_batches = layout.batch.micro_batches
     busy = layout.engine.pipeline_chunks * micro_batches
@@ -43,20 +45,20 @@ def bubble(layout: Layout) -> float:
 
 
 def seconds_per_step(layout: Layout, rates: Rates) -> float | None:
-    """None where the model's operations are not known, or the host does a part of the work."""
+    """Returns the estimated time of a step, or None if the model's FLOPs are unknown or the layout offloads."""
     if layout.model.cost.flops is None or layout.engine.offload_optimizer or layout.engine.offload_parameters:
         return None
     return max(_stage_seconds(layout, stage, rates) for stage in layout.stages) / (1 - bubble(layout))
 
 
 def tokens_per_s(layout: Layout, seconds: float) -> float | None:
-    """Of all workers together, where a step takes so many seconds."""
+    """Returns the throughput of all workers together, for a step that takes `seconds`."""
     tokens = layout.model.cost.tokens
     return tokens * layout.batch.batch_size / seconds if tokens else None
 
 
 def mfu(layout: Layout, rates: Rates, seconds: float) -> float:
-    """The share of the devices' peak that the model's own operations take, without those that are recomputed."""
+    """Returns the model FLOPs utilisation, a fraction of the devices' peak that leaves recomputation out."""
     peak_tflops = layout.config.cluster.peak_tflops or rates.matmul_tflops
     return (layout.model.cost.flops or 0) * layout.batch.batch_size / seconds / (layout.workers * peak_tflops * 1e12)
 
@@ -73,7 +75,7 @@ def _stage_seconds(layout: Layout, stage: StageSize, rates: Rates) -> float:
     flops = ((cost.flops or 0) + cost.forward_flops * _RECOMPUTED[engine.activation_checkpointing]) * samples * share
     computing = flops / (engine.tensor_parallel * engine.context_parallel) / (EFFICIENCY * rates.matmul_tflops * 1e12)
     waiting = {False: 0.0, True: 0.0}
-    for flow in flows_of(layout, stage):
+    for flow in stage_flows(layout, stage):
         is_in_node = flow.reach <= layout.config.cluster.node_devices
         waiting[flow.is_overlapped] += flow.bytes / (rates.node_gb_s if is_in_node else rates.network_gb_s) / 1e9
     hidden = min(OVERLAP * waiting[True], computing)

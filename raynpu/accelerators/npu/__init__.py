@@ -1,1 +1,1 @@
-"""Huawei Ascend. Only `device` and `profiler` import torch or torch_npu."""
+"""Support for Huawei Ascend NPUs. Only `device`, `gelu` and `profiler` import torch or torch_npu."""

@@ -1,4 +1,4 @@
-"""Checks on the addresses in rank tables and hccn.conf. Nothing here contacts them."""
+"""Checks the syntax of the addresses in rank tables and hccn.conf. Nothing here contacts them."""
 
 import ipaddress
 

@@ -30,7 +30,7 @@ _FIRST_GENERATION = re.compile(r"Ascend910(A|B|ProA|ProB|PremiumA)")
 
 class Npu(Accelerator):
     kind = "npu"
-    # Huawei states no peak. The 910Bs' are from hicann/torchtitan-npu, and Atlas A3's is the figure in common use.
+    # Huawei states no peak. The 910B figures are from hicann/torchtitan-npu; Atlas A3's is the one in common use.
     peak_tflops: ClassVar[dict[str, float]] = {
         "910B1": 373.9,
         "910B2": 353.9,
@@ -43,7 +43,7 @@ class Npu(Accelerator):
         super().__init__(index, options)
         self._options = options
         torch_npu.npu.set_compile_mode(jit_compile=options.jit_compile)
-        gelu.honour_approximate()
+        gelu.patch_gelu_kernels()
 
     @classmethod
     def count(cls) -> int:
@@ -60,7 +60,7 @@ class Npu(Accelerator):
 
     @property
     def _saturates(self) -> bool:
-        """First-generation chips clamp an overflow to the largest number instead of giving Inf."""
+        """Returns whether the chip clamps an overflow instead of giving Inf, as first-generation chips do."""
         return bool(_FIRST_GENERATION.fullmatch(self.chip))
 
     def default_precision(self) -> str:
@@ -81,26 +81,30 @@ class Npu(Accelerator):
 
     @contextmanager
     def trying_operators(self) -> Iterator[None]:
-        """An error in torch_npu's task queue ends the queue, which then drops every operator without a word."""
+        """Turns off torch_npu's task queue and HF32 matmuls while operators are tried, then checks the queue.
+
+        An error inside the task queue stops the queue, which then silently drops every later operator.
+        """
         # The queue starts with the first operator, and would never start if it were off then.
-        self._computes()
+        self._task_queue_works()
         with ExitStack() as undo:
             if hasattr(torch_npu.npu, "set_task_queue_enable"):
                 undo.callback(torch_npu.npu.set_task_queue_enable, torch_npu.npu.get_task_queue_enable())
                 torch_npu.npu.set_task_queue_enable(0)
-            # The user's code may have allowed coarser products, which would pass for wrong ones.
+            # The user's code may have allowed HF32, whose lower precision would make correct operators look wrong.
             if torch_npu.npu.matmul.allow_hf32:
                 undo.callback(setattr, torch_npu.npu.matmul, "allow_hf32", True)
                 torch_npu.npu.matmul.allow_hf32 = False
             yield
-        if not self._computes():
+        if not self._task_queue_works():
             raise InputError(
                 "CANN has refused a fused operator, which has ended torch_npu's task queue. "
                 "Set TASK_QUEUE_ENABLE=1 or npu.fused_ops=false."
             )
 
-    def _computes(self) -> bool:
-        # New values each time, since the result's memory may still hold an earlier one.
+    def _task_queue_works(self) -> bool:
+        """Runs a small operator, and returns whether the task queue really executed it."""
+        # Use new values each time, since the result's memory may still hold an earlier one.
         values = torch.arange(64.0) + time.monotonic_ns() % 2**20
         return torch.equal((values.to(self.device) * 2).cpu(), values * 2)
 

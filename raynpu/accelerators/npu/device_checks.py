@@ -1,4 +1,4 @@
-"""Doctor's checks of the driver, the chips and who can see them."""
+"""The checks that `raynpu doctor` makes of the NPU driver, the chips' health and their visibility."""
 
 import os
 import re
@@ -45,7 +45,7 @@ def check_health(chips: list[Chip]) -> Check:
 
 
 def check_mask(chip_count: int) -> Check:
-    """torch_npu reports no error for a bad mask: it just sees fewer chips, or none."""
+    """Checks ASCEND_RT_VISIBLE_DEVICES. With a bad value torch_npu silently sees fewer chips, or none."""
     name = "visible devices"
     mask = os.environ.get(MASK)
     if mask is None:
@@ -69,6 +69,7 @@ def check_mask(chip_count: int) -> Check:
 
 
 def check_ray_count(ray_npu_count: int, chip_count: int) -> Check:
+    """Checks that the number of NPUs that Ray offers on this node agrees with the node's chips."""
     name = "Ray's NPU count"
     mask = os.environ.get(MASK)
     visible = min(chip_count, len(mask.split(","))) if mask else chip_count

@@ -1,4 +1,4 @@
-"""The environment that HCCL and torch_npu get in a worker. The user's own variables always win."""
+"""Default environment variables for HCCL and torch_npu in a worker. The user's own variables always win."""
 
 import math
 import os
@@ -38,10 +38,10 @@ _CONFLICTS = {
 
 
 def runtime_defaults(env: Mapping[str, str], *, chip_name: str | None = None, eager: bool = False) -> dict[str, str]:
-    """The variables to add to the user's `env` before torch_npu is imported.
+    """Returns the variables to add to the user's `env` before torch_npu is imported.
 
-    `eager` promises that no graph is captured, and that operators which may be refused are tried with the task queue
-    off. That allows the faster queue, in which a refusal would end all work.
+    `eager` promises that no graph is captured, and that operators which CANN may refuse are tried with the task queue
+    off. That allows the faster level 2 of the task queue, which a refused operator would stop for good.
     """
     first_generation = _is_first_generation(chip_name or "")
     _validate(env, first_generation)
@@ -56,11 +56,11 @@ def runtime_defaults(env: Mapping[str, str], *, chip_name: str | None = None, ea
 def hccl_defaults(
     env: Mapping[str, str], *, rank_table: bool, interface: str | None, port_block: int, chip_name: str | None = None
 ) -> dict[str, str]:
-    """HCCL's variables to add to the user's `env`. Raises InputError for a value of theirs that HCCL would refuse.
+    """Returns HCCL's variables to add to the user's `env`. Raises InputError if HCCL would refuse a value in `env`.
 
-    Give every rank the `port_block` that the job has claimed. Blocks are explicit, not `auto`, so that a firewall can
-    allow them and first-generation chips, which know only a base port, get one too. An unnamed chip is taken as 910B1
-    or later.
+    Give every rank the `port_block` that the job has claimed. Ports are explicit, not `auto`, so that a firewall can
+    allow them and first-generation chips, which know only a base port, get a block too. Without `chip_name`, the chip
+    is taken to be a 910B1 or later.
     """
     first_generation = _is_first_generation(chip_name or "")
     _validate(env, first_generation)
@@ -80,7 +80,7 @@ def hccl_defaults(
 
 
 def log_pattern(env: Mapping[str, str], pid: int) -> str:
-    """Where CANN writes the log of that process, as a pattern for the shell."""
+    """Returns a shell pattern that matches the log files that CANN writes for process `pid`."""
     if env.get("ASCEND_PROCESS_LOG_PATH"):
         folder = env["ASCEND_PROCESS_LOG_PATH"]
     elif env.get("ASCEND_WORK_PATH"):
@@ -91,9 +91,9 @@ def log_pattern(env: Mapping[str, str], pid: int) -> str:
 
 
 def group_timeout_s(env: Mapping[str, str]) -> float:
-    """A process-group timeout beyond both of HCCL's, so that HCCL's more informative error comes first.
+    """Returns a process-group timeout longer than both of HCCL's, so that HCCL's more informative error comes first.
 
-    `env` may be with or without the defaults.
+    `env` may or may not already include the defaults.
     """
     _validate(env, first_generation=False)
     connect, execute = _timeouts(env, rank_table=True)
@@ -101,13 +101,13 @@ def group_timeout_s(env: Mapping[str, str]) -> float:
 
 
 def connect_timeout_s(env: Mapping[str, str]) -> float:
-    """How long HCCL tries to connect the ranks. `env` may be with or without the defaults."""
+    """Returns how long HCCL tries to connect the ranks, whether or not `env` already includes the defaults."""
     _validate(env, first_generation=False)
     return _timeouts(env, rank_table=True)[0]
 
 
 def interface_of(address: str) -> str | None:
-    """The network interface that has this address. HCCL would take the first by name, whatever it leads to."""
+    """Returns the network interface that has this address. Left alone, HCCL takes the first interface by name."""
     for name, entries in psutil.net_if_addrs().items():
         if any(entry.address.partition("%")[0] == address for entry in entries):
             return name
@@ -121,12 +121,15 @@ def _without_user_settings(defaults: dict[str, str], env: Mapping[str, str]) -> 
 
 
 def _is_first_generation(chip_name: str) -> bool:
-    """The 310 series, 910A and plain 910B. 910B1 to 910B4 are the second generation."""
+    """Returns whether the chip is a 310, a 910A or a plain 910B. 910B1 to 910B4 are the second generation."""
     return re.search(r"310|910(Pro|Premium)?[AB]$", chip_name) is not None
 
 
 def _timeouts(env: Mapping[str, str], rank_table: bool) -> tuple[float, float]:
-    """The connect and execution timeouts. The first is the shorter, where the user's values and its minimum allow."""
+    """Returns HCCL's connect and execution timeouts, in seconds.
+
+    The connect timeout is kept the shorter of the two, as far as the user's values and its own minimum allow.
+    """
     connect = float(env.get(_CONNECT, _CONNECT_S))
     if _EXECUTE not in env:
         return connect, max(_EXECUTE_S, (connect // _TICK_S + 2) * _TICK_S)

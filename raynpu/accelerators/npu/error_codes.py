@@ -1,4 +1,4 @@
-"""Plain words for the HCCL and CANN error codes that people meet most.
+"""Explanations of the most common HCCL and CANN error codes.
 
 The meanings follow HCCL's message catalogue and the error table in torch_npu's headers.
 """
@@ -61,10 +61,10 @@ _CODE = re.compile(rf"(?<![\w/])(E[A-Z]\d{{4}})(?![\w/]|\.\w)|{_ANNOUNCEMENT}(?:
 
 
 def codes_in(text: str) -> list[str]:
-    """In order of first appearance."""
+    """Returns the distinct HCCL and CANN error codes in the text, in order of first appearance."""
     return list(dict.fromkeys(named or number for named, number in _CODE.findall(text)))
 
 
 def explain(text: str) -> list[str]:
-    """One line for each known code in an error text."""
+    """Returns one line of explanation for each known error code in the text."""
     return [f"{code}: {_EXPLANATIONS[code]}" for code in codes_in(text) if code in _EXPLANATIONS]

@@ -1,4 +1,4 @@
-"""What `raynpu inspect` says of a rank table, an hccn.conf or saved npu-smi output."""
+"""Summarises a rank table, an hccn.conf or saved npu-smi output for `raynpu inspect`."""
 
 import re
 from collections.abc import Callable
@@ -16,9 +16,9 @@ _HEAD_BYTES = 2**16
 
 
 def summarize(path: str | Path) -> Summary | None:
-    """`kind`, `devices` (one entry a chip) and `defects`, ready for JSON.
+    """Returns the file's `kind`, its `devices` (one entry for each chip) and its `defects`, ready for JSON.
 
-    None for a folder or another kind of file; InputError for one of these kinds that cannot be read.
+    Returns None for a folder or another kind of file. Raises InputError for an unreadable or malformed file.
     """
     if Path(path).is_dir():
         return None

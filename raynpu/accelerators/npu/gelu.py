@@ -1,7 +1,7 @@
-"""Makes torch's GELU on an NPU the function that it is elsewhere.
+"""Makes torch's GELU compute the same function on an NPU as on other devices.
 
-torch_npu drops `approximate` and always computes tanh's form. `TORCH_NPU_USE_COMPATIBLE_IMPL=1` mends that too, but it
-also sends LayerNorm, convolution, pooling and attention another way.
+torch_npu ignores `approximate` and always computes the tanh approximation. `TORCH_NPU_USE_COMPATIBLE_IMPL=1` fixes that
+too, but it also changes the implementation of LayerNorm, convolution, pooling and attention.
 """
 
 import warnings
@@ -13,8 +13,11 @@ from torch import Tensor
 
 
 @cache
-def honour_approximate() -> torch.library.Library:
-    """Replaces the operators for the whole process, the user's own layers included. They last as long as the result."""
+def patch_gelu_kernels() -> torch.library.Library:
+    """Registers GELU kernels that respect `approximate`, for the whole process and so for the user's layers too.
+
+    The kernels stay registered as long as the returned library lives, and the cache keeps it alive.
+    """
     library = torch.library.Library("aten", "IMPL")
     kernels = {
         "gelu": torch_npu.npu_gelu,

@@ -1,4 +1,4 @@
-"""hccn.conf, which holds the address of each chip's own network port."""
+"""Reads hccn.conf, which holds the address of each chip's own network port."""
 
 import re
 from collections import Counter
@@ -17,6 +17,8 @@ _SETTING = re.compile(r"(address|netmask|gateway)_(\d{1,4})\s*=\s*([^#]*)(#.*)?"
 
 @dataclass(frozen=True)
 class HccnDevice:
+    """One chip's network settings. A field is None where hccn.conf does not set it."""
+
     physical_id: int
     address: str | None = None
     netmask: str | None = None
@@ -24,7 +26,7 @@ class HccnDevice:
 
 
 def parse(text: str) -> list[HccnDevice]:
-    """The devices in order of physical id. Other settings (TLS, probes, routes) and comments are passed over."""
+    """Returns the devices in order of physical id. Skips comments and other settings (TLS, probes, routes)."""
     settings: dict[int, dict[str, str]] = {}
     for number, line in enumerate(map(str.strip, text.splitlines()), start=1):
         if not _KEY.match(line):
@@ -48,6 +50,7 @@ def read(path: str | Path) -> list[HccnDevice]:
 
 
 def defects(devices: list[HccnDevice]) -> list[str]:
+    """Returns one line for each missing, malformed or duplicate address, and each malformed gateway or netmask."""
     found = []
     for device in devices:
         if device.address is None:

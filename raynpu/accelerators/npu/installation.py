@@ -1,6 +1,6 @@
-"""What is installed on this node, found by reading files: where something is missing, `import torch` itself fails.
+"""Finds what is installed on this node by reading files, since `import torch` fails on an incomplete installation.
 
-`root` is the top of the file system. Paths in environment variables are taken as they are.
+`root` is the top of the file system. It is not prepended to paths that come from environment variables.
 """
 
 import os
@@ -18,12 +18,12 @@ _PACKAGES = ("torch", "torch_npu", "ray", "deepspeed", "transformers", "raynpu")
 
 
 def is_ascend_node(root: Path = ROOT) -> bool:
-    """Whether there is any sign of Ascend: devices, the driver, CANN or torch_npu."""
+    """Returns whether the node has any sign of Ascend: devices, the driver, CANN or torch_npu."""
     return bool(device_files(root) or driver_version(root) or cann_home(root) or package("torch_npu"))
 
 
 def versions(root: Path = ROOT) -> dict[str, str]:
-    """The version of each thing that should be the same on all nodes, or "absent"."""
+    """Returns the version of each component that should be the same on all nodes, or "absent" for a missing one."""
     home = cann_home(root)
     found = {
         "driver": driver_version(root),
@@ -52,7 +52,7 @@ def driver_version(root: Path) -> str | None:
 
 
 def cann_home(root: Path) -> Path | None:
-    """The CANN that the environment names, else one in a standard place."""
+    """Returns the CANN folder that ASCEND_HOME_PATH names, or else one in a standard place, or None."""
     named = [Path(os.environ["ASCEND_HOME_PATH"])] if os.environ.get("ASCEND_HOME_PATH") else []
     standard = [prefix / name for prefix in _cann_prefixes(root) for name in ("cann", "ascend-toolkit/latest")]
     return next(filter(os.path.isdir, named + standard), None)
@@ -64,7 +64,7 @@ def cann_version(home: Path) -> str | None:
 
 
 def set_env_script(home: Path) -> Path:
-    """CANN 8.5 and later keep it in their folder; earlier versions beside it."""
+    """Returns the path of set_env.sh, which is inside CANN's folder from 8.5 on, and beside it in earlier versions."""
     beside = home.parent / "set_env.sh"
     if os.path.exists(beside) and not os.path.exists(home / "set_env.sh"):
         return beside
@@ -72,7 +72,8 @@ def set_env_script(home: Path) -> Path:
 
 
 def gpu_build(torch: metadata.Distribution) -> str | None:
-    """Such as "CUDA 13.0". The package's version does not tell: PyPI's CUDA build has no +cu suffix."""
+    """Returns the GPU toolkit that torch was built for, such as "CUDA 13.0", or None for a CPU build."""
+    # The package's version does not tell: PyPI's CUDA build has no +cu suffix.
     text = _read(Path(str(torch.locate_file("torch/version.py"))))
     match = re.search(r"""^(cuda|hip|xpu)\b[^=\n]*=\s*['"](.+)['"]""", text, re.MULTILINE)
     return f"{match[1].upper()} {match[2]}" if match else None
@@ -95,6 +96,9 @@ def _read(file: Path) -> str:
 
 
 def can_pause_task_queue() -> bool:
-    """Whether the installed torch_npu can switch its task queue off for a while."""
+    """Returns whether the installed torch_npu can switch its task queue off for a while.
+
+    It goes by the version, because the answer decides TASK_QUEUE_ENABLE, which is set before torch_npu is imported.
+    """
     torch_npu = package("torch_npu")
     return torch_npu is not None and Version(torch_npu.version).release >= (2, 14)

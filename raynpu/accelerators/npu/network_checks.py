@@ -1,4 +1,4 @@
-"""Doctor's checks of the chips' own network ports, which HCCL uses between nodes.
+"""The checks that `raynpu doctor` makes of the chips' own network ports, which HCCL uses between nodes.
 
 They are the four that Huawei's guides to multi-node jobs run with hccn_tool: link, health, gateway and TLS.
 """
@@ -16,7 +16,7 @@ from raynpu.accelerators.npu import command, installation
 
 _NAME = "chip network"
 _TIMEOUT_S = 15
-# Each option, and where its answer is in the output.
+# Each hccn_tool option, and the pattern that finds its answer in the output.
 _QUERIES = {
     "link": r"link status:\s*(\w+)",
     "net_health": r"net health status:\s*(.+)",
@@ -27,7 +27,7 @@ _QUERIES = {
 
 @dataclass(frozen=True)
 class Port:
-    """Each is None where hccn_tool gave no answer."""
+    """The state of one chip's network port. A field is None where hccn_tool gave no answer."""
 
     physical_id: int
     link: str | None
@@ -37,7 +37,7 @@ class Port:
 
 
 def query_ports(root: Path = installation.ROOT) -> list[Port] | None:
-    """None without the tool."""
+    """Asks hccn_tool about each chip's port. Returns None if the tool is not found."""
     tool = shutil.which("hccn_tool") or shutil.which("hccn_tool", path=root / "usr/local/Ascend/driver/tools")
     if tool is None:
         return None
@@ -47,7 +47,7 @@ def query_ports(root: Path = installation.ROOT) -> list[Port] | None:
 
 
 def check_ports(ports: list[Port] | None, spans_nodes: bool) -> Check:
-    """A job on one node does not use them, so there a fault is only a warning."""
+    """Checks each port's link, health and gateway. A single node does not use the ports, so a fault only warns."""
     if not ports or not any(port.link for port in ports):
         fix = "Let this user run /usr/local/Ascend/driver/tools/hccn_tool, or run its checks as root."
         return Check(_NAME, "warn", "unknown: hccn_tool is missing or gives no answer", fix)
@@ -66,7 +66,10 @@ def check_ports(ports: list[Port] | None, spans_nodes: bool) -> Check:
 
 
 def compare_tls(nodes: Mapping[str, list[Port]]) -> Check:
-    """HCCL cannot connect two chips of which only one has TLS on. A chip without a certificate has it off."""
+    """Checks that TLS is on for all chips or for none, since HCCL cannot connect two chips that differ.
+
+    A chip without a certificate has TLS off.
+    """
     on = {}
     for node, ports in nodes.items():
         if with_tls := [port for port in ports if port.tls == "1"]:

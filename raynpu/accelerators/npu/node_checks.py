@@ -16,7 +16,7 @@ _MUST_MATCH = ("cann", "torch", "torch_npu", "ray", "raynpu")
 def check_node(
     quick: bool = False, ray_npu_count: int | None = None, *, root: Path = ROOT, import_timeout_s: float = 180
 ) -> list[Check]:
-    """Check this node, as this process's environment shows it. `quick` leaves out the trial import of torch_npu."""
+    """Checks this node as this process's environment shows it. `quick` leaves out the trial import of torch_npu."""
     checks = [device_checks.check_driver(root), software_checks.check_cann(root), *software_checks.check_packages(root)]
     checks += software_checks.check_releases(root)
     if installation.cann_home(root):
@@ -42,7 +42,7 @@ def check_node(
 
 
 def compare_versions(nodes: Mapping[str, Mapping[str, str]]) -> Check:
-    """Compare each node's `versions()`. A node without Ascend software, such as a head, is not at fault for that."""
+    """Checks that the nodes' `versions()` agree. A node, such as a head, may lack the Ascend software altogether."""
     differences = {}
     for name in dict.fromkeys(name for found in nodes.values() for name in found):
         nodes_by_version: dict[str, list[str]] = {}

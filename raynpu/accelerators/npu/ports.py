@@ -1,6 +1,6 @@
 """Gives each job a block of HCCL's ports that no other job has on any of its nodes.
 
-A job claims a block on a node by binding a port that stands for it, so the claim ends with its process.
+A job claims a block on a node by binding one port that stands for the block, so the claim ends with its process.
 """
 
 import errno
@@ -13,14 +13,17 @@ _FIRST_CLAIM_PORT = 65200
 
 
 class PortClaim:
-    """One process of the job makes it for each address. All claim again from the highest block, until they agree."""
+    """A job's claim to a block of ports on one address. One process of the job holds it for each address.
+
+    If the nodes get different blocks, all claim again from the highest of them, until they agree.
+    """
 
     def __init__(self, address: str) -> None:
         self._address = address
         self._bound: socket.socket | None = None
 
     def take(self, least: int) -> int:
-        """Gives up the block that it had, and returns the first free one from `least` on."""
+        """Releases the current block, then claims and returns the first free block numbered `least` or higher."""
         self.close()
         self._bound = socket.socket(socket.AF_INET6 if ":" in self._address else socket.AF_INET)
         for block in range(least, BLOCKS):

@@ -1,4 +1,4 @@
-"""torch_npu's profiler, which also records the AI Cores and HCCL."""
+"""Runs torch_npu's profiler, which also records the AI Cores and HCCL."""
 
 import shutil
 from collections.abc import Iterator
@@ -19,12 +19,13 @@ LEVELS = (
 
 @contextmanager
 def record(options: ProfileConfig, folder: str, name: str) -> Iterator[None]:
+    """Profiles the enclosed code into `folder`. Raises NoTrace if the profiler produces no trace."""
     # Level 0 collects no AI Core counters.
     counters = getattr(torch_npu.profiler.AiCMetrics, options.aic_metrics if options.level else "AiCoreNone")
     actions = torch_npu.profiler.ProfilerAction
     with torch_npu.profiler.profile(
         activities=[torch_npu.profiler.ProfilerActivity.CPU, torch_npu.profiler.ProfilerActivity.NPU],
-        # All the steps are one to it. Unless a schedule comes to its end, it warns that the trace may be incomplete.
+        # Everything counts as one profiler step. Without a finished schedule it warns that the trace may be incomplete.
         schedule=lambda step: actions.NONE if step else actions.RECORD_AND_SAVE,
         on_trace_ready=torch_npu.profiler.tensorboard_trace_handler(dir_name=folder, worker_name=name),
         record_shapes=options.shapes,
@@ -38,7 +39,7 @@ def record(options: ProfileConfig, folder: str, name: str) -> Iterator[None]:
     ) as recording:
         yield
         recording.step()
-    # torch_npu only logs what goes wrong.
+    # torch_npu logs its failures instead of raising, so look at what it wrote.
     if not any(Path(folder).glob("*/PROF_*")):
         for empty_profile in Path(folder).iterdir():
             shutil.rmtree(empty_profile)

@@ -1,4 +1,4 @@
-"""Asking npu-smi about this node's chips."""
+"""Asks npu-smi about this node's chips."""
 
 import subprocess
 from collections.abc import Iterable
@@ -13,9 +13,9 @@ TIMEOUT_S = 20.0
 
 
 def query_chips(timeout_s: float = TIMEOUT_S) -> list[Chip]:
-    """Every chip, whatever the visible-device mask, each with a logical id. Raises SmiError.
+    """Returns every chip of the node with its logical id, whatever the visible-device mask. Raises SmiError.
 
-    Where npu-smi gives no logical id, it is the chip's place in the list.
+    Where npu-smi gives no logical id, the chip's position in the list is used.
     """
     chips = parse_info(_run(["info"], timeout_s))
     try:
@@ -32,7 +32,10 @@ def query_chips(timeout_s: float = TIMEOUT_S) -> list[Chip]:
 
 
 def physical_ids(timeout_s: float = TIMEOUT_S) -> dict[int, int]:
-    """Logical id to physical id. They differ in a container that is given some of the chips. Raises SmiError."""
+    """Returns each chip's physical id by its logical id. Raises SmiError.
+
+    The two differ in a container that is given only some of the chips.
+    """
     chips = parse_mapping(_run(["info", "-m"], timeout_s))
     if any(None in (chip.logical_id, chip.physical_id) for chip in chips):
         chips = query_chips(timeout_s)
@@ -45,11 +48,11 @@ def physical_ids(timeout_s: float = TIMEOUT_S) -> dict[int, int]:
 
 
 def telemetry(logical_ids: Iterable[int], timeout_s: float = TIMEOUT_S) -> dict[str, float]:
-    """Readings of those chips, named as MLflow names a GPU's. Empty when npu-smi fails: training must go on."""
+    """Returns these chips' readings, named as MLflow names a GPU's. If npu-smi fails, the result is empty."""
     try:
         chips = query_chips(timeout_s)
     except SmiError:
-        return {}
+        return {}  # training must go on without the readings
     wanted = set(logical_ids)
     return {
         f"npu_{chip.logical_id}_{name}": float(value)

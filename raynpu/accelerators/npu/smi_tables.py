@@ -1,4 +1,4 @@
-"""The tables that `npu-smi info` and `npu-smi info -m` print.
+"""Parses the tables that `npu-smi info` and `npu-smi info -m` print.
 
 Column widths change with each driver, so cells are matched to the header's names, never cut by position.
 """
@@ -18,7 +18,7 @@ class SmiError(RaynpuError):
 class Chip:
     """One compute chip, which is one rank. None stands for a value that npu-smi does not give.
 
-    `ASCEND_RT_VISIBLE_DEVICES` and Ray count in logical ids; rank tables and hccn.conf in physical ones.
+    `ASCEND_RT_VISIBLE_DEVICES` and Ray count in logical ids. Rank tables and hccn.conf use physical ids.
     """
 
     npu_id: int
@@ -47,11 +47,11 @@ _NO_VALUE = ("NA", "N/A", "-", "")
 _MEASURE = re.compile(r"([\w-]+) ?\(")  # "Power(W)", "HBM-Usage(MB)"
 _MAPPING_COLUMN = re.compile(r"(?:NPU|Slot|Chip Logic|Chip) ID|Chip Phy-ID|Chip Name")
 
-_Row = tuple[int, str]  # a line and its number
+_Row = tuple[int, str]  # a line's number and its text
 
 
 def parse_info(text: str) -> list[Chip]:
-    """The chips in the output of `npu-smi info`, which gives each two rows, under a header of two rows."""
+    """Returns the chips in the output of `npu-smi info`, where the header and each chip take two rows."""
     rows = _device_rows(text)
     if len(rows) < 3:
         raise SmiError(f"no table of chips in the output of npu-smi info: {_excerpt(text)}")
@@ -68,7 +68,7 @@ def parse_info(text: str) -> list[Chip]:
 
 
 def parse_mapping(text: str) -> list[Chip]:
-    """The chips in the output of `npu-smi info -m`: names and ids only, without the management controllers."""
+    """Returns the chips in the output of `npu-smi info -m`, with names and ids only. Skips management controllers."""
     columns: list[str] = []
     chips = []
     for number, line in _lines(text):
@@ -129,7 +129,7 @@ def _chip(upper_header: str, lower_header: str, upper: str, lower: str) -> Chip:
 
 
 def _cells(header: str, row: str) -> tuple[list[str], str, dict[str, str]]:
-    """Split `| ids | state | measures |`, naming the measures after the header."""
+    """Splits a row `| ids | state | measures |` into its three parts, and names the measures after the header."""
     if row.count("|") != header.count("|"):
         raise ValueError(row)
     _, state, measures, _ = row.rsplit("|", 3)
@@ -164,10 +164,11 @@ def _number(cell: str) -> float | None:
 
 
 def _with_physical_ids(chips: list[Chip]) -> list[Chip]:
-    """Training servers with one chip an NPU print no physical id: there it is the NPU id."""
+    """Refuses duplicate chips, and fills in the physical ids where npu-smi leaves them out."""
     for label, count in Counter(chip.label for chip in chips).items():
         if count > 1:
             raise SmiError(f"{label} is listed {count} times. Keep one node's output.")
+    # Training servers with one chip per NPU print no physical id. There it equals the NPU id.
     if all(chip.physical_id is None and chip.chip_id == 0 and "910" in chip.name for chip in chips):
         return [replace(chip, physical_id=chip.npu_id) for chip in chips]
     return chips

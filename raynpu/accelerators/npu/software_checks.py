@@ -1,4 +1,4 @@
-"""Doctor's checks of CANN, torch and torch_npu."""
+"""The checks that `raynpu doctor` makes of CANN, torch and torch_npu."""
 
 import os
 import re
@@ -29,12 +29,13 @@ if not torch.equal((matrix.to("npu:{0}") @ matrix.to("npu:{0}")).cpu(), matrix @
 """
 # From Ascend/pytorch's docs/en/release_notes.md, and from the table of drivers in each CANN release's notes.
 _CANN_FOR_TORCH_NPU: dict[tuple[int, int] | None, tuple[tuple[int, int], tuple[int, int]]] = {(2, 14): ((8, 5), (9, 2))}
-_LEAST_DRIVER = {(8, 5): (25, 0), (9, 0): (25, 0), (9, 1): (25, 2), (9, 2): (25, 3)}
+_MIN_DRIVER = {(8, 5): (25, 0), (9, 0): (25, 0), (9, 1): (25, 2), (9, 2): (25, 3)}
 # What Ascend/cann-container-image installs for the operator compiler, beyond raynpu's own dependencies.
 _COMPILER_PACKAGES = ("absl-py", "attrs", "cffi", "decorator")
 
 
 def check_cann(root: Path) -> Check:
+    """Checks that CANN is installed, and that its set_env.sh has been sourced."""
     home = installation.cann_home(root)
     if home is None:
         detail = "not found in ASCEND_HOME_PATH, /usr/local/Ascend or ~/Ascend"
@@ -57,6 +58,7 @@ def check_cann(root: Path) -> Check:
 
 
 def check_packages(root: Path) -> Iterator[Check]:
+    """Checks that torch_npu is installed with CANN, and that torch is the CPU build of the release that it needs."""
     torch = installation.package("torch")
     torch_npu = installation.package("torch_npu")
     if torch_npu is None:
@@ -84,7 +86,7 @@ def check_packages(root: Path) -> Iterator[Check]:
 
 
 def check_releases(root: Path) -> Iterator[Check]:
-    """Whether the driver, CANN and torch_npu are releases that Huawei lists together. Unknown ones get a warning."""
+    """Checks that Huawei lists these driver, CANN and torch_npu releases together. An unknown CANN gets a warning."""
     home = installation.cann_home(root)
     torch_npu = installation.package("torch_npu")
     cann = _release(installation.cann_version(home) if home else None)
@@ -98,10 +100,10 @@ def check_releases(root: Path) -> Iterator[Check]:
         oldest, newest = map(_dotted, accepted)
         detail = f"torch_npu {torch_npu.version} takes CANN {oldest} to {newest}, not {found}"
         yield Check(name, "fail", detail, f"Install CANN {newest}.")
-    elif cann not in _LEAST_DRIVER or (accepted and cann > accepted[1]):
+    elif cann not in _MIN_DRIVER or (accepted and cann > accepted[1]):
         yield Check(name, "warn", f"{found} is unknown to raynpu", "Compare the releases in Huawei's tables.")
-    elif driver and driver < _LEAST_DRIVER[cann]:
-        least = _dotted(_LEAST_DRIVER[cann])
+    elif driver and driver < _MIN_DRIVER[cann]:
+        least = _dotted(_MIN_DRIVER[cann])
         detail = f"{found} needs driver {least} or later, not {_dotted(driver)}"
         yield Check(name, "fail", detail, f"Install the driver and firmware {least} or later.")
     elif driver:
@@ -117,20 +119,20 @@ def check_compiler_packages() -> Check:
 
 
 def check_triton() -> Check:
-    """Whether `engine.compile` can work. Nothing else needs Triton-Ascend, so its lack is only a warning."""
+    """Checks for a Triton-Ascend that `engine.compile` can use. Nothing else needs it, so a fault is only a warning."""
     name = "Triton-Ascend"
     triton = installation.package("triton-ascend")
     fix = "For engine.compile, install the release that Huawei lists for this torch_npu; 2.14 is written for 3.6."
     if triton is None:
         return Check(name, "warn", "it is not installed", fix)
-    # Ascend/pytorch's guide to installing says so of the release that is on PyPI.
+    # Ascend/pytorch's installation guide states this limit for the release that is on PyPI.
     if Version(triton.version).release <= (3, 2, 0):
         return Check(name, "warn", f"its release {triton.version} works with torch 2.7.1 and 2.9.0 only", fix)
     return Check(name, "ok", triton.version)
 
 
 def check_devices_open(timeout_s: float) -> Check:
-    """Open each visible device in a process of its own, and have it compute a product with a known result."""
+    """Opens each visible device in a separate process, and checks a matrix product with a known result on it."""
     name = "devices open"
     env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
 
@@ -152,7 +154,7 @@ def check_devices_open(timeout_s: float) -> Check:
 
 
 def check_import(timeout_s: float) -> Check:
-    """Import torch_npu and count devices in another process, since a bad installation aborts or hangs."""
+    """Imports torch_npu and counts the devices in another process, since a bad installation aborts or hangs."""
     name = IMPORT_CHECK
     env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     try:
@@ -174,7 +176,7 @@ def _count_in(output: str) -> int:
 
 
 def _release(version: str | None) -> tuple[int, int] | None:
-    """Huawei's versions, such as 24.1.rc3, are not all PEP 440's."""
+    """Returns the major and minor numbers of a version. Huawei's, such as 24.1.rc3, do not all follow PEP 440."""
     match = re.match(r"(\d+)\.(\d+)", version or "")
     return (int(match[1]), int(match[2])) if match else None
 
@@ -184,6 +186,7 @@ def _dotted(release: tuple[int, int]) -> str:
 
 
 def _wanted_torch(torch_npu: Distribution) -> SpecifierSet:
+    """Returns the torch versions that torch_npu requires, or its own minor release if it states none."""
     for requirement in map(Requirement, torch_npu.requires or []):
         applies = requirement.marker is None or requirement.marker.evaluate()
         if requirement.name == "torch" and requirement.specifier and applies:
@@ -193,8 +196,9 @@ def _wanted_torch(torch_npu: Distribution) -> SpecifierSet:
 
 
 def _cause(result: subprocess.CompletedProcess[str]) -> str:
-    """The first error of a chain: torch ends it with a general "Failed to load the backend extension"."""
+    """Returns the exit status and the first exception in the output of a failed process."""
     lines = [line for line in result.stderr.splitlines() if line.strip()]
     errors = [line for line in lines if line.partition(":")[0].endswith(("Error", "Exception")) and line[0] != " "]
+    # torch ends the chain of exceptions with a general "Failed to load the backend extension".
     message = errors[0] if errors else "".join(lines[-1:]).strip()
     return f"exit status {result.returncode}: {message[:300]}".rstrip(": ")

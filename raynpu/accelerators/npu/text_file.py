@@ -1,4 +1,4 @@
-"""Reading the small text files that describe Ascend nodes."""
+"""Reads the small text files that describe Ascend nodes."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 def parse_file(path: str | Path, parse: Callable[[str], T]) -> T:
-    """Parse a UTF-8 file. Every failure is an InputError that names it."""
+    """Reads a UTF-8 file and returns `parse` of its text. Every failure is an InputError that names the file."""
     try:
         with open(path, "rb") as file:
             data = file.read(MAX_BYTES + 1)

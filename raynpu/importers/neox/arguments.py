@@ -1,7 +1,7 @@
-"""Reads GPT-NeoX's files into the arguments that are mapped, with NeoX's defaults."""
+"""Reads GPT-NeoX's config files into the arguments that raynpu converts."""
 
 from fnmatch import fnmatchcase
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveInt, ValidationError
 
@@ -10,6 +10,7 @@ from raynpu.config.text import read_mapping
 from raynpu.config.validation import nearest
 from raynpu.errors import InputError
 
+# Each reason for ignoring keys, with the shell patterns of those keys.
 IGNORED = {
     "raynpu lays the model out itself": "output_layer_parallelism partition_activations checkpoint_num_layers "
     "synchronize_each_layer contiguous_checkpointing deepspeed_activation_checkpointing pipe_partition_method "
@@ -34,7 +35,7 @@ IGNORED = {
     "every validation corpus is scored, and has a loss of its own": "valid_data_weights",
 }
 
-# Refused when switched on.
+# Keys that are refused when they are switched on, in the same form.
 REFUSED = {
     "raynpu builds dense transformers with full attention only": "sparsity_config* gmlp_attn_dim mamba_* rwkv_* "
     "moe_* sliding_window_width",
@@ -51,6 +52,8 @@ _MOST_PROBLEMS = 8
 
 
 class Arguments(BaseModel):
+    """The GPT-NeoX arguments that raynpu converts, with NeoX's defaults."""
+
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
     num_layers: PositiveInt
@@ -144,6 +147,7 @@ _MAPPED = {field.alias or name for name, field in Arguments.model_fields.items()
 
 
 def read_arguments(files: list[str], notes: list[str]) -> Arguments:
+    """Merges and validates the files, and adds the ignored keys to `notes`. Raises InputError for a refused key."""
     given = _merged(files)
     problems: list[str] = []
     ignored: dict[str, list[str]] = {}
@@ -173,10 +177,10 @@ def read_arguments(files: list[str], notes: list[str]) -> Arguments:
     return arguments
 
 
-def _merged(files: list[str]) -> dict[str, tuple[Any, str]]:
-    """Each leaf's value and file. As in NeoX, `-` is `_`, and no key may be set twice."""
+def _merged(files: list[str]) -> dict[str, tuple[object, str]]:
+    """Returns the value and the file of each dotted key. As in NeoX, `-` means `_`, and no key may be set twice."""
     origins: dict[str, str] = {}
-    leaves: dict[str, tuple[Any, str]] = {}
+    leaves: dict[str, tuple[object, str]] = {}
     for path in files:
         for written, section in read_mapping(path).items():
             name = str(written).replace("-", "_")
@@ -188,5 +192,6 @@ def _merged(files: list[str]) -> dict[str, tuple[Any, str]]:
 
 
 def _reason(name: str, table: dict[str, str]) -> str | None:
+    """Returns the reason under which `IGNORED` or `REFUSED` lists the key, or None."""
     matches = (reason for reason, patterns in table.items() if any(fnmatchcase(name, p) for p in patterns.split()))
     return next(matches, None)

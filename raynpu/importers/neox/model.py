@@ -1,7 +1,6 @@
-"""Finds the transformers family that computes what a GPT-NeoX model does."""
+"""Converts a GPT-NeoX model's arguments to the transformers family that computes the same function."""
 
-from typing import Any
-
+from raynpu.config.layers import Tree
 from raynpu.errors import InputError
 from raynpu.importers.neox.arguments import Arguments
 
@@ -11,7 +10,8 @@ _GATED = {"swiglu": "silu", "geglu": "gelu", "reglu": "relu"}
 _USUAL_VOCABULARIES = {"gpt2bpetokenizer": 50257, "hfgpt2tokenizer": 50257, "hftokenizer": 50277}
 
 
-def model_settings(neox: Arguments, overrides: dict[str, Any], notes: list[str]) -> dict[str, Any]:
+def model_settings(neox: Arguments, overrides: Tree, notes: list[str]) -> Tree:
+    """Returns the `model` section. The position embedding and the activation decide the family."""
     kinds = {kind for pattern, _ in neox.attention_config or [] for kind in pattern}
     if others := sorted(kinds - {"flash", "global"}):
         raise InputError(f"attention_config has {others[0]} layers, and raynpu builds full attention only.")
@@ -43,10 +43,10 @@ def model_settings(neox: Arguments, overrides: dict[str, Any], notes: list[str])
     return {"model": {"family": family, "config": shared | own, **schemes}}
 
 
-def _gpt_neox(neox: Arguments, notes: list[str]) -> dict[str, Any]:
-    _require(neox, "gpt_neox", **_classic(neox))
+def _gpt_neox(neox: Arguments, notes: list[str]) -> Tree:
+    _require(neox, "gpt_neox", **_gpt_requirements(neox))
     return {
-        "intermediate_size": _inner_width(neox),
+        "intermediate_size": _intermediate_size(neox),
         "hidden_act": _activation(neox, notes),
         "rotary_pct": neox.rotary_pct,
         "rotary_emb_base": neox.rotary_emb_base,
@@ -58,12 +58,17 @@ def _gpt_neox(neox: Arguments, notes: list[str]) -> dict[str, Any]:
     }
 
 
-def _gpt2(neox: Arguments, notes: list[str]) -> dict[str, Any]:
+def _gpt2(neox: Arguments, notes: list[str]) -> Tree:
     _require(
-        neox, "gpt2", **_classic(neox), gpt_j_residual=[False], use_bias_in_attn_linear=[True], activation=[*_PLAIN]
+        neox,
+        "gpt2",
+        **_gpt_requirements(neox),
+        gpt_j_residual=[False],
+        use_bias_in_attn_linear=[True],
+        activation=[*_PLAIN],
     )
     return {
-        "n_inner": _inner_width(neox),
+        "n_inner": _intermediate_size(neox),
         "activation_function": _activation(neox, notes),
         "layer_norm_epsilon": neox.layernorm_epsilon,
         "attn_pdrop": neox.attention_dropout,
@@ -72,12 +77,12 @@ def _gpt2(neox: Arguments, notes: list[str]) -> dict[str, Any]:
     }
 
 
-def _llama(neox: Arguments, notes: list[str]) -> dict[str, Any]:
+def _llama(neox: Arguments, notes: list[str]) -> Tree:
     _require(neox, "llama", norm=["rmsnorm", "te_rmsnorm"], rotary_pct=[1], gpt_j_residual=[False], hidden_dropout=[0])
     if "use_bias_in_mlp" not in neox.model_fields_set:
         notes.append("NeoX's feed-forward layers have biases by default. Meta's Llama has model.config.mlp_bias=false.")
     return {
-        "intermediate_size": _inner_width(neox),
+        "intermediate_size": _intermediate_size(neox),
         "hidden_act": _GATED[neox.activation],
         "num_key_value_heads": neox.num_kv_heads,
         "rope_theta": neox.rotary_emb_base,
@@ -88,7 +93,8 @@ def _llama(neox: Arguments, notes: list[str]) -> dict[str, Any]:
     }
 
 
-def _classic(neox: Arguments) -> dict[str, list[Any]]:
+def _gpt_requirements(neox: Arguments) -> dict[str, list[object]]:
+    """Returns the argument values that both gpt2 and gpt_neox require."""
     return {
         "norm": ["layernorm", "te_layernorm"],
         "num_kv_heads": [neox.num_attention_heads, None],
@@ -97,7 +103,8 @@ def _classic(neox: Arguments) -> dict[str, list[Any]]:
     }
 
 
-def _require(neox: Arguments, family: str, **allowed: list[Any]) -> None:
+def _require(neox: Arguments, family: str, **allowed: list[object]) -> None:
+    """Raises InputError if an argument has a value that is not among those `allowed` for the family."""
     for name, values in allowed.items():
         if getattr(neox, name) not in values:
             raise InputError(
@@ -106,7 +113,7 @@ def _require(neox: Arguments, family: str, **allowed: list[Any]) -> None:
             )
 
 
-def _inner_width(neox: Arguments) -> int:
+def _intermediate_size(neox: Arguments) -> int:
     width = neox.intermediate_size or int(neox.expansion_factor * neox.hidden_size)
     # NeoX takes two thirds of a gated width, and shares that between the gate and the value.
     return _rounded_up(width // 3 if neox.activation in _GATED else width, neox.mlp_multiple_of)
@@ -119,7 +126,8 @@ def _activation(neox: Arguments, notes: list[str]) -> str:
     return "gelu_pytorch_tanh"
 
 
-def _vocabulary(neox: Arguments, overrides: dict[str, Any], notes: list[str]) -> int | None:
+def _vocabulary(neox: Arguments, overrides: Tree, notes: list[str]) -> int | None:
+    """Returns the padded vocabulary size, or None to leave it to the tokenizer or the user's override."""
     if "model.config.vocab_size" in overrides:
         return None
     usual = _USUAL_VOCABULARIES.get(neox.tokenizer_type.lower())

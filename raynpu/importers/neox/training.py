@@ -1,12 +1,11 @@
-"""GPT-NeoX's data, batch, optimizer, precision and cadence as flat raynpu settings."""
+"""Converts GPT-NeoX's data, batch, optimizer, precision and interval arguments to raynpu settings."""
 
-from typing import Any
-
+from raynpu.config.layers import Tree
 from raynpu.errors import InputError
 from raynpu.importers.neox.arguments import Arguments
 
 
-def data_settings(neox: Arguments, overrides: dict[str, Any], notes: list[str]) -> dict[str, Any]:
+def data_settings(neox: Arguments, overrides: Tree, notes: list[str]) -> Tree:
     if neox.data_path and (neox.train_data_paths or neox.valid_data_paths):
         raise InputError("Set data_path or train_data_paths and valid_data_paths, not both. GPT-NeoX refuses that too.")
     train = neox.data_path or _corpora(neox.train_data_paths, neox.train_data_weights)
@@ -23,7 +22,8 @@ def data_settings(neox: Arguments, overrides: dict[str, Any], notes: list[str]) 
     return {"data": data}
 
 
-def _corpora(paths: list[str] | None, weights: list[float] | None) -> Any:
+def _corpora(paths: list[str] | None, weights: list[float] | None) -> str | list[Tree] | None:
+    """Returns a single path as it is, and several as a weighted mixture without the paths of weight zero."""
     if not paths:
         return None
     if weights and len(weights) != len(paths):
@@ -50,7 +50,7 @@ def _tokenizer(neox: Arguments, notes: list[str]) -> str | None:
     return file
 
 
-def training_settings(neox: Arguments, devices: int, overrides: dict[str, Any], notes: list[str]) -> dict[str, Any]:
+def training_settings(neox: Arguments, devices: int, overrides: Tree, notes: list[str]) -> Tree:
     if neox.load not in (None, neox.save):
         raise InputError(
             f"load={neox.load} names a NeoX checkpoint, which raynpu does not read.\n"
@@ -85,6 +85,7 @@ def training_settings(neox: Arguments, devices: int, overrides: dict[str, Any], 
 
 
 def _batch_size(neox: Arguments, devices: int, notes: list[str]) -> int | None:
+    """Returns the global batch size, or None if the files give none. Raises InputError if it contradicts `devices`."""
     if neox.global_num_gpus not in (None, devices):
         raise InputError(f"global_num_gpus={neox.global_num_gpus} contradicts --devices {devices}.")
     stages = max(neox.pipe_parallel_size, 1)
@@ -100,7 +101,7 @@ def _batch_size(neox: Arguments, devices: int, notes: list[str]) -> int | None:
     return neox.train_batch_size or product
 
 
-def _engine(neox: Arguments, overrides: dict[str, Any], notes: list[str]) -> dict[str, Any]:
+def _engine(neox: Arguments, overrides: Tree, notes: list[str]) -> Tree:
     signs = {
         "fp16": neox.fp16 or neox.precision == "fp16",
         "bf16": neox.bf16 or "bfloat16" in (neox.precision, neox.fp16_type),
@@ -126,7 +127,8 @@ def _engine(neox: Arguments, overrides: dict[str, Any], notes: list[str]) -> dic
     }
 
 
-def _layout(neox: Arguments, stage: int, notes: list[str]) -> dict[str, Any]:
+def _layout(neox: Arguments, stage: int, notes: list[str]) -> Tree:
+    """Returns the engine and its sharding settings: FSDP for tensor parallelism, otherwise ZeRO or DDP."""
     offload = {
         "offload_optimizer": bool(stage) and (neox.cpu_offload or neox.optimizer_device == "cpu"),
         "offload_parameters": stage == 3 and neox.parameter_device == "cpu",
@@ -141,7 +143,8 @@ def _layout(neox: Arguments, stage: int, notes: list[str]) -> dict[str, Any]:
     return {"name": "ddp"}
 
 
-def with_pipeline(engine: dict[str, Any], neox: Arguments, family: str, notes: list[str]) -> dict[str, Any]:
+def with_pipeline(engine: Tree, neox: Arguments, family: str, notes: list[str]) -> Tree:
+    """Returns the `engine` section with NeoX's pipeline stages added, which replaces ZeRO or DDP by FSDP."""
     if neox.pipe_parallel_size <= 1:
         return engine
     if family == "gpt2":
@@ -157,10 +160,10 @@ def with_pipeline(engine: dict[str, Any], neox: Arguments, family: str, notes: l
     return kept | {"name": "fsdp", "pipeline_parallel": neox.pipe_parallel_size}
 
 
-def _optimizer(neox: Arguments, overrides: dict[str, Any]) -> dict[str, Any]:
+def _optimizer(neox: Arguments, overrides: Tree) -> Tree:
     kind = neox.optimizer_type.lower()
     common = {"lr": neox.lr, "weight_decay": neox.weight_decay}
-    # NeoX's Adam decays as AdamW does.
+    # NeoX's Adam applies decoupled weight decay, as AdamW does.
     if kind in ("adam", "adamw"):
         return {"name": "adamw", **common, "betas": list(neox.betas), "eps": neox.eps}
     if kind == "sgd":
@@ -170,7 +173,7 @@ def _optimizer(neox: Arguments, overrides: dict[str, Any]) -> dict[str, Any]:
     return common
 
 
-def _schedule(neox: Arguments, overrides: dict[str, Any]) -> dict[str, Any]:
+def _schedule(neox: Arguments, overrides: Tree) -> Tree:
     length = neox.lr_decay_iters or neox.train_iters or overrides.get("train.steps")
     warmup = int(neox.warmup * length) if isinstance(length, int) else None
     if neox.min_lr > neox.lr:

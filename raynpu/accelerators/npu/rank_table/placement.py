@@ -1,4 +1,4 @@
-"""Making a rank table that says where the workers really are."""
+"""Builds a rank table from the nodes, or aligns an existing table with where the workers really run."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -15,14 +15,16 @@ _THIS_MACHINE = ("127.0.0.1", "localhost")
 
 @dataclass(frozen=True)
 class NodeFacts:
+    """What `build` needs to know about one node."""
+
     address: str
-    logical_ids: Sequence[int]  # those in use
+    logical_ids: Sequence[int]  # of the chips in use
     physical_ids: Mapping[int, int]  # by logical id
-    hccn: Sequence[HccnDevice] = ()  # a lone node needs none
+    hccn: Sequence[HccnDevice] = ()  # a single-node table needs none
 
 
 class Slot(NamedTuple):
-    """Where one rank runs."""
+    """The node and device on which one rank runs."""
 
     address: str
     hostname: str
@@ -30,7 +32,7 @@ class Slot(NamedTuple):
 
 
 def build(nodes: Sequence[NodeFacts]) -> RankTable:
-    """A version 1.0 table, ranked by the order of `nodes` and then by logical id. Raises InputError.
+    """Returns a version 1.0 table, ranked by the order of `nodes` and then by logical id. Raises InputError.
 
     Version 1.2 needs super-pod ids, which hccn.conf does not hold.
     """
@@ -48,7 +50,7 @@ def build(nodes: Sequence[NodeFacts]) -> RankTable:
 
 
 def align(table: RankTable, slots: Sequence[tuple[str, str, int]]) -> RankTable:
-    """The table cut down and renumbered so that rank r is at `slots[r]`. Raises InputError."""
+    """Returns the table cut down to `slots`, and renumbered so that rank r is `slots[r]`. Raises InputError."""
     placed: dict[str, list[Device]] = {}
     one_node = len({address for address, _, _ in slots}) == 1
     for rank, slot in enumerate(slots):
@@ -91,8 +93,9 @@ def _locate(table: RankTable, rank: int, slot: Slot, one_node: bool) -> tuple[Se
 
 
 def _servers_at(table: RankTable, slot: Slot) -> list[Server]:
-    """By address first: host names are often the same in every container."""
+    """Returns the servers that match the slot's address or, if there are none, its host name."""
     names = (slot.hostname.lower(), slot.hostname.lower().partition(".")[0])
+    # The address comes first, since host names are often the same in every container.
     by_address = [
         server
         for server in table.servers

@@ -1,4 +1,4 @@
-"""Reading a rank table. Only broken JSON or a broken structure stops it; the rest becomes the table's defects."""
+"""Reads a rank table. Broken JSON or a broken structure raises InputError; other faults become the table's defects."""
 
 import json
 import re
@@ -17,17 +17,17 @@ _Object = dict[str, Any]
 
 
 def load(path: str | Path) -> RankTable:
-    """Read and validate. Raises InputError."""
+    """Reads and validates a rank table file. Raises InputError."""
     return parse_file(path, lambda text: parse(text).validated())
 
 
 def parse(text: str) -> RankTable:
-    """Read without validating. Numbers may come without the quotes that `RankTable.to_json` gives them."""
+    """Parses a rank table without validating it. Numbers may be quoted, as `RankTable.to_json` writes them, or not."""
     return _Reader().table(text)
 
 
 def is_rank_table(text: str) -> bool:
-    """Whether the text is meant as a rank table, even a damaged one or a scheduler's empty placeholder."""
+    """Returns whether the text is meant as a rank table, even a damaged one or a scheduler's empty placeholder."""
     try:
         document = json.loads(text)
     except (ValueError, RecursionError):
@@ -42,6 +42,8 @@ def _has_table_keys(document: object) -> bool:
 
 
 class _Reader:
+    """A parser for one rank table, which collects the defects that only the file shows."""
+
     def __init__(self) -> None:
         self.defects: list[str] = []
 
@@ -75,7 +77,7 @@ class _Reader:
             raise too_deep
         return document
 
-    def _object(self, pairs: list[tuple[str, Any]]) -> _Object:
+    def _object(self, pairs: list[tuple[str, object]]) -> _Object:
         for key, count in Counter(key for key, _ in pairs).items():
             if count > 1:
                 self.defects.append(f"duplicate key {key!r} in one object")
@@ -91,7 +93,11 @@ class _Reader:
         return tuple(servers)
 
     def _servers_of_groups(self, document: _Object) -> tuple[Server, ...]:
-        """An instance is a container or a process, so several may share a server. Unstated ranks follow the file."""
+        """Returns the servers of a table in the older `group_list` form.
+
+        An instance is a container or a process, so several may share a server. A device without a stated rank takes its
+        position in the file.
+        """
         devices: dict[str, list[Device]] = {}
         position = 0
         groups = _objects(document, "group_list")

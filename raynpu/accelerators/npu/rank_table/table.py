@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import groupby, pairwise
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from raynpu.accelerators.npu.addresses import is_address
 from raynpu.errors import InputError
@@ -19,19 +19,24 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Device:
-    """An id is None only in a defective table. `extra` keeps the other fields, such as `super_device_id`."""
+    """One chip of a rank table. An id is None only in a defective table.
+
+    `extra` keeps the entry's other fields, such as `super_device_id`.
+    """
 
     device_id: int | None  # physical
     rank_id: int | None
     device_ip: str | None = None
-    extra: Mapping[str, Any] = field(default_factory=dict)
+    extra: Mapping[str, object] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Server:
+    """One node of a rank table. `extra` keeps the entry's other fields, such as `host_ip`."""
+
     server_id: str
     devices: tuple[Device, ...]
-    extra: Mapping[str, Any] = field(default_factory=dict)
+    extra: Mapping[str, object] = field(default_factory=dict)
 
     @property
     def ranks(self) -> list[int]:
@@ -46,19 +51,21 @@ class SuperPod:
 
 @dataclass(frozen=True)
 class RankTable:
+    """The table that tells HCCL each rank's server, device and address. It may be invalid; see `defects`."""
+
     servers: tuple[Server, ...]
     version: str = "1.0"
     status: str = "completed"
     super_pods: tuple[SuperPod, ...] = ()
-    file_defects: tuple[str, ...] = ()  # those that only the file shows, such as a wrong count
+    file_defects: tuple[str, ...] = ()  # defects that only the file shows, such as a wrong count
 
     def defects(self) -> list[str]:
-        """One line for each reason why HCCL cannot use the table."""
+        """Returns one line for each reason why HCCL cannot use the table."""
         rules = (_header_defects, _server_defects, _rank_defects, _address_defects, _super_pod_defects)
         return [*self.file_defects, *(defect for rule in rules for defect in rule(self))]
 
     def validated(self, problem: str = "HCCL cannot use this rank table") -> "RankTable":
-        """The table itself, or an InputError that lists its defects under `problem`."""
+        """Returns the table if it has no defects. Otherwise raises an InputError that lists them under `problem`."""
         if not (defects := self.defects()):
             return self
         if len(defects) > _DEFECTS_SHOWN:
@@ -66,8 +73,8 @@ class RankTable:
         raise InputError("\n  ".join([f"{problem}:", *defects]))
 
     def to_json(self) -> str:
-        """The file for `RANK_TABLE_FILE`, numbers in quotes. The `group_list` form comes out as version 1.0."""
-        document: dict[str, Any] = {
+        """Returns the text for `RANK_TABLE_FILE`, with numbers in quotes. The `group_list` form becomes version 1.0."""
+        document: dict[str, object] = {
             "status": self.status,
             "version": "1.0" if self.version == GROUP_LIST else self.version,
             "server_count": str(len(self.servers)),
@@ -84,7 +91,7 @@ class RankTable:
         return json.dumps(document, indent=2) + "\n"
 
 
-def _device_json(device: Device) -> dict[str, Any]:
+def _device_json(device: Device) -> dict[str, object]:
     fields = {"device_id": device.device_id, "device_ip": device.device_ip, "rank_id": device.rank_id}
     return {key: str(value) for key, value in fields.items() if value is not None} | dict(device.extra)
 
@@ -137,7 +144,7 @@ def _address_defects(table: RankTable) -> Iterator[str]:
             yield f"duplicate device_ip {address}"
 
 
-def _malformed(where: str, fields: Mapping[str, Any]) -> Iterator[str]:
+def _malformed(where: str, fields: Mapping[str, object]) -> Iterator[str]:
     for key in ("host_ip", "device_ip", "backup_device_ip"):
         if (value := fields.get(key)) and not is_address(str(value)):
             yield f"{key} {value!r} of {where} is not an IP address"
@@ -174,6 +181,6 @@ def _repeated(values: Iterable[T | None]) -> list[T]:
 
 
 def _interleaved(groups: Iterable[tuple[str, list[int]]]) -> list[str]:
-    """The groups that have another group's rank among their own."""
+    """Returns the names of the groups that have another group's rank between two of their own."""
     owners = [name for _, name in sorted((rank, name) for name, ranks in groups for rank in ranks)]
     return _repeated(name for name, _ in groupby(owners))
