@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from raynpu.accelerators.base import DTYPES
-from raynpu.diagnostics.results import CollectiveCheck, RankResult
+from raynpu.diagnostics.results import CollectiveCheck, CollectiveTiming, RankResult
 from raynpu.diagnostics.timing import best_seconds
 from raynpu.kernels.selection import kernel_faults, select_kernels
 from raynpu.training.worker import Worker
