@@ -158,7 +158,8 @@ def _wrong_ranks(ranks: list[RankInfo], results: list[RankResult]) -> list[dict[
             failed[rank].append(f"{check['collective']} in {check['dtype']}")
             if check["collective"] in ("all_gather", "all_to_all"):
                 for source in check["wrong"]:
-                    receivers_of[source].add(rank)
+                    if source is not None:
+                        receivers_of[source].add(rank)
     everyone = set(range(len(ranks)))
     # With two ranks, one wrong arrival could be either end's fault, so the sender's own copy must be wrong too.
     senders = [s for s, receivers in receivers_of.items() if len(receivers) > 1 and receivers | {s} == everyone]
