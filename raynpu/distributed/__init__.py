@@ -1,1 +1,1 @@
-"""Ranks, their process groups, and how a tensor is spread over them."""
+"""Ranks, their process groups and collectives, and how a tensor is sharded over them."""

@@ -1,4 +1,7 @@
-"""BatchNorm over the micro-batches of all ranks. torch's own refuses CPU tensors, and waits for the device."""
+"""Synchronized BatchNorm, with statistics over the micro-batches of all ranks.
+
+torch's SyncBatchNorm refuses CPU tensors, and makes the host wait for the device.
+"""
 
 from typing import Any
 
@@ -9,16 +12,19 @@ from torch.nn import functional
 
 
 def mark_filler(norms: list[Any], is_filler: bool, has_fillers: bool) -> None:
-    """While a rank runs a filler, its values stay out of the statistics."""
+    """Tells the norms whether this rank's micro-batch is a filler, and whether any rank's is.
+
+    A filler's values stay out of the statistics.
+    """
     for norm in norms:
         norm.is_filler = is_filler
         norm.has_fillers = has_fillers
 
 
 def normalize(values: Tensor, norm: Any, ranks: int) -> Tensor:
-    """What `norm`, a BatchNorm2d in training, gives on the values of all ranks together, or with `ranks=1` on these."""
+    """Applies a BatchNorm2d in training mode, with the statistics of all ranks, or with `ranks=1` of this one."""
     arguments = values, norm.weight.float(), norm.bias.float(), norm
-    # CANN's operators take no count of zero. All ranks must choose alike, since the two forms exchange other values.
+    # CANN's operators take no count of zero. All ranks must choose alike, since the two forms' collectives differ.
     if values.device.type == "npu" and ranks > 1 and not getattr(norm, "has_fillers", False):
         return _SynchronizedOnNpu.apply(*arguments, ranks)
     counted = 0.0 if ranks > 1 and getattr(norm, "is_filler", False) else 1.0
@@ -30,13 +36,15 @@ def world_size() -> int:
 
 
 class _Synchronized(torch.autograd.Function):
+    """Synchronized BatchNorm from ordinary operators. `counted` is 0 for a filler, and 1 otherwise."""
+
     @staticmethod
     def forward(
         ctx: Any, values: Tensor, weight: Tensor, bias: Tensor, norm: Any, counted: float, ranks: int
     ) -> Tensor:
         channels = values.shape[1]
         local_mean = values.mean((0, 2, 3), dtype=torch.float32)
-        local_variance = (values - _spread(local_mean)).square_().mean((0, 2, 3))
+        local_variance = (values - _over_channels(local_mean)).square_().mean((0, 2, 3))
         local = torch.cat([local_mean, local_variance, local_mean.new_full((1,), counted * values.numel() / channels)])
         gathered = local.repeat(ranks)
         if ranks > 1:
@@ -57,7 +65,7 @@ class _Synchronized(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         values, weight, mean, inverse_deviation, total = ctx.saved_tensors
-        centered = values - _spread(mean)
+        centered = values - _over_channels(mean)
         bias_gradient = upstream.sum((0, 2, 3), dtype=torch.float32)
         weight_gradient = (upstream * centered).sum((0, 2, 3)) * inverse_deviation
         sums = torch.stack([bias_gradient, weight_gradient])
@@ -65,12 +73,14 @@ class _Synchronized(torch.autograd.Function):
             dist.all_reduce(sums)
         shift, slope = sums * (ctx.counted / total)
         gain = weight * inverse_deviation
-        gradient = centered.mul_(_spread(-slope * inverse_deviation * gain)).addcmul_(upstream, _spread(gain))
-        return gradient.sub_(_spread(shift * gain)), weight_gradient, bias_gradient, None, None, None
+        gradient = centered.mul_(_over_channels(-slope * inverse_deviation * gain)).addcmul_(
+            upstream, _over_channels(gain)
+        )
+        return gradient.sub_(_over_channels(shift * gain)), weight_gradient, bias_gradient, None, None, None
 
 
 class _SynchronizedOnNpu(torch.autograd.Function):
-    """The same from Ascend's operators for it, in far fewer launches."""
+    """Synchronized BatchNorm from Ascend's dedicated operators, which takes far fewer kernel launches."""
 
     @staticmethod
     def forward(ctx: Any, values: Tensor, weight: Tensor, bias: Tensor, norm: Any, ranks: int) -> Tensor:
@@ -101,5 +111,5 @@ class _SynchronizedOnNpu(torch.autograd.Function):
         return gradient, weight_gradient, bias_gradient, None, None
 
 
-def _spread(per_channel: Tensor) -> Tensor:
+def _over_channels(per_channel: Tensor) -> Tensor:
     return per_channel.view(1, -1, 1, 1)

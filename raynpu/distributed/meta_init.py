@@ -1,8 +1,7 @@
-"""A model that is too large to hold: its parameters start without values, and its weights come one at a time."""
+"""Builds a model that is too large to hold: its parameters start on the meta device, and are filled one at a time."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +9,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 
 class LazyWeights(Mapping[str, Tensor]):
-    """Makes or reads a tensor each time that it is asked for, and keeps none."""
+    """A state dict that creates or reads a tensor at each access, and caches none."""
 
     def __init__(self, names: Iterable[str], load: Callable[[str], Tensor]) -> None:
         self._names = dict.fromkeys(names)
@@ -32,21 +31,21 @@ class LazyWeights(Mapping[str, Tensor]):
 
 
 class RowWeights(LazyWeights):
-    """Knows each tensor's shape, and can read a part of its first axis alone, such as some of a layer's experts."""
+    """Lazy weights with known shapes, which can read a range of a tensor's rows, such as some of a layer's experts."""
 
     def __init__(self, shapes: Mapping[str, Sequence[int]], load: Callable[[str, range | None], Tensor]) -> None:
-        """`load` takes None for the whole tensor."""
+        """`load` takes a tensor's name and the rows to read, or None for the whole tensor."""
         super().__init__(shapes, lambda name: load(name, None))
         self.shapes = {name: tuple(shape) for name, shape in shapes.items()}
         self._load_rows = load
 
     def rows(self, name: str, rows: range) -> Tensor:
-        """A scalar is its own only row."""
+        """Reads a range of the tensor's first axis. A scalar is returned whole."""
         return self._load_rows(name, rows if self.shapes[name] else None)
 
 
-def meta_init() -> AbstractContextManager[Any]:
-    """Modules built in here get their parameters on the meta device. Their buffers are computed as usual."""
+def meta_init() -> AbstractContextManager[object]:
+    """Returns a context in which new modules get their parameters on the meta device, and their buffers as usual."""
 
     def without_values(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
         return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
@@ -55,7 +54,7 @@ def meta_init() -> AbstractContextManager[Any]:
 
 
 def give_values(parameter: Tensor, values: Tensor) -> None:
-    """The parameter stays the same object, so that tied weights stay tied."""
+    """Replaces a parameter's data by `values`. It stays the same object, so that tied weights stay tied."""
     filled = nn.Parameter(values, parameter.requires_grad)
     # The swap exchanges the attributes too.
     vars(filled).update(vars(parameter))
@@ -63,6 +62,7 @@ def give_values(parameter: Tensor, values: Tensor) -> None:
 
 
 def allocate(parameters: Iterable[Tensor], device: torch.device | str) -> None:
+    """Replaces the data of each meta parameter by zeros on the device."""
     for parameter in parameters:
         if parameter.is_meta:
             give_values(parameter, torch.zeros(parameter.shape, dtype=parameter.dtype, device=device))

@@ -1,4 +1,4 @@
-"""A rank's place in the cluster."""
+"""Where a rank runs in the cluster."""
 
 from __future__ import annotations
 
@@ -7,12 +7,13 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Place:
-    """One device, or with no `device_id` a whole node."""
+    """One device of a node, or the whole node if `device_id` is None."""
 
     node: str
     device_id: str | None = None
 
     def covers(self, other: Place) -> bool:
+        """Returns whether `other` is this place, or a device of this whole node."""
         return self.node == other.node and self.device_id in (None, other.device_id)
 
     def __str__(self) -> str:
@@ -21,6 +22,8 @@ class Place:
 
 @dataclass(frozen=True)
 class RankInfo:
+    """A rank's number, node and device, as the launcher has assigned them."""
+
     rank: int
     size: int
     # Also the index of the rank's device among the visible ones.

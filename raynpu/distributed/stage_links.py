@@ -1,4 +1,4 @@
-"""What passes between the stages of a pipeline: activations forward, gradients back, and results to all."""
+"""Communication between pipeline stages: activations go forward, gradients go back, and results are broadcast."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -17,29 +17,32 @@ BACKWARD = -1
 
 
 class StageLinks:
-    """Between the ranks that have the same place in their stages. With several chunks in a stage they form a ring.
+    """Point-to-point links between the ranks that have the same position in neighbouring stages.
 
-    Each link has a group for each direction. A device runs a group's sends and receives in order, so two ranks that
-    both sent first on one group would wait for each other.
+    With several chunks in a stage the links form a ring. Each link has a process group for each direction: a device
+    runs a group's sends and receives in order, so two ranks that both sent first on one group would deadlock.
     """
 
     def __init__(self, world: World, is_ring: bool) -> None:
         self._world = world
-        self.group = world.group_along(world.stages, world.stage_size)
-        self._outgoing: dict[int, Any] = {}
-        self._incoming: dict[int, Any] = {}
+        group = world.group_along(world.stages, world.stage_size)
+        assert group is not None
+        self.group = group
+        self._outgoing: dict[int, dist.ProcessGroup | None] = {}
+        self._incoming: dict[int, dist.ProcessGroup | None] = {}
         for stage in range(world.stages if is_ring else world.stages - 1):
             following = (stage + 1) % world.stages
             self._connect(stage, following, FORWARD)
             self._connect(following, stage, BACKWARD)
         self._sends: dict[int, deque[tuple[Any, Tensor]]] = {FORWARD: deque(), BACKWARD: deque()}
         self._waits: list[tuple[Any, Any]] = []
-        # The marks around each wait that the device may not have passed yet.
+        # The events around each wait that the device may not have passed yet.
         self._open_waits: list[tuple[Any, Any]] = []
         self._host_waits = False
         world.awaits_stage = self._is_waiting
 
     def send(self, values: Tensor, direction: int) -> None:
+        """Starts an asynchronous send to the neighbouring stage in `direction`."""
         values = values.detach().contiguous()
         sends = self._sends[direction]
         sends.append((dist.isend(values, self._neighbour(direction), self._outgoing[direction]), values))
@@ -49,6 +52,7 @@ class StageLinks:
                 sends.popleft()[0].wait()
 
     def receive(self, shape: torch.Size, dtype: torch.dtype, direction: int) -> Tensor:
+        """Receives a tensor that travels in `direction`."""
         values = torch.empty(shape, dtype=dtype, device=self._world.accelerator.device)
         with self._waiting():
             dist.recv(values, self._neighbour(-direction), self._incoming[direction])
@@ -57,13 +61,13 @@ class StageLinks:
         return values
 
     def release(self, activations: Tensor) -> None:
-        """Their gradient has come back, so they have arrived, and so has all that was sent forward before them."""
+        """Frees the forward sends up to that of `activations`, which have arrived, as their gradient has come back."""
         sends = self._sends[FORWARD]
         while any(values.data_ptr() == activations.data_ptr() for _, values in sends):
             sends.popleft()[0].wait()
 
     def take_waits(self) -> list[tuple[Any, Any]]:
-        """The device's marks before and after each wait for activations in training, since the last call."""
+        """Returns the device's events around each wait for activations in training, since the last call."""
         waits = self._waits
         self._waits = []
         return waits
@@ -75,7 +79,7 @@ class StageLinks:
                     sends.popleft()[0].wait()
 
     def broadcast(self, tensors: list[Tensor], stage: int) -> list[Tensor]:
-        """That stage's floating-point or boolean tensors. The others need not know their shapes."""
+        """Broadcasts floating-point or boolean tensors from `stage`. The other stages need not know their shapes."""
         world = self._world
         forms = [[(tensor.shape, tensor.dtype) for tensor in tensors]]
         source = stage * world.stage_size + world.rank_in_stage
@@ -107,6 +111,7 @@ class StageLinks:
 
     @contextmanager
     def _waiting(self) -> Iterator[None]:
+        """Records that the enclosed code waits for another stage."""
         accelerator = self._world.accelerator
         start = accelerator.mark()
         self._host_waits = True
@@ -116,7 +121,10 @@ class StageLinks:
         self._host_waits = False
 
     def _is_waiting(self) -> bool:
-        """On a CPU it is the host that waits. A device's host only queues the wait, and is held up somewhere later."""
+        """Returns whether this rank is waiting for another stage.
+
+        On a CPU the host waits. With a device the host only queues the wait and blocks later, so the events tell.
+        """
         try:
             self._world.accelerator.bind_thread()
             return self._host_waits or any(start.query() and not end.query() for start, end in self._open_waits)
@@ -125,5 +133,5 @@ class StageLinks:
 
 
 def most_open_sends(stages: int) -> int:
-    """In each direction. With this many no schedule waits for a send whose receiver is waiting for it in turn."""
+    """Returns how many sends may be pending in each direction. With this many, no schedule deadlocks."""
     return 2 * stages

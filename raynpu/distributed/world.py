@@ -1,4 +1,4 @@
-"""The process groups of one attempt: the device's own, and a gloo group for control."""
+"""The process groups of one attempt: those on the device's backend, and a gloo group for control."""
 
 from __future__ import annotations
 
@@ -11,10 +11,12 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch.distributed import DeviceMesh, ProcessGroup
 
 from raynpu.accelerators.base import Accelerator
 from raynpu.config.engine import EngineConfig
 from raynpu.distributed.rank_info import RankInfo
+from raynpu.distributed.torch_private import sequence_number
 
 T = TypeVar("T")
 # An int64 as four digits of 16 bits, of which int32 holds the sum over 32,768 ranks.
@@ -22,6 +24,8 @@ _DIGIT_SHIFTS = torch.tensor([0, 16, 32, 48])
 
 
 class World:
+    """This rank's process groups, and its coordinates along each axis of parallelism."""
+
     def __init__(
         self, info: RankInfo, accelerator: Accelerator, store: dist.Store, timeout_s: float, engine: EngineConfig
     ) -> None:
@@ -31,7 +35,7 @@ class World:
         self.accelerator = accelerator
         self.rank = info.rank
         self.size = info.size
-        # From the outside in: stage, samples, context, tensor. Axes that talk more are further in, and so in a node.
+        # The axes, outermost first: pipeline, data, context, tensor. Those with more traffic stay within a node.
         self.stages = engine.pipeline_parallel
         self.stage_size = info.size // engine.pipeline_parallel
         self.context_parallel = engine.context_parallel
@@ -48,73 +52,76 @@ class World:
         os.environ.update(RANK=str(info.rank), WORLD_SIZE=str(info.size), LOCAL_RANK=str(info.local_rank))
         self._timeout = timeout = timedelta(seconds=timeout_s)
         dist.init_process_group(accelerator.backend, store=store, rank=info.rank, world_size=info.size, timeout=timeout)
-        self._group: Any = dist.group.WORLD
-        self._control: Any = (
-            self._group if accelerator.backend == "gloo" else dist.new_group(backend="gloo", timeout=timeout)
+        self._group = _joined(dist.group.WORLD)
+        self._control = (
+            self._group if accelerator.backend == "gloo" else _joined(dist.new_group(backend="gloo", timeout=timeout))
         )
 
-        self._subgroups: list[Any] = []
+        self._subgroups: list[ProcessGroup] = []
         # What the control group has counted for sends and receives, which differ from rank to rank.
         self._point_to_point = 0
 
-    def mesh(self, **axes: int) -> Any:
-        """A device mesh, outermost axis first, with the world's timeout. An outermost axis of 1 is left out.
+    def mesh(self, **axes: int) -> DeviceMesh:
+        """Builds a device mesh with the world's timeout. Axes are given outermost first.
 
-        Axes that span less than the world, such as a stage, repeat through it, and this rank gets its own mesh.
+        An outermost axis of size 1 is left out. If the axes span less than the world, as a pipeline stage does, the
+        mesh repeats, and this rank gets the one that contains it.
         """
-        from torch.distributed.device_mesh import DeviceMesh
-
         names = tuple(axes)[next(iter(axes.values())) == 1 :]
         ranks = torch.arange(self.size).view(-1, *(axes[name] for name in names))
         groups = [
             self.group(ranks.movedim(axis, -1).reshape(-1, axes[name]).tolist()) for axis, name in enumerate(names, 1)
         ]
         own = ranks[self.rank // ranks[0].numel()]
-        return DeviceMesh.from_group(groups, self.accelerator.kind, own, mesh_dim_names=names)
+        return DeviceMesh.from_group(list(map(_joined, groups)), self.accelerator.kind, own, mesh_dim_names=names)
 
-    def group_along(self, size: int, stride: int = 1) -> Any:
-        """This rank's group of `size` ranks that lie `stride` apart, or None for a group of one."""
+    def group_along(self, size: int, stride: int = 1) -> ProcessGroup | None:
+        """Returns this rank's group of `size` ranks that lie `stride` apart, or None if `size` is 1."""
         if size == 1:
             return None
         return self.group(torch.arange(self.size).view(-1, size, stride).mT.reshape(-1, size).tolist())
 
-    def group(self, members: list[list[int]], is_separate: bool = False) -> Any:
-        """This rank's group among `members`, if any. Every rank must call this. Only `is_separate` copies the world."""
+    def group(self, members: list[list[int]], is_separate: bool = False) -> ProcessGroup | None:
+        """Creates a group for each list of ranks, and returns this rank's, if any. Every rank must call this.
+
+        A group of all ranks is the default group, unless `is_separate` asks for a new one.
+        """
         if len(members[0]) == self.size and not is_separate:
             return self._group
         group = dist.new_subgroups_by_enumeration(members, self._timeout)[0]
+        if not isinstance(group, ProcessGroup):
+            return None
         # Sends and receives differ from rank to rank, so counting them would not show who is behind.
         if not is_separate:
             self._subgroups.append(group)
         return group
 
-    def second_group(self) -> Any:
-        """All ranks again, for collectives whose order relative to the others may differ between the ranks."""
-        self._subgroups.append(dist.new_group(timeout=self._timeout))
+    def second_group(self) -> ProcessGroup:
+        """Creates another group of all ranks, for collectives whose order among the others may differ by rank."""
+        self._subgroups.append(_joined(dist.new_group(timeout=self._timeout)))
         return self._subgroups[-1]
 
     def close(self, wait: bool) -> None:
-        """After a failure the groups of several ranks are left open: closing them could wait for a dead peer."""
+        """Destroys the process groups, after a barrier if `wait` is set.
+
+        Without `wait`, as after a failure, groups of several ranks stay open: closing could wait for a dead peer.
+        """
         if wait:
             dist.all_reduce(torch.zeros(1), group=self._control)
         if wait or self.size == 1:
             dist.destroy_process_group()
 
     def collectives_started(self) -> int:
-        """Among ranks that wait for each other, the one with the fewest is the one that they wait for."""
-        total = -self._point_to_point
-        for group in {self._group, self._control, *self._subgroups}:
-            try:
-                total += group._get_sequence_number_for_group()
-            except RuntimeError:  # A backend need not count.
-                continue
-        return total
+        """Returns how many collectives this rank has started. In a hang, the others wait for the rank with fewest."""
+        groups = {self._group, self._control, *self._subgroups}
+        return sum(map(sequence_number, groups)) - self._point_to_point
 
     def start_sum(self, values: torch.Tensor) -> PendingSum:
+        """Starts an all-reduce on the device, without waiting for it."""
         return PendingSum(values, self)
 
     def sum_on_host(self, values: torch.Tensor) -> torch.Tensor:
-        """In float64 or int64, which the device's backend may lack."""
+        """All-reduces over gloo, in float64 or int64, which the device's backend may lack."""
         total = values.to("cpu", torch.float64 if values.is_floating_point() else torch.int64, copy=True)
         dist.all_reduce(total, group=self._control)
         return total
@@ -129,12 +136,16 @@ class World:
             values.copy_(contiguous)
 
     def gather(self, value: T) -> list[T]:
+        """All-gathers a picklable value, in rank order."""
         values: list[Any] = [None] * self.size
         dist.all_gather_object(values, value, group=self._control)
         return values
 
     def reduce(self, value: T, combine: Callable[[T, T], T]) -> T | None:
-        """All ranks' values combined in rank order, on rank 0. In a tree, so that no rank receives more than a few."""
+        """Combines all ranks' values in rank order. Rank 0 returns the result, and the others None.
+
+        The reduction is a tree, so that no rank receives more than a few values.
+        """
         before = self.collectives_started()
         combined = self._reduce_in_a_tree(value, combine)
         self._point_to_point += self.collectives_started() - before
@@ -154,15 +165,21 @@ class World:
         return value
 
     @contextmanager
-    def subgroup(self, members: list[list[int]]) -> Iterator[Any]:
-        """This rank's group among `members`, on the device's backend."""
+    def subgroup(self, members: list[list[int]]) -> Iterator[ProcessGroup]:
+        """Yields this rank's group among `members`, on the device's backend, and destroys it afterwards."""
         group = dist.new_subgroups_by_enumeration(members, self._timeout)[0]
-        yield group
+        yield _joined(group)
         dist.destroy_process_group(group)
 
 
+def _joined(group: object) -> ProcessGroup:
+    """Returns a group that this rank is known to be in. For a rank outside it, torch gives None or a number."""
+    assert isinstance(group, ProcessGroup)
+    return group
+
+
 class PendingSum:
-    """A sum over the ranks that the host need not wait for: of fp32 or int32, or of int64 that is on the host."""
+    """An asynchronous all-reduce of an fp32 or int32 tensor, or of an int64 tensor that is on the host."""
 
     def __init__(self, values: torch.Tensor, world: World) -> None:
         self._accelerator = world.accelerator
@@ -175,7 +192,7 @@ class PendingSum:
         self._arrival: Any = None
 
     def fetch(self) -> None:
-        """Queue the copy to the host, so that the step's one synchronisation covers it too."""
+        """Queues the copy to the host, so that the step's one synchronisation covers it too."""
         if self._work is not None:
             self._work.wait()
         host = self._accelerator.host_buffer(self._values.numel(), self._values.dtype)
@@ -183,6 +200,7 @@ class PendingSum:
         self._arrival = self._accelerator.mark()
 
     def result(self) -> list[Any]:
+        """Waits for the sums, and returns them as Python numbers."""
         if self._arrival is None:
             self.fetch()
         self._arrival.synchronize()

@@ -1,1 +1,1 @@
-"""How gradients are reduced and applied."""
+"""The engines, which run the forward and backward passes, reduce the gradients and update the weights."""

@@ -1,16 +1,17 @@
-"""What evaluation and the training loop need from an engine."""
+"""The interface that evaluation and the training loop need from an engine."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from raynpu.config.layers import Tree
 from raynpu.config.schema import Config
 from raynpu.data.batch_layout import BatchLayout
 from raynpu.data.loader import MicroBatch
@@ -21,8 +22,12 @@ from raynpu.optim.base import Role
 from raynpu.optim.optimizers import create_optimizer
 from raynpu.parallel.apply import Forward, ParallelModel
 
+T = TypeVar("T")
+
 
 class LossOf(Protocol):
+    """Runs the model on a micro-batch, and returns the loss to backpropagate."""
+
     def __call__(self, model: nn.Module, micro_batch: MicroBatch) -> Tensor: ...
 
 
@@ -33,15 +38,15 @@ class EngineOptions:
     precision: str
     layout: BatchLayout
     roles: dict[str, Role]
-    # The parameters that train, each with the number of updates that the run had made when it began to.
+    # The parameters that train, each with the run's number of updates at the time when it was unfrozen.
     trainable_since: dict[str, int]
-    deepspeed_tuning: dict[str, Any]
+    deepspeed_tuning: Tree
     # The frozen parameters whose values a LoRA run reads from its base model, and does not save.
     left_to_base: frozenset[str] = frozenset()
 
 
 class EvalEngine:
-    """A model on this rank's device, with nothing to train it."""
+    """Holds a model on this rank's device for inference, without an optimizer."""
 
     def __init__(self, parallel: ParallelModel, options: EngineOptions) -> None:
         self.model = parallel.model
@@ -55,40 +60,41 @@ class EvalEngine:
         # The fp32 weights, or the parts of them that this rank updates.
         self._masters = self._place_masters()
 
-    def infer(self, function: Forward) -> Any:
-        """`function(model)` without gradients. Every rank must call this equally often."""
+    def infer(self, function: Forward[T]) -> T:
+        """Returns `function(model)`, computed without gradients. Every rank must call this equally often."""
         with torch.no_grad():
             return self._wrapper(function)
 
     def shards(self) -> list[TensorShard]:
-        """This rank's state: fp32 weights as `model/NAME`, and an optimizer's as `optimizer/KEY/NAME`."""
+        """Returns this rank's state: fp32 weights as `model/NAME`, and optimizer state as `optimizer/KEY/NAME`."""
         return self.weights()
 
     def weights(self) -> list[TensorShard]:
-        """Those that a checkpoint holds."""
+        """Returns this rank's shards of the parameters and buffers that a checkpoint holds."""
         buffers = [
             TensorShard(f"model/{name}", tuple(buffer.shape), buffer, spread="own") for name, buffer in self._buffers()
         ]
         return [*self._parameter_shards([name for name in self._masters if name not in self._left_to_base]), *buffers]
 
     def base_weights(self) -> list[TensorShard]:
-        """The others. They may be in half precision."""
+        """Returns the shards of a LoRA run's frozen base weights, which are not saved and may be in half precision."""
         return list(self._parameter_shards([name for name in self._masters if name in self._left_to_base]))
 
     def whole_weight(self, name: str) -> Tensor:
-        """A copy of a parameter. Every rank must call this."""
+        """Returns a full, unsharded copy of a parameter. Every rank must call this."""
         return self.model.get_parameter(name).detach().clone()
 
     def refresh(self) -> None:
-        """Bring the working weights in line after `shards` were written to."""
+        """Updates the weights that the model computes with, after the tensors of `shards` were written to."""
 
     def broadcast_buffers(self) -> None:
-        """Give every rank rank 0's running statistics, which are the ones that a checkpoint holds."""
+        """Gives every rank rank 0's running statistics, which are the ones that a checkpoint holds."""
         if self.world.size > 1:
             for _, buffer in self._buffers():
                 dist.broadcast(buffer, src=0)
 
     def _place_masters(self) -> dict[str, nn.Parameter]:
+        """Moves the model to the device, and returns its master weights by name."""
         allocate(self.model.parameters(), self.world.accelerator.device)
         return dict(self.model.to(self.world.accelerator.device).named_parameters())
 
@@ -97,16 +103,20 @@ class EvalEngine:
             yield self._shard("model", name, self._masters[name].detach())
 
     def _shard(self, prefix: str, name: str, data: Tensor) -> TensorShard:
+        """Describes `data`, which is laid out like this rank's part of the parameter `name`, as a shard."""
         return TensorShard(f"{prefix}/{name}", tuple(data.shape), data)
 
-    def _in_lockstep(self, function: Forward, model: nn.Module) -> Any:
-        """Sharded weights are gathered in each call of the model, so a rank that is done repeats its last one."""
+    def _in_lockstep(self, function: Forward[T], model: nn.Module) -> T:
+        """Returns `function(model)`, and makes all ranks call the model equally often.
+
+        Each call all-gathers the sharded weights, so a rank that is done repeats its last call until all are.
+        """
         calls: list[Any] = []
 
         def any_rank_calls(calling: bool) -> bool:
             return bool(self.world.sum_on_host(torch.tensor(int(calling))))
 
-        def announce(_: nn.Module, arguments: Any, keywords: Any) -> None:
+        def announce(_: nn.Module, arguments: tuple[object, ...], keywords: dict[str, object]) -> None:
             calls[:] = arguments, keywords
             any_rank_calls(True)
 
@@ -121,6 +131,8 @@ class EvalEngine:
 
 
 class Engine(EvalEngine, ABC):
+    """Trains a model: it owns the optimizer, and runs the passes and the update of each step."""
+
     # Whether `set_trainable` works. Where it does not, the workers restart to build another engine.
     can_change_trainable = True
 
@@ -144,15 +156,18 @@ class Engine(EvalEngine, ABC):
 
     @abstractmethod
     def step(self, loss_scale: float) -> float:
-        """Clip and update. Returns the unscaled gradient norm; if that is not finite, nothing has changed."""
+        """Clips the gradients and updates the weights.
+
+        Returns the unscaled gradient norm. If that is not finite, nothing has changed.
+        """
 
     def prepare_optimizer(self) -> None:
-        """Every rank calls this once the engine is built."""
+        """Creates the optimizer state and tells the optimizer its shards. Every rank calls this on a new engine."""
         self.optimizer.create_state()
         self.optimizer.use_shards(self._master_shards())
 
     def set_trainable(self, trainable_since: dict[str, int]) -> None:
-        """Every rank calls this between two steps, after the same change of `requires_grad`."""
+        """Changes which parameters train. Every rank calls this between steps, after setting `requires_grad` alike."""
         self.trainable_since = trainable_since
         self.optimizer.set_trainable(self._trainable_masters(), trainable_since)
         self.optimizer.use_shards(self._master_shards())
@@ -171,7 +186,7 @@ class Engine(EvalEngine, ABC):
         ]
 
     def _master_shards(self) -> dict[str, TensorShard]:
-        """For each parameter that may train, a view of the tensor that the optimizer updates. It may be empty."""
+        """Returns for each parameter that may train a view of the tensor that the optimizer updates, possibly empty."""
         return {name: self._shard("model", name, master.detach()) for name, master in self._masters.items()}
 
     def _trainable_masters(self) -> dict[str, nn.Parameter]:
@@ -185,5 +200,6 @@ def backward(loss: Tensor, loss_scale: float) -> None:
 
 
 def stored_buffers(model: nn.Module) -> list[str]:
+    """Returns the names of the persistent buffers, which are those in the state dict."""
     stored = model.state_dict(keep_vars=True)
     return [name for name, _ in model.named_buffers() if name in stored]

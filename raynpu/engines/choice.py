@@ -1,4 +1,4 @@
-"""The engine that a config names. Each is imported only when it is used, since DeepSpeed takes seconds."""
+"""Creates the engine that a config names. Each is imported only when it is used, since DeepSpeed takes seconds."""
 
 from torch import nn
 
@@ -8,7 +8,10 @@ from raynpu.parallel.apply import ParallelModel
 
 
 def evaluates_with_fsdp(config: Config, model: nn.Module, workers: int) -> bool:
-    """ZeRO-3 needs an optimizer, so its models are evaluated through FSDP, or whole if FSDP cannot shard them."""
+    """Returns whether a job that only evaluates shards the model with FSDP.
+
+    That includes ZeRO-3, which cannot run without an optimizer. Its model stays whole if FSDP cannot shard it.
+    """
     cannot_shard = config.engine.stage == 3 and any(parameter.ndim == 0 for parameter in model.parameters())
     return config.engine.shards_weights and workers > 1 and not cannot_shard
 

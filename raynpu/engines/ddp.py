@@ -1,16 +1,16 @@
-"""torch's DistributedDataParallel: every rank holds the whole model and optimizer."""
+"""Trains with torch's DistributedDataParallel. Every rank holds the whole model and optimizer state."""
 
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from raynpu.data.loader import MicroBatch
+from raynpu.distributed.torch_private import foreach_zero_, remove_ddp_hooks
 from raynpu.engines.base import Engine, EngineOptions, LossOf, backward
 from raynpu.parallel.apply import ParallelModel
 from raynpu.plugins import is_import_path
@@ -23,7 +23,7 @@ class DdpEngine(Engine):
     def __init__(self, parallel: ParallelModel, options: EngineOptions) -> None:
         super().__init__(parallel, options)
         self._trainable = list(self._trainable_masters().values())
-        self._ddp: Any = None
+        self._ddp: DistributedDataParallel | None = None
         # For each parameter that trains, the part of DDP's buckets that holds its gradient.
         self._bucket_views: list[Tensor] = []
         # A rank that skips a branch reduces its buckets later, so they cannot share a group with SyncBatchNorm.
@@ -52,14 +52,14 @@ class DdpEngine(Engine):
                 torch.autograd.backward(unused, [torch.zeros_like(parameter) for parameter in unused])
 
     def _accumulate_in_buckets(self) -> None:
-        """Has the next passes add their gradients up in DDP's buckets, which exist anyway, instead of beside them."""
-        torch._foreach_zero_(self._bucket_views)
+        """Makes the next passes accumulate gradients in DDP's buckets, which saves a second copy of the gradients."""
+        foreach_zero_(self._bucket_views)
         for parameter, view in zip(self._trainable, self._bucket_views, strict=True):
             parameter.grad = view
 
     @contextmanager
     def _adding_earlier_gradients(self) -> Iterator[None]:
-        """Takes each parameter's gradient away, and adds it to the one that the enclosed pass computes."""
+        """Clears each parameter's accumulated gradient, and adds it to the one that the enclosed pass computes."""
         # DDP would divide a gradient that is in its bucket already, where it multiplies any other by the reciprocal.
         # Those round differently, so it is always handed a new tensor.
         with ExitStack() as hooks:
@@ -78,11 +78,12 @@ class DdpEngine(Engine):
         super().set_trainable(trainable_since)
         self._trainable = list(self._trainable_masters().values())
         if self._ddp is not None:
-            self._ddp._remove_autograd_hooks()
+            remove_ddp_hooks(self._ddp)
             self._ddp = None
             self._bucket_views = []
 
     def _wrap(self) -> DistributedDataParallel:
+        """Wraps the model in DDP, and settles the layout of its buckets with two dummy backward passes."""
         # Newer torch renames `broadcast_buffers`, to a name that older torch lacks.
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
             ddp = DistributedDataParallel(
@@ -102,7 +103,7 @@ class DdpEngine(Engine):
 
 
 def _add_earlier(parameter: Tensor, earlier: Tensor, gradient: Tensor | None) -> Tensor | None:
-    """The hook that adds the earlier passes' gradient to the last one's."""
+    """Adds the earlier micro-batches' gradient to that of the last one. It is a gradient hook."""
     if gradient is None:
         # An autograd function of the user's may give none, and then a hook must not return one.
         parameter.grad = earlier.clone()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -17,6 +17,8 @@ from raynpu.errors import RunFailed
 from raynpu.parallel.apply import Forward, ParallelModel
 from raynpu.parallel.mesh import REPLICATE, SHARD, TENSOR
 
+T = TypeVar("T")
+
 
 class FsdpEvalEngine(EvalEngine):
     def __init__(self, parallel: ParallelModel, options: EngineOptions) -> None:
@@ -24,7 +26,7 @@ class FsdpEvalEngine(EvalEngine):
         self._ranks_sharing_loss = parallel.ranks_sharing_loss
         super().__init__(parallel, options)
 
-    def infer(self, function: Forward) -> Any:
+    def infer(self, function: Forward[T]) -> T:
         result = super().infer(lambda model: self._in_lockstep(function, model))
         # FSDP keeps some weights gathered for a backward pass that will not come.
         for unit in self._fsdp_units:
@@ -34,10 +36,10 @@ class FsdpEvalEngine(EvalEngine):
     def whole_weight(self, name: str) -> Tensor:
         if name not in self._divided_experts:
             return self._sharded[name].detach().full_tensor().clone()
-        return self._assembled(name)
+        return self._assemble_weight(name)
 
-    def _assembled(self, name: str) -> Tensor:
-        """A sum over all ranks of the shards that they answer for, laid into zeros."""
+    def _assemble_weight(self, name: str) -> Tensor:
+        """Rebuilds a full parameter: each rank writes its shard into zeros, and an all-reduce sums them."""
         whole = torch.zeros(self._shapes[name], device=self.world.accelerator.device)
         shard = self._shard("model", name, self._masters[name].detach()) if name in self._masters else None
         if shard and shard.spread == "sharded":
@@ -56,7 +58,10 @@ class FsdpEvalEngine(EvalEngine):
         }
 
     def _shard(self, prefix: str, name: str, data: Tensor) -> TensorShard:
-        """Tensor or expert parallelism cuts a tensor into equal parts, and FSDP cuts each part by rows."""
+        """Locates `data` in the full tensor.
+
+        Tensor or expert parallelism cuts a tensor into equal parts, and FSDP cuts each part by rows.
+        """
         world = self.world
         shape = self._shapes[name]
         parameter = self._sharded[name]
@@ -74,7 +79,7 @@ class FsdpEvalEngine(EvalEngine):
             rows = len(parameter)
             part = world.rank_in_stage % parts
         elif axis is None and (TENSOR in place or mesh.size() < world.stage_size):
-            # Within a divided block, each rank of the group has its own copy of what is not divided.
+            # In a tensor-parallel block, each rank of the group has its own copy of a replicated weight.
             copy = copy * world.tensor_parallel + world.tensor_rank
             copies = copies * world.tensor_parallel
         size = math.prod(shape) // parts
@@ -89,13 +94,13 @@ class FsdpEvalEngine(EvalEngine):
 class FsdpEngine(FsdpEvalEngine, Engine):
     def forward_backward(self, micro_batches: list[MicroBatch], loss_of: LossOf, loss_scale: float) -> None:
         for micro_batch in micro_batches:
-            # Replicas exchange their sums once a step, since that crosses the nodes.
+            # Replicas all-reduce their gradients only once a step, since that traffic crosses the nodes.
             self._wrapper.set_requires_all_reduce(micro_batch is micro_batches[-1])
             backward(self._wrapper(partial(loss_of, micro_batch=micro_batch)), loss_scale / self._ranks_sharing_loss)
 
     def step(self, loss_scale: float) -> float:
         self._take_gradients()
-        counted = [m.grad for name, m in self._masters.items() if m.grad is not None and name in self._counted_here]
+        counted = [m.grad for name, m in self._masters.items() if m.grad is not None and name in self._names_in_norm]
         squares = torch.nn.utils.get_total_norm(counted, foreach=True).to(self.world.accelerator.device).square()
         dist.all_reduce(squares)
         # The gradients are sums over the ranks, and each loss was scaled up for a mean.
@@ -108,13 +113,14 @@ class FsdpEngine(FsdpEvalEngine, Engine):
         super().set_trainable(trainable_since)
 
     def _take_gradients(self) -> None:
+        """Moves each gradient from FSDP's DTensor parameter to the master that the optimizer updates."""
         for name, master in self._masters.items():
             if (parameter := self._sharded[name]).grad is not None:
                 master.grad = parameter.grad.to_local()
                 parameter.grad = None
 
     @cached_property
-    def _counted_here(self) -> set[str]:
-        """Where several ranks hold the same shard, one of them counts it in the norm."""
+    def _names_in_norm(self) -> set[str]:
+        """The parameters that this rank adds to the gradient norm. Of the ranks that hold the same shard, one does."""
         shards = [*self.weights(), *self.base_weights()]
         return {shard.name.removeprefix("model/") for shard in shards if shard.spread == "sharded"}

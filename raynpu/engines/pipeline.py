@@ -1,4 +1,9 @@
-"""Trains and evaluates one stage of a pipeline. FSDP shards the stage over its own ranks."""
+"""Trains and evaluates one stage of a pipeline, in the order of `parallel.schedule`. FSDP shards each stage.
+
+torch.distributed.pipelining is not used, for two reasons. It fixes every shape at the first micro-batch, for later
+steps too, while raynpu's micro-batches may differ in size. And under FSDP it keeps a stage's weights and gradients
+unsharded until the step ends, while here FSDP reduce-scatters the gradients after each backward pass.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +31,10 @@ class PipelineEvalEngine(FsdpEvalEngine):
         self._left_to_base = self._left_to_base.intersection(self._masters)
 
     def weights(self) -> list[TensorShard]:
-        """Rank 0 lacks the buffers of other stages. A stage's ranks all have the same, and share the saving."""
+        """Returns the stage's shards, with its buffers marked as sharded, since rank 0 lacks those of other stages.
+
+        All ranks of a stage have the same buffers, and share the work of saving them.
+        """
         world = self.world
         copy = world.rank_in_stage, world.stage_size
         return [
@@ -35,10 +43,10 @@ class PipelineEvalEngine(FsdpEvalEngine):
         ]
 
     def whole_weight(self, name: str) -> Tensor:
-        return self._assembled(name)
+        return self._assemble_weight(name)
 
     def broadcast_buffers(self) -> None:
-        """A model that a pipeline takes has no running statistics."""
+        """Does nothing, since no model that a pipeline accepts has running statistics."""
 
     def _shard(self, prefix: str, name: str, data: Tensor) -> TensorShard:
         shard = super()._shard(prefix, name, data)
@@ -50,7 +58,9 @@ class PipelineEngine(PipelineEvalEngine, FsdpEngine):
         super().__init__(parallel, options)
         size = self.world.stage_size
         last = self.world.size - self.world.stage_size
-        self._ends = self.world.group([[rank, last + rank] for rank in range(size)], True) if self._stage.tied else None
+        self._tied_group = (
+            self.world.group([[rank, last + rank] for rank in range(size)], True) if self._stage.tied else None
+        )
 
     def forward_backward(self, micro_batches: list[MicroBatch], loss_of: LossOf, loss_scale: float) -> None:
         world = self.world
@@ -66,6 +76,7 @@ class PipelineEngine(PipelineEvalEngine, FsdpEngine):
         self._stage.links.finish_sends()
 
     def _backward(self, done: ChunkPass, loss_scale: float) -> None:
+        """Runs a chunk's backward pass, from the loss or the next stage's gradient, and sends its input's gradient."""
         links = self._stage.links
         if done.is_loss:
             backward(done.output, loss_scale / self._ranks_sharing_loss)
@@ -84,4 +95,4 @@ class PipelineEngine(PipelineEvalEngine, FsdpEngine):
         # The first stage has the embedding's part of a tied weight's gradient, and the last the output layer's.
         for name in self._stage.tied:
             if name in self._masters and (gradient := self._masters[name].grad) is not None and gradient.numel():
-                dist.all_reduce(gradient, group=self._ends)
+                dist.all_reduce(gradient, group=self._tied_group)

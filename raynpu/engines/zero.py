@@ -1,31 +1,44 @@
-"""DeepSpeed ZeRO 1 to 3. Every use of DeepSpeed, its internals included, is in this file."""
+"""Trains with DeepSpeed's ZeRO 1 to 3. Every use of DeepSpeed, its internals included, is in this file."""
 
 import importlib
+import inspect
 import logging
 import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from types import ModuleType
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from raynpu.accelerators.base import DTYPES
 from raynpu.config.environment import hidden_module, scoped_environment
-from raynpu.config.layers import merge
+from raynpu.config.layers import Tree, merge
 from raynpu.data.loader import MicroBatch
 from raynpu.distributed.meta_init import allocate
-from raynpu.distributed.tensor_shard import TensorShard
+from raynpu.distributed.tensor_shard import Spread, TensorShard
 from raynpu.engines.base import Engine, EngineOptions, LossOf
 from raynpu.errors import InputError, RunFailed
 from raynpu.parallel.apply import Forward, ParallelModel
 
+T = TypeVar("T")
 _BUCKET_ELEMENTS = 50_000_000
 
 
-def import_deepspeed(device: str) -> Any:
+class _MasterSlice(NamedTuple):
+    """`size` elements of a parameter from its element `start` on, which lie at `offset` in a flat partition."""
+
+    partition: Tensor
+    offset: int
+    start: int
+    size: int
+
+
+def import_deepspeed(device: str) -> ModuleType:
+    """Imports DeepSpeed for this kind of device, without its slow extras or the state of an earlier run."""
     # Left alone, DeepSpeed takes the NPU wherever torch_npu imports.
     os.environ["DS_ACCELERATOR"] = device
     # Most of its import would be MLflow's, for an autotuner that is not used.
@@ -38,7 +51,8 @@ def import_deepspeed(device: str) -> Any:
     # Finding its usable extensions takes a second, and on a CPU it would then compile one for over a minute.
     deepspeed.ops.__compatible_ops__ = {}
     # torch_npu's flattening would leave a hook on each weight, which warns that its gradient may be wrong.
-    deepspeed.runtime.zero.stage_1_and_2._flatten_dense_tensors = torch.no_grad()(torch._utils._flatten_dense_tensors)
+    zero = deepspeed.runtime.zero.stage_1_and_2
+    zero._flatten_dense_tensors = torch.no_grad()(inspect.unwrap(zero._flatten_dense_tensors))
     deepspeed.utils.logger.setLevel(logging.ERROR)
     # It would go on using the process groups of an earlier run in this process.
     deepspeed.comm.comm.cdb = deepspeed.utils.groups._WORLD_GROUP = None
@@ -54,7 +68,7 @@ class ZeroEngine(Engine):
         if options.precision == "fp16" and not deepspeed.get_accelerator().is_fp16_supported():
             raise InputError(f"engine.precision=fp16: DeepSpeed has no fp16 on this {options.world.accelerator.chip}.")
         self._gathered = deepspeed.zero.GatheredParameters
-        self._their_accelerator = deepspeed.get_accelerator()
+        self._deepspeed_accelerator = deepspeed.get_accelerator()
         self._stage = options.config.engine.stage
         self._frozen_masters: dict[str, tuple[Tensor, Tensor]] = {}
         groups = enumerate(self.optimizer.torch.param_groups)
@@ -72,10 +86,12 @@ class ZeroEngine(Engine):
         )
         if self._stage == 3 and options.precision == "fp32":
             self._share_masters()
-        self.optimizer.use_partitions({name: self._master(p)[0] for name, p in self._trainable_masters().items()})
+        self.optimizer.use_partitions(
+            {name: self._master_slice(p).partition for name, p in self._trainable_masters().items()}
+        )
 
     def _share_masters(self) -> None:
-        """In fp32 a master is a second copy of the working partition, unless offload keeps the two apart."""
+        """Makes each fp32 master partition share the memory of its working copy, unless offload keeps the two apart."""
         for master, working in zip(
             self._zero.fp32_partitioned_groups_flat, self._zero.fp16_partitioned_groups_flat, strict=True
         ):
@@ -83,11 +99,11 @@ class ZeroEngine(Engine):
                 master.data = working.data
 
     def _place_masters(self) -> dict[str, nn.Parameter]:
-        """DeepSpeed moves the model itself, once it has narrowed it."""
+        """Returns the parameters where they are. DeepSpeed moves the model itself, after casting it."""
         return dict(self.model.named_parameters())
 
-    def _partition_one_by_one(self, deepspeed: Any, settings: dict[str, Any]) -> None:
-        """Left to DeepSpeed, the whole model would be on the device before any of it is partitioned."""
+    def _partition_one_by_one(self, deepspeed: ModuleType, settings: Tree) -> None:
+        """Partitions the parameters for ZeRO-3 one at a time. DeepSpeed would put the whole model on the device."""
         device = self.world.accelerator.device
         dtype = DTYPES[self.options.precision]
         partitioner = deepspeed.zero.Init(nn.Module(), config_dict_or_path=settings, dtype=dtype)
@@ -99,7 +115,8 @@ class ZeroEngine(Engine):
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(device))
 
-    def _settings(self) -> dict[str, Any]:
+    def _settings(self) -> Tree:
+        """Returns DeepSpeed's config: raynpu's defaults, then the user's tuning, then the keys that raynpu fixes."""
         options = self.options
         engine = options.config.engine
         # Before stage 3, only gradients pass through the bucket.
@@ -111,7 +128,7 @@ class ZeroEngine(Engine):
         on_device = options.world.accelerator.kind != "cpu"
         sizes = {"stage3_prefetch_bucket_size": bucket, "stage3_max_reuse_distance": bucket, "sub_group_size": bucket}
         sizes["stage3_max_live_parameters"] = 4 * bucket
-        defaults: dict[str, Any] = {
+        defaults: Tree = {
             "zero_optimization": {"reduce_bucket_size": bucket, "overlap_comm": on_device and self._stage > 1}
             | (sizes if self._stage == 3 else {})
         }
@@ -151,7 +168,10 @@ class ZeroEngine(Engine):
 
     @contextmanager
     def _joining_streams_on_the_device(self) -> Iterator[None]:
-        """ZeRO-1 and -2 join their stream of reductions with the main one by making the host wait for the device."""
+        """Replaces DeepSpeed's `synchronize` by waits between streams, for the enclosed backward pass.
+
+        ZeRO-1 and -2 would join their reduction stream with the main one by making the host wait for the device.
+        """
         accelerator = self.world.accelerator
         zero = self._zero
         # With offload it is the host that reads the gradients.
@@ -161,23 +181,23 @@ class ZeroEngine(Engine):
         main = accelerator.module.current_stream()
         reducing = zero.reduction_stream
 
-        def join(*_: Any) -> None:
+        def join(*_: object) -> None:
             # A bucket's reduction begins with a join. Within it one is needed only before gradients are freed.
             if accelerator.module.current_stream() != reducing or any(zero.previous_reduced_grads.values()):
                 main.wait_stream(reducing)
                 reducing.wait_stream(main)
 
-        self._their_accelerator.synchronize = join
+        self._deepspeed_accelerator.synchronize = join
         try:
             yield
         finally:
-            del self._their_accelerator.synchronize
+            del self._deepspeed_accelerator.synchronize
 
     def step(self, loss_scale: float) -> float:
         self._engine.step()
         return math.inf if self._zero.overflow else float(self._engine.get_global_grad_norm())
 
-    def infer(self, function: Forward) -> Any:
+    def infer(self, function: Forward[T]) -> T:
         with torch.no_grad():
             run = partial(self._in_lockstep, function) if self._stage == 3 else function
             # In a list, since ZeRO-3's hooks search any other kind of result for tensors.
@@ -202,39 +222,39 @@ class ZeroEngine(Engine):
             shard
             for name in self._trainable_masters()
             for key, state in self.optimizer.state_of(name).items()
-            for shard in self._part_of(f"optimizer/{key}", name, state)
+            for shard in self._shard_in(f"optimizer/{key}", name, state)
         ]
 
     def _master_shards(self) -> dict[str, TensorShard]:
         shards = {}
         for name, parameter in self._trainable_masters().items():
-            partition = self._master(parameter)[0].detach()
+            partition = self._master_slice(parameter).partition.detach()
             empty = TensorShard(f"model/{name}", self._shapes[name], partition[:0], spread="sharded")
-            shards[name] = next(self._part_of("model", name, partition), empty)
+            shards[name] = next(self._shard_in("model", name, partition), empty)
         return shards
 
     def _parameter_shards(self, names: list[str]) -> Iterator[TensorShard]:
         for name in names:
             parameter = self._masters[name]
             if name in self.trainable_since:
-                yield from self._part_of("model", name, self._master(parameter)[0])
+                yield from self._shard_in("model", name, self._master_slice(parameter).partition)
             else:
-                yield self._frozen(name, parameter)
+                yield self._frozen_shard(name, parameter)
 
-    def _part_of(self, prefix: str, name: str, flat: Tensor) -> Iterator[TensorShard]:
-        """The elements of one parameter in a tensor that is laid out as its partition, if this rank has any."""
-        partition, offset, start, count = self._master(self._masters[name])
+    def _shard_in(self, prefix: str, name: str, flat: Tensor) -> Iterator[TensorShard]:
+        """Yields a parameter's shard of `flat`, which is laid out like its master partition, if this rank has one."""
+        partition, offset, start, count = self._master_slice(self._masters[name])
         if flat.shape != partition.shape:
             raise RunFailed(f"{prefix}/{name} is not elementwise, so ZeRO cannot shard it. Set engine.name=ddp.")
         if count > 0:
             data = flat.detach().narrow(0, offset, count)
             yield TensorShard(f"{prefix}/{name}", self._shapes[name], data, start, "sharded")
 
-    def _master(self, parameter: Any) -> tuple[Any, int, int, int]:
-        """The flat fp32 partition that holds a part of `parameter`, where in it, and which elements."""
+    def _master_slice(self, parameter: Tensor) -> _MasterSlice:
+        """Locates this rank's part of a parameter in the flat fp32 master partitions."""
         if self._stage == 3:
             group, offset, _ = self._zero.grad_position[self._zero.get_param_id(parameter)]
-            return self._zero.fp32_partitioned_groups_flat[group], offset, *self._partition(parameter)
+            return _MasterSlice(self._zero.fp32_partitioned_groups_flat[group], offset, *self._partition(parameter))
         # DeepSpeed's own map of this, `_hp_mapping`, is wrong under `round_robin_gradients`.
         group = self._group_of[id(parameter)]
         size = int(self._zero.partition_size[group])
@@ -242,20 +262,23 @@ class ZeroEngine(Engine):
         offset = position - self.world.dp_rank * size
         start = max(-offset, 0)
         stop = min(size - offset, parameter.numel())
-        return self._zero.single_partition_of_fp32_groups[group], max(offset, 0), start, stop - start
+        return _MasterSlice(self._zero.single_partition_of_fp32_groups[group], max(offset, 0), start, stop - start)
 
-    def _frozen(self, name: str, parameter: Any) -> TensorShard:
-        """DeepSpeed keeps no master of a frozen parameter, so in half precision one is kept here, to be saved."""
+    def _frozen_shard(self, name: str, parameter: Any) -> TensorShard:
+        """Returns the shard of a frozen parameter.
+
+        DeepSpeed keeps no fp32 master of it, so in half precision one is kept on the host, to be saved.
+        """
         start, count = self._partition(parameter) if self._stage == 3 else (0, 0)
         working: Tensor = parameter.ds_tensor.detach()[:count] if self._stage == 3 else parameter.detach()
         if working.dtype != torch.float32 and name not in self._frozen_masters and name not in self._left_to_base:
             self._frozen_masters[name] = working.to("cpu", torch.float32), working
         master = self._frozen_masters.get(name, [working])[0]
-        spread: Any = "sharded" if self._stage == 3 else "replicated"
+        spread: Spread = "sharded" if self._stage == 3 else "replicated"
         return TensorShard(f"model/{name}", self._shapes[name], master, start, spread)
 
     def _partition(self, parameter: Any) -> tuple[int, int]:
-        """ZeRO-3 pads each parameter to a multiple of the ranks. This leaves the padding out."""
+        """Returns the start and length of this rank's ZeRO-3 partition of a parameter, without its padding."""
         size = parameter.partition_numel()
         start = min(self.world.dp_rank * size, parameter.ds_numel)
         return start, min(size, parameter.ds_numel - start)

@@ -1,1 +1,1 @@
-"""Faster forms of operators, behind one interface. `plain` is the reference for each."""
+"""Faster implementations of operators, behind one interface. `plain` has the reference for each."""

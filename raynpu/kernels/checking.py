@@ -1,10 +1,9 @@
-"""Compares a device's fused operators with their plain forms on the CPU, before they are used.
+"""Checks a device's fused operators against their plain references on the CPU, before they are used.
 
-On the device a plain form may lead to the same kernel, as torch_npu's SDPA does to the fused attention.
+The reference runs on the CPU because on the device it may reach the same kernel, as torch_npu's SDPA does.
 """
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,7 +17,7 @@ Operator = Callable[..., Tensor | tuple[Tensor, Tensor]]
 
 
 def faults_of(forms: Mapping[str, Operator], device: torch.device, dtype: torch.dtype) -> dict[str, str | None]:
-    """For each operator, how it differs from the plain form, or None."""
+    """Returns for each operator how it differs from its reference, or None if it matches."""
     cases = _cases(device, dtype)
     faults = {}
     for name, form in forms.items():
@@ -27,20 +26,21 @@ def faults_of(forms: Mapping[str, Operator], device: torch.device, dtype: torch.
     return faults
 
 
-def _cases(device: torch.device, dtype: torch.dtype) -> dict[str, list[tuple[Any, ...]]]:
+def _cases(device: torch.device, dtype: torch.dtype) -> dict[str, list[tuple[object, ...]]]:
+    """Returns the test arguments for each operator."""
     generator = torch.Generator().manual_seed(0)
 
     def random(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator).to(device, dtype).requires_grad_()
 
-    def attention(key_heads: int, window: int | None) -> tuple[Any, ...]:
+    def attention(key_heads: int, window: int | None) -> tuple[object, ...]:
         ends = (19, 20, 160)
         return random(160, 4, 64), random(160, key_heads, 64), random(160, key_heads, 64), ends, 0.1, window, 0.0
 
     def by_heads(heads: int) -> Tensor:
         return random(2, 48, heads, 64).transpose(1, 2)
 
-    def grouped(*counts: int) -> tuple[Any, ...]:
+    def grouped(*counts: int) -> tuple[object, ...]:
         return random(sum(counts), 128), random(len(counts), 64, 128), torch.tensor(counts).to(device)
 
     def choices(per_token: int) -> Tensor:
@@ -69,7 +69,8 @@ def _cases(device: torch.device, dtype: torch.dtype) -> dict[str, list[tuple[Any
     }
 
 
-def _fault(form: Operator, reference: Operator, arguments: tuple[Any, ...], tolerance: float) -> str | None:
+def _fault(form: Operator, reference: Operator, arguments: tuple[object, ...], tolerance: float) -> str | None:
+    """Compares the result and the gradients for one set of arguments. Describes the first difference, if any."""
     expected, expected_places = _forward_and_backward(reference, tuple(map(_on_the_cpu, arguments)))
     try:
         actual, places = _forward_and_backward(form, arguments)
@@ -85,16 +86,16 @@ def _fault(form: Operator, reference: Operator, arguments: tuple[Any, ...], tole
     return None
 
 
-def _on_the_cpu(value: Any) -> Any:
-    """A CPU computes in fp32 far quicker than in half precision."""
+def _on_the_cpu(value: object) -> object:
+    """Copies a tensor to the CPU, with floats in fp32, which a CPU computes far faster than half precision."""
     if not isinstance(value, Tensor):
         return value
     copy = value.detach().cpu()
     return (copy.float() if copy.is_floating_point() else copy).requires_grad_(value.requires_grad)
 
 
-def _forward_and_backward(operator: Operator, arguments: tuple[Any, ...]) -> tuple[list[Tensor], list[int]]:
-    """The result and the gradients, and the places that `permute` returns too."""
+def _forward_and_backward(operator: Operator, arguments: tuple[object, ...]) -> tuple[list[Tensor], list[int]]:
+    """Returns the operator's result followed by its gradients, and the row indices that `permute` also returns."""
     returned = operator(*arguments)
     result, places = (
         (returned[0].float(), returned[1].tolist()) if isinstance(returned, tuple) else (returned.float(), [])

@@ -1,6 +1,6 @@
-"""The output layer and cross-entropy, a few rows at a time, so that the full logits never exist. For any device.
+"""Computes the output layer and cross-entropy a few rows at a time, on any device, so the full logits never exist.
 
-Each chunk's gradient is taken while its logits are at hand. The backward pass only scales what was kept.
+Each chunk's gradient is computed in the forward pass, while its logits are at hand. The backward pass only scales it.
 """
 
 from collections.abc import Callable, Iterator
@@ -16,18 +16,20 @@ from raynpu.kernels.plain import IGNORED
 # Logits in a chunk. A CPU wants them in its cache; a device wants few, large kernels.
 _CPU_LOGITS = 1 << 22
 _DEVICE_LOGITS = 1 << 28
-# For each hidden value. A chunk then takes the memory of a few layers' activations, however small the batch.
+# Logits for each hidden value. A chunk then takes the memory of a few layers' activations, however small the batch.
 _LOGITS_PER_HIDDEN = 32
-_FEWEST_ROWS = 128
+_MIN_ROWS = 128
 
-# From logits and valid targets to each row's loss and the gradient of their sum.
+# Takes logits and valid targets. Returns each row's loss, and the gradient of their sum.
 RowLoss = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
-# From hidden states, weight, valid targets, a column that is 1 for the rows that count and whether the weight trains,
-# to each row's loss and the gradients of the hidden states, the weight and the bias, if there is one.
-LossesAndGradients = Callable[[Tensor, Tensor, Tensor, Tensor, bool], tuple[Any, ...]]
+# Each row's loss, then the gradients of the hidden states, of the weight if it trains, and of the bias if there is one.
+LossResults = tuple[Tensor, Tensor, *tuple[Tensor | None, ...]]
+# Takes hidden states, the weight, valid targets, a column that is 1 for rows that count, and whether the weight trains.
+LossesAndGradients = Callable[[Tensor, Tensor, Tensor, Tensor, bool], LossResults]
 
 
 def plain_row_loss(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns each row's cross-entropy, and the gradient of their sum with respect to the logits."""
     log_probabilities = logits.log_softmax(-1, dtype=torch.float32)
     columns = targets[:, None]
     picked = log_probabilities.gather(1, columns)
@@ -35,7 +37,7 @@ def plain_row_loss(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def fusable_row_loss(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """The same without a scatter, which a compiler turns into one kernel."""
+    """Computes `plain_row_loss` without a scatter, so that a compiler can turn it into one kernel."""
     wide = logits.float()
     normalizer = wide.logsumexp(-1, keepdim=True)
     is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
@@ -44,6 +46,8 @@ def fusable_row_loss(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def row_loss_by_autograd(loss_of: Callable[[Tensor, Tensor], Tensor]) -> RowLoss:
+    """Makes a `RowLoss` from a differentiable function that returns each row's loss."""
+
     def row_loss(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         with torch.enable_grad():
             losses = loss_of(logits.requires_grad_(), targets)
@@ -55,18 +59,20 @@ def row_loss_by_autograd(loss_of: Callable[[Tensor, Tensor], Tensor]) -> RowLoss
 def linear_cross_entropy(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, row_loss: RowLoss = plain_row_loss
 ) -> Tensor:
+    """Applies the output layer, and returns the loss summed over the rows whose target is not IGNORED."""
     compute = partial(losses_and_gradients, bias=None if bias is None else bias.detach(), row_loss=row_loss)
     return SummedLoss.apply(hidden, weight, bias, targets, compute)
 
 
 def device_logits(hidden_values: int) -> int:
-    """The most that one chunk has."""
+    """Returns a chunk's budget of logits on an accelerator, for hidden states of this many elements."""
     return min(max(_LOGITS_PER_HIDDEN * hidden_values, _CPU_LOGITS), _DEVICE_LOGITS)
 
 
 def logit_chunks(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Iterator[tuple[slice, Tensor]]:
+    """Yields each chunk's rows and logits."""
     budget = _CPU_LOGITS if hidden.device.type == "cpu" else device_logits(hidden.numel())
-    size = max(budget // len(weight) // _FEWEST_ROWS, 1) * _FEWEST_ROWS
+    size = max(budget // len(weight) // _MIN_ROWS, 1) * _MIN_ROWS
     bias = None if bias is None else bias.to(hidden.dtype)
     for start in range(0, len(hidden), size):
         rows = slice(start, start + size)
@@ -74,9 +80,11 @@ def logit_chunks(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Iterato
 
 
 class SummedLoss(torch.autograd.Function):
+    """Sums the row losses that `compute` returns, and keeps its gradients for the backward pass."""
+
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Any, targets: Tensor, compute: LossesAndGradients
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, compute: LossesAndGradients
     ) -> Tensor:
         counted = (targets != IGNORED).to(hidden.dtype)[:, None]
         losses, hidden_gradient, *others = compute(
@@ -100,8 +108,9 @@ def losses_and_gradients(
     weight_trains: bool = True,
     bias: Tensor | None = None,
     row_loss: RowLoss = plain_row_loss,
-) -> tuple[Any, ...]:
-    # Ignored rows are masked on the narrow side of each product, which saves a pass over the logits.
+) -> LossResults:
+    """Implements `LossesAndGradients` with one chunk of logits at a time."""
+    # Ignored rows are masked in the hidden states and their gradient, which saves a pass over the logits.
     counted_hidden = hidden * counted
     losses = hidden.new_empty(len(hidden), dtype=torch.float32)
     hidden_gradient = torch.empty_like(hidden)
@@ -116,4 +125,5 @@ def losses_and_gradients(
             weight_gradient += gradient.T @ counted_hidden[rows]
         if bias is not None:
             bias_gradient += counted[rows, 0] @ gradient
-    return losses, hidden_gradient, weight_gradient, *([] if bias is None else [bias_gradient])
+    results = losses, hidden_gradient, weight_gradient
+    return results if bias is None else (*results, bias_gradient)

@@ -1,4 +1,4 @@
-"""What the grouped linear kernels share: a backward pass made of the same grouped product as the forward pass."""
+"""The autograd function of the grouped linear kernels. Both of its passes use the device's grouped matrix product."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +12,8 @@ from torch.nn import functional
 GroupedProduct = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
-def linear_by(product: GroupedProduct, rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
+def linear_with(product: GroupedProduct, rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
+    """Computes `plain.grouped_linear` with `product`, differentiably."""
     if not len(rows):
         # Any group's weight gives the empty result, and gives them all their gradient of zero.
         return functional.linear(rows, weights[0])

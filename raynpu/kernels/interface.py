@@ -1,4 +1,4 @@
-"""The operators that may have a faster form. `plain` defines each, under the same name."""
+"""The operators that may have a faster implementation. `plain` defines the reference for each, under the same name."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,9 +12,9 @@ Affine = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
 @dataclass(frozen=True)
 class Kernels:
-    """The faster forms in use; None where the model's own code runs.
+    """The faster implementations in use. A field is None where the model's own code runs.
 
-    A form takes every argument that its reference takes. For those that it cannot honour, it calls the reference.
+    A kernel accepts every argument that its reference accepts, and calls the reference for those that it cannot handle.
     """
 
     rms_norm: Callable[[Tensor, Tensor, float], Tensor] | None = None
@@ -32,4 +32,5 @@ class Kernels:
     unpermute: Callable[[Tensor, Tensor, Tensor | None], Tensor] | None = None
 
     def names(self) -> list[str]:
+        """Returns the names of the operators that have a kernel."""
         return [name for name, kernel in vars(self).items() if kernel]

@@ -18,13 +18,16 @@ def rms_norm(values: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 def rotary(values: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """`values` is [batch, heads, tokens, width]; `cos` and `sin` are [1 or batch, 1, tokens, width]."""
+    """Applies rotary position embeddings.
+
+    `values` is [batch, heads, tokens, width]; `cos` and `sin` are [1 or batch, 1, tokens, width].
+    """
     first, second = values.chunk(2, dim=-1)
     return values * cos + torch.cat([-second, first], dim=-1) * sin
 
 
 def swiglu(gate_and_up: Tensor) -> Tensor:
-    """The two are the halves of the last axis."""
+    """Returns `silu(gate) * up`, where `gate` and `up` are the halves of the last axis."""
     gate, up = gate_and_up.chunk(2, dim=-1)
     return functional.silu(gate) * up
 
@@ -35,7 +38,7 @@ def geglu(gate_and_up: Tensor) -> Tensor:
 
 
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
-    """One loss for each row. Every target is a valid class."""
+    """Returns one loss for each row. Every target must be a valid class."""
     return functional.cross_entropy(logits.float(), targets, reduction="none")
 
 
@@ -44,7 +47,10 @@ def linear(values: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def causal_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-    """All are [batch, heads, tokens, width], with equally many tokens. Groups of queries may share a head."""
+    """Computes causal attention on [batch, heads, tokens, width] tensors with equally many tokens.
+
+    Groups of query heads may share a head of `key` and `value`.
+    """
     is_grouped = query.shape[1] != key.shape[1]
     return functional.scaled_dot_product_attention(
         query, key, value, is_causal=True, scale=scale, enable_gqa=is_grouped
@@ -54,10 +60,10 @@ def causal_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) ->
 def varlen_attention(
     query: Tensor, key: Tensor, value: Tensor, ends: Ends, scale: float, window: int | None, dropout: float
 ) -> Tensor:
-    """Causal attention within each document, in memory that grows with the tokens and not with their square.
+    """Computes causal attention within each document, in memory that is linear in the tokens.
 
-    All are [tokens, heads, width], and groups of queries may share a head of `key` and `value`. With a `window`, a
-    query sees that many keys, of which its own is the last.
+    The tensors are [tokens, heads, width], and groups of query heads may share a head of `key` and `value`. With a
+    `window`, a query sees that many keys, of which its own is the last.
     """
     # On a GPU, SDPA takes grouped heads in fp32 only by keeping all the probabilities.
     if (group := query.shape[1] // key.shape[1]) > 1:
@@ -97,33 +103,37 @@ def _attend_in_document(
 
 
 def causal_band(queries: int, keys: int, window: int | None, device: torch.device) -> Tensor:
-    """True where a query sees a key. The last query belongs to the last key's token."""
+    """Returns a mask that is True where a query sees a key. The last query belongs to the last key's token."""
     behind = torch.arange(keys - queries, keys, device=device)[:, None] - torch.arange(keys, device=device)
     return (behind >= 0) & (behind < (window or keys))
 
 
 def linear_cross_entropy(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:
-    """The output layer and the loss, summed over the rows whose target is not IGNORED."""
+    """Applies the output layer, and returns the loss summed over the rows whose target is not IGNORED."""
     logits = functional.linear(hidden, weight, bias).float()
     return functional.cross_entropy(logits, targets, ignore_index=IGNORED, reduction="sum")
 
 
 def upsampled_conv3x3(values: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """The convolution of a map whose pixels are repeated twice along each axis."""
+    """Upsamples a feature map by 2 with nearest neighbours, and applies a 3x3 convolution."""
     return functional.conv2d(functional.interpolate(values, scale_factor=2, mode="nearest"), weight, bias, padding=1)
 
 
 def grouped_linear(rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
-    """The first `counts[0]` rows times `weights[0]`, and so on. `weights` is [groups, out, in], of the rows' type.
+    """Applies `weights[0]` to the first `counts[0]` rows, and so on.
 
-    Any group may be empty, or all of them. Its weight then gets a gradient of zero.
+    `weights` is [groups, out, in], in the rows' dtype. Any group may be empty, or all of them. An empty group's weight
+    gets a gradient of zero.
     """
     groups = rows.split(counts.tolist())
     return torch.cat([functional.linear(group, weight) for group, weight in zip(groups, weights.unbind(), strict=True)])
 
 
 def permute(tokens: Tensor, choices: Tensor) -> tuple[Tensor, Tensor]:
-    """A row for each of the [tokens, k] `choices`, stably sorted by choice; and each choice's place among the rows."""
+    """Copies each token once for each of its experts in the [tokens, k] `choices`, stably sorted by expert.
+
+    Returns those rows, and each choice's index among them.
+    """
     # Ascend sorts whole numbers on its slow AI CPU.
     order = choices.flatten().float().argsort(stable=True)
     places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
@@ -131,7 +141,7 @@ def permute(tokens: Tensor, choices: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def unpermute(rows: Tensor, places: Tensor, weights: Tensor | None) -> Tensor:
-    """Each token's rows, summed with its [tokens, k] fp32 `weights`. Without weights, a token has one row."""
+    """Reverses `permute`, and sums each token's rows with its [tokens, k] fp32 `weights`. Without weights, k is 1."""
     unsorted = rows.index_select(0, places)
     if weights is None:
         return unsorted

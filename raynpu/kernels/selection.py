@@ -1,6 +1,6 @@
-"""Which faster forms a device gets."""
+"""Selects the kernels that a device uses."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import fields, replace
 from typing import Any
 
@@ -11,7 +11,7 @@ from raynpu.config.schema import Config
 from raynpu.distributed.world import World
 from raynpu.errors import RunFailed
 from raynpu.kernels import plain
-from raynpu.kernels.checking import faults_of
+from raynpu.kernels.checking import Operator, faults_of
 from raynpu.kernels.cpu import blocked_attention, convolutions, matmul, tiled_loss
 from raynpu.kernels.interface import Kernels
 
@@ -23,14 +23,17 @@ def select_kernels(
     warn: Callable[[str], None],
     wanted: Collection[str] | None = None,
 ) -> Kernels:
-    """Of a device's fused operators only those that are `wanted` are checked and selected, or by default all."""
+    """Returns the kernels for this device, and warns of each fused operator that fails its check.
+
+    Of an accelerator's fused operators, only those in `wanted` are checked and selected, or by default all.
+    """
     if accelerator.kind == "cpu":
         return cpu_kernels(precision)
     if accelerator.kind == "npu" and not config.npu.fused_ops:
         return Kernels()
     forms = {
         name: form
-        for name, form in _fused_forms(accelerator, precision).items()
+        for name, form in _fused_kernels(accelerator, precision).items()
         if name not in config.engine.disabled_kernels and (wanted is None or name in wanted)
     }
     faults = _faults_on(accelerator, forms, precision)
@@ -46,7 +49,7 @@ def select_kernels(
 
 
 def common_to_all_ranks(own: Kernels, world: World, warn: Callable[[str], None]) -> Kernels:
-    """The forms that every rank has selected, so that all of them round alike. Every rank must call this."""
+    """Keeps only the kernels that every rank has selected, so that all round alike. Every rank must call this."""
     names = [field.name for field in fields(Kernels)]
     counts = world.sum_on_host(torch.tensor([name in own.names() for name in names])).tolist()
     lacking = {name: world.size - count for name, count in zip(names, counts, strict=True) if 0 < count < world.size}
@@ -56,18 +59,18 @@ def common_to_all_ranks(own: Kernels, world: World, warn: Callable[[str], None])
 
 
 def kernel_faults(accelerator: Accelerator, precision: str) -> dict[str, str | None]:
-    """For each fused operator that the chip has, how it differs from the plain form, or None."""
-    return _faults_on(accelerator, _fused_forms(accelerator, precision), precision)
+    """Returns for each fused operator of the chip how it differs from its reference, or None if it matches."""
+    return _faults_on(accelerator, _fused_kernels(accelerator, precision), precision)
 
 
-def _faults_on(accelerator: Accelerator, forms: dict[str, Any], precision: str) -> dict[str, str | None]:
+def _faults_on(accelerator: Accelerator, forms: Mapping[str, Operator], precision: str) -> dict[str, str | None]:
     if not forms:
         return {}
     with accelerator.trying_operators():
         return faults_of(forms, accelerator.device, DTYPES[precision])
 
 
-def _fused_forms(accelerator: Accelerator, precision: str) -> dict[str, Any]:
+def _fused_kernels(accelerator: Accelerator, precision: str) -> dict[str, Any]:
     if accelerator.kind == "cuda":
         from raynpu.kernels.cuda import fused as on_gpu
 

@@ -1,4 +1,4 @@
-"""What the variable-length attention kernels share."""
+"""Helpers for the variable-length attention kernels."""
 
 from collections.abc import Callable
 from itertools import pairwise
@@ -18,15 +18,15 @@ def attend_in_groups(
     attend: Callable[[Tensor, Tensor, Tensor, Ends], Tensor],
     inputs: tuple[Tensor, Tensor, Tensor],
     ends: Ends,
-    most_documents: int,
-    most_tokens: int,
+    max_documents: int,
+    max_tokens: int,
 ) -> Tensor:
     """Calls `attend` on as many whole documents at a time as a kernel's limits allow. Each must fit alone."""
-    if len(ends) <= most_documents and ends[-1] <= most_tokens:
+    if len(ends) <= max_documents and ends[-1] <= max_tokens:
         return attend(*inputs, ends)
     groups: list[list[int]] = []
     for length in lengths_of(ends):
-        if groups and len(groups[-1]) < most_documents and groups[-1][-1] + length <= most_tokens:
+        if groups and len(groups[-1]) < max_documents and groups[-1][-1] + length <= max_tokens:
             groups[-1].append(groups[-1][-1] + length)
         else:
             groups.append([length])

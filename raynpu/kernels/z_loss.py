@@ -1,6 +1,6 @@
-"""The z-loss, which is the squared logsumexp of each row's logits, inside the chunked loss.
+"""Computes the z-loss, which is the squared logsumexp of each row's logits, inside the chunked loss.
 
-The logsumexp is the cross-entropy plus the target's logit. So any form of the cross-entropy yields it and its gradient.
+The logsumexp is the cross-entropy plus the target's logit, so any cross-entropy kernel yields it and its gradient.
 """
 
 from collections.abc import Callable
@@ -18,7 +18,7 @@ HeadInputs = tuple[Tensor, Tensor, Tensor | None, Tensor]
 
 
 def summed_z_loss(inputs: HeadInputs, row_loss: RowLoss, transform: LogitTransform | None) -> Tensor:
-    """Unweighted, in a pass of its own."""
+    """Returns the unweighted z-loss, summed over the rows, from a separate pass over the logits."""
 
     def squared(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         _, logsumexp, gradient = _terms(logits, targets, row_loss, transform, 0.0, 1.0)
@@ -30,7 +30,10 @@ def summed_z_loss(inputs: HeadInputs, row_loss: RowLoss, transform: LogitTransfo
 def cross_entropy_and_z_loss(
     inputs: HeadInputs, row_loss: RowLoss, transform: LogitTransform | None, weight: float
 ) -> tuple[Tensor, Tensor]:
-    """Both sums in one pass. The first carries the gradient of both, so the caller must scale them alike."""
+    """Returns the summed cross-entropy and the weighted, summed z-loss from one pass over the logits.
+
+    The first result carries the gradient of both, so the caller must scale them alike.
+    """
     logsumexps = []
 
     def both(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -50,7 +53,7 @@ def _terms(
     cross_entropy_weight: float,
     z_weight: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Each row's cross-entropy and logsumexp, and the gradient of the weighted sum of the two losses."""
+    """Returns each row's cross-entropy and logsumexp, and the gradient of the weighted sum of the two losses."""
     # In half precision, the z-loss's small share would be rounded out of the gradient.
     wide = logits.float()
     columns = targets[:, None]

@@ -1,1 +1,1 @@
-"""Optimizers, learning-rate schedules and the fp16 loss scale."""
+"""Optimizers and learning-rate schedules."""

@@ -1,29 +1,32 @@
-"""What an engine needs from an optimizer."""
+"""The interface that an engine needs from an optimizer."""
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, optim
 
 from raynpu.distributed.tensor_shard import TensorShard
+from raynpu.distributed.torch_private import foreach_mul_
 
 
 @dataclass(frozen=True)
 class Role:
-    """What the model's spec says of one parameter."""
+    """How the optimizer treats one parameter, according to the model's spec."""
 
-    # Its share of the learning rate.
+    # What the learning rate is multiplied by.
     rate_factor: float
     # Whether it is a matrix between hidden layers, which is what Muon is for.
     is_hidden_matrix: bool
 
 
 class Optimizer(ABC):
-    # What DeepSpeed is given.
-    torch: Any
+    """Updates this rank's master weights, and exposes the optimizer state by parameter name for checkpoints."""
+
+    # The torch optimizer that DeepSpeed is given.
+    torch: optim.Optimizer
 
     def __init__(self, roles: dict[str, Role]) -> None:
         self._roles = roles
@@ -31,8 +34,11 @@ class Optimizer(ABC):
         self._masters: dict[str, Tensor] = {}
         self._since: dict[str, int] = {}
 
-    def set_trainable(self, masters: dict[str, Any], since: dict[str, int]) -> None:
-        """A parameter that stops training loses its state, and one that starts has none."""
+    def set_trainable(self, masters: Mapping[str, Tensor], since: dict[str, int]) -> None:
+        """Sets the tensors to update. `since` has the run's number of updates at which each began to train.
+
+        A parameter that stops training loses its state, and one that starts has none.
+        """
         self._remove([name for name in self._masters if name not in masters])
         added = [name for name in masters if name not in self._masters]
         self._masters = dict(masters)
@@ -40,14 +46,17 @@ class Optimizer(ABC):
         self._add(added)
 
     def use_partitions(self, partitions: dict[str, Tensor]) -> None:
-        """ZeRO has put flat partitions in the parameters' place."""
+        """Replaces each parameter by the flat partition that ZeRO has put in its place."""
         self._masters = partitions
 
     def use_shards(self, shards: dict[str, TensorShard]) -> None:  # noqa: B027
-        """Which elements of each parameter this rank updates. All ranks call this together, after `set_trainable`."""
+        """Notes which elements of each parameter this rank updates. All ranks call this, after `set_trainable`."""
 
     def clipped_step(self, scaled_norm: Tensor, loss_scale: float, clip: float | None) -> float:
-        """Unscale, clip, update and drop the gradients. Returns their norm; if that is not finite, nothing changes."""
+        """Unscales and clips the gradients, updates the weights, and drops the gradients.
+
+        Returns the unscaled gradient norm. If that is not finite, the update is skipped.
+        """
         norm = scaled_norm.item() / loss_scale
         if math.isfinite(norm):
             for master in self._masters.values():
@@ -56,7 +65,7 @@ class Optimizer(ABC):
                     master.grad = torch.zeros_like(master)
             factor = min((clip or math.inf) / (norm + 1e-6), 1.0) / loss_scale
             if factor != 1 and self._masters:
-                torch._foreach_mul_([master.grad for master in self._masters.values()], factor)  # type: ignore[misc]
+                foreach_mul_([gradient_of(master) for master in self._masters.values()], factor)
             self._step()
         self.drop_gradients()
         return norm
@@ -73,15 +82,15 @@ class Optimizer(ABC):
 
     @abstractmethod
     def state_of(self, name: str) -> dict[str, Tensor]:
-        """The tensors that are kept for a parameter, and that a checkpoint stores."""
+        """Returns a parameter's optimizer state: the tensors that a checkpoint stores."""
 
     def describe_state(self) -> str | None:
-        """As JSON, what a checkpoint must hold beside those tensors and the run's count of updates."""
+        """Returns as JSON what a checkpoint must hold beside the state's tensors and the run's number of updates."""
         return None
 
     @abstractmethod
     def restore_state(self, updates: int, description: str | None) -> None:
-        """Sets everything but the values of the tensors, which the caller then fills."""
+        """Restores everything but the values of the state's tensors, which the caller then fills."""
 
     @abstractmethod
     def _add(self, names: list[str]) -> None: ...
@@ -93,7 +102,14 @@ class Optimizer(ABC):
     def _step(self) -> None: ...
 
 
-def remove_parameters(optimizer: Any, parameters: list[Tensor]) -> None:
+def gradient_of(master: Tensor) -> Tensor:
+    """Returns the gradient of a master. During an update every master has one."""
+    assert master.grad is not None
+    return master.grad
+
+
+def remove_parameters(optimizer: optim.Optimizer, parameters: list[Tensor]) -> None:
+    """Removes parameters and their state from a torch optimizer, and any group that is left empty."""
     removed = set(parameters)
     for group in optimizer.param_groups:
         group["params"] = [parameter for parameter in group["params"] if parameter not in removed]

@@ -8,11 +8,12 @@ DeepSpeed steps one at a time, and an instance may count its calls.
 import inspect
 import json
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import ParamsT
 
 from raynpu.config.arguments import resolved
 from raynpu.config.optimization import CustomOptimizerConfig
@@ -23,10 +24,11 @@ from raynpu.optim.base import Optimizer, Role, remove_parameters
 from raynpu.plugins import check_arguments, load_class
 
 # The entries of a parameter group that raynpu sets.
-_OUR_KEYS = ("params", "lr", "rate_factor")
+_MANAGED_KEYS = ("params", "lr", "rate_factor")
 
 
-def optimizer_class(config: CustomOptimizerConfig) -> Any:
+def optimizer_class(config: CustomOptimizerConfig) -> Callable[..., torch.optim.Optimizer]:
+    """Imports the user's optimizer class, and checks that it takes the configured arguments."""
     cls = load_class(config.name, "optimizer.name", torch.optim.Optimizer, "torch.optim.Optimizer")
     parameters = inspect.signature(cls).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
@@ -38,7 +40,11 @@ def optimizer_class(config: CustomOptimizerConfig) -> Any:
 
 class CustomOptimizer(Optimizer):
     def __init__(
-        self, config: CustomOptimizerConfig, masters: dict[str, Any], since: dict[str, int], roles: dict[str, Role]
+        self,
+        config: CustomOptimizerConfig,
+        masters: Mapping[str, Tensor],
+        since: dict[str, int],
+        roles: dict[str, Role],
     ) -> None:
         super().__init__(roles)
         self._config = config
@@ -46,11 +52,11 @@ class CustomOptimizer(Optimizer):
         self._rate = config.lr
         self._decays: dict[str, bool] = {}
         self._is_partitioned = False
-        self._instances: dict[Hashable, Any] = {}
+        self._instances: dict[Hashable, torch.optim.Optimizer] = {}
         # By the id of each group of an instance, its entries as they were constructed.
-        self._constructed: dict[int, dict[str, Any]] = {}
+        self._constructed: dict[int, dict[str, object]] = {}
         self.set_trainable(masters, since)
-        self.torch = _Delegating(self._groups(list(masters)), self._step_tensors)
+        self.torch = _DeepSpeedAdapter(self._groups(list(masters)), self._step_tensors)
 
     def use_partitions(self, partitions: dict[str, Tensor]) -> None:
         super().use_partitions(partitions)
@@ -69,14 +75,15 @@ class CustomOptimizer(Optimizer):
 
     def restore_state(self, updates: int, description: str | None) -> None:
         for name, stored in json.loads(description or "{}").items():
-            # One that has only just begun to train has no state, whatever it had before.
+            # A parameter that has only just begun to train has no state, whatever it had before.
             if name in self._masters and self._since[name] < updates:
                 instance = self._instance_of(name)
                 master = self._masters[name]
                 instance.state[master] = state_codec.decode(stored["state"], master)
                 _group_of(instance, master).update(state_codec.decode(stored["group"], master))
 
-    def _encode(self, name: str, elementwise_keys: set[str]) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    def _encode(self, name: str, elementwise_keys: set[str]) -> tuple[dict[str, object], dict[str, Tensor]]:
+        """Returns a parameter's state and changed group entries as JSON, and the tensors that the JSON refers to."""
         instance = self._instances.get(self._key_of(name))
         master = self._masters[name]
         if instance is None:
@@ -87,14 +94,17 @@ class CustomOptimizer(Optimizer):
         changed = {
             key: value
             for key, value in group.items()
-            if key not in _OUR_KEYS and (isinstance(value, Tensor) or constructed.get(key, ...) is not value)
+            if key not in _MANAGED_KEYS and (isinstance(value, Tensor) or constructed.get(key, ...) is not value)
         }
         encoder = state_codec.Encoder(self._config.name, master, elementwise_keys)
         state = encoder.encode(instance.state.get(master, {}))
         return {"state": state, "group": encoder.encode(changed, "group.")}, encoder.tensors
 
     def _elementwise_keys(self) -> set[str]:
-        """For a parameter without axes, only the others tell a moment from a counter."""
+        """Returns the state keys whose tensors have their parameter's shape.
+
+        For a scalar parameter, only the other parameters show whether a key is a moment or a counter.
+        """
         return {
             key
             for instance in self._instances.values()
@@ -120,6 +130,7 @@ class CustomOptimizer(Optimizer):
         self._step_tensors(set(self._masters.values()))
 
     def _step_tensors(self, tensors: set[Tensor]) -> None:
+        """Steps each instance that updates one of `tensors`."""
         one_name_each = {self._key_of(name): name for name, master in self._masters.items() if master in tensors}
         for name in one_name_each.values():
             instance = self._instance_of(name)
@@ -131,9 +142,10 @@ class CustomOptimizer(Optimizer):
                 keep_storage(tensor, data)
 
     def _key_of(self, name: str) -> Hashable:
+        """Returns the key of the instance that updates a parameter."""
         return id(self._masters[name]) if self._is_partitioned else self._since[name]
 
-    def _instance_of(self, name: str) -> Any:
+    def _instance_of(self, name: str) -> torch.optim.Optimizer:
         config = self._config
         key = self._key_of(name)
         if key not in self._instances:
@@ -143,7 +155,8 @@ class CustomOptimizer(Optimizer):
             self._constructed |= {id(group): dict(group) for group in instance.param_groups}
         return self._instances[key]
 
-    def _groups(self, names: list[str]) -> list[dict[str, Any]]:
+    def _groups(self, names: list[str]) -> list[dict[str, object]]:
+        """Builds a parameter group for each combination of rate factor, weight decay and first update."""
         weight_decay = self._config.weight_decay
         # A dict keeps the order, and lists a flat partition once.
         members: defaultdict[tuple[float, float | None, int], dict[Tensor, None]] = defaultdict(dict)
@@ -157,10 +170,10 @@ class CustomOptimizer(Optimizer):
         ]
 
 
-class _Delegating(torch.optim.Optimizer):
-    """DeepSpeed puts the partitions that it wants updated into this one's groups, and calls `step`."""
+class _DeepSpeedAdapter(torch.optim.Optimizer):
+    """The optimizer that DeepSpeed sees. DeepSpeed puts the partitions to update into its groups, and calls `step`."""
 
-    def __init__(self, groups: list[dict[str, Any]], step_tensors: Callable[[set[Tensor]], None]) -> None:
+    def __init__(self, groups: ParamsT, step_tensors: Callable[[set[Tensor]], None]) -> None:
         super().__init__(groups, {"lr": 0.0})
         self._step_tensors = step_tensors
 
@@ -168,5 +181,5 @@ class _Delegating(torch.optim.Optimizer):
         self._step_tensors({tensor for group in self.param_groups for tensor in group["params"]})
 
 
-def _group_of(instance: Any, master: Tensor) -> dict[str, Any]:
+def _group_of(instance: torch.optim.Optimizer, master: Tensor) -> dict[str, Any]:
     return next(group for group in instance.param_groups if any(master is other for other in group["params"]))

@@ -1,21 +1,22 @@
-"""Moves each sharded matrix to one owner by all-to-all, and the owner's result back to the shards."""
+"""Moves each sharded matrix to one owner rank by all-to-all, and the owner's result back to the shards."""
 
 import hashlib
 import heapq
 import math
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from raynpu.distributed.tensor_shard import TensorShard
 from raynpu.distributed.world import World
 from raynpu.errors import RunFailed
 
-# What an owner receives in one exchange, unless a single matrix has more.
+# The most elements that an owner receives in one exchange, unless a single matrix has more.
 MOST_ELEMENTS = 1 << 25
 
 
@@ -29,19 +30,21 @@ class Piece(NamedTuple):
 
 
 class Holding(NamedTuple):
-    """How the ranks of a group hold a matrix."""
+    """How a matrix is sharded over the ranks of a group."""
 
     shape: tuple[int, ...]
-    # Over all of them. It is a multiple of the matrix's own where tensor parallelism leaves each a copy.
+    # Summed over the ranks. Where tensor parallelism replicates the matrix, this is a multiple of its size.
     elements: int
-    # The rank that has all of it, if no other has any.
+    # The rank that has the whole matrix, if no other rank has any of it.
     only_rank: int | None
 
 
 @dataclass(frozen=True)
 class Exchange:
+    """This rank's part in one all-to-all that takes some matrices to their owners, and in the one that returns them."""
+
     # None where every matrix is with its owner already.
-    group: Any
+    group: ProcessGroup | None
     # The names of this rank's shards in the order in which they travel, and their elements for each owner.
     sent: list[str]
     sent_sizes: list[int]
@@ -51,7 +54,7 @@ class Exchange:
     received_sizes: list[int]
 
     def gather(self, shards: Tensor) -> dict[str, Tensor]:
-        """From this rank's shards, laid end to end, to the whole matrices that it owns."""
+        """Sends this rank's concatenated shards to their owners, and returns the full matrices that it owns."""
         received = _all_to_all(shards, self.sent_sizes, self.received_sizes, self.group)
         parts: dict[str, dict[int, Tensor]] = {name: {} for name in self.owned}
         for piece, values in zip(self.pieces, received.split([piece.size for piece in self.pieces]), strict=True):
@@ -63,7 +66,7 @@ class Exchange:
         return wholes
 
     def scatter(self, wholes: dict[str, Tensor], empty: Tensor) -> Tensor:
-        """The way back. `empty` is what a rank that owns nothing sends."""
+        """Reverses `gather`, and returns this rank's concatenated shards. A rank that owns nothing sends `empty`."""
         blocks = {
             name: whole.unflatten(1, (self.owned[name].column_blocks, -1)).transpose(0, 1).flatten()
             for name, whole in wholes.items()
@@ -72,9 +75,12 @@ class Exchange:
         return _all_to_all(torch.cat(parts) if parts else empty, self.received_sizes, self.sent_sizes, self.group)
 
 
-def sharing_group(world: World, shards: dict[str, TensorShard]) -> Any:
-    """The fewest neighbours that hold this rank's matrices whole, or None if it does so alone. All ranks call this."""
-    # Pipeline stages differ in their names, and replicas in their copy of the matrices that have the fewest.
+def sharing_group(world: World, shards: dict[str, TensorShard]) -> ProcessGroup | None:
+    """Returns the smallest group of neighbouring ranks that together hold this rank's matrices in full.
+
+    Returns None if each rank holds its matrices in full. All ranks must call this.
+    """
+    # The matrices' names identify a pipeline stage. The copy index of the least replicated matrix identifies a replica.
     stage = hashlib.sha256("\n".join(sorted(shards)).encode()).digest()
     replica = min(((shard.copy[1], shard.copy[0]) for shard in shards.values()), default=None)
     members = defaultdict(list)
@@ -89,10 +95,13 @@ def sharing_group(world: World, shards: dict[str, TensorShard]) -> Any:
     return world.mesh(replicate=world.size // span, share=span).get_group("share") if span > 1 else None
 
 
-def plan_exchanges(batches: list[dict[str, TensorShard]], group: Any, device: torch.device) -> list[list[Exchange]]:
-    """The exchanges for each batch of matrices. The ranks of `group` call this with the same names in the same order.
+def plan_exchanges(
+    batches: list[dict[str, TensorShard]], group: ProcessGroup | None, device: torch.device
+) -> list[list[Exchange]]:
+    """Plans the exchanges for each batch of matrices.
 
-    Only an owner learns where the pieces of a matrix are, so no rank hears of every piece.
+    All ranks of `group` call this with the same names in the same order. Only an owner learns where the pieces of a
+    matrix are, so no rank hears of every piece.
     """
     shards = {name: shard for batch in batches for name, shard in batch.items()}
     if not shards:
@@ -120,10 +129,10 @@ def plan_exchanges(batches: list[dict[str, TensorShard]], group: Any, device: to
 
 
 def schedule(holdings: dict[str, Holding], ranks: int) -> list[dict[str, int]]:
-    """For each exchange in turn, the owner of each of its matrices."""
+    """Assigns each matrix to an owner and an exchange. Returns, for each exchange, the owners by matrix name."""
     # With the costliest first, the owners work on matrices of one size at the same time.
     names = sorted(holdings, key=lambda name: -_cost(holdings[name].shape))
-    owners = _owners({name: holdings[name] for name in names}, ranks)
+    owners = _assign_owners({name: holdings[name] for name in names}, ranks)
     turns: list[dict[str, int]] = [{}]
     turn = [0] * ranks
     received = [0] * ranks
@@ -140,8 +149,8 @@ def schedule(holdings: dict[str, Holding], ranks: int) -> list[dict[str, int]]:
     return turns
 
 
-def _owners(holdings: dict[str, Holding], ranks: int) -> dict[str, int]:
-    """A matrix that is whole on one rank stays there. Each of the others goes to the rank with the least work."""
+def _assign_owners(holdings: dict[str, Holding], ranks: int) -> dict[str, int]:
+    """Assigns owners. A matrix that is whole on one rank stays there, and any other goes to the least loaded rank."""
     owners = {}
     work = [0] * ranks
     for name, holding in holdings.items():
@@ -157,12 +166,15 @@ def _owners(holdings: dict[str, Holding], ranks: int) -> dict[str, int]:
 
 
 def _cost(shape: tuple[int, ...]) -> int:
-    """The multiplications in one Newton-Schulz round."""
+    """Returns the number of multiplications in one Newton-Schulz iteration."""
     shorter, longer = sorted((shape[0], math.prod(shape[1:])))
     return shorter**2 * (2 * longer + shorter)
 
 
-def _holdings(shards: dict[str, TensorShard], rank: int, group: Any, device: torch.device) -> dict[str, Holding]:
+def _holdings(
+    shards: dict[str, TensorShard], rank: int, group: ProcessGroup | None, device: torch.device
+) -> dict[str, Holding]:
+    """Finds out with one all-reduce how each matrix is sharded."""
     sizes = [shard.data.numel() for shard in shards.values()]
     sums = torch.tensor([(size, bool(size), rank * bool(size)) for size in sizes], dtype=torch.int64, device=device)
     if group:
@@ -174,9 +186,14 @@ def _holdings(shards: dict[str, TensorShard], rank: int, group: Any, device: tor
 
 
 def _tell_owners(
-    shards: dict[str, TensorShard], owners: dict[str, int], rank: int, ranks: int, group: Any, device: torch.device
+    shards: dict[str, TensorShard],
+    owners: dict[str, int],
+    rank: int,
+    ranks: int,
+    group: ProcessGroup | None,
+    device: torch.device,
 ) -> dict[str, list[Piece]]:
-    """The pieces of each matrix that this rank owns."""
+    """Tells each owner where this rank's shards lie, and returns the pieces of each matrix that this rank owns."""
     names = sorted(shards, key=owners.__getitem__)
     owned = [name for name in names if owners[name] == rank]
     sizes = [0] * ranks
@@ -195,7 +212,7 @@ def _tell_owners(
     return pieces
 
 
-def _all_to_all(values: Tensor, sent_sizes: list[int], received_sizes: list[int], group: Any) -> Tensor:
+def _all_to_all(values: Tensor, sent_sizes: list[int], received_sizes: list[int], group: ProcessGroup | None) -> Tensor:
     if group is None:
         return values
     received = values.new_empty(sum(received_sizes))

@@ -1,14 +1,16 @@
-"""Muon: momentum, then the nearest orthogonal matrix as the update (Jordan et al., 2024)."""
+"""The Muon optimizer, whose update is the orthogonal matrix nearest to the momentum (Jordan et al., 2024)."""
 
 import math
 from collections import defaultdict
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.optim.optimizer import ParamsT
 
 from raynpu.config.optimization import MuonConfig
+from raynpu.distributed.torch_private import foreach_add_, foreach_lerp_, foreach_mul_
+from raynpu.optim.base import gradient_of
 
 # The published quintic. It takes every singular value to about 1 in five rounds.
 _COEFFICIENTS = (3.4445, -4.7750, 2.0315)
@@ -17,9 +19,14 @@ _ADAMW_RMS = 0.2
 
 
 class Muon(torch.optim.Optimizer):
-    """Every rank has the same gradients. The ranks of `group` divide the matrices, and exchange their updates."""
+    """Muon for DDP, where every rank has the same gradients.
 
-    def __init__(self, groups: list[dict[str, Any]], config: MuonConfig, dtype: torch.dtype, group: Any) -> None:
+    The ranks of `group` each orthogonalize some of the matrices, and all-gather the updates.
+    """
+
+    def __init__(
+        self, groups: ParamsT, config: MuonConfig, dtype: torch.dtype, group: dist.ProcessGroup | None
+    ) -> None:
         super().__init__(groups, {"lr": config.lr})
         self._config = config
         self._dtype = dtype
@@ -31,19 +38,20 @@ class Muon(torch.optim.Optimizer):
             by_shape: defaultdict[tuple[int, ...], list[Tensor]] = defaultdict(list)
             for matrix in group["params"]:
                 by_shape[tuple(_wide(matrix).shape)].append(matrix)
-            torch._foreach_mul_(group["params"], 1 - group["lr"] * group["weight_decay"])
+            foreach_mul_(group["params"], 1 - group["lr"] * group["weight_decay"])
             # Each exchange goes on while the next shape is computed.
             started = [self._start_updates(matrices) for matrices in by_shape.values()]
             for (shape, matrices), (every, exchange) in zip(by_shape.items(), started, strict=True):
                 if exchange:
                     exchange.wait()
                 updates = [(u.T if _is_tall(m) else u).reshape(m.shape) for m, u in zip(matrices, every, strict=False)]
-                torch._foreach_add_(matrices, updates, alpha=-step_size(group["lr"], shape))
+                foreach_add_(matrices, updates, alpha=-step_size(group["lr"], shape))
 
-    def _start_updates(self, matrices: list[Any]) -> tuple[Tensor, dist.Work | None]:
-        gradients = [m.grad for m in matrices]
+    def _start_updates(self, matrices: list[Tensor]) -> tuple[Tensor, dist.Work | None]:
+        """Orthogonalizes this rank's share of same-shaped matrices, and starts the all-gather of all their updates."""
+        gradients = [gradient_of(m) for m in matrices]
         momenta = [self.state[m]["momentum_buffer"] for m in matrices]
-        torch._foreach_lerp_(momenta, gradients, 1 - self._config.momentum)
+        foreach_lerp_(momenta, gradients, 1 - self._config.momentum)
         rank, ranks = (self._group.rank(), self._group.size()) if self._group else (0, 1)
         share = -(-len(matrices) // ranks)
         own = matrices[0].new_zeros((share, *_wide(matrices[0]).shape), dtype=self._dtype)
@@ -58,7 +66,7 @@ class Muon(torch.optim.Optimizer):
 
 
 def orthogonalized(batch: Tensor, rounds: int) -> Tensor:
-    """Newton-Schulz iteration on a batch of matrices that are no taller than wide."""
+    """Orthogonalizes a batch of matrices by Newton-Schulz iteration. They must be no taller than wide."""
     linear, cubic, quintic = _COEFFICIENTS
     batch = batch / batch.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
     for _ in range(rounds):
@@ -68,7 +76,7 @@ def orthogonalized(batch: Tensor, rounds: int) -> Tensor:
 
 
 def orthogonalized_each(matrices: dict[str, Tensor], rounds: int) -> dict[str, Tensor]:
-    """Those of one shape are batched."""
+    """Orthogonalizes each matrix, in one batch for each shape."""
     by_shape: defaultdict[tuple[int, ...], list[str]] = defaultdict(list)
     for name, matrix in matrices.items():
         by_shape[tuple(_wide(matrix).shape)].append(name)
@@ -80,7 +88,7 @@ def orthogonalized_each(matrices: dict[str, Tensor], rounds: int) -> dict[str, T
 
 
 def step_size(rate: float, shape: tuple[int, ...]) -> float:
-    """What an orthogonal update of a whole matrix of this shape is multiplied by."""
+    """Returns the factor for the orthogonal update of a full matrix of this shape."""
     return rate * _ADAMW_RMS * float(max(shape[0], math.prod(shape[1:])) ** 0.5)
 
 
@@ -89,5 +97,5 @@ def _is_tall(matrix: Tensor) -> bool:
 
 
 def _wide(matrix: Tensor) -> Tensor:
-    """A convolution's kernel counts as one row for each output."""
+    """Returns the matrix, transposed if it is taller than wide. A convolution's kernel has a row for each output."""
     return matrix.flatten(1).T if _is_tall(matrix) else matrix.flatten(1)

@@ -1,10 +1,11 @@
-"""torch's optimizers, with state that exists before the first step so that a checkpoint can fill it."""
+"""The built-in optimizers. Their state is created before the first step, so that a checkpoint can fill it."""
 
 from collections import defaultdict
-from typing import Any
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import ParamsT
 
 from raynpu.config.optimization import (
     AdadeltaConfig,
@@ -25,12 +26,12 @@ from raynpu.optim.sharded_muon import ShardedMuon
 
 # With a count this large, Adam's bias corrections are exactly 1.
 _BEYOND_CORRECTION = 10**9
-_MOST_MUON_RANKS = 8
+_MAX_MUON_RANKS = 8
 
 
 def create_optimizer(
     config: Config,
-    masters: dict[str, Any],
+    masters: Mapping[str, Tensor],
     since: dict[str, int],
     roles: dict[str, Role],
     world: World,
@@ -42,10 +43,12 @@ def create_optimizer(
 
 
 class BuiltInOptimizer(Optimizer):
+    """One of torch's optimizers, or Muon for the hidden matrices with AdamW for the other parameters."""
+
     def __init__(
         self,
         config: BuiltInOptimizerConfig,
-        masters: dict[str, Any],
+        masters: Mapping[str, Tensor],
         since: dict[str, int],
         roles: dict[str, Role],
         world: World,
@@ -58,16 +61,18 @@ class BuiltInOptimizer(Optimizer):
         # Before the 950, torch_npu runs fused Adam on the CPU, though not fused AdamW (op-plugin, `_fused_adam_`).
         self._is_fused = isinstance(config, AdamConfig) and (config.name, world.accelerator.kind) != ("adam", "npu")
         # torch refuses an optimizer without a group. `set_trainable` replaces this empty one.
-        self._optimizers: list[Any] = [_build(config, [{"params": []}], self._is_fused)]
+        self._optimizers: list[torch.optim.Optimizer] = [_build(config, [{"params": []}], self._is_fused)]
         if isinstance(config, MuonConfig):
             self._optimizers.append(_build_muon(config, [{"params": []}], world, precision, self._engine.is_ddp))
         # Without state for now, since the engine may yet put partitions in these parameters' place.
         super().set_trainable(masters, since)
         self.torch = (
-            _Joined(self._optimizers) if len(self._optimizers) > 1 and self._engine.stage else self._optimizers[0]
+            _CombinedOptimizer(self._optimizers)
+            if len(self._optimizers) > 1 and self._engine.stage
+            else self._optimizers[0]
         )
 
-    def set_trainable(self, masters: dict[str, Any], since: dict[str, int]) -> None:
+    def set_trainable(self, masters: Mapping[str, Tensor], since: dict[str, int]) -> None:
         super().set_trainable(masters, since)
         self.create_state()
 
@@ -89,9 +94,9 @@ class BuiltInOptimizer(Optimizer):
                 continue
             state |= {key: torch.zeros_like(master, requires_grad=False) for key in self._state_names(name)}
             if not isinstance(self._config, SgdConfig):
-                # Only a fused optimizer counts on the device.
+                # Only a fused optimizer keeps its step count on the device.
                 device = master.device if self._is_fused else "cpu"
-                state["step"] = torch.full((), self._count(0), dtype=torch.float32, device=device)
+                state["step"] = torch.full((), self._step_count(0), dtype=torch.float32, device=device)
 
     def state_of(self, name: str) -> dict[str, Tensor]:
         state = self._optimizer_of(name).state[self._masters[name]]
@@ -100,11 +105,11 @@ class BuiltInOptimizer(Optimizer):
     def restore_state(self, updates: int, description: str | None) -> None:
         for name, master in self._masters.items():
             if (step := self._optimizer_of(name).state[master].get("step")) is not None:
-                step.fill_(self._count(updates - self._since[name]))
+                step.fill_(self._step_count(updates - self._since[name]))
 
     def _add(self, names: list[str]) -> None:
-        # ZeRO keeps one count of updates for a whole group, so parameters that began apart are in groups apart.
-        members: defaultdict[tuple[Any, float, float, int], list[Tensor]] = defaultdict(list)
+        # ZeRO keeps one step count for a group, so parameters that began to train at different steps get separate ones.
+        members: defaultdict[tuple[torch.optim.Optimizer, float, float, int], list[Tensor]] = defaultdict(list)
         for name in names:
             master = self._masters[name]
             optimizer = self._optimizer_of(name)
@@ -124,21 +129,25 @@ class BuiltInOptimizer(Optimizer):
         for optimizer in self._optimizers:
             optimizer.step()
 
-    def _optimizer_of(self, name: str) -> Any:
-        """Muon, where there is one, takes the hidden matrices."""
+    def _optimizer_of(self, name: str) -> torch.optim.Optimizer:
+        """Returns the torch optimizer of a parameter. Muon, if it is used, takes the hidden matrices."""
         return self._optimizers[-1 if self._roles[name].is_hidden_matrix else 0]
 
     def _state_names(self, name: str) -> tuple[str, ...]:
         return state_names(self._config, self._roles[name].is_hidden_matrix)
 
-    def _count(self, updates: int) -> int:
+    def _step_count(self, updates: int) -> int:
+        """Returns the state's `step` after this many updates. Without bias correction it is a huge number."""
         return updates if getattr(self._config, "bias_correction", True) else _BEYOND_CORRECTION
 
 
-class _Joined(torch.optim.Optimizer):
-    """DeepSpeed takes one optimizer, and leaves in its groups only the partition that it wants updated."""
+class _CombinedOptimizer(torch.optim.Optimizer):
+    """Presents several optimizers as one, since DeepSpeed takes only one.
 
-    def __init__(self, optimizers: list[Any]) -> None:
+    DeepSpeed leaves in `param_groups` only the partition that it wants updated.
+    """
+
+    def __init__(self, optimizers: list[torch.optim.Optimizer]) -> None:
         super().__init__([{"params": []}], {})
         self._optimizers = optimizers
         self.param_groups = [group for optimizer in optimizers for group in optimizer.param_groups]
@@ -153,6 +162,7 @@ class _Joined(torch.optim.Optimizer):
 
 
 def state_names(config: BuiltInOptimizerConfig, is_hidden_matrix: bool) -> tuple[str, ...]:
+    """Returns the keys of the elementwise state tensors that the optimizer keeps for a parameter."""
     if isinstance(config, MuonConfig) and is_hidden_matrix:
         return ("momentum_buffer",)
     if isinstance(config, AdamConfig):
@@ -164,19 +174,19 @@ def state_names(config: BuiltInOptimizerConfig, is_hidden_matrix: bool) -> tuple
 
 
 def _build_muon(
-    config: Any, groups: list[dict[str, Any]], world: World, precision: str, is_whole: bool
+    config: MuonConfig, groups: ParamsT, world: World, precision: str, is_whole: bool
 ) -> torch.optim.Optimizer:
     is_fast = precision == "bf16" and world.accelerator.default_precision() == "bf16"
     dtype = torch.bfloat16 if is_fast else torch.float32
     if not is_whole:
         return ShardedMuon(groups, config, dtype, world)
     # A model has few matrices of one shape, so more ranks than a node's would only exchange padding.
-    ranks = max(count for count in range(1, _MOST_MUON_RANKS + 1) if world.size % count == 0)
+    ranks = max(count for count in range(1, _MAX_MUON_RANKS + 1) if world.size % count == 0)
     group = world.mesh(replicate=world.size // ranks, share=ranks).get_group("share") if ranks > 1 else None
     return Muon(groups, config, dtype, group)
 
 
-def _build(config: BuiltInOptimizerConfig, groups: list[dict[str, Any]], fused: bool) -> torch.optim.Optimizer:
+def _build(config: BuiltInOptimizerConfig, groups: ParamsT, fused: bool) -> torch.optim.Optimizer:
     if isinstance(config, AdamConfig):
         adam = torch.optim.Adam if config.name == "adam" else torch.optim.AdamW
         return adam(groups, lr=config.lr, betas=config.betas, eps=config.eps, fused=fused, foreach=not fused)

@@ -6,7 +6,10 @@ from raynpu.config.optimization import ConstantSchedule, ScheduleConfig, StepSch
 
 
 def rate_factor(schedule: ScheduleConfig, step: int, total_steps: int) -> float:
-    """The share of the peak rate at `step`, counted from 1. Decay reaches its floor just after its last step."""
+    """Returns the fraction of the peak learning rate at `step`, which counts from 1.
+
+    A decay reaches its floor just after its last step.
+    """
     warmup = schedule.warmup_steps
     if step <= warmup:
         shapes = {"linear": step / warmup, "log": math.log1p(step) / math.log1p(warmup), "constant": 0.0}

@@ -1,5 +1,6 @@
-"""An optimizer's state for one parameter as JSON, in which each tensor with axes is a reference to a stored one."""
+"""Converts one parameter's optimizer state to JSON and back. Tensors other than scalars are stored separately."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -11,22 +12,23 @@ _SEQUENCES = {"list": list, "tuple": tuple}
 
 
 class Encoder:
+    """Encodes optimizer state as JSON, and collects in `tensors` the tensors that the JSON refers to."""
+
     def __init__(self, optimizer_name: str, master: Tensor, elementwise_keys: set[str]) -> None:
         self._optimizer_name = optimizer_name
         self._master = master
         self._elementwise_keys = elementwise_keys
-        # What the JSON refers to, by its key.
         self.tensors: dict[str, Tensor] = {}
 
-    def encode(self, state: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
+    def encode(self, state: Mapping[str, object], prefix: str = "") -> dict[str, object]:
         if not all(isinstance(key, str) for key in state):
             raise self._refusal(prefix or "its state", "a dict whose keys are not text")
         return {key: self._encode_value(value, f"{prefix}{key}") for key, value in state.items()}
 
-    def _encode_value(self, value: Any, key: str) -> dict[str, Any]:
+    def _encode_value(self, value: object, key: str) -> Mapping[str, object]:
         if isinstance(value, bool | int | float | str | None):
             return {"value": value}
-        if type(value) in _SEQUENCES.values():
+        if isinstance(value, list | tuple) and type(value) in _SEQUENCES.values():
             return {type(value).__name__: [self._encode_value(item, f"{key}.{n}") for n, item in enumerate(value)]}
         if isinstance(value, dict):
             return {"dict": self.encode(value, f"{key}.")}
@@ -46,12 +48,12 @@ class Encoder:
         )
 
 
-def decode(state: dict[str, Any], master: Tensor) -> dict[str, Any]:
-    """The tensors with axes are zeros, to be filled."""
+def decode(state: dict[str, Any], master: Tensor) -> dict[str, object]:
+    """Rebuilds the state from its JSON. The separately stored tensors are zeros, for the caller to fill."""
     return {key: _decode_value(value, master) for key, value in state.items()}
 
 
-def _decode_value(stored: dict[str, Any], master: Tensor) -> Any:
+def _decode_value(stored: dict[str, Any], master: Tensor) -> object:
     if "value" in stored:
         return stored["value"]
     if "dict" in stored:

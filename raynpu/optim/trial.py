@@ -1,7 +1,7 @@
 """Tries the user's optimizer on a few small tensors, to refuse one whose result a resume or sharding would change."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,22 +19,27 @@ _STEPS = 24
 _RATE = 1e-2
 _TOLERANCE = 1e-4
 
-# From a whole tensor to a view of the part that one rank holds.
+# Takes a full tensor, and returns a view of the shard that one rank holds.
 Cut = Callable[[Tensor], Tensor]
 
 
 class Findings(NamedTuple):
+    """What the trial has learned about the optimizer."""
+
     # Elements of state for each element of a parameter.
     state_share: float
     is_elementwise: bool
 
 
 def check_custom_optimizer(config: CustomOptimizerConfig, engine: EngineConfig, axes: set[int]) -> Findings:
-    """`axes` has the numbers of axes that the model's parameters have."""
+    """Raises InputError if the optimizer fails, or if a resume or the engine's sharding changes its updates.
+
+    `axes` is the set of `ndim` over the model's parameters.
+    """
     shapes = {f"{n}.{copy}": _SHAPES[n] for n in sorted(axes & _SHAPES.keys()) for copy in range(2)}
     try:
-        expected, state_share = _updates(config, shapes, [_whole])
-        resumes = _agree(_updates(config, shapes, [_whole], resume_at=_STEPS // 2)[0], expected)
+        expected, state_share = _run_steps(config, shapes, [_whole])
+        resumes = _agree(_run_steps(config, shapes, [_whole], resume_at=_STEPS // 2)[0], expected)
     except RaynpuError:
         raise
     except Exception as error:
@@ -56,6 +61,7 @@ def check_custom_optimizer(config: CustomOptimizerConfig, engine: EngineConfig, 
 
 
 def _cuts_under(engine: EngineConfig) -> list[list[Cut]]:
+    """Returns each way in which the engine shards a tensor, as the cuts of two ranks."""
     if engine.is_ddp:
         return []
     if engine.stage:
@@ -67,6 +73,7 @@ def _cuts_under(engine: EngineConfig) -> list[list[Cut]]:
 
 
 def _in_two(view: Cut) -> list[Cut]:
+    """Returns the cuts that take the first third of a view's rows, and the rest."""
     return [lambda whole: view(whole)[: len(view(whole)) // 3], lambda whole: view(whole)[len(view(whole)) // 3 :]]
 
 
@@ -78,9 +85,11 @@ def _whole(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _is_elementwise(config: CustomOptimizerConfig, shapes: dict[str, Any], cuts: list[Cut], expected: Tensor) -> bool:
+def _is_elementwise(
+    config: CustomOptimizerConfig, shapes: Mapping[str, tuple[int, ...]], cuts: list[Cut], expected: Tensor
+) -> bool:
     try:
-        return _agree(_updates(config, shapes, cuts)[0], expected)
+        return _agree(_run_steps(config, shapes, cuts)[0], expected)
     except Exception:  # It has run on whole tensors, so it is their shapes that it needs.
         return False
 
@@ -89,14 +98,17 @@ def _agree(found: Tensor, expected: Tensor) -> bool:
     return torch.allclose(found, expected, rtol=_TOLERANCE, atol=_TOLERANCE * _RATE, equal_nan=True)
 
 
-def _updates(
-    config: CustomOptimizerConfig, shapes: dict[str, Any], cuts: list[Cut], resume_at: int | None = None
+def _run_steps(
+    config: CustomOptimizerConfig, shapes: Mapping[str, tuple[int, ...]], cuts: list[Cut], resume_at: int | None = None
 ) -> tuple[Tensor, float]:
-    """How the weights have changed after a few steps, with one optimizer for each cut; and the size of its state."""
+    """Runs a few steps, with one optimizer for each cut.
+
+    Returns the change of the weights, and the elements of optimizer state for each element of a weight.
+    """
     generator = torch.Generator().manual_seed(0)
 
     def draw() -> dict[str, Tensor]:
-        # Of very different sizes, so that a norm or a threshold over a tensor shows.
+        # The magnitudes vary widely, so that a norm or a threshold over a whole tensor changes the result.
         sizes = {name: 10 ** (3 * torch.rand(shape, generator=generator) - 2) for name, shape in shapes.items()}
         return {name: size * torch.randn(size.shape, generator=generator) for name, size in sizes.items()}
 
@@ -121,16 +133,19 @@ def _updates(
     return change, state / len(change)
 
 
-def _build(config: CustomOptimizerConfig, whole: dict[str, Tensor], masters: dict[str, Any], is_cut: bool) -> Any:
+def _build(
+    config: CustomOptimizerConfig, whole: dict[str, Tensor], masters: Mapping[str, Tensor], is_cut: bool
+) -> CustomOptimizer:
     roles = dict.fromkeys(whole, Role(1.0, False))
     since = dict.fromkeys(whole, 0)
     optimizer = CustomOptimizer(config, whole if is_cut else masters, since, roles)
     if is_cut:
-        optimizer.use_partitions(masters)
+        optimizer.use_partitions(dict(masters))
     return optimizer
 
 
 def _resumed(old: CustomOptimizer, new: CustomOptimizer, names: list[str], updates: int) -> CustomOptimizer:
+    """Moves the state of `old` into `new`, as a checkpoint and a resume would."""
     new.restore_state(updates, old.describe_state())
     for name in names:
         for key, tensor in new.state_of(name).items():

@@ -1,27 +1,32 @@
-"""Every transformation of a model, in the one order in which they work together."""
+"""Applies kernels, parallelism, activation checkpointing, compilation and FSDP to a model, in the order that works."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 from torch import nn
 
 from raynpu.accelerators.base import DTYPES, Accelerator
 from raynpu.distributed.meta_init import give_values
+from raynpu.distributed.torch_private import allocate_meta_tensors
 from raynpu.distributed.world import World
 from raynpu.kernels.selection import common_to_all_ranks, select_kernels
 from raynpu.models.division import Stage
 from raynpu.models.routing import Routing
 from raynpu.models.spec import ModelSpec
 from raynpu.parallel.mesh import Meshes, build_meshes
-from raynpu.parallel.sharding import gather_ahead, shard
+from raynpu.parallel.sharding import prefetch_next_layers, shard
 from raynpu.plugins import is_import_path
 
-Forward = Callable[[nn.Module], Any]
+if TYPE_CHECKING:
+    from torch.distributed.fsdp import FSDPModule
+
+T = TypeVar("T")
+Forward = Callable[[nn.Module], T]
 
 
 class ForwardWrapper(nn.Module):
@@ -33,7 +38,7 @@ class ForwardWrapper(nn.Module):
         self._accelerator = accelerator
         self._precision = precision
 
-    def forward(self, function: Forward) -> Any:
+    def forward(self, function: Forward[T]) -> T:
         # DeepSpeed switches off an autocast that encloses its engine.
         with self._accelerator.autocast(self._precision):
             return function(self.model)
@@ -41,18 +46,20 @@ class ForwardWrapper(nn.Module):
 
 @dataclass(frozen=True)
 class ParallelModel:
+    """A model that `parallelize` has transformed, with what an engine must know about it."""
+
     model: nn.Module
     wrapper: ForwardWrapper
-    # Of the whole parameters.
+    # The parameters' full shapes, before any sharding.
     shapes: dict[str, tuple[int, ...]]
     # The modules that FSDP gathers one at a time; none without FSDP.
-    fsdp_units: list[Any]
+    fsdp_units: list[FSDPModule]
     fused_ops: list[str]
     routing: Routing | None
     stage: Stage | None
-    # The parameters of which this rank has some of the experts.
+    # The stacked expert weights that expert parallelism has split over the ranks.
     divided_experts: frozenset[str]
-    # So many ranks compute the same loss, and their gradients are added up.
+    # How many ranks compute the same loss. Their gradients are summed.
     ranks_sharing_loss: int
 
 
@@ -65,9 +72,10 @@ def parallelize(
     warn: Callable[[str], None],
     undo: ExitStack,
 ) -> ParallelModel:
-    """The model has its adapters already, since they decide which parameters train and what those are called.
+    """Transforms the model in place, as the config's `engine` section asks.
 
-    DDP and ZeRO wrap the result in their engines, since they need the optimizer or its parameters.
+    The model must have its adapters already, since they decide which parameters train and what those are called. DDP
+    and ZeRO wrap the result later, in their engines, since they need the optimizer or its parameters.
     """
     engine = spec.config.engine
     accelerator = world.accelerator
@@ -83,7 +91,7 @@ def parallelize(
     # Sharded weights are flat, and an NPU has layouts of its own.
     if spec.channels_last and engine.fused_ops and engine.is_ddp and accelerator.kind != "npu":
         model.to(memory_format=torch.channels_last)
-    stage = _divide(model, spec, meshes, DTYPES[precision]) if meshes and engine.degrees else None
+    stage = _apply_parallelism(model, spec, meshes, DTYPES[precision]) if meshes and engine.degrees else None
     if routing:
         routing.keep_routers_in(model)
     if engine.activation_checkpointing:
@@ -92,14 +100,14 @@ def parallelize(
         spec.compile(model, accelerator.compile_backend)
     if meshes is None:
         return ParallelModel(model, wrapper, shapes, [], fused_ops, routing, None, frozenset(), 1)
-    # Of a tensor-parallel group, each rank has either a part of an undivided weight's gradient or all of it.
+    # Each tensor-parallel rank computes either a part of a replicated weight's gradient, or all of it.
     parts = engine.tensor_parallel if engine.tensor_parallel > 1 and spec.division.has_partial_gradients else 1
     experts = spec.division.expert_modules(model) if engine.expert_parallel * engine.tensor_parallel > 1 else []
     units = shard(wrapper, spec.blocks(model), experts, meshes, DTYPES[precision], engine.tensor_parallel // parts)
     if accelerator.kind != "cpu" and stage is None and not is_import_path(spec.config.task):
-        gather_ahead(model, units)
+        prefetch_next_layers(model, units)
     if any(parameter.is_meta for parameter in wrapper.parameters()):
-        wrapper._apply(lambda tensor: torch.zeros_like(tensor, device=accelerator.device) if tensor.is_meta else tensor)
+        allocate_meta_tensors(wrapper, accelerator.device)
     stacks = {weight for module in experts for weight in module.parameters() if engine.expert_parallel > 1}
     divided = frozenset(name for name, weight in model.named_parameters() if weight in stacks)
     return ParallelModel(
@@ -107,7 +115,8 @@ def parallelize(
     )
 
 
-def _divide(model: nn.Module, spec: ModelSpec, meshes: Meshes, dtype: torch.dtype) -> Stage | None:
+def _apply_parallelism(model: nn.Module, spec: ModelSpec, meshes: Meshes, dtype: torch.dtype) -> Stage | None:
+    """Applies context, tensor, expert and pipeline parallelism. Returns this rank's pipeline stage, if any."""
     division = spec.division
     if meshes.context_group is not None:
         division.divide_context(model, meshes.context_group)
@@ -127,6 +136,7 @@ def apply_kernels(
     undo: ExitStack,
     world: World | None = None,
 ) -> list[str]:
+    """Selects the device's fused operators and swaps them into the model. Returns the names to report."""
     if not spec.config.engine.fused_ops:
         return []
     kernels = select_kernels(spec.config, accelerator, precision, warn, spec.wanted_kernels(model))

@@ -1,8 +1,9 @@
-"""The named axes that a stage's ranks are arranged along. `World` has their order."""
+"""The device meshes of a pipeline stage's ranks, and the names of their axes. `World` fixes the order of the axes."""
 
 import math
 from dataclasses import dataclass
-from typing import Any
+
+from torch.distributed import DeviceMesh, ProcessGroup
 
 from raynpu.config.engine import EngineConfig
 from raynpu.distributed.stage_links import StageLinks
@@ -10,7 +11,7 @@ from raynpu.distributed.world import World
 
 # Ranks along this axis hold the same shards.
 REPLICATE = "replicate"
-# FSDP divides each weight along this one. It takes in the ranks of context parallelism.
+# FSDP divides each weight along this one. It includes the context-parallel ranks.
 SHARD = "shard"
 # Tensor parallelism divides each layer along this one.
 TENSOR = "tensor"
@@ -20,15 +21,17 @@ EXPERT = "expert"
 
 @dataclass(frozen=True)
 class Meshes:
-    # For weights that nothing else divides. They are sharded over all ranks of a copy, so none is held twice.
-    data: Any
+    """The meshes that FSDP shards over, and the groups of the other kinds of parallelism."""
+
+    # For weights that only FSDP divides. They are sharded over all ranks of a replica, so none is held twice.
+    data: DeviceMesh
     # For the blocks that tensor parallelism divides, and for experts: the ranks that hold the same part of them.
-    data_beside_tensor: Any
-    data_beside_expert: Any
+    data_beside_tensor: DeviceMesh
+    data_beside_expert: DeviceMesh
     # Each of the rest is None where its degree is 1.
-    tensor: Any
-    expert_group: Any
-    context_group: Any
+    tensor: DeviceMesh | None
+    expert_group: ProcessGroup | None
+    context_group: ProcessGroup | None
     links: StageLinks | None
 
 
@@ -37,7 +40,7 @@ def build_meshes(world: World, engine: EngineConfig) -> Meshes:
     replicas = world.stage_size // span
     data = world.mesh(**{REPLICATE: replicas, SHARD: span})
 
-    def split(axis: str, degree: int) -> tuple[Any, Any]:
+    def split(axis: str, degree: int) -> tuple[DeviceMesh, DeviceMesh | None]:
         if degree == 1:
             return data, None
         mesh = world.mesh(**{REPLICATE: replicas, SHARD: span // degree, axis: degree})

@@ -1,19 +1,22 @@
 """The order of a pipeline stage's passes: 1F1B, interleaved where a stage has several chunks (Narayanan et al., 2021).
 
-torch's schedules fix every shape at the first micro-batch, and keep a stage's gradients unsharded for the whole step.
+`engines.pipeline` runs this schedule, and says why torch.distributed.pipelining is not used.
 """
 
 from typing import NamedTuple
 
 
 class Pass(NamedTuple):
+    """The forward or backward pass of one micro-batch through one chunk of layers."""
+
     is_forward: bool
-    # Among the stage's own.
+    # The index among this stage's chunks.
     chunk: int
     micro_batch: int
 
 
 def schedule(stage: int, stages: int, chunks: int, micro_batches: int) -> list[Pass]:
+    """Returns a stage's passes for one step: warm-up forwards, alternating pairs, and the remaining backwards."""
     rounds = _rounds(stages, micro_batches)
     forward = [Pass(True, chunk, index) for indices in rounds for chunk in range(chunks) for index in indices]
     backward = [Pass(False, chunk, index) for indices in rounds for chunk in range(chunks)[::-1] for index in indices]
@@ -23,7 +26,7 @@ def schedule(stage: int, stages: int, chunks: int, micro_batches: int) -> list[P
 
 
 def passes_in_flight(stage: int, stages: int, chunks: int, micro_batches: int) -> int:
-    """The most forward passes of a chunk whose activations the stage holds at once."""
+    """Returns the largest number of forward passes whose activations the stage holds at once."""
     later = stages - 1 - stage
     longest_round = max(map(len, _rounds(stages, micro_batches)))
     ahead = later if chunks == 1 else 2 * later + (chunks - 1) * longest_round
@@ -31,6 +34,7 @@ def passes_in_flight(stage: int, stages: int, chunks: int, micro_batches: int) -
 
 
 def _rounds(stages: int, micro_batches: int) -> list[range]:
-    """A round's micro-batches pass one chunk before the next. With fewer than the stages, a stage would idle."""
+    """Splits the micro-batches into rounds. A whole round passes through one chunk before it enters the next."""
+    # In a round with fewer micro-batches than stages, a stage would idle.
     count = max(micro_batches // stages, 1)
     return [range(index * micro_batches // count, (index + 1) * micro_batches // count) for index in range(count)]

@@ -12,8 +12,6 @@ TREES = {path.relative_to(ROOT): ast.parse(path.read_text()) for path in (ROOT /
 # Members of multiprocessing and torch that share a name with one of ours.
 OF_LIBRARIES = {
     ("raynpu/launch/torchrun.py", "_listener"),
-    ("raynpu/parallel/apply.py", "_apply"),
-    ("raynpu/models/causal_lm/parallel/styles.py", "_parameters"),
 }
 
 

@@ -1,1 +1,1 @@
-"""Forms that are faster on a CPU alone."""
+"""Kernels that are faster only on a CPU."""

@@ -1,6 +1,6 @@
-"""Matrix products in fp32 at a CPU's full rate.
+"""Matrix products in fp32 through oneDNN, on the CPUs where that is faster.
 
-torch gives them to MKL, which leaves AVX-512 unused on AMD's processors. oneDNN, which torch also holds, uses it.
+torch gives them to MKL, which leaves AVX-512 unused on AMD's processors. oneDNN, which torch also includes, uses it.
 The choice goes by the processor and the shapes, never by timing, so that a resumed run rounds as it did before.
 """
 
@@ -12,7 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-# A call of oneDNN costs as long as this many multiplications save.
+from raynpu.distributed.torch_private import onednn_linear
+
+# Below this many multiplications, the overhead of calling oneDNN outweighs its gain.
 _FEWEST_MULTIPLICATIONS = 1 << 21
 
 
@@ -23,14 +25,14 @@ def onednn_is_faster() -> bool:
 
 
 def is_plain_fp32(*tensors: Tensor) -> bool:
-    """Whether operations on them run as written on a CPU in fp32: not sharded, autocast or compiled."""
+    """Returns whether operations on the tensors run eagerly on a CPU in fp32: not sharded, autocast or compiled."""
     if torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu"):
         return False
     return all(type(t) in (Tensor, nn.Parameter) and t.is_cpu and t.dtype == torch.float32 for t in tensors)
 
 
 def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`left @ right + bias` for two matrices, outside autograd."""
+    """Returns `left @ right + bias` for two matrices, outside autograd."""
     if not _suits_onednn(left, right):
         return left @ right if bias is None else torch.addmm(bias, left, right)
     # oneDNN copies a transposed left side, and reads the right side as it lies.
@@ -40,6 +42,7 @@ def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """Adds `left @ right` to `total` in place."""
     if _suits_onednn(left, right):
         total += product(left, right)
     else:
@@ -61,7 +64,7 @@ def _suits_onednn(left: Tensor, right: Tensor) -> bool:
 def _by_onednn(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
     # With gaps between its rows, a weight would go to oneDNN's reference kernel.
     weight = right.T if right.is_contiguous() else right.T.contiguous()
-    return torch.ops.mkldnn._linear_pointwise.default(left, weight, bias, "none", [], "")
+    return onednn_linear(left, weight, bias)
 
 
 class _Linear(torch.autograd.Function):
@@ -74,9 +77,9 @@ class _Linear(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         values, weight = ctx.saved_tensors
-        for_values, for_weight, for_bias = ctx.needs_input_grad
+        needs_values, needs_weight, needs_bias = ctx.needs_input_grad
         return (
-            product(upstream, weight) if for_values else None,
-            product(upstream.T, values) if for_weight else None,
-            upstream.sum(0) if for_bias else None,
+            product(upstream, weight) if needs_values else None,
+            product(upstream.T, values) if needs_weight else None,
+            upstream.sum(0) if needs_bias else None,
         )

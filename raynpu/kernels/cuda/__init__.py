@@ -1,1 +1,1 @@
-"""Forms that need an NVIDIA GPU."""
+"""Kernels that need an NVIDIA GPU."""

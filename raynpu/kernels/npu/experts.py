@@ -7,10 +7,10 @@ from raynpu.kernels import grouped, plain
 from raynpu.kernels.autocast import as_under_autocast
 
 # The operators' limits, from op-plugin's documents.
-_MOST_GROUPS = 1024
-_WIDEST = 65_535
-_MOST_CHOICES = 16_777_214
-_MOST_PER_TOKEN = 512
+_MAX_GROUPS = 1024
+_MAX_WIDTH = 65_535
+_MAX_CHOICES = 16_777_214
+_MAX_PER_TOKEN = 512
 # The grouped product's `group_type`: the groups divide the left factor's rows, or the axis that is summed over.
 _BY_ROWS = 0
 _BY_INNER_AXIS = 2
@@ -21,9 +21,9 @@ _CUMULATIVE = 0
 def grouped_linear(rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
     groups, *widths = weights.shape
     # The operator tells a transposed factor by its strides, which say nothing at a width of one.
-    if groups > _MOST_GROUPS or max(widths) > _WIDEST or min(widths) == 1:
+    if groups > _MAX_GROUPS or max(widths) > _MAX_WIDTH or min(widths) == 1:
         return plain.grouped_linear(rows, weights, counts)
-    return grouped.linear_by(_product, as_under_autocast(rows), as_under_autocast(weights), counts)
+    return grouped.linear_with(_product, as_under_autocast(rows), as_under_autocast(weights), counts)
 
 
 def _product(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
@@ -50,4 +50,4 @@ def unpermute(rows: Tensor, places: Tensor, weights: Tensor | None) -> Tensor:
 
 
 def _is_within_limits(choices: int, per_token: int) -> bool:
-    return 0 < choices <= _MOST_CHOICES and per_token <= _MOST_PER_TOKEN
+    return 0 < choices <= _MAX_CHOICES and per_token <= _MAX_PER_TOKEN
