@@ -1,4 +1,4 @@
-"""The model that a LoRA run adapts. Its checkpoints hold none of that model's weights, and know them by content."""
+"""Verifies a LoRA run's base model. Its checkpoints hold checksums of that model's weights, not the weights."""
 
 from collections.abc import Mapping
 
@@ -12,13 +12,13 @@ from raynpu.errors import InputError
 
 
 def describe_tensor(tensor: Tensor) -> BaseTensor:
-    """By its fp32 values, so that neither the files' layout nor a lossless change of type matters."""
+    """Returns a tensor's shape and the checksum of its fp32 values, which a lossless cast does not change."""
     flat = (tensor.float() if tensor.is_floating_point() else tensor).detach().contiguous().view(-1)
     return BaseTensor(shape=tuple(tensor.shape), xxh3_64=xxhash.xxh3_64_hexdigest(flat.view(torch.uint8).numpy().data))
 
 
 def checked(weights: Mapping[str, Tensor], base: Base) -> LazyWeights:
-    """Refuses a changed tensor as it is read, since the base may change at any time, or differ between nodes."""
+    """Wraps the weights so that each read is verified: the base may change at any time, or differ between nodes."""
 
     def read(name: str) -> Tensor:
         if name not in weights or describe_tensor(tensor := weights[name]) != base.tensors[name]:
@@ -29,7 +29,7 @@ def checked(weights: Mapping[str, Tensor], base: Base) -> LazyWeights:
 
 
 def differing(weights: Mapping[str, Tensor], names: Mapping[str, str], base: Base) -> list[str]:
-    """`names` maps each weight to compare to its name in the base."""
+    """Returns the weights that differ from the base model's. `names` maps each one to its name in the base."""
     return [
         name
         for name, base_name in names.items()

@@ -1,4 +1,4 @@
-"""Which shard holds which elements of each tensor, in a form whose size does not grow with the ranks."""
+"""The index of which shard holds which elements of each tensor. Its size does not grow with the ranks."""
 
 from __future__ import annotations
 
@@ -7,7 +7,10 @@ from typing import NamedTuple
 
 
 class Run(NamedTuple):
-    """`pieces` of equal length that lie end to end from `start` to `stop`, in the files `file`, `file + stride`, ..."""
+    """A range of a flattened tensor, from `start` to `stop`, that is stored as `pieces` of equal length.
+
+    The pieces are in the files `file`, `file + stride`, and so on.
+    """
 
     file: int
     start: int
@@ -24,7 +27,7 @@ class Run(NamedTuple):
         return self.file + (self.pieces - 1) * self.stride
 
     def within(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
-        """The file, start and stop of each piece that overlaps those elements."""
+        """Yields the file, start and stop of each piece that overlaps those elements."""
         length = self.length
         first = max((start - self.start) // length, 0)
         end = min(-((self.start - stop) // length), self.pieces)
@@ -43,7 +46,7 @@ Index = dict[str, Entry]
 
 
 def merge(one: Index, other: Index) -> Index:
-    """The index of two sets of shards together."""
+    """Returns the index of two sets of shards together."""
     merged = one | other
     for name in one.keys() & other.keys():
         merged[name] = one[name]._replace(runs=_joined(one[name].runs + other[name].runs))
@@ -51,6 +54,7 @@ def merge(one: Index, other: Index) -> Index:
 
 
 def _joined(runs: list[Run]) -> list[Run]:
+    """Merges neighbouring runs wherever one run can describe both."""
     joined: list[Run] = []
     for run in sorted(runs, key=lambda run: run.start):
         if joined and _continues(last := joined[-1], run):

@@ -12,7 +12,7 @@ _MOST_STEPS_TO_LIST = 20
 
 
 def split_source(source: str, storage: str | None = None) -> tuple[Location, str | None]:
-    """The folder, and what follows its `@`. A name that is no path here may be that of a run in the storage."""
+    """Returns a source's folder and what follows its `@`. A name that is not a path may be a run in `storage`."""
     match = re.fullmatch(r"(.+)@(best|\d{1,12})", source, re.DOTALL)
     readings = [(match[1], match[2])] if match else []
     # A folder may have such a name itself. In an address, the ending would be taken for part of the options.
@@ -28,6 +28,7 @@ def split_source(source: str, storage: str | None = None) -> tuple[Location, str
 
 
 def find_checkpoint(source: str, storage: str | None = None) -> Location:
+    """Returns the folder of the checkpoint that `source` names. For a run without `@`, that is the latest."""
     folder, choice = split_source(source, storage)
     if (folder / MANIFEST).exists() or folder.parent.name == "checkpoints":
         if choice not in (None, "best"):

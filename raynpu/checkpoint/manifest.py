@@ -1,4 +1,4 @@
-"""`manifest.json`, which is written last and makes a folder a checkpoint."""
+"""The schema of `manifest.json`, which is written last and makes a folder a checkpoint."""
 
 import math
 from typing import Annotated, Any, Literal, Self
@@ -47,7 +47,7 @@ class StoredTensor(Record):
     dtype: DType
     # Each is a `Run`: an index into `files`, start and stop in the tensor's row-major elements, count and stride.
     pieces: list[tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt, PositiveInt, PositiveInt]]
-    # Above 1, the elements are those of so many equal blocks of a matrix's columns, one block after the other.
+    # Above 1, the matrix is split into this many equal blocks of columns, which are stored one after the other.
     column_blocks: PositiveInt = 1
 
     @property
@@ -98,10 +98,10 @@ class Progress(Record):
     # Scores from before this step are of other data or another method.
     scores_since: NonNegativeInt = 0
     step_seconds: float = 0.0
-    # The parameters that train, each with the `updates` at which it began. None while they are the model's own choice.
+    # The trainable parameters, each with the `updates` at which it began to train. None until a callback changes them.
     trainable_since: dict[str, NonNegativeInt] | None = None
     stopped_by_callback: bool = False
-    # These two are JSON as Python writes it, which unlike the manifest's own has infinite numbers.
+    # These two hold JSON as Python writes it, which unlike the manifest's JSON allows infinite numbers.
     callback_states: dict[str, str] = {}
     optimizer_state: str | None = None
     # For each layer of a mixture, each expert's load in the last update.
@@ -109,10 +109,12 @@ class Progress(Record):
 
 
 class Manifest(Record):
+    """Describes a checkpoint: its files, where each tensor is in them, and the rest of the run's state."""
+
     format_version: int = MANIFEST_VERSION
     step: NonNegativeInt
     progress: Progress
-    # Of the evaluation at this step; None if there was none.
+    # The metrics of the evaluation at this step, or None if there was none.
     metrics: dict[str, float] | None
     # The task's deciding metric, signed so that lower is better.
     score: float | None
@@ -143,11 +145,12 @@ class Manifest(Record):
         return self
 
     def weights(self) -> dict[str, StoredTensor]:
+        """Returns the model's tensors, by their names in its `state_dict`."""
         return {name.removeprefix("model/"): t for name, t in self.tensors.items() if name.startswith("model/")}
 
 
-def build_manifest(index: Index, files: list[ShardFile], **facts: Any) -> Manifest:
-    """`files` are in rank order, and `facts` are the manifest's other fields."""
+def build_manifest(index: Index, files: list[ShardFile], **facts: object) -> Manifest:
+    """Builds a manifest from the shards' index. `files` are in rank order, and `facts` are the other fields."""
     tensors = {
         name: {"shape": shape, "dtype": dtype, "column_blocks": column_blocks, "pieces": runs}
         for name, (shape, dtype, column_blocks, runs) in index.items()
@@ -156,7 +159,7 @@ def build_manifest(index: Index, files: list[ShardFile], **facts: Any) -> Manife
 
 
 def read_manifest(folder: Location, purpose: Purpose = "resume") -> Manifest:
-    """Also checks that every shard is there with its size. Checksums take longer, and are the reader's to check."""
+    """Reads a manifest, and checks that every shard is there with its size. Checksums are left to the caller."""
     sizes = folder.sizes()
     if MANIFEST not in sizes:
         raise DamagedCheckpoint(f"{folder} is half-written: it has no {MANIFEST}")
@@ -172,7 +175,10 @@ def read_manifest(folder: Location, purpose: Purpose = "resume") -> Manifest:
 
 
 def parse_manifest(folder: Location, purpose: Purpose = "resume") -> Manifest:
-    """For a rank. The driver has listed the folder, which would cost a look at every other rank's shard."""
+    """Reads a manifest without listing the folder.
+
+    Ranks use this. The driver has checked the shards, and a listing would make each rank look at every shard.
+    """
     try:
         return Manifest.model_validate(migrate_manifest((folder / MANIFEST).read_json(), folder, purpose))
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:

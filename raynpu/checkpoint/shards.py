@@ -1,7 +1,7 @@
-"""A shard file is a safetensors file that holds one flat slice of each tensor, under the tensor's name.
+"""Reads and writes shard files: safetensors files with one flat slice of each tensor, under the tensor's name.
 
-The safetensors library works on local files and on whole copies in memory. These read byte ranges and write from
-the snapshot itself, on any filesystem, without holding the GIL.
+The safetensors library needs local files, or whole copies in memory. This module reads byte ranges and writes straight
+from the host copy of the state, on any filesystem and without holding the GIL.
 """
 
 import json
@@ -33,7 +33,7 @@ DTYPES: dict[DType, torch.dtype] = {
 }
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _BLOCK_BYTES = 1 << 24
-# A reader keeps open at most this share of the files that the process may.
+# A reader uses at most this share of the process's limit on open files.
 _SHARE_OF_OPEN_FILES = 1 / 4
 
 
@@ -44,7 +44,7 @@ class ShardFolder(Protocol):
 
 
 def shard_blocks(tensors: dict[str, torch.Tensor]) -> Iterator[memoryview]:
-    """The bytes of a shard of these flat host tensors."""
+    """Yields the bytes of a shard file with these flat host tensors, block by block."""
     # The widest types go first, so that every tensor in the file is aligned.
     ordered = sorted((item for item in tensors.items() if item[1].numel()), key=lambda item: -item[1].itemsize)
     header = {}
@@ -91,14 +91,17 @@ def verify_shards(folder: Location, files: Iterable[ShardFile]) -> None:
 
 
 def fill(shards: Iterable[TensorShard], folder: ShardFolder, manifest: Manifest) -> None:
-    """Overwrite each tensor shard with its stored values. Only the rows that the shards touch are read."""
+    """Overwrites each tensor shard with its stored values. Only the rows that the shards touch are read."""
     with closing(_Reader(folder, manifest)) as reader:
         for shard in shards:
             reader.fill(shard)
 
 
 def _most_open_files(wanted: int) -> int:
-    """Raises the process's limit as far as is needed and allowed. It is often 1,024, and so may the shard files be."""
+    """Returns how many shard files may be open at once, after raising the process's limit as needed and allowed.
+
+    The limit is often 1,024, and a checkpoint may have as many files.
+    """
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     needed = math.ceil(wanted / _SHARE_OF_OPEN_FILES)
     if soft == resource.RLIM_INFINITY or soft >= needed:
@@ -109,7 +112,7 @@ def _most_open_files(wanted: int) -> int:
 
 
 class _Reader:
-    """Keeps the shard files open, since each may hold a piece of every tensor."""
+    """Reads ranges of tensors. It keeps the shard files open, since each may hold a piece of every tensor."""
 
     def __init__(self, folder: ShardFolder, manifest: Manifest) -> None:
         self._folder = folder
@@ -166,7 +169,7 @@ class _Reader:
 
 
 def fill_with_weights(shards: list[TensorShard], folder: Location, manifest: Manifest) -> None:
-    """As `fill`, with the weights that are evaluated: the EMA's, where the run kept one."""
+    """Like `fill`, but loads the weights that are evaluated: the EMA's, if the run kept one."""
     fill([_as_evaluated(shard, manifest) for shard in shards], folder, manifest)
 
 
@@ -176,7 +179,7 @@ def _as_evaluated(shard: TensorShard, manifest: Manifest) -> TensorShard:
 
 
 def read_weights(folder: Location, manifest: Manifest, verify: bool = True) -> RowWeights:
-    """The model's tensors, by the names that its `state_dict` uses."""
+    """Returns the model's tensors by their `state_dict` names, the EMA's if there is one. Each is read on demand."""
     if verify:
         verify_shards(folder, manifest.files)
     stored = manifest.weights()

@@ -23,11 +23,13 @@ def checkpoint_folder(run: Location, step: int) -> Location:
 
 
 def shard_name(rank: int, tag: str) -> str:
-    """The `tag` is an attempt's, so that no two attempts write the same file."""
+    """Returns a rank's file name. It includes the attempt's `tag`, so that no two attempts write the same file."""
     return f"rank{rank:05d}-{tag}.safetensors"
 
 
 class CheckpointStore:
+    """The checkpoints of one run. `held` says which are good, damaged, unfinished or pinned."""
+
     def __init__(self, run: Location, on_damage: Callable[[int, str], None] = lambda step, reason: None) -> None:
         self._run = run
         self.on_damage = on_damage
@@ -46,13 +48,14 @@ class CheckpointStore:
         return any((self.folder(step) / MANIFEST).exists() for step in reversed(self._folders()))
 
     def newest_manifest(self) -> Manifest | None:
+        """Returns the manifest of the newest checkpoint whose files are all there, or None."""
         for step in reversed(self._folders()):
             with suppress(DamagedCheckpoint):
                 return self.manifest(step)
         return None
 
     def replay_events(self, events: Iterable[dict[str, Any]]) -> None:
-        """Learn what the run's earlier jobs saved and deleted."""
+        """Learns from their events what the run's earlier jobs saved and deleted."""
         for event in events:
             if event["event"] == "checkpoint_saved":
                 self._note_committed(event["step"])
@@ -60,7 +63,7 @@ class CheckpointStore:
                 self._note_deleted(event["step"])
 
     def scan(self) -> dict[int, Saved]:
-        """The committed checkpoints whose files are all there, oldest first. Nothing may be writing."""
+        """Refreshes `held`, and returns the complete checkpoints, oldest first. Nothing may be writing meanwhile."""
         held = self.held
         folders = self._folders()
         held.good = {}
@@ -90,6 +93,7 @@ class CheckpointStore:
             self.on_damage(step, reason)
 
     def read_pins(self, also: Iterable[int]) -> None:
+        """Reads the steps that earlier jobs have pinned, and pins those in `also` too."""
         file = self._run / _PINS
         try:
             self._written_pins = set(STEP_LIST.validate_json(file.read()) if file.exists() else ())
@@ -98,14 +102,14 @@ class CheckpointStore:
         self.held.pinned |= {*also, *self._written_pins}
 
     def write_pins(self) -> None:
-        """Record the pinned steps that have a checkpoint, for later jobs with other settings."""
+        """Records the pinned steps that have a checkpoint, for later jobs with other settings."""
         pins = self._written_pins | self.held.pinned.intersection([*self.held.good, *self.held.damaged])
         if pins != self._written_pins:
             (self._run / _PINS).write_json(sorted(pins), indent=None)
             self._written_pins = pins
 
     def commit(self, manifest: Manifest) -> None:
-        """Write the manifest, which makes the shards that it lists a checkpoint."""
+        """Writes the manifest, which makes the shards that it lists a checkpoint."""
         folder = self.folder(manifest.step)
         sizes = folder.sizes()
         for shard_file in manifest.files:
@@ -128,7 +132,7 @@ class CheckpointStore:
         self.folder(step).delete()
 
     def delete_files(self, step: int) -> None:
-        """Delete a checkpoint but not its folder, to which the ranks may be saving that step anew."""
+        """Deletes a checkpoint but not its folder, in which the ranks may be saving that step again."""
         names = [MANIFEST, *(file.name for file in self.manifest(step).files)]
         self._note_deleted(step)
         self.held.unfinished.add(step)
@@ -136,7 +140,7 @@ class CheckpointStore:
             (self.folder(step) / name).delete()
 
     def discard(self, step: int, tag: str) -> None:
-        """Remove what a failed save wrote. Another checkpoint of that step stays, even if it is damaged."""
+        """Removes what a failed save wrote. Another checkpoint of that step stays, even if it is damaged."""
         folder = self.folder(step)
         entries = folder.sizes()
         if MANIFEST in entries and step not in self.held.damaged and f"-{tag}." in self.manifest(step).files[0].name:

@@ -15,7 +15,7 @@ from raynpu.storage import Location
 
 
 def share_of(shards: list[TensorShard], rank: int, ranks: int) -> list[TensorShard]:
-    """Replicated tensors are concatenated and split evenly among their replicas, so that all of them write."""
+    """Returns the slices that this rank writes. Replicated tensors are split evenly among the ranks that hold them."""
     by_replica: defaultdict[tuple[int, int], list[TensorShard]] = defaultdict(list)
     for shard in shards:
         if shard.spread == "replicated":
@@ -28,6 +28,7 @@ def share_of(shards: list[TensorShard], rank: int, ranks: int) -> list[TensorSha
 
 
 def index_of(share: list[TensorShard], rank: int) -> Index:
+    """Returns the index of one rank's share."""
     index = {}
     for shard in share:
         runs = [Run(rank, shard.start, shard.start + shard.data.numel())] if shard.data.numel() else []
@@ -36,10 +37,12 @@ def index_of(share: list[TensorShard], rank: int) -> Index:
 
 
 def stored_dtype(shard: TensorShard) -> torch.dtype:
+    """Returns the dtype that a shard is saved in. Half precision is saved as fp32."""
     return torch.float32 if shard.data.dtype in (torch.float16, torch.bfloat16) else shard.data.dtype
 
 
 def _split(shards: list[TensorShard], part: int, parts: int) -> list[TensorShard]:
+    """Returns one of `parts` equal ranges of the shards' concatenated elements."""
     if parts == 1:
         return shards
     total = sum(shard.data.numel() for shard in shards)
@@ -60,6 +63,8 @@ def _split(shards: list[TensorShard], part: int, parts: int) -> list[TensorShard
 
 
 class ShardWriter:
+    """Writes a rank's shard files in a background thread, one at a time."""
+
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="raynpu-checkpoint")
         self._writing: Future[None] | None = None
@@ -67,7 +72,10 @@ class ShardWriter:
         self._copies: dict[str, torch.Tensor] = {}
 
     def save(self, share: list[TensorShard], target: Location, report: Callable[[ShardFile | OSError], None]) -> None:
-        """Returns once the state may change again. `report` is called when the write has ended."""
+        """Copies the share to host memory and starts to write it. The state may change once this returns.
+
+        `report` is called when the write has ended, with the file or the error.
+        """
         self.wait()
         sizes = {shard.name: shard.data.numel() for shard in share}
         self._copies = {name: copy for name, copy in self._copies.items() if sizes.get(name) == copy.numel()}
@@ -86,7 +94,7 @@ class ShardWriter:
             self._writing.result()
 
     def close(self) -> None:
-        """A save that is under way when the rank fails is still worth finishing."""
+        """Waits for the current write, which is worth finishing even if the rank has failed."""
         self._thread.shutdown()
 
     def _write(self, target: Location) -> ShardFile | OSError:

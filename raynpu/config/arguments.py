@@ -1,4 +1,4 @@
-"""The `arguments` of callbacks, trackers and optimizers, where `{from_env: NAME}` stands for a variable's value."""
+"""Handles the `arguments` of callbacks, trackers and optimizers, in which `{from_env: NAME}` reads a variable."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -13,7 +13,7 @@ _FROM_ENV = "from_env"
 _SHORTEST_TO_HIDE = 6
 
 
-def resolved(arguments: Mapping[str, Any]) -> dict[str, Any]:
+def resolved(arguments: Mapping[str, object]) -> dict[str, Any]:
     """Returns a copy of the arguments with each variable's value in its place."""
     return {name: _resolved(value) for name, value in arguments.items()}
 
@@ -58,11 +58,11 @@ def without_secrets(text: str, config: Config) -> str:
     return text
 
 
-def _variable_in(value: Any) -> str | None:
+def _variable_in(value: object) -> str | None:
     return str(value[_FROM_ENV]) if isinstance(value, dict) and value.keys() == {_FROM_ENV} else None
 
 
-def _resolved(value: Any) -> Any:
+def _resolved(value: object) -> object:
     if (variable := _variable_in(value)) is not None:
         return os.environ[variable]
     if isinstance(value, dict):
@@ -70,10 +70,10 @@ def _resolved(value: Any) -> Any:
     return [_resolved(item) for item in value] if isinstance(value, list) else value
 
 
-def _leaves(config: Config) -> Iterator[tuple[str, str, Any]]:
+def _leaves(config: Config) -> Iterator[tuple[str, str, object]]:
     """Yields each value among the arguments, with its place for a message and its own name."""
 
-    def walk(place: str, name: str, value: Any) -> Iterator[tuple[str, str, Any]]:
+    def walk(place: str, name: str, value: object) -> Iterator[tuple[str, str, object]]:
         if isinstance(value, dict) and _variable_in(value) is None:
             for inner, item in value.items():
                 yield from walk(f"{place}.{inner}", inner, item)

@@ -1,4 +1,4 @@
-"""Settings that are each valid, and do not work together."""
+"""Refuses settings that are valid alone and do not work together."""
 
 from raynpu.config.engine import PARALLEL_AXES, EngineConfig
 from raynpu.config.schema import Config
@@ -51,6 +51,7 @@ def _check_pipeline(config: Config) -> None:
 
 
 def _check_groups(engine: EngineConfig, least: int, most: int) -> None:
+    """Checks that the degrees of parallelism divide the least and the most workers."""
     for workers in (least, most):
         for name, degree in engine.degrees.items():
             _check_divides(name, degree, workers, workers)

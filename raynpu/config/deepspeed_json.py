@@ -1,4 +1,4 @@
-"""Reads a user's DeepSpeed JSON into raynpu's keys, plus the tuning that DeepSpeed gets as it is."""
+"""Translates a user's DeepSpeed JSON file into raynpu's keys, and into tuning options for DeepSpeed itself."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,9 +11,13 @@ from raynpu.errors import InputError
 _SCHEDULES = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
 # DeepSpeed takes any of torch's optimizers by name. These are those that raynpu has, with torch's default rates.
 _TORCH_RATES = {"sgd": 1e-3, "rmsprop": 1e-2, "adadelta": 1.0}
+# A config key, its value, and the entry of the file that it comes from.
+_Setting = tuple[str, object, str]
 
 
 class DeepSpeedFile:
+    """A DeepSpeed config file. Reading it refuses any feature that raynpu lacks."""
+
     def __init__(self, path: str) -> None:
         self.path = path
         self._given = read_keys(path)
@@ -26,12 +30,13 @@ class DeepSpeedFile:
             self._values.pop("optimizer.params.lr", None)
 
     def tuning(self) -> Tree:
+        """Returns the options that are passed to DeepSpeed unchanged."""
         pinning = {f"zero_optimization.offload_{part}.pin_memory" for part in ("optimizer", "param")}
         passed = TUNING | {name for name in pinning if self._values.get(name.replace("pin_memory", "device")) == "cpu"}
         return nest({name: value for name, value in self._values.items() if name in passed})
 
     def assumptions(self, config: Config) -> list[str]:
-        """Notes on the keys that the file leaves out, where raynpu's default differs from DeepSpeed's."""
+        """Returns notes on the keys that the file omits, where raynpu's default differs from DeepSpeed's."""
         engine = config.engine
         optimizer = config.optimizer
         schedule = config.schedule
@@ -77,12 +82,12 @@ class DeepSpeedFile:
         return notes + [f"{name} in {self.path} means nothing to DeepSpeed, and is ignored." for name in self._ignored]
 
     def settings(self, user: Tree, stored: Tree | None = None) -> Tree:
-        """The keys that this file sets. One that the user set to another value is refused.
+        """Returns the config keys that this file sets. Refuses a key that the user set to another value.
 
-        What the file only implies yields to a run's `stored` config.
+        What the file only implies does not override a run's `stored` config.
         """
         chosen = dict(flatten(user))
-        found: dict[str, tuple[Any, str]] = {}
+        found: dict[str, tuple[object, str]] = {}
         for key, value, source in self._translate(chosen, dict(flatten(stored or {}))):
             other, origin = found.get(key, (chosen.get(key, value), f"{key}={chosen.get(key)}"))
             if _comparable(key, other) != _comparable(key, value) and other != "auto":
@@ -93,9 +98,10 @@ class DeepSpeedFile:
     def accumulation(self) -> int | None:
         return self._number("gradient_accumulation_steps")
 
-    def _translate(self, chosen: dict[str, Any], stored: dict[str, Any]) -> list[tuple[str, Any, str]]:
+    def _translate(self, chosen: Tree, stored: Tree) -> list[_Setting]:
+        """Returns the key, value and origin of each setting. `chosen` holds the user's keys, flattened."""
         values = self._values
-        found: list[tuple[str, Any, str]] = []
+        found: list[_Setting] = []
 
         def take(name: str, key: str, convert: Callable[[Any], Any] = lambda value: value) -> None:
             if name in values:
@@ -132,10 +138,10 @@ class DeepSpeedFile:
         precision = (stored | chosen).get("engine.precision", "auto")
         return found + self._precision(precision) + self._batch(chosen)
 
-    def _deepspeed_defaults(self) -> dict[str, Any]:
-        """Where the file names an optimizer or scheduler, what it leaves out means DeepSpeed's default."""
+    def _deepspeed_defaults(self) -> dict[str, object]:
+        """Returns DeepSpeed's defaults for what the file omits from an optimizer or a scheduler that it names."""
         kind = str(self._values.get("optimizer.type")).lower()
-        own: dict[str, Any] = {"optimizer.params.betas": ("optimizer.type", [0.9, 0.999])}
+        own: dict[str, tuple[str, object]] = {"optimizer.params.betas": ("optimizer.type", [0.9, 0.999])}
         if kind in _TORCH_RATES:
             has_rate = "scheduler.params.warmup_max_lr" in self._given
             own = {} if has_rate else {"optimizer.params.lr": ("optimizer.type", _TORCH_RATES[kind])}
@@ -150,7 +156,7 @@ class DeepSpeedFile:
             if owner in self._values and name not in self._given
         }
 
-    def _precision(self, chosen: str) -> list[tuple[str, Any, str]]:
+    def _precision(self, chosen: str) -> list[_Setting]:
         switches = {half: self._given.get(f"{half}.enabled") for half in ("fp16", "bf16")}
         for half, switch in switches.items():
             if switch not in (True, False, None, "auto"):
@@ -162,8 +168,8 @@ class DeepSpeedFile:
             return [("engine.precision", "fp32", "enabled=false")]
         return found
 
-    def _batch(self, chosen: dict[str, Any]) -> list[tuple[str, Any, str]]:
-        """DeepSpeed's rule is batch = micro-batch x accumulation x workers."""
+    def _batch(self, chosen: dict[str, object]) -> list[_Setting]:
+        """Derives the batch or micro-batch size from DeepSpeed's rule: batch = micro-batch x accumulation x workers."""
         accumulation = self.accumulation()
         workers = chosen.get("cluster.workers")
         if accumulation is None:
@@ -182,7 +188,7 @@ class DeepSpeedFile:
             'Set cluster.workers and train.batch_size or train.micro_batch_size, or make it "auto".'
         )
 
-    def _optimizer(self, kind: Any) -> str:
+    def _optimizer(self, kind: object) -> str:
         if str(kind).lower() in _TORCH_RATES:
             return str(kind).lower()
         if str(kind).lower() not in ("adam", "adamw"):
@@ -192,10 +198,10 @@ class DeepSpeedFile:
         coupled = str(kind).lower() == "adam" and self._values.get("optimizer.params.adam_w_mode") is False
         return "adam" if coupled else "adamw"
 
-    def _schedule(self, kind: Any) -> str:
+    def _schedule(self, kind: object) -> str:
         if str(kind) not in _SCHEDULES:
             raise InputError(f"scheduler.type={kind} in {self.path} is not one of {', '.join(_SCHEDULES)}.")
-        return _SCHEDULES[kind]
+        return _SCHEDULES[str(kind)]
 
     def _scale_power(self) -> int:
         return min(self._number("fp16.initial_scale_power", least=0) or 0, 64)
@@ -207,7 +213,7 @@ class DeepSpeedFile:
         return None if value is None else int(value)
 
 
-def _comparable(key: str, value: Any) -> Any:
+def _comparable(key: str, value: object) -> object:
     if key == "train.grad_clip":
         return value or 0
     return list(value) if isinstance(value, tuple) else value

@@ -1,4 +1,4 @@
-"""Reads a DeepSpeed file as DeepSpeed does, and sorts its keys: ours, passed on, without effect, or refused."""
+"""Parses a DeepSpeed file, and classifies its keys: translated, passed on, without effect, or refused."""
 
 import difflib
 from typing import Any
@@ -85,7 +85,7 @@ _OPEN_BLOCKS = (
     ),
 )
 # Features that raynpu lacks, each with the values that leave it off.
-_OFF: dict[str, tuple[Any, ...]] = {
+_OFF: dict[str, tuple[object, ...]] = {
     "zero_optimization.zero_hpz_partition_size": (0, 1),
     "zero_optimization.mics_shard_size": (-1, 0),
     "zero_optimization.offload_optimizer.ratio": (1,),
@@ -116,7 +116,10 @@ _KNOWN = RENAMED.keys() | OFFLOAD.keys() | TUNING | _WITHOUT_EFFECT | _READ_TOGE
 
 
 def read_keys(path: str) -> dict[str, Any]:
-    """Flat, with one spelling for each key. DeepSpeed parses Hjson, which allows comments and trailing commas."""
+    """Returns the file's settings by dotted name, with one spelling for each key.
+
+    Like DeepSpeed, it parses Hjson, which allows comments and trailing commas.
+    """
     try:
         tree = hjson.loads(read_text(path), object_pairs_hook=dict)
     except (ValueError, RecursionError, OverflowError, IndexError) as error:
@@ -132,7 +135,7 @@ def read_keys(path: str) -> dict[str, Any]:
     return {spellings.get(name, name): value for name, value in flatten(tree)}
 
 
-def check_keys(values: dict[str, Any], path: str) -> list[str]:
+def check_keys(values: dict[str, object], path: str) -> list[str]:
     """Refuses a feature that raynpu lacks. Returns the keys that DeepSpeed does not know either, and so ignores."""
     ignored: list[str] = []
     for name, value in values.items():
@@ -151,7 +154,8 @@ def check_keys(values: dict[str, Any], path: str) -> list[str]:
     return ignored
 
 
-def _is_on(name: str, values: dict[str, Any]) -> bool:
+def _is_on(name: str, values: dict[str, object]) -> bool:
+    """Returns whether the key switches on a feature that raynpu lacks."""
     if name in _OFF:
         device = f"{name.rpartition('.')[0]}.device"
         return values[name] not in _OFF[name] and (device not in OFFLOAD or values.get(device) == "cpu")
@@ -159,7 +163,8 @@ def _is_on(name: str, values: dict[str, Any]) -> bool:
     return bool(name.endswith("enabled") and values[name] and is_block_on)
 
 
-def _restates_the_default(name: str, values: dict[str, Any]) -> bool:
+def _restates_the_default(name: str, values: dict[str, object]) -> bool:
+    """Returns whether a key has no effect: it is in a disabled precision's block, or repeats the dtype in use."""
     block = name.partition(".")[0]
     if block in ("fp16", "bf16"):
         return values.get(f"{block}.enabled") is False

@@ -9,7 +9,7 @@ from raynpu.config.paths import AnchoredPath
 from raynpu.config.section import Section, changeable, of_the_job
 
 PARALLEL_AXES = ("tensor_parallel", "context_parallel", "expert_parallel", "pipeline_parallel")
-# The settings that suit one cluster only, at their defaults.
+# The defaults of the parallelism and offload settings, whose other values may suit one cluster only.
 UNDIVIDED = {
     **dict.fromkeys(PARALLEL_AXES, 1),
     "pipeline_chunks": 1,
@@ -88,7 +88,7 @@ class EngineConfig(Section):
         return self.name == "fsdp" or self.stage == 3
 
     def shard_span(self, workers: int, on_a_node: int) -> int:
-        """How many neighbouring workers share one copy of a stage: the most that `shard_over` allows."""
+        """Returns how many neighbouring workers shard one copy of a stage: the most that `shard_over` allows."""
         wanted = self.shard_over
         in_stage = max(workers // self.pipeline_parallel, 1)
         span = in_stage if wanted == "all" else math.gcd(in_stage, on_a_node if wanted == "node" else wanted)
@@ -96,12 +96,12 @@ class EngineConfig(Section):
 
     @property
     def degrees(self) -> dict[str, int]:
-        """Of the ways in which the model is divided, those in use."""
+        """The degree of each kind of parallelism that is in use."""
         return {name: degree for name in PARALLEL_AXES if (degree := getattr(self, name)) > 1}
 
     @property
     def workers_per_sample(self) -> int:
-        """So many workers take the same samples."""
+        """The number of workers that process the same samples."""
         return self.tensor_parallel * self.context_parallel * self.pipeline_parallel
 
     @property
@@ -111,6 +111,7 @@ class EngineConfig(Section):
 
     @property
     def label(self) -> str:
+        """The engine's name in messages, such as `ZeRO-2`."""
         if self.name == "fsdp":
             axes = ", ".join(f"{name.replace('_', ' ')} {degree}" for name, degree in self.degrees.items())
             return f"FSDP with {axes}" if axes else "FSDP"

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def scoped_environment(variables: Mapping[str, str]) -> Iterator[None]:
-    """Sets `variables`. On leaving, every change made meanwhile is undone."""
+    """Sets `variables`, and on exit undoes every change that was made to the environment meanwhile."""
     before = dict(os.environ)
     os.environ.update(variables)
     try:
@@ -21,7 +21,7 @@ def scoped_environment(variables: Mapping[str, str]) -> Iterator[None]:
 
 @contextmanager
 def hidden_module(name: str) -> Iterator[None]:
-    """Importing `name` fails meanwhile, unless it is loaded already. Libraries then do without it."""
+    """Makes imports of `name` fail inside the block, unless it is loaded already. Libraries then do without it."""
     if name in sys.modules:
         yield
         return

@@ -1,4 +1,4 @@
-"""Restates in steps whatever a config gives in epochs or tokens."""
+"""Converts the lengths and intervals that a config gives in epochs or tokens to steps."""
 
 import math
 from typing import Any
@@ -8,6 +8,7 @@ from raynpu.config.schema import Config
 
 
 def in_steps(config: Config, samples: int) -> Config:
+    """Returns the config with every length and interval in steps. `samples` is the size of an epoch."""
     phases = phases_of(config)
     has_contexts = any(phase.seq_len for phase in config.train.phases)
 
@@ -45,7 +46,7 @@ def epochs_taken(config: Config, samples: int) -> float:
 
 
 def _steps_to_reach(total: float, phases: list[Phase], sizes: list[int]) -> int:
-    """`sizes` is what one step of each phase adds."""
+    """Returns the steps needed to reach `total`, where a step of each phase adds that phase's entry of `sizes`."""
     index = 0
     while index + 1 < len(phases):
         whole = (phases[index + 1].first_step - phases[index].first_step) * sizes[index]

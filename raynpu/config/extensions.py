@@ -1,7 +1,5 @@
 """The entries of `callbacks` and `log.trackers`."""
 
-from typing import Any
-
 from pydantic import JsonValue, field_validator, model_validator
 
 from raynpu.config.section import Section, changeable
@@ -16,7 +14,7 @@ class NamedClass(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _may_be_a_name(cls, entry: Any) -> Any:
+    def _may_be_a_name(cls, entry: object) -> object:
         if isinstance(entry, str):
             return {"name": entry}
         if not isinstance(entry, dict | NamedClass):

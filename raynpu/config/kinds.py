@@ -1,7 +1,7 @@
-"""Walks a config's schema for its keys and their kinds."""
+"""Lists the keys of a config's schema, and says which of them a resumed run may change."""
 
 from collections.abc import Iterator
-from typing import Any, get_args
+from typing import get_args
 
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
@@ -10,7 +10,7 @@ from raynpu.config.layers import Tree
 from raynpu.config.section import Kind, declared_kind
 
 
-def fields_of(annotation: Any, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+def fields_of(annotation: object, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
     """Yields each section and key by its dotted name, through every choice of a union and the entries of lists."""
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         for name, field in annotation.model_fields.items():
@@ -22,13 +22,13 @@ def fields_of(annotation: Any, prefix: str = "") -> Iterator[tuple[str, FieldInf
 
 
 class Kinds:
-    """The kind of each key of a schema."""
+    """Looks up the `Kind` of each key of a schema."""
 
     def __init__(self, schema: type[BaseModel]) -> None:
         self._declared = {key: kind for key, field in fields_of(schema) if (kind := declared_kind(field))}
 
     def of(self, key: str) -> Kind:
-        """An entry of a mapping has the mapping's kind. A key of a user's own task is changeable."""
+        """Returns a key's kind. An entry of a mapping has the mapping's kind, and a custom task's key is changeable."""
         while key and key not in self._declared:
             key = key.rpartition(".")[0]
         return self._declared.get(key, Kind.CHANGEABLE)

@@ -37,6 +37,8 @@ _ALTERNATIVES = [
 
 @dataclass
 class Draft:
+    """The merged layers, before validation."""
+
     tree: Tree = field(default_factory=dict)
     # What was typed for each override, so that `run.name=007` can stay text.
     typed: dict[str, str] = field(default_factory=dict)
@@ -59,7 +61,7 @@ def is_override(layer: Layer) -> bool:
 
 
 def collect(layers: Iterable[Layer]) -> Draft:
-    """Files and mappings merge from left to right, then the overrides apply."""
+    """Merges the files and mappings from left to right, and then applies the overrides."""
     draft = Draft()
     for layer in sorted(layers, key=is_override):
         if is_override(layer):
@@ -72,6 +74,7 @@ def collect(layers: Iterable[Layer]) -> Draft:
 
 
 def merge(earlier: Tree, later: Tree) -> Tree:
+    """Returns `later` merged over `earlier`, without the earlier keys that a later choice makes obsolete."""
     return _overlay(_without_old_choices(earlier, later), later)
 
 
@@ -80,8 +83,8 @@ def section_of(tree: Tree, name: str) -> Tree:
     return tree[name] if isinstance(tree.get(name), dict) else {}
 
 
-def nest(flat: Mapping[str, Any]) -> Tree:
-    """`{"a.b": 1}` as `{"a": {"b": 1}}`."""
+def nest(flat: Mapping[str, object]) -> Tree:
+    """Turns dotted keys into a tree: `{"a.b": 1}` becomes `{"a": {"b": 1}}`."""
     tree: Tree = {}
     for name, value in flat.items():
         of_ray = _RAY_NAME.fullmatch(str(name))
@@ -93,6 +96,7 @@ def nest(flat: Mapping[str, Any]) -> Tree:
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yields each leaf of a tree with its dotted key."""
     for name, value in tree.items():
         if isinstance(value, Mapping) and value:
             yield from flatten(value, f"{prefix}{name}.")
@@ -101,7 +105,7 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, An
 
 
 def as_overrides(layers: Iterable[Layer]) -> list[str]:
-    """The same settings as `key=value` arguments, for another process."""
+    """Returns the same settings as `key=value` arguments, for another process."""
     draft = collect(layers)
     overrides = []
     for tree in [*draft.replaced_tasks, draft.tree]:
@@ -126,7 +130,7 @@ def _read(layer: Layer) -> Tree:
 
 
 def _with_import_paths(value: Any, key: str = "") -> Any:
-    """From Python, a class may stand where its import path is expected."""
+    """Replaces each class by its import path. From Python, either may be given."""
     if isinstance(value, type) and key in _CLASS_KEYS:
         return import_path(value)
     if isinstance(value, dict):
@@ -136,7 +140,8 @@ def _with_import_paths(value: Any, key: str = "") -> Any:
     return value
 
 
-def _override_value(name: str, text: str) -> Any:
+def _override_value(name: str, text: str) -> object:
+    """Parses an override's text as YAML if it looks like a collection, a quoted string, a number, a boolean or null."""
     if text.startswith(("[", "{", "'", '"')) and text.endswith(("]", "}", "'", '"')):
         return parse_yaml(text, f"The value of {name}")
     if re.fullmatch(r"[-+.\d][-+\w.]*|null|true|false|~|", text, re.IGNORECASE):
@@ -162,6 +167,10 @@ def _changes(old: Tree, new: Tree, name: str) -> bool:
 
 
 def _without_old_choices(earlier: Tree, later: Tree) -> Tree:
+    """Drops the keys of `earlier` that belong to a task, family, optimizer or schedule that `later` replaces.
+
+    It also drops a key whose alternative `later` sets, such as `train.steps` for `train.epochs`.
+    """
     kept = copy.deepcopy(earlier)
 
     if _changes(kept, later, "task"):
@@ -186,7 +195,8 @@ def _without_old_choices(earlier: Tree, later: Tree) -> Tree:
     return kept
 
 
-def _fields_of(section: str, choice: Any) -> set[str]:
+def _fields_of(section: str, choice: object) -> set[str]:
+    """Returns the keys that the optimizer or schedule named `choice` accepts."""
     if section == "optimizer" and is_import_path(str(choice)):
         return set(CustomOptimizerConfig.model_fields)
     for option in get_args(OptimizerConfig if section == "optimizer" else ScheduleConfig):

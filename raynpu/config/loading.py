@@ -1,8 +1,7 @@
-"""From what the user gave to a checked config."""
+"""Loads a checked config from the user's files, mappings and overrides."""
 
 import os
 from collections.abc import Callable, Iterable
-from typing import Any
 
 from raynpu.config.combinations import check_combinations
 from raynpu.config.deepspeed_json import DeepSpeedFile
@@ -11,7 +10,7 @@ from raynpu.config.schema import Config
 from raynpu.config.validation import validate
 from raynpu.errors import InputError
 
-SectionTypes = Callable[[str], tuple[Any, Any]]
+SectionTypes = Callable[[str], tuple[type, type]]
 
 
 def load_config(
@@ -21,10 +20,14 @@ def load_config(
     partial: bool = False,
     is_stored: bool = False,
 ) -> Config:
-    """`defaults` yield to a DeepSpeed file, and that fills what `layers` leave unset.
+    """Merges and validates a config.
 
-    A `partial` config is still to get a SOURCE's as its base, so its settings need not go together yet.
-    `is_stored` says that the defaults are a run's own settings, which yield only to what that file states.
+    Args:
+        layers: The user's settings. A DeepSpeed file that they name fills what they leave unset.
+        section_types: Returns a task's types of `model` and `data`. Without it, those two sections are not checked.
+        defaults: The settings under both the layers and the DeepSpeed file.
+        partial: Whether a SOURCE's config is still to become the base, so that settings need not go together yet.
+        is_stored: Whether `defaults` are a run's own settings, which yield only to what the DeepSpeed file states.
     """
     user = collect(layers)
     draft = collect(defaults)
@@ -51,8 +54,8 @@ def load_config(
     return validate(draft, *types)
 
 
-def _inherits_sections(types: tuple[Any, Any], earlier_task: Any, section_types: SectionTypes) -> bool:
-    """Whether a task reads `model` and `data` as an earlier layer's task does, as a subclass of that task would."""
+def _inherits_sections(types: tuple[type, type], earlier_task: object, section_types: SectionTypes) -> bool:
+    """Returns whether a task's `model` and `data` types extend an earlier layer's task's, as a subclass's would."""
     try:
         earlier_types = section_types(str(earlier_task))
     except InputError:

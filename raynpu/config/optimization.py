@@ -1,6 +1,6 @@
 """The config's `optimizer` and `schedule` sections."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import (
     Discriminator,
@@ -131,11 +131,12 @@ class StepSchedule(_Schedule):
 IMPORT_PATH = "package.module:Class"
 
 
-def optimizer_tag(name: Any) -> str:
+def optimizer_tag(name: object) -> str:
+    """Returns the tag that selects an optimizer's config class. All import paths share one."""
     return IMPORT_PATH if is_import_path(str(name)) else str(name)
 
 
-def _tag_of(section: Any) -> str:
+def _tag_of(section: object) -> str:
     return optimizer_tag(section["name"] if isinstance(section, dict) else getattr(section, "name", "adamw"))
 
 

@@ -1,4 +1,4 @@
-"""Paths in a config, made independent of the folder that the command ran in."""
+"""Makes the paths in a config independent of the folder that the command ran in."""
 
 import os
 from pathlib import Path
@@ -8,12 +8,12 @@ from pydantic import AfterValidator
 
 
 def in_job_upload(path: str) -> bool:
-    """Whether `path` lies in the temporary copy that `ray job submit --working-dir` makes on each node."""
+    """Returns whether `path` lies in the temporary copy that `ray job submit --working-dir` makes on each node."""
     return "/runtime_resources/working_dir_files/" in os.path.abspath(path)
 
 
 def anchored(path: str) -> str:
-    """An absolute path. One inside a job's upload stays relative, since each node has its own copy."""
+    """Makes a path absolute. A path inside a job's upload stays relative, since each node has its own copy."""
     if not path or "\0" in path:
         raise ValueError("must be a path")
     if "://" in path:
@@ -26,5 +26,5 @@ AnchoredPath = Annotated[str, AfterValidator(anchored)]
 
 
 def cache_folder() -> Path:
-    """For what each node works out from the data, and can work out again."""
+    """Returns the node's cache folder, for whatever can be computed again from the data."""
     return Path(os.environ.get("RAYNPU_CACHE") or "~/.cache/raynpu").expanduser()

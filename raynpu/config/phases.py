@@ -25,24 +25,24 @@ class PhaseConfig(Section):
 
 @dataclass(frozen=True)
 class Phase:
-    """All that holds from a step on."""
+    """The settings that hold from `first_step` until the next phase."""
 
     first_step: int
     batch_size: int
     micro_batch_size: int | None
     seq_len: int | None
-    # The samples that the run has taken before it.
+    # The number of samples that the run takes before this phase.
     first_position: int = 0
-    # Those that differ from the weights in `data.train`.
+    # The corpus weights that override those in `data.train`.
     weights: dict[str, float] = field(default_factory=dict)
 
     def position_at(self, step: int) -> int:
-        """Of that step's first sample."""
+        """Returns the position of that step's first sample in the run's sample order."""
         return self.first_position + (step - self.first_step) * self.batch_size
 
 
 def phases_of(config: Any) -> list[Phase]:
-    """The first is the config's own settings. It has no step if another phase begins at step 1."""
+    """Returns the run's phases. The first is the config's own settings, and is empty if another begins at step 1."""
     train = config.train
     data = config.data
     seq_len = data.get("seq_len") if isinstance(data, dict) else getattr(data, "seq_len", None)
@@ -74,7 +74,7 @@ def phase_index(phases: list[Phase], step: int) -> int:
 
 
 def steps_in_phases(phases: list[Phase], steps: int) -> list[int]:
-    """How many steps of each a run of that length takes."""
+    """Returns how many steps each phase gets in a run of that length."""
     ends = [*(min(phase.first_step, steps + 1) for phase in phases[1:]), steps + 1]
     return [max(end - phase.first_step, 0) for phase, end in zip(phases, ends, strict=True)]
 

@@ -12,6 +12,7 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
@@ -146,7 +147,7 @@ class TrainConfig(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _has_one_length(cls, values: Any) -> Any:
+    def _has_one_length(cls, values: object) -> object:
         if not isinstance(values, dict):
             return values
         given = [f"train.{name}" for name in ("steps", "epochs", "tokens") if values.get(name) is not None]
@@ -302,28 +303,32 @@ class Config(Section, Generic[ModelSection, DataSection]):
 
     @field_validator("optimizer", "schedule", mode="before")
     @classmethod
-    def _names_the_default(cls, section: Any, info: Any) -> Any:
+    def _names_the_default(cls, section: object, info: ValidationInfo) -> object:
         if isinstance(section, dict) and "name" not in section:
-            return {"name": cls.model_fields[info.field_name].default.name, **section}
+            return {"name": cls.model_fields[str(info.field_name)].default.name, **section}
         return section
 
     def useful_workers(self, available: int) -> int:
-        """What `workers: auto` takes: whole replicas of the model, each with a sample to work on."""
+        """Returns how many workers `workers: auto` takes: whole replicas of the model, each with a sample."""
         replica = self.engine.replica_workers
         batch_size = max([self.train.batch_size, *(phase.batch_size or 0 for phase in self.train.phases)])
         return max(min(available, batch_size * self.engine.workers_per_sample) // replica, 1) * replica
 
     @property
     def worker_import_paths(self) -> list[str]:
-        """The user's classes that the workers run."""
+        """The import paths of the user's classes that the workers run."""
         names = [self.task, self.optimizer.name, *(entry.name for entry in self.callbacks)]
         return [name for name in names if is_import_path(name)]
 
     def packed_classes(self, for_driver: bool = False) -> str | None:
-        """Those that another process cannot import, for `plugins.unpack`. Only a driver runs trackers."""
+        """Serializes the user's classes that another process cannot import, for `plugins.unpack`.
+
+        Trackers are included only `for_driver`, since only a driver runs them.
+        """
         trackers = [entry.name for entry in self.log.trackers] if for_driver else []
         family = self.model.get("family") if isinstance(self.model, dict) else getattr(self.model, "family", None)
         return pack([*self.worker_import_paths, *trackers], family)
 
     def plain(self) -> dict[str, Any]:
+        """Returns the config as a tree of JSON values."""
         return self.model_dump(mode="json")

@@ -1,4 +1,4 @@
-"""What every section of the config is made of, and the kinds of key."""
+"""The base class of the config's sections, and the functions that declare their keys."""
 
 from enum import Enum
 from typing import Annotated, Any
@@ -23,32 +23,32 @@ class Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
 
-def fixed(default: Any, description: str, **constraints: Any) -> Any:
+def fixed(default: object, description: str, **constraints: Any) -> Any:
     """Declares a key that keeps its value for the whole run."""
     return _key(Kind.FIXED, default, description, constraints)
 
 
-def fixed_content(default: Any, description: str, **constraints: Any) -> Any:
+def fixed_content(default: object, description: str, **constraints: Any) -> Any:
     """Declares a fixed key that is compared by the data or model that it gives, so that a file may move."""
     return _key(Kind.FIXED_CONTENT, default, description, constraints)
 
 
-def changeable(default: Any, description: str, **constraints: Any) -> Any:
+def changeable(default: object, description: str, **constraints: Any) -> Any:
     """Declares a key that a resumed run keeps, unless the job gives it a new value from then on."""
     return _key(Kind.CHANGEABLE, default, description, constraints)
 
 
-def of_the_job(default: Any, description: str, **constraints: Any) -> Any:
+def of_the_job(default: object, description: str, **constraints: Any) -> Any:
     """Declares a key that each job sets anew."""
     return _key(Kind.OF_THE_JOB, default, description, constraints)
 
 
 def declared_kind(field: FieldInfo) -> Kind | None:
-    """The kind that a field was declared with. A section has none, and neither has a field of a user's task."""
+    """Returns the kind that a field was declared with. A section and a custom task's field have none."""
     return next((each for each in field.metadata if isinstance(each, Kind)), None)
 
 
-def _key(kind: Kind, default: Any, description: str, constraints: dict[str, Any]) -> Any:
+def _key(kind: Kind, default: object, description: str, constraints: dict[str, Any]) -> Any:
     field = Field(default, description=description, **constraints)
     field.metadata.append(kind)
     return field

@@ -1,4 +1,4 @@
-"""YAML and JSON as people save them, read without running or expanding anything."""
+"""Reads and writes YAML and JSON config files, without running or expanding anything in them."""
 
 import io
 import json
@@ -29,7 +29,7 @@ def read_text(path: str | Path) -> str:
 
 
 def parse_yaml(text: str, origin: str) -> Any:
-    """YAML 1.2, in which `1e-4` is a number and `no` is a word."""
+    """Parses YAML 1.2, in which `1e-4` is a number and `no` is a string. `origin` names the text in errors."""
     parser = YAML(typ="safe", pure=True)
     parser.max_depth = MAX_DEPTH
     try:
@@ -71,7 +71,7 @@ def _refuse_constant(name: str) -> None:
     raise ValueError(f"{name} is no number")
 
 
-def dump_yaml(value: Any) -> str:
+def dump_yaml(value: object) -> str:
     writer = YAML(typ="safe", pure=True)
     writer.default_flow_style = False
     writer.width = MAX_BYTES
@@ -81,12 +81,12 @@ def dump_yaml(value: Any) -> str:
     return text.getvalue()
 
 
-def check_size(value: Any, origin: str) -> None:
-    """YAML aliases can expand a small file to a huge or recursive value, so the expanded values are counted."""
+def check_size(value: object, origin: str) -> None:
+    """Refuses a value that is too large or too deep. YAML aliases can make a small file huge or recursive."""
     level = [value]
     seen = 0
     for _ in range(MAX_DEPTH):
-        below: list[Any] = []
+        below: list[object] = []
         for item in level:
             if isinstance(item, dict):
                 below.extend(item.values())

@@ -1,8 +1,10 @@
 """Checks a merged tree against the schema, and says what is wrong in the user's own keys."""
 
+from __future__ import annotations
+
 import difflib
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
@@ -12,10 +14,14 @@ from raynpu.config.schema import Config
 from raynpu.errors import InputError
 from raynpu.redaction import redact
 
+if TYPE_CHECKING:
+    from pydantic_core import ErrorDetails
+
 _MOST_PROBLEMS = 8
 
 
 def validate(draft: Draft, model: Any = dict[str, Any], data: Any = dict[str, Any]) -> Config:
+    """Returns the checked config, or raises InputError. `model` and `data` are the types of those two sections."""
     schema = Config[model, data]
     try:
         return _reject_booleans_as_numbers(schema.model_validate(draft.tree), draft)
@@ -31,13 +37,13 @@ def validate(draft: Draft, model: Any = dict[str, Any], data: Any = dict[str, An
 
 
 def nearest(name: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the closest choice, or nothing."""
+    """Returns a "Did you mean" sentence with the closest choice, or an empty string."""
     matches = difflib.get_close_matches(name, sorted(choices), n=1, cutoff=0.6)
     return f" Did you mean {matches[0]}?" if matches else ""
 
 
 def _reject_booleans_as_numbers(config: Config, draft: Draft) -> Config:
-    """pydantic would read `steps: true` as 1."""
+    """Refuses a boolean for a numeric key, since pydantic would read `steps: true` as 1."""
     checked = dict(flatten(config.plain()))
     for key, value in flatten(draft.tree):
         if isinstance(value, bool) and type(checked.get(key)) in (int, float):
@@ -45,12 +51,12 @@ def _reject_booleans_as_numbers(config: Config, draft: Draft) -> Config:
     return config
 
 
-def _wants_text(problem: Any) -> bool:
+def _wants_text(problem: ErrorDetails) -> bool:
     return bool(problem["type"] == "string_type")
 
 
-def _key_of(problem: Any, tree: Any) -> str:
-    """The problem's place without the names that pydantic adds for the members of a union."""
+def _key_of(problem: ErrorDetails, tree: Any) -> str:
+    """Returns a problem's dotted key, without the names that pydantic adds for the members of a union."""
     parts = []
     for part in problem["loc"]:
         if (isinstance(tree, dict) and part in tree) or (isinstance(tree, list) and part in range(len(tree))):
@@ -61,11 +67,11 @@ def _key_of(problem: Any, tree: Any) -> str:
     return ".".join(parts)
 
 
-def _is_left_out(problem: Any) -> bool:
+def _is_left_out(problem: ErrorDetails) -> bool:
     return bool(problem["type"] == "missing" or not isinstance(problem["input"], dict))
 
 
-def _describe(key: str, problems: list[Any], keys: set[str]) -> str:
+def _describe(key: str, problems: list[ErrorDetails], keys: set[str]) -> str:
     first = problems[0]
     if first["type"] == "extra_forbidden":
         return _unknown(key, first["input"], keys)
@@ -80,13 +86,14 @@ def _describe(key: str, problems: list[Any], keys: set[str]) -> str:
     return f"{key} {reason}; it is {repr(first['input'])[:80]}.{hint}"
 
 
-def _reason(problem: Any) -> str:
+def _reason(problem: ErrorDetails) -> str:
     if problem["type"] in ("model_type", "model_attributes_type", "dict_type"):
         return "should hold `key: value` lines"
     return str(problem["msg"]).removeprefix("Value error, ").removeprefix("Input ").split(", unable to")[0]
 
 
-def _unknown(key: str, value: Any, keys: set[str]) -> str:
+def _unknown(key: str, value: object, keys: set[str]) -> str:
+    """Returns the message for an unknown key, with the likeliest correction."""
     if key in keys:
         return f"{key} does not apply to this {key.rpartition('.')[0]}.name."
     section, _, name = key.rpartition(".")

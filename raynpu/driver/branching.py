@@ -1,4 +1,4 @@
-"""`train.branch_from`. A branch begins with a copy of the checkpoint, so its parent may go on and prune that."""
+"""Starts a run from `train.branch_from`. The branch copies the checkpoint, so its parent is free to delete it."""
 
 from collections.abc import Iterable
 
@@ -15,18 +15,18 @@ from raynpu.plugins import is_import_path
 from raynpu.redaction import redact, redact_all
 from raynpu.run.folder import RunFolder
 from raynpu.sources.source import Source, open_source
-from raynpu.sources.stored_config import OUR_CLASSES, without_other_decay
+from raynpu.sources.stored_config import BUILT_IN_CALLBACKS, without_stale_decay_steps
 from raynpu.sources.tokenizer_checks import check_tokenizer
 from raynpu.storage import Location
 
 
 def branch_base(common: Config, layers: Iterable[Layer]) -> Tree:
-    """Returns the parent's config, for the user's layers to go over."""
+    """Returns the parent's config, as the base for the user's layers."""
     user = collect(layers).tree
     source = _open_parent(common)
     stored = read_manifest(_checkpoint_of(source)).config
     # Unlike raynpu's own, the user's callbacks may change how the model trains.
-    names = ", ".join(entry["name"] for entry in stored.get("callbacks", []) if entry["name"] not in OUR_CLASSES)
+    names = ", ".join(entry["name"] for entry in stored.get("callbacks", []) if entry["name"] not in BUILT_IN_CALLBACKS)
     if names and "callbacks" not in user:
         raise InputError(
             f"{source} was trained with callbacks, which a branch does not take over. Name them with their arguments, "
@@ -35,16 +35,17 @@ def branch_base(common: Config, layers: Iterable[Layer]) -> Tree:
     optimizer = stored["optimizer"]["name"]
     if is_import_path(optimizer) and section_of(user, "optimizer").get("name") is None:
         raise InputError(f"{source} was trained with code of yours. Add optimizer.name={optimizer} to import it.")
-    # An evaluation has no use for these, and a branch trains.
+    # `Source` resets these settings, since an evaluation does not need them. A branch trains, and does.
     kept = {"train": {"phases": stored["train"].get("phases", [])}, "eval": {"enabled": stored["eval"]["enabled"]}}
     layout = {name: value for name, value in stored["engine"].items() if name != "deepspeed_config"}
     # Once the user has named its class again, a custom optimizer keeps its settings.
     if section_of(user, "optimizer").get("name") == stored["optimizer"]["name"]:
         kept["optimizer"] = stored["optimizer"]
-    return without_other_decay(merge(source.base_for(layers), kept | {"engine": layout}), user)
+    return without_stale_decay_steps(merge(source.base_for(layers), kept | {"engine": layout}), user)
 
 
 def check_parent(plan: Plan) -> tuple[Location, Manifest]:
+    """Checks that the run can continue from its parent's checkpoint. Returns that folder and its manifest."""
     parent = _open_parent(plan.config)
     check_tokenizer(plan.task, parent.config, parent)
     folder = _checkpoint_of(parent)
@@ -60,8 +61,11 @@ def check_parent(plan: Plan) -> tuple[Location, Manifest]:
     return folder, manifest
 
 
-def check_is_the_branch(plan: Plan, latest: Manifest) -> None:
-    """A forgotten `run.name` must not turn the parent into its own branch."""
+def check_same_parent(plan: Plan, latest: Manifest) -> None:
+    """Refuses a `train.branch_from` that is not the existing run's.
+
+    Otherwise a forgotten `run.name` would turn the parent into its own branch.
+    """
     wanted = plan.config.train.branch_from
     then = latest.config.get("train", {}).get("branch_from")
     if wanted and redact(wanted) != then:
@@ -73,6 +77,7 @@ def check_is_the_branch(plan: Plan, latest: Manifest) -> None:
 
 
 def begin_branch(plan: Plan, run: RunFolder, store: CheckpointStore, parent: Location, manifest: Manifest) -> None:
+    """Links or copies the parent's checkpoint into the run, and commits it without the parent's scores."""
     folder = store.folder(manifest.step)
     try:
         for file in manifest.files:

@@ -1,4 +1,4 @@
-"""What a resumed run does differently from the job that saved its checkpoint."""
+"""Compares a resumed run's config with the config in its checkpoint."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from raynpu.optim.schedules import rate_factor
 from raynpu.redaction import redact_all
 
 _MOST_CHARACTERS = 80
-# Here a key that only one of two configs has is a change too.
+# In these sections, a key that only one of the two configs has counts as a change.
 _OPEN_SECTIONS = (
     *("schedule.", "optimizer.", "data.label_map."),
     *("model.config.", "model.extra_config.", "model.generation.", "model.decoder.", "model.segformer."),
@@ -20,12 +20,12 @@ _OPEN_SECTIONS = (
 
 
 def changed_settings(stored: Tree, plan: Plan) -> dict[str, list[Any]]:
-    """Each key's earlier and present value. A key that the stored config lacks has not changed."""
+    """Returns `[old, new]` for each changed key. Outside `_OPEN_SECTIONS`, a key that `stored` lacks is ignored."""
     then = dict(flatten(redact_all(stored)))
     now = dict(flatten(redact_all(plan.config.plain())))
     one_sided = [key for key in [*then, *now] if key.startswith(_OPEN_SECTIONS)]
     keys = [key for key in now if key in then] + one_sided
-    # The run's own copy, or its parent's on a branch, is the tokenizer that it had.
+    # A path to the run's copy of its tokenizer, or on a branch to the parent's copy, is no change.
     copies = tuple(f"/{name}/tokenizer" for name in (plan.config.run.name, then.get("run.name")))
     if str(now.get("data.tokenizer")).endswith(copies):
         keys = [key for key in keys if key != "data.tokenizer"]
@@ -33,6 +33,7 @@ def changed_settings(stored: Tree, plan: Plan) -> dict[str, list[Any]]:
 
 
 def describe_changes(stored: Tree, plan: Plan, step: int) -> str:
+    """Returns the log's sentences about the changed settings, or an empty string."""
     changes = changed_settings(stored, plan)
     if not changes:
         return ""
@@ -41,6 +42,8 @@ def describe_changes(stored: Tree, plan: Plan, step: int) -> str:
 
 
 def _rate_jump(stored: Tree, plan: Plan, step: int) -> str:
+    """Returns a sentence about the learning rate at `step` if the new config changes it."""
+
     def rate(config: Config) -> float:
         config = in_steps(config, plan.samples)
         return config.optimizer.lr * rate_factor(config.schedule, step, config.train.steps or 0)
@@ -54,6 +57,7 @@ def _rate_jump(stored: Tree, plan: Plan, step: int) -> str:
     return f" The learning rate of step {step} is {now:.3g}, where it would have been {then:.3g}." if is_jump else ""
 
 
-def short(value: Any) -> str:
+def short(value: object) -> str:
+    """Formats a value for a message, and keeps only the end of a long one."""
     text = "null" if value is None else str(value)
     return text if len(text) <= _MOST_CHARACTERS else f"...{text[-_MOST_CHARACTERS:]}"

@@ -1,6 +1,6 @@
 """Commits a checkpoint once every rank has written its shard, and applies retention.
 
-Only the holder of the lease commits, so stray workers can change nothing that a later job relies on.
+Only the holder of the lease commits, so leftover workers can change nothing that a later job relies on.
 """
 
 import math
@@ -29,6 +29,8 @@ _PUBLISH_EVERY_S = 30
 
 
 class Committer:
+    """Collects the ranks' reports of a save, and commits and deletes checkpoints in a background thread."""
+
     def __init__(
         self, store: CheckpointStore, plan: Plan, recorder: Recorder, lease: Lease, launcher: Launcher
     ) -> None:
@@ -42,27 +44,32 @@ class Committer:
         self._tasks: list[Future[None]] = []
         self._states: dict[int, SavedState] = {}
         self._shards: defaultdict[int, dict[int, ShardWritten]] = defaultdict(dict)
-        self._unproven: int | None = None
+        # The newest checkpoint's step, until its weights have given a finite gradient.
+        self._awaiting_finite_step: int | None = None
         self._failed_saves = 0
         self._published_at = -math.inf
         # Why the job must not go on, if it must not.
         self.fatal_error: str | None = None
 
     def begin(self, invalidated: list[int]) -> None:
-        """The ranks have their state, so the checkpoints that a rollback has `invalidated` can go."""
+        """Records the pinned steps, and deletes the checkpoints that a rollback has `invalidated`.
+
+        Call this once the ranks have loaded their state.
+        """
         self._submit(self._try, self._store.write_pins)
         self._submit(self._try, lambda: self._delete(invalidated, self._store.delete_files))
 
     def expect(self, state: SavedState) -> None:
+        """Registers a save that the ranks have begun. It is committed once all shards are reported."""
         self._states[state.step] = state
-        self._commit_if_whole(state.step)
+        self._commit_if_complete(state.step)
 
     def add(self, rank: int, shard: ShardWritten) -> None:
         self._shards[shard.step][rank] = shard
-        self._commit_if_whole(shard.step)
+        self._commit_if_complete(shard.step)
 
     def commit_snapshot(self, state: SavedState, files: list[ShardFile], error: str | None) -> None:
-        """The nodes have written these files from their memory."""
+        """Commits the files that the nodes wrote from a snapshot, unless a checkpoint is at least as new."""
 
         def commit() -> None:
             if state.step <= (self._store.latest or 0):
@@ -74,12 +81,13 @@ class Committer:
         self._submit(self._launcher.bequeath_snapshot, None)
 
     def expect_snapshot(self, state: SavedState, files: list[ShardFile]) -> None:
-        """The nodes have begun to write these files, and go on with that if the driver is killed."""
+        """Arranges for a snapshot that the nodes are writing to be committed even if the driver is killed."""
         manifest = state.manifest(files, self.manifest_facts()).model_dump_json()
-        # In the thread, so that it comes after the revocation of an earlier one.
+        # This goes through the thread, so that it follows the revocation of an earlier will.
         self._submit(self._launcher.bequeath_snapshot, self.will(state.tag, manifest))
 
     def will(self, tag: str, snapshot: str | None = None) -> Will:
+        """Returns what another process needs to commit the checkpoints of the attempt with this tag."""
         return Will(
             run=self._recorder.run.location.address,
             lease=self._lease.token,
@@ -91,6 +99,7 @@ class Committer:
         )
 
     def manifest_facts(self) -> dict[str, Any]:
+        """Returns the fields that are the same in all of this job's manifests."""
         plan = self._plan
         return {
             "identity": plan.identity,
@@ -100,6 +109,8 @@ class Committer:
         }
 
     def publish_records(self) -> None:
+        """Uploads the records of a remote run folder, if that is due."""
+
         def publish() -> None:
             # The next commit meets the same error, and reports it.
             with suppress(OSError):
@@ -110,16 +121,16 @@ class Committer:
             self._submit(publish)
 
     def note_finite_step(self, step: int) -> None:
-        """Older checkpoints go only after the newest one's weights have given a finite gradient."""
-        if self._unproven is not None and step > self._unproven:
+        """Applies retention once the newest checkpoint's weights have given a finite gradient."""
+        if self._awaiting_finite_step is not None and step > self._awaiting_finite_step:
             self.prune()
 
     def prune(self) -> None:
-        self._unproven = None
+        self._awaiting_finite_step = None
         self._submit(self._prune)
 
     def settle(self) -> None:
-        """Finish what can be finished of an attempt that has ended."""
+        """Forgets the incomplete saves of an attempt that has ended, and waits for the queued work."""
         self._states.clear()
         self._shards.clear()
         while self._tasks:
@@ -128,12 +139,12 @@ class Committer:
     def close(self) -> None:
         self._thread.shutdown()
 
-    def _submit(self, task: Callable[..., None], *arguments: Any) -> None:
+    def _submit(self, task: Callable[..., None], *arguments: object) -> None:
         while self._tasks and self._tasks[0].done():
             self._tasks.pop(0).result()
         self._tasks.append(self._thread.submit(lambda: None if self._lease.fatal_error else task(*arguments)))
 
-    def _commit_if_whole(self, step: int) -> None:
+    def _commit_if_complete(self, step: int) -> None:
         if step in self._states and len(self._shards[step]) == self._states[step].ranks:
             shards = sorted(self._shards.pop(step).items(), key=lambda item: item[0])
             error = next((f"rank {rank}: {shard.error}" for rank, shard in shards if shard.file is None), None)
@@ -158,7 +169,7 @@ class Committer:
             self._on_failed_save(step, error)
         else:
             self._recorder.checkpoint_saved(step, self._store.folder(step))
-            self._unproven = step
+            self._awaiting_finite_step = step
             self._failed_saves = 0
             self._launcher.show_checkpoint(Committed(step=step, metrics=finite(state.copied.step_metrics)))
             return
@@ -195,6 +206,7 @@ class Committer:
             delete(step)
 
     def _try(self, deletion: Callable[[], None]) -> None:
+        """Runs a deletion, and only warns if it fails."""
         try:
             self._lease.retry_during_outage(deletion)
         except (OSError, InputError, DamagedCheckpoint) as error:

@@ -1,4 +1,4 @@
-"""Works out a training job's config: the user's layers, over a base that depends on how the run starts."""
+"""Builds a training job's config: the user's layers, over a base that depends on how the run starts."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -7,15 +7,15 @@ from raynpu.config.layers import Layer, Tree, as_overrides, collect, section_of
 from raynpu.config.loading import load_config
 from raynpu.config.schema import Config
 from raynpu.data import hub
-from raynpu.sources.stored_config import own_config, resumed_config
+from raynpu.sources.stored_config import load_stored_config, resumed_config
 from raynpu.tasks import section_types
 
 
 def training_config(layers: list[Layer], defaults: Iterable[Layer] = (), needs_storage: bool = True) -> Config:
     """Merges the layers into a checked config.
 
-    A run that exists takes what the layers leave out from its stored config. A new one takes it from its parent or its
-    source, and from `defaults`. Without `needs_storage`, a run whose storage is out of reach counts as new.
+    A run that exists takes what the layers leave out from its stored config. A new run takes it from its parent or its
+    source, and from `defaults`. Without `needs_storage`, a run whose storage is unreachable counts as new.
     """
     defaults = list(defaults)
     hub.forget_commits()
@@ -24,23 +24,21 @@ def training_config(layers: list[Layer], defaults: Iterable[Layer] = (), needs_s
             return resumed_config(stored, layers, collect(defaults).tree, section_types)
     common = _new_common_config(layers, defaults)
     if common.train.branch_from:
-        from raynpu.driver.branching import branch_base
-
-        return load_config(layers, section_types, [branch_base(common, layers)], is_stored=True)
+        return _branch_config(common, layers)
     if common.train.init_from:
-        defaults = _base_for_tuning(common, layers, collect(defaults).tree)
+        return _fine_tuning_config(common, layers, collect(defaults).tree)
     return load_config(layers, section_types, defaults)
 
 
 def common_config(layers: list[Layer], defaults: list[Layer]) -> Config:
-    """Checks the sections that every task has, which takes no import of the task. Those of a new branch may lack."""
+    """Returns the sections that every task has, without importing the task. For a new branch they are incomplete."""
     if stored := _stored(layers, defaults):
         return resumed_config(stored, layers, collect(defaults).tree)
     return _new_common_config(layers, defaults)
 
 
 def job_config(layers: list[Layer], defaults: list[Layer]) -> Config:
-    """Checks only what says where the run is and where the job runs. The rest needs the run's base first."""
+    """Returns a config with only `task`, `run` and `cluster` set. The rest cannot be checked without its base."""
     return _only(("task=", "run.", "run=", "cluster.", "cluster="), [*as_overrides(defaults), *as_overrides(layers)])
 
 
@@ -49,7 +47,7 @@ def _only(prefixes: tuple[str, ...], overrides: list[str]) -> Config:
 
 
 def _stored(layers: list[Layer], defaults: list[Layer]) -> Tree | None:
-    return own_config(job_config(layers, defaults).run, collect(layers).tree)
+    return load_stored_config(job_config(layers, defaults).run, collect(layers).tree)
 
 
 def _new_common_config(layers: list[Layer], defaults: list[Layer]) -> Config:
@@ -60,14 +58,24 @@ def _new_common_config(layers: list[Layer], defaults: list[Layer]) -> Config:
     return _only(own, as_overrides(layers))
 
 
-def _base_for_tuning(common: Config, layers: list[Layer], recipe: Tree) -> list[Layer]:
-    """Returns the source's model, under what still applies of a recipe that was made for a model of its own."""
+def _branch_config(common: Config, layers: list[Layer]) -> Config:
+    """Returns the config of a run that `train.branch_from` starts: the layers over its parent's config."""
+    from raynpu.driver.branching import branch_base
+
+    return load_config(layers, section_types, [branch_base(common, layers)], is_stored=True)
+
+
+def _fine_tuning_config(common: Config, layers: list[Layer], recipe: Tree) -> Config:
+    """Returns the config of a run that `train.init_from` starts: the layers over the source's model.
+
+    `recipe` holds defaults for training another model from scratch. Only those that still apply are used.
+    """
     from raynpu.driver.defaults import tuning_recipe
-    from raynpu.sources.fine_tuning import inherited
+    from raynpu.sources.fine_tuning import inherited_settings
     from raynpu.sources.source import is_language_model, open_source
 
     source = open_source(str(common.train.init_from), common, "fine_tune")
     kept = {name: value for name, value in recipe.items() if name != "model"}
     if is_language_model(source.config):
         kept = tuning_recipe(kept, is_chat=common.data.get("format") == "chat")
-    return [kept, inherited(source, layers, kept)]
+    return load_config(layers, section_types, [kept, inherited_settings(source, layers, kept)])

@@ -1,7 +1,6 @@
-"""Defaults that depend on the job: on whether it tunes a trained model, and on how much data it has."""
+"""Defaults that depend on the job: on whether it fine-tunes a trained model, and on how much data it has."""
 
 import math
-from typing import Any
 
 from raynpu.config.epochs import epochs_taken, in_steps
 from raynpu.config.layers import Tree, merge
@@ -14,15 +13,15 @@ _TUNING_RATE = 1e-5
 _LORA_RATE = 1e-4
 _WARMUP_SHARE = 0.05
 _CHAT_EPOCHS = 3
-# These do not divide an update by the gradient's size, so their rates are on another scale.
+# These do not normalize an update by the gradient's size, so their learning rates are on another scale.
 _UNSCALED_OPTIMIZERS = ("sgd", "adadelta")
-# The last step is a whole one, so a length in epochs is rounded up. These are shares of that length.
+# A length in epochs is rounded up to whole steps. These limit the excess, as a fraction of that length.
 _UNNOTICED_EXCESS = 0.02
 _MOST_EXCESS = 0.1
 
 
 def tuning_recipe(recipe: Tree, is_chat: bool) -> Tree:
-    """Removes from a language model's recipe what suits only training from scratch, and gives chats their length."""
+    """Removes the from-scratch settings from a language model's recipe, and sets the default epochs for chats."""
     kept = {name: value for name, value in recipe.items() if name not in ("optimizer", "schedule")}
     kept["data"] = {
         name: value for name, value in recipe.get("data", {}).items() if name not in ("seq_len", "tokenizer")
@@ -31,7 +30,7 @@ def tuning_recipe(recipe: Tree, is_chat: bool) -> Tree:
 
 
 def with_fitting_defaults(config: Config, samples: int) -> Config:
-    """Fills in the batch, the rate and the warm-up where no layer gave them. A run stores them, and so keeps them."""
+    """Fills in the batch size, learning rate and warm-up where no layer set them. A resumed run keeps them."""
     if samples and config.train.epochs and "batch_size" not in config.train.model_fields_set:
         config = _with(config, "train", batch_size=_fitting_batch(config, samples))
     is_tuning = config.train.init_from and is_language_model(config.plain())
@@ -61,7 +60,7 @@ def check_epochs(config: Config, samples: int, has_begun: bool = False) -> None:
 
 
 def _fitting_batch(config: Config, samples: int) -> int:
-    """Returns the largest batch, up to the config's, that holds no sample twice and adds next to nothing."""
+    """Returns the largest batch size, up to the config's, that fits the data and barely overshoots the epochs."""
     for size in range(min(config.train.batch_size, samples), 1, -1):
         if _excess(_with(config, "train", batch_size=size), samples) <= _UNNOTICED_EXCESS:
             return size
@@ -69,8 +68,9 @@ def _fitting_batch(config: Config, samples: int) -> int:
 
 
 def _excess(config: Config, samples: int) -> float:
+    """Returns the fraction by which whole steps overshoot `train.epochs`."""
     return round(epochs_taken(config, samples) / (config.train.epochs or 1) - 1, 9)
 
 
-def _with(config: Config, section: str, **values: Any) -> Config:
+def _with(config: Config, section: str, **values: object) -> Config:
     return config.model_copy(update={section: getattr(config, section).model_copy(update=values)})

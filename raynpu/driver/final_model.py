@@ -1,4 +1,4 @@
-"""`<run>/model`. It holds the weights of the step that the result names, or it is not there."""
+"""Exports the final model to `<run>/model`. That folder has the weights of the result's step, or is absent."""
 
 import json
 import tempfile
@@ -18,7 +18,7 @@ from raynpu.redaction import redact_all
 from raynpu.run.folder import RunFolder
 from raynpu.run.side_files import read_side_file
 from raynpu.run.whole_folder import entry_files_last
-from raynpu.sources.source import DESCRIPTION, Source, reusable
+from raynpu.sources.source import DESCRIPTION, Source, reusable_config
 from raynpu.sources.tokenizer_checks import is_tokenizer_unknown, tokenizer_of
 from raynpu.storage import Location
 from raynpu.tasks.base import Task
@@ -27,10 +27,10 @@ _SET_ASIDE = "model-step-"
 
 
 def write_model(task: Task, source: Source, folder: Path, dtype: torch.dtype = torch.float32) -> Mapping[str, Tensor]:
-    """As a folder that the model's own library loads, and that is a SOURCE too."""
+    """Writes a folder that the model's own library loads and that is also a SOURCE. Returns the weights."""
     weights = source.weights(task)
     task.model_spec.export(weights, folder, dtype)
-    config = reusable(task.config.plain())
+    config = reusable_config(task.config.plain())
     if task.model_spec.lora:
         # The weights are merged, so whatever opens them must add no adapter.
         config["model"]["lora"] = None
@@ -49,13 +49,14 @@ def write_model(task: Task, source: Source, folder: Path, dtype: torch.dtype = t
 
 
 def is_current(run: RunFolder, step: int) -> bool:
+    """Returns whether the model of this step has been exported completely."""
     # MLflow logs the model when it reads the event, so a job that died just before the event must export again.
     exported = run.events_named("model_exported")
     return rules.model_is_current([_step_of(run.location / "model"), exported[-1]["step"] if exported else None], step)
 
 
 def set_aside(run: Location) -> None:
-    """Training goes on, so the model is about to be out of date. It stays at hand until there is a newer one."""
+    """Renames the exported model when training continues. It stays available until a newer export replaces it."""
     model = run / "model"
     if model.is_folder() and model.sizes():
         target = run / f"{_SET_ASIDE}{_step_of(model) or 0:08d}"
@@ -65,12 +66,13 @@ def set_aside(run: Location) -> None:
 
 
 def write(task: Task, run: Location, checkpoint: Location, step: int) -> Mapping[str, Tensor]:
+    """Exports a checkpoint to `<run>/model`, and returns the weights."""
     set_aside(run)
     with tempfile.TemporaryDirectory(prefix="raynpu-") as folder:
         weights = write_model(task, Source({}, checkpoint, step=step), Path(folder))
         written = Location.parse(folder)
         names = entry_files_last(written.sizes())
-        # An object store renames nothing.
+        # An object store cannot rename, so there the files are written in place.
         draft = run / (".model" if run.is_local else "model")
         try:
             draft.delete()
@@ -87,7 +89,7 @@ def write(task: Task, run: Location, checkpoint: Location, step: int) -> Mapping
 
 
 def _remove_older(run: Location, step: int, names: list[str]) -> None:
-    """Only the files that the new model replaces. What the user has put beside them stays."""
+    """Deletes from the models that were set aside the files that the new one replaces. The user's files stay."""
     for entry in run.sizes():
         number = entry.removeprefix(_SET_ASIDE).rstrip("_")
         if entry.startswith(_SET_ASIDE) and number.isdecimal() and int(number) <= step:

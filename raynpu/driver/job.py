@@ -1,10 +1,10 @@
-"""One training job from end to end."""
+"""Runs one training job from start to end: plan, open the run folder, supervise the ranks, and export."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 from raynpu import rules
 from raynpu.checkpoint.manifest import Base, DamagedCheckpoint
@@ -13,7 +13,7 @@ from raynpu.checkpoint.store import CheckpointStore
 from raynpu.config.paths import in_job_upload
 from raynpu.config.schema import Config
 from raynpu.driver import final_model
-from raynpu.driver.branching import begin_branch, check_is_the_branch, check_parent
+from raynpu.driver.branching import begin_branch, check_parent, check_same_parent
 from raynpu.driver.changes import changed_settings
 from raynpu.driver.defaults import check_epochs
 from raynpu.driver.kept_files import first_files
@@ -44,7 +44,7 @@ MOST_PARAMETERS_TO_SAMPLE = 200_000_000
 
 
 def run_job(config: Config, launcher: Launcher, started: float) -> Result:
-    """`config` has a name, and `started` is the command's `time.monotonic()`."""
+    """Starts or resumes the run that `config` names. `started` is the command's `time.monotonic()`."""
     console = job_console()
     plan = make_plan(config)
     run = open_run(config)
@@ -75,13 +75,13 @@ def run_job(config: Config, launcher: Launcher, started: float) -> Result:
 
 
 def check_job(plan: Plan) -> None:
-    """Refuses what the job would refuse, for `raynpu plan`. A run whose storage is out of reach counts as new."""
+    """Makes the job's checks for `raynpu plan`, without training. A run whose storage is unreachable counts as new."""
     config = plan.config
     if config.run.name and plan.samples:
         with suppress(OSError):
             folder = Location.parse(config.run.storage) / config.run.name
             if (store := CheckpointStore(folder)).scan():
-                _check_is_the_run(plan, store)
+                _check_resumable(plan, store)
                 _check_changes(plan, store, read_side_file(folder / "result.json"))
                 return
     check_epochs(config, plan.samples)
@@ -90,27 +90,27 @@ def check_job(plan: Plan) -> None:
         check_parent(plan)
 
 
-def _check_is_the_run(plan: Plan, store: CheckpointStore) -> None:
+def _check_resumable(plan: Plan, store: CheckpointStore) -> None:
     latest = store.manifest(store.latest or 0)
-    check_is_the_branch(plan, latest)
+    check_same_parent(plan, latest)
     check_resume(plan, latest)
 
 
-def _check_changes(plan: Plan, store: CheckpointStore, result: dict[str, Any]) -> None:
+def _check_changes(plan: Plan, store: CheckpointStore, result: Mapping[str, object]) -> None:
     if store.latest is not None:
         check_effect(plan, store.manifest(store.latest), _ended_at(store.latest, result), set(store.held.good))
 
 
 def _open_store(plan: Plan, run: RunFolder) -> CheckpointStore:
-    """Refuses a run that cannot go on, before anything is written."""
+    """Scans the run's checkpoints. A run that cannot continue is refused before anything is written."""
     store = CheckpointStore(run.location)
     store.replay_events(run.events_named("checkpoint_saved", "checkpoint_deleted"))
     if store.scan():
-        _check_is_the_run(plan, store)
+        _check_resumable(plan, store)
     else:
         check_epochs(plan.config, plan.samples)
     result = run.read("result.json")
-    # The ranks check what they load. These would not be loaded, and yet they decide what the job does.
+    # The ranks verify what they load. These checkpoints would never be loaded, and yet they decide what the job does.
     while (step := store.latest or 0) > plan.steps or _has_finished(plan, store, result):
         try:
             verify_shards(store.folder(step), store.manifest(step).files)
@@ -127,7 +127,7 @@ def _open_store(plan: Plan, run: RunFolder) -> CheckpointStore:
 
 
 def _lora_base(plan: Plan, run: RunFolder, store: CheckpointStore, initial_weights: Source | None) -> Base | None:
-    """Finds a LoRA run's base model, and keeps it from going with its own run. A finished run does without it."""
+    """Finds a LoRA run's base model, and copies it if it lies in another run. A finished run needs none."""
     spec = plan.task.model_spec
     if initial_weights is not None:
         return keep_base(pin_base(spec, initial_weights.is_of_stock, **initial_weights.for_workers), run.location, spec)
@@ -139,15 +139,16 @@ def _lora_base(plan: Plan, run: RunFolder, store: CheckpointStore, initial_weigh
     return keep_base(base_of(latest, run.location, plan.task), run.location, spec)
 
 
-def _has_finished(plan: Plan, store: CheckpointStore, result: dict[str, Any]) -> bool:
+def _has_finished(plan: Plan, store: CheckpointStore, result: Mapping[str, object]) -> bool:
     return store.latest is not None and _ended_at(store.latest, result) and plan.ends_at(store.manifest(store.latest))
 
 
-def _ended_at(step: int, result: dict[str, Any]) -> bool:
+def _ended_at(step: int, result: Mapping[str, object]) -> bool:
     return result.get("status") == "finished" and result.get("step") == step
 
 
 def open_run(config: Config) -> RunFolder:
+    """Returns the run folder. Refuses a storage or an MLflow database that Ray would delete after the job."""
     storage = Location.parse(config.run.storage)
     run = RunFolder(storage / str(config.run.name))
     database = tracking_uri(config.mlflow, run).removeprefix("sqlite:///") if config.mlflow.enabled else ""
@@ -168,6 +169,8 @@ def _run_and_record(
     lease: Lease,
     initial_weights: Source | None,
 ) -> Result:
+    """Trains unless the run has finished, exports the model, and records how the job ended."""
+
     def on_damage(step: int, reason: str) -> None:
         recorder.warn("checkpoint_skipped", f"Skipping a checkpoint: {reason}.", step=step)
 

@@ -1,4 +1,4 @@
-"""The small files that a run keeps of what it began from, since those may change or go.
+"""Keeps copies of the small files that a run started from, since the originals may change or disappear.
 
 `RUN/tokenizer` holds the tokenizer. `RUN/source` holds the first model's config files, and the commits of Hub names.
 """
@@ -36,7 +36,7 @@ def model_files(source: Source) -> dict[str, bytes]:
 
 
 def first_files(task: Task, source: Source | None) -> dict[str, bytes]:
-    """Returns what `RUN/source` is to hold for a run that begins, from that source or from none."""
+    """Returns the files for `RUN/source` of a new run, which starts from `source` or from scratch."""
     tokenizer = tokenizer_of(task)
     files = model_files(source) if source and tokenizer else {}
     names = {"model": source and source.pretrained, "tokenizer": tokenizer and tokenizer.name}
@@ -63,7 +63,7 @@ def keep_files(task: Task, first: dict[str, bytes] | None, run: Location) -> Non
 
 
 def with_own_tokenizer(config: Config, run: Location) -> Config:
-    """Names the run's copy, for ranks that start later in a job. The original may have gone with another run."""
+    """Points `data.tokenizer` at the run's copy, for restarted ranks. The original may have been deleted."""
     if getattr(config.data, "tokenizer", "bytes") == "bytes" or not (run / "tokenizer").exists():
         return config
     data = config.data.model_copy(update={"tokenizer": (run / "tokenizer").address})
@@ -71,7 +71,7 @@ def with_own_tokenizer(config: Config, run: Location) -> Config:
 
 
 def with_kept_tokenizer(config: Config) -> Config:
-    """On a resume, the Hub name that the run began with stands for the run's copy, whatever the Hub holds today."""
+    """On a resume, replaces the tokenizer's Hub name by the run's copy, since the Hub's files may have changed."""
     name = getattr(config.data, "tokenizer", None)
     if not isinstance(name, str) or name == "bytes" or not hub.is_name(name) or not config.run.name:
         return config
@@ -90,7 +90,7 @@ def _write_anew(folder: Location, files: dict[str, bytes], known: tuple[str, ...
 
 
 def _remove_others(folder: Location, kept: set[str], known: tuple[str, ...]) -> None:
-    """Removes only what raynpu may have written there."""
+    """Deletes the `known` files that are not in `kept`. Files that raynpu cannot have written stay."""
     if not folder.is_folder():
         return
     for name in folder.sizes().keys() & {pattern.partition("/")[0] for pattern in known} - kept:

@@ -1,10 +1,10 @@
-"""Everything that can be checked and worked out before a device is taken."""
+"""Checks and works out everything that can be known before a device is taken."""
 
 from __future__ import annotations
 
 import logging
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from raynpu.accelerators.npu import rank_table
 from raynpu.callbacks.loading import check_callbacks, has_same_callbacks
@@ -42,7 +42,7 @@ if TYPE_CHECKING:
 
     from raynpu.tasks.base import Task
 
-# The entries of a manifest's `identity` that are no keys of the config.
+# The entries of a manifest's `identity` that are not config keys.
 TRAINING_DATA = "the training data"
 DIGESTS = "the sources of the training data"
 PHASES = "the phases"
@@ -50,6 +50,8 @@ PHASES = "the phases"
 
 @dataclass(frozen=True)
 class Plan:
+    """A checked config, with its task and all that the driver has derived from the two."""
+
     config: Config
     task: Task
     steps: int
@@ -60,7 +62,7 @@ class Plan:
     trainable: set[str]
     state_names: dict[str, tuple[str, ...]]
     size: ModelSize
-    # For each phase, the first being the config's own settings.
+    # A sample's cost in each phase. The first phase is the config's own settings.
     costs: list[SampleCost]
     phase_identities: list[list[Any]]
     deepspeed: DeepSpeedFile | None
@@ -72,9 +74,9 @@ class Plan:
     scoring: dict[str, str]
     # How many records, images or objects the user chose to go without, by the split and the reason.
     left_out: dict[str, int]
-    # Of a LoRA run, once the job has found it.
+    # The base model of a LoRA run, once the job has found it.
     base: Base | None = None
-    # What the run is to keep of its source, in the job that begins it.
+    # The files for `RUN/source`. Only the job that starts the run has them.
     first_files: dict[str, bytes] | None = None
 
     @property
@@ -104,12 +106,12 @@ class Plan:
         return bool(changed_scorings(manifest, self.config, self.scoring))
 
     def ends_at(self, manifest: Manifest) -> bool:
-        """Whether there is no step to take after that checkpoint."""
+        """Returns whether the run has no step to take after that checkpoint."""
         is_stopped = manifest.progress.stopped_by_callback and has_same_callbacks(self.config, manifest.config)
         return (is_stopped and not self.scores_differently_from(manifest)) or manifest.step >= self.steps
 
     def initial_weights(self) -> Source | None:
-        """What `train.init_from` names, once it is known to fit."""
+        """Opens the source that `train.init_from` names and checks that it fits the model. Returns None without one."""
         if self.config.train.branch_from:
             return None
         if self.config.train.init_from is None:
@@ -137,7 +139,10 @@ class Plan:
         return replace(source, is_of_stock=stock is not None)
 
     def _transferred(self, source: Source) -> Source | None:
-        """A segmentation model's weights are fitted to the classes and the bands of this run."""
+        """Returns the source marked for transfer, if its weights can be fitted to this run's classes and bands.
+
+        This applies to segmentation only. Otherwise the result is None, and the weights must fit as they are.
+        """
         if built_in_base(self.config.plain()) != "segmentation":
             return None
         if built_in_base(source.config) == "lm":
@@ -159,6 +164,7 @@ class Plan:
         return replace(source, is_of_stock=True, classes=classes)
 
     def _check_export(self, source: Source, stock: nn.Module | None) -> None:
+        """Checks that an exported model has the weights of a custom task's model."""
         spec = self.task.model_spec
         model = spec.meta_model if stock is None else stock
         weights = spec.pretrained_weights(str(source), of_stock=stock is not None)
@@ -171,6 +177,7 @@ class Plan:
             logging.getLogger("raynpu").warning(text, source, len(lacking), lacking[0])
 
     def check_workers(self, workers: int) -> None:
+        """Refuses a number of workers over which the batch cannot be split as configured."""
         accumulation = self.deepspeed and self.deepspeed.accumulation()
         layout = self.layout(workers)
         for phase in phases_of(self.config):
@@ -191,7 +198,10 @@ class Plan:
 
 
 def make_plan(config: Config, needs_data: bool = True) -> Plan:
-    """Where no data is needed and a language model's config names none, the plan has no samples."""
+    """Checks the config, the data and the model, and returns the plan.
+
+    Without `needs_data`, a language model's config may name no data. The plan then has no samples.
+    """
     check_secrets(config)
     check_trackers(config)
     if config.cluster.rank_table:
@@ -213,7 +223,7 @@ def make_plan(config: Config, needs_data: bool = True) -> Plan:
     count = count_samples(task, "train")
     fitted = with_fitting_defaults(config, count)
     if fitted.train.batch_size != config.train.batch_size:
-        # The task has cut its phases by the batch.
+        # The task has laid out its phases by the batch size, so it must be created again.
         return make_plan(fitted, needs_data)
     task.config = config = fitted
     is_without_data = not needs_data and config.task == "lm" and not config.data.train
@@ -229,23 +239,7 @@ def make_plan(config: Config, needs_data: bool = True) -> Plan:
     phases = phases_of(config)
     task.model_spec.check_model()
     trainable = {name: parameter for name, parameter in meta_model.named_parameters() if parameter.requires_grad}
-    if isinstance(config.optimizer, CustomOptimizerConfig):
-        found = check_custom_optimizer(config.optimizer, config.engine, {p.ndim for p in trainable.values()})
-        states = {}
-        needs_whole_tensors = not found.is_elementwise
-        for name, parameter in trainable.items():
-            marks = [mark for mark in vars(parameter) if not mark.startswith("_")]
-            if marks and not config.engine.is_ddp:
-                raise InputError(
-                    f"{name} has the attribute {marks[0]}, which the shards that {config.engine.label} gives to "
-                    f"optimizer.name={config.optimizer.name} would lack. Set engine.name=ddp."
-                )
-        state_size = round(found.state_share * sum(parameter.numel() for parameter in trainable.values()))
-    else:
-        roles = task.model_spec.roles(meta_model)
-        needs_whole_tensors = False
-        states = {name: state_names(config.optimizer, role.is_hidden_matrix) for name, role in roles.items()}
-        state_size = sum(len(states[name]) * parameter.numel() for name, parameter in trainable.items())
+    state = _optimizer_state(task, meta_model, trainable)
     plan = Plan(
         config,
         task,
@@ -254,8 +248,8 @@ def make_plan(config: Config, needs_data: bool = True) -> Plan:
         fingerprint=fingerprint_of(task) if count else "",
         shapes=shapes_of(meta_model),
         trainable=set(trainable),
-        state_names=states,
-        size=size_of(task, meta_model, state_size, needs_whole_tensors),
+        state_names=state.names,
+        size=size_of(task, meta_model, state.elements, state.needs_whole_tensors),
         costs=[task.model_spec.sample_cost(phase.seq_len) for phase in phases],
         phase_identities=phase_identities(task, thorough=True),
         packed_classes=config.packed_classes(),
@@ -275,7 +269,34 @@ def make_plan(config: Config, needs_data: bool = True) -> Plan:
     if config.cluster.worker_range:
         plan.check_workers(config.cluster.worker_range[0])
     else:
-        # What fails on the whole batch at once fails however it is cut.
+        # The workers are not known yet. What fails for the whole batch also fails for any split of it.
         for phase in phases:
             task.model_spec.check_batches(BatchLayout(phase.batch_size, 1))
     return plan
+
+
+class _OptimizerState(NamedTuple):
+    # The names of each parameter's state tensors. This is empty for a custom optimizer.
+    names: dict[str, tuple[str, ...]]
+    elements: int
+    needs_whole_tensors: bool
+
+
+def _optimizer_state(task: Task, meta_model: nn.Module, trainable: dict[str, nn.Parameter]) -> _OptimizerState:
+    """Works out what state the optimizer keeps. A custom optimizer is tried out for that, and may be refused."""
+    config = task.config
+    if not isinstance(config.optimizer, CustomOptimizerConfig):
+        roles = task.model_spec.roles(meta_model)
+        names = {name: state_names(config.optimizer, role.is_hidden_matrix) for name, role in roles.items()}
+        elements = sum(len(names[name]) * parameter.numel() for name, parameter in trainable.items())
+        return _OptimizerState(names, elements, needs_whole_tensors=False)
+    found = check_custom_optimizer(config.optimizer, config.engine, {p.ndim for p in trainable.values()})
+    for name, parameter in trainable.items():
+        marks = [mark for mark in vars(parameter) if not mark.startswith("_")]
+        if marks and not config.engine.is_ddp:
+            raise InputError(
+                f"{name} has the attribute {marks[0]}, which the shards that {config.engine.label} gives to "
+                f"optimizer.name={config.optimizer.name} would lack. Set engine.name=ddp."
+            )
+    elements = round(found.state_share * sum(parameter.numel() for parameter in trainable.values()))
+    return _OptimizerState({}, elements, needs_whole_tensors=not found.is_elementwise)

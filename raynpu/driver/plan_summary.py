@@ -1,4 +1,4 @@
-"""What a planned run would take, as `raynpu plan` reports it."""
+"""Estimates a planned run's tokens, memory, traffic and time, for `raynpu plan`."""
 
 from dataclasses import asdict, replace
 from typing import Any
@@ -19,9 +19,10 @@ _MUCH_FASTER = 1.25
 
 
 def summarize(task: Task, size: ModelSize, costs: list[SampleCost], length: int, epoch: int | None) -> dict[str, Any]:
-    """Of a run of `length` steps over `epoch` samples, which is None without data.
+    """Returns the report for a run of `length` steps. `epoch` is the number of samples, or None without data.
 
-    A step's figures are the first phase's. The memory and the other layouts are for the phase that needs most.
+    The figures for a step are the first phase's. The memory and the other layouts are for the phase that needs the most
+    memory.
     """
     config = task.config
     phases = phases_of(task.config)
@@ -86,7 +87,7 @@ def _speed(layout: Layout, rates: timing.Rates | None) -> dict[str, float | None
 
 
 def _much_faster(current: Layout, others: list[dict[str, Any]], rates: timing.Rates | None) -> dict[str, Any] | None:
-    """The first of the listed layouts, if the config's own is far behind it."""
+    """Returns the fastest of the other layouts with its speed-up, if the config's layout is much slower."""
     own_s = timing.seconds_per_step(current, rates) if rates else None
     if not others or own_s is None or own_s < _MUCH_FASTER * others[0]["seconds_per_step"]:
         return None
@@ -116,6 +117,7 @@ def _layout(task: Task, size: ModelSize, phase: Phase, workers: int) -> Layout:
 
 
 def _fit(task: Task, layout: Layout, first_step: int) -> dict[str, Any]:
+    """Returns the memory estimate, and suggests the simplest layout that fits if this one does not."""
     fits = memory.fits(layout)
     better = None if fits else search.simplest(layout, _allowed_axes(task))
     return {
@@ -129,6 +131,7 @@ def _fit(task: Task, layout: Layout, first_step: int) -> dict[str, Any]:
 def _other_layouts(
     task: Task, current: Layout, first_step: int, rates: timing.Rates | None, flops: float
 ) -> list[dict[str, Any]]:
+    """Returns a row for each of the fastest layouts on the same workers."""
     if rates is None or not flops or task.config.cluster.worker_range is None:
         return []
     steps = flops / ((current.model.cost.flops or 1) * current.batch.batch_size)
@@ -155,7 +158,7 @@ def _overrides(current: Layout, other: Layout, first_step: int) -> list[str]:
 
 
 def _allowed_axes(task: Task) -> set[str]:
-    """Those that pass their checks at degree 2."""
+    """Returns the kinds of parallelism that the task and config accept, by trying each at degree 2."""
     allowed = set()
     for axis in ("context_parallel", "expert_parallel", "pipeline_parallel"):
         engine = task.config.engine.model_copy(update=UNDIVIDED | {"name": "fsdp", axis: 2})

@@ -1,4 +1,4 @@
-"""Turns what happens in a job into lines in the run folder and on the console. MLflow follows the run folder."""
+"""Records a job's events and metrics in the run folder and on the console. MLflow is fed from the run folder."""
 
 from __future__ import annotations
 
@@ -31,6 +31,8 @@ _RESULT_EVERY_S = 0.5
 
 
 class Recorder:
+    """Writes a training job's `result.json`, events and metrics, and starts their delivery to the trackers."""
+
     def __init__(self, plan: Plan, run: RunFolder, console: Console, started: float) -> None:
         self.run = run
         self.console = console
@@ -53,13 +55,17 @@ class Recorder:
         self._workers_description = ""
         self._snapshot_step: int | None = None
         self._readings = next((reading["step"] + 1 for reading in run.system.backwards()), 0)
-        # Whether the result holds metrics of steps that the run has since gone back from.
+        # Whether the result holds metrics of steps that a restart has undone.
         self._went_back = False
         # Scores of earlier steps are from other data, or by another method.
         self._scores_since = 0
 
     def open(self) -> None:
-        """Until the ranks have accepted the config, an earlier job's config and result stay as they are."""
+        """Writes the config and starts this job's records.
+
+        The caller waits until the ranks have accepted the config, so that a refused job leaves an earlier job's config
+        and result untouched.
+        """
         if self.is_open:
             return
         self.run.write_config(self._plan.config.plain())
@@ -80,10 +86,12 @@ class Recorder:
         self.start_delivery()
 
     def prepare_delivery(self) -> None:
+        """Starts to import MLflow and to create its database, in the background."""
         if self.mlflow_uri:
             self._warming = warm_up(self.mlflow_uri)
 
     def start_delivery(self) -> None:
+        """Starts to send the run folder's records to MLflow and the other trackers."""
         self._trackers.start(only_behind=not self.is_open)
         if self.mlflow_uri:
             self._uploader = MlflowUploader(
@@ -96,12 +104,12 @@ class Recorder:
         if self._uploader:
             self._uploader.deliver_now()
 
-    def note(self, event: str, text: str, **fields: Any) -> None:
+    def note(self, event: str, text: str, **fields: object) -> None:
         self.run.event(event, text=text, **fields)
         self.console.say(text)
 
-    def warn(self, event: str, text: str, **fields: Any) -> None:
-        """Every rank may give the same warning, and it is kept once."""
+    def warn(self, event: str, text: str, **fields: object) -> None:
+        """Records and prints a warning. A plain warning that several ranks send is kept once."""
         text = without_secrets(text, self._plan.config)
         if event != "warning" or text not in self._warned:
             self._warned.add(text)
@@ -125,11 +133,12 @@ class Recorder:
                 f"{self._plan.config.engine.label}, {facts['precision']}{fused}{peak}"
             )
 
-    def say_what_trains(self, trainable: int) -> None:
+    def announce_training(self, trainable: int) -> None:
         of_all = f" of {self._plan.parameters:,}" if trainable < self._plan.parameters else ""
         self.console.say(f"Training {trainable:,}{of_all} parameters on {self._workers_description}.")
 
-    def starts_at(self, step: int) -> None:
+    def note_start(self, step: int) -> None:
+        """Notes the step that an attempt starts from, and sets aside an exported model that will be outdated."""
         if step != self.result["step"] or step < self._plan.steps:
             final_model.set_aside(self.run.location)
         # A result that was damaged, or that a killed job left behind, is out of step too.
@@ -137,7 +146,7 @@ class Recorder:
         self._note_step(step, None)
         self._snapshot_step = None
 
-    def has_reached(self, step: int) -> None:
+    def note_reached(self, step: int) -> None:
         """Notes a step that the ranks are known to have finished, whether or not they have reported it."""
         if step > self.result["step"]:
             self._note_step(step, None)
@@ -153,7 +162,8 @@ class Recorder:
         self.result["step"] = step
         self._has_unwritten_step = True
 
-    def resumed(self, checkpoint: Resumed, now: dict[str, Any]) -> None:
+    def resumed(self, checkpoint: Resumed, now: dict[str, object]) -> None:
+        """Records a resume, and what has changed since the checkpoint. `now` is this attempt's layout."""
         step = checkpoint.step
         then = checkpoint.layout
         changes = ", ".join(
@@ -176,6 +186,7 @@ class Recorder:
         self.note("resumed", text, step=step, source=source, same_layout=not changes, changed=changed)
 
     def progress(self, stepped: Stepped) -> None:
+        """Records a step's metrics, and shows the progress on the console."""
         step = stepped.step
         metrics = finite(stepped.metrics)
         self.goodput.report(stepped.spent, stepped.kept_s)
@@ -183,7 +194,7 @@ class Recorder:
             self.run.metrics.append({"step": step, "time": stepped.time, **metrics})
         if "train/lr" in metrics:
             self.result["metrics"].pop("train/skipped", None)
-        # An earlier value must not stand in for one that is no number, nor a tuning run's first score for its result.
+        # A metric that is now non-finite loses its earlier value. A fine-tuning run's score at step 0 is no result.
         earlier = {name: value for name, value in self.result["metrics"].items() if name not in stepped.metrics}
         self.result["metrics"] = earlier | (metrics if step > 0 else _without_scores(metrics))
         self._note_step(step, stepped.loss)
@@ -194,7 +205,7 @@ class Recorder:
         self.write_result_if_due()
 
     def slowest(self, info: RankInfo, slowest: Slowest) -> str | None:
-        """Returns the warning, if this makes the rank a straggler."""
+        """Records the slowest rank. Returns the warning if that rank has just become a straggler."""
         facts = {"rank": info.rank, "node": info.node, "ratio": slowest.ratio}
         self.result["slowest_rank"] = facts | {"device": info.device_id}
         if not slowest.is_new_straggler:
@@ -220,6 +231,7 @@ class Recorder:
         self.run.event("checkpoint_saved", step=step, path=str(folder))
 
     def close(self, status: str, error: str | None) -> None:
+        """Writes the job's final status, and waits a limited time for MLflow to receive the records."""
         if self.is_open:
             if self._went_back:
                 self._rebuild_metrics()
@@ -246,20 +258,21 @@ class Recorder:
             self._upload()
 
     def abandon(self) -> None:
-        """The run folder is no longer this job's, and neither is its MLflow run."""
+        """Stops all delivery, because the run folder and its MLflow run no longer belong to this job."""
         self.is_stored = False
         self._trackers.abandon()
         if self._uploader:
             self._uploader.abandon()
 
     def _rebuild_metrics(self) -> None:
-        """From the rows that lead up to the result's step. Going backwards, a higher step is one that was undone."""
+        """Recomputes the last metrics and the best score from the logged rows that lead up to the result's step."""
         with suppress(OSError):
             self.run.metrics.flush()
             reached = self.result["step"]
             metrics: dict[str, float] = {}
             self.result.pop("best", None)
             for row in self.run.metrics.backwards():
+                # Going backwards, a row with a higher step was undone by a restart.
                 if row["step"] <= reached:
                     reached = row.pop("step")
                     if reached < max(self._scores_since, 1) or not self._plan.config.eval.enabled:
@@ -294,7 +307,7 @@ class Recorder:
         # On a full disk the next write may succeed, and a failed checkpoint says what is wrong.
         self.is_stored = False
         with suppress(OSError):
-            # `raynpu status` reads the lines beyond, which a job that is killed has not got into its result.
+            # `raynpu status` reads the lines after this offset, which a killed job's result would lack.
             self.result["metrics_bytes"] = self.run.metrics.size
             self.run.write("result.json", self.result)
             self.is_stored = True

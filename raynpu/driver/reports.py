@@ -1,4 +1,4 @@
-"""Takes the messages of one attempt's ranks, and passes each on to the part of the driver that it is for."""
+"""Routes the messages of one attempt's ranks to the parts of the driver that handle them."""
 
 import uuid
 from collections.abc import Callable
@@ -17,6 +17,8 @@ from raynpu.training.saved_state import SavedState
 
 
 class Reports:
+    """Dispatches the messages of one attempt, and remembers how far that attempt has come."""
+
     def __init__(
         self,
         ranks: list[RankInfo],
@@ -111,7 +113,10 @@ class Reports:
                 self._snapshots.note_kept_save(state.step)
 
     def announce(self) -> None:
-        """The records open only once the ranks have built their engines, which can still refuse the config."""
+        """Opens the records if need be, and records the workers that have started.
+
+        The records open only once the ranks have built their engines, which can still refuse the config.
+        """
         if not self._recorder.is_open:
             self._lease.retry_during_outage(self._recorder.open)
         started = self._unannounced

@@ -1,4 +1,4 @@
-"""What a finished job gives back."""
+"""`raynpu.Result`, which a finished job returns."""
 
 from __future__ import annotations
 
@@ -15,23 +15,55 @@ _MOST_NAMED = 10
 
 @dataclass(frozen=True)
 class Result:
+    """The result of a finished job, as `raynpu.train`, `raynpu.evaluate` and `raynpu.attach` return it.
+
+    A notebook displays it as a summary. It can be passed as the source of `raynpu.evaluate`, `raynpu.generate` and
+    `raynpu.predict`.
+
+    Attributes:
+        metrics: The last value of each metric, such as `train/loss` or `val/loss`.
+        checkpoint: The folder or URI of the last checkpoint. For an evaluation, it names the model that was scored.
+        mlflow_run_id: The id of the MLflow run, or None if MLflow is off or was never reached.
+        status: Always "finished". A job that fails or is interrupted raises an exception instead.
+        step: The last step of the run. For an evaluation, it is the step of the model that was scored.
+        folder: The run folder or its URI, which holds the config, the metrics and the checkpoints.
+        seconds: The wall time of all the run's jobs, by activity: `steps`, `lost_steps`, `evaluation`, `checkpoints`,
+            `startup`, `recovery` and `other`. It is empty for an evaluation.
+        sample: Text that the final model generated, or None. Only a job that exports a small model has one.
+        mlflow_uri: MLflow's tracking URI without credentials, or None if MLflow is off.
+        left_out: How much data the config chose to skip, by split and reason, such as `{"train/bad_records": 3}`.
+
+    Example:
+        ```python
+        result = raynpu.train("recipe.yaml", "train.steps=200")
+        print(result.metrics["val/loss"], result.checkpoint)
+        result.history["train/loss"].dropna().plot()
+        raynpu.evaluate(result, "data.val=other.txt")
+        ```
+    """
+
     metrics: dict[str, float]
-    # The last checkpoint's folder or URI.
     checkpoint: str | None
     mlflow_run_id: str | None
     status: str = "finished"
     step: int = 0
     folder: str | None = None
-    # Where the wall time went, in seconds by activity.
     seconds: dict[str, float] = field(default_factory=dict)
     sample: str | None = None
     mlflow_uri: str | None = None
-    # How much of the data the config chose to go without, such as {"train/bad_records": 3}.
     left_out: dict[str, int] = field(default_factory=dict)
 
     @property
     def history(self) -> DataFrame:
-        """One row for each logged step, and a column for each metric. Of a replayed step, the last values count."""
+        """The logged metrics up to `step`, read from the run folder on each access.
+
+        Returns:
+            A DataFrame indexed by step, with a `time` column and a column for each metric. A metric is NaN at steps
+            that did not log it. A step that was repeated after a failure has its last values.
+
+        Raises:
+            InputError: If this machine cannot read the run folder.
+        """
         from pandas import DataFrame
 
         from raynpu.run.journal import parse_line
@@ -49,12 +81,14 @@ class Result:
         )
 
     def _repr_html_(self) -> str:
+        """Returns the summary as an HTML table, which a notebook displays."""
         from raynpu.tracking.notebook import table
 
         return table(summary_rows(self))
 
 
 def summary_rows(result: Result) -> dict[str, str | None]:
+    """Returns the rows of a result's summary, by label. A row with nothing to show is empty or None."""
     from raynpu.tracking.console import format_left_out, format_metrics
     from raynpu.tracking.mlflow.uploader import how_to_open
 
@@ -69,7 +103,7 @@ def summary_rows(result: Result) -> dict[str, str | None]:
         "Left out": format_left_out(result.left_out),
         "Worst class": _worst_class(result.metrics),
         "Not scored": _unseen_classes(result.metrics),
-        # A young model writes control characters too.
+        # A barely trained model generates control characters too.
         "Sample": "".join(c if c.isprintable() or c == "\n" else " " for c in result.sample or ""),
         "Checkpoint": result.checkpoint,
         "MLflow": result.mlflow_uri and how_to_open(result.mlflow_uri),
@@ -77,13 +111,14 @@ def summary_rows(result: Result) -> dict[str, str | None]:
 
 
 def _unseen_classes(metrics: dict[str, float]) -> str | None:
+    """Lists the segmentation classes that occur in no evaluated image."""
     names = [name.split("/", 2)[2] for name in metrics if name.startswith(("val/unseen/", "test/unseen/"))]
     more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
     return f"{', '.join(names[:_MOST_NAMED])}{more}, which no scored image has" if names else None
 
 
 def _worst_class(metrics: dict[str, float]) -> str | None:
-    """A mean hides a rare class that is missed altogether."""
+    """Names the class with the lowest IoU and any that is never predicted, which the mean IoU would hide."""
     ious, shares = (
         {
             name.split("/", 2)[2]: value

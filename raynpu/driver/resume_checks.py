@@ -1,4 +1,4 @@
-"""What a job may change when it resumes a run. A change takes effect, or is refused here before anything is written."""
+"""Checks what a job changes when it resumes a run. A change takes effect, or is refused before any write."""
 
 from typing import Any
 
@@ -29,9 +29,9 @@ _FREE_AFTER_THE_END = (
 
 
 def check_resume(plan: Plan, manifest: Manifest) -> None:
-    """Refuses a change to anything that is fixed for the run. A branch is held to its parent in the same way."""
+    """Refuses a change to anything that is fixed for the run. A branch is checked against its parent likewise."""
     changes = _changed_values(plan, manifest)
-    # A fixed setting of the data is cause enough for the data to differ.
+    # A changed data setting already explains why the data differs.
     if not any(change.startswith("data.") for change in changes):
         changes += _changed_data(plan, manifest)
     changes += _changed_phases(plan, manifest)
@@ -71,11 +71,12 @@ def check_effect(plan: Plan, manifest: Manifest, has_finished: bool, saved_steps
         )
 
 
-def _was(key: str, then: Any, now: Any) -> str:
+def _was(key: str, then: object, now: object) -> str:
     return f"{key} was {short(then)} and is now {short(now)}"
 
 
 def _changed_values(plan: Plan, manifest: Manifest) -> list[str]:
+    """Lists the fixed settings that differ from the checkpoint's."""
     stored = manifest.identity
     kinds = Kinds(type(plan.config))
     apart = (TRAINING_DATA, DIGESTS, PHASES, *plan.contents)
@@ -88,7 +89,7 @@ def _changed_values(plan: Plan, manifest: Manifest) -> list[str]:
 
 
 def _changed_data(plan: Plan, manifest: Manifest) -> list[str]:
-    """Names the cause where the training data is not the run's: a setting that reads it, or else the file."""
+    """If the training data has changed, lists the causes: the settings that read it, or else the files."""
     stored = manifest.identity
     digests = stored.get(DIGESTS, [])
     pairs = zip(plan.digests, digests, strict=True) if len(digests) == len(plan.digests) else []
@@ -120,12 +121,12 @@ def _changed_data(plan: Plan, manifest: Manifest) -> list[str]:
     return [*causes, _was(TRAINING_DATA, stored[TRAINING_DATA], plan.fingerprint) + read_from]
 
 
-def _weights_in(corpora: Any) -> list[float | None] | None:
+def _weights_in(corpora: object) -> list[float | None] | None:
     return [corpus.get("weight") for corpus in corpora] if isinstance(corpora, list) else None
 
 
 def _changed_phases(plan: Plan, manifest: Manifest) -> list[str]:
-    """A phase that lies ahead may come, go or change."""
+    """Describes a change to a phase that has begun. Later phases may be added, removed or changed."""
     then = [phase for phase in manifest.identity.get(PHASES, []) if phase[0] <= manifest.step]
     now = [phase for phase in plan.phase_identities if phase[0] <= manifest.step]
     differing = [phase[0] for phase in then + now if phase not in then or phase not in now]
@@ -135,13 +136,14 @@ def _changed_phases(plan: Plan, manifest: Manifest) -> list[str]:
 
 
 def _needed_state(plan: Plan, progress: Progress) -> set[str]:
+    """Returns the names of the optimizer tensors that the checkpoint must have."""
     since = dict.fromkeys(plan.trainable, 0) if progress.trainable_since is None else progress.trainable_since
     updated = [name for name in since if since[name] < progress.updates]
     return {f"optimizer/{key}/{name}" for name in updated for key in plan.state_names.get(name, ())}
 
 
 def _in_the_past(plan: Plan, manifest: Manifest, changes: dict[str, list[Any]], saved_steps: set[int]) -> list[str]:
-    """Lists the changes to settings that act only on steps which have been taken."""
+    """Lists the changed settings that affect only steps which have been taken already."""
     config = in_steps(plan.config, plan.samples)
     step = manifest.step
     keys = ["model.config.initializer_range", "model.config.init_std"]
@@ -169,7 +171,7 @@ def _in_the_past(plan: Plan, manifest: Manifest, changes: dict[str, list[Any]], 
 
 
 def _is_same_source(plan: Plan, manifest: Manifest) -> bool:
-    """Whether `train.init_from` is the stored one, under any spelling of its path."""
+    """Returns whether `train.init_from` is the stored one, under any spelling of its path."""
     then = manifest.config["train"].get("init_from")
     now = plan.config.train.init_from
     if then is None or now is None or redact(now) == then:
@@ -180,7 +182,7 @@ def _is_same_source(plan: Plan, manifest: Manifest) -> bool:
 
 
 def _after_the_end(plan: Plan, manifest: Manifest, changes: dict[str, list[Any]], has_finished: bool) -> list[str]:
-    """Lists the changes that only a further step, evaluation or export would follow."""
+    """Lists the changed settings that could affect only a further step, evaluation or export."""
     kinds = Kinds(type(plan.config))
     free = [*_FREE_AFTER_THE_END, *(_LENGTH if manifest.step == plan.steps else ())]
     is_scored = has_finished or manifest.metrics is not None

@@ -1,4 +1,4 @@
-"""One evaluation job. It gets a run folder and an MLflow run of its own, linked to the checkpoint."""
+"""Runs one evaluation job. It gets its own run folder and MLflow run, linked to the checkpoint."""
 
 from __future__ import annotations
 
@@ -75,7 +75,7 @@ def run_evaluation(source: Source, config: Config, launcher: Launcher) -> Result
 
 
 def _check(source: Source, config: Config, run: RunFolder) -> tuple[Config, Base | None, dict[str, int]]:
-    """Returns the config as the task has settled it, the base model of a LoRA run, and what is left out."""
+    """Checks the evaluation. Returns the task's final config, a LoRA run's base model, and the data left out."""
     if run.identity:
         raise InputError(f"{run.location} exists. An evaluation takes a run.name of its own.")
     check_secrets(config)
@@ -106,6 +106,8 @@ def _score(
     lease: Lease,
     console: Console,
 ) -> dict[str, float]:
+    """Runs the evaluation on the ranks, and returns its metrics."""
+
     def on_message(info: RankInfo, message: messages.Message) -> None:
         match message:
             case messages.Started():

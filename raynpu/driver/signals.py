@@ -23,7 +23,7 @@ def stop_requests() -> Iterator[Callable[[], bool]]:
 
 
 def as_interrupts() -> AbstractContextManager[None]:
-    """For Ray Tune, which shuts down cleanly only on Ctrl-C."""
+    """Turns SIGTERM and SIGHUP into Ctrl-C, the only signal on which Ray Tune shuts down cleanly."""
     others = [number for number in stop_signals() if number != signal.SIGINT]
     return _handling(others, lambda *_: signal.raise_signal(signal.SIGINT))
 

@@ -1,4 +1,4 @@
-"""The driver's side of snapshots: finding the newest whole one, storing it after a failure, and dropping the rest."""
+"""The driver's side of snapshots: finding the newest complete one, storing it, and dropping the rest."""
 
 from __future__ import annotations
 
@@ -23,6 +23,8 @@ _REPLY_TIMEOUT_S = 10
 
 @dataclass(frozen=True)
 class Snapshot:
+    """A snapshot of which every rank's segment is in some node's memory."""
+
     state: SavedState
     # For each rank: its segment, and the nodes that hold it.
     segments: list[tuple[Segment, list[str]]]
@@ -42,6 +44,8 @@ class _PendingWrite:
 
 
 class Snapshots:
+    """Tracks the snapshots in the nodes' memory, and turns the newest into a checkpoint after a failure."""
+
     def __init__(self, launcher: Launcher, store: CheckpointStore, committer: Committer, run: str, lease: str) -> None:
         self._launcher = launcher
         self._store = store
@@ -62,19 +66,21 @@ class Snapshots:
 
     @property
     def step(self) -> int | None:
-        """Of the snapshot that `find_and_store_newest` has found."""
+        """The step of the snapshot that `find_and_store_newest` has found."""
         return self._resume_from.state.step if self._resume_from else None
 
     def note(self, state: SavedState) -> None:
         self._taken.append(state)
 
     def note_kept_save(self, step: int) -> None:
+        """Notes that a pinned or best checkpoint is being saved at this step."""
         self._kept_saves.add(step)
 
     def find_and_store_newest(self, drop_others: bool = True) -> None:
-        """While no rank runs: find the newest whole snapshot that no checkpoint outdates, and begin to store it.
+        """Finds the newest complete snapshot that no checkpoint outdates, and starts to write it to storage.
 
-        The others are worth keeping while a node that holds a newer one may still come back.
+        Call this only while no rank runs. Pass `drop_others=False` while a node that holds a newer snapshot may still
+        come back.
         """
         self.commit_if_stored()
         states = list(self._taken)
@@ -101,6 +107,7 @@ class Snapshots:
             self._await(dropping.values(), _REPLY_TIMEOUT_S)
 
     def plan(self, ranks: list[RankInfo]) -> SnapshotPlan | None:
+        """Returns where the next attempt keeps its snapshots and which one it resumes from, or None if they are off."""
         if not self._is_on:
             return None
         resume = None
@@ -111,7 +118,7 @@ class Snapshots:
         return SnapshotPlan(folders, self._launcher.partners(ranks), resume)
 
     def drop_superseded(self, tag: str) -> None:
-        """While the attempt of that tag trains: drop what it resumed from, once that is no longer needed."""
+        """Drops the snapshot that the running attempt, named by `tag`, resumed from, once it is not needed."""
         self.commit_if_stored()
         is_superseded = len(self._taken) > 1 or (self._store.latest or 0) >= (self.step or 0)
         if not self._old_dropped and not self._storing and is_superseded:
@@ -122,7 +129,7 @@ class Snapshots:
                 self._launcher.release_idle_nodes()
 
     def forget(self) -> None:
-        """Resume from none of the snapshots so far, as after a loss spike."""
+        """Forgets all snapshots so far, so that none is resumed from, as after a loss spike."""
         self._resume_from = None
         self._taken.clear()
         self._kept_saves.clear()
@@ -135,13 +142,13 @@ class Snapshots:
         self._committer.settle()
 
     def store_newest(self) -> None:
-        """For a job that is about to end."""
+        """Writes the newest snapshot to storage and waits for its commit. A job calls this before it ends."""
         self.await_stored()
         self._stored = None
         self.find_and_store_newest()
         self.await_stored()
 
-    def _ask_all(self, method: str, *arguments: Any) -> dict[str, Future[Any]]:
+    def _ask_all(self, method: str, *arguments: object) -> dict[str, Future[Any]]:
         return {node: holder.ask(method, *arguments) for node, holder in list(self._launcher.holders.items())}
 
     def _await(self, answers: Collection[Future[Any]], timeout_s: float) -> None:
@@ -156,6 +163,7 @@ class Snapshots:
         return {node: answer.result() for node, answer in given.items() if node in self._launcher.holders}
 
     def _begin_storing(self, snapshot: Snapshot) -> None:
+        """Spreads the writing of the segments evenly over the nodes that hold them."""
         shares: defaultdict[str, list[Segment]] = defaultdict(list)
         for segment, nodes in snapshot.segments:
             shares[min(nodes, key=lambda node: len(shares.get(node, ())))].append(segment)
@@ -166,6 +174,7 @@ class Snapshots:
         self._committer.expect_snapshot(snapshot.state, snapshot.files)
 
     def commit_if_stored(self) -> None:
+        """Commits the snapshot that is being stored, if all nodes have finished writing."""
         if self._storing is None or not all(write.done() for write in self._storing.by_node.values()):
             return
         snapshot = self._storing.snapshot

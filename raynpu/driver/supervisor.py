@@ -1,4 +1,4 @@
-"""Starts attempts until the run has finished, and acts on how each one ends."""
+"""Starts attempts until the run has finished, and acts on how each ends. An attempt is one start of the ranks."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from typing import Any
 from raynpu import rules
 from raynpu.checkpoint.store import CheckpointStore
 from raynpu.distributed.rank_info import RankInfo
-from raynpu.driver.clerk import Clerk
 from raynpu.driver.committer import Committer
 from raynpu.driver.plan import Plan
+from raynpu.driver.record_thread import RecordThread
 from raynpu.driver.recorder import Recorder
 from raynpu.driver.recovery import failure_report
 from raynpu.driver.recovery.actions import Recovery
@@ -38,6 +38,8 @@ _BUSY_PAUSE_S = 2
 
 
 class Supervisor:
+    """Restarts the ranks after failures, loss spikes and resizes, each time from the newest good state."""
+
     def __init__(
         self,
         plan: Plan,
@@ -57,8 +59,9 @@ class Supervisor:
         self._committer = Committer(store, plan, recorder, lease, launcher)
         self._snapshots = Snapshots(launcher, store, self._committer, recorder.run.location.address, lease.token)
         self._recovery = Recovery(launcher, recorder)
-        self._start, self._reports = Start([], [], []), self._new_reports([])
-        # The step of a spike that the run has yet to go back from.
+        self._start = Start([], [], [])
+        self._reports = self._new_reports([])
+        # The step of a loss spike whose rollback is still to come.
         self._spike: int | None = None
         self._rollbacks = 0
         self._has_trained = False
@@ -72,7 +75,7 @@ class Supervisor:
         self._devices_used_at: float | None = None
 
     def run(self, interrupted: Callable[[], bool]) -> None:
-        """Returns when the run's last checkpoint is committed."""
+        """Runs attempts until the run's last checkpoint is committed. Raises if the job fails or is interrupted."""
         try:
             self._recovery.avoid_known_bad()
             while not self._attempt(interrupted):
@@ -87,6 +90,7 @@ class Supervisor:
             self._launcher.dismiss()
 
     def _attempt(self, interrupted: Callable[[], bool]) -> bool:
+        """Runs one attempt, and returns whether the run has finished."""
         recorder = self._recorder
         ranks = self._await_ranks(interrupted)
         if not self._has_trained:
@@ -127,25 +131,29 @@ class Supervisor:
         return Reports(ranks, self._launcher, *takers, self._on_training)
 
     def _supervise(self, attempt: Attempt, interrupted: Callable[[], bool]) -> None:
-        """This thread touches no file meanwhile, so it notices a hang or a stop even while the storage stalls."""
+        """Runs the attempt, and hands its messages to the thread that writes the records.
+
+        This thread touches no file meanwhile, so it notices a hang or a stop even while the storage stalls.
+        """
 
         def keep_records() -> None:
             self._keep_records(interrupted())
 
         def should_stop() -> bool:
             # This is called while the ranks are silent too, as in a hang.
-            clerk.do_unless_waiting(keep_records)
+            records.submit_unless_pending(keep_records)
             if self._lease.fatal_error or self._committer.fatal_error:
                 attempt.abandon()
             return interrupted()
 
-        with Clerk() as clerk:
-            attempt.run(partial(clerk.do, self._reports.take), should_stop)
-            if not clerk.catches_up():
+        with RecordThread() as records:
+            attempt.run(partial(records.submit, self._reports.take), should_stop)
+            if not records.flush():
                 news = f"{attempt.failure}\n" if attempt.failure else ""
                 self._recorder.console.warn(f"{news}The workers have ended, and the job waits for its storage.")
 
     def _keep_records(self, interrupted: bool) -> None:
+        """Does the periodic writes: the result, a remote folder's upload, and the status after an interrupt."""
         recorder = self._recorder
         if self._has_trained:
             recorder.write_result_if_due()
@@ -175,6 +183,7 @@ class Supervisor:
             raise RunFailed(f"{self._committer.fatal_error} {self._how_to_resume()}") from None
 
     def _on_orderly_end(self, ending: dict[str, Any], interrupted: bool) -> bool:
+        """Handles an attempt that ended without a failure. Returns whether the run has finished."""
         step = ending.get("step")
         self._snapshots.await_stored()
         saved = self._store.latest == step
@@ -195,6 +204,7 @@ class Supervisor:
         return False
 
     def _on_failure(self, failure: Failure, devices_may_be_busy: bool, interrupted: bool) -> None:
+        """Acts on the recovery policy's decision. Returns if there is to be another attempt, and raises otherwise."""
         recorder = self._recorder
         reported = self._reports
         if failure.cause == "input" and not self._has_trained:
@@ -202,7 +212,7 @@ class Supervisor:
         self._reports.announce()
         if reported.training:
             # A rank that was killed may not have reported its last steps.
-            recorder.has_reached(failure.step - 1)
+            recorder.note_reached(failure.step - 1)
         failed = FailedAttempt(
             failure, reported.training.step if reported.training else None, reported.reached, devices_may_be_busy
         )
@@ -246,8 +256,9 @@ class Supervisor:
             raise RunFailed(f"The loss spiked at step {step}, after recovery.spike_guard.max_rollbacks={limit}.")
 
     def _choose_start(self) -> None:
+        """Chooses the checkpoints and the snapshot that the next attempt may resume from."""
         self._committer.settle()
-        # A scan of a storage that is away would find every checkpoint missing, so it is kept only if it was there.
+        # A scan of unreachable storage finds every checkpoint missing, so its result is then discarded.
         store = self._store
         earlier = copy.deepcopy(self._store.held)
         store.scan()
@@ -287,8 +298,9 @@ class Supervisor:
         )
 
     def _on_training(self, training: messages.Training) -> None:
+        """Records the start of training, once the ranks have loaded their state."""
         recorder = self._recorder
-        recorder.say_what_trains(training.trainable)
+        recorder.announce_training(training.trainable)
         recorder.goodput.begin_training(is_restart=self._has_trained)
         self._has_trained = True
         self._checked = self._reports.ranks
@@ -296,13 +308,13 @@ class Supervisor:
             self._lease.retry_during_outage(lambda: record_rollback(self._start, recorder))
             self._spike = None
         self._committer.begin(self._start.invalidated)
-        self._lease.retry_during_outage(lambda: recorder.starts_at(training.step))
+        self._lease.retry_during_outage(lambda: recorder.note_start(training.step))
         if self._reports.resumed:
             recorder.resumed(self._reports.resumed, training.layout)
         self._launcher.bequeath(self._committer.will(self._reports.tag))
 
     def _write_report(self, error: RaynpuError) -> str:
-        """Returns the line that points to it, if there is one."""
+        """Writes the failure report, if an attempt failed. Returns the line that points to it, or an empty string."""
         if self._failed is not None and not self._lease.fatal_error:
             file = self._recorder.run.location / FAILURE_REPORT
             with suppress(OSError):
@@ -312,6 +324,7 @@ class Supervisor:
         return ""
 
     def _save_for_resume(self) -> str:
+        """Stores the newest snapshot, and returns the sentence that says how to resume."""
         self._snapshots.store_newest()
         return self._how_to_resume()
 

@@ -1,4 +1,4 @@
-"""What the ranks of a training attempt are given."""
+"""Builds the `Job` that the ranks of a training attempt get."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from raynpu.training.job import Job, TrainArguments
 
 
 def training_job(plan: Plan, recorder: Recorder, initial_weights: Source | None, **of_attempt: Any) -> Job:
-    """`of_attempt` are the `TrainArguments` that differ from one attempt to the next."""
+    """Returns the job for one attempt. `of_attempt` are the `TrainArguments` that differ between attempts."""
     spec = plan.task.model_spec
     arguments = TrainArguments(
         steps=plan.steps,

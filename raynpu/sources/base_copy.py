@@ -1,4 +1,4 @@
-"""`<run>/base`: a LoRA run's own copy of a base model that belongs to another run, which may replace or delete it."""
+"""`<run>/base`: a LoRA run's copy of a base model from another run, which may replace or delete the original."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _SHARD_BYTES = 1 << 30
 
 
 def own_copy(base: Base, run: Location) -> Base | None:
-    """Returns the base as it lies in that run's folder, if the run has a copy. The run may have moved since."""
+    """Returns the base as found in that run's folder, or None if it has no copy. The run may have moved."""
     copy = run / _FOLDER / _place_of(base).name
     if not copy.exists():
         return None
@@ -29,9 +29,9 @@ def own_copy(base: Base, run: Location) -> Base | None:
 
 
 def keep_base(base: Base, run: Location, spec: ModelSpec) -> Base:
-    """Copies a base that lies in another run's folder into this one's, and returns where to read it from now on."""
+    """Copies a base from another run's folder into this run's, and returns where to read it from."""
     origin = _place_of(base)
-    # A model's name on a hub is no folder.
+    # A Hub name is not a folder, and needs no copy.
     if not origin.exists():
         return base
     homes = [origin.parent, origin.parent.parent]
@@ -64,7 +64,7 @@ def _at(base: Base, folder: Location, is_checkpoint: bool) -> Base:
 
 
 def _write_weights(weights: Mapping[str, Tensor], folder: Location, spec: ModelSpec) -> None:
-    """Writes a checkpoint of the weights alone, since the optimizer's state is twice as much again."""
+    """Writes a checkpoint with only the weights, since the optimizer state would triple its size."""
     files = []
     tensors = {}
     for index, group in enumerate(_in_groups(weights)):
@@ -80,6 +80,7 @@ def _write_weights(weights: Mapping[str, Tensor], folder: Location, spec: ModelS
 
 
 def _in_groups(weights: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
+    """Yields the weights in fp32, in groups that each fill one shard file."""
     group: dict[str, Tensor] = {}
     for name, tensor in weights.items():
         group[name] = tensor.float() if tensor.is_floating_point() else tensor

@@ -1,4 +1,4 @@
-"""Pins a LoRA run's base model by its content, and finds that same model again."""
+"""Identifies a LoRA run's base model by its content, and finds that same model again on a resume."""
 
 from __future__ import annotations
 
@@ -19,12 +19,12 @@ from raynpu.sources.shapes import shapes_of
 from raynpu.storage import Location
 from raynpu.training.base_weights import read_base
 
-# From the name of a SOURCE to its `checkpoint` and `pretrained`.
+# Maps the name of a SOURCE to its `checkpoint` and `pretrained`.
 Locate = Callable[[str], Mapping[str, str | None]]
 
 
 def pin_base(spec: ModelSpec, is_of_stock: bool, checkpoint: str | None, pretrained: str | None) -> Base:
-    """Reads the model that a new run starts from, a tensor at a time."""
+    """Records the shape and checksum of each tensor of the model that a new LoRA run starts from."""
     weights: Mapping[str, Tensor]
     if checkpoint is None:
         weights = spec.pretrained_weights(str(pretrained), is_of_stock)
@@ -44,9 +44,10 @@ def pin_base(spec: ModelSpec, is_of_stock: bool, checkpoint: str | None, pretrai
 
 
 def find_base(manifest: Manifest, run: Location, spec: ModelSpec, locate: Locate) -> Base:
-    """Looks in the run's own folder, where the checkpoint says, and where `train.init_from` does.
+    """Finds a checkpoint's base model, and verifies that it is unchanged.
 
-    A new name there is the only place tried.
+    It tries the run's own copy, the place that the checkpoint names, and then `train.init_from`. If `train.init_from`
+    has changed, only that is tried.
     """
     base = manifest.base
     named = spec.config.train.init_from
@@ -71,7 +72,7 @@ def find_base(manifest: Manifest, run: Location, spec: ModelSpec, locate: Locate
 
 
 def _moved(base: Base, place: Mapping[str, str | None]) -> Base:
-    """A run may have trained on since, so its checkpoint of the same step is taken where it has one."""
+    """Returns the base at a new place. A run there may have trained on, so the same step's checkpoint is preferred."""
     checkpoint = place["checkpoint"]
     if checkpoint and base.checkpoint:
         same_step = Location.parse(checkpoint).parent / Location.parse(base.checkpoint).name
@@ -80,6 +81,7 @@ def _moved(base: Base, place: Mapping[str, str | None]) -> Base:
 
 
 def _verified(base: Base, spec: ModelSpec) -> Base:
+    """Reads every tensor of the base, which raises InputError if one has changed."""
     if base.pretrained and base.pretrained.startswith("/") and not Location.parse(base.pretrained).exists():
         raise InputError(f"{base} does not exist.")
     weights = read_base(base, spec)
@@ -89,7 +91,7 @@ def _verified(base: Base, spec: ModelSpec) -> Base:
 
 
 def adapted_weights(folder: Location, manifest: Manifest, base: Base, spec: ModelSpec) -> LazyWeights:
-    """All weights of the adapted model: the checkpoint's, and the base's where that has none."""
+    """Returns all weights of the adapted model: the checkpoint's, and the base model's for the rest."""
     saved = read_weights(folder, manifest)
     frozen = read_base(base, spec)
     names = spec.adapted_meta_model.state_dict()

@@ -1,4 +1,4 @@
-"""What a run takes over from the config of `train.init_from`'s model, where that is for segmentation."""
+"""The settings that a run inherits from the model of `train.init_from`."""
 
 from contextlib import suppress
 
@@ -12,8 +12,11 @@ from raynpu.sources.source import Source
 from raynpu.tasks import section_types
 
 
-def inherited(source: Source, layers: list[Layer], defaults: Tree) -> Tree:
-    """What describes the source's data holds only as far as the new data is like it."""
+def inherited_settings(source: Source, layers: list[Layer], defaults: Tree) -> Tree:
+    """Returns the settings that a fine-tuning run takes from its source.
+
+    A segmentation model's data settings and class weights are kept only as far as the new data is like the source's.
+    """
     base = source.model_only(layers)
     named = collect(layers).tree.get("task")
     if built_in_base(source.config) == "lm" and named == "segmentation":
@@ -41,7 +44,7 @@ def inherited(source: Source, layers: list[Layer], defaults: Tree) -> Tree:
 
 
 def class_names_of(source: Source) -> list[str] | None:
-    """Returns the names of a source's classes, which its config lists, counts, or leaves to its files."""
+    """Returns the names of a source's classes, from its config or its data files, or None if they are unknown."""
     from raynpu.data.images.layouts.layout import DatasetLayout
     from raynpu.data.images.schema import DataConfig
 

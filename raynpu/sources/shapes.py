@@ -1,4 +1,4 @@
-"""Whether a checkpoint's weights fit a model."""
+"""Checks whether a checkpoint's weights fit a model."""
 
 from torch import nn
 
@@ -8,6 +8,7 @@ from raynpu.models.lora.weights import plain_name
 
 
 def shapes_of(meta_model: nn.Module) -> dict[str, tuple[int, ...]]:
+    """Returns the shape of each parameter, and of each buffer that a checkpoint stores."""
     tensors = dict(meta_model.named_parameters()) | {
         name: meta_model.get_buffer(name) for name in stored_buffers(meta_model)
     }
@@ -15,6 +16,7 @@ def shapes_of(meta_model: nn.Module) -> dict[str, tuple[int, ...]]:
 
 
 def shape_change(manifest: Manifest, shapes: dict[str, tuple[int, ...]]) -> str | None:
+    """Describes the first tensor whose shape in the checkpoint differs from `shapes`, or returns None."""
     stored = {name: tensor.shape for name, tensor in manifest.weights().items()}
     if manifest.base is not None:
         in_base = manifest.base.tensors

@@ -1,4 +1,4 @@
-"""A SOURCE: a run, a checkpoint, an MLflow address, an exported folder or a Hugging Face name."""
+"""Opens a SOURCE: a run, a checkpoint, an MLflow address, an exported folder or a Hugging Face name."""
 
 from __future__ import annotations
 
@@ -49,14 +49,16 @@ _CONVERT = {
 
 @dataclass(frozen=True)
 class Source:
-    # What it was trained with, as a config layer.
+    """A trained model: its config, and either a raynpu `checkpoint` or a `pretrained` folder or Hub name."""
+
+    # The settings that it was trained with, as a config layer.
     config: Tree
     checkpoint: Location | None = None
     pretrained: str | None = None
     step: int = 0
     # Whether its weights are for the stock model, which the user's `build_model` then changes.
     is_of_stock: bool = False
-    # Those of a segmentation model that a run starts from.
+    # The class names of a segmentation model that a run starts from.
     classes: list[str] | None = None
 
     def __str__(self) -> str:
@@ -64,6 +66,7 @@ class Source:
 
     @property
     def for_workers(self) -> dict[str, str | None]:
+        """Where the weights are, in a form that can be sent to the ranks."""
         return {"checkpoint": self.checkpoint.address if self.checkpoint else None, "pretrained": self.pretrained}
 
     @property
@@ -72,7 +75,7 @@ class Source:
         return read_side_file(self.checkpoint.parent.parent / "mlflow.json") if self.checkpoint else {}
 
     def weights(self, task: Task) -> Mapping[str, Tensor]:
-        """Those of a LoRA run are merged with its base's."""
+        """Returns the model's weights. A LoRA adapter is merged into its base model."""
         from raynpu.checkpoint.shards import read_weights
         from raynpu.models.lora.weights import merged
         from raynpu.sources.base_model import adapted_weights
@@ -87,7 +90,7 @@ class Source:
         return merged(adapted_weights(self.checkpoint, manifest, base, spec), spec.meta_model, spec.lora.scale)
 
     def lora_base(self, task: Task) -> Base | None:
-        """The model that its adapter was trained on, once that is found unchanged."""
+        """Returns the verified base model of a LoRA checkpoint, or None for a source without an adapter."""
         from raynpu.sources.shapes import shape_change, shapes_of
 
         spec = task.model_spec
@@ -103,7 +106,7 @@ class Source:
         return base_of(manifest, self.checkpoint.parent.parent, task)
 
     def check_classes(self, task: Task) -> None:
-        """The same names in another order would score each class against another's row of the head."""
+        """Refuses the source's class names in another order, which would score a class against the wrong logit."""
         then = self.config.get("data", {}).get("classes")
         now = getattr(task.config.data, "classes", None)
         if isinstance(then, list) and isinstance(now, list):
@@ -115,7 +118,10 @@ class Source:
                 )
 
     def base_for(self, layers: Iterable[Layer]) -> Tree:
-        """Its config as the base for the user's layers. A stored task is code, so the user must name it again."""
+        """Returns the source's config, as the base for the user's layers.
+
+        A stored custom task is code, so it is imported only if the layers name it again.
+        """
         stored = self.config.get("task", "lm")
         user = collect(layers).tree
         named = user.get("task", stored if stored in BUILT_IN else None)
@@ -133,7 +139,7 @@ class Source:
         return config | {"model": restated(config["model"], user.get("model"))}
 
     def model_only(self, layers: Iterable[Layer]) -> Tree:
-        """What `train.init_from` takes over: the model, and what its inputs and outputs mean."""
+        """Returns what `train.init_from` takes over: the model, and the settings that define its inputs and outputs."""
         config = self.base_for(layers)
         data = {name: value for name, value in config.get("data", {}).items() if name in _DATA_OF_THE_MODEL}
         if is_language_model(config) and config.get("data", {}).get("seq_len"):
@@ -155,6 +161,7 @@ def is_language_model(config: Tree) -> bool:
 
 
 def _pretrained_config(source: str) -> Tree:
+    """Returns a config layer for a Hugging Face language model, or else for a segmentation model."""
     from raynpu.models.causal_lm.hf.pretrained import config_layer
     from raynpu.models.segmenter import hugging_face
 
@@ -169,7 +176,7 @@ def _pretrained_config(source: str) -> Tree:
 
 
 def open_source(name: str, common: Config, purpose: Purpose = "apply") -> Source:
-    """`common` says where MLflow and the storage are."""
+    """Finds the model that `name` refers to, and reads its config. `common` locates MLflow and the storage."""
     if name.startswith(("runs:/", "models:/")):
         name = _through_mlflow(name, common)
     folder, choice = split_source(name, common.run.storage)
@@ -199,12 +206,14 @@ def open_source(name: str, common: Config, purpose: Purpose = "apply") -> Source
 
 
 def base_of(manifest: Manifest, run: Location, task: Task) -> Base:
+    """Finds and verifies the base model of a LoRA checkpoint."""
     from raynpu.sources.base_model import find_base
 
     return find_base(manifest, run, task.model_spec, lambda name: open_source(name, task.config).for_workers)
 
 
 def open_task(name: str, layers: list[Layer]) -> tuple[Source, Task]:
+    """Opens a source and creates its task, with the user's layers over the source's config."""
     source = open_source(name, load_config(layers, partial=True))
     config = load_config(layers, section_types, defaults=[source.base_for(layers)])
     source.check_classes(task := create_task(config))
@@ -212,8 +221,8 @@ def open_task(name: str, layers: list[Layer]) -> tuple[Source, Task]:
     return source, task
 
 
-def reusable(config: Tree) -> Tree:
-    """A stored config without what belonged to its job or its cluster, and with no import path but its task's."""
+def reusable_config(config: Tree) -> Tree:
+    """Returns a stored config without the settings of its job and cluster, and with no import path but its task's."""
     of_the_job = ["run", "cluster", "npu", "profile", "mlflow", "callbacks"]
     if is_import_path(str(config.get("optimizer", {}).get("name"))):
         of_the_job.append("optimizer")
@@ -230,7 +239,7 @@ def reusable(config: Tree) -> Tree:
 
 def _from_checkpoint(folder: Location, purpose: Purpose) -> Source:
     manifest = read_manifest(folder, purpose)
-    config = reusable(manifest.config)
+    config = reusable_config(manifest.config)
     tokenizer = folder.parent.parent / "tokenizer"
     if is_language_model(config) and tokenizer.exists():
         config = merge(config, {"data": {"tokenizer": tokenizer.address}})
@@ -242,18 +251,18 @@ def _from_export(folder: str, purpose: Purpose) -> Source:
         return Source(_pretrained_config(folder), pretrained=folder)
     description = migrate_description(read_json_object(path), path, purpose)
     # An edited description must not choose the cluster or the MLflow server.
-    config = reusable(description["config"])
+    config = reusable_config(description["config"])
     if config["task"] == "lm":
         config["model"] = _as_in_folder(config, folder)
     if config.get("data", {}).get("tokenizer", "bytes") != "bytes":
         config = merge(config, {"data": {"tokenizer": folder}})
-        # The folder's own, which people edit.
+        # The template in the folder is used instead, since people edit it.
         config["data"].pop("chat_template", None)
     return Source(_with_trained_positions(config), pretrained=folder, step=description.get("step", 0))
 
 
 def _as_in_folder(config: Tree, folder: str) -> Tree:
-    """The `model` section from the files that transformers reads, since people edit those."""
+    """Returns the `model` section as transformers' files in the folder have it, since people edit those files."""
     described = config.get("model", {})
     found = _pretrained_config(folder)["model"]
     # A length that merely followed data.seq_len goes on doing so.
@@ -265,6 +274,7 @@ def _as_in_folder(config: Tree, folder: str) -> Tree:
 
 
 def _with_trained_positions(config: Tree) -> Tree:
+    """Keeps a learned position table at its trained size, whatever `data.seq_len` the user sets later."""
     if not is_language_model(config) or "seq_len" not in config.get("data", {}):
         return config
     from raynpu.models.causal_lm.families import fixed_positions
@@ -278,6 +288,7 @@ def _longest_context(config: Tree) -> int:
 
 
 def _through_mlflow(address: str, common: Config) -> str:
+    """Resolves a `runs:/` or `models:/` address to a folder, and downloads the model if need be."""
     from raynpu.tracking.mlflow.models import locate
 
     run = RunFolder(Location.parse(common.run.storage) / "source")

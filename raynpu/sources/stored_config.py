@@ -1,7 +1,6 @@
-"""A run's stored config, as the base of the job that resumes it."""
+"""Loads a run's stored config, as the base for the job that resumes the run."""
 
 from contextlib import suppress
-from typing import Any
 
 from raynpu.checkpoint.store import CheckpointStore
 from raynpu.config.combinations import check_combinations
@@ -19,11 +18,11 @@ from raynpu.sources.source import Source, is_language_model
 from raynpu.storage import Location
 from raynpu.tasks import BUILT_IN
 
-# Classes that a stored config may name by itself, since they are raynpu's own.
-OUR_CLASSES = ("raynpu:EarlyStopping", "raynpu:GenerateSamples")
+# These may be imported on a stored config's word alone, since they are raynpu's own.
+BUILT_IN_CALLBACKS = ("raynpu:EarlyStopping", "raynpu:GenerateSamples")
 
 
-def own_config(run: RunConfig, user: Tree) -> Tree | None:
+def load_stored_config(run: RunConfig, user: Tree) -> Tree | None:
     """Returns the config of the run's last job, or None if this job starts the run.
 
     A run without a checkpoint has nothing to keep, so a job that names a model or data starts it anew.
@@ -52,22 +51,22 @@ def own_config(run: RunConfig, user: Tree) -> Tree | None:
 def resumed_config(
     stored: Tree, layers: list[Layer], defaults: Tree, section_types: SectionTypes | None = None
 ) -> Config:
-    """Merges the layers over a run's stored config. Of `defaults`, only the job's own settings apply."""
+    """Merges the layers over a run's stored config. From `defaults`, only the keys that belong to the job apply."""
     user = collect(layers).tree
     _check_code_is_named(stored, user, defaults)
     kinds = Kinds(Config[section_types(user.get("task", stored["task"]))] if section_types else Config)  # type: ignore[misc, arg-type]
     base = kinds.split(_for_task(stored, user, layers) if section_types else stored)[0]
-    bases = [kinds.split(defaults)[1], without_other_decay(base, user)]
+    bases = [kinds.split(defaults)[1], without_stale_decay_steps(base, user)]
     layers = [*layers, *as_overrides([_with_stored_arguments(stored, user)])]
     try:
         check_combinations(load_config(layers, defaults=bases, partial=True, is_stored=True))
     except InputError:
-        # How the model was divided suited the last job's engine and workers. Any layout gives the same numbers.
+        # The stored parallelism does not suit this job's engine or workers. Any layout gives the same numbers.
         bases.append({"engine": UNDIVIDED})
     return load_config(layers, section_types, bases, is_stored=True)
 
 
-def without_other_decay(base: Tree, user: Tree) -> Tree:
+def without_stale_decay_steps(base: Tree, user: Tree) -> Tree:
     """Drops `decay_steps` where the user changes the schedule, since schedules count it from different ends."""
     schedule = base.get("schedule", {})
     if section_of(user, "schedule").get("name", schedule.get("name")) == schedule.get("name"):
@@ -76,7 +75,7 @@ def without_other_decay(base: Tree, user: Tree) -> Tree:
 
 
 def _for_task(stored: Tree, user: Tree, layers: list[Layer]) -> Tree:
-    """Puts the job's task in the place of a stored class, which may have moved and must not be imported."""
+    """Replaces a stored task class by the one that the job names, since the stored one must not be imported."""
     if stored["task"] not in BUILT_IN:
         stored = stored | {"task": user["task"]}
     return Source(stored).base_for(layers)
@@ -99,7 +98,7 @@ def _names_a_source(user: Tree) -> bool:
 
 
 def _check_code_is_named(stored: Tree, user: Tree, defaults: Tree) -> None:
-    """Refuses to go on without the user's classes. A run folder must not be able to choose what is imported."""
+    """Refuses a job that does not name the run's custom classes. A run folder must not choose what is imported."""
     missing = []
     if stored["task"] not in BUILT_IN and "task" not in user:
         missing.append(f"task={stored['task']}")
@@ -108,7 +107,7 @@ def _check_code_is_named(stored: Tree, user: Tree, defaults: Tree) -> None:
         missing.append(f"optimizer.name={optimizer}")
     for key, entries, given in _class_lists(stored, user):
         names = [_name_of(entry) for entry in entries]
-        if given is None and any(is_import_path(name) and name not in OUR_CLASSES for name in names):
+        if given is None and any(is_import_path(name) and name not in BUILT_IN_CALLBACKS for name in names):
             missing.append(f"'{key}=[{', '.join(names)}]'")
     if missing:
         raise InputError(
@@ -122,7 +121,7 @@ def _check_code_is_named(stored: Tree, user: Tree, defaults: Tree) -> None:
 
 
 def _with_stored_arguments(stored: Tree, user: Tree) -> Tree:
-    """Returns the user's lists of classes, with each class's stored arguments under those that the user gives."""
+    """Returns the user's callbacks and trackers, with stored values for the arguments that they omit."""
     lists: Tree = {}
     for key, entries, given in _class_lists(stored, user):
         if entries and isinstance(given, list | tuple):
@@ -133,23 +132,23 @@ def _with_stored_arguments(stored: Tree, user: Tree) -> Tree:
                 earlier = next((each for each in unused if _name_of(each) == name), None)
                 if earlier:
                     unused.remove(earlier)
-                lists[key].append(_over(earlier, entry))
+                lists[key].append(_merge_entry(earlier, entry))
     return lists
 
 
-def _over(earlier: Any, entry: Any) -> Any:
+def _merge_entry(earlier: object, entry: object) -> object:
     if not isinstance(earlier, dict):
         return entry
     given = entry if isinstance(entry, dict) else {"name": entry}
-    # No arguments at all is the way back to the class's own defaults.
+    # An explicit `arguments: {}` is the way back to the class's own defaults.
     return given if given.get("arguments") == {} else merge(earlier, given)
 
 
-def _name_of(entry: Any) -> str:
+def _name_of(entry: object) -> str:
     return str(entry.get("name") if isinstance(entry, dict) else entry)
 
 
-def _class_lists(stored: Tree, user: Tree) -> list[tuple[str, list[Tree], Any]]:
+def _class_lists(stored: Tree, user: Tree) -> list[tuple[str, list[Tree], object]]:
     """Returns each key that lists classes, with its stored entries and what the user gives for it."""
     return [
         ("callbacks", stored.get("callbacks", []), user.get("callbacks")),

@@ -32,7 +32,10 @@ def tokenizer_of(task: Task) -> Tokenizer | None:
 
 
 def check_tokenizer(task: Task, trained_with: Tree, model: object) -> None:
-    """`trained_with` is the config of the `model` whose weights the task takes."""
+    """Refuses a task whose tokenizer is not the one in `trained_with`, the config of the model that it loads.
+
+    `model` names that model in the message.
+    """
     tokenizer = tokenizer_of(task)
     name = trained_with.get("data", {}).get("tokenizer")
     if tokenizer is None or name in (None, tokenizer.name) or is_tokenizer_unknown(trained_with):
@@ -62,7 +65,7 @@ def check_tokenizer_is_named(task: Task, trained_with: Tree, model: object) -> N
 
 
 def check_run_tokenizer(task: Task) -> None:
-    """Holds a run that has a checkpoint to its own copy, since the files that it was read from may have changed."""
+    """Checks the task's tokenizer against the run's own copy, since the original files may have changed."""
     tokenizer = tokenizer_of(task)
     if tokenizer is None or not task.config.run.name:
         return
@@ -78,7 +81,7 @@ def check_run_tokenizer(task: Task) -> None:
 
 
 def check_exportable(task: Task) -> None:
-    """Refuses to train a new model whose export would be given other tokens than it has learned."""
+    """Refuses a tokenizer that transformers would apply differently once the model is exported."""
     tokenizer = tokenizer_of(task)
     model_config: Any = getattr(task, "model_config", None)
     if tokenizer is None or tokenizer.is_bytes or model_config is None:
@@ -96,7 +99,7 @@ def check_exportable(task: Task) -> None:
 
 
 def is_tokenizer_unknown(config: Tree) -> bool:
-    """Whether a model has learned token files of a larger vocabulary while `data.tokenizer` kept its default."""
+    """Returns whether the model was trained on token files with a larger vocabulary than its default byte tokenizer."""
     data = config.get("data", {})
     if data.get("tokenizer") != "bytes" or config.get("model", {}).get("config", {}).get("vocab_size", 0) <= _BYTES:
         return False
@@ -106,7 +109,10 @@ def is_tokenizer_unknown(config: Tree) -> bool:
 
 
 def _may_hold_wide_tokens(path: str) -> bool:
-    """Judges by the name where the files are not at hand: raw text has an ending, and a prefix need not."""
+    """Returns whether a corpus may be token files with more than one byte for each token.
+
+    Where the files are not at hand, the name decides: raw text has an extension, and a prefix need not.
+    """
     if "://" in path:
         return path.startswith("s3://")
     if prefix := prefix_of(path):

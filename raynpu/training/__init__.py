@@ -1,1 +1,1 @@
-"""What runs in each rank's process. Nothing here knows of Ray."""
+"""The code that runs in each rank's process. Nothing here depends on Ray."""

@@ -20,7 +20,7 @@ from raynpu.storage import Location
 
 
 def read_base(base: Base, spec: ModelSpec) -> Mapping[str, Tensor]:
-    """By the base's own names. Each tensor is read, and checked, when it is asked for."""
+    """Returns the base model's weights under their own names. Each is read and verified when it is asked for."""
     if base.checkpoint is None:
         return checked(spec.pretrained_weights(str(base.pretrained), base.is_of_stock), base)
     folder = Location.parse(base.checkpoint)
@@ -32,7 +32,10 @@ def read_base(base: Base, spec: ModelSpec) -> Mapping[str, Tensor]:
 
 
 def left_to_base(model: nn.Module, base: Base, initial: Mapping[str, Tensor], saved: Manifest | None) -> frozenset[str]:
-    """The frozen parameters that have the base's values. The user's `build_model` may have changed or added some."""
+    """Returns the names of the frozen parameters that have the base model's values, and so need no saving.
+
+    The user's `build_model` may have changed or added others.
+    """
     frozen = {name: plain_name(name) for name, parameter in model.named_parameters() if not parameter.requires_grad}
     if saved is not None:
         return frozenset(frozen).difference(saved.weights())
@@ -42,7 +45,10 @@ def left_to_base(model: nn.Module, base: Base, initial: Mapping[str, Tensor], sa
 
 
 def fill_from_base(engine: EvalEngine, base: Base, spec: ModelSpec, saved: Manifest) -> list[TensorShard]:
-    """Fills what the checkpoint lacks, such as a weight that a callback has just unfrozen. Returns the other shards."""
+    """Loads from the base model what the checkpoint lacks, and returns the shards that the checkpoint has.
+
+    One example is a weight that a callback has just unfrozen.
+    """
     weights = read_base(base, spec)
     shards = [*engine.weights(), *engine.base_weights()]
 
@@ -55,7 +61,7 @@ def fill_from_base(engine: EvalEngine, base: Base, spec: ModelSpec, saved: Manif
 
 
 class BaseGuard:
-    """Notices that the user's code has written to a frozen weight, which a checkpoint would lose."""
+    """Detects a write by the user's code to a frozen LoRA weight, which a checkpoint would lose."""
 
     def __init__(self, engine: EvalEngine) -> None:
         self._engine = engine
@@ -70,11 +76,12 @@ class BaseGuard:
                 )
 
     def _sums(self) -> dict[str, list[int]]:
-        """Taken on the device. A tensor's version would miss a write through `.data`."""
+        """Returns each frozen shard's sum and norm, computed on the device."""
         shards = [shard for shard in self._engine.base_weights() if shard.data.numel()]
         if not shards:
             return {}
+        # A tensor's version counter would be cheaper, but misses a write through `.data`.
         sums = [torch.stack([shard.data.sum(dtype=torch.float32), shard.data.norm().float()]) for shard in shards]
-        # As bits, since a NaN would not equal itself.
+        # The bits are compared, since a NaN does not equal itself.
         rows = torch.stack(sums).cpu().view(torch.int32).tolist()
         return {shard.name: row for shard, row in zip(shards, rows, strict=True)}

@@ -1,4 +1,4 @@
-"""Calls the callbacks on one rank, and makes what any rank's callback asks for hold on all of them."""
+"""Calls the callbacks on one rank, and applies a request from any rank's callback on all ranks."""
 
 from __future__ import annotations
 
@@ -29,9 +29,9 @@ from raynpu.storage import Location
 from raynpu.tasks.base import Task
 from raynpu.training.channel import DriverChannel
 from raynpu.training.evaluation import in_eval_mode, publish
-from raynpu.training.failures import is_fault_of_the_cluster
+from raynpu.training.failures import is_cluster_error
 
-# It travels with every snapshot.
+# The limit on a callback's state, which is sent with every snapshot.
 MOST_STATE_BYTES = 1 << 20
 # The keys that a line of metrics.jsonl has beside its metrics.
 _RESERVED = ("step", "time", "event")
@@ -39,14 +39,16 @@ _RESERVED = ("step", "time", "event")
 
 @dataclass
 class Requests:
+    """What the callbacks asked for during one hook."""
+
     save: bool = False
     stop: bool = False
     # Whether `requires_grad` has changed on some parameter.
     changes_trainable: bool = False
 
 
-class _Before(NamedTuple):
-    """A parameter as a hook found it."""
+class _ParameterState(NamedTuple):
+    """A parameter's state before a hook, for detecting changes."""
 
     version: int
     data: torch.Tensor
@@ -54,10 +56,15 @@ class _Before(NamedTuple):
 
 
 class RunView:
-    """The `Run` that callbacks get."""
+    """The implementation of the `Run` that callbacks get."""
 
     def __init__(
-        self, task: Task, engine: Engine, channel: DriverChannel, folder: Location, report: Callable[[Any], None]
+        self,
+        task: Task,
+        engine: Engine,
+        channel: DriverChannel,
+        folder: Location,
+        report: Callable[[dict[str, float]], None],
     ) -> None:
         self._engine = engine
         self._channel = channel
@@ -104,8 +111,10 @@ class RunView:
 
 
 class CallbackRunner:
+    """Creates the config's callbacks, calls their hooks, and checks what they do to the model."""
+
     def __init__(self, view: RunView, engine: Engine, channel: DriverChannel, states: dict[str, str]) -> None:
-        """`states` is what the checkpoint holds, where the run resumes from one."""
+        """`states` are the callbacks' states from the checkpoint, if the run resumes from one."""
         self._view = view
         self._engine = engine
         self._channel = channel
@@ -116,17 +125,17 @@ class CallbackRunner:
         seen: Counter[str] = Counter()
         for entry in view.task.config.callbacks:
             cls = callback_class(entry)
-            # By the class's own name, so that its state is found when it has moved from a cell to a module.
+            # The key omits the module, so that the state is found after a class moves from a notebook to a file.
             seen[cls.__name__] += 1
             key = cls.__name__ if seen[cls.__name__] == 1 else f"{cls.__name__} {seen[cls.__name__]}"
-            with _ending_the_run(f"{key}.__init__"):
+            with _errors_are_fatal(f"{key}.__init__"):
                 self._callbacks[key] = callback = cls(**resolved(entry.arguments))
             if key in states:
-                with _ending_the_run(f"{key}.load_state_dict"):
+                with _errors_are_fatal(f"{key}.load_state_dict"):
                     callback.load_state_dict(json.loads(states[key]))
 
     def call(self, hook: str, step: int, metrics: dict[str, float]) -> Requests:
-        """Every rank calls this at the same points, and gets the same answer."""
+        """Calls a hook of each callback, and returns the requests of all ranks. Every rank calls this."""
         view = self._view
         world = self._engine.world
         listening = {key: callback for key, callback in self._callbacks.items() if _has_hook(callback, hook)}
@@ -136,14 +145,14 @@ class CallbackRunner:
         view.step = step
         view.metrics = dict(metrics)
         view.requests = Requests()
-        # The same on every rank and after a resume, so that a random choice is too.
+        # With this seed, a callback's random choices are the same on every rank and after a resume.
         seed = derive_seed(hook, view.task.config.run.seed, step)
         seed_globals(seed)
         world.accelerator.seed(seed)
         view.has_gathered = False
-        before = {name: _Before(p._version, p.data, _storage_of(p)) for name, p in self._parameters.items()}
+        before = {name: _ParameterState(p._version, p.data, _storage_of(p)) for name, p in self._parameters.items()}
         for key, callback in listening.items():
-            with _ending_the_run(f"{key}.{hook} at step {step}"):
+            with _errors_are_fatal(f"{key}.{hook} at step {step}"):
                 getattr(callback, hook)(view)
         self._check_model(hook, before)
         were_trainable = self._engine.trainable_since.keys() & self._parameters.keys()
@@ -155,8 +164,8 @@ class CallbackRunner:
     def trainable(self) -> set[str]:
         return {name for name, parameter in self._parameters.items() if parameter.requires_grad}
 
-    def agreed_trainable(self) -> set[str]:
-        """Of the whole model, of which a pipeline's stage holds a part."""
+    def trainable_on_all_ranks(self) -> set[str]:
+        """Returns the trainable parameters of the whole model, across pipeline stages. The ranks must agree."""
         own = self.trainable()
         names = list(self._engine.options.roles)
         trainable = set()
@@ -171,17 +180,17 @@ class CallbackRunner:
         return trainable
 
     def states(self) -> dict[str, str]:
-        """A callback that this job goes without keeps its state, for a job that has it again."""
+        """Returns each callback's state as JSON. The stored state of a callback that this job omits is kept."""
         states = dict(self._stored_states)
         for key, callback in self._callbacks.items():
-            with _ending_the_run(f"{key}.state_dict"):
+            with _errors_are_fatal(f"{key}.state_dict"):
                 states[key] = json.dumps(callback.state_dict())
             if len(states[key]) > MOST_STATE_BYTES:
                 raise RunFailed(f"{key}.state_dict is {len(states[key]):,} bytes; the limit is {MOST_STATE_BYTES:,}.")
         return states
 
-    def _check_model(self, hook: str, before: dict[str, _Before]) -> None:
-        """Refuses the changes that the engine would drop."""
+    def _check_model(self, hook: str, before: dict[str, _ParameterState]) -> None:
+        """Refuses changes to the parameters that the engine would silently lose."""
         now = dict(self._engine.model.named_parameters())
         for name in now | self._parameters:
             if now.get(name) is not self._parameters.get(name):
@@ -205,7 +214,7 @@ class CallbackRunner:
 
 
 def _storage_of(parameter: torch.Tensor) -> int:
-    """An identity that a sharded parameter has too, unlike an address."""
+    """Identifies a parameter's storage. Unlike a data pointer, this works for a sharded parameter too."""
     return parameter.untyped_storage()._cdata
 
 
@@ -215,19 +224,19 @@ def _has_hook(callback: Callback, hook: str) -> bool:
 
 def _as_float(value: Any) -> float:
     if isinstance(value, torch.Tensor):
-        # Under FSDP, a reduction of sharded weights is partial until it is asked for in full.
+        # Under FSDP, a reduction over sharded weights is partial until `full_tensor` is called.
         tensor: Any = value.detach()
         return float(tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor)
     return float(value)
 
 
 @contextmanager
-def _ending_the_run(where: str) -> Iterator[None]:
-    """A restart would meet the same mistake again, so this error is one that is not retried."""
+def _errors_are_fatal(where: str) -> Iterator[None]:
+    """Turns a callback's exception into RunFailed, which is not retried: a restart would hit the same bug."""
     try:
         yield
     except (Exception, SystemExit) as error:
-        if isinstance(error, InputError) or is_fault_of_the_cluster(error):
+        if isinstance(error, InputError) or is_cluster_error(error):
             raise
         frames = "".join(traceback.format_tb(error.__traceback__)[2:][-15:])
         raise RunFailed(

@@ -10,7 +10,7 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, Protocol
+from typing import Protocol
 
 from raynpu.data.remote.outage import OutageMonitor
 from raynpu.training.messages import Beat, Exit, Message, Pace, Patience, Stop, Warned, decode, encode_report
@@ -19,13 +19,16 @@ BEAT_S = 0.5
 
 
 def stop_signals() -> list[signal.Signals]:
-    """Those that ask a job to save and stop. Under `nohup` a hang-up stays ignored."""
+    """Returns the signals that ask a job to save and stop. Under `nohup`, SIGHUP stays ignored."""
     is_ignored = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
     return [signal.SIGINT, signal.SIGTERM, *([] if is_ignored else [signal.SIGHUP])]
 
 
 def raise_open_file_limit() -> None:
-    """The driver and each rank hold a socket or two for every rank, and the usual soft limit is 1,024."""
+    """Raises the soft limit on open files to the hard limit.
+
+    The driver and each rank hold a socket or two for every rank, and the usual soft limit is 1,024.
+    """
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     # macOS has no hard limit, and refuses a soft one that high.
     with suppress(ValueError):
@@ -33,7 +36,7 @@ def raise_open_file_limit() -> None:
 
 
 class Link(Protocol):
-    """A pipe, a socket or Ray's calls. Reading raises EOFError or OSError once the other end has gone."""
+    """A connection over a pipe, a socket or Ray calls. A read raises EOFError or OSError once the peer is gone."""
 
     def send_bytes(self, line: bytes, /) -> None: ...
 
@@ -43,10 +46,14 @@ class Link(Protocol):
 
 
 class DriverChannel:
-    def __init__(self, connection: Link, on_exit: Callable[[int], None], step_cell: Any = None) -> None:
-        """`step_cell` is memory shared with whoever watches this process, and can be read after it has died.
+    """Sends a rank's messages to the driver. A background thread receives orders and sends heartbeats."""
 
-        A rank that nobody watches sends its stack with its heartbeats.
+    def __init__(
+        self, connection: Link, on_exit: Callable[[int], None], step_cell: ctypes.c_int64 | None = None
+    ) -> None:
+        """`step_cell` holds the step in memory that a watching process shares, and can read after this one dies.
+
+        Without it, the rank sends its stack with its heartbeats.
         """
         self._connection = connection
         self._on_exit = on_exit
@@ -57,12 +64,14 @@ class DriverChannel:
         self._sender: tuple[str, int] | None = None
         self._postponed: Message | None = None
         self._thread = 0
+        # The number of marks so far, the current phase, and that phase's time limit.
         self._place: tuple[int, str, Patience] = (0, "start-up", "slow")
-        self.stop_requested = self.closed = False
+        self.stop_requested = False
+        self.closed = False
         self.pace: Pace | None = None
         self.outages = OutageMonitor()
-        # Where the rank is among its collectives, as fields of a `Beat`.
-        self.position: Callable[[], dict[str, Any]] = dict
+        # Returns the fields of a `Beat` that say how far the rank is in its collectives.
+        self.position: Callable[[], dict[str, object]] = dict
         threading.Thread(target=self._listen, name="raynpu-channel", daemon=True).start()
 
     @property
@@ -70,6 +79,7 @@ class DriverChannel:
         return int(self._step_cell.value)
 
     def begin(self, attempt: str, rank: int) -> None:
+        """Resets the channel for a new attempt, which runs in the calling thread."""
         self._thread = threading.get_ident()
         self._step_cell.value = 0
         self.outages = OutageMonitor()
@@ -83,16 +93,17 @@ class DriverChannel:
         self._postponed = None
 
     def mark(self, phase: str, slow: bool = False, step: int | None = None) -> None:
-        """Record progress."""
+        """Tells the watchdog that the rank has entered `phase`. With `slow`, the phase has the longer time limit."""
         if step is not None:
             self._step_cell.value = step
         self._move(phase, "slow" if slow else "step")
 
     def mark_device_work(self, phase: str) -> None:
+        """Marks a phase that has the time limit for opening and checking a device."""
         self._move(phase, "device")
 
     def allow_slow_work(self) -> None:
-        """Gives this rank's present phase the limit of slow work, until its next mark."""
+        """Gives the current phase the time limit of slow work, until the next mark."""
         mark, phase, _ = self._place
         self._place = mark, phase, "slow"
 
@@ -105,7 +116,7 @@ class DriverChannel:
                     self._connection.send_bytes(encode_report(each, *sender))
 
     def send_later(self, message: Message) -> None:
-        """Sends it before the next message or heartbeat, unless a later call has replaced it by then."""
+        """Sends the message before the next message or heartbeat, unless a later call replaces it first."""
         with self._sending:
             self._postponed = message
 
@@ -116,7 +127,7 @@ class DriverChannel:
         return self._orders.get()
 
     def _take(self, order: Message) -> None:
-        """Called in the thread that listens."""
+        """Queues an order for `next_order`. The listening thread calls this."""
         self._orders.put(order)
 
     def _move(self, phase: str, patience: Patience) -> None:

@@ -1,4 +1,4 @@
-"""The short check before training: a product with a known result, then collectives in pairs."""
+"""The short checks before training: a matmul with a known result, and all-reduces between pairs of ranks."""
 
 from typing import Any
 
@@ -13,8 +13,9 @@ from raynpu.training.failures import DeviceFault
 _WIDTH = 128
 
 
-def check_product(accelerator: Accelerator) -> None:
-    """Of -1, 0 and 1, so that every partial sum is exact in any type and any order."""
+def check_matmul(accelerator: Accelerator) -> None:
+    """Raises DeviceFault if the device gets a known matrix product wrong."""
+    # With elements of -1, 0 and 1, every partial sum is exact in any dtype and any order.
     left, right = torch.randint(-1, 2, (2, _WIDTH, _WIDTH), generator=torch.Generator().manual_seed(0))
     for precision in dict.fromkeys(["fp32", accelerator.default_precision()]):
         on_device = [matrix.to(DTYPES[precision]).to(accelerator.device) for matrix in (left, right)]
@@ -26,9 +27,9 @@ def check_product(accelerator: Accelerator) -> None:
 
 
 def check_pairs(world: World, channel: DriverChannel, first_round: int) -> None:
-    """Each rank has two partners in turn, so that a rank which fails with both is the culprit.
+    """Checks an all-reduce with two partners in turn. A rank that fails with both is the faulty one.
 
-    A pair that hangs never gets to its second round, so the next attempt begins with that one.
+    A pair that hangs never gets to its second round, so the next attempt passes that round as `first_round`.
     """
     rounds = pairings(world.size)
     wrong_here = []
@@ -50,7 +51,10 @@ def check_pairs(world: World, channel: DriverChannel, first_round: int) -> None:
 
 
 def pairings(size: int) -> list[list[list[int]]]:
-    """Neighbours, which share a node, and then ranks half the world apart. An odd one out joins the last pair."""
+    """Returns each round's pairs: neighbours, which share a node, and then ranks half the world apart.
+
+    An odd rank out joins the last pair.
+    """
     half = size // 2
     odd = [size - 1] * (size % 2)
     near = [[2 * n, 2 * n + 1] for n in range(half)]
@@ -60,7 +64,7 @@ def pairings(size: int) -> list[list[list[int]]]:
 
 
 def culprits(wrong: list[list[list[int]]]) -> list[int]:
-    """`wrong` has, for each rank, the groups in which it got a wrong sum. Those that got the most are suspect."""
+    """Returns the ranks with the most wrong sums. `wrong` lists, for each rank, the groups in which it got one."""
     most = max(map(len, wrong))
     return [rank for rank, groups in enumerate(wrong) if most and len(groups) == most]
 

@@ -11,7 +11,7 @@ from raynpu.engines.base import Engine
 
 
 class Ema:
-    """Without `train.ema_decay` it holds nothing, and does nothing."""
+    """Keeps the average. Without `train.ema_decay` it holds no tensors and does nothing."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
@@ -22,7 +22,7 @@ class Ema:
         engine.on_trainable_change = self._follow_weights
 
     def _follow_weights(self) -> None:
-        """A weight of a LoRA run's base is its own average, until a callback unfreezes it."""
+        """Starts an average for each new weight. A frozen LoRA weight needs none until a callback unfreezes it."""
         averages = {live.name: average for live, average in zip(self._live, self.shards, strict=True)}
         self._live = [shard for shard in self._engine.weights() if self._decay and shard.data.is_floating_point()]
         self.shards = [
@@ -32,17 +32,19 @@ class Ema:
         ]
 
     def restart(self) -> None:
+        """Sets the average to the current weights."""
         for average, live in zip(self.shards, self._live, strict=True):
             average.data.copy_(live.data)
 
     def update(self, updates: int) -> None:
         if self._decay:
-            # A young average forgets quickly, so that the initial weights do not linger in it.
+            # The decay starts low, so that the initial weights do not linger in it.
             decay = min(self._decay, (1 + updates) / (10 + updates))
             torch._foreach_lerp_([shard.data for shard in self.shards], [shard.data for shard in self._live], 1 - decay)
 
     @contextmanager
     def applied(self) -> Iterator[None]:
+        """Swaps the averaged weights into the model for the duration of the block."""
         self._swap()
         yield
         self._swap()

@@ -1,7 +1,7 @@
-"""Scores each sample exactly once, on any number of ranks."""
+"""Evaluation, which scores each sample exactly once on any number of ranks."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
@@ -23,7 +23,7 @@ from raynpu.training.messages import Artifact
 def evaluate(
     task: Task, engine: EvalEngine, channel: DriverChannel, run: Location, step: int
 ) -> dict[str, float] | None:
-    """The task's metrics under the split's name, or None if the job was asked to stop meanwhile."""
+    """Returns the task's metrics, prefixed with the split's name, or None if the job was stopped meanwhile."""
     channel.mark("evaluation", slow=True)
     engine.broadcast_buffers()
     split = task.config.eval.split
@@ -47,7 +47,7 @@ def evaluate(
 
 @contextmanager
 def in_eval_mode(model: nn.Module) -> Iterator[None]:
-    """Each module gets its own mode back, since some may be kept in evaluation mode throughout."""
+    """Puts the model in evaluation mode. Each module then gets its own mode back, since some may never train."""
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     yield
@@ -56,7 +56,7 @@ def in_eval_mode(model: nn.Module) -> Iterator[None]:
 
 
 def publish(channel: DriverChannel, folder: Path, run: Location, name: str) -> None:
-    """Copy a local folder to the run's artifacts, from where the driver sends it to MLflow."""
+    """Copies a local folder to the run's artifacts, from where the driver uploads it to MLflow."""
     try:
         Location.parse(folder).copy_to(run / "artifacts" / name)
     except OSError as error:
@@ -65,7 +65,7 @@ def publish(channel: DriverChannel, folder: Path, run: Location, name: str) -> N
         channel.send(Artifact(path=name))
 
 
-def _evaluate_batch(task: Task, model: nn.Module, batch: Any) -> dict[str, Tensor]:
+def _evaluate_batch(task: Task, model: nn.Module, batch: object) -> dict[str, Tensor]:
     with task.forward_context(model, batch):
         return task.evaluate(model, batch)
 
@@ -73,6 +73,7 @@ def _evaluate_batch(task: Task, model: nn.Module, batch: Any) -> dict[str, Tenso
 def _sums(
     task: Task, scoring: Scoring, most: int | None, engine: EvalEngine, channel: DriverChannel
 ) -> dict[str, Tensor] | None:
+    """Sums `scoring.evaluate` over at most `most` samples and all ranks. Returns None if the job was stopped."""
     config = task.config
     world = engine.world
     layout = engine.options.layout
@@ -102,6 +103,7 @@ def _sums(
     return {name: world.sum_on_host(totals[name]) for name in sorted(totals)}
 
 
-def _on_device(engine: EvalEngine, function: Any, batch: Any) -> Any:
+def _on_device(engine: EvalEngine, function: Callable[..., object], batch: object) -> Any:
+    """Moves the batch to the device, and returns `function(model, batch)` from the engine's inference pass."""
     data = tree_map_only(Tensor, engine.world.accelerator.to_device, batch)
     return engine.infer(lambda model: function(model, data))

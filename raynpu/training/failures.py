@@ -1,4 +1,4 @@
-"""Says what a rank's exception means: whether it is a cause or an effect, and whether a restart could help."""
+"""Classifies a rank's exception: whether it is a cause or an effect, and whether a restart could help."""
 
 import errno
 import re
@@ -35,7 +35,7 @@ _MISTAKES = (
 
 
 class DeviceFault(Exception):
-    """Proof that this rank's device does not work, or else that of one of the ranks in `suspects`."""
+    """Raised on proof that a device is faulty: this rank's, or else that of one of the ranks in `suspects`."""
 
     def __init__(self, text: str, suspects: Sequence[int] = ()) -> None:
         super().__init__(text)
@@ -43,11 +43,12 @@ class DeviceFault(Exception):
 
 
 def is_busy(error: BaseException) -> bool:
+    """Returns whether the error says that another process still holds the device or an HCCL port."""
     return _runtime_reports(error, _BUSY, _BUSY_CODES)
 
 
-def is_fault_of_the_cluster(error: BaseException) -> bool:
-    """Whether a collective or the device's runtime raised it, so that the code which called them is not to blame."""
+def is_cluster_error(error: BaseException) -> bool:
+    """Returns whether a collective or the device runtime raised the error, so that the caller is not to blame."""
     return isinstance(error, RuntimeError) and bool(_COLLECTIVE.search(str(error)) or codes_in(str(error)))
 
 
@@ -58,7 +59,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def _runtime_reports(error: BaseException, words: re.Pattern[str], codes: set[str]) -> bool:
-    """Whether torch or the device's runtime raised the error, with those words or with one of those codes."""
+    """Returns whether torch or the device runtime raised the error, with those words or one of those codes."""
     # Errors of other types quote the user's paths and values, which may hold any word or number.
     if not isinstance(error, RuntimeError):
         return False
@@ -66,16 +67,18 @@ def _runtime_reports(error: BaseException, words: re.Pattern[str], codes: set[st
 
 
 def text_of(error: BaseException) -> str:
+    """Formats an error, and adds an explanation of each Ascend error code in it."""
     explanations = explain(str(error)) if isinstance(error, RuntimeError) else []
     return "\n".join([f"{type(error).__name__}: {str(error).strip()[:4000]}", *explanations])
 
 
 def describe(error: BaseException, step: int, has_stepped: bool) -> Failed:
+    """Returns the message that reports the error. `has_stepped` says whether this attempt has finished a step."""
     if isinstance(error, DeviceFault):
         cause: Cause = "device" if len(error.suspects) <= 1 else "error"
         return Failed(cause=cause, text=str(error), suspects=error.suspects)
     if isinstance(error, RaynpuError):
-        # A loading process puts its traceback before the message.
+        # A DataLoader worker puts its traceback before the message.
         text = str(error).strip()
         if text.startswith("Caught "):
             text = text.rpartition(f"{type(error).__name__}: ")[2]

@@ -1,4 +1,4 @@
-"""What a step's loss and gradient norm mean for the run. Every rank sees the same values and decides alike."""
+"""The fp16 loss scale, and the guards against non-finite gradients and loss spikes."""
 
 import math
 import statistics
@@ -13,11 +13,14 @@ _LARGEST = 2.0**32
 
 @dataclass(frozen=True)
 class LossScale:
+    """The state of the dynamic fp16 loss scale."""
+
     value: float
     clean_steps: int = 0
     overflows: int = 0
 
     def after(self, overflowed: bool, config: EngineConfig) -> "LossScale":
+        """Returns the state after one more step."""
         if not overflowed:
             if self.clean_steps + 1 < config.loss_scale_window:
                 return LossScale(self.value, self.clean_steps + 1, self.overflows)
@@ -28,6 +31,8 @@ class LossScale:
 
 
 class Guards:
+    """Checks each step's loss and gradient norm. Every rank sees the same values, and so decides the same."""
+
     def __init__(self, config: Config, precision: str, progress: Progress, last_step: int) -> None:
         self._config = config
         self._progress = progress
@@ -47,7 +52,11 @@ class Guards:
         return LossScale(*self._progress.loss_scale)
 
     def count_update(self, loss: float, grad_norm: float) -> bool:
-        """Returns whether the update was applied."""
+        """Updates the counters and the loss scale, and returns whether the optimizer applied the update.
+
+        Raises RunFailed after too many non-finite gradients in a row. An overflow that a lower scale may cure does not
+        count.
+        """
         progress = self._progress
         engine = self._config.engine
         applied = math.isfinite(grad_norm)
@@ -69,6 +78,7 @@ class Guards:
         return applied
 
     def is_spike(self, loss: float) -> bool:
+        """Returns whether the loss is far above the recent median. If not, it joins the recent losses."""
         guard = self._config.recovery.spike_guard
         recent = self._progress.recent_losses
         if not guard.enabled or not math.isfinite(loss):

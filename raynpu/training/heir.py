@@ -1,4 +1,4 @@
-"""Finishes the last save of a driver that has been killed, as `ray job stop` does after three seconds."""
+"""Commits the last checkpoint in place of a driver that was killed, as by `ray job stop` after three seconds."""
 
 import threading
 import time
@@ -16,13 +16,13 @@ from raynpu.storage import Location
 from raynpu.training.messages import Message, ShardIndex, StateCopied, Stepped, Training, Will
 from raynpu.training.saved_state import SavedState
 
-# The last one, and those before it that the driver may not have committed.
+# The last save, and the earlier ones that the driver may not have committed.
 SAVES_TO_REMEMBER = 3
 _ROWS_TO_REMEMBER = 10_000
 
 
 class Heir:
-    """Rank 0's part."""
+    """Keeps on rank 0 what is needed to commit the last checkpoints and metrics if the driver dies."""
 
     def __init__(self) -> None:
         self.will: Will | None = None
@@ -33,7 +33,7 @@ class Heir:
         self._rows: deque[Stepped] = deque(maxlen=_ROWS_TO_REMEMBER)
 
     def note(self, message: Message) -> None:
-        """Gets everything that the rank sends, since it cannot know how much of that the driver will record."""
+        """Remembers a message that the rank sends. It sees them all, since the driver may die before recording any."""
         match message:
             case Training():
                 self._training = message
@@ -45,12 +45,12 @@ class Heir:
                 self._rows.append(message)
 
     def take_lease(self) -> bool:
-        """The run's next job then waits for the checkpoint. Returns False if that job has begun already."""
+        """Takes over the driver's lease, so that the run's next job waits. Returns False if that job has begun."""
         self._lease = _inherit_lease(self.will) if self.will else None
         return not (self._lease and self._lease.lost)
 
     def commit(self, shards: list[tuple[int, ShardFile]]) -> None:
-        """Records what the driver has not, and gives up the lease. `shards` are what `Saver.finish` returned."""
+        """Records what the driver did not, and releases the lease. `shards` are what `Saver.finish` returned."""
         will = self.will
         lease = self._lease
         training = self._training
@@ -65,7 +65,10 @@ class Heir:
 
 
 def commit_snapshot(will: Will, fits: list[threading.Thread]) -> None:
-    """The coordinator's part, for a driver that is killed during a restart. The workers of `fits` may save too."""
+    """Commits the snapshot that the nodes were writing to storage when the driver was killed during a restart.
+
+    The coordinator calls this. It first waits for the threads in `fits`, whose workers may be saving too.
+    """
     lease = _inherit_lease(will)
     manifest = Manifest.model_validate_json(will.snapshot or "")
     for fit in fits:
@@ -86,6 +89,7 @@ def _inherit_lease(will: Will) -> Lease:
 
 
 def _settle(will: Will, lease: Lease, manifests: list[Manifest], rows: Iterable[Stepped]) -> None:
+    """Writes the records unless the data files have changed, and releases the lease."""
     try:
         stamps = Stamps(())
         stamps.then = will.data_stamps
@@ -96,6 +100,7 @@ def _settle(will: Will, lease: Lease, manifests: list[Manifest], rows: Iterable[
 
 
 def _record(run: RunFolder, lease: Lease, manifests: list[Manifest], rows: Iterable[Stepped]) -> None:
+    """Appends the metrics and commits the checkpoints that the run folder lacks, and marks the run interrupted."""
     run.hold(lease)
     recorded_at = next((row["time"] for row in run.metrics.backwards()), 0)
     for stepped in rows:

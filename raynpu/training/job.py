@@ -13,6 +13,8 @@ from raynpu.checkpoint.snapshots.segments import SnapshotPlan
 
 @dataclass(frozen=True)
 class Job:
+    """The function that each rank runs, with its config and the driver's environment."""
+
     # "module:function", called with a `Worker` in each rank.
     entry: str
     config: dict[str, Any]
@@ -26,6 +28,8 @@ class Job:
 
 
 class TrainArguments(BaseModel):
+    """The `Job.arguments` of a training job."""
+
     steps: int
     fingerprint: str
     # What `scoring_digests` gave in the driver.
@@ -41,13 +45,13 @@ class TrainArguments(BaseModel):
     # Checkpoints to resume from, best candidate first.
     checkpoints: list[int]
     skipped_steps: list[int]
-    # The `checkpoint` or `pretrained` model to take the first weights from.
+    # The `checkpoint` or `pretrained` model that has the initial weights.
     init_from: dict[str, str | None] | None
     init_from_is_of_stock: bool = False
     init_from_classes: list[str] | None = None
     # Whether to evaluate those weights, if the attempt begins at step 0.
     scores_first_weights: bool = False
-    # Of a LoRA run, which reads it at every start instead of `init_from`.
+    # The base model of a LoRA run, which is read at every start instead of `init_from`.
     base: Base | None = None
     # What `ModelSpec.patched_code` gave in the driver.
     patched_code: list[str] = []
@@ -57,5 +61,5 @@ class TrainArguments(BaseModel):
     # Whether to test the collectives in pairs before training, and which pairing comes first.
     pair_check: int | None
     snapshots: SnapshotPlan | None
-    # A step, and the parameters that callbacks chose to train from it on, where the last attempt ended to ask for them.
+    # If the last attempt ended with "rebuild": its step, and the parameters that the callbacks chose to train.
     trainable_from: tuple[int, dict[str, int]] | None = None

@@ -1,4 +1,7 @@
-"""The training loop, for every task, engine and launcher."""
+"""The training loop, which is the same for every task, engine and launcher.
+
+Start at `Trainer._train`. `step.py` has the inside of a step, and `session.py` builds what the loop is given.
+"""
 
 from __future__ import annotations
 
@@ -6,11 +9,11 @@ import gc
 import math
 from contextlib import closing
 from functools import partial
-from typing import Any, Literal
+from typing import Literal, NotRequired, TypedDict
 
 import torch
 
-from raynpu.checkpoint.manifest import Progress
+from raynpu.checkpoint.manifest import Progress, ShardFile
 from raynpu.config.phases import phase_index, phases_of
 from raynpu.data.loader import PhasedBatches, prefetch
 from raynpu.engines.base import Engine
@@ -29,16 +32,35 @@ from raynpu.training.messages import Training
 from raynpu.training.meter import Meter
 from raynpu.training.profiling import Profiler
 from raynpu.training.saving import Saver
-from raynpu.training.step import Stepper
+from raynpu.training.step import StepFlags, Stepper
 from raynpu.training.worker import Worker
 
-# "stopped" is short of the run's end. "rebuild" asks for new workers, whose engine trains other parameters.
+# Why the loop ended. "stopped" is a stop before the run's end, and "spike" asks the driver for a rollback.
+# "rebuild" asks for new workers, because a callback has changed the trainable parameters and the engine cannot follow.
 Outcome = Literal["finished", "stopped", "spike", "rebuild"]
-# By then the lazy imports are done, and a restart's first steps have not paid for a collection.
-_SETTLED_AFTER_STEPS = 10
+# By then the lazy imports are done. The delay also keeps a garbage collection out of the first steps after a restart.
+_FREEZE_GC_AFTER_STEPS = 10
+
+
+class AttemptResult(TypedDict):
+    """What a rank reports when an attempt ends without an error. An attempt is one start of the workers."""
+
+    # "not started" is a stop before training began. "damaged" means that no saved state passed its checksums.
+    outcome: Outcome | Literal["not started", "damaged"]
+    step: NotRequired[int]
+    # Rank 0 sends this with "rebuild".
+    trainable_since: NotRequired[dict[str, int] | None]
+    # What `Saver.finish` returned.
+    last_shards: NotRequired[list[tuple[int, ShardFile]] | None]
 
 
 class Trainer:
+    """Runs the training loop on one rank.
+
+    All ranks take every branch together. Their decisions depend only on the config, on `progress`, and on values that
+    have been all-reduced.
+    """
+
     def __init__(
         self,
         worker: Worker,
@@ -67,37 +89,90 @@ class Trainer:
         view = RunView(task, engine, self.channel, run, self.meter.report)
         view.scoring = progress.scoring
         self.callbacks = CallbackRunner(view, engine, self.channel, progress.callback_states)
-        # Of the present step, for the callbacks.
+        # The current step's metrics, which the callbacks see.
         self._metrics: dict[str, float] = {}
         score = partial(score_of, task)
         self.saver = Saver(worker, engine, ema, self.callbacks, run, arguments, score, lambda: self._metrics)
-        self._save_requested = self._stop_requested = self._needs_rebuild = False
+        self._save_requested = False
+        self._stop_requested = False
+        self._needs_rebuild = False
 
-    def run(self, evaluated: dict[str, float] | None, keeps_trainable: bool) -> dict[str, Any]:
-        """`evaluated` is what the checkpoint that the run resumes from says of its step.
+    def run(self, evaluated: dict[str, float] | None, keeps_trainable: bool) -> AttemptResult:
+        """Trains from `progress.step` until the run ends or the attempt must, and waits for the last save.
 
-        With `keeps_trainable`, the parameters that train were chosen before, and `before_training` cannot change them.
+        Args:
+            evaluated: The evaluation metrics in the checkpoint that the run resumes from, if it has any.
+            keeps_trainable: Whether the trainable parameters were chosen earlier, so that a callback's
+                `before_training` cannot change them.
         """
         self._metrics = dict(evaluated or {})
-        self._call("before_training", keeps_trainable)
+        self._run_callbacks("before_training", keeps_trainable)
         if self._needs_rebuild:
-            return self._ending("rebuild")
+            return self._result("rebuild")
         if self.world.rank == 0:
             trainable = sum(math.prod(self.parallel.shapes[name]) for name in self.engine.trainable_since)
             self.channel.send(Training(step=self.progress.step, layout=self._layout(), trainable=trainable))
-        if not self._score_first_weights():
+        if not self._evaluate_initial_weights():
             return {"outcome": "not started"}
-        outcome = self._close_resumed_step(evaluated) or self._train()
+        outcome = self._finish_resumed_step(evaluated) or self._train()
         self.channel.mark("saving", slow=True)
         with self.meter.timing("checkpoints"):
             last_shards = self.saver.finish()
         if outcome == "finished":
-            self._call("after_training", keeps_trainable=True)
+            self._run_callbacks("after_training", keeps_trainable=True)
         self.meter.report()
-        return self._ending(outcome) | {"last_shards": last_shards}
+        return self._result(outcome) | {"last_shards": last_shards}
 
-    def _score_first_weights(self) -> bool:
-        """Evaluates the model that a tuning run starts from. Returns False if the job was asked to stop meanwhile."""
+    def _train(self) -> Outcome:
+        """Takes steps until one of them ends the attempt."""
+        config = self.config
+        progress = self.progress
+        first_step = progress.step + 1
+        last_step = self.arguments.steps
+        batches = training_batches(self.task, self.world.dp_size, self.world.dp_rank)
+        with closing(prefetch(batches, range(progress.step, last_step), config.train.loader_workers)) as loader:
+            stepper = Stepper(self.task, self.parallel, self.engine, self.channel, loader)
+            for step in range(first_step, last_step + 1):
+                lr = config.optimizer.lr * rate_factor(config.schedule, step, last_step)
+                self.engine.optimizer.set_rate(lr)
+                loss_scale = self.guards.loss_scale
+                # After a rollback, the steps that led to the loss spike make no update.
+                skip = step in self.arguments.skipped_steps
+                begins_phase = self._follow_phase(step, batches)
+
+                # Run the forward and backward passes, and update the weights.
+                self.profiler.before(step)
+                with self.meter.timing("steps"):
+                    is_slow = step == first_step or begins_phase or self.profiler.covers(step)
+                    result = stepper.run(step, loss_scale, partial(self._local_flags, step), skip, is_slow)
+                progress.step = step
+
+                # Check the loss and the gradient norm. A gradient that is not finite has left the weights unchanged.
+                if result.loss is None or result.grad_norm is None:
+                    progress.skipped_steps.append(step)
+                elif self.guards.is_spike(result.loss):
+                    return "spike"
+                elif self.guards.count_update(result.loss, result.grad_norm):
+                    self._balance_experts(result.expert_loads)
+                    self.ema.update(progress.updates)
+
+                self._metrics = self.meter.record(result, lr, loss_scale)
+                self._run_callbacks("after_step")
+                if step == first_step + _FREEZE_GC_AFTER_STEPS:
+                    self._freeze_gc()
+
+                # Evaluate, save and stop where that is due.
+                flags = result.flags
+                self._save_requested |= flags.save_is_due or _is_multiple(step, config.checkpoint.every)
+                self._save_requested |= step in config.checkpoint.at
+                self.profiler.after(step, last=flags.interrupted or self._is_last_step)
+                if outcome := self._evaluate_and_save(flags.interrupted, snapshot=not flags.skip_snapshot):
+                    self.profiler.after(step, last=True)
+                    return outcome
+        raise AssertionError("The last step ends the run.")
+
+    def _evaluate_initial_weights(self) -> bool:
+        """Evaluates the model that a fine-tuning run starts from. Returns False if the job was stopped meanwhile."""
         is_wanted = self.arguments.scores_first_weights and self.config.eval.enabled and has_evaluation(self.task)
         if self.progress.step > 0 or not is_wanted:
             return True
@@ -107,91 +182,67 @@ class Trainer:
         self.meter.report(metrics)
         return metrics is not None
 
-    def _train(self) -> Outcome:
-        config = self.config
-        progress = self.progress
-        last_step = self.arguments.steps
-        first_step = progress.step + 1
-        batches = training_batches(self.task, self.world.dp_size, self.world.dp_rank)
-        with closing(prefetch(batches, range(progress.step, last_step), config.train.loader_workers)) as loader:
-            stepper = Stepper(self.task, self.parallel, self.engine, self.channel, loader)
-            for step in range(first_step, last_step + 1):
-                rate = config.optimizer.lr * rate_factor(config.schedule, step, last_step)
-                self.engine.optimizer.set_rate(rate)
-                scale = self.guards.loss_scale
-                skip = step in self.arguments.skipped_steps
-                begins_phase = self._begin_step(step, batches)
-                self.profiler.before(step)
-                with self.meter.timing("steps"):
-                    is_slow = step == first_step or begins_phase or self.profiler.covers(step)
-                    result = stepper.run(step, scale, partial(self._flags, step), skip, is_slow)
-                interrupted, timer_rang, no_snapshot = result.flags
-                progress.step = step
-                if result.loss is None or result.grad_norm is None:
-                    progress.skipped_steps.append(step)
-                elif self.guards.is_spike(result.loss):
-                    return "spike"
-                elif self.guards.count_update(result.loss, result.grad_norm):
-                    self._balance_experts(result.expert_loads)
-                    self.ema.update(progress.updates)
-                self._metrics = self.meter.record(result, rate, scale)
-                self._call("after_step")
-                if step == first_step + _SETTLED_AFTER_STEPS:
-                    self._freeze_lasting_objects()
-                self._save_requested |= timer_rang or _is_multiple(step, config.checkpoint.every)
-                self._save_requested |= step in config.checkpoint.at
-                self.profiler.after(step, last=interrupted or self._is_last_step)
-                if outcome := self._close_step(interrupted, snapshot=not no_snapshot):
-                    self.profiler.after(step, last=True)
-                    return outcome
-        raise AssertionError("The last step ends the run.")
-
-    def _freeze_lasting_objects(self) -> None:
-        """Python's collector would walk them again and again, on each rank at another step, and all would wait."""
+    def _freeze_gc(self) -> None:
+        """Excludes all existing objects from Python's garbage collection."""
+        # Each rank would scan them at a different step, and every scan would hold up all ranks.
         if self.world.size > 1:
             gc.collect()
             gc.freeze()
             self._cleanup.callback(gc.unfreeze)
 
     def _balance_experts(self, loads: Loads | None) -> None:
+        """Records the experts' loads, and moves the routers' biases to even them out."""
         routing = self.parallel.routing
         if routing and loads:
             self.progress.expert_loads = loads
             routing.remember(loads)
             routing.move_biases(loads)
 
-    def _begin_step(self, step: int, batches: PhasedBatches) -> bool:
-        """Returns whether it is the first of a phase, which may take far longer than the steps before it."""
-        own, within = batches.locate(step)
-        self.meter.set_phase(phase_index(batches.phases, step), own.layout)
-        if within == 0 and step > 1 and self._changes_data(step):
-            # Other data has another loss, which is no spike.
+    def _follow_phase(self, step: int, batches: PhasedBatches) -> bool:
+        """Follows `train.phases`. Returns whether the step begins a phase, which may make it far slower than usual."""
+        phase_batches, offset = batches.locate(step)
+        self.meter.set_phase(phase_index(batches.phases, step), phase_batches.layout)
+        if offset == 0 and step > 1 and self._changes_data(step):
+            # The loss on new data may be much higher, which must not count as a spike.
             self.progress.recent_losses.clear()
-        return within == 0
+        return offset == 0
 
     def _changes_data(self, step: int) -> bool:
         spec = self.task.data_spec
         index = phase_index(phases_of(self.config), step)
         return spec.phase_samples(index) is not spec.phase_samples(index - 1)
 
-    def _flags(self, step: int) -> list[bool]:
-        return [self.channel.stop_requested, self.saver.timer_rang, self.saver.objects_to_snapshot(step)]
+    def _local_flags(self, step: int) -> StepFlags:
+        return StepFlags(
+            interrupted=self.channel.stop_requested,
+            save_is_due=self.saver.save_is_due,
+            skip_snapshot=self.saver.must_skip_snapshot(step),
+        )
 
-    def _close_resumed_step(self, evaluated: dict[str, float] | None) -> Outcome | None:
-        """A run may have been saved before that step's evaluation, or after its last step."""
+    def _finish_resumed_step(self, evaluated: dict[str, float] | None) -> Outcome | None:
+        """Does what is left of the step that the run resumes from. Returns the outcome if the attempt ends there.
+
+        The checkpoint may have been saved before that step's evaluation, or after the run's last step.
+        """
         if self.progress.step == 0:
             return None
         is_requested = self._save_requested or (self._stop_requested and not self.progress.stopped_by_callback)
         if is_requested or (evaluated is None and self._evaluation_is_due()):
             self._save_requested = True
-            return self._close_step(interrupted=False, snapshot=False, metrics=evaluated)
+            return self._evaluate_and_save(interrupted=False, snapshot=False, metrics=evaluated)
         if self._is_last_step:
             self.meter.report(evaluated)
             return "finished"
         return None
 
-    def _close_step(self, interrupted: bool, snapshot: bool, metrics: dict[str, float] | None = None) -> Outcome | None:
-        """Evaluates and saves where due. Returns how the attempt ends, if it ends here."""
+    def _evaluate_and_save(
+        self, interrupted: bool, snapshot: bool, metrics: dict[str, float] | None = None
+    ) -> Outcome | None:
+        """Evaluates and saves if either is due. Returns the outcome if the attempt ends at this step.
+
+        `snapshot` allows a snapshot in memory where no checkpoint is saved. `metrics` are those of an evaluation that
+        this step has had already.
+        """
         progress = self.progress
         is_best = False
         if metrics is None and self._evaluation_is_due() and not interrupted:
@@ -202,13 +253,13 @@ class Trainer:
         if progress.stopped_by_callback:
             self.meter.report_last_step(self._metrics)
         outcome = self._outcome(interrupted)
-        # A save waits out a streak of non-finite gradients, whose weights may be the cause.
+        # A requested save waits while the gradients are not finite, since the current weights may be the cause.
         gradient_is_finite = not progress.nonfinite_streak
         if outcome or (self._save_requested and gradient_is_finite) or (is_best and self.task.checkpoints_best):
             self._save_requested = False
             self.channel.mark("saving", slow=True)
             with self.meter.timing("checkpoints"):
-                # A node that is being taken away may be gone before the storage has the state.
+                # Snapshot first: a node that is being drained may be gone before the checkpoint is written.
                 if interrupted and gradient_is_finite:
                     self.saver.snapshot(progress, metrics)
                 self.saver.save(progress, metrics, is_best)
@@ -226,15 +277,17 @@ class Trainer:
         return "rebuild" if self._needs_rebuild else None
 
     def _evaluate(self) -> dict[str, float] | None:
+        """Evaluates the model, with the EMA's weights if there are any. Returns None if the job was stopped."""
         with self.meter.timing("evaluation"), self.ema.applied():
             metrics = evaluate(self.task, self.engine, self.channel, self.run_folder, self.progress.step)
         self.meter.report(metrics)
         if metrics is not None:
             self._metrics |= metrics
-            self._call("after_evaluation")
+            self._run_callbacks("after_evaluation")
         return metrics
 
-    def _call(self, hook: str, keeps_trainable: bool = False) -> None:
+    def _run_callbacks(self, hook: str, keeps_trainable: bool = False) -> None:
+        """Calls a hook of the callbacks, and acts on their requests to save, stop, freeze or unfreeze."""
         with self.meter.timing("evaluation"):
             requests = self.callbacks.call(hook, self.progress.step, self._metrics)
         self._save_requested |= requests.save
@@ -245,9 +298,10 @@ class Trainer:
             self._follow_change_of_trainable()
 
     def _follow_change_of_trainable(self) -> None:
+        """Makes the engine train the parameters that now have `requires_grad`, or else asks for a rebuild."""
         earlier = self.engine.trainable_since
         updates = self.progress.updates
-        since = {name: earlier.get(name, updates) for name in sorted(self.callbacks.agreed_trainable())}
+        since = {name: earlier.get(name, updates) for name in sorted(self.callbacks.trainable_on_all_ranks())}
         self.progress.trainable_since = since
         if self.engine.can_change_trainable:
             self.engine.set_trainable(since)
@@ -268,6 +322,7 @@ class Trainer:
         return self.progress.step == self.arguments.steps or self._stop_requested or self.progress.stopped_by_callback
 
     def _is_best(self, metrics: dict[str, float] | None) -> bool:
+        """Returns whether the metrics have the best score so far, and records the score if so."""
         score = score_of(self.task, metrics)
         best = self.progress.best_score
         if score is not None and (best is None or score < best):
@@ -280,11 +335,14 @@ class Trainer:
         due = self._is_last_step or _is_multiple(self.progress.step, options.every)
         return due and options.enabled and has_evaluation(self.task)
 
-    def _ending(self, outcome: Outcome) -> dict[str, Any]:
-        trainable = {"trainable_since": self.progress.trainable_since} if outcome == "rebuild" else {}
-        return {"outcome": outcome, "step": self.progress.step} | (trainable if self.world.rank == 0 else {})
+    def _result(self, outcome: Outcome) -> AttemptResult:
+        result = AttemptResult(outcome=outcome, step=self.progress.step)
+        if outcome == "rebuild" and self.world.rank == 0:
+            result["trainable_since"] = self.progress.trainable_since
+        return result
 
-    def _layout(self) -> dict[str, Any]:
+    def _layout(self) -> dict[str, object]:
+        """Returns the settings that must stay the same for a resume to be bitwise equal."""
         options = self.engine.options
         return {
             "workers": self.world.size,

@@ -1,4 +1,4 @@
-"""Everything that the driver and the ranks say to each other. On the wire, each message is one line."""
+"""All messages between the driver and the ranks. On the wire, each message is one line."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ from raynpu.distributed.rank_info import RankInfo
 from raynpu.training.job import Job
 
 Metrics = dict[str, int | float]
-# "peer" is the effect of another rank's failure. "device" is proof against a device, and "busy" is one that a process
-# which has just ended still holds. "outage" is that of the store which the data is read from.
+# "peer" is the effect of another rank's failure. "device" is a device that has proved faulty, and "busy" a device that
+# a process which has just ended still holds. "outage" means that the storage with the data is unreachable.
 Cause = Literal["input", "memory", "error", "killed", "hang", "lost", "peer", "device", "busy", "outage"]
-# Which limit a phase has: a step's, that of slow work, or that of opening and checking a device.
+# Which time limit a phase has: a step's, that of slow work, or that of opening and checking a device.
 Patience = Literal["step", "slow", "device"]
 # The one phase in which a rank waits for nothing but its own device.
 OPENING = "opening its device"
@@ -46,7 +46,7 @@ def encode(message: Message) -> bytes:
 
 
 def decode(line: bytes) -> Message:
-    """Raises KeyError or ValueError for a line that is no message."""
+    """Parses a line into a message. Raises KeyError or ValueError if it is not one."""
     name, _, content = line.partition(b" ")
     return _TYPES[name].model_validate_json(content)
 
@@ -68,20 +68,24 @@ def type_of_report(line: bytes) -> type[Message]:
 
 
 class Start(Message):
+    """Tells the ranks of one node to begin an attempt."""
+
     attempt: str
     job: Job
-    # Those of one node, among which a rank finds its own.
+    # All ranks of the node. Each process picks its own entry.
     ranks: list[RankInfo]
 
 
 class ClaimPorts(Message):
-    """These ranks each claim the first free block of HCCL's ports from `least` on."""
+    """Tells each of these ranks to claim the first free block of HCCL ports, from block `least` on."""
 
     ranks: list[int]
     least: int
 
 
 class Meet(Message):
+    """Gives the ranks the rendezvous address and their HCCL settings."""
+
     address: str
     port: int
     port_block: int
@@ -89,11 +93,11 @@ class Meet(Message):
 
 
 class Stop(Message):
-    """Save at the end of this step, and end."""
+    """Tells the ranks to save at the end of this step, and then stop."""
 
 
 class Exit(Message):
-    """End the rank's process now."""
+    """Tells a rank to end its process at once."""
 
     status: int
 
@@ -102,18 +106,18 @@ class Exit(Message):
 
 
 class Committed(Message):
-    """A checkpoint to report to Ray Train."""
+    """Names a committed checkpoint, which the worker reports to Ray Train."""
 
     step: int
     metrics: Metrics
 
 
 class Dismissed(Message):
-    """Return to Ray Train, once every checkpoint is reported."""
+    """Tells a worker to return to Ray Train, once it has reported every checkpoint."""
 
 
 class Will(Message):
-    """What another process needs to commit the last checkpoint, should the driver be killed first."""
+    """Holds what another process needs to commit the last checkpoint, if the driver is killed first."""
 
     run: str
     lease: str
@@ -126,19 +130,21 @@ class Will(Message):
 
 
 class Orphaned(Message):
-    """The driver has died."""
+    """Says that the driver has died."""
 
 
 # About a rank's process
 
 
 class Frozen(Message):
-    """A rank's process has been stopped by a signal, or continued."""
+    """Says that a signal has stopped a rank's process, or has continued it."""
 
     frozen: bool
 
 
 class Exited(Message):
+    """Says that a rank's process has ended."""
+
     on_order: bool
     # None where the process was not the driver's child.
     code: int | None = None
@@ -146,7 +152,7 @@ class Exited(Message):
     stack: str = ""
     # The fatal signal that Python caught, such as "Segmentation fault".
     crash: str | None = None
-    # What Ray says of it.
+    # Ray's explanation.
     reason: str = ""
     killed_for_memory: bool = False
 
@@ -155,7 +161,7 @@ class Exited(Message):
 
 
 class Pace(BaseModel):
-    """Totals of an attempt, from which stragglers are found."""
+    """A rank's timings over the attempt, from which the watchdog finds stragglers."""
 
     step: int
     last_step_s: float
@@ -165,6 +171,8 @@ class Pace(BaseModel):
 
 
 class Beat(Message):
+    """A heartbeat, which says how far the rank has come."""
+
     is_routine = True
     # Every rank marks the same places, so that their counts can be compared.
     mark: int = 0
@@ -181,7 +189,9 @@ class Beat(Message):
 
 
 class Arrived(Message):
-    # Of rank 0's store.
+    """Says that a rank is ready for the rendezvous."""
+
+    # The port of the TCPStore. Only rank 0 has one.
     port: int | None
     host_name: str
     physical_id: int
@@ -193,11 +203,13 @@ class PortsClaimed(Message):
 
 
 class Started(Message):
+    """Describes a rank's device and software."""
+
     pid: int
     device: str
     backend: str
     chip: str
-    # From each node's first rank.
+    # Only each node's first rank sends these.
     versions: dict[str, str] | None
     precision: str | None = None
     fused_ops: list[str] = []
@@ -205,6 +217,8 @@ class Started(Message):
 
 
 class Damaged(Message):
+    """Says that the checkpoint of this step has failed its checksums."""
+
     step: int
     reason: str
 
@@ -214,6 +228,8 @@ class SnapshotUnusable(Message):
 
 
 class Resumed(Message):
+    """Describes the checkpoint or snapshot that the ranks have loaded."""
+
     step: int
     layout: dict[str, Any]
     config: dict[str, Any]
@@ -222,41 +238,47 @@ class Resumed(Message):
 
 
 class Training(Message):
+    """Says that the ranks are set up, and begin to train."""
+
     step: int
     layout: dict[str, Any]
-    # The parameters that train, once the callbacks have had their say.
+    # The number of trainable parameters, after the callbacks' `before_training`.
     trainable: int
 
 
 class Stepped(Message):
+    """Reports rank 0's progress, with any metrics to log."""
+
     is_routine = True
     step: int
     time: float
     metrics: Metrics
-    # That step's own. None for a step that this attempt has not taken, or has skipped.
+    # The step's loss. None for a step that this attempt has not taken, or has skipped.
     loss: float | None
     # False during a streak of non-finite gradients.
     gradient_is_finite: bool
+    # The seconds of the steps that the run has kept, and this attempt's seconds by activity.
     kept_s: float
     spent: dict[str, float]
 
 
 class ShardIndex(Message):
-    """Where each tensor's elements are, in every checkpoint and snapshot of this attempt."""
+    """Says which shard holds which elements of each tensor, in this attempt's checkpoints and snapshots."""
 
     index: Index
 
 
 class StateCopied(Message):
-    """The ranks are writing the state of this step. It follows every metric up to that step."""
+    """Says that the ranks are writing this step's state. It is sent after every metric up to that step."""
 
     to: Literal["storage", "memory"]
     progress: Progress
     metrics: Metrics | None
-    # What `score_of` makes of those.
+    # `score_of` applied to `metrics`.
     score: float | None = None
-    # The step's own and its evaluation's, for Ray Train.
+    # The step's training and evaluation metrics, for Ray Train.
     step_metrics: Metrics = {}
+    # How long the copy stalled training.
     held_s: float
     # Whether it is pinned or the best, so that no later state can stand in for it.
     is_kept: bool = False
@@ -291,7 +313,7 @@ class Failed(Message):
     text: str
     step: int = 0
     detail: str = ""
-    # Whether a restart would only meet it again.
+    # Whether a restart would only hit the same error.
     repeats: bool = False
     # The ranks whose devices may be at fault, where that is not simply the sender's.
     suspects: list[int] = []
@@ -301,7 +323,9 @@ class Failed(Message):
 
 
 class Slowest(Message):
-    # Its own work's time over the median rank's.
+    """Says that this rank is the slowest."""
+
+    # The time of the rank's own work, divided by the median rank's.
     ratio: float
     is_new_straggler: bool
 

@@ -18,6 +18,8 @@ _PROGRESS_EVERY_S = 0.25
 
 
 class Meter:
+    """Times a rank's work and computes the step metrics. Only rank 0 reports them."""
+
     def __init__(self, channel: DriverChannel, engine: Engine, arguments: TrainArguments, progress: Progress) -> None:
         self._channel = channel
         self._world = engine.world
@@ -35,6 +37,7 @@ class Meter:
         self._loss: float | None = None
 
     def set_phase(self, index: int, layout: BatchLayout) -> None:
+        """Sets the samples, tokens and FLOPs that a step counts for, from that entry of the run's phases."""
         self._own_samples = max(sum(map(len, layout.slots(self._world.dp_rank))), 1)
         tokens, flops = self._arguments.sample_costs[index]
         samples = layout.batch_size
@@ -53,7 +56,7 @@ class Meter:
         self._spent[activity] += self.last_span_s
 
     def record(self, result: StepResult, rate: float, loss_scale: float) -> dict[str, float]:
-        """Call this right after timing a step. Returns the step's metrics that are the same on every rank."""
+        """Records the step that was just timed. Returns those of its metrics that are the same on every rank."""
         progress = self._progress
         step_s = self.last_span_s
         progress.step_seconds += step_s
@@ -93,13 +96,14 @@ class Meter:
         return metrics
 
     def report_last_step(self, metrics: dict[str, float]) -> None:
-        """For a run that a callback has stopped between two records."""
+        """Logs the final step of a run that a callback has stopped between two logged steps."""
         if self._world.rank == 0 and self._window:
             own = {name: value for name, value in metrics.items() if name.startswith("train/")}
             self.report(own | _known(self._performance()))
             self._window.clear()
 
     def report(self, metrics: dict[str, float] | None = None) -> None:
+        """Sends the current progress to the driver, with any metrics to log."""
         if self._world.rank == 0:
             self._channel.send(self._stepped(metrics or {}))
             self._reported_at = time.monotonic()
@@ -117,7 +121,7 @@ class Meter:
         )
 
     def _performance(self) -> dict[str, float | None]:
-        """Means over the steps since the last record."""
+        """Returns the `perf/` metrics, averaged over the steps since the last logged one."""
         window = self._window
         accelerator = self._world.accelerator
         peak = self._config.cluster.peak_tflops or accelerator.known_peak_tflops(self._precision)

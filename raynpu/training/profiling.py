@@ -12,6 +12,8 @@ from raynpu.training.worker import Worker
 
 
 class Profiler:
+    """Starts and stops the device's profiler. The loop calls `before` and `after` around each step."""
+
     def __init__(self, worker: Worker, run: Location) -> None:
         self._worker = worker
         self._run = run

@@ -1,4 +1,4 @@
-"""Starts a run's contest for the best score anew, when a job scores on other data or in another way."""
+"""Resets a run's best score when a job evaluates on other data or with other settings."""
 
 from collections.abc import Mapping
 
@@ -11,7 +11,7 @@ def changed_scorings(manifest: Manifest, config: Config, digests: Mapping[str, s
     """Returns the names of the evaluations whose earlier scores cannot be compared with this job's."""
     if then := manifest.progress.scoring:
         return {name for name, digest in digests.items() if then.get(name, digest) != digest}
-    # A checkpoint without digests has only its settings to go by.
+    # For a checkpoint without digests, only the settings can be compared.
     stored = manifest.config
     now = config.plain()
     is_same = method_in(stored).items() <= method_in(now).items()
@@ -19,8 +19,8 @@ def changed_scorings(manifest: Manifest, config: Config, digests: Mapping[str, s
     return set() if is_same else digests.keys() & {OWN}
 
 
-def follow_scoring(progress: Progress, saved: Manifest | None, config: Config, digests: Mapping[str, str]) -> None:
-    """Notes this job's way of scoring in the progress, and forgets what was decided on scores of another."""
+def update_scoring(progress: Progress, saved: Manifest | None, config: Config, digests: Mapping[str, str]) -> None:
+    """Records this job's evaluation digests, and drops a best score or early stop that rested on other ones."""
     changed = changed_scorings(saved, config, digests) if saved else set()
     if changed:
         progress.stopped_by_callback = False

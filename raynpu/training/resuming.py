@@ -28,20 +28,22 @@ from raynpu.training.worker import Worker
 
 
 @dataclass(frozen=True)
-class SavedState:
+class ResumeState:
+    """A checkpoint or snapshot that has passed its checksums."""
+
     folder: ShardFolder
     manifest: Manifest
 
 
-def find_saved_state(worker: Worker, run: Location, arguments: TrainArguments) -> SavedState | None:
-    """The snapshot in memory, or else the first of the checkpoints that passes its checksums."""
+def find_saved_state(worker: Worker, run: Location, arguments: TrainArguments) -> ResumeState | None:
+    """Returns the snapshot in memory, or else the first checkpoint that passes its checksums, or else None."""
     world = worker.world
     plan = arguments.snapshots
     worker.channel.mark("restore", slow=True)
     if plan is not None and plan.resume is not None:
         snapshot = SnapshotReader(plan.resume, plan.folders, world, worker.ask_node)
         if snapshot.verify():
-            return SavedState(snapshot, snapshot.manifest)
+            return ResumeState(snapshot, snapshot.manifest)
         if world.rank == 0:
             worker.channel.send(SnapshotUnusable(step=snapshot.manifest.step))
     for step in arguments.checkpoints:
@@ -49,13 +51,14 @@ def find_saved_state(worker: Worker, run: Location, arguments: TrainArguments) -
         run.guard()
         manifest = parse_manifest(folder)
         if (damage := _damage(folder, manifest, world)) is None:
-            return SavedState(folder, manifest)
+            return ResumeState(folder, manifest)
         if world.rank == 0:
             worker.channel.send(Damaged(step=step, reason=damage))
     return None
 
 
-def restore(worker: Worker, engine: Engine, ema: Ema, saved: SavedState, spec: ModelSpec, base: Base | None) -> None:
+def restore(worker: Worker, engine: Engine, ema: Ema, saved: ResumeState, spec: ModelSpec, base: Base | None) -> None:
+    """Loads the weights, the optimizer state and the EMA, and tells the driver that the run has resumed."""
     folder = saved.folder
     manifest = saved.manifest
     progress = saved.manifest.progress
@@ -93,7 +96,10 @@ def load_weights(
     pretrained: str | None = None,
     base: Base | None = None,
 ) -> None:
-    """From a SOURCE, where there is one. What that lacks keeps its `initial` values, or has them from a LoRA `base`."""
+    """Loads the weights of a `checkpoint` or a `pretrained` model, if one is given, without optimizer state.
+
+    Other weights get their `initial` values, or those of the LoRA `base`.
+    """
     shards = [*engine.weights(), *engine.base_weights()]
     given = spec.pretrained_weights(pretrained) if pretrained else {}
     if pretrained and not isinstance(engine, Engine):
@@ -111,7 +117,7 @@ def load_weights(
 
 
 def _fill_from(weights: Mapping[str, Tensor], name: str, shard: TensorShard, source: str | None) -> None:
-    """Only the shard's own rows are read, where the weights allow that."""
+    """Copies a weight into its shard. Only the shard's rows are read, where `weights` supports that."""
 
     def check(shape: tuple[int, ...]) -> None:
         if shape != shard.shape:
@@ -129,7 +135,7 @@ def _fill_from(weights: Mapping[str, Tensor], name: str, shard: TensorShard, sou
 def stock_weights(
     spec: ModelSpec, world: World, checkpoint: str | None, pretrained: str | None
 ) -> Mapping[str, Tensor]:
-    """A SOURCE's whole tensors, each read when it is asked for."""
+    """Returns the unsharded tensors of a SOURCE. Each is read when it is asked for."""
     if checkpoint:
         return read_weights(*_verified(checkpoint, world), verify=False)
     return spec.pretrained_weights(str(pretrained), of_stock=True)
@@ -144,7 +150,7 @@ def _verified(checkpoint: str, world: World) -> tuple[Location, Manifest]:
 
 
 def _damage(folder: Location, manifest: Manifest, world: World) -> str | None:
-    """The ranks share out the checksums, and all get the same answer."""
+    """Returns what is wrong with a checkpoint, or None. The ranks split the checksums, and all get the same answer."""
     try:
         verify_shards(folder, manifest.files[world.rank :: world.size])
         damage = None

@@ -1,4 +1,4 @@
-"""What rank 0 says of a checkpoint or a snapshot, and the manifest that is made from it."""
+"""Rank 0's description of a checkpoint or snapshot, from which its manifest is built."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -24,8 +24,8 @@ class SavedState:
     def ranks(self) -> int:
         return int(self.layout["workers"])
 
-    def manifest(self, files: list[ShardFile], facts: dict[str, Any]) -> Manifest:
-        """`facts` are the fields that are the same in all of a job's manifests."""
+    def manifest(self, files: list[ShardFile], facts: dict[str, object]) -> Manifest:
+        """Builds the manifest. `facts` are the fields that are the same in all of a job's manifests."""
         copied = self.copied
         metrics = None if copied.metrics is None else finite(copied.metrics)
         own = {"step": self.step, "progress": copied.progress, "metrics": metrics, "score": copied.score}

@@ -1,11 +1,11 @@
-"""Checkpoints and snapshots, as the loop sees them. The driver commits them, from what the ranks report."""
+"""A rank's side of checkpoints and snapshots. The driver commits them, from what the ranks report."""
 
 import operator
 import time
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 
@@ -30,7 +30,7 @@ from raynpu.training.worker import Worker
 
 
 class Saver:
-    """All ranks call `save` and `snapshot` at the same steps."""
+    """Writes this rank's share of the state. All ranks call `save` and `snapshot` at the same steps."""
 
     def __init__(
         self,
@@ -55,7 +55,7 @@ class Saver:
         self._step_metrics = step_metrics
         self._last_shards: deque[tuple[int, ShardFile]] = deque(maxlen=SAVES_TO_REMEMBER)
         self._own_index: Index | None = None
-        self._first_forms: dict[str, tuple[Any, ...]] = {}
+        self._first_forms: dict[str, tuple[tuple[int, ...], torch.dtype]] = {}
         # A callback may change which parameters have state, and the user's optimizer creates its state when it likes.
         self._state_may_change = bool(self._config.callbacks) or isinstance(
             self._config.optimizer, CustomOptimizerConfig
@@ -76,34 +76,38 @@ class Saver:
                 plan, steps, self._tag, self._world, worker.ask_node, channel.warn, channel.allow_slow_work
             )
             worker.cleanup.callback(self._snapshots.close)
-            self._snapshots.begin(self._cut_share())
+            self._snapshots.begin(self._local_share())
 
     @property
-    def timer_rang(self) -> bool:
+    def save_is_due(self) -> bool:
+        """Whether `checkpoint.every_minutes` have passed since the last save. Only rank 0's clock counts."""
         minutes = self._config.checkpoint.every_minutes
         return self._world.rank == 0 and minutes is not None and time.monotonic() - self._saved_at > 60 * minutes
 
-    def objects_to_snapshot(self, step: int) -> bool:
-        # Should a save that is to be kept fail, the run needs the snapshot from before it.
+    def must_skip_snapshot(self, step: int) -> bool:
+        """Returns whether this rank needs all ranks to go without a snapshot after this step."""
+        # If a pinned or best checkpoint fails to be written, the run needs the snapshot from before it.
         is_awaited = self._last_save_is_kept and self._writer.is_writing
         return self._snapshots is None or is_awaited or self._snapshots.objects(step)
 
     def save(self, progress: Progress, metrics: dict[str, float] | None, is_best: bool) -> None:
+        """Copies the state to host memory and writes it as a checkpoint's shard, by default in the background."""
         started = time.monotonic()
         step = progress.step
         self._last_save_is_kept = is_best or step in self._config.checkpoint.at
         target = checkpoint_folder(self._run, step) / shard_name(self._world.rank, self._tag)
-        self._writer.save(self._share(), target, partial(self._report_shard, step))
+        self._writer.save(self._indexed_share(), target, partial(self._report_shard, step))
         if not self._config.checkpoint.background:
             self._writer.wait()
         self._saved_at = time.monotonic()
         self._report_state("storage", progress, metrics, self._saved_at - started)
 
     def snapshot(self, progress: Progress, metrics: dict[str, float] | None) -> None:
+        """Copies the state to the node's shared memory, if snapshots are on."""
         if self._snapshots is None:
             return
         started = time.monotonic()
-        self._snapshots.take(progress.step, self._share)
+        self._snapshots.take(progress.step, self._indexed_share)
         self._report_state("memory", progress, metrics, time.monotonic() - started)
 
     def finish(self) -> list[tuple[int, ShardFile]] | None:
@@ -111,18 +115,18 @@ class Saver:
         self._writer.wait()
         return self._world.reduce(list(self._last_shards), operator.add)
 
-    def _cut_share(self) -> list[TensorShard]:
+    def _local_share(self) -> list[TensorShard]:
         return share_of(self._engine.shards() + self._ema.shards, self._world.rank, self._world.size)
 
-    def _share(self) -> list[TensorShard]:
-        """The first time, and after each change, the ranks also put together the index of all their shards."""
+    def _indexed_share(self) -> list[TensorShard]:
+        """Returns this rank's share. The first time, and after a change, the ranks send the driver their index."""
         if self._base_guard:
             self._base_guard.check()
-        share = self._cut_share()
+        share = self._local_share()
         own_index = index_of(share, self._world.rank)
         is_new = own_index != self._own_index
         if is_new:
-            self._check_weights_keep_their_form()
+            self._check_shapes_and_dtypes()
         if self._state_may_change:
             is_new = bool(self._world.start_sum(torch.tensor([int(is_new)])).result()[0])
         if is_new:
@@ -131,7 +135,7 @@ class Saver:
                 self._channel.send(ShardIndex(index=index))
         return share
 
-    def _check_weights_keep_their_form(self) -> None:
+    def _check_shapes_and_dtypes(self) -> None:
         forms = {shard.name: (shard.shape, stored_dtype(shard)) for shard in self._engine.weights()}
         # A LoRA run begins to save a weight of its base when a callback unfreezes it.
         self._first_forms = forms | self._first_forms
@@ -142,14 +146,21 @@ class Saver:
     def _report_state(
         self, to: Literal["storage", "memory"], progress: Progress, metrics: dict[str, float] | None, held_s: float
     ) -> None:
-        # On every rank, since the user's `state_dict` may hold a collective.
+        # Every rank does this, since the user's `state_dict` may run a collective.
         progress.callback_states = self._callbacks.states()
         if self._world.rank == 0:
             progress.optimizer_state = self._engine.optimizer.describe_state()
             is_kept = to == "storage" and self._last_save_is_kept
-            facts: dict[str, Any] = {"score": self._score_of(metrics), "step_metrics": self._step_metrics()}
             self._channel.send(
-                StateCopied(to=to, progress=progress, metrics=metrics, held_s=held_s, is_kept=is_kept, **facts)
+                StateCopied(
+                    to=to,
+                    progress=progress,
+                    metrics=metrics,
+                    held_s=held_s,
+                    is_kept=is_kept,
+                    score=self._score_of(metrics),
+                    step_metrics=self._step_metrics(),
+                )
             )
 
     def _report_shard(self, step: int, written: ShardFile | OSError) -> None:

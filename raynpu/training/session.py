@@ -1,4 +1,4 @@
-"""Sets a rank up, for training or for one evaluation: its task, its model, and the state to start from."""
+"""Sets a rank up for training or for one evaluation: its task, its model, and the state to start from."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,9 +14,10 @@ from torch import Tensor, nn
 from raynpu import plugins
 from raynpu.accelerators.base import DTYPES
 from raynpu.callbacks.loading import has_same_callbacks
-from raynpu.checkpoint.manifest import Base, Progress
+from raynpu.checkpoint.manifest import Base, Manifest, Progress
 from raynpu.config.epochs import in_steps
-from raynpu.config.layers import Draft
+from raynpu.config.layers import Draft, Tree
+from raynpu.config.schema import Config
 from raynpu.config.validation import validate
 from raynpu.data.batch_layout import BatchLayout
 from raynpu.data.seeding import seed_globals
@@ -36,78 +36,70 @@ from raynpu.training.device_check import check_pairs
 from raynpu.training.ema import Ema
 from raynpu.training.evaluation import evaluate
 from raynpu.training.job import TrainArguments
-from raynpu.training.loop import Trainer
+from raynpu.training.loop import AttemptResult, Trainer
 from raynpu.training.messages import Telemetry
-from raynpu.training.rescoring import follow_scoring
+from raynpu.training.rescoring import update_scoring
 from raynpu.training.resuming import find_saved_state, load_weights, restore, stock_weights
 from raynpu.training.worker import Worker
 
 _TELEMETRY_EVERY_S = 10
 
 
-def train(worker: Worker) -> dict[str, Any]:
+def train(worker: Worker) -> AttemptResult:
+    """The entry point of a training job in each rank. Builds the model and the engine, loads the state, and trains."""
     arguments = TrainArguments.model_validate(worker.job.arguments)
     run = _run_folder(worker, arguments.lease)
     task = _open_task(worker, arguments.data_keys)
-    if fingerprint_of(task) != arguments.fingerprint or phase_identities(task, thorough=False) != arguments.phases:
-        files = ", ".join(task.data_spec.digests())
-        where = f" It is read from {files}." if files else ""
-        raise InputError(f"The training data on node {worker.info.node} differs from the driver's.{where}")
+    _check_same_data(worker, task, arguments)
     task.config = config = in_steps(task.config, count_samples(task, "train"))
     if arguments.pair_check is not None:
         check_pairs(worker.world, worker.channel, arguments.pair_check)
+
+    # Find the state to start from.
     saved = find_saved_state(worker, run, arguments)
     if saved is None and (arguments.checkpoints or (arguments.snapshots and arguments.snapshots.resume)):
         return {"outcome": "damaged"}
-    progress = saved.manifest.progress if saved else Progress()
-    # What the same callbacks decided before the checkpoint still holds.
-    keeps_decisions = saved is not None and has_same_callbacks(config, saved.manifest.config)
-    progress.stopped_by_callback &= keeps_decisions
-    follow_scoring(progress, saved.manifest if saved else None, config, arguments.scoring)
-    if arguments.trainable_from and arguments.trainable_from[0] == progress.step:
-        progress.trainable_since = arguments.trainable_from[1]
-        keeps_decisions = True
+    manifest = saved.manifest if saved else None
+    progress, keeps_trainable = _starting_progress(manifest, config, arguments)
+    weights = None if saved else _weights_to_build_from(worker, task, arguments)
 
-    source = arguments.init_from or {}
-    weights = None
+    # Build the model, parallelize it, and create the engine with its optimizer.
     base = arguments.base
-    if base is not None and saved is None:
-        source = {}
-        weights = read_base(base, task.model_spec)
-    elif arguments.init_from_is_of_stock and saved is None:
-        stored = stock_weights(task.model_spec, worker.world, **source)
-        source = {}
-        weights = task.model_spec.transferred(stored, arguments.init_from_classes)
     is_of_stock = base is None or base.is_of_stock
-    model, initial = _build(
-        worker, task, not (config.train.init_from or config.train.branch_from), weights, is_of_stock
-    )
-    _check_is_the_drivers_model(task, model, arguments.patched_code)
+    needs_pretrained = not (config.train.init_from or config.train.branch_from)
+    model, initial = _build(worker, task, needs_pretrained, weights, is_of_stock)
+    _check_same_patches(task, model, arguments.patched_code)
     if progress.trainable_since is not None:
         for name, parameter in model.named_parameters():
             parameter.requires_grad_(name in progress.trainable_since)
     options = _options(worker, task, model, progress.trainable_since, arguments.deepspeed_tuning)
     if base is not None:
-        options = replace(options, left_to_base=left_to_base(model, base, initial, saved.manifest if saved else None))
+        options = replace(options, left_to_base=left_to_base(model, base, initial, manifest))
     parallel = _parallelize(worker, task, model, use_fsdp=config.engine.name == "fsdp")
     engine = create_engine(parallel, options)
     if parallel.routing and progress.expert_loads:
         parallel.routing.remember(progress.expert_loads)
     ema = Ema(engine)
+
+    # Load the weights, and on a resume the optimizer state.
     worker.channel.mark("restore", slow=True)
     if saved:
         restore(worker, engine, ema, saved, task.model_spec, base)
     else:
+        # A model that was built from the source's weights has them in `initial` already.
+        source = (arguments.init_from or {}) if weights is None else {}
         load_weights(engine, task.model_spec, initial, source.get("checkpoint"), source.get("pretrained"))
         ema.restart()
     del initial, weights
+
     if worker.info.device == "npu" and worker.info.local_rank == 0:
         _report_telemetry(worker)
     trainer = Trainer(worker, task, parallel, engine, ema, run, arguments, progress)
-    return trainer.run(saved.manifest.metrics if saved else None, keeps_trainable=keeps_decisions)
+    return trainer.run(manifest.metrics if manifest else None, keeps_trainable)
 
 
-def score(worker: Worker) -> dict[str, Any]:
+def score(worker: Worker) -> dict[str, dict[str, float] | None]:
+    """The entry point of an evaluation job in each rank. The metrics are None if the job was stopped."""
     arguments = worker.job.arguments
     run = _run_folder(worker, arguments["lease"])
     task = _open_task(worker, {})
@@ -122,6 +114,7 @@ def score(worker: Worker) -> dict[str, Any]:
 
 
 def _run_folder(worker: Worker, lease: str) -> Location:
+    """Returns the run folder, after checking that this node sees the driver's lease in it."""
     run = Location.parse(worker.config.run.storage) / str(worker.config.run.name)
     if not holds_lease(run, lease):
         raise InputError(
@@ -133,6 +126,7 @@ def _run_folder(worker: Worker, lease: str) -> Location:
 
 
 def _open_task(worker: Worker, data_keys: dict[str, str]) -> Task:
+    """Creates the task and prepares its evaluation data."""
     plugins.unpack(worker.job.packed_classes)
     config = validate(Draft(worker.job.config), *section_types(worker.config.task))
     task = create_task(config)
@@ -144,6 +138,36 @@ def _open_task(worker: Worker, data_keys: dict[str, str]) -> Task:
     return task
 
 
+def _check_same_data(worker: Worker, task: Task, arguments: TrainArguments) -> None:
+    if fingerprint_of(task) != arguments.fingerprint or phase_identities(task, thorough=False) != arguments.phases:
+        files = ", ".join(task.data_spec.digests())
+        where = f" It is read from {files}." if files else ""
+        raise InputError(f"The training data on node {worker.info.node} differs from the driver's.{where}")
+
+
+def _starting_progress(saved: Manifest | None, config: Config, arguments: TrainArguments) -> tuple[Progress, bool]:
+    """Returns the progress to start from, and whether the trainable parameters have been chosen already."""
+    progress = saved.progress if saved else Progress()
+    # What the same callbacks decided before the checkpoint still holds.
+    keeps_decisions = saved is not None and has_same_callbacks(config, saved.config)
+    progress.stopped_by_callback &= keeps_decisions
+    update_scoring(progress, saved, config, arguments.scoring)
+    if arguments.trainable_from and arguments.trainable_from[0] == progress.step:
+        progress.trainable_since = arguments.trainable_from[1]
+        keeps_decisions = True
+    return progress, keeps_decisions
+
+
+def _weights_to_build_from(worker: Worker, task: Task, arguments: TrainArguments) -> Mapping[str, Tensor] | None:
+    """Returns the weights that a new run needs while it builds its model: a LoRA base's, or the stock model's."""
+    if arguments.base is not None:
+        return read_base(arguments.base, task.model_spec)
+    if arguments.init_from_is_of_stock:
+        stored = stock_weights(task.model_spec, worker.world, **(arguments.init_from or {}))
+        return task.model_spec.transferred(stored, arguments.init_from_classes)
+    return None
+
+
 def _build(
     worker: Worker,
     task: Task,
@@ -151,7 +175,11 @@ def _build(
     given: Mapping[str, Tensor] | None = None,
     is_of_stock: bool = True,
 ) -> tuple[nn.Module, Mapping[str, Tensor]]:
-    """The model and its first weights. Those `given` are the stock model's, or else the built one's."""
+    """Builds the model, and returns it with its initial weights.
+
+    `given` are weights to start from. With `is_of_stock` they fit the stock model, before the user's `build_model`
+    changes it. Otherwise they fit the model as built.
+    """
     of_stock = given if is_of_stock else None
     config = task.config
     accelerator = worker.accelerator
@@ -162,7 +190,8 @@ def _build(
     accelerator.seed(spec.seed)
     model, initial = spec.start(needs_pretrained, of_stock)
     spec.set_training_mode(model)
-    # Such a module would have no values, or after a resume others than `train.init_from` gave it.
+    # A module that the task keeps outside the model would have no values, or after a resume not those of
+    # `train.init_from`.
     inside = set(model.parameters())
     for name, held in vars(task).items():
         outside = set(held.parameters()) - inside if isinstance(held, nn.Module) else set()
@@ -176,7 +205,8 @@ def _build(
     return model, spec.add_adapters(model, initial)
 
 
-def _check_is_the_drivers_model(task: Task, model: nn.Module, patched_in_driver: list[str]) -> None:
+def _check_same_patches(task: Task, model: nn.Module, patched_in_driver: list[str]) -> None:
+    """Refuses a monkey-patch of transformers that the driver has and this rank lacks."""
     if unpatched := sorted(set(patched_in_driver) - set(task.model_spec.patched_code(model))):
         raise InputError(
             f"transformers' {unpatched[0]} is replaced in the process that started the run, and not in its workers. "
@@ -189,7 +219,7 @@ def _options(
     task: Task,
     model: nn.Module,
     trainable_since: dict[str, int] | None,
-    deepspeed_tuning: dict[str, Any],
+    deepspeed_tuning: Tree,
 ) -> EngineOptions:
     config = task.config
     precision = worker.accelerator.precision(task.config.engine)
@@ -201,6 +231,7 @@ def _options(
 
 
 def _parallelize(worker: Worker, task: Task, model: nn.Module, use_fsdp: bool) -> ParallelModel:
+    """Applies the fused kernels and the parallelism to the model, and tells the driver what this rank runs on."""
     config = task.config
     accelerator = worker.accelerator
     precision = accelerator.precision(config.engine)
@@ -215,7 +246,7 @@ def _parallelize(worker: Worker, task: Task, model: nn.Module, use_fsdp: bool) -
 
 
 def _check_same_chips(world: World) -> None:
-    """Chips of different kinds round differently, and may not even take the same types."""
+    """Refuses chips of different kinds, which round differently and may not even support the same dtypes."""
     if world.accelerator.kind == "cpu":
         return
     nodes = dict(reversed(world.gather((world.accelerator.chip, world.info.node))))
@@ -228,7 +259,7 @@ def _check_same_chips(world: World) -> None:
 
 
 def _check_same_precision(world: World, precision: str) -> None:
-    """Refuses processors of different generations, for which `engine.precision=auto` means different types."""
+    """Refuses devices of different generations, on which `engine.precision=auto` means different dtypes."""
     counts = world.sum_on_host(torch.tensor([name == precision for name in DTYPES])).tolist()
     if world.size not in counts:
         chosen = " and ".join(f"{name} on {count}" for name, count in zip(DTYPES, counts, strict=True) if count)
@@ -239,6 +270,7 @@ def _check_same_precision(world: World, precision: str) -> None:
 
 
 def _report_telemetry(worker: Worker) -> None:
+    """Starts a thread that sends the devices' readings to the driver until the attempt ends."""
     ended = threading.Event()
     worker.cleanup.callback(ended.set)
 

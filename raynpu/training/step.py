@@ -1,14 +1,18 @@
-"""One optimizer step over a global batch, with the same result however that batch is cut."""
+"""One optimizer step over a global batch.
+
+The result does not depend on how the batch is split into ranks and micro-batches. The targets are counted over all
+ranks first, and each micro-batch's summed loss is divided by that count.
+"""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -31,47 +35,77 @@ from raynpu.training.channel import DriverChannel
 _BALANCING = "balancing"
 
 
+class StepFlags(NamedTuple):
+    """Requests that any one rank may make, and that all ranks must then follow at the same step."""
+
+    # The job was asked to save and stop.
+    interrupted: bool = False
+    # `checkpoint.every_minutes` have passed since the last save.
+    save_is_due: bool = False
+    # No snapshot may be taken after this step.
+    skip_snapshot: bool = False
+
+
 @dataclass(frozen=True)
 class StepResult:
+    """The result of a step. Everything but the two timings is the same on all ranks."""
+
     # Both are None for a step that the spike guard skips.
     loss: float | None
     grad_norm: float | None
     # Each term's share of the loss.
     loss_terms: dict[str, float]
-    # Each is true if any rank raised it.
-    flags: list[bool]
-    # Of a mixture of experts.
+    # A flag is set if any rank set it.
+    flags: StepFlags
+    # Only a mixture of experts has these two.
     expert_loads: Loads | None
     expert_metrics: dict[str, float]
     data_wait_s: float
-    # Loading and forward passes: this rank's own work, without its waiting for the others.
+    # The time spent on loading and on forward passes. This is the rank's own work, without waits for other ranks.
     busy_s: float
 
 
 @dataclass(frozen=True)
 class _Batch:
+    """This rank's part of a global batch. It is pinned and counted in the background."""
+
     micro_batches: Future[list[MicroBatch]]
+    # The names of the loss terms.
     terms: list[str]
-    # Of each term's targets, and then of the tokens that routers are balanced on.
+    # Summed over all ranks: each term's number of targets, and then the tokens that the routers are balanced on.
     counts: PendingSum
 
 
 @dataclass
-class _Passes:
-    """What a step's forward passes on this rank are given, and what they leave behind."""
+class _StepState:
+    """What the forward passes of one step share on this rank."""
 
     step: int
+    # Each loss term's number of targets in the global batch.
     counts: dict[str, int]
     routed_tokens: int
     loss_scale: float
     is_slow: bool
-    # The loss, followed by its terms.
+    # The loss and then its terms, summed over the micro-batches so far.
     losses: Tensor
-    # The device's marks before and after each.
+    # The device events recorded before and after each forward pass.
     spans: list[tuple[Any, Any]] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class _PendingTotals:
+    """The all-reduces that run during the optimizer's update."""
+
+    # In order: the loss, its terms, the balancing loss if there is one, the flags, and the branch signature.
+    sums: PendingSum
+    expert_loads: PendingSum | None
+    has_balancing_loss: bool
+    local_signature: int
+
+
 class Stepper:
+    """Takes optimizer steps on one rank. It loads one batch ahead."""
+
     def __init__(
         self,
         task: Task,
@@ -95,59 +129,118 @@ class Stepper:
         may_branch = not options.is_ddp and self._world.size > 1 and not self._stage
         self._branches = BranchWatch(engine.model, options.stage >= 2) if may_branch else None
         self._pinning = ThreadPoolExecutor(1, "raynpu-pinning", self._accelerator.bind_thread)
-        self._upcoming = self._load()
+        self._next_batch = self._load_batch()
 
-    def run(self, step: int, loss_scale: float, flags: Callable[[], list[bool]], skip: bool, slow: bool) -> StepResult:
-        batch = self._upcoming
+    def run(
+        self, step: int, loss_scale: float, local_flags: Callable[[], StepFlags], skip: bool, slow: bool
+    ) -> StepResult:
+        """Takes one step. Every rank calls this.
+
+        Args:
+            step: The step's number, counted from 1.
+            loss_scale: The fp16 loss scale, or 1.
+            local_flags: Returns this rank's flags. It is called after the backward pass, so that they are current.
+            skip: Whether to consume the batch without a forward pass or an update.
+            slow: Whether the watchdog should allow this step the time limit of slow work.
+        """
+        batch = self._next_batch
         routing = self._routing
-        world = self._world
         assert batch is not None
+
         self._channel.mark("forward and backward", slow, step=step)
         *targets, routed_tokens = batch.counts.result()
         counts = dict(zip(batch.terms, targets, strict=True))
         losses = torch.zeros(1 + len(counts), device=self._accelerator.device)
-        passes = _Passes(step, counts, routed_tokens, loss_scale, slow, losses)
+        state = _StepState(step, counts, routed_tokens, loss_scale, slow, losses)
         if routing:
             routing.begin_step()
         if not skip:
-            self._engine.forward_backward(batch.micro_batches.result(), partial(self._loss, passes), loss_scale)
-        # A device is still computing, so the next batch is loaded and counted meanwhile.
+            self._engine.forward_backward(batch.micro_batches.result(), partial(self._loss, state), loss_scale)
+
+        # The device is still computing, so the host loads and counts the next batch meanwhile.
         self._channel.mark("loading data", slow)
         started = time.perf_counter()
-        self._upcoming = self._load()
+        self._next_batch = self._load_batch()
         data_wait_s = time.perf_counter() - started
+
         self._channel.mark("update", slow)
-        signature = self._branches.take_signature() if self._branches else 0
-        raised = self._accelerator.to_device(torch.tensor([*flags(), signature], dtype=torch.float32))
-        # Unlike the task's terms, the balancing loss has a part on every rank.
-        balancing = [routing.loss[None]] if routing and routing.has_loss else []
-        totals = world.start_sum(torch.cat([losses * world.is_counted, *balancing, raised]))
-        loads = world.start_sum(routing.counts.flatten()) if routing and not skip else None
-        for pending in filter(None, (totals, loads, self._upcoming.counts if self._upcoming else None)):
-            pending.fetch()
+        totals = self._start_all_reduce(losses, local_flags(), skip)
         if self._has_custom_optimizer:
-            # Ranks that hold the same weights must add the same noise to them.
+            # If the optimizer adds noise, ranks that hold the same weights must add the same noise.
             self._seed(derive_seed("update", self._task.config.run.seed, step))
         grad_norm = None if skip else self._engine.step(loss_scale)
-        loss, *others, signatures = totals.result()
-        check_signatures(signature, signatures, world.size, step, self._task.config.engine.label)
-        terms = {term: others.pop(0) for term in counts}
-        if balancing:
-            loss += (balancing_loss := others.pop(0))
-            terms[_BALANCING] = terms.get(_BALANCING, 0) + balancing_loss
-        expert_loads = routing.by_layer(loads.result()) if routing and loads else None
+
+        loss, terms, flags = self._finish_all_reduce(totals, state)
+        expert_loads = routing.by_layer(totals.expert_loads.result()) if routing and totals.expert_loads else None
         return StepResult(
             loss=None if skip else loss,
             grad_norm=grad_norm,
             loss_terms={} if skip else terms,
-            flags=[bool(flag) for flag in others],
+            flags=flags,
             expert_loads=expert_loads,
             expert_metrics=routing.metrics_of(expert_loads) if routing and expert_loads else {},
             data_wait_s=data_wait_s,
-            busy_s=data_wait_s + self._forward_s(passes),
+            busy_s=data_wait_s + self._forward_s(state),
         )
 
-    def _load(self) -> _Batch | None:
+    def _loss(self, state: _StepState, model: nn.Module, micro_batch: MicroBatch) -> Tensor:
+        """Runs a micro-batch's forward pass, and returns the loss to call `backward` on."""
+        self._channel.mark("forward and backward", state.is_slow)
+        data = tree_map_only(Tensor, self._accelerator.to_device, micro_batch.data)
+        # All ranks run equally many micro-batches, so a rank that has run out of samples runs a filler of weight zero.
+        is_filler = micro_batch.samples == 0
+        world = self._world
+        batch_norm.mark_filler(self._norms, is_filler, micro_batch.has_fillers)
+        self._seed(derive_seed("step", self._task.config.run.seed, state.step, micro_batch.first_slot))
+        with ExitStack() as stack:
+            # A pipeline stage other than the last has no loss, and leaves this block by an exception.
+            start = self._accelerator.mark()
+            stack.callback(lambda: state.spans.append((start, self._accelerator.mark())))
+            if self._branches:
+                stack.enter_context(self._branches.watching())
+            if self._routing:
+                stack.enter_context(self._watching_routers(self._routing, state, micro_batch))
+            stack.enter_context(self._task.forward_context(model, data))
+            sums = self._task.loss(model, data)
+        check_loss(self._task, sums, list(state.counts))
+        weights = {term: 0.0 if is_filler else 1 / max(count, 1) for term, count in state.counts.items()}
+        terms = torch.stack([sums[term].float() * weight for term, weight in weights.items()])
+        loss = terms.sum()
+        state.losses += torch.cat([loss[None], terms]).detach()
+        # The engine averages gradients over the data-parallel ranks, and this factor turns that into a sum.
+        return loss * world.dp_size
+
+    def _start_all_reduce(self, losses: Tensor, flags: StepFlags, skip: bool) -> _PendingTotals:
+        """Starts to sum the losses, the flags and the experts' loads over all ranks, without waiting."""
+        routing = self._routing
+        world = self._world
+        signature = self._branches.take_signature() if self._branches else 0
+        flags_and_signature = self._accelerator.to_device(torch.tensor([*flags, signature], dtype=torch.float32))
+        # Ranks that share a sample have the same task loss, so it is counted once. Each has its own balancing loss.
+        balancing = [routing.loss[None]] if routing and routing.has_loss else []
+        sums = world.start_sum(torch.cat([losses * world.is_counted, *balancing, flags_and_signature]))
+        loads = world.start_sum(routing.counts.flatten()) if routing and not skip else None
+        # Queued now, the copies to the host arrive with the gradient norm and cost no further wait for the device.
+        for pending in filter(None, (sums, loads, self._next_batch.counts if self._next_batch else None)):
+            pending.fetch()
+        return _PendingTotals(sums, loads, bool(balancing), signature)
+
+    def _finish_all_reduce(
+        self, totals: _PendingTotals, state: _StepState
+    ) -> tuple[float, dict[str, float], StepFlags]:
+        """Returns the global loss, its terms and the flags, and checks that all ranks took the same branches."""
+        loss, *rest, signatures = totals.sums.result()
+        engine = self._task.config.engine.label
+        check_signatures(totals.local_signature, signatures, self._world.size, state.step, engine)
+        terms = {term: rest.pop(0) for term in state.counts}
+        if totals.has_balancing_loss:
+            balancing_loss = rest.pop(0)
+            loss += balancing_loss
+            terms[_BALANCING] = terms.get(_BALANCING, 0) + balancing_loss
+        return loss, terms, StepFlags(*map(bool, rest))
+
+    def _load_batch(self) -> _Batch | None:
+        """Takes the next batch, and starts to pin it and to all-reduce its counts. Returns None after the last."""
         micro_batches = next(self._batches, None)
         if micro_batches is None:
             return None
@@ -165,48 +258,28 @@ class Stepper:
             each._replace(data=tree_map_only(Tensor, self._accelerator.pinned, each.data)) for each in micro_batches
         ]
 
-    def _count_routed(self, counts: dict[str, int], data: Any) -> int:
+    def _count_routed(self, counts: dict[str, int], data: object) -> int:
+        """Counts the tokens of a micro-batch that the routers are balanced on."""
         is_real = self._task.real_tokens(data)
         return int(max(counts.values()) if is_real is None else is_real.sum())
 
-    def _loss(self, passes: _Passes, model: nn.Module, micro_batch: MicroBatch) -> Tensor:
-        """The micro-batch's share of the step's loss, times the ranks that the engine will average over."""
-        self._channel.mark("forward and backward", passes.is_slow)
-        data = tree_map_only(Tensor, self._accelerator.to_device, micro_batch.data)
-        is_filler = micro_batch.samples == 0
-        world = self._world
-        batch_norm.mark_filler(self._norms, is_filler, micro_batch.has_fillers)
-        self._seed(derive_seed("step", self._task.config.run.seed, passes.step, micro_batch.first_slot))
-        with ExitStack() as stack:
-            # Before the last stage, the pass leaves through here and has no loss.
-            start = self._accelerator.mark()
-            stack.callback(lambda: passes.spans.append((start, self._accelerator.mark())))
-            if self._branches:
-                stack.enter_context(self._branches.watching())
-            if self._routing:
-                stack.enter_context(self._watching_routers(self._routing, passes, micro_batch))
-            stack.enter_context(self._task.forward_context(model, data))
-            sums = self._task.loss(model, data)
-        check_loss(self._task, sums, list(passes.counts))
-        weights = {term: 0.0 if is_filler else 1 / max(count, 1) for term, count in passes.counts.items()}
-        terms = torch.stack([sums[term].float() * weight for term, weight in weights.items()])
-        loss = terms.sum()
-        passes.losses += torch.cat([loss[None], terms]).detach()
-        return loss * world.dp_size
-
-    def _watching_routers(self, routing: Routing, passes: _Passes, micro_batch: MicroBatch) -> Any:
+    def _watching_routers(
+        self, routing: Routing, state: _StepState, micro_batch: MicroBatch
+    ) -> AbstractContextManager[None]:
         is_real = self._task.real_tokens(micro_batch.data)
         return routing.watching(
             None if is_real is None else self._accelerator.to_device(is_real),
-            token_weight=1 / max(passes.routed_tokens, 1) if micro_batch.samples else 0.0,
-            gradient_scale=passes.loss_scale * self._world.dp_size,
+            token_weight=1 / max(state.routed_tokens, 1) if micro_batch.samples else 0.0,
+            gradient_scale=state.loss_scale * self._world.dp_size,
         )
 
-    def _forward_s(self, passes: _Passes) -> float:
+    def _forward_s(self, state: _StepState) -> float:
+        """Returns the seconds that the forward passes took on the device, without waits for other pipeline stages."""
+
         def seconds(spans: list[tuple[Any, Any]]) -> float:
             return sum(start.elapsed_time(end) for start, end in spans) / 1000
 
-        return seconds(passes.spans) - seconds(self._stage.links.take_waits() if self._stage else [])
+        return seconds(state.spans) - seconds(self._stage.links.take_waits() if self._stage else [])
 
     def _seed(self, seed: int) -> None:
         seed_globals(seed)

@@ -1,4 +1,4 @@
-"""A rank's life: take an order, meet the other ranks, open the device, run the job, report how it ended."""
+"""Runs one attempt in a rank: meets the other ranks, opens the device, runs the job, and reports how it ended."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 
 _BUSY_RETRY_S = 0.25
 _HCCL_TIMEOUT = "HCCL_EXEC_TIMEOUT"
-# The most that first-generation chips take.
+# The longest timeout that first-generation chips accept.
 _LONGEST_HCCL_TIMEOUT_S = 17340
 
 
@@ -47,12 +47,12 @@ def dedicate_process(device: str) -> None:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
         sys.modules["torch_npu"] = None  # type: ignore[assignment]
-    # The imports make a million lasting objects, which Python's collector would walk again and again.
+    # The imports make a million long-lived objects, which the garbage collector would scan again and again.
     gc.set_threshold(100_000)
 
 
 def run_attempt(channel: DriverChannel, order: Start, info: RankInfo, ask: AskNode | None = None) -> Done | Failed:
-    """Returns the rank's last message. `ask` reaches the snapshots of other nodes."""
+    """Calls the job's entry point, and sends and returns the final message. `ask` reaches other nodes' snapshots."""
     channel.begin(order.attempt, info.rank)
     ending: Done | Failed
     try:
@@ -70,6 +70,8 @@ def run_attempt(channel: DriverChannel, order: Start, info: RankInfo, ask: AskNo
 
 
 class Worker:
+    """A rank's device, process groups and channel to the driver, for one attempt."""
+
     def __init__(
         self, channel: DriverChannel, info: RankInfo, job: Job, cleanup: ExitStack, ask_node: AskNode | None
     ) -> None:
@@ -80,7 +82,7 @@ class Worker:
         self.ask_node = ask_node
         raise_open_file_limit()
         cleanup.enter_context(scoped_environment({}))
-        self.config = _settle_process(info, job)
+        self.config = _configure_process(info, job)
         self._forward_warnings()
         # While one rank waits for its data, the others wait in a collective, which must not time out first.
         self._outage_s = outage.longest_wait_s(job.config.get("data", {}))
@@ -93,12 +95,15 @@ class Worker:
         if self.config.engine.deterministic:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             os.environ.setdefault("HCCL_DETERMINISTIC", "true")
-        self.accelerator = self._bind()
+        self.accelerator = self._open_accelerator()
         self._configure_torch()
 
     @cached_property
     def world(self) -> World:
-        """Starts the process groups. Prepare data first: waiting here does not count against HCCL's timeouts."""
+        """The process groups, which start on first use.
+
+        Prepare the data first: waiting here does not count against HCCL's timeouts.
+        """
         import torch.distributed as dist
 
         from raynpu.distributed.world import World
@@ -124,17 +129,22 @@ class Worker:
         return world
 
     def announce(self, **facts: Any) -> None:
+        """Tells the driver what this rank runs on. `facts` are further fields of `Started`."""
         accelerator = self.accelerator
-        device: dict[str, Any] = {
-            "device": str(accelerator.device),
-            "backend": accelerator.backend,
-            "chip": accelerator.chip,
-        }
         versions = node_checks.versions() if self.info.local_rank == 0 else None
-        self.channel.send(Started(pid=os.getpid(), versions=versions, **device, **facts))
+        self.channel.send(
+            Started(
+                pid=os.getpid(),
+                device=str(accelerator.device),
+                backend=accelerator.backend,
+                chip=accelerator.chip,
+                versions=versions,
+                **facts,
+            )
+        )
 
     def _meet(self) -> Meet:
-        """Through the driver, so the address is rank 0's own wherever that runs."""
+        """Gets the rendezvous address through the driver, so that it is rank 0's wherever that rank runs."""
         chip = _chip_of(self.info)
         is_npu = self.info.device == "npu"
         logical_id = int(self.info.device_id or 0) if is_npu else 0
@@ -172,9 +182,10 @@ class Worker:
         )
         os.environ |= defaults
         if self._outage_s:
-            self._let_hccl_outlast_an_outage(is_default=_HCCL_TIMEOUT in defaults)
+            self._extend_hccl_timeout(is_default=_HCCL_TIMEOUT in defaults)
 
-    def _let_hccl_outlast_an_outage(self, is_default: bool) -> None:
+    def _extend_hccl_timeout(self, is_default: bool) -> None:
+        """Makes HCCL wait out a data outage, or warns if its timeout is too short for that."""
         timeout_s = float(os.environ.get(_HCCL_TIMEOUT, 0))
         if is_default:
             timeout_s = max(timeout_s, min(timeout_s + self._outage_s, _LONGEST_HCCL_TIMEOUT_S))
@@ -185,7 +196,8 @@ class Worker:
                 "so an outage that lasts longer than the first restarts the workers."
             )
 
-    def _bind(self) -> Accelerator:
+    def _open_accelerator(self) -> Accelerator:
+        """Opens this rank's device. Failed checks of the node join any error, or else become warnings."""
         is_first_npu = self.info.device == "npu" and self.info.local_rank == 0
         checks = node_checks.check_node(quick=True) if is_first_npu else []
         problems = [f"{check.name}: {check.detail}. {check.fix}" for check in checks if check.status == "fail"]
@@ -207,7 +219,7 @@ class Worker:
         return accelerator
 
     def _open_when_free(self, kind: type[Accelerator]) -> Accelerator:
-        """A killed rank's chip and memory stay taken for some seconds."""
+        """Opens the device, and retries while it is busy: a killed rank's chip and memory stay taken for seconds."""
         deadline = time.monotonic() + self.config.recovery.device_timeout_s
         while True:
             self.channel.mark_device_work(OPENING)
@@ -220,7 +232,7 @@ class Worker:
             time.sleep(_BUSY_RETRY_S)
 
     def _open(self, kind: type[Accelerator]) -> Accelerator:
-        from raynpu.training.device_check import check_product
+        from raynpu.training.device_check import check_matmul
 
         count = kind.count()
         index = self.info.local_rank
@@ -234,7 +246,7 @@ class Worker:
         accelerator = kind(index, self.config.npu)
         if self.config.npu.jit_compile:
             self.channel.mark("compiling a product", slow=True)
-        check_product(accelerator)
+        check_matmul(accelerator)
         return accelerator
 
     def _configure_torch(self) -> None:
@@ -255,8 +267,11 @@ class Worker:
         self.cleanup.callback(logger.removeHandler, handler)
 
 
-def _settle_process(info: RankInfo, job: Job) -> Config:
-    """Importing a model asks the runtime for its devices, which fixes its settings. So this comes first."""
+def _configure_process(info: RankInfo, job: Job) -> Config:
+    """Sets the environment, the working directory and the import path, and returns the config.
+
+    This must come first. Importing a model asks the runtime for its devices, which fixes the runtime's settings.
+    """
     config: Config = Config.model_validate(job.config)
     os.environ.update(job.variables)
     os.environ |= info.environment
@@ -276,7 +291,7 @@ def _chip_of(info: RankInfo) -> smi.Chip | None:
 
 @cache
 def _chips() -> dict[str | None, smi.Chip]:
-    """npu-smi takes seconds, so it is asked once."""
+    """Returns the node's chips by logical id. The result is cached, since npu-smi takes seconds."""
     try:
         return {str(chip.logical_id): chip for chip in smi.query_chips()}
     except smi.SmiError:
@@ -284,7 +299,7 @@ def _chips() -> dict[str | None, smi.Chip]:
 
 
 def _listen(address: str) -> socket.socket:
-    """On the node's own address, where torch would listen on every interface."""
+    """Opens the TCPStore's socket on the node's own address. Left to itself, torch would listen on every interface."""
     return socket.create_server(
         (address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET, backlog=4096
     )

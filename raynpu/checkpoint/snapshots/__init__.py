@@ -1,1 +1,1 @@
-"""Checkpoints in shared memory, and their copies on other nodes."""
+"""Snapshots: checkpoints in a node's shared memory, with a copy on another node."""

@@ -11,6 +11,8 @@ from raynpu.distributed.world import World
 
 
 class SnapshotReader:
+    """Presents a snapshot in the nodes' memory as a folder of shard files."""
+
     def __init__(self, snapshot: SnapshotToResume, folders: dict[str, str], world: World, ask: AskNode | None) -> None:
         self.manifest = Manifest.model_validate_json(snapshot.manifest)
         self._segments = dict(zip((file.name for file in self.manifest.files), snapshot.segments, strict=True))
@@ -21,7 +23,7 @@ class SnapshotReader:
         self._sources: dict[str, str | None] = {}
 
     def verify(self) -> bool:
-        """Whether every shard has an intact copy. The ranks split the checksums, and all get the same answer."""
+        """Returns whether every shard has an intact copy. The ranks split the work, and all get the same answer."""
         names = list(self._segments)[self._world.rank :: self._world.size]
         for found in self._world.gather({name: self._node_with_intact_copy(*self._segments[name]) for name in names}):
             self._sources |= found

@@ -1,4 +1,4 @@
-"""One job's segments on one node: a folder in shared memory, which is locked for as long as the job lives."""
+"""Stores snapshots in a node's shared memory. Each job has one folder there, which is locked while the job lives."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from raynpu.storage import Location
 SHARED_MEMORY = Path("/dev/shm")
 _FOLDER = re.compile(r"raynpu-[0-9a-f]{32}")
 _SEGMENT = re.compile(r"([0-9a-f]+)\.(\d+)\.(\d+)\.(\d+)\.([0-9a-f]{16})")
-# A container's limit and what counts against it, under cgroup v2 and v1. The kernel can drop the rest.
+# A container's memory limit and the usage that the kernel cannot reclaim, under cgroup v2 and v1.
 _CGROUPS = (
     ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory.stat", ("anon", "shmem")),
     ("/sys/fs/cgroup/memory/memory.limit_in_bytes", "/sys/fs/cgroup/memory/memory.stat", ("total_rss", "total_shmem")),
@@ -33,7 +33,7 @@ _CGROUPS = (
 class Segment(NamedTuple):
     """One rank's shard of a snapshot. Its file has this name only while it is complete."""
 
-    # Of the attempt that wrote it.
+    # The tag of the attempt that wrote it.
     tag: str
     rank: int
     step: int
@@ -51,7 +51,7 @@ class Segment(NamedTuple):
 
 
 def _checked_blocks(file: BinaryIO, segment: Segment) -> Iterator[bytes]:
-    """The file's bytes. Raises OSError at the end if they do not match the segment's checksum."""
+    """Yields the file's bytes. Raises OSError at the end if they do not match the segment's checksum."""
     checksum = xxhash.xxh3_64()
     while block := file.read(1 << 24):
         checksum.update(block)
@@ -65,19 +65,21 @@ def new_folder_name() -> str:
 
 
 def clear_abandoned() -> None:
-    """Remove the folders that no process holds any more, as after SIGKILL of a whole job."""
+    """Removes the folders that no process has locked, as after SIGKILL of a whole job."""
     for path in SHARED_MEMORY.glob("raynpu-*"):
         if _FOLDER.fullmatch(path.name):
             SegmentFolder(path.name).remove_unless_held()
 
 
 class SegmentFolder:
+    """One job's folder of segments on this node. A segment is written as a draft, and then published by a rename."""
+
     def __init__(self, name: str) -> None:
         self.path = SHARED_MEMORY / name
         self._lock: int | None = None
 
     def hold(self) -> None:
-        """Make the folder if it is not there, and keep other jobs from clearing it."""
+        """Creates the folder if need be, and locks it so that other jobs do not clear it."""
         # Without shared memory the ranks go without snapshots, and say why.
         with suppress(OSError):
             self._make()
@@ -107,7 +109,7 @@ class SegmentFolder:
 
     @contextmanager
     def draft(self, tag: str, rank: int) -> Iterator[BinaryIO]:
-        """A file for the rank's next segment. The newest one stays intact, and an older one's pages are reused."""
+        """Opens a file for the rank's next segment. The newest stays intact, and an older one's pages are reused."""
         self._make()
         path = self._draft_path(tag, rank)
         older = sorted(segment for segment in self.segments() if (segment.tag, segment.rank) == (tag, rank))[:-1]
@@ -128,7 +130,7 @@ class SegmentFolder:
             return os.pread(file.fileno(), count, start)
 
     def receive(self, segment: Segment, start: int, block: Any) -> None:
-        """Takes the next block of another node's segment."""
+        """Writes the next block of another node's segment, and publishes the segment after its last block."""
         earlier = [held for held in self.segments() if (held.tag, held.rank) == (segment.tag, segment.rank)]
         # With two earlier segments, the older one's pages are reused.
         if start == 0 and len(earlier) < 2 and self.used() + segment.size > self.room():
@@ -141,7 +143,7 @@ class SegmentFolder:
             self.publish(segment)
 
     def store(self, segments: list[Segment], address: str, lease: str, timeout_s: float) -> None:
-        """Write these to the run at `address`, as shards of a checkpoint. Raises OSError or InputError."""
+        """Writes the segments to the run at `address`, as shards of a checkpoint. Raises OSError or InputError."""
         with ExitStack() as closing:
             # A later failure may drop the segments, so they are all opened first.
             files = [closing.enter_context(self.open(segment)) for segment in segments]
@@ -152,7 +154,7 @@ class SegmentFolder:
                 target.write(_checked_blocks(file, segment))
 
     def keep_only(self, tag: str | None, step: int | None) -> None:
-        """Delete all but the segments of one attempt, and with a `step` all but those of that snapshot."""
+        """Deletes all but the segments of one attempt, and with a `step` all but those of that snapshot."""
         for file in self._files():
             segment = Segment.parse(file.name)
             is_of_attempt = file.name.startswith(f"{tag}.")
@@ -172,7 +174,7 @@ class SegmentFolder:
         return total
 
     def room(self) -> int:
-        """The bytes that the folder may hold in all. It takes at most half of the memory that is left."""
+        """Returns the bytes that the folder may hold in all, which is at most half of the memory that is left."""
         used = self.used()
         return min(shutil.disk_usage(SHARED_MEMORY).free + used, (_available_memory() + used) // 2)
 
@@ -186,7 +188,7 @@ class SegmentFolder:
             return []
 
     def _make(self) -> None:
-        """systemd empties shared memory when its user logs out, so the folder may go at any time."""
+        """Creates the folder. It may vanish at any time, since systemd empties shared memory when its user logs out."""
         self.path.mkdir(0o700, exist_ok=True)
         if self.path.lstat().st_uid != os.geteuid():
             raise PermissionError(f"{self.path} belongs to another user")
@@ -218,8 +220,10 @@ class SnapshotToResume:
 
 @dataclass(frozen=True)
 class SnapshotPlan:
+    """Tells the ranks where to keep their snapshots, and which one to resume from."""
+
     # The name of each node's `SegmentFolder`.
     folders: dict[str, str]
-    # For each node with ranks, the one that gets their second copies.
+    # For each node with ranks, the node that gets a second copy of their segments.
     partners: dict[str, str]
     resume: SnapshotToResume | None

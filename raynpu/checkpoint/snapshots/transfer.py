@@ -1,4 +1,4 @@
-"""Segments between nodes, a block at a time."""
+"""Copies and reads segments between nodes, a block at a time."""
 
 import io
 from collections.abc import Callable
@@ -8,7 +8,8 @@ import numpy as np
 
 from raynpu.checkpoint.snapshots.segments import Segment
 
-# Takes the name of another node's `SegmentFolder`, one of its methods, and the arguments. Raises OSError.
+# Calls a method of another node's `SegmentFolder`, given the folder's name, the method's and the arguments. Raises
+# OSError.
 AskNode = Callable[..., Any]
 _BLOCK_BYTES = 1 << 24
 

@@ -16,7 +16,7 @@ from raynpu.distributed.tensor_shard import TensorShard
 from raynpu.distributed.world import World
 
 SHARE_OF_TIME = 0.01
-# More often would save next to nothing, and each one is a message to the driver.
+# More frequent snapshots would save next to nothing, and each one is a message to the driver.
 _LEAST_INTERVAL_S = 0.5
 # Bytes a second, assumed until the first snapshot has been timed.
 _HOST_RATE = 1e9
@@ -30,7 +30,11 @@ _RETRY_PARTNER_S = 60
 
 
 class SnapshotWriter:
-    """A snapshot is taken after a step in which no rank objects. By then the one before is whole on all nodes."""
+    """Writes this rank's snapshots.
+
+    A snapshot is taken only after a step in which no rank asks to skip it. By then the previous snapshot is complete on
+    all nodes.
+    """
 
     def __init__(
         self,
@@ -42,9 +46,10 @@ class SnapshotWriter:
         warn: Callable[[str], None],
         allow_slow_work: Callable[[], None],
     ) -> None:
-        """Without `every`, the interval follows the cost.
+        """`every` is the interval in steps. Without it, the interval is chosen to cost `SHARE_OF_TIME`.
 
-        `allow_slow_work` is called before work that may take far longer than a step, so that it is no hang.
+        `allow_slow_work` is called before work that may take far longer than a step, so that it is not taken for a
+        hang.
         """
         node = world.info.node
         self._allow_slow_work = allow_slow_work
@@ -67,6 +72,7 @@ class SnapshotWriter:
         self._due_at = self._partner_due_at = 0.0
 
     def begin(self, share: list[TensorShard]) -> None:
+        """Schedules the first snapshot from an estimate of its cost, or switches snapshots off if memory is short."""
         self._sizes = _bytes_of_each(share)
         size = sum(self._sizes.values())
         sending_s = size * self._world.info.local_size / _NODE_NETWORK_RATE if self._send_copy else 0
@@ -77,6 +83,7 @@ class SnapshotWriter:
             self._switch_off(str(error))
 
     def objects(self, step: int) -> bool:
+        """Returns whether no snapshot may follow this step: none is due, the last is unfinished, or they are off."""
         if self._every is None:
             is_busy = self._finishing is not None and not self._finishing.done()
             return self._is_off or is_busy or time.monotonic() < self._due_at
@@ -86,7 +93,7 @@ class SnapshotWriter:
         return self._is_off
 
     def take(self, step: int, share_of_state: Callable[[], list[TensorShard]]) -> None:
-        """Returns once the state may change again."""
+        """Copies the state to host memory, and finishes in the background. The state may change once this returns."""
         self._wait()
         if not self._taken_at_these_sizes:
             # The ranks put their index together first.
@@ -97,7 +104,7 @@ class SnapshotWriter:
             return
         tensors = {shard.name: shard.data.reshape(-1) for shard in share}
         try:
-            self._follow_sizes(share)
+            self._track_sizes(share)
             if self._on_host:
                 self._write({shard.name: tensors[shard.name].to(stored_dtype(shard)) for shard in share})
             else:
@@ -111,7 +118,7 @@ class SnapshotWriter:
         self._finishing = self._thread.submit(self._finish, step, time.monotonic() - started)
 
     def close(self) -> None:
-        """A snapshot that is under way when a peer fails is still worth finishing."""
+        """Waits for the current snapshot, which is worth finishing even if a peer has failed."""
         self._thread.shutdown()
 
     def _check_room(self) -> None:
@@ -125,7 +132,7 @@ class SnapshotWriter:
             sizes = f"they need {needed / 2**20:,.0f} MB in {SHARED_MEMORY}, and it can spare {room / 2**20:,.0f} MB"
             raise OSError(f"memory is short: {sizes}")
 
-    def _follow_sizes(self, share: list[TensorShard]) -> None:
+    def _track_sizes(self, share: list[TensorShard]) -> None:
         """Prepares for a snapshot that takes new memory: one of the first, or one after the state has changed."""
         sizes = _bytes_of_each(share)
         if sizes != self._sizes:
@@ -139,7 +146,7 @@ class SnapshotWriter:
         self._taken_at_these_sizes += 1
 
     def _allocate(self, share: list[TensorShard]) -> float:
-        """Returns the seconds that it took, which no later snapshot pays."""
+        """Allocates the missing pinned buffers. Returns the seconds taken, which later snapshots do not pay."""
         started = time.monotonic()
         sizes = {shard.name: shard.data.numel() for shard in share}
         self._pinned = {name: buffer for name, buffer in self._pinned.items() if sizes.get(name) == buffer.numel()}
@@ -157,6 +164,7 @@ class SnapshotWriter:
             file.writelines(shard_blocks(tensors))
 
     def _finish(self, step: int, held_s: float) -> None:
+        """Publishes the segment, copies it to the partner node, and schedules the next snapshot."""
         started = time.thread_time()
         cost_s = held_s
         try:
@@ -177,7 +185,7 @@ class SnapshotWriter:
         self._schedule(cost_s)
 
     def _copy_to_partner(self, segment: Segment) -> float:
-        """Returns the seconds for which it used the network."""
+        """Sends the segment to the partner node, and returns the seconds for which it used the network."""
         started = time.monotonic()
         if self._send_copy is None or started < self._partner_due_at:
             return 0
