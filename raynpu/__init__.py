@@ -5,7 +5,7 @@ The names in `__all__` are the public interface. The submodules are not.
 
 import importlib
 import os
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from raynpu.errors import InputError, Interrupted, RunFailed
 
@@ -43,7 +43,7 @@ __all__ = [
     "sweep",
     "train",
 ]
-_HOMES = {
+_MODULES = {
     **dict.fromkeys(["train", "evaluate", "generate", "predict", "prepare", "submit", "attach", "sweep"], "raynpu.api"),
     "HcclConfig": "raynpu.launch.ray.hccl",
     "Result": "raynpu.driver.result",
@@ -62,8 +62,8 @@ os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
 os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
-def __getattr__(name: str) -> Any:
-    """Imports on first use, so that the command line starts without torch."""
-    if name not in _HOMES:
+def __getattr__(name: str) -> object:
+    """Imports a public name on first use, so that the command line starts without torch."""
+    if name not in _MODULES:
         raise AttributeError(f"module 'raynpu' has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    return getattr(importlib.import_module(_MODULES[name]), name)

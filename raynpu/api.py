@@ -25,19 +25,52 @@ if TYPE_CHECKING:
 
 
 def train(config: Layer, *overrides: Layer) -> Result:
-    """Train, or resume the run of that name.
+    """Trains a model, or resumes the run that has the same `run.name`.
 
-    Each argument is a YAML file, a dict, a config object or a "key=value" string, merged as on the command line.
-    In a dict, a class may stand for its import path.
-    With an `http://` cluster.address, this is `submit` and then `attach`.
-    Raises `InputError`, `RunFailed` or `Interrupted`. Under torchrun or Slurm, ranks other than 0 exit when it ends.
+    With an `http://` `cluster.address`, this is `submit` followed by `attach`. Under torchrun or Slurm, it returns only
+    on rank 0, and the other ranks exit when the run ends.
+
+    Args:
+        config: A YAML file, a dict, a config object or a "key=value" string. In a dict, a class may stand for its
+            import path. A run without a `run.name` gets a generated one.
+        *overrides: More of the same, merged with `config` as on the command line.
+
+    Returns:
+        The run's final metrics, its last checkpoint, its folder and its history.
+
+    Raises:
+        InputError: A setting or a file must be changed.
+        RunFailed: The run started and could not finish.
+        Interrupted: The run was asked to stop. Training under the same name resumes it.
+
+    Example:
+        >>> result = raynpu.train("recipe.yaml", {"data": {"train": "corpus.txt"}}, "train.steps=200")
+        >>> result.metrics["train/loss"]
     """
     return run_training([config, *overrides])
 
 
 def evaluate(source: str | os.PathLike[str] | Result, *overrides: Layer) -> Result:
-    """Score a model on `data.val`, or on the part that `eval.split` names. Its own config is the base."""
-    layers, _ = _named(list(overrides), [], "eval")
+    """Scores a model on `data.val`, or on the split that `eval.split` names.
+
+    Args:
+        source: The model: a `Result`, a run's folder or name, `RUN@best`, `RUN@500`, a checkpoint, an MLflow address,
+            an export, or a Hugging Face name or folder.
+        *overrides: Settings as for `train`, merged over the source's own config. A model of your own task needs its
+            `task` again.
+
+    Returns:
+        A result whose `metrics` holds the scores, under names such as `val/loss`.
+
+    Raises:
+        InputError: The source cannot be opened, or a setting or a file must be changed.
+        RunFailed: The evaluation started and could not finish.
+        Interrupted: The evaluation was asked to stop.
+
+    Example:
+        >>> raynpu.evaluate("my-run@best", "data.val=other.txt").metrics["val/loss"]
+    """
+    layers, _ = _with_run_name(list(overrides), [], "eval")
     common = load_config(layers, partial=True)
 
     def score(launcher: Launcher) -> Result:
@@ -65,9 +98,30 @@ def generate(
     chat: bool | None = None,
     tools: list[dict[str, Any]] | None = None,
 ) -> str:
-    """The prompt with its continuation, or in a chat the assistant's answer. Runs on this machine.
+    """Continues a text with a language model, or answers in a chat. It runs on this machine.
 
-    The chat template is applied to a list of messages, for a model with `data.format=chat`, or as `chat` says.
+    Args:
+        source: The model, as for `evaluate`.
+        prompt: A text, or a chat's messages, each with a `role` and a `content`.
+        *overrides: Settings as for `train`, merged over the source's own config.
+        max_tokens: The most tokens to add.
+        temperature: The sampling temperature. 0 always takes the likeliest token.
+        top_k: How many of the likeliest tokens to sample from.
+        seed: The seed of the sampling.
+        chat: Whether to apply the chat template. By default it is applied to messages, with `tools`, and for a model
+            with `data.format=chat`.
+        tools: Descriptions of the tools that the assistant may call, for the chat template.
+
+    Returns:
+        The prompt with its continuation, or in a chat only the assistant's answer.
+
+    Raises:
+        InputError: The source is not a language model or has no known tokenizer, an argument is out of range, or
+            messages or tools come with `chat=False`.
+
+    Example:
+        >>> raynpu.generate("my-run", "Once upon a time", max_tokens=50)
+        >>> raynpu.generate("my-chat-run", [{"role": "user", "content": "Hello!"}], temperature=0)
     """
     from raynpu.commands.generate import generate_text
     from raynpu.models.causal_lm.generation import Sampling
@@ -82,11 +136,26 @@ def predict(
     *overrides: Layer,
     output: str | os.PathLike[str] | None = None,
 ) -> Any:
-    """The class of each pixel, from a segmentation model. Runs on this machine.
+    """Predicts the class of each pixel with a segmentation model. It runs on this machine.
 
-    `images` is a file, a Pillow image or an array of values as stored, and the result an array, [height, width], with
-    -1 where there is no data. A list of those, a folder or a glob gives a list.
-    With `output`, masks and overlays are written there as `raynpu predict` writes them, and the masks' paths returned.
+    Args:
+        source: The model, as for `evaluate`.
+        images: A file, a folder, a glob, a Pillow image, an array, or a list of those. An array holds the values as
+            stored, not normalized: [height, width, bands], or a batch of such images.
+        *overrides: Settings as for `train`, merged over the source's own config.
+        output: A folder to write masks and overlays to, as `raynpu predict` does. `images` must then name files.
+
+    Returns:
+        For one image, an array of class indices, [height, width], with -1 where there is no data. A batch gives a stack
+        of such arrays, and a list, a folder or a glob gives a list. With `output`, the list of the masks' paths.
+
+    Raises:
+        InputError: The source is not a segmentation model, an image cannot be read or does not suit the model, or a
+            mask or overlay already exists in `output`.
+
+    Example:
+        >>> labels = raynpu.predict("my-run@best", "photo.jpg")
+        >>> masks = raynpu.predict("my-run@best", "photos/", output="predictions")
     """
     from raynpu.commands.predict import predict_arrays, write_predictions
 
@@ -97,12 +166,27 @@ def predict(
 
 
 def prepare(
-    inputs: Any, *overrides: Layer, output: str | os.PathLike[str], tokenizer: str | os.PathLike[str] | None = None
+    inputs: object, *overrides: Layer, output: str | os.PathLike[str], tokenizer: str | os.PathLike[str] | None = None
 ) -> dict[str, Any]:
-    """Encode a corpus as the token files `output`.bin, .idx and .record.json. Returns their prefix and their counts.
+    """Tokenizes a corpus into Megatron token files.
 
-    `inputs` is a file or a glob, a list of those, or a `ray.data.Dataset`, which is streamed in its own order.
-    `overrides` are settings of `data` and `cluster`. `tokenizer` is as `data.tokenizer`, or `bpe:SIZE` to train one.
+    Args:
+        inputs: A file or a glob, a list of those, or a `ray.data.Dataset`, which is streamed in its own order.
+        *overrides: Settings of the `data` and `cluster` sections, in the forms that `train` takes.
+        output: The prefix of the files to write: `.bin`, `.idx` and `.record.json`. It is a path, not a URI.
+        tokenizer: A value as for `data.tokenizer`, or `bpe:SIZE` to train a tokenizer and save it beside the output.
+
+    Returns:
+        A dict with the absolute `prefix`, the `tokenizer`, the tokens' `dtype`, the counts of `documents`, `tokens` and
+        `skipped` bad records, and the `seconds` that the encoding took.
+
+    Raises:
+        InputError: An input or a setting must be changed, or another process is writing the same files.
+        RunFailed: The files could not be written.
+
+    Example:
+        >>> written = raynpu.prepare("shards/*.jsonl.gz", output="data/web", tokenizer="bpe:1024")
+        >>> written["tokens"]
     """
     from raynpu.commands.prepare import prepare_corpus
 
@@ -110,42 +194,93 @@ def prepare(
 
 
 def submit(config: Layer, *overrides: Layer, working_dir: str | None = None) -> str:
-    """Start a run as a Ray job, which goes on when this process ends. Returns its name, for `attach`.
+    """Starts a run as a Ray job, which goes on when this process ends.
 
-    `cluster.address` is the head's dashboard, such as http://head:8265. The job runs in a copy of `working_dir`.
+    Args:
+        config: As for `train`. `cluster.address` is the head's dashboard. Paths are resolved on the cluster.
+        *overrides: More settings, as for `train`.
+        working_dir: A local folder to upload. The job runs in the copy.
+
+    Returns:
+        The run's name, for `attach`.
+
+    Raises:
+        InputError: The dashboard cannot be reached, the run is already running, or a setting is wrong or holds a
+            secret, which Ray would show in the job's command. `attach` raises the errors that the cluster finds.
+
+    Example:
+        >>> name = raynpu.submit("recipe.yaml", "cluster.address=http://head:8265", "run.name=big")
     """
-    layers, job = _named([config, *overrides], [])
+    layers, job = _with_run_name([config, *overrides], [])
     remote.submit(layers, [], working_dir)
     return str(job.run.name)
 
 
 def attach(name: str, address: str | None = None) -> Result:
-    """Follow the job that `submit` last started for that run, until it ends. An interrupt leaves it running."""
+    """Shows the log of a submitted run from its start, and waits until its job ends.
+
+    Args:
+        name: The run's name. The job is the last one that `submit` started for that run.
+        address: The head's dashboard. The default is an HTTP address in `RAY_API_SERVER_ADDRESS` or `RAY_ADDRESS`, or
+            else http://127.0.0.1:8265.
+
+    Returns:
+        The run's result, as `train` returns it.
+
+    Raises:
+        InputError: The dashboard cannot be reached or has no such job, or the job ended with an `InputError`.
+        RunFailed: The job failed, or its log broke off.
+        Interrupted: The job was stopped, or this call was interrupted, which leaves the job running.
+
+    Example:
+        >>> result = raynpu.attach("big", "http://head:8265")
+    """
     return remote.attach(name, address)
 
 
 def sweep(
     config: Layer,
     *overrides: Layer,
-    over: Mapping[str, Any],
+    over: Mapping[str, object],
     samples: int = 1,
     parallel: int = 1,
     stop_early: bool = True,
 ) -> DataFrame:
-    """Train a run for each setting, or go on with the sweep of that name. Returns the trials, the best first.
+    """Trains one run for each setting of some config keys, or resumes the sweep that has the same `run.name`.
 
-    `over` maps a config key to a list of values, or to `{"uniform": [low, high]}` or `{"log_uniform": [low, high]}`.
-    Each combination of the lists is run with `samples` draws from the ranges.
+    Args:
+        config: The config that all trials share, as for `train`.
+        *overrides: More settings, as for `train`.
+        over: Maps a config key to a list of values, or to a range: `{"uniform": [low, high]}` or `{"log_uniform": [low,
+            high]}`.
+        samples: How many trials each combination of the lists gets, each with its own draw from the ranges.
+        parallel: How many trials run at a time.
+        stop_early: Whether to stop the worse half of the trials at a quarter and at half of the steps.
+
+    Returns:
+        A row for each trial, indexed by its run's name, the best first. The columns are the swept keys, `state`,
+        `step`, the best value of the task's metric and `mlflow_run_id`. A trial that fails raises nothing here: its
+        `state` is "failed".
+
+    Raises:
+        InputError: A setting or `over` is wrong, evaluation is off, or a sweep is resumed with other trials or with
+            settings that change their scores.
+        Interrupted: The sweep was asked to stop. Running it under the same name resumes it.
+
+    Example:
+        >>> over = {"optimizer.lr": {"log_uniform": [1e-4, 1e-2]}, "train.batch_size": [16, 32]}
+        >>> trials = raynpu.sweep("recipe.yaml", over=over, samples=4)
     """
     from pandas import DataFrame
 
-    return DataFrame(run_sweeping([config, *overrides], over, samples, parallel, stop_early)).set_index("name")
+    return DataFrame(sweep_rows([config, *overrides], over, samples, parallel, stop_early)).set_index("name")
 
 
-def run_sweeping(
-    layers: list[Layer], space: Mapping[str, Any], samples: int, parallel: int, stop_early: bool
+def sweep_rows(
+    layers: list[Layer], space: Mapping[str, object], samples: int, parallel: int, stop_early: bool
 ) -> list[dict[str, Any]]:
-    layers, common = _named(layers, [], "sweep")
+    """Runs a sweep as `sweep` does, and returns its trials as plain dicts."""
+    layers, common = _with_run_name(layers, [], "sweep")
     with without_torch_npu():
         from raynpu.commands.sweep import run_sweep, settings_of
 
@@ -153,9 +288,10 @@ def run_sweeping(
 
 
 def run_training(layers: list[Layer], defaults: Iterable[Layer] = ()) -> Result:
+    """Trains as `train` does. `defaults` is a job script's recipe, which yields to a run's stored config."""
     started = time.monotonic()
     defaults = list(defaults) or remote.submitted_defaults()
-    layers, job = _named(layers, defaults)
+    layers, job = _with_run_name(layers, defaults)
     if job.cluster.launcher == "ray" and remote.is_job_server(job.cluster.address):
         remote.submit(layers, defaults, None)
         return attach(str(job.run.name), job.cluster.address)
@@ -176,16 +312,19 @@ def run_training(layers: list[Layer], defaults: Iterable[Layer] = ()) -> Result:
 
 
 def driver_imports(config: Config) -> AbstractContextManager[None]:
-    """A local run's driver is on the devices' node, and may share its process with a rank."""
+    """Returns the context for the driver's imports, which keeps torch from loading torch_npu.
+
+    The exception is a local run on an accelerator, whose driver may share its process with a rank.
+    """
     is_beside_devices = config.cluster.launcher == "local" and config.cluster.device != "cpu"
     return nullcontext() if is_beside_devices else without_torch_npu()
 
 
-def _named(layers: list[Layer], defaults: list[Layer], prefix: str = "") -> tuple[list[Layer], Config]:
-    """Returns the layers with a generated `run.name` if they have none, and their `run` and `cluster` as a config."""
+def _with_run_name(layers: list[Layer], defaults: list[Layer], prefix: str = "") -> tuple[list[Layer], Config]:
+    """Adds a generated `run.name` to layers that have none. Also returns a config of their `run` and `cluster`."""
     job = job_config(layers, defaults)
     if job.run.name:
         return layers, job
     prefix = prefix or job.task.rpartition(":")[2].lower()
     name = f"run.name={prefix}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
-    return _named([*layers, name], defaults, prefix)
+    return _with_run_name([*layers, name], defaults, prefix)

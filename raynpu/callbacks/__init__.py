@@ -1,1 +1,1 @@
-"""Code that runs on every rank between the steps: the public base class, and those that raynpu ships."""
+"""Callbacks run on every rank between steps. This package has their base class and the built-in ones."""

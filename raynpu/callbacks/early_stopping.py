@@ -7,13 +7,28 @@ from pydantic import NonNegativeFloat, PositiveInt, validate_call
 
 from raynpu.callbacks.base import Callback, Run
 from raynpu.errors import InputError
-from raynpu.tasks.base import is_blind
+from raynpu.tasks.base import has_unseen_classes
 
 
 class EarlyStopping(Callback):
-    """Stops after `patience` evaluations in a row that do not beat the best by more than `min_delta`.
+    """Ends the run, as finished, once its evaluations have stopped improving.
 
-    The default `metric` is the one that picks the best checkpoint. Any other needs a `mode`.
+    The count is stored in checkpoints. It starts again if the run is resumed with another metric, or with other
+    evaluation data or settings. An evaluation with unseen classes does not count for the task's own metric.
+
+    Args:
+        patience: How many evaluations in a row may fail to improve before the run stops.
+        min_delta: An improvement must beat the best value by more than this.
+        metric: The metric's full name, such as `val/loss`. The default is the metric that picks the best checkpoint.
+        mode: "min" or "max", whichever is better. Any metric but the default needs it.
+
+    Raises:
+        InputError: The run has no periodic evaluations, `mode` is needed and missing, or an evaluation does not give
+            `metric`.
+
+    Example:
+        >>> stopping = {"name": raynpu.EarlyStopping, "arguments": {"patience": 5}}
+        >>> raynpu.train("recipe.yaml", {"callbacks": [stopping]}, "eval.every=100")
     """
 
     @validate_call
@@ -37,14 +52,14 @@ class EarlyStopping(Callback):
         options = run.task.config.eval
         if not options.enabled or not options.every or task.dataset(options.split) is None:
             raise InputError("EarlyStopping needs evaluations during the run. Set eval.every, and data to score.")
-        of_the_task = f"{options.split}/{task.best_metric}"
-        self._metric = self._metric or of_the_task
-        if self._mode is None and self._metric != of_the_task:
+        task_metric = f"{options.split}/{task.best_metric}"
+        self._metric = self._metric or task_metric
+        if self._mode is None and self._metric != task_metric:
             raise InputError(f"EarlyStopping needs mode=min or mode=max for metric={self._metric}.")
         self._mode = self._mode or ("max" if task.higher_is_better else "min")
         benchmark = self._metric.partition("/")[2].partition("/")[0]
         scoring = run.scoring.get(benchmark, run.scoring.get(""))
-        # Scores on other data, or by another method, are nothing to beat.
+        # A best score from other data or another method is not comparable, so start again.
         if self._scoring not in (None, scoring):
             self._best = None
             self._evaluations_since_best = 0
@@ -53,7 +68,10 @@ class EarlyStopping(Callback):
     def after_evaluation(self, run: Run) -> None:
         if self._metric not in run.metrics:
             raise InputError(f"EarlyStopping: there is no metric {self._metric}. There are: {', '.join(run.metrics)}.")
-        if is_blind(run.task, run.metrics) and self._metric == f"{run.task.config.eval.split}/{run.task.best_metric}":
+        if (
+            has_unseen_classes(run.task, run.metrics)
+            and self._metric == f"{run.task.config.eval.split}/{run.task.best_metric}"
+        ):
             return
         value = run.metrics[self._metric]
         sign = -1 if self._mode == "max" else 1

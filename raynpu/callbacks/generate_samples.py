@@ -14,7 +14,21 @@ from raynpu.tasks.lm.task import LanguageModelTask
 
 
 class GenerateSamples(Callback):
-    """Stores each prompt's continuation as the artifact `samples/`, every so many steps or after each evaluation."""
+    """Continues some prompts during training, and stores the texts under `artifacts/samples/` and in MLflow.
+
+    Args:
+        prompts: One or more texts. With `data.format=chat`, each is a user's message.
+        every: The number of steps between samples. By default they are generated after each evaluation.
+        tokens: The most tokens to add to each prompt.
+        temperature: The sampling temperature. 0 always takes the likeliest token.
+
+    Raises:
+        InputError: The model is not a language model from transformers, or the run has neither `every` nor evaluations.
+
+    Example:
+        >>> samples = {"name": raynpu.GenerateSamples, "arguments": {"prompts": ["The "], "every": 500}}
+        >>> raynpu.train("recipe.yaml", {"callbacks": [samples]})
+    """
 
     @validate_call
     def __init__(

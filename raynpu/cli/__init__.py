@@ -9,48 +9,30 @@ from typing import Any, NoReturn
 
 import typer
 
-from raynpu.cli import (
-    convert,
-    doctor,
-    evaluate,
-    export,
-    generate,
-    inspect,
-    plan,
-    predict,
-    prepare,
-    preview,
-    rank_table,
-    recipes,
-    runs,
-    selftest,
-    status,
-    sweep,
-    sync,
-    train,
-)
+from raynpu.cli import configs, data, machines, models, runs, training
 from raynpu.errors import RaynpuError
 from raynpu.redaction import redact
 
-COMMANDS: list[Callable[..., Any]] = [
-    train.train,
-    plan.plan,
-    preview.preview,
-    sweep.sweep,
+# In the order of `raynpu --help`. Each command's docstring is its help text.
+COMMANDS: list[Callable[..., None]] = [
+    training.train,
+    configs.plan,
+    data.preview,
+    training.sweep,
     runs.runs,
-    status.status,
-    recipes.recipes,
-    evaluate.evaluate,
-    export.export,
-    generate.generate,
-    predict.predict,
-    prepare.prepare,
-    convert.convert,
-    sync.sync,
-    doctor.doctor,
-    selftest.selftest,
-    inspect.inspect,
-    rank_table.rank_table,
+    runs.status,
+    configs.recipes,
+    models.evaluate,
+    models.export,
+    models.generate,
+    models.predict,
+    data.prepare,
+    configs.convert,
+    runs.sync,
+    machines.doctor,
+    machines.selftest,
+    machines.inspect,
+    machines.rank_table,
 ]
 
 
@@ -61,8 +43,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     _run(app, arguments, "raynpu")
 
 
-def run_script(command: Callable[..., Any]) -> NoReturn:
-    """Run one command as a script of its own, as those in `jobs/` do."""
+def run_script(command: Callable[..., None]) -> NoReturn:
+    """Runs one command as a script of its own, as the scripts in `jobs/` do."""
     app = _application(None)
     app.command()(command)
     _run(app, None, None)
@@ -79,6 +61,7 @@ def _application(description: str | None) -> typer.Typer:
 
 
 def _run(app: typer.Typer, arguments: Sequence[str] | None, name: str | None) -> NoReturn:
+    """Runs the application and exits. A raynpu error or an OSError is printed without a traceback."""
     code: Any = 0
     # Importing torch and transformers creates a million long-lived objects, which each collection would scan.
     gc.set_threshold(100_000)
@@ -96,6 +79,6 @@ def _run(app: typer.Typer, arguments: Sequence[str] | None, name: str | None) ->
         # A rank that is stuck in a collective would hold up the interpreter's exit.
         sys.stdout.flush()
         os._exit(code or 0)
-    # The exit would scan those objects several times more.
+    # Without this, the interpreter's exit would scan all long-lived objects several more times.
     gc.freeze()
     sys.exit(code)

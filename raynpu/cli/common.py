@@ -1,9 +1,10 @@
-"""What the commands share: their arguments, and keeping standard output for the result."""
+"""The arguments and the output functions that the commands share."""
 
 import json
 import sys
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, redirect_stdout
-from typing import Annotated, Any
+from typing import Annotated, TextIO
 
 import typer
 
@@ -20,23 +21,25 @@ SourceName = Annotated[
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 
 
-def libraries_to_stderr() -> AbstractContextManager[Any]:
+def libraries_to_stderr() -> AbstractContextManager[TextIO]:
+    """Redirects standard output to standard error, so that only a command's result goes to the former."""
     return redirect_stdout(sys.stderr)
 
 
-def print_json(value: Any) -> None:
+def print_json(value: object) -> None:
     print(json.dumps(redact_all(value)))
 
 
 def print_rows(rows: dict[str, str | None]) -> None:
+    """Prints labels and texts in two columns, and leaves out the rows that have no text."""
     width = max(map(len, rows)) + 2
     for label, text in rows.items():
         if text:
             print(f"{label:<{width}}" + text.replace("\n", "\n" + " " * width))
 
 
-def print_table(rows: list[dict[str, Any]]) -> None:
-    """Leaves out the columns that are empty throughout."""
+def print_table(rows: Sequence[Mapping[str, object]]) -> None:
+    """Prints the rows as a table, without the columns that are None in every row."""
     if not rows:
         return
     names = dict.fromkeys(name for row in rows for name in row)
@@ -48,7 +51,7 @@ def print_table(rows: list[dict[str, Any]]) -> None:
     print()
 
 
-def _cell(value: Any) -> str:
+def _cell(value: object) -> str:
     if value is None:
         return "-"
     if isinstance(value, float) and abs(value) < 1e4:

@@ -1,10 +1,21 @@
-"""`raynpu runs`."""
+"""The commands for run folders: `runs`, `status` and `sync`."""
 
-from typing import Annotated
+import os
+import time
+from collections import Counter
+from datetime import timedelta
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from raynpu.cli.common import AsJson, print_json, print_table
+from raynpu.cli.common import AsJson, libraries_to_stderr, print_json, print_rows, print_table
+from raynpu.errors import InputError
+from raynpu.redaction import redact
+
+if TYPE_CHECKING:
+    from raynpu.run.status import Exclusion, Restart
+
+_RESTARTS_SHOWN = 5
 
 
 def runs(
@@ -24,3 +35,115 @@ def runs(
         print_table(rows)
     else:
         print(f"{location} holds no runs.")
+
+
+def status(
+    run: Annotated[str, typer.Argument(metavar="RUN", help="The run's folder or URI, or its name in the storage.")],
+    storage: Annotated[
+        str | None, typer.Argument(metavar="[run.storage=PATH]", help="The default is that of run.storage.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show a live or ended run at a glance."""
+    from raynpu.config.schema import RunConfig
+    from raynpu.run.status import status_of
+    from raynpu.storage import Location
+
+    is_name = "/" not in run and run not in (".", "..")
+    if storage and not is_name:
+        raise InputError("Give either the run's folder, or its name and a storage.")
+    if is_name and (storage or not os.path.exists(os.path.join(run, "run.json"))):
+        location = Location.parse((storage or RunConfig().storage).removeprefix("run.storage=")) / run
+    else:
+        location = Location.parse(run)
+    summary = status_of(location)
+    if as_json:
+        print_json(summary)
+    else:
+        print_rows({label: _printable(redact(text)) if text else None for label, text in _status_rows(summary).items()})
+
+
+def _status_rows(status: dict[str, Any]) -> dict[str, str | None]:
+    from raynpu.tracking.console import format_left_out
+
+    checkpoint = status["last_checkpoint"]
+    snapshot = status["snapshot"]
+    slowest = status["slowest_rank"]
+    is_done = status["state"] == "finished"
+    workers = f", on {status['workers']} workers" if status["workers"] else ""
+    return {
+        "Run": f"{status['name']}, {status['state']}{workers}",
+        "Step": f"{status['step']:,}" + (f" of {status['steps']:,}" if status["steps"] else ""),
+        "Loss": None if status["loss"] is None else f"{status['loss']:.4f}",
+        "Rate": _describe_rate(status),
+        "Time left": None if is_done or status["seconds_left"] is None else _duration(status["seconds_left"]),
+        "Goodput": None if status["goodput"] is None else f"{status['goodput']:.1%}",
+        "Left out": format_left_out(status["left_out"]),
+        "Checkpoint": f"step {checkpoint['step']:,}, {_ago(checkpoint['time'])}" if checkpoint else "none",
+        "Snapshot": _describe_snapshot(snapshot) if snapshot else None,
+        "Restarts": _describe_restarts(status["restarts"]),
+        "Excluded": "\n".join(map(_describe_exclusion, status["excluded"])) or "nothing",
+        "Slowest rank": _describe_slowest_rank(slowest) if slowest else None,
+        "Error": status["error"].partition("\n")[0] if status["error"] else None,
+        "Report": status["failure_report"],
+    }
+
+
+def _describe_rate(status: dict[str, Any]) -> str:
+    units = {"steps_per_s": "steps/s", "samples_per_s": "samples/s", "tokens_per_s": "tokens/s"}
+    return ", ".join(
+        f"{status[name]:,.{0 if status[name] > 100 else 2}f} {unit}" for name, unit in units.items() if status[name]
+    )
+
+
+def _describe_snapshot(snapshot: dict[str, int | None]) -> str:
+    every = f", every {snapshot['every_steps']:,} steps" if snapshot["every_steps"] else ""
+    return f"step {snapshot['step']:,}{every}"
+
+
+def _describe_slowest_rank(slowest: dict[str, str | float]) -> str:
+    return f"{slowest['rank']} on {slowest['node']}, {slowest['ratio']:.2f} times the median"
+
+
+def _describe_restarts(restarts: "list[Restart]") -> str:
+    if not restarts:
+        return "none"
+    causes = ", ".join(f"{count} {cause}" for cause, count in Counter(str(r["cause"]) for r in restarts).items())
+    latest = [f"{_ago(restart['time'])}: {restart['text']}" for restart in restarts[-_RESTARTS_SHOWN:]]
+    return "\n".join([f"{len(restarts)} ({causes})", *latest])
+
+
+def _describe_exclusion(exclusion: "Exclusion") -> str:
+    device = "" if exclusion["device"] is None else f"device {exclusion['device']} of "
+    return f"{device}node {exclusion['node']}{'' if exclusion['proven'] else ', on suspicion'}: {exclusion['reason']}"
+
+
+def _ago(moment: float) -> str:
+    return f"{_duration(max(time.time() - moment, 0))} ago"
+
+
+def _duration(seconds: float) -> str:
+    return str(timedelta(seconds=round(min(seconds, 1e11))))
+
+
+def _printable(text: str) -> str:
+    """Replaces the terminal control codes that an error's text may hold with spaces."""
+    return "".join(character if character.isprintable() or character == "\n" else " " for character in text)
+
+
+def sync(
+    run: Annotated[str, typer.Argument(help="The run's folder or URI.")],
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="[key=value...]", help="Such as mlflow.uri=URI.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Deliver to MLflow what it lacks of a run."""
+    from raynpu.commands.sync import sync_run
+
+    with libraries_to_stderr():
+        run_id = sync_run(run, overrides or [])
+    if as_json:
+        print_json({"mlflow_run_id": run_id})
+    else:
+        print(f"MLflow run {run_id} is up to date.")

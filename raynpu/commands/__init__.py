@@ -1,1 +1,1 @@
-"""One-shot work, apart from supervising a run."""
+"""The work behind the commands other than training and evaluation: export, generate, predict and so on."""

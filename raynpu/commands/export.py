@@ -1,4 +1,4 @@
-"""Writes a model as a folder that its own library loads, and that is a SOURCE too."""
+"""Exports a model as a folder that its own library loads, and that raynpu also opens as a source."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from raynpu.storage import Location
 from raynpu.tasks.base import Task
 from raynpu.tracking.mlflow.uploader import tracking_uri
 
-_LONGEST_SIDE = 16_384
+_MAX_SIDE = 16_384
 
 
 def export(
@@ -32,6 +32,7 @@ def export(
     onnx: bool = False,
     size: str | None = None,
 ) -> dict[str, str | None]:
+    """Exports the source `name` to `directory`. Returns the folder, and the model's address if it is registered."""
     if dtype not in DTYPES:
         raise InputError(f"--dtype is one of {', '.join(DTYPES)}; it is {dtype}.")
     if adapter and register_as:
@@ -40,7 +41,7 @@ def export(
         raise InputError("--format onnx writes a whole model in fp32, so it takes no --adapter and no other --dtype.")
     if size is not None and not onnx:
         raise InputError("--size fixes the input of an ONNX graph, so it needs --format onnx.")
-    fixed_size = None if size is None else _height_and_width(size)
+    fixed_size = None if size is None else _parse_size(size)
     target = Location.parse(directory)
     registered = None
     with whole_folder(target) as folder:
@@ -48,7 +49,7 @@ def export(
         if onnx:
             _write_onnx(task, source, folder / "model.onnx", fixed_size)
         (write_adapter if adapter else write_model)(task, source, folder, DTYPES[dtype])
-        # Before the folder appears, so that the same command can be given again if MLflow fails.
+        # Register before the folder appears, so that the same command can be given again if MLflow fails.
         if register_as:
             from raynpu.tracking.mlflow.models import register
 
@@ -63,10 +64,10 @@ def export(
     return {"folder": str(target), "registered": registered}
 
 
-def _height_and_width(size: str) -> tuple[int, int]:
+def _parse_size(size: str) -> tuple[int, int]:
     sides = re.fullmatch(r"\s*([0-9]{1,5})\s*[xX×,]\s*([0-9]{1,5})\s*", size)  # noqa: RUF001
-    if not sides or not all(0 < int(side) <= _LONGEST_SIDE for side in sides.groups()):
-        raise InputError(f"--size is HEIGHTxWIDTH, each from 1 to {_LONGEST_SIDE:,}, such as 512x768; it is {size!r}.")
+    if not sides or not all(0 < int(side) <= _MAX_SIDE for side in sides.groups()):
+        raise InputError(f"--size is HEIGHTxWIDTH, each from 1 to {_MAX_SIDE:,}, such as 512x768; it is {size!r}.")
     return int(sides[1]), int(sides[2])
 
 

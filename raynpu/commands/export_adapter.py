@@ -1,4 +1,4 @@
-"""`raynpu export --adapter`."""
+"""Exports a LoRA run as an adapter that peft loads, for `raynpu export --adapter`."""
 
 import logging
 import re
@@ -20,7 +20,7 @@ from raynpu.tasks import BUILT_IN
 from raynpu.tasks.base import Task
 
 # Settings that leave the logits of a trained model as they are.
-_OF_TRAINING = re.compile(r"drop|jitter|loss_coef|initializer|use_cache|output_|_token_id|^max_position_embeddings")
+_TRAINING_ONLY = re.compile(r"drop|jitter|loss_coef|initializer|use_cache|output_|_token_id|^max_position_embeddings")
 
 
 def write_adapter(task: Task, source: Source, folder: Path, dtype: torch.dtype) -> None:
@@ -40,7 +40,7 @@ def write_adapter(task: Task, source: Source, folder: Path, dtype: torch.dtype) 
 
 
 def _caveats(task: Task, base: Base) -> list[str]:
-    """Why the base, as transformers loads it, may not be the model that the adapter was trained on."""
+    """Returns the reasons why the base model, as transformers loads it, may not be what the adapter trained on."""
     caveats = []
     if task.config.task not in BUILT_IN:
         caveats.append(f"it belongs on the model that `build_model` of task={task.config.task} makes of the base.")
@@ -50,11 +50,14 @@ def _caveats(task: Task, base: Base) -> list[str]:
 
 
 def _check_settings(task: Task, base: Base) -> None:
-    """peft loads the base by its own config, and an adapter has no place for the run's changes to that."""
+    """Raises InputError if the run changed its base model's config in a way that changes the logits.
+
+    peft loads the base model with that model's own config, and an adapter has no place for such changes.
+    """
     if base.pretrained is None:
         return
     stated = dict(flatten(open_source(base.pretrained, task.config).config["model"].get("config", {})))
-    used = [(name, value) for name, value in flatten(task.config.model.config) if not _OF_TRAINING.search(name)]
+    used = [(name, value) for name, value in flatten(task.config.model.config) if not _TRAINING_ONLY.search(name)]
     if overridden := [f"model.config.{name}={value}" for name, value in used if stated.get(name) != value]:
         raise InputError(
             f"The run changed its base with {', '.join(overridden)}, which peft would not do. Export without --adapter."

@@ -18,9 +18,9 @@ def generate_text(
     prompt: str | list[dict[str, Any]],
     sampling: Sampling,
     chat: bool | None = None,
-    tools: list[Any] | None = None,
+    tools: list[dict[str, Any]] | None = None,
 ) -> tuple[str, int]:
-    """The assistant's answer, or else the prompt with its continuation; and the number of tokens that were added."""
+    """Returns the assistant's answer or the prompt with its continuation, and the number of new tokens."""
     if sampling.count < 1 or sampling.top_k < 1 or not sampling.temperature >= 0:
         raise InputError("max_tokens and top_k must be at least 1, and temperature at least 0.")
     needs_chat = not isinstance(prompt, str) or bool(tools)

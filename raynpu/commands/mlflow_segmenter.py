@@ -1,22 +1,31 @@
-"""Logged MLflow models name this module as their loader, so it must keep its path."""
+"""The MLflow loader of segmentation models. Logged models name this module, so it must keep its path."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 from raynpu.commands.predictor import Predictor
 
+if TYPE_CHECKING:
+    from torch import nn
+
+    from raynpu.commands.predictor import Labels
+
 
 class Segmentations:
+    """An exported segmentation model with the interface of an MLflow pyfunc."""
+
     def __init__(self, folder: str) -> None:
         self._predictor = Predictor(folder, [])
 
-    def get_raw_model(self) -> Any:
+    def get_raw_model(self) -> nn.Module:
         return self._predictor.model
 
-    def predict(self, images: Any, params: Any = None) -> Any:
-        """It takes no paths, which would let a server's clients read its files."""
-        return self._predictor.of_values(images)
+    def predict(self, images: object, params: object = None) -> Labels:
+        """Returns the labels of images or arrays. It takes no paths, which would let a server's clients read files."""
+        return self._predictor.predict_values(images)
 
 
 def _load_pyfunc(folder: str) -> Segmentations:
-    """MLflow calls this by name."""
+    """Loads an exported model. MLflow calls this function by name."""
     return Segmentations(folder)

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from raynpu.commands.predict_files import find_images, output_names
-from raynpu.commands.predict_scene import mask_on_map, windows, write_scene
-from raynpu.commands.predictor import Predictor
+from raynpu.commands.predict_scene import geotiff_mask_writer, predict_windows, write_scene
+from raynpu.commands.predictor import Labels, Predictor
 from raynpu.config.layers import Layer, is_override
 from raynpu.data.images.files.headers import read_header
 from raynpu.data.images.files.rasters import gdal
@@ -18,35 +18,38 @@ from raynpu.tasks.segmentation import pictures
 
 
 def predict_images(name: str, images: str, output: str, layers: list[Layer]) -> int:
-    # A shell has expanded a glob into several arguments.
-    is_image = [_is_no_setting(layer) for layer in layers]
+    """Writes the predictions of `raynpu predict`, and returns the number of images."""
+    # A shell may have expanded a glob into several arguments, which then arrive among the layers.
+    is_image = [_is_image_argument(layer) for layer in layers]
     named = [images, *(layer for layer, image in zip(layers, is_image, strict=True) if image)]
     settings = [layer for layer, image in zip(layers, is_image, strict=True) if not image]
     return len(write_predictions(name, named, output, settings))
 
 
-def _is_no_setting(layer: Layer) -> bool:
+def _is_image_argument(layer: Layer) -> bool:
     if not isinstance(layer, str | os.PathLike) or is_override(layer):
         return False
     return Path(layer).suffix.lower() not in (".yaml", ".yml", ".json") and not os.fspath(layer).startswith("/dev/")
 
 
-def predict_arrays(name: str, images: Any, layers: list[Layer]) -> Any:
-    def of(given: Any) -> Any:
+def predict_arrays(name: str, images: object, layers: list[Layer]) -> Labels:
+    """Returns the labels of files, folders, globs, Pillow images or arrays, as `raynpu.predict` does."""
+
+    def predict(given: object) -> Labels:
         if isinstance(given, list | tuple) and any(isinstance(each, str | os.PathLike) for each in given):
-            return [of(each) for each in given]
+            return [predict(each) for each in given]
         if not isinstance(given, str | os.PathLike):
-            return predictor.of_values(given)
+            return predictor.predict_values(given)
         paths = find_images([os.fspath(given)])
-        _check(predictor, paths)
-        labels = [_labels_of(predictor, path) for path in paths]
+        _check_images(predictor, paths)
+        labels: list[Labels] = [_predict_file(predictor, path) for path in paths]
         return labels[0] if os.path.isfile(given) else labels
 
     with Predictor(name, layers) as predictor:
-        return of(images)
+        return predict(images)
 
 
-def _check(predictor: Predictor, paths: list[Path]) -> None:
+def _check_images(predictor: Predictor, paths: list[Path]) -> None:
     """Refuses an image that the model does not take, before any is predicted."""
     if predictor.task.config.data.to_rgb:
         return
@@ -55,28 +58,28 @@ def _check(predictor: Predictor, paths: list[Path]) -> None:
         check_file(predictor.reader, path)
 
 
-def _labels_of(predictor: Predictor, path: Path) -> np.ndarray:
+def _predict_file(predictor: Predictor, path: Path) -> np.ndarray:
     if (size := predictor.reader.scene_size(path)) is None:
         return predictor.labels(predictor.reader.read(path))
     whole = np.empty(size, np.int16)
-    for window, labels, _ in windows(predictor, path):
+    for window, labels, _ in predict_windows(predictor, path):
         whole[window] = labels
     return whole
 
 
 def write_predictions(name: str, images: list[Any], output: str, layers: list[Layer]) -> list[Path]:
-    """Returns each image's mask."""
+    """Writes a mask and an overlay for each image, and one legend. Returns the masks' paths."""
     if not all(isinstance(each, str | os.PathLike) for each in images):
         raise InputError("`output` is for files, whose names the masks get. Without it the labels are returned.")
     targets = output_names([os.fspath(each) for each in images], Path(output))
     with Predictor(name, layers) as predictor:
         task = predictor.task
-        _check(predictor, list(targets.values()))
-        if on_a_map := next((path for path in targets.values() if read_header(path).is_on_a_map), None):
-            # Only rasterio can give a mask its place, so it must be there before anything is written.
-            with gdal(on_a_map):
+        _check_images(predictor, list(targets.values()))
+        if georeferenced := next((path for path in targets.values() if read_header(path).is_on_a_map), None):
+            # Only rasterio can georeference a mask, so check that it is installed before anything is written.
+            with gdal(georeferenced):
                 pass
-        masks = [_write(predictor, path, Path(output), relative) for relative, path in targets.items()]
+        masks = [_write_prediction(predictor, path, Path(output), relative) for relative, path in targets.items()]
         legend = Path(output, "legend.png")
         if pictures.may_replace(legend):
             entries = [(f"{label}: {name}", task.layout.colors[label]) for label, name in enumerate(task.classes)]
@@ -84,22 +87,23 @@ def write_predictions(name: str, images: list[Any], output: str, layers: list[La
     return masks
 
 
-def _write(predictor: Predictor, path: Path, output: Path, relative: Path) -> Path:
+def _write_prediction(predictor: Predictor, path: Path, output: Path, relative: Path) -> Path:
+    """Writes one image's mask and overlay. Returns the mask's path, which is the GeoTIFF's if there is one."""
     mask = output / "masks" / relative
     overlay = output / "overlays" / relative
     colors = predictor.task.layout.colors
-    on_map = mask.with_suffix(".tif")
+    geotiff = mask.with_suffix(".tif")
     for file in (mask, overlay):
         file.parent.mkdir(parents=True, exist_ok=True)
     if size := predictor.reader.scene_size(path):
-        write_scene(predictor, path, size, on_map, overlay)
-        return on_map
+        write_scene(predictor, path, size, geotiff, overlay)
+        return geotiff
     picture = predictor.reader.read(path)
     labels = predictor.labels(picture)
     pictures.palette_mask(labels, colors).save(mask)
-    pictures.overlay(pictures.visible(picture.pixels, predictor.task.config.data), labels, colors).save(overlay)
+    pictures.overlay(pictures.to_rgb_image(picture.pixels, predictor.task.config.data), labels, colors).save(overlay)
     if not read_header(path).is_on_a_map:
         return mask
-    with mask_on_map(path, on_map, colors) as write:
+    with geotiff_mask_writer(path, geotiff, colors) as write:
         write(labels)
-    return on_map
+    return geotiff

@@ -20,7 +20,7 @@ class _AnySuffix:
 
 
 def find_images(named: list[str]) -> list[Path]:
-    """Every file under these files, folders and globs that holds an image. The others are named in the log."""
+    """Returns the image files among these files, folders and globs, and warns of the other files."""
     images = []
     others = {}
     for path in dict.fromkeys(file for name in named for file in _files(name)):
@@ -30,7 +30,7 @@ def find_images(named: list[str]) -> list[Path]:
             _require_image(path)
             images.append(path)
         except InputError as error:
-            # A file that is called an image has to be one.
+            # A file with an image's suffix must be readable, where any other file is only skipped.
             if path.suffix.lower() in _KNOWN_SUFFIXES:
                 raise InputError(f"{error}\nNo mask was written. Convert that file, or move it away.") from None
             others[path] = error
@@ -53,14 +53,17 @@ def _files(name: str) -> list[Path]:
 def _require_image(path: Path) -> None:
     if not path.is_file():
         raise InputError(f"{path} is no file.")
-    # GDAL would take the header of some raw image for that of any text with the same stem.
+    # GDAL would open a text file as an image if a raw image's header file has the same stem.
     if path.suffix.lower() in (".txt", ".json", ".yaml", ".yml", ".csv", ".md", ".log"):
         raise InputError(f"{path} is text.")
     read_header(path)
 
 
 def output_names(named: list[str], output: Path) -> dict[Path, Path]:
-    """Each image by the relative name of its outputs. Images that differ only in their endings keep those."""
+    """Maps the relative name of each mask and overlay to its image. Raises InputError if an output exists.
+
+    Images whose names differ only in their suffix keep the suffix, as in `a.jp2.png`.
+    """
     found = list(dict.fromkeys(file.absolute() for file in find_images(named)))
     is_one_folder = len(named) == 1 and os.path.isdir(named[0])
     base = Path(named[0]).absolute() if is_one_folder else Path(os.path.commonpath([file.parent for file in found]))
@@ -72,7 +75,7 @@ def output_names(named: list[str], output: Path) -> dict[Path, Path]:
         if (other := targets.setdefault(relative, file)) != file:
             raise InputError(f"{other} and {file} would get the same mask file. Rename one of them.")
         mask = output / "masks" / relative
-        # The likeliest file to be there is a true mask, which could not be made again.
+        # Never overwrite: an existing file may well be a ground-truth mask, which cannot be made again.
         if taken := next(filter(Path.exists, (mask, mask.with_suffix(".tif"), output / "overlays" / relative)), None):
             raise InputError(f"{taken} exists. Choose another --output; nothing was written.")
     return targets

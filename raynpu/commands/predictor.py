@@ -1,4 +1,4 @@
-"""A segmentation model on this machine's first device."""
+"""Runs a segmentation model on this machine's first device."""
 
 from __future__ import annotations
 
@@ -21,8 +21,13 @@ from raynpu.parallel.apply import apply_kernels
 from raynpu.sources.source import open_task
 from raynpu.tasks.segmentation.task import SegmentationTask
 
+# The class indices of one image or a batch, or a list of such results.
+Labels = np.ndarray | list["Labels"]
+
 
 class Predictor(ExitStack):
+    """A loaded segmentation model with its image reader. Closing it undoes what `apply_kernels` set up."""
+
     def __init__(self, name: str, layers: list[Layer]) -> None:
         super().__init__()
         source, task = open_task(name, layers)
@@ -32,20 +37,23 @@ class Predictor(ExitStack):
         self.reader = ImageReader(task.config.data)
         self._accelerator = local_accelerator(task.config)
         self.model = task.model_spec.restore(source.weights(task)).to(self._accelerator.device)
-        # As in an evaluation, so that near ties fall the same way.
+        # Use the same kernels as an evaluation does, so that near ties resolve the same way.
         apply_kernels(self.model, task.model_spec, self._accelerator, "fp32", logging.getLogger("raynpu").warning, self)
 
     def labels(self, picture: Picture) -> np.ndarray:
-        """IGNORED where there is no data."""
+        """Returns the class of each pixel, or IGNORED where there is no data."""
         with torch.no_grad():
             pixels = self._accelerator.to_device(torch.from_numpy(np.array(picture.pixels)))
             labels = self.task.predict(self.model, pixels)
         return labels if picture.missing is None else np.where(picture.missing, IGNORED, labels)
 
-    def of_values(self, images: Any) -> Any:
-        """For one image, a batch or a list. Bands may come last, or before the height as in the ONNX graph."""
+    def predict_values(self, images: Any) -> Labels:
+        """Returns the labels of a Pillow image or an array, of a batch, or of a list.
+
+        The bands may come last, or before the height as in the ONNX graph.
+        """
         if isinstance(images, list | tuple) and all(isinstance(each, np.ndarray | Image.Image) for each in images):
-            return [self.of_values(image) for image in images]
+            return [self.predict_values(image) for image in images]
         if isinstance(images, Image.Image):
             return self._checked_labels("The image", self.reader.from_image(images))
         values = images if np.ma.isMaskedArray(images) else np.asarray(images)
@@ -55,7 +63,7 @@ class Predictor(ExitStack):
                 f"{type(images).__name__}, of shape {list(values.shape)}."
             )
         if values.ndim == 4:
-            return np.stack([self.of_values(image) for image in values])
+            return np.stack([self.predict_values(image) for image in values])
         return self._checked_labels("The array", self._picture(values[..., None] if values.ndim == 2 else values))
 
     def _checked_labels(self, name: str, picture: Picture) -> np.ndarray:
@@ -64,11 +72,12 @@ class Predictor(ExitStack):
         return self.labels(picture)
 
     def _picture(self, values: np.ndarray) -> Picture:
+        """Converts an array to a `Picture` as if it had been read from a file, and checks that it suits the model."""
         data = self.task.config.data
         counts = (1, 3, 4) if data.is_rgb else (data.band_count,)
         if values.shape[2] not in counts and (values.shape[0] in counts or values.shape[0] < values.shape[2]):
             values = values.transpose(1, 2, 0)
-        # A masked array, as rasterio reads one, has its file's own marks. Values of 8 bits cannot hold NaN.
+        # A masked array from rasterio carries its file's no-data mask. uint8 cannot hold NaN, so NaN joins the mask.
         hidden = np.ma.getmaskarray(values) if np.ma.isMaskedArray(values) else None
         values = np.ma.filled(values, 0)
         if data.pixel_type == "uint8" and (is_nan := np.isnan(values)).any():

@@ -1,4 +1,4 @@
-"""Turns a raw corpus into a Megatron pair. Neither torch nor, for a tokenizer file, transformers is imported."""
+"""Tokenizes a corpus into Megatron's .bin and .idx. It imports no torch, nor transformers for a tokenizer file."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from filelock import FileLock, Timeout
@@ -27,20 +26,22 @@ from raynpu.models.causal_lm.schema import ModelConfig
 from raynpu.tracking.console import Console
 
 _BPE = "bpe:"
-_TRAINED = ".tokenizer.json"
+_TOKENIZER_SUFFIX = ".tokenizer.json"
 _BPE_SIZES = range(257, 2**20 + 1)
-# Training holds every distinct word, so it sees a bounded sample.
+# BPE training holds every distinct word in memory, so it reads at most this many characters.
 _BPE_CHARACTERS = 1 << 30
 
 
-def prepare(arguments: list[str], tokenizer_name: str | None, output: str) -> dict[str, Any]:
-    """`arguments` are files, globs and `key=value` settings."""
+def prepare(arguments: list[str], tokenizer_name: str | None, output: str) -> dict[str, str | float]:
+    """Runs `prepare_corpus` on the command line's `arguments`: files, globs and `key=value` settings."""
     settings: list[Layer] = [argument for argument in arguments if _is_setting(argument)]
     return prepare_corpus([name for name in arguments if name not in settings], settings, tokenizer_name, output)
 
 
-def prepare_corpus(inputs: object, settings: list[Layer], tokenizer_name: str | None, output: str) -> dict[str, Any]:
-    """`inputs` is a file or a glob, a list of those, or a Ray Dataset."""
+def prepare_corpus(
+    inputs: object, settings: list[Layer], tokenizer_name: str | None, output: str
+) -> dict[str, str | float]:
+    """Writes the token files of a file or a glob, a list of those, or a Ray Dataset, and returns their counts."""
     if others := sorted(collect(settings).tree.keys() - {"data", "cluster"}):
         raise InputError(f"`raynpu prepare` takes settings of data and cluster, not of {others[0]}.")
     chosen = [{"data.tokenizer": tokenizer_name}] if tokenizer_name else []
@@ -59,27 +60,27 @@ def prepare_corpus(inputs: object, settings: list[Layer], tokenizer_name: str | 
         raise RunFailed(f"{prefix} could not be written, and is as it was: {error}") from None
 
 
-def _write(source: Source, config: Config[Any, DataConfig], prefix: str) -> dict[str, Any]:
+def _write(source: Source, config: Config[ModelConfig, DataConfig], prefix: str) -> dict[str, str | float]:
     data = config.data
     console = Console()
     is_trained = data.tokenizer.startswith(_BPE)
     if is_trained:
-        tokenizer = _train(source, config.cluster, data, prefix + _TRAINED)
+        tokenizer = _train_tokenizer(source, config.cluster, data, prefix + _TOKENIZER_SUFFIX)
     else:
         tokenizer = load_tokenizer(data.tokenizer, data.special_tokens)
     encoder = Encoder(data, tokenizer)
     amount = "the Dataset" if source.size is None else f"{source.size / 1e6:,.1f} MB"
     console.say(f"Encoding {amount} with {tokenizer.name}.")
 
-    def beside(tokens: Path) -> dict[str, bytes]:
+    def side_files(tokens: Path) -> dict[str, bytes]:
         record = {token_record.SUFFIX: token_record.record_of(np.memmap(tokens, encoder.dtype, "r"), tokenizer)}
-        return record | ({_TRAINED: tokenizer.backend.to_str().encode()} if is_trained else {})
+        return record | ({_TOKENIZER_SUFFIX: tokenizer.backend.to_str().encode()} if is_trained else {})
 
     with closing(source.encoded(config.cluster, encoder)) as parts:
         # The time that is reported leaves out Ray's start.
         first = list(islice(parts, 1))
         started = time.monotonic()
-        totals = write_corpus(prefix, encoder.dtype, chain(first, parts), source.names, source.size, beside)
+        totals = write_corpus(prefix, encoder.dtype, chain(first, parts), source.names, source.size, side_files)
         seconds = time.monotonic() - started
     if totals.skipped.count:
         console.warn(f"Bad records skipped: {totals.skipped}")
@@ -95,11 +96,12 @@ def _write(source: Source, config: Config[Any, DataConfig], prefix: str) -> dict
 
 
 def _is_setting(argument: str) -> bool:
-    """`lang=en/*.parquet` is a glob: every key has a dot."""
+    """Returns whether an argument is `key=value`. Every key has a dot, so `lang=en/*.parquet` is a glob."""
     return is_override(argument) and "." in argument.partition("=")[0]
 
 
 def _prefix_of(output: str) -> str:
+    """Returns `output` as an absolute prefix without .bin or .idx, after checking that it can be written."""
     if "://" in output:
         raise InputError(
             "--output takes the start of two file names on a mounted filesystem, not an address. "
@@ -116,7 +118,7 @@ def _prefix_of(output: str) -> str:
     return prefix
 
 
-def _train(source: Source, cluster: ClusterConfig, data: DataConfig, path: str) -> Tokenizer:
+def _train_tokenizer(source: Source, cluster: ClusterConfig, data: DataConfig, path: str) -> Tokenizer:
     size = data.tokenizer.removeprefix(_BPE)
     if not size.isdecimal() or int(size) not in _BPE_SIZES:
         raise InputError(

@@ -1,4 +1,4 @@
-"""What `prepare` reads, which is files or a Ray Dataset, and how the encoding of each is spread out."""
+"""The inputs of `prepare`, files or a Ray Dataset, and how the encoding of each is spread over workers."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _ROWS_AT_ONCE = 64
 
 
 class FileSource:
-    """Files, which this node reads in order."""
+    """Input files, which this node reads in order."""
 
     def __init__(self, files: list[str]) -> None:
         self.names = files
@@ -79,7 +79,7 @@ class DatasetSource:
         from raynpu.launch.ray.prepare import map_blocks_in_order
 
         with map_blocks_in_order(cluster, self._dataset, partial(_records_of, data)) as batches:
-            # Grouped anew, so that the sample that a BPE is trained on ends at the same row whatever the blocks are.
+            # Regroup the rows, so that the BPE's training sample ends at the same row whatever the blocks are.
             for number, rows in grouped(row for batch in batches for row in batch.values):
                 yield _as_records(number, rows)
 
@@ -96,6 +96,7 @@ class DatasetSource:
                     # A task does not know how many rows come before its block, so bad rows are named here.
                     records = replace(with_bad_rows, first_number=number)
                     part = replace(part, skipped=records.texts(encoder.data)[1]) if part else encoder(records)
+                assert part is not None
                 number += count
                 yield part
 
@@ -104,7 +105,7 @@ Source = FileSource | DatasetSource
 
 
 def source_of(inputs: object) -> Source:
-    # Whoever has a Dataset has imported Ray Data, which takes seconds.
+    # Importing Ray Data takes seconds, and a caller who has a Dataset has already imported it.
     if (ray_data := sys.modules.get("ray.data")) and isinstance(inputs, ray_data.Dataset):
         return DatasetSource(inputs)
     files = []
@@ -124,7 +125,7 @@ def _encode(encoder: Encoder, bundle: list[ReadBatch]) -> list[Encoded]:
     return list(map(encoder, bundle))
 
 
-def _as_records(first_number: int, rows: list[Any]) -> Records:
+def _as_records(first_number: int, rows: list[object]) -> Records:
     return Records(_DATASET, first_number, rows, are_json=False, stored=characters_in(rows))
 
 

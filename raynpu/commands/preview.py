@@ -1,8 +1,8 @@
-"""A step's samples, as they will be trained on."""
+"""Shows a step's samples as they will be trained on, for `raynpu preview`."""
 
 from itertools import groupby, pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 
@@ -17,7 +17,25 @@ from raynpu.tasks.batches import training_batches
 from raynpu.tasks.lm.task import LanguageModelTask
 
 
+class Span(TypedDict):
+    """Consecutive tokens that are all targets, or all not."""
+
+    text: str
+    tokens: int
+    target: bool
+
+
+class TextSample(TypedDict):
+    """A sample's counts of tokens, and the spans of each of its documents."""
+
+    tokens: int
+    targets: int
+    padding: int
+    documents: list[list[Span]]
+
+
 def preview(config: Config, step: int, count: int | None, output: str | None) -> dict[str, Any]:
+    """Returns what `raynpu preview --json` prints. For a segmentation task it also writes a sheet of images."""
     if built_in_base(config.plain()) == "segmentation":
         from raynpu.commands.preview_images import preview_images
         from raynpu.tasks.segmentation.task import SegmentationTask
@@ -29,8 +47,8 @@ def preview(config: Config, step: int, count: int | None, output: str | None) ->
     return {"step": step, "samples": preview_samples(config, step, count or 1)}
 
 
-def preview_samples(config: Config, step: int, count: int) -> list[dict[str, Any]]:
-    """Each has `documents`: lists of spans with a `text`, their `tokens` and whether they are a `target`."""
+def preview_samples(config: Config, step: int, count: int) -> list[TextSample]:
+    """Returns the first `count` samples of a language model's step, decoded, with their targets marked."""
     task = create_task(config)
     if not isinstance(task, LanguageModelTask):
         raise InputError(
@@ -50,7 +68,7 @@ def preview_samples(config: Config, step: int, count: int) -> list[dict[str, Any
 
 def _sample(
     inputs: np.ndarray, targets: np.ndarray, positions: np.ndarray, tokenizer: Tokenizer, is_chat: bool
-) -> dict[str, Any]:
+) -> TextSample:
     documents = []
     padding = 0
     is_target = targets != IGNORED
@@ -69,12 +87,13 @@ def _sample(
     return {"tokens": len(inputs), "targets": int(is_target.sum()), "padding": padding, "documents": documents}
 
 
-def _spans(tokens: list[int], marks: list[bool], tokenizer: Tokenizer) -> list[dict[str, Any]]:
-    """Decoders drop the space that starts a text, so each span is decoded after the token before it."""
-    spans = []
+def _spans(tokens: list[int], marks: list[bool], tokenizer: Tokenizer) -> list[Span]:
+    """Decodes each run of tokens whose marks are equal."""
+    spans: list[Span] = []
     start = 0
     for mark, group in groupby(marks):
         stop = start + len(list(group))
+        # Decoders drop the space that starts a text, so each span is decoded together with the token before it.
         lead = tokens[max(start - 1, 0) : start]
         before, both = tokenizer.backend.decode_batch([lead, lead + tokens[start:stop]], skip_special_tokens=False)
         spans.append({"text": both.removeprefix(before), "tokens": stop - start, "target": mark})

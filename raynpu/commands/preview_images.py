@@ -1,7 +1,6 @@
-"""Each class's share of the pixels, and a sheet of a step's samples as they will be trained on."""
+"""Previews segmentation data: each class's share of the pixels, and a sheet of a step's training samples."""
 
 from pathlib import Path
-from typing import Any
 
 from raynpu.errors import InputError
 from raynpu.tasks.base import count_samples, overrides
@@ -10,23 +9,23 @@ from raynpu.tasks.segmentation import pictures
 from raynpu.tasks.segmentation.task import SegmentationTask
 
 _COLUMNS = 4
-_MOST_SAMPLES = 64
+_MAX_SAMPLES = 64
 
 
-def preview_images(task: SegmentationTask, step: int, count: int, sheet: Path) -> dict[str, Any]:
-    if count > _MOST_SAMPLES:
-        raise InputError(f"A sheet holds at most {_MOST_SAMPLES} samples.")
+def preview_images(task: SegmentationTask, step: int, count: int, sheet: Path) -> dict[str, object]:
+    if count > _MAX_SAMPLES:
+        raise InputError(f"A sheet holds at most {_MAX_SAMPLES} samples.")
     if not pictures.may_replace(sheet):
         raise InputError(f"{sheet} exists, and is no earlier preview. Choose another --output.")
     task.data_spec.check(["train", "val"])
     counted = [] if overrides(task, "dataset") else [split for split in ("train", "val") if task.layout.pairs(split)]
-    splits = {split: _shares(task, split) for split in counted}
+    splits = {split: _class_shares(task, split) for split in counted}
     batches, index = training_batches(task, 1, 0).locate(step)
     batch = batches.opening(index, count)
     panels = []
     colors = task.layout.colors
     for number, (pixels, labels) in enumerate(zip(batch["images"], batch["labels"], strict=True), 1):
-        image = pictures.visible(pixels.numpy(), task.config.data)
+        image = pictures.to_rgb_image(pixels.numpy(), task.config.data)
         panels += [
             (f"step {step}, sample {number}", image),
             ("labels", pictures.overlay(image, labels.numpy(), colors)),
@@ -43,7 +42,7 @@ def preview_images(task: SegmentationTask, step: int, count: int, sheet: Path) -
     }
 
 
-def _shares(task: SegmentationTask, split: str) -> dict[str, Any]:
+def _class_shares(task: SegmentationTask, split: str) -> dict[str, object]:
     found = task.data_spec.survey(split)
     left_out = task.data_spec.left_out([split])
     ignored, *shares = (found.pixels / found.pixels.sum()).tolist()

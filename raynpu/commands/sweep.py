@@ -1,4 +1,4 @@
-"""A sweep over config keys. Its record is `sweep.json`, and each trial is an ordinary run beside that folder."""
+"""Runs a sweep over config keys. Its folder holds `sweep.json`, and each trial is an ordinary run beside it."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from typing import Any
 
 from raynpu import plugins
 from raynpu.config.kinds import Kinds
-from raynpu.config.layers import Layer, as_overrides, flatten
+from raynpu.config.layers import Layer, Tree, as_overrides, flatten
 from raynpu.config.schema import Config
 from raynpu.driver.job import open_run
 from raynpu.driver.plan import make_plan
@@ -29,9 +29,11 @@ from raynpu.tracking.console import Console
 from raynpu.tracking.mlflow.uploader import tracking_uri
 
 MOST_TRIALS = 1000
+# The share of its steps after which a trial can first be stopped early.
 _FIRST_CHECK = 0.25
-# These leave a trial's score as it is, to rounding, and may be what a failed trial needs to get through.
-_OF_NO_SCORE = (
+# These keys may change during a sweep.
+# They leave a trial's score as it is, to rounding, and may be what a failed trial needs to get through.
+_SCORE_NEUTRAL_KEYS = (
     "version",
     "engine.",
     "npu.",
@@ -44,9 +46,9 @@ _OF_NO_SCORE = (
 )
 
 
-def settings_of(space: Mapping[str, Any], samples: int, seed: int) -> list[dict[str, Any]]:
-    """Every combination of the lists, each `samples` times, with a seeded draw from each range."""
-    chance = random.Random(seed)
+def settings_of(space: Mapping[str, object], samples: int, seed: int) -> list[Tree]:
+    """Returns each trial's settings: every combination of the lists, `samples` times, with seeded draws from ranges."""
+    rng = random.Random(seed)
     lists = {key: list(v) for key, v in space.items() if isinstance(v, list | tuple)}
     count = samples * math.prod(map(len, lists.values()))
     if not space or not 0 < count <= MOST_TRIALS:
@@ -54,15 +56,15 @@ def settings_of(space: Mapping[str, Any], samples: int, seed: int) -> list[dict[
             f"A sweep takes from 1 to {MOST_TRIALS:,} trials over some keys; this has {count * bool(space):,}."
         )
     grid = [dict(zip(lists, values, strict=True)) for values in product(*lists.values())] * samples
-    return [{key: point[key] if key in point else _draw(key, space[key], chance) for key in space} for point in grid]
+    return [{key: point[key] if key in point else _draw(key, space[key], rng) for key in space} for point in grid]
 
 
-def _draw(key: str, choice: Any, chance: random.Random) -> float:
+def _draw(key: str, choice: object, rng: random.Random) -> float:
     match choice:
         case {"uniform": [int() | float() as low, int() | float() as high]} if low < high:
-            return chance.uniform(low, high)
+            return rng.uniform(low, high)
         case {"log_uniform": [int() | float() as low, int() | float() as high]} if 0 < low < high:
-            return math.exp(chance.uniform(math.log(low), math.log(high)))
+            return math.exp(rng.uniform(math.log(low), math.log(high)))
     forms = "a list of values, {uniform: [low, high]} or {log_uniform: [low, high]} above 0"
     raise InputError(f"The sweep over {key} must be {forms}, not {choice!r}.")
 
@@ -70,11 +72,11 @@ def _draw(key: str, choice: Any, chance: random.Random) -> float:
 def run_sweep(
     layers: list[Layer],
     load: Callable[[list[Layer]], Config],
-    points: list[dict[str, Any]],
+    points: list[Tree],
     parallel: int,
     stop_early: bool,
 ) -> list[dict[str, Any]]:
-    """Returns a row for each trial, the best first. `load` turns layers into a checked config."""
+    """Runs the trials that are left, and returns a row for each, best first. `load` makes a config from layers."""
     from raynpu.launch.ray.sweep import Ranking, Trial, run_trials
 
     config = load(layers)
@@ -93,8 +95,8 @@ def run_sweep(
     with Lease(home.location, console.say) as lease:
         record = _open_record(home, points)
         file = home.location.guarded(lease.check) / "sweep.json"
-        _keep_settings(record, config, home.name)
-        parent = record["mlflow_run_id"] = _tell_mlflow(config, home, record, "RUNNING", console)
+        _check_shared_settings(record, config, home.name)
+        parent = record["mlflow_run_id"] = _update_parent_run(config, home, record, "RUNNING", console)
         file.write_json(record)
         home.live.mkdir(parents=True, exist_ok=True)
         states = record["states"]
@@ -134,14 +136,15 @@ def run_sweep(
                     plugins.as_environment(config.packed_classes(for_driver=True)) | path,
                     on_end,
                 )
-        _tell_mlflow(config, home, record, "KILLED" if "pending" in states else "FINISHED", console)
+        _update_parent_run(config, home, record, "KILLED" if "pending" in states else "FINISHED", console)
     if "pending" in states:
         raise Interrupted(f"Interrupted. Run the sweep with {shlex.quote(f'run.name={home.name}')} to go on.")
     rows = [_row(run, point, state, metric) for run, point, state in zip(runs, points, states, strict=True)]
     return sorted(rows, key=lambda row: (row[metric] is None, score_of(task, row) if row[metric] is not None else 0))
 
 
-def _open_record(home: RunFolder, points: list[dict[str, Any]]) -> dict[str, Any]:
+def _open_record(home: RunFolder, points: list[Tree]) -> dict[str, Any]:
+    """Returns the content of sweep.json, or a new record. Refuses a stored sweep that has other trials."""
     file = home.location / "sweep.json"
     points = redact_all(json.loads(json.dumps(points)))
     if home.identity:
@@ -167,14 +170,17 @@ def _open_record(home: RunFolder, points: list[dict[str, Any]]) -> dict[str, Any
     return record
 
 
-def _keep_settings(record: dict[str, Any], config: Config, name: str) -> None:
-    """Notes the settings that all trials share, or refuses a change of them, which only the later trials would get."""
+def _check_shared_settings(record: dict[str, Any], config: Config, name: str) -> None:
+    """Records the settings that all trials share, and refuses a change, which only later trials would get."""
     of_run, _ = Kinds(type(config)).split(redact_all(config.plain()))
     now = {
-        key: value for key, value in flatten(of_run) if key == "engine.precision" or not key.startswith(_OF_NO_SCORE)
+        key: value
+        for key, value in flatten(of_run)
+        if key == "engine.precision" or not key.startswith(_SCORE_NEUTRAL_KEYS)
     }
     then = record.get("settings", now)
-    # A later release may have more keys. Those of a model's config come and go with the user's settings.
+    # Compare only the keys that both have, since a later release may add keys. A `model.config` key is present only
+    # if the user sets it, so adding or dropping one is a change.
     keys = [key for key in then | now if (key in then and key in now) or key.startswith("model.config.")]
     changed = [key for key in keys if then.get(key) != now.get(key)]
     if changed and set(record["states"]) != {"failed"}:
@@ -186,8 +192,10 @@ def _keep_settings(record: dict[str, Any], config: Config, name: str) -> None:
     record["settings"] = now
 
 
-def _tell_mlflow(config: Config, home: RunFolder, record: dict[str, Any], status: str, console: Console) -> Any:
-    """The parent run's id. Without MLflow the trials still run."""
+def _update_parent_run(
+    config: Config, home: RunFolder, record: dict[str, Any], status: str, console: Console
+) -> str | None:
+    """Sets the status of the sweep's MLflow run and returns its id. If MLflow fails, the trials still run."""
     if not config.mlflow.enabled:
         return None
     from raynpu.tracking.mlflow.models import parent_run
@@ -200,7 +208,7 @@ def _tell_mlflow(config: Config, home: RunFolder, record: dict[str, Any], status
         return record["mlflow_run_id"]
 
 
-def _row(run: RunFolder, point: dict[str, Any], state: str, metric: str) -> dict[str, Any]:
+def _row(run: RunFolder, point: Tree, state: str, metric: str) -> dict[str, Any]:
     result = run.read("result.json")
     facts = {"state": state, "step": result.get("step"), metric: (result.get("best") or {}).get("value")}
     return {"name": run.name, **point, **facts, "mlflow_run_id": result.get("mlflow_run_id")}

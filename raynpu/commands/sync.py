@@ -12,6 +12,7 @@ from raynpu.tracking.mlflow.uploader import MlflowUploader, tracking_uri
 
 
 def sync_run(address: str, overrides: list[str]) -> str:
+    """Sends MLflow the records that it lacks of a run, and returns the MLflow run's id."""
     run = RunFolder(Location.parse(address))
     console = Console()
     if not (run.location / "run.json").exists():

@@ -1,4 +1,4 @@
-"""`<storage>/<name>/`. When the storage is a URI, the live files are local and are uploaded with each checkpoint."""
+"""Reads and writes a run's folder, `<storage>/<name>/`."""
 
 from __future__ import annotations
 
@@ -6,33 +6,39 @@ import math
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
+from raynpu.config.layers import Tree
 from raynpu.config.schema import HOME_STORAGE
 from raynpu.config.text import dump_yaml
 from raynpu.errors import InputError
 from raynpu.formats import RUN_FOLDER_VERSION
 from raynpu.redaction import redact_all
-from raynpu.run.journal import Journal
+from raynpu.run.journal import Journal, Record
 from raynpu.run.lease import Lease
 from raynpu.run.remote_journal import JournalUploader, read_journal, stored_size
 from raynpu.run.side_files import read_side_file
 from raynpu.storage import Location
 
-_RECORDS = (
+_RECORD_FILES = (
     *("config.yaml", "metrics.jsonl", "events.jsonl", "system.jsonl"),
     *("result.json", "mlflow.json", "trackers.json", "run.json"),
 )
 
 
 class RunFolder:
+    """A run's journals and small JSON files. Call `hold` and then `open` before writing.
+
+    `location` is the folder in the run's storage, and `live` is the local folder that is written to. They are the same
+    unless the storage is a URI, in which case `flush` uploads the live files, as with each checkpoint.
+    """
+
     def __init__(self, location: Location) -> None:
-        """Reads only. `hold` and `open` come before any writing."""
         self.location = location
         self.name = location.name
         self.live = Path(location.path) if location.is_local else _mirror_of(location)
@@ -41,7 +47,7 @@ class RunFolder:
         )
         self._live = Location.parse(self.live)
         self._lease: Lease | None = None
-        # The size and time of each live file at its last upload.
+        # The size and modification time of each live file at its last upload.
         self._uploaded: dict[str, tuple[int, int]] = {}
         journals = (self.metrics, self.events, self.system)
         self._journal_uploaders = {journal.path.name: JournalUploader(journal.path) for journal in journals}
@@ -53,7 +59,7 @@ class RunFolder:
             raise InputError(f"{location} holds the live logs of {self.identity['mirror_of']}. Use that address.")
 
     def hold(self, lease: Lease) -> None:
-        """From here on, every write is refused unless the lease is still this job's."""
+        """Makes every later write check that this job still holds `lease`, and fetches a remote run's files."""
         self._lease, self.identity = lease, read_side_file(self.location / "run.json")
         if not self.location.is_local:
             self.live.mkdir(parents=True, exist_ok=True)
@@ -62,9 +68,9 @@ class RunFolder:
         for journal in (self.metrics, self.events, self.system):
             journal.guard = lease.check
 
-    def open(self, anew: bool = False) -> None:
-        """Gives the run its id, if it has none or is to be a run of its own."""
-        if anew or not self.identity.get("id"):
+    def open(self, new_id: bool = False) -> None:
+        """Gives the run an id if it has none, or if `new_id` asks to make a copied folder a run of its own."""
+        if new_id or not self.identity.get("id"):
             self.identity = {"format_version": RUN_FOLDER_VERSION, "id": uuid.uuid4().hex}
             (self.location / "run.json").write_json(self.identity)
         if not self.location.is_local:
@@ -72,7 +78,7 @@ class RunFolder:
 
     @contextmanager
     def removed_unless_used(self, is_used: Callable[[], bool]) -> Iterator[None]:
-        """Bad input leaves no new folder behind."""
+        """Deletes a newly created folder if the block raises InputError and `is_used()` is false."""
         folders = (self.location, self._live)
         is_new = not self.location.exists()
         try:
@@ -86,29 +92,30 @@ class RunFolder:
     def read(self, name: str) -> dict[str, Any]:
         return read_side_file(self._live / name)
 
-    def write(self, name: str, value: dict[str, Any]) -> None:
+    def write(self, name: str, value: Mapping[str, object]) -> None:
         (self._live / name).write_json(redact_all(value))
 
-    def write_config(self, config: dict[str, Any]) -> None:
+    def write_config(self, config: Tree) -> None:
         (self._live / "config.yaml").write([dump_yaml(redact_all(config)).encode()])
 
-    def event(self, event: str, **fields: Any) -> None:
+    def event(self, event: str, **fields: object) -> None:
+        """Appends an event to events.jsonl."""
         self.events.append({"time": time.time(), "event": event, **fields})
 
-    def events_named(self, *names: str) -> list[dict[str, Any]]:
+    def events_named(self, *names: str) -> list[Record]:
         return [event for event, _ in self.events.read() if event.get("event") in names]
 
     def flush(self, ongoing: bool = False) -> None:
-        """Raises OSError unless the records so far are safe in the run's storage.
+        """Makes the records so far durable in the run's storage, or raises OSError.
 
-        While the job is `ongoing`, what is uploaded follows what is new.
+        While the job is `ongoing`, a large journal uploads only its new lines, and a large TensorBoard file may wait.
         """
         self.metrics.flush()
         self.events.flush()
         if self.location.is_local:
             return
         with self._uploading:
-            # First, so that it never points past the end of the stored metrics.
+            # This goes first, so that its offsets never point past the end of the uploaded metrics.jsonl.
             self._upload("trackers.json")
             for uploader in self._journal_uploaders.values():
                 uploader.upload(self.location, whole=not ongoing)
@@ -121,6 +128,7 @@ class RunFolder:
                     self._upload(f"tensorboard/{name}")
 
     def _upload(self, name: str) -> None:
+        """Uploads a live file if it has changed since its last upload."""
         if (self.live / name).exists():
             status = (self.live / name).stat()
             if self._uploaded.get(name) != (stamp := (status.st_size, status.st_mtime_ns)):
@@ -128,27 +136,30 @@ class RunFolder:
                 self._uploaded[name] = stamp
 
     def _refresh_mirror(self) -> None:
-        """The job may have last run on another machine, or the mirror may be of a run that was deleted since."""
+        """Downloads the records if the local copy is stale.
+
+        The run may have last trained on another machine, or the copy may be of a run that has since been deleted.
+        """
         stored = self.location.sizes()
         is_same = self.read("run.json").get("id") == self.identity.get("id")
         if not is_same or self.events.size < stored_size(self.location, "events.jsonl"):
             (self._live / "tensorboard").delete()
-            for name in _RECORDS:
+            for name in _RECORD_FILES:
                 (self.live / name).unlink(missing_ok=True)
                 if name in stored and name in self._journal_uploaders:
                     (self._live / name).write([read_journal(self.location, name)])
                 elif name in stored:
                     (self.location / name).copy_to(self._live / name)
-        # A journal only grows, so one of the stored size needs no upload.
+        # A journal only grows, so a local copy that has the stored size needs no upload.
         for journal in (self.metrics, self.events, self.system):
             size = journal.size
             name = journal.path.name
-            if size and size == stored.get(name) and journal.ends_whole:
+            if size and size == stored.get(name) and journal.ends_with_newline:
                 self._journal_uploaders[name].note_stored_whole(size)
 
 
 def finite(metrics: dict[str, float]) -> dict[str, float]:
-    """JSON has no NaN, so such a value is left out."""
+    """Returns the metrics without their NaN and infinite values, which JSON cannot hold."""
     return {name: value for name, value in metrics.items() if math.isfinite(value)}
 
 
@@ -157,6 +168,7 @@ def _address(location: Location) -> str:
 
 
 def _mirror_of(location: Location) -> Path:
+    """Returns the local folder for a remote run's live files, with a hash in its name if the plain one is taken."""
     plain = Path(HOME_STORAGE).expanduser() / location.name
     owner = read_side_file(Location.parse(plain / "run.json")).get("mirror_of")
     distinct = plain.with_name(f"{plain.name}-{xxhash.xxh32_hexdigest(_address(location).encode())}")

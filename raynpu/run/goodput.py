@@ -6,8 +6,12 @@ ACTIVITIES = ("steps", "lost_steps", "evaluation", "checkpoints", "startup", "re
 
 
 class Goodput:
+    """Adds up a run's wall time by activity.
+
+    `earlier` is the `seconds()` of the run's earlier jobs, and `started` is `time.monotonic()` at this job's start.
+    """
+
     def __init__(self, earlier: dict[str, float], started: float) -> None:
-        """`earlier` is the `seconds` of the run's earlier jobs, and `started` is this job's `time.monotonic()`."""
         self._seconds = {activity: earlier.get(activity, 0.0) for activity in ACTIVITIES}
         self._earlier_total = sum(self._seconds.values())
         self._started = self._counted_until = started
@@ -15,13 +19,17 @@ class Goodput:
         self._attempt: dict[str, float] = {}
 
     def begin_training(self, is_restart: bool) -> None:
-        """Counts all the time since the last report, so the wait for a hang counts as recovery."""
+        """Counts all time since the last report as startup or recovery, so the wait for a hang is recovery."""
         self._seconds["recovery" if is_restart else "startup"] += time.monotonic() - self._counted_until
         self._counted_until = time.monotonic()
         self._attempt = {}
 
     def report(self, spent: dict[str, float], kept_s: float) -> None:
-        """`spent` covers this attempt. `kept_s` is checkpointed, so it omits the steps that a restart discards."""
+        """Adds the time that the ranks have spent since the last report.
+
+        `spent` has this attempt's totals by activity. `kept_s` is the time of the steps that still count: it is
+        checkpointed, so it omits the steps that a restart discards.
+        """
         added = {activity: seconds - self._attempt.get(activity, 0.0) for activity, seconds in spent.items()}
         self._attempt = spent
         self._counted_until = time.monotonic()
@@ -37,5 +45,6 @@ class Goodput:
         return self._seconds | {"other": max(wall - named, 0.0)}
 
     def share(self) -> float:
+        """Returns the goodput: the share of the wall time that went into steps which were kept."""
         seconds = self.seconds()
         return seconds["steps"] / sum(seconds.values())

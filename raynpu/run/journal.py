@@ -18,6 +18,8 @@ _STEP = re.compile(rb'"step": ?(\d{1,18})')
 
 
 class Journal:
+    """One JSON Lines file of a run. Any thread may append to it, and a reader follows it with `read(offset)`."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         # Runs before each write, and may raise OSError.
@@ -27,13 +29,13 @@ class Journal:
         self._lock = threading.Lock()
 
     def append(self, record: Record) -> None:
-        """A line that cannot be written waits in memory."""
+        """Appends a record with its secrets redacted. A line that cannot be written waits in memory."""
         with self._lock, suppress(OSError):
             self._unwritten += json.dumps(redact_all(record)).encode() + b"\n"
             self._write(durably=False)
 
     def flush(self) -> None:
-        """Raises OSError unless every line so far is on disk."""
+        """Writes and fsyncs every line so far, or raises OSError."""
         with self._lock:
             self._write(durably=True)
 
@@ -42,12 +44,12 @@ class Journal:
         return self.path.stat().st_size if self.path.exists() else 0
 
     @property
-    def ends_whole(self) -> bool:
+    def ends_with_newline(self) -> bool:
         with self._mapped() as text:
             return text[-1:] == b"\n"
 
     def read(self, offset: int = 0) -> Iterator[tuple[Record, int]]:
-        """Each whole line from `offset` on, with the offset after it."""
+        """Yields each complete, undamaged record from byte `offset` on, with the offset of the next line."""
         with suppress(FileNotFoundError), self.path.open("rb") as file:
             file.seek(offset)
             for line in file:
@@ -58,7 +60,7 @@ class Journal:
                     yield record, offset
 
     def backwards(self, containing: bytes = b"\n", end: int | None = None) -> Iterator[Record]:
-        """The whole lines before `end` that contain that text, the last first. The others are not parsed."""
+        """Yields the records before `end` whose line has the text `containing`, last first. It parses no others."""
         if not self.size:
             return
         with self._mapped() as text:
@@ -69,12 +71,12 @@ class Journal:
                     yield record
 
     def highest_step(self, end: int) -> int:
-        """Among the lines before `end`, without parsing them."""
+        """Returns the highest step in the lines before `end`, or -1. It parses no JSON."""
         with self._mapped() as text:
             return max(map(int, _STEP.findall(text, 0, end)), default=-1)
 
     def first_offset(self, step: int, end: int) -> int:
-        """Of a line before `end` with that step or a higher one, without parsing any."""
+        """Returns the offset of the first line before `end` whose step is at least `step`, or else `end`."""
         with self._mapped() as text:
             found = next((match.start() for match in _STEP.finditer(text, 0, end) if int(match[1]) >= step), None)
             return end if found is None else text.rfind(b"\n", 0, found) + 1
@@ -98,7 +100,7 @@ class Journal:
 
 
 def parse_line(line: bytes, origin: str) -> Record | None:
-    """None for a line that is blank or damaged."""
+    """Returns a line's record, or None if the line is blank or damaged. Damage gives a warning."""
     # A machine that loses power leaves zeros where the last lines were to go, and the next job writes on after them.
     lost, _, line = line.rpartition(b"\0")
     try:

@@ -7,7 +7,7 @@ import socket
 import threading
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 
 def holds_lease(run: Location, token: str) -> bool:
-    """A network filesystem may take a moment to show a new file."""
+    """Returns whether `token` holds the lease. It waits up to 5 s, since a network filesystem may show it late."""
     for _ in range(10):
         if _read(run).get("token") == token:
             return True
@@ -33,7 +33,10 @@ def holds_lease(run: Location, token: str) -> bool:
 
 
 def await_lease(run: Location, token: str, timeout_s: float, should_stop: Callable[[], bool]) -> None:
-    """A rank's guard. It waits while the run folder is gone, and raises OSError unless its driver holds the lease."""
+    """Guards a rank's write: raises OSError unless the rank's driver, which has `token`, holds the lease.
+
+    It waits up to `timeout_s` for a run folder that is gone, or until `should_stop()`.
+    """
     started = time.monotonic()
     while True:
         try:
@@ -47,17 +50,22 @@ def await_lease(run: Location, token: str, timeout_s: float, should_stop: Callab
 
 
 def is_held(run: Location) -> bool:
-    """Whether a job seems to hold the run. It compares clocks, so it is for showing and never for deciding."""
+    """Returns whether a job seems to hold the run. It compares clocks, so use it for display only."""
     holder = _read(run)
-    if holder.get("process_space") == _process_space() and not _is_alive(holder.get("pid")):
+    if holder.get("process_space") == _pid_namespace() and not _is_alive(holder.get("pid")):
         return False
     written = run.filesystem.get_file_info((run / "lease.json").path).mtime
     return written is not None and time.time() - written.timestamp() < 3 * EXPIRY_S
 
 
 class Lease:
+    """A job's exclusive right to write to a folder, as a context manager.
+
+    A thread rewrites `lease.json` every `RENEW_S`. Another job takes over once it has seen no change for `EXPIRY_S`, or
+    at once if it can tell that the holder's process is dead. `timeout_s` is how long a storage may be unavailable.
+    """
+
     def __init__(self, run: Location, say: Callable[[str], None], timeout_s: float = 0) -> None:
-        """`timeout_s` is how long `retry_during_outage` waits for a storage that is unavailable."""
         self._run = run
         self._say = say
         self._timeout_s = timeout_s
@@ -86,10 +94,10 @@ class Lease:
         return self
 
     def inherit(self, token: str) -> None:
-        """Take over from a driver that has died, to finish its last save. `lost` says if another job was quicker."""
+        """Takes over a dead driver's lease, to finish its last save. Sets `lost` if another job was quicker."""
         self.token = token
         self._is_closing = True
-        # The renewals try again.
+        # If this write fails, the renewal thread tries again.
         with suppress(OSError):
             self._write(self._run.guarded(self._confirm), 0)
         self._renew_thread.start()
@@ -108,7 +116,7 @@ class Lease:
                 (self._run / "lease.json").delete()
 
     def check(self) -> None:
-        """The driver's guard: raises OSError unless it may write now. It never waits for a remote store."""
+        """Guards the driver's write: raises OSError unless it may write now. It never waits for a remote store."""
         if self.lost or self._released.is_set():
             rules.check_lease("another", self.token, (), str(self._run))
         elif self._run.is_local:
@@ -126,7 +134,7 @@ class Lease:
 
     @property
     def fatal_error(self) -> str | None:
-        """Why the job must end without another write, if it must."""
+        """The reason why the job must end without another write, or None."""
         if self.lost:
             return f"{self._error}. This job has written nothing since."
         if self._gone_at is not None and time.monotonic() - self._gone_at > self._timeout_s:
@@ -134,7 +142,7 @@ class Lease:
         return None
 
     def retry_during_outage(self, work: Callable[[], T]) -> T:
-        """Do `work` while the storage is there from start to end, repeating it if need be. Raises OSError."""
+        """Calls `work`, and repeats it until the storage was reachable before and after. Raises OSError otherwise."""
         deadline = time.monotonic() + self._timeout_s
         while True:
             try:
@@ -148,6 +156,7 @@ class Lease:
             time.sleep(0.2)
 
     def _confirm(self) -> None:
+        """Reads the lease, and raises OSError unless it is this job's. Notes a lost lease or a missing folder."""
         try:
             _check(self._run, self.token)
         except OSError as error:
@@ -163,7 +172,8 @@ class Lease:
         self._error = self._gone_at = None
 
     def _wait_for_expiry(self, holder: dict[str, Any]) -> None:
-        if not holder or (holder.get("process_space") == _process_space() and not _is_alive(holder.get("pid"))):
+        """Waits until the holder's lease is released or expires. Raises InputError if a running job renews it."""
+        if not holder or (holder.get("process_space") == _pid_namespace() and not _is_alive(holder.get("pid"))):
             return
         if holder.get("closing"):
             self._say("The workers of the run's last job are still saving. This job waits for their checkpoint.")
@@ -183,7 +193,7 @@ class Lease:
     def unwritable(self, error: OSError) -> InputError:
         return InputError(f"Cannot write to run.storage at {self._run}: {error}")
 
-    def held_by(self, holder: dict[str, Any]) -> InputError:
+    def held_by(self, holder: Mapping[str, object]) -> InputError:
         return InputError(
             f"The run {self._run} is already running, as process {holder.get('pid')} on {holder.get('host')}.\n"
             f"Stop that job or choose another run.name. A killed job's lease expires after {EXPIRY_S:g} s."
@@ -191,7 +201,7 @@ class Lease:
 
     def _write(self, run: Location, beat: int) -> None:
         started = time.time()
-        holder = {"host": socket.gethostname(), "pid": os.getpid(), "process_space": _process_space()}
+        holder = {"host": socket.gethostname(), "pid": os.getpid(), "process_space": _pid_namespace()}
         state = {"beat": beat, "expiry_s": EXPIRY_S, "closing": self._is_closing}
         (run / "lease.json").write_json({"token": self.token, **state, **holder})
         self._renewed_at = started
@@ -221,14 +231,14 @@ def _read(run: Location) -> dict[str, Any]:
         return {}
 
 
-def _process_space() -> str:
-    """Equal only where process ids mean the same. Containers can share a host name."""
+def _pid_namespace() -> str:
+    """Identifies the boot and PID namespace in which process ids are valid. Containers can share a host name."""
     with suppress(OSError):
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/pid")
     return socket.gethostname()
 
 
-def _is_alive(pid: Any) -> bool:
+def _is_alive(pid: int | None) -> bool:
     try:
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except (psutil.NoSuchProcess, TypeError, ValueError):

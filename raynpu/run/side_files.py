@@ -1,4 +1,4 @@
-"""The small JSON files of a run folder. One that is damaged is skipped with a warning, and written anew in time."""
+"""Reads a run folder's small JSON files. A damaged file is skipped with a warning, and is later written again."""
 
 import json
 import logging
@@ -11,7 +11,7 @@ from raynpu.errors import InputError
 from raynpu.formats import RUN_FOLDER_VERSION
 from raynpu.storage import Location
 
-_MOST_BYTES = 1 << 24
+_MAX_BYTES = 1 << 24
 
 
 class _Best(BaseModel):
@@ -88,10 +88,10 @@ _SCHEMAS: dict[str, type[BaseModel]] = {
 
 
 def read_side_file(file: Location) -> dict[str, Any]:
-    """Empty if the file is missing or damaged."""
+    """Returns the file's content, checked against the schema for its name, or {} if it is missing or damaged."""
     try:
         with file.open() as opened:
-            text = bytes(opened.read(min(opened.size(), _MOST_BYTES)))
+            text = bytes(opened.read(min(opened.size(), _MAX_BYTES)))
     except (FileNotFoundError, NotADirectoryError):
         return {}
     except OSError as error:
@@ -107,5 +107,5 @@ def read_side_file(file: Location) -> dict[str, Any]:
 
 @cache
 def warn_of_damage(what: str, reason: str) -> None:
-    """Once in a process, however often the file is read."""
+    """Warns of a damaged file once in a process, however often the file is read."""
     logging.getLogger("raynpu").warning("Warning: %s is damaged, and is skipped (%s).", what, reason)

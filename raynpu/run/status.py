@@ -1,10 +1,10 @@
-"""A live or ended run at a glance. It only reads, and takes no lease."""
+"""Summarizes live and ended runs for `raynpu status` and `raynpu runs`. It only reads, and takes no lease."""
 
 from __future__ import annotations
 
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from raynpu.config.text import read_mapping
 from raynpu.errors import InputError
@@ -19,7 +19,26 @@ from raynpu.storage import Location
 FAILURE_REPORT = "failure-report.txt"
 
 
+class Restart(TypedDict):
+    time: float
+    step: int | None
+    rank: int | None
+    node: str | None
+    cause: str
+    text: str
+
+
+class Exclusion(TypedDict):
+    node: str | None
+    # None if the whole node is excluded.
+    device: int | str | None
+    reason: str | None
+    # False for a node or device that is only suspected.
+    proven: bool
+
+
 def status_of(run: Location) -> dict[str, Any]:
+    """Returns a run's state, progress, restarts and exclusions, as `raynpu status --json` prints them."""
     if not any((run / name).exists() for name in ("run.json", "result.json", "lease.json")):
         raise InputError(f"{run} is not a run folder. `raynpu runs` lists those in a storage.")
     result = read_side_file(run / "result.json")
@@ -66,7 +85,10 @@ def status_of(run: Location) -> dict[str, Any]:
 
 
 def _with_later_records(run: Location, result: dict[str, Any]) -> dict[str, Any]:
-    """The result, brought up to the last line of metrics. A remote store gets the two together."""
+    """Updates the result from the lines of metrics.jsonl that were written after it.
+
+    A remote run needs no update, since both files are uploaded together.
+    """
     if not run.is_local or result.get("metrics_bytes") is None:
         return result
     for record, _ in Journal(Path(run.path, "metrics.jsonl")).read(result["metrics_bytes"]):
@@ -76,7 +98,7 @@ def _with_later_records(run: Location, result: dict[str, Any]) -> dict[str, Any]
     return result
 
 
-def _state(run: Location, result: dict[str, Any], is_live: bool) -> str:
+def _state(run: Location, result: dict[str, object], is_live: bool) -> str:
     if not result:
         if (run / "result.json").exists():
             return "unreadable"
@@ -97,13 +119,13 @@ def _events(run: Location) -> list[Record]:
 
 
 def _config_of(run: Location) -> Tree:
-    """Returns the run's config, or nothing if that is damaged or on an object store."""
+    """Returns the run's config, or {} if that is damaged or on an object store."""
     with suppress(InputError):
         return read_mapping(run.path + "/config.yaml") if run.is_local else {}
     return {}
 
 
-def _last_checkpoint(events: list[Record]) -> dict[str, Any] | None:
+def _last_checkpoint(events: list[Record]) -> Record | None:
     saved: dict[int, Record] = {}
     for event in events:
         if event["event"] == "checkpoint_saved":
@@ -113,9 +135,9 @@ def _last_checkpoint(events: list[Record]) -> dict[str, Any] | None:
     return {name: saved[max(saved)].get(name) for name in ("step", "time", "path")} if saved else None
 
 
-def _restarts(events: list[Record]) -> list[dict[str, Any]]:
-    """Each `restarting` has the `failure` before it for a cause, or else was planned."""
-    restarts = []
+def _restarts(events: list[Record]) -> list[Restart]:
+    """Returns the restarts and rollbacks. Each takes its cause from the `failure` event before it, if any."""
+    restarts: list[Restart] = []
     failure = None
     for event in events:
         if event["event"] in ("failure", "job_started"):
@@ -123,15 +145,23 @@ def _restarts(events: list[Record]) -> list[dict[str, Any]]:
         elif event["event"] in ("restarting", "rolled_back"):
             source = failure or event
             default_cause = "planned" if event["event"] == "restarting" else "spike"
-            facts = {name: source.get(name) for name in ("time", "step", "rank", "node")}
-            headline = str(source.get("text", "")).partition("\n")[0]
-            restarts.append(facts | {"cause": source.get("cause", default_cause), "text": headline})
+            restarts.append(
+                Restart(
+                    time=source["time"],
+                    step=source.get("step"),
+                    rank=source.get("rank"),
+                    node=source.get("node"),
+                    cause=source.get("cause", default_cause),
+                    text=str(source.get("text", "")).partition("\n")[0],
+                )
+            )
             failure = None
     return restarts
 
 
-def _exclusions(events: list[Record]) -> list[dict[str, Any]]:
-    current: dict[tuple[str, str], dict[str, Any]] = {}
+def _exclusions(events: list[Record]) -> list[Exclusion]:
+    """Returns the nodes and devices that are still excluded or suspected after these events."""
+    current: dict[tuple[str, str], Exclusion] = {}
     for event in events:
         node = str(event.get("node"))
         device = str(event.get("device") or "")
@@ -139,17 +169,22 @@ def _exclusions(events: list[Record]) -> list[dict[str, Any]]:
             # An event about a whole node replaces the earlier ones about its devices.
             current = {key: kept for key, kept in current.items() if key[0] != node or device not in ("", key[1])}
         if event["event"] in ("suspected", "excluded"):
-            facts = {name: event.get(name) for name in ("node", "device", "reason")}
-            current[node, device] = facts | {"proven": event["event"] == "excluded"}
+            current[node, device] = Exclusion(
+                node=event.get("node"),
+                device=event.get("device"),
+                reason=event.get("reason"),
+                proven=event["event"] == "excluded",
+            )
     return list(current.values())
 
 
-def list_runs(storage: Location) -> list[dict[str, Any]]:
+def list_runs(storage: Location) -> list[dict[str, object]]:
+    """Returns the name, state, step and best metric of each run in a storage."""
     folders = [storage / name for name, size in sorted(storage.sizes().items()) if size is None]
     return [_describe(folder) for folder in folders if (folder / "result.json").exists()]
 
 
-def _describe(folder: Location) -> dict[str, Any]:
+def _describe(folder: Location) -> dict[str, object]:
     try:
         result = read_side_file(folder / "result.json")
     except InputError:

@@ -1,14 +1,13 @@
-"""Writes a folder that is whole or absent, and that only one process writes at a time."""
+"""Writes a folder atomically, so that it is either complete or absent, and by one process at a time."""
 
 from __future__ import annotations
 
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 from safetensors import SafetensorError
 
@@ -19,7 +18,7 @@ from raynpu.storage import Location
 
 _PARTIAL = ".partial"
 _PLACED = "placed.json"
-# No library loads a folder that lacks its own one of these.
+# Each library refuses to load a folder that lacks its entry file.
 _ENTRY_FILES = ("model.pt2", "model.onnx", "adapter_config.json", "config.json", "raynpu.json")
 
 
@@ -30,7 +29,7 @@ def entry_files_last(names: Iterable[str]) -> list[str]:
 
 @contextmanager
 def whole_folder(target: Location) -> Iterator[Path]:
-    """Gives an empty draft, which becomes `target` if the block ends well. `target` must be absent or empty."""
+    """Yields an empty draft folder, which becomes `target` if the block succeeds. `target` must be absent or empty."""
     if target.is_local:
         target = Location.parse(os.path.realpath(target.path))
     is_renamed = _can_be_renamed_onto(target)
@@ -42,7 +41,7 @@ def whole_folder(target: Location) -> Iterator[Path]:
             _remove_leftovers(target, work)
             _check_free(target)
             with tempfile.TemporaryDirectory(prefix="raynpu-", dir=work.path if work.is_local else None) as scratch:
-                # A temporary folder is private, and the export is not.
+                # Only its owner may read a temporary folder, so the draft is a subfolder with the usual permissions.
                 (draft := Path(scratch, "draft")).mkdir()
                 yield draft
                 lease.check()
@@ -57,11 +56,13 @@ def whole_folder(target: Location) -> Iterator[Path]:
 
 
 class _FolderLease(Lease):
+    """A lease on an export's work folder, with error messages that name the export's target."""
+
     def __init__(self, work: Location, target: Location) -> None:
         super().__init__(work, say=lambda text: None)
         self._target = target
 
-    def held_by(self, holder: dict[str, Any]) -> InputError:
+    def held_by(self, holder: Mapping[str, object]) -> InputError:
         return InputError(f"Another export is writing {self._target}. Choose another folder.")
 
     def unwritable(self, error: OSError) -> InputError:
@@ -69,7 +70,10 @@ class _FolderLease(Lease):
 
 
 def _can_be_renamed_onto(target: Location) -> bool:
-    """An object store renames nothing, and a mount point or the working directory must stay the folder that it is."""
+    """Returns whether a rename can put the draft in place of `target`.
+
+    An object store cannot rename, and a mount point or the working directory must not be replaced.
+    """
     if not target.is_local or not target.is_folder():
         return target.is_local
     must_stay = os.path.ismount(target.path) or os.path.samefile(target.path, ".")
@@ -109,6 +113,7 @@ def _removed_afterwards(work: Location, lease: Lease) -> Iterator[None]:
 
 
 def _rename(draft: Path, target: Location) -> None:
+    """Fsyncs the draft and renames it to `target`."""
     if target.exists():
         shutil.copymode(target.path, draft)
     for path in [*draft.rglob("*"), draft]:
@@ -121,6 +126,7 @@ def _rename(draft: Path, target: Location) -> None:
 
 
 def _place_files(draft: Path, target: Location, work: Location, lease: Lease) -> None:
+    """Moves the draft's files into `target` one by one, and lists them first, so that a failure can be undone."""
     names = entry_files_last(os.listdir(draft))
     (work / _PLACED).write_json({"names": names})
     try:

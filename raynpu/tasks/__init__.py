@@ -2,7 +2,7 @@
 
 import os
 import pkgutil
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from raynpu.config.schema import Config
 from raynpu.config.validation import nearest
@@ -19,6 +19,7 @@ BUILT_IN = {
 
 
 def task_class(name: str) -> "type[Task]":
+    """Returns the class that the config's `task` names: a built-in task or an import path."""
     if name not in BUILT_IN and not is_import_path(name):
         choices = ", ".join(BUILT_IN)
         raise InputError(f"task must be {choices} or package.module:Class, not {name!r}.{nearest(name, BUILT_IN)}")
@@ -30,17 +31,19 @@ def task_class(name: str) -> "type[Task]":
     return load_class(name, "task", Task, "raynpu.Task")
 
 
-def section_types(name: str) -> tuple[Any, Any]:
+def section_types(name: str) -> tuple[type, type]:
+    """Returns the types of that task's `model` and `data` config sections."""
     task = task_class(name)
     return task.ModelConfig, task.DataConfig
 
 
 def create_task(config: Config) -> "Task":
+    """Builds the config's task under the data seed, and refuses the settings that it does not support."""
     from raynpu.data.seeding import seeded
     from raynpu.tasks.base import DATA_SEED
 
     cls = task_class(config.task)
     with seeded(DATA_SEED):
         task = cls(config)
-    task.refuse_foreign_settings()
+    task.refuse_unsupported_settings()
     return task

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol, TypeVar
 
 import torch
 import xxhash
@@ -24,17 +24,26 @@ from raynpu.data.spec import DataSpec
 from raynpu.errors import InputError
 from raynpu.models.spec import ModelSpec
 
-# Not `run.seed`: an evaluation of the model must find the samples that its run held out.
+# The seed of a task's data code. It is not `run.seed`, since a later evaluation must find the same held-out samples.
 DATA_SEED = 0
-# Begins the name of a result of `evaluate` that has a value for each sample. Those are put in a row, and not added.
+# The prefix of a result of `evaluate` that has one value for each sample. Such results are concatenated, not summed.
 EACH = "raynpu/each/"
-# The metric that counts the classes which an evaluation could not see. It is absent where there are none.
+# The metric that counts the trained classes which no evaluated sample has. It is absent if there are none.
 UNSEEN = "unseen_classes"
+
+_Batch = TypeVar("_Batch")
+_Output = TypeVar("_Output")
+
+
+class OnDevice(Protocol):
+    """Moves `batch` to the device and returns `function(model, batch)`, computed without gradients."""
+
+    def __call__(self, function: Callable[[nn.Module, _Batch], _Output], batch: _Batch, /) -> _Output: ...
 
 
 @dataclass(frozen=True)
 class Scoring:
-    """Samples, and the functions that turn them into metrics, as a task's methods of the same names do."""
+    """One evaluation: its samples, and three functions that work like the `Task` methods of the same names."""
 
     samples: Samples
     collate: Callable[[list[Any]], Any]
@@ -43,12 +52,40 @@ class Scoring:
 
 
 class Task(ABC):
-    """Define `build_model`, `dataset`, `count_targets` and `loss`. Everything else has a default."""
+    """The base class of a training task: a model, its data and its loss.
 
-    # The types of the config's `model` and `data` sections, usually pydantic models.
+    Define `build_model`, `dataset`, `count_targets` and `loss`, and name the subclass as the config's `task`. The other
+    methods have defaults. The driver and every rank each build an instance. Before a device is taken, the driver tries
+    the methods on a few samples, and raises `InputError` for one that breaks its contract.
+
+    Args:
+        config: The run's config, which is kept as `self.config`.
+
+    Attributes:
+        ModelConfig: The type of `config.model`: a plain dict, unless you set a pydantic model here.
+        DataConfig: The type of `config.data`, likewise.
+        best_metric: The metric of `summarize` that picks the best checkpoint.
+        higher_is_better: Whether a higher `best_metric` is better.
+
+    Example:
+        >>> class Line(raynpu.Task):
+        ...     def build_model(self):
+        ...         return torch.nn.Linear(1, 1)
+        ...
+        ...     def dataset(self, split):
+        ...         return [(x, 2 * x + 1) for x in torch.rand(256, 1)] if split == "train" else None
+        ...
+        ...     def count_targets(self, batch):
+        ...         return {"points": len(batch[1])}
+        ...
+        ...     def loss(self, model, batch):
+        ...         x, y = batch
+        ...         return {"points": (model(x) - y).square().sum()}
+        >>> raynpu.train({"task": Line}, "train.steps=100")
+    """
+
     ModelConfig: ClassVar[Any] = dict[str, Any]
     DataConfig: ClassVar[Any] = dict[str, Any]
-    # The metric of `summarize` that picks the best checkpoint.
     best_metric: ClassVar[str] = "loss"
     higher_is_better: ClassVar[bool] = False
 
@@ -57,38 +94,107 @@ class Task(ABC):
 
     @abstractmethod
     def build_model(self) -> nn.Module:
-        """A new model. torch is seeded before this is called."""
+        """Builds the model. torch is seeded before this is called.
+
+        The driver also calls it, on the `meta` device if it can, to count the parameters.
+
+        Returns:
+            A new module with at least one trainable parameter.
+        """
 
     @abstractmethod
     def dataset(self, split: str) -> Samples | None:
-        """The samples of "train", "val" or "test", or None for a part that the task lacks."""
+        """Returns the samples of a split.
+
+        The global random generators get the same seed for every split and process, so a random split is safe.
+
+        Args:
+            split: "train", "val" or "test".
+
+        Returns:
+            An object with `__len__` and `__getitem__`, or None if the task has no such split.
+        """
 
     @abstractmethod
     def count_targets(self, batch: Any) -> dict[str, int]:
-        """For each term of the loss, how many targets this batch adds to its sum."""
+        """Counts the targets that a micro-batch adds to each term of the loss.
+
+        Args:
+            batch: What `collate` returned.
+
+        Returns:
+            A whole number for each term, under the same names as in `loss`.
+        """
 
     @abstractmethod
     def loss(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
-        """For each term, the sum over the batch's targets. raynpu divides by the count over all ranks."""
+        """Computes each term of the loss as a sum, not a mean, over a micro-batch's targets.
+
+        raynpu divides each sum by that term's `count_targets` over all ranks and micro-batches, and adds the terms.
+
+        Args:
+            model: The model to call.
+            batch: What `collate` returned, with its tensors on the device.
+
+        Returns:
+            A scalar tensor for each term, under the same names as in `count_targets`.
+        """
 
     def collate(self, samples: list[Any]) -> Any:
+        """Joins samples into a micro-batch. The default is torch's `default_collate`.
+
+        Args:
+            samples: Items of a `dataset`.
+
+        Returns:
+            The batch for `count_targets`, `loss` and `evaluate`.
+        """
         return default_collate(samples)
 
     def evaluate(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
-        """Sums over the batch. They are added up over all batches and handed to `summarize`."""
+        """Computes sums over one micro-batch of an evaluation, which are added up over all batches and ranks.
+
+        Args:
+            model: The model, in evaluation mode and without gradients.
+            batch: What `collate` returned, with its tensors on the device.
+
+        Returns:
+            Tensors by name, with the same names and shapes for every batch. The default has `sum/TERM` and `count/TERM`
+            for each term of the loss.
+        """
         counts = {f"count/{term}": torch.tensor(count) for term, count in self.count_targets(batch).items()}
         return {f"sum/{term}": total for term, total in self.loss(model, batch).items()} | counts
 
     def summarize(self, sums: dict[str, Tensor]) -> dict[str, float]:
+        """Turns an evaluation's totals into metrics.
+
+        Args:
+            sums: The results of `evaluate`, added up over the whole split, on the CPU.
+
+        Returns:
+            Plain numbers by name, which must include `best_metric`. They are logged under the split's name, as in
+            `val/loss`. The default has only `loss`.
+        """
         terms = [name.removeprefix("sum/") for name in sums if name.startswith("sum/")]
         return {"loss": sum(float(sums[f"sum/{term}"]) / max(int(sums[f"count/{term}"]), 1) for term in terms)}
 
     def blocks(self, model: nn.Module) -> list[nn.Module]:
-        """The modules whose weights FSDP gathers one at a time. Every pass must call each; the rest go together."""
+        """Names the modules whose weights FSDP gathers one at a time. All other weights are gathered together.
+
+        Args:
+            model: What `build_model` returned.
+
+        Returns:
+            Submodules that every forward pass calls, such as a transformer's layers. The default is none.
+        """
         return []
 
     def fingerprint(self) -> str:
-        """Tells this training data from other data, by its size and some of its samples."""
+        """Identifies the training data, so that a resumed run can tell if it has changed.
+
+        Returns:
+            A text that is the same for the same data. The default has the number of samples and a digest of a few.
+        """
         samples = self.dataset("train")
         assert samples is not None
         digest = xxhash.xxh3_64()
@@ -111,54 +217,55 @@ class Task(ABC):
 
     @cached_property
     def benchmarks(self) -> dict[str, Scoring]:
+        """The evaluations beside the task's own, by name."""
         return {}
 
-    def refuse_foreign_settings(self) -> None:
-        """Those that this task would pass over."""
+    def refuse_unsupported_settings(self) -> None:
+        """Raises InputError for a setting that this task would silently ignore."""
         config = self.config
-        of_language_models = {
+        lm_only = {
             "eval.benchmarks": config.eval.benchmarks,
             "train.tokens": config.train.tokens,
             "A phase's seq_len": any(phase.seq_len for phase in config.train.phases),
             "A phase's weights": any(phase.weights for phase in config.train.phases),
         }
-        if given := [name for name, value in of_language_models.items() if value]:
+        if given := [name for name, value in lm_only.items() if value]:
             raise InputError(f"{given[0]} is for task=lm and its subclasses, and not for task={config.task}.")
 
-    def real_tokens(self, batch: Any) -> Tensor | None:
-        """[rows, tokens], false for the padding that a mixture's routers are not to be balanced on; or None."""
+    def real_tokens(self, batch: object) -> Tensor | None:
+        """Returns a mask, [rows, tokens], that keeps padding out of the experts' load balancing, or None."""
         return None
 
-    def forward_context(self, model: nn.Module, batch: Any) -> AbstractContextManager[None]:
-        """Encloses `loss` and `evaluate`, so that a setting such as a document mask holds in the user's own too."""
+    def forward_context(self, model: nn.Module, batch: object) -> AbstractContextManager[None]:
+        """Returns a context for `loss` and `evaluate`, so that a document mask also holds in a user's override."""
         return nullcontext()
 
-    def write_evaluation_files(self, run: Callable[[Any, Any], Any], sums: dict[str, Tensor], folder: Path) -> None:  # noqa: B027
-        """`run(function, batch)` gives `function(model, batch)` on the device."""
+    def write_evaluation_files(self, run: OnDevice, sums: dict[str, Tensor], folder: Path) -> None:  # noqa: B027
+        """Writes an evaluation's reports into `folder`. Every rank calls this, and rank 0's files are kept."""
 
     def closing_sample(self, weights: Mapping[str, Tensor]) -> str | None:
-        """Something that the model has made, for the end of the job."""
+        """Returns a sample of the model's output for the job's closing summary, or None."""
         return None
 
 
-def tensor_bytes(batch: Any) -> bytes:
+def tensor_bytes(batch: object) -> bytes:
     """Returns the values of a batch's tensors in fp32, for a digest. Checkpoints rely on the result."""
     tensors = (leaf for leaf in tree_leaves(batch) if isinstance(leaf, Tensor))
     return b"".join(tensor.float().contiguous().numpy().tobytes() for tensor in tensors)
 
 
 def overrides(task: Task, method: str) -> bool:
-    """Whether that method is the user's own code."""
+    """Returns whether the task's `method` is the user's own code, and not raynpu's."""
     return not getattr(getattr(task, method), "__module__", "").startswith("raynpu.")
 
 
 def has_own_data_code(task: Task) -> bool:
-    """Whether samples or batches come from the user's code, which may draw from the global generators."""
+    """Returns whether samples or batches come from the user's code, which may draw from the global generators."""
     return overrides(task, "dataset") or overrides(task, "collate")
 
 
 def samples_of(task: Task, split: str) -> Samples | None:
-    """Every split in every process gets the same seed, so that a random split is the same in all of them."""
+    """Returns `task.dataset(split)` under a constant seed, so that a random split is the same in every process."""
     with seeded(DATA_SEED):
         return task.dataset(split)
 
@@ -177,14 +284,17 @@ def fingerprint_of(task: Task) -> str:
         return task.fingerprint()
 
 
-def is_blind(task: Task, metrics: Mapping[str, float] | None) -> bool:
-    """Whether an evaluation could not see some class, so that the worst model may score best."""
+def has_unseen_classes(task: Task, metrics: Mapping[str, float] | None) -> bool:
+    """Returns whether the evaluation's data lacks a trained class, so that the worst model may score best."""
     return bool((metrics or {}).get(f"{task.config.eval.split}/{UNSEEN}"))
 
 
 def score_of(task: Task, metrics: Mapping[str, float] | None) -> float | None:
-    """The metric that picks the best checkpoint, signed so that lower is better."""
+    """Returns the task's `best_metric`, signed so that lower is better.
+
+    Returns None if the metric is missing or not finite, or if the evaluation has unseen classes.
+    """
     value = (metrics or {}).get(f"{task.config.eval.split}/{task.best_metric}", math.nan)
-    if not math.isfinite(value) or is_blind(task, metrics):
+    if not math.isfinite(value) or has_unseen_classes(task, metrics):
         return None
     return -value if task.higher_is_better else value

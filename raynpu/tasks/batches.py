@@ -9,16 +9,16 @@ from raynpu.tasks.base import Task, has_own_data_code, samples_of
 
 
 def training_batches(task: Task, workers: int, rank: int) -> PhasedBatches:
-    """`workers` and `rank` count the groups that each take other samples."""
+    """Returns one rank's batches for all phases. `workers` and `rank` count data-parallel groups, not devices."""
     samples = samples_of(task, "train")
     phases = phases_of(task.config)
     batches = []
     assert samples is not None
     for index, phase in enumerate(phases):
-        own = task.data_spec.phase_samples(index)
+        phase_samples = task.data_spec.phase_samples(index)
         batches.append(
             Batches(
-                samples if own is None else own,
+                samples if phase_samples is None else phase_samples,
                 task.collate,
                 BatchLayout(phase.batch_size, workers, phase.micro_batch_size),
                 rank,
@@ -26,14 +26,14 @@ def training_batches(task: Task, workers: int, rank: int) -> PhasedBatches:
                 augment=task.data_spec.augment,
                 seeds_globals=has_own_data_code(task),
                 offset=phase.first_position,
-                is_shuffled=own is not None,
+                is_shuffled=phase_samples is not None,
             )
         )
     return PhasedBatches(phases, batches)
 
 
 def phase_identities(task: Task, thorough: bool) -> list[list[Any]]:
-    """For each phase that changes which samples a step takes: its first step, batch size, context and sources."""
+    """Returns [first step, batch size, context length, sources] of each later phase that changes the samples."""
     identities: list[list[Any]] = []
     for index, phase in enumerate(phases_of(task.config)):
         context = phase.seq_len if task.data_spec.phase_samples(index) is not None else None

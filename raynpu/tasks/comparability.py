@@ -1,20 +1,21 @@
 """Tells which of a run's scores may be compared: those from the same data and the same method."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import xxhash
 
+from raynpu.config.layers import Tree
 from raynpu.data.loader import Samples
 from raynpu.data.seeding import seeded
 from raynpu.tasks.base import DATA_SEED, Task, overrides, samples_of, tensor_bytes
 
-# The name of the task's own evaluation, beside those of the benchmarks. No benchmark can have it.
+# The key of the task's own evaluation among the digests. No benchmark can have this name.
 OWN = ""
-_METHOD = ("split", "max_samples", "benchmark", "stride", "scales", "flip", "window")
-_MOST_OWN_SAMPLES = 64
-_MOST_QUESTIONS = 20_000
+_METHOD_KEYS = ("split", "max_samples", "benchmark", "stride", "scales", "flip", "window")
+_MAX_TASK_SAMPLES = 64
+_MAX_QUESTIONS = 20_000
 
 
 def scoring_digests(task: Task) -> dict[str, str]:
@@ -23,11 +24,11 @@ def scoring_digests(task: Task) -> dict[str, str]:
     if not options.enabled:
         return {}
     digests = {
-        name: _digest_of(scoring.samples, scoring.collate, _MOST_QUESTIONS) for name, scoring in task.benchmarks.items()
+        name: _digest_of(scoring.samples, scoring.collate, _MAX_QUESTIONS) for name, scoring in task.benchmarks.items()
     }
     if (samples := samples_of(task, options.split)) is not None:
         content = None if overrides(task, "dataset") else task.data_spec.split_digest(options.split)
-        content = content or _digest_of(samples, task.collate, _MOST_OWN_SAMPLES)
+        content = content or _digest_of(samples, task.collate, _MAX_TASK_SAMPLES)
         # A limit above the number of samples is no limit.
         scored = min(options.max_samples or len(samples), len(samples))
         method = method_in(task.config.plain()) | {"max_samples": scored}
@@ -36,13 +37,13 @@ def scoring_digests(task: Task) -> dict[str, str]:
     return digests
 
 
-def method_in(config: Mapping[str, Any]) -> dict[str, Any]:
+def method_in(config: Tree) -> Tree:
     """Returns the settings of a stored config that say how samples are scored."""
-    return {name: value for name, value in config.get("eval", {}).items() if name in _METHOD}
+    return {name: value for name, value in config.get("eval", {}).items() if name in _METHOD_KEYS}
 
 
-def _digest_of(samples: Samples, collate: Callable[[list[Any]], Any], most: int) -> str:
-    """Digests the tensors of evenly spread samples."""
+def _digest_of(samples: Samples, collate: Callable[[list[Any]], object], most: int) -> str:
+    """Returns a digest of the number of samples, and of the tensors of up to `most` evenly spread samples."""
     digest = xxhash.xxh3_64(str(len(samples)).encode())
     with seeded(DATA_SEED):
         for index in range(0, len(samples), max(-(-len(samples) // most), 1)):

@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Mapping
 from numbers import Real
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -16,11 +16,14 @@ from raynpu.errors import InputError, RaynpuError
 from raynpu.tasks.base import DATA_SEED, Task, samples_of
 
 # A larger model is not built in the driver, and its loss is first seen by the workers.
-_MOST_PARAMETERS_TO_TRY = 20_000_000
+_MAX_PARAMETERS_TO_TRY = 20_000_000
+T = TypeVar("T")
 
 
 def check(task: Task) -> None:
-    def call(method: str, function: Callable[[], Any], must: str, holds: Callable[[Any], bool]) -> Any:
+    """Calls each of the task's methods on a few samples, and raises InputError for one that breaks its contract."""
+
+    def call(method: str, function: Callable[[], T], must: str, holds: Callable[[T], bool]) -> T:
         name = f"{type(task).__name__}.{method}"
         try:
             value = function()
@@ -32,7 +35,7 @@ def check(task: Task) -> None:
             raise InputError(f"{name} must return {must}; it returned {_described(value)}.")
         return value
 
-    def batch_of(samples: list[Any]) -> Any:
+    def batch_of(samples: list[object]) -> object:
         with seeded(DATA_SEED):
             return call("collate", lambda: task.collate(samples), "a batch", lambda batch: batch is not None)
 
@@ -43,7 +46,7 @@ def check(task: Task) -> None:
     samples = call("dataset", lambda: samples_of(task, "train"), indexable, _is_indexable)
     if samples is None or not len(samples):
         raise InputError(f'{type(task).__name__}.dataset("train") has no samples.')
-    sample, again = (call("dataset", lambda: _first(task, samples), "samples", lambda _: True) for _ in range(2))
+    sample, again = (call("dataset", lambda: _first_sample(task, samples), "samples", lambda _: True) for _ in range(2))
     once = batch_of([sample] * 2)
     twice = batch_of([sample] * 4)
     _warn_if_unrepeatable(task, once, batch_of([again] * 2))
@@ -51,14 +54,14 @@ def check(task: Task) -> None:
     counts = call("count_targets", lambda: task.count_targets(once), whole_numbers, _are_counts)
     module = "a torch.nn.Module with something to train"
     meta_model = call("build_model", lambda: task.model_spec.meta_model, module, _is_trainable)
-    if sum(parameter.numel() for parameter in meta_model.parameters()) > _MOST_PARAMETERS_TO_TRY:
+    if sum(parameter.numel() for parameter in meta_model.parameters()) > _MAX_PARAMETERS_TO_TRY:
         return
     with torch.no_grad(), seeded(DATA_SEED):
         try:
             model = task.model_spec.trial_model()
             sums = task.loss(model, once)
             doubled = task.loss(model, twice)
-        except Exception:  # It may need its device or its training mode. If it is wrong, the workers will say so.
+        except Exception:  # The model may need its device or training mode. A real fault shows up on the workers.
             return
         check_loss(task, sums, list(counts))
         for term, total in sums.items():
@@ -80,13 +83,14 @@ def check(task: Task) -> None:
             )
 
 
-def _first(task: Task, samples: Samples) -> Any:
+def _first_sample(task: Task, samples: Samples) -> object:
     with seeded(DATA_SEED):
         augment = task.data_spec.augment
         return augment(samples[0], DATA_SEED) if augment else samples[0]
 
 
-def _warn_if_unrepeatable(task: Task, batch: Any, again: Any) -> None:
+def _warn_if_unrepeatable(task: Task, batch: object, again: object) -> None:
+    """Warns if two batches of the same sample, each read under the same seed, differ."""
     tensors = ([leaf for leaf in tree_leaves(each) if isinstance(leaf, Tensor)] for each in (batch, again))
     pairs = zip(*tensors, strict=False)
     if any(one.shape != other.shape or not torch.allclose(one, other, equal_nan=True) for one, other in pairs):
@@ -97,7 +101,8 @@ def _warn_if_unrepeatable(task: Task, batch: Any, again: Any) -> None:
         )
 
 
-def check_loss(task: Task, sums: Any, terms: list[str]) -> None:
+def check_loss(task: Task, sums: dict[str, Tensor], terms: list[str]) -> None:
+    """Raises InputError unless `sums`, the result of the task's `loss`, has one scalar tensor for each term."""
     if not _is_dict_of(sums, Tensor) or sums.keys() != set(terms) or any(total.ndim for total in sums.values()):
         raise InputError(
             f"{type(task).__name__}.loss must return a dict with one scalar tensor for each of {terms}, the terms of "
@@ -105,7 +110,7 @@ def check_loss(task: Task, sums: Any, terms: list[str]) -> None:
         )
 
 
-def _is_indexable(samples: Any) -> bool:
+def _is_indexable(samples: object) -> bool:
     return samples is None or (hasattr(samples, "__len__") and hasattr(samples, "__getitem__"))
 
 
@@ -113,15 +118,15 @@ def _are_counts(counts: Any) -> bool:
     return _is_dict_of(counts, (Real, Tensor)) and all(torch.tensor(float(n)) % 1 == 0 for n in counts.values())
 
 
-def _is_trainable(model: Any) -> bool:
+def _is_trainable(model: object) -> bool:
     return isinstance(model, nn.Module) and any(parameter.requires_grad for parameter in model.parameters())
 
 
-def _is_dict_of(value: Any, kind: Any) -> bool:
+def _is_dict_of(value: object, kind: type | tuple[type, ...]) -> bool:
     return isinstance(value, dict) and bool(value) and all(isinstance(item, kind) for item in value.values())
 
 
-def _described(value: Any) -> str:
+def _described(value: object) -> str:
     if isinstance(value, Mapping):
         return "{" + ", ".join(f"{key!r}: {_described(item)}" for key, item in list(value.items())[:5]) + "}"
     if isinstance(value, Tensor):

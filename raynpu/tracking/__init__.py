@@ -1,1 +1,1 @@
-"""The run's records: its folder, the console and MLflow. Only the driver writes them."""
+"""Shows a run's records on the console, and sends them to MLflow and other trackers. Only the driver does so."""

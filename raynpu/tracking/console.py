@@ -13,6 +13,8 @@ from raynpu.tracking.notebook import LiveView
 
 
 class Console:
+    """Prints a job's messages and progress, with secrets redacted from the messages."""
+
     def __init__(self) -> None:
         self._rich = RichConsole(stderr=True, markup=False, highlight=False, emoji=False)
         self._bar: tuple[Progress, TaskID] | None = None
@@ -39,6 +41,7 @@ class Console:
             self.say("\n".join(f"step {step}: {line}" for line in format_metrics(scores).splitlines()))
 
     def show(self, step: int, last_step: int, text: str, metrics: dict[str, float], is_record: bool) -> None:
+        """Updates the live display. Without one, it prints `text` only if `is_record`, that is, for a logged step."""
         if self._rich.is_jupyter:
             if self._view is None:
                 self._view = LiveView()
@@ -81,17 +84,20 @@ class Console:
 
 
 def _discard_stderr() -> None:
-    """Ctrl-C also ends a `tee` that reads this, and SIGHUP means the terminal is gone. The run must still save."""
+    """Points standard error at /dev/null once a write to it has failed, so that the run can still save.
+
+    Ctrl-C also ends a `tee` that reads it, and after SIGHUP the terminal is gone.
+    """
     with open(os.devnull, "w") as devnull:
         os.dup2(devnull.fileno(), sys.stderr.fileno())
 
 
 def format_metrics(metrics: dict[str, float]) -> str:
-    """A line for the main metrics, one for the corpora's losses, and one for each benchmark."""
+    """Returns a line for the main metrics, one for the corpora's losses, and one for each benchmark."""
     lines: dict[str, list[str]] = {"": []}
     for name, value in metrics.items():
         group = "/".join(name.split("/")[:2]) if name.count("/") > 1 else ""
-        # Every benchmark has an accuracy. The other groups have a value for each class, or each term of the loss.
+        # A group with an accuracy is a benchmark. Groups with a value for each class or loss term are not shown.
         if group in ("", "val/loss", "test/loss") or f"{group}/accuracy" in metrics:
             lines.setdefault(group, []).append(f"{name} {value:,}" if isinstance(value, int) else f"{name} {value:.4f}")
     return "\n".join("  ".join(line) for line in lines.values() if line)

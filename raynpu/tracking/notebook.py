@@ -1,24 +1,29 @@
 """What a notebook shows of a run: its progress, its loss curve and its summary."""
 
+from __future__ import annotations
+
 import base64
 import html
 import io
 import time
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from IPython.display import DisplayHandle
 
 _REDRAW_EVERY_S = 2
-_MOST_POINTS = 1000
+_MAX_POINTS = 1000
 
 Curves = dict[str, dict[int, float]]
 
 
 class LiveView:
-    """One output of the cell, which is redrawn in place."""
+    """A notebook cell's output with a progress bar and a loss curve, which is redrawn in place."""
 
     def __init__(self) -> None:
         from IPython.display import display
 
-        self._handle: Any = display({"text/plain": ""}, raw=True, display_id=True)
+        self._handle: DisplayHandle = display({"text/plain": ""}, raw=True, display_id=True)
         self._curves: Curves = {}
         self._state = (0, 1, "")
         self._drawn_at = -float("inf")
@@ -33,7 +38,7 @@ class LiveView:
     def draw(self) -> None:
         step, last_step, text = self._state
         bar = f'<progress value="{step}" max="{last_step}"></progress> <code>{html.escape(text)}</code><br>'
-        self._handle.update({"text/plain": text, "text/html": bar + picture(self._curves)}, raw=True)
+        self._handle.update({"text/plain": text, "text/html": bar + _loss_plot_html(self._curves)}, raw=True)
         self._drawn_at = time.monotonic()
 
 
@@ -41,7 +46,7 @@ def is_loss(metric: str) -> bool:
     return metric in ("train/loss", "val/loss", "test/loss")
 
 
-def picture(curves: Curves) -> str:
+def _loss_plot_html(curves: Curves) -> str:
     from matplotlib.figure import Figure
 
     if not curves:
@@ -50,7 +55,7 @@ def picture(curves: Curves) -> str:
     png = io.BytesIO()
     axes = figure.subplots(subplot_kw={"xlabel": "step", "ylabel": "loss"})
     for name, curve in curves.items():
-        points = sorted(curve.items())[:: -(-len(curve) // _MOST_POINTS)]
+        points = sorted(curve.items())[:: -(-len(curve) // _MAX_POINTS)]
         axes.plot(*zip(*points, strict=True), "-" if name == "train/loss" else "o--", label=name)
     axes.legend()
     figure.savefig(png, format="png")
@@ -58,6 +63,7 @@ def picture(curves: Curves) -> str:
 
 
 def table(rows: dict[str, str | None]) -> str:
+    """Returns the rows that have a text as an HTML table."""
     style = 'style="text-align: left; white-space: pre-wrap"'
     cells = (f"<tr><th>{label}</th><td {style}>{html.escape(text)}</td></tr>" for label, text in rows.items() if text)
     return f"<table>{''.join(cells)}</table>"

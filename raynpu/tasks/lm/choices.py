@@ -1,7 +1,6 @@
-"""Multiple choice: a batch has one row for each choice of each question."""
+"""Scores multiple-choice benchmarks. A batch has one row for each choice of each question."""
 
-from typing import Any
-
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -12,8 +11,12 @@ from raynpu.models.causal_lm.fused.loss_head import losses_and_hits
 from raynpu.tasks.lm.scores import collate_scored
 
 
-def collate(questions: list[Question], tokenizer: Tokenizer) -> dict[str, Any]:
-    """`choice_rows` and `characters` are [questions, most choices]. Where a question has fewer, the row is -1."""
+def collate(questions: list[Question], tokenizer: Tokenizer) -> dict[str, Tensor | np.ndarray]:
+    """Builds a batch of all the questions' choices.
+
+    `choice_rows` and `characters` are [questions, most choices], and hold each choice's row and length. The row is -1
+    where a question has fewer choices.
+    """
     rows = torch.full((len(questions), max(len(question.choices) for question in questions)), -1)
     characters = torch.ones(rows.shape)
     first = 0
@@ -28,13 +31,14 @@ def collate(questions: list[Question], tokenizer: Tokenizer) -> dict[str, Any]:
 
 
 def score_batch(model: nn.Module, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Counts the questions whose right choice has the lowest loss, in total and per character."""
     losses, _ = losses_and_hits(model, batch["inputs"], batch["targets"])
     rows = batch["choice_rows"]
     answers = batch["answers"]
     totals = losses.view(batch["targets"].shape).sum(1)
     by_choice = totals[rows.clamp(min=0)].masked_fill(rows < 0, torch.inf)
     right_rows = rows.gather(1, answers[:, None])[:, 0]
-    # Among scores that are not numbers, the first choice would win.
+    # A question with a NaN score counts as wrong, since argmin would pick a choice regardless.
     is_scored = ~by_choice.isnan().any(1)
     return {
         "questions": torch.tensor(len(answers)),
@@ -46,7 +50,7 @@ def score_batch(model: nn.Module, batch: dict[str, Tensor]) -> dict[str, Tensor]
 
 
 def metrics_of(sums: dict[str, Tensor]) -> dict[str, float]:
-    """The loss is that of the right answers' tokens."""
+    """Returns both accuracies, and the mean loss over the tokens of the right answers."""
     questions = int(sums["questions"])
     return {
         "loss": float(sums["loss"]) / int(sums["tokens"]),

@@ -1,4 +1,4 @@
-"""Evaluation's batches, what is summed over them, and the metrics that the sums give."""
+"""Scores a language model on text: the evaluation's batches, their sums, and the metrics from those sums."""
 
 import math
 
@@ -12,7 +12,8 @@ from raynpu.data.text.windows import IGNORED, Scored
 from raynpu.models.causal_lm.fused.loss_head import losses_and_hits
 
 
-def collate_scored(samples: list[Scored], tokenizer: Tokenizer) -> dict[str, Tensor]:
+def collate_scored(samples: list[Scored], tokenizer: Tokenizer) -> dict[str, Tensor | np.ndarray]:
+    """Pads evaluation windows into a batch, and ignores the targets that are only context."""
     windows = np.full((len(samples), max(len(sample.window) for sample in samples)), IGNORED)
     for row, sample in zip(windows, samples, strict=True):
         row[: len(sample.window)] = sample.window
@@ -31,6 +32,7 @@ def collate_scored(samples: list[Scored], tokenizer: Tokenizer) -> dict[str, Ten
 
 
 def score_batch(model: nn.Module, batch: dict[str, Tensor], corpora: int = 0) -> dict[str, Tensor]:
+    """Returns a batch's summed loss and its counts of right predictions, and the loss of each of `corpora`."""
     losses, hits = losses_and_hits(model, batch["inputs"], batch["targets"])
     shape = batch["targets"].shape
     losses = losses.view(shape).sum(1)
@@ -50,6 +52,7 @@ def score_batch(model: nn.Module, batch: dict[str, Tensor], corpora: int = 0) ->
 
 
 def metrics_of(sums: dict[str, Tensor], names: list[str], by_passage: bool) -> dict[str, float]:
+    """Turns the sums into metrics. `names` are the corpora. `by_passage` gives the accuracy of whole passages."""
     total = float(sums["loss"])
     tokens = int(sums["tokens"])
     metrics = {"loss": total / tokens, "perplexity": math.exp(min(total / tokens, 700))}

@@ -38,7 +38,31 @@ from raynpu.tasks.lm import choices, scores
 
 
 class LanguageModelTask(Task):
-    """`task: lm`. A batch holds `inputs` and `targets`, [samples, tokens]; a target of -100 does not count."""
+    """The built-in `task: lm`, which trains a causal language model to predict the next token.
+
+    Subclass it to change the model or the loss, and keep the config's `model` and `data` sections. A batch is a dict
+    with `inputs` and `targets`, both [samples, tokens]. The targets are already shifted, and -100 does not count. The
+    loss has the term `tokens`, and `z_loss` if `model.z_loss` is set. A model that is not from transformers takes token
+    ids and returns logits.
+
+    Args:
+        config: The run's config.
+
+    Attributes:
+        tokenizer: The run's tokenizer.
+        model_config: The transformers config that `model.family` and `model.config` describe.
+
+    Raises:
+        InputError: The `model` or `data` section is wrong, or a subclass's `loss` or `dataset` rules out a setting.
+
+    Example:
+        >>> class FrozenEmbeddings(raynpu.LanguageModelTask):
+        ...     def build_model(self):
+        ...         model = super().build_model()
+        ...         model.get_input_embeddings().requires_grad_(False)
+        ...         return model
+        >>> raynpu.train("recipe.yaml", {"task": FrozenEmbeddings})
+    """
 
     ModelConfig = model_schema.ModelConfig
     DataConfig = data_schema.DataConfig
@@ -47,12 +71,12 @@ class LanguageModelTask(Task):
     def __init__(self, config: Config[model_schema.ModelConfig, data_schema.DataConfig]) -> None:
         self.tokenizer = load_tokenizer(config.data.tokenizer, config.data.special_tokens)
         if self.tokenizer.name != config.data.tokenizer:
-            # A Hub name is stored with its commit, which every rank then reads.
+            # Pin a Hub name to its commit, so that every rank loads the same tokenizer.
             pinned = config.data.model_copy(update={"tokenizer": self.tokenizer.name})
             config = config.model_copy(update={"data": pinned})
         if config.data.chat_template:
             self.tokenizer = self.tokenizer.with_chat_template(config.data.chat_template)
-        # An id among the rows that only pad the vocabulary means that another tokenizer made the file.
+        # The bound for token ids leaves out the vocabulary's padding: an id there comes from another tokenizer.
         vocabulary = config.model.config.get("vocab_size", self.tokenizer.size)
         limit = stated_length(config.model)
         self._splits = Splits(config.data, config.eval, self.tokenizer, vocabulary, limit)
@@ -64,12 +88,14 @@ class LanguageModelTask(Task):
         self.model_spec = CausalLmSpec(
             config, self.build_model, self.blocks, self.tokenizer, overrides(self, "build_model")
         )
-        # The transformers config that `model.family` and `model.config` describe.
         self.model_config = self.model_spec.model_config
         phases = None if overrides(self, "dataset") else phases_of(config)
         self.data_spec = TextSpec(self._splits, self.tokenizer, phases, config.run.seed)
 
-    def _default_context(self, config: Config[Any, data_schema.DataConfig], model_limit: int | None) -> int:
+    def _default_context(
+        self, config: Config[model_schema.ModelConfig, data_schema.DataConfig], model_limit: int | None
+    ) -> int:
+        """Chooses `data.seq_len` for a config that does not set it."""
         data = config.data
         weighted_later = {name for phase in config.train.phases for name, weight in phase.weights.items() if weight}
         if data.format == "chat":
@@ -81,25 +107,33 @@ class LanguageModelTask(Task):
         return min(data_schema.DEFAULT_SEQ_LEN, model_limit or data_schema.DEFAULT_SEQ_LEN)
 
     def build_model(self) -> nn.Module:
+        """Returns the transformers model that the config describes. An override may change or replace it."""
         return self.model_spec.build_stock()
 
     def blocks(self, model: nn.Module) -> list[nn.Module]:
         return plans.blocks_of(model) if isinstance(model, PreTrainedModel) else []
 
     def dataset(self, split: str) -> Samples | None:
-        """A sample is a row of token ids, one longer than its targets; with document masks, a `Packed`."""
+        """Returns the samples of a split, or None if the config has no data for it.
+
+        A training sample is a row of token ids, one longer than its targets. With document masks it is a `Packed`.
+        """
         return self._splits.get(split)
 
     def collate(self, samples: list[Any]) -> dict[str, Any]:
+        """Returns a batch with `inputs` and `targets`.
+
+        With document masks it also has `positions` and `document_ends`, which an override must keep.
+        """
         if isinstance(samples[0], Scored):
             batch = scores.collate_scored(samples, self.tokenizer)
         elif isinstance(samples[0], Question):
             batch = choices.collate(samples, self.tokenizer)
         elif isinstance(samples[0], Packed):
             batch = collate_packed(samples)
-            # Found here, since a device would have to be waited for. A compiled loss wants fixed shapes.
+            # Find the target rows on the host, which spares a device sync. A compiled loss needs fixed shapes.
             if self.config.data.format == "chat" and not self.config.engine.compile:
-                batch["target_rows"] = torch.from_numpy(np.flatnonzero(batch["targets"].numpy() != IGNORED))
+                batch["target_rows"] = torch.from_numpy(np.flatnonzero(np.asarray(batch["targets"]) != IGNORED))
         else:
             batch = self._collate_rows(np.stack(samples))
         if self.config.data.isolates_documents and "positions" not in batch:
@@ -108,13 +142,16 @@ class LanguageModelTask(Task):
             batch |= document_layout([np.array([0])] * rows, length)
         return batch
 
-    def _collate_rows(self, rows: np.ndarray) -> dict[str, Any]:
+    def _collate_rows(self, rows: np.ndarray) -> dict[str, Tensor | np.ndarray]:
         windows = torch.from_numpy(rows).long()
         data = self.config.data
-        batch = {"inputs": windows[:, :-1].clamp(min=0), "targets": windows[:, 1:].contiguous()}
+        batch: dict[str, Tensor | np.ndarray] = {
+            "inputs": windows[:, :-1].clamp(min=0),
+            "targets": windows[:, 1:].contiguous(),
+        }
         if not data.isolates_documents:
             return batch
-        # The user's own samples have no index of documents.
+        # The user's own samples have no document index, so find the documents by their separator token.
         separator = Encoder(data, self.tokenizer).separator
         starts = [np.flatnonzero(row[:-2] == separator) + 1 for row in rows]
         return batch | document_layout(starts, rows.shape[1] - 1)
@@ -158,7 +195,7 @@ class LanguageModelTask(Task):
 
     @cached_property
     def benchmarks(self) -> dict[str, Scoring]:
-        """They use none of a subclass's methods, so that their scores stay comparable."""
+        """The configured benchmarks. They use none of a subclass's methods, so their scores stay comparable."""
         found = {}
         for benchmark in self.config.eval.benchmarks:
             samples = read_benchmark(benchmark, self.config.data.seq_len, self.tokenizer)
@@ -171,7 +208,7 @@ class LanguageModelTask(Task):
                 found[benchmark.name] = Scoring(samples, collate, choices.score_batch, choices.metrics_of)
         return found
 
-    def refuse_foreign_settings(self) -> None:
+    def refuse_unsupported_settings(self) -> None:
         if self.config.engine.pipeline_parallel > 1 and overrides(self, "loss"):
             raise InputError(
                 f"task={self.config.task} has a `loss` of its own, which may use any part of the model, and a stage of "
@@ -183,14 +220,14 @@ class LanguageModelTask(Task):
                 "its own. Its phases may change the batch size only."
             )
 
-    def real_tokens(self, batch: Any) -> Tensor | None:
-        """Padding is what follows a row's last target."""
+    def real_tokens(self, batch: object) -> Tensor | None:
+        """Returns a mask that is true up to each row's last target. What follows that target is padding."""
         targets = batch.get("targets") if isinstance(batch, Mapping) else None
         if not isinstance(targets, Tensor) or targets.ndim != 2:
             return None
         return (targets != IGNORED).flip(1).cumsum(1).flip(1) > 0
 
-    def forward_context(self, model: nn.Module, batch: Any) -> AbstractContextManager[None]:
+    def forward_context(self, model: nn.Module, batch: object) -> AbstractContextManager[None]:
         if not self.config.data.isolates_documents:
             return nullcontext()
         if not isinstance(batch, Mapping) or not batch.keys() >= {"positions", "document_ends"}:

@@ -1,4 +1,7 @@
-"""Loss sums. Those that look at many pixels together do so within one image, so a batch can be cut anywhere."""
+"""The segmentation losses, as sums.
+
+OHEM, Dice and Lovász are computed within each image, so the result does not depend on how a batch is split.
+"""
 
 import math
 
@@ -15,21 +18,22 @@ def count_targets(labels: Tensor) -> dict[str, int]:
 
 
 def loss_sums(logits: Tensor, labels: Tensor, config: LossConfig, class_weights: Tensor | None) -> dict[str, Tensor]:
-    """Masks stand in for indexing throughout, since indexing would wait for the device."""
+    """Returns the term `pixels` (cross-entropy and focal loss) and the term `images` (OHEM, Dice and Lovász)."""
+    # Masks stand in for boolean indexing throughout, since indexing would synchronize with the device.
     labelled = (labels != IGNORED).flatten(1)
     targets = labels.long().clamp(min=0).flatten(1)
     log_probabilities = logits.float().log_softmax(1).flatten(2)
-    surprise = -log_probabilities.gather(1, targets[:, None])[:, 0] * labelled
-    weighted = surprise if class_weights is None else surprise * class_weights[targets]
+    pixel_nll = -log_probabilities.gather(1, targets[:, None])[:, 0] * labelled
+    weighted = pixel_nll if class_weights is None else pixel_nll * class_weights[targets]
     pixels = config.cross_entropy * weighted.sum()
     if config.focal:
         # The floor keeps the gradient finite for a gamma below 1.
         pixels = (
-            pixels + config.focal * (weighted * (-(-surprise).expm1()).clamp(min=1e-12) ** config.focal_gamma).sum()
+            pixels + config.focal * (weighted * (-(-pixel_nll).expm1()).clamp(min=1e-12) ** config.focal_gamma).sum()
         )
     images = pixels.new_zeros(())
     if config.ohem:
-        images = images + config.ohem * _hard_pixels(surprise, weighted, labelled, config).sum()
+        images = images + config.ohem * _ohem(pixel_nll, weighted, labelled, config).sum()
     if config.dice or config.lovasz:
         classes = torch.arange(logits.shape[1], device=logits.device)[:, None]
         truth = ((targets[:, None] == classes) & labelled[:, None]).float()
@@ -44,11 +48,12 @@ def loss_sums(logits: Tensor, labels: Tensor, config: LossConfig, class_weights:
     return {"pixels": pixels, "images": images}
 
 
-def _hard_pixels(surprise: Tensor, weighted: Tensor, labelled: Tensor, config: LossConfig) -> Tensor:
-    fewest = (labelled.sum(1, keepdim=True) * config.ohem_min_share).ceil().long().clamp(min=1)
-    least_of_those = surprise.detach().sort(1, descending=True).values.gather(1, fewest - 1)
+def _ohem(pixel_nll: Tensor, weighted: Tensor, labelled: Tensor, config: LossConfig) -> Tensor:
+    """Returns each image's mean loss over its hard pixels, of which at least `ohem_min_share` are kept."""
+    min_kept = (labelled.sum(1, keepdim=True) * config.ohem_min_share).ceil().long().clamp(min=1)
+    cutoff = pixel_nll.detach().sort(1, descending=True).values.gather(1, min_kept - 1)
     limit = -math.log(config.ohem_threshold) if config.ohem_threshold else math.inf
-    hard = ((surprise > limit) | (surprise >= least_of_those)) & labelled
+    hard = ((pixel_nll > limit) | (pixel_nll >= cutoff)) & labelled
     return (weighted * hard).sum(1) / hard.sum(1).clamp(min=1)
 
 
@@ -57,13 +62,16 @@ def _dice(probabilities: Tensor, truth: Tensor) -> Tensor:
 
 
 def _lovasz(probabilities: Tensor, truth: Tensor) -> Tensor:
-    """Each error is weighted by how much IoU is lost when it joins the larger ones. Ignored pixels have no error."""
+    """Returns the Lovász loss of each image and class.
+
+    Each error is weighted by the IoU that is lost when it joins the larger errors. Ignored pixels have no error.
+    """
     errors = (truth - probabilities).abs()
     with torch.no_grad():
         order = errors.argsort(dim=2, descending=True, stable=True)
         total = truth.sum(2, keepdim=True)
-        missed = truth.gather(2, order).cumsum(2)
-        wrongly_taken = torch.arange(1, truth.shape[2] + 1, device=truth.device) - missed
-        lost = 1 - (total - missed) / (total + wrongly_taken)
-        weights = torch.empty_like(errors).scatter_(2, order, lost.diff(dim=2, prepend=torch.zeros_like(total)))
+        false_negatives = truth.gather(2, order).cumsum(2)
+        false_positives = torch.arange(1, truth.shape[2] + 1, device=truth.device) - false_negatives
+        iou_loss = 1 - (total - false_negatives) / (total + false_positives)
+        weights = torch.empty_like(errors).scatter_(2, order, iou_loss.diff(dim=2, prepend=torch.zeros_like(total)))
     return (errors * weights).sum(2)

@@ -1,15 +1,15 @@
-"""An ONNX graph from images as stored to logits, which does all that a prediction does."""
+"""Exports a segmentation model as an ONNX graph from stored pixel values to logits, preprocessing included."""
 
 from __future__ import annotations
 
 import json
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx
 import onnxruntime
 import torch
+from numpy.typing import ArrayLike
 from onnx import TensorProto, helper
 from onnxscript import ir, optimizer
 from torch import nn
@@ -25,11 +25,14 @@ from raynpu.tasks.segmentation.onnx_graph import Graph
 from raynpu.tasks.segmentation.task import SegmentationTask
 
 _TRIAL_SIZES = [(97, 131), (203, 70)]
-_MOST_DIFFERENCE = 1e-3
+_TOLERANCE = 1e-3
 
 
 def write_onnx(task: SegmentationTask, model: nn.Module, path: Path, fixed_size: tuple[int, int] | None = None) -> None:
-    """With a `fixed_size` the graph takes one image of that height and width, and computes no sizes."""
+    """Writes the graph to `path`, and checks it against the model with onnxruntime.
+
+    With `fixed_size`, the graph takes one image of that height and width, and computes no sizes.
+    """
     config = task.config
     data = task.config.data
     if config.eval.window:
@@ -39,12 +42,12 @@ def write_onnx(task: SegmentationTask, model: nn.Module, path: Path, fixed_size:
     network = export_network(model, data.band_count)
     graph = Graph(network)
     views = views_of(config.eval)
-    # Of the stored images even the number of bands may be open.
+    # Take the size from the normalized images: the input's number of bands may be unknown.
     normalized = _normalized(graph, data)
     size = graph.height_and_width(normalized)
-    seen = _as_seen(graph, normalized, data)
-    each = [_view(graph, seen, size, *view, size_multiple(model)) for view in views]
-    # Of several views the probabilities are averaged, and their logarithms are logits again.
+    seen = _at_training_scale(graph, normalized, data)
+    each = [_view_logits(graph, seen, size, *view, size_multiple(model)) for view in views]
+    # Average the views' probabilities, and take the logarithm to get logits again.
     if len(each) > 1:
         mean = graph.add("Mean", *(graph.add("Softmax", logits, axis=1) for logits in each))
         each = [graph.add("Log", graph.add("Max", mean, np.float32(1e-30)))]
@@ -69,8 +72,8 @@ def write_onnx(task: SegmentationTask, model: nn.Module, path: Path, fixed_size:
     _verify(task, model, path, [fixed_size] if fixed_size else _TRIAL_SIZES)
 
 
-def _with_sizes_folded(model: Any) -> Any:
-    """Only the constants are folded. The optimizer's other rewrites could bring back what `atc` misreads."""
+def _with_sizes_folded(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Folds the graph's constants. The optimizer's other rewrites could bring back what `atc` misreads."""
     graph = ir.from_proto(model)
     optimizer.fold_constants(graph, onnx_shape_inference=True)
     optimizer.remove_unused_nodes(graph)
@@ -78,17 +81,19 @@ def _with_sizes_folded(model: Any) -> Any:
 
 
 def _normalized(graph: Graph, data: DataConfig) -> str:
-    def per_band(values: Any) -> np.ndarray:
+    """Adds the nodes that select the bands, normalize them and fill the pixels that have no data."""
+
+    def per_band(values: ArrayLike) -> np.ndarray:
         return np.array(values, np.float32).reshape(-1, 1, 1)
 
     stored = "images"
     low, high = data.levels
     if isinstance(data.bands, tuple):
         stored = graph.add("Gather", stored, data.read_bands, axis=1)
-    # NaN is less than nothing.
+    # Every comparison with NaN is false, so NaN counts as no data.
     has_data = graph.add("Less", graph.add("Abs", stored), np.float32(LARGEST_VALUE))
     if data.is_rgb:
-        # As under a mask in a file, it is black.
+        # An RGB pixel without data is black, as it is under a file's mask.
         stored = graph.add("Where", has_data, stored, np.float32(0))
     shares = graph.add("Div", graph.add("Sub", stored, np.float32(low)), np.float32(high - low))
     normal = graph.add("Div", graph.add("Sub", shares, per_band(data.mean)), per_band(data.std))
@@ -105,9 +110,9 @@ def _normalized(graph: Graph, data: DataConfig) -> str:
     return graph.add("Where", has_data, normal, np.float32(0))
 
 
-def _as_seen(graph: Graph, images: str, data: DataConfig) -> str:
-    """As `DataConfig.seen_size` has it."""
-    size: Any = data.resize
+def _at_training_scale(graph: Graph, images: str, data: DataConfig) -> str:
+    """Adds the nodes that resize images to the size that `DataConfig.seen_size` gives."""
+    size: str | tuple[int, int] | None = data.resize
     if data.augment.base_size and data.base_size_in_eval:
         shorter = graph.add("ReduceMin", graph.height_and_width(images))
         scaled = graph.add("Mul", graph.height_and_width(images), data.augment.base_size)
@@ -115,7 +120,8 @@ def _as_seen(graph: Graph, images: str, data: DataConfig) -> str:
     return images if size is None else graph.antialiased(images, size)
 
 
-def _view(graph: Graph, images: str, size: str, scale: float, is_mirrored: bool, multiple: int) -> str:
+def _view_logits(graph: Graph, images: str, size: str, scale: float, is_mirrored: bool, multiple: int) -> str:
+    """Adds a pass of the network over one scaled or mirrored view, with its logits resized back to `size`."""
     view = graph.mirrored(images) if is_mirrored else images
     if scale != 1:
         scaled = graph.add(
@@ -123,14 +129,17 @@ def _view(graph: Graph, images: str, size: str, scale: float, is_mirrored: bool,
         )
         view = graph.resized(view, graph.add("Max", graph.add("Cast", scaled, to=TensorProto.INT64), 1))
     own_size = graph.height_and_width(view)
-    lacking = graph.short_of_a_multiple(own_size, multiple)
-    logits = graph.network(graph.add("Pad", view, graph.add("Concat", [0] * 6, lacking, axis=0)))
+    padding = graph.padding_to_multiple(own_size, multiple)
+    logits = graph.network(graph.add("Pad", view, graph.add("Concat", [0] * 6, padding, axis=0)))
     logits = graph.add("Slice", logits, [0, 0], own_size, [2, 3])
     return graph.resized(graph.mirrored(logits) if is_mirrored else logits, size)
 
 
 def _verify(task: SegmentationTask, model: nn.Module, path: Path, sizes: list[tuple[int, int]]) -> None:
-    """torch's exporter fixes any size that the model's code has branched on, and does not always say so."""
+    """Raises InputError unless the graph gives the model's probabilities on random images of these sizes.
+
+    torch's exporter fixes any size that the model's code has branched on, and does not always say so.
+    """
     data = task.config.data
     generator = np.random.default_rng(0)
     low, high = data.levels
@@ -150,7 +159,7 @@ def _verify(task: SegmentationTask, model: nn.Module, path: Path, sizes: list[tu
         except Exception as error:  # onnxruntime's errors have no common class.
             reason = " ".join(str(error).split())[:300]
             raise InputError(f"The ONNX graph fails at {size[1]}x{size[0]}, so none is written: {reason}") from None
-        if not difference <= _MOST_DIFFERENCE:
+        if not difference <= _TOLERANCE:
             raise InputError(
                 f"At {size[1]}x{size[0]} the ONNX graph's probabilities differ from the model's by {difference:.2g}, "
                 "so none is written."

@@ -1,4 +1,4 @@
-"""Images with their labels, for people to look at."""
+"""Draws images with their labels: masks, overlays and sheets of several pictures."""
 
 import warnings
 from collections.abc import Iterable
@@ -12,12 +12,15 @@ from raynpu.data.images.schema import DataConfig
 
 Colors = list[tuple[int, int, int]]
 _SOFTWARE = "raynpu"
-_WIDEST_PANEL = 640
-_MOST_IN_A_LEGEND = 60
+_MAX_PANEL_SIDE = 640
+_MAX_LEGEND_ENTRIES = 60
 
 
-def visible(pixels: Pixels, data: DataConfig) -> Image.Image:
-    """Other images than RGB show their first three bands, or their first, stretched around the training mean."""
+def to_rgb_image(pixels: Pixels, data: DataConfig) -> Image.Image:
+    """Converts stored pixels to an RGB image for display.
+
+    An image that is not RGB shows its first three bands, or else its first band, stretched around the training mean.
+    """
     if isinstance(pixels, Image.Image):
         return pixels
     if data.is_rgb:
@@ -36,12 +39,12 @@ def overlay(image: Image.Image, labels: np.ndarray, colors: Colors) -> Image.Ima
 
 
 def stored_labels(labels: np.ndarray, classes: int) -> np.ndarray:
-    """The type's highest value stands for no data."""
+    """Casts labels to uint8 or uint16. IGNORED wraps to the type's highest value, which stands for no data."""
     return labels.astype(np.uint8 if classes <= 255 or (classes == 256 and labels.min() >= 0) else np.uint16)
 
 
 def palette_mask(labels: np.ndarray, colors: Colors) -> Image.Image:
-    """Its values are the class indices. More classes than a palette holds give a 16-bit image."""
+    """Returns a palette image whose values are the class indices, or a 16-bit image if there are too many classes."""
     mask = Image.fromarray(stored_labels(labels, len(colors)))
     if mask.mode == "L":
         filled = [*colors, *[(255, 255, 255)] * (256 - len(colors))] if labels.min() < 0 else colors
@@ -50,7 +53,7 @@ def palette_mask(labels: np.ndarray, colors: Colors) -> Image.Image:
 
 
 def may_replace(path: Path) -> bool:
-    """Only an earlier sheet gives way to a new one."""
+    """Returns whether `path` is free or holds a sheet that raynpu wrote, and so may be overwritten."""
     try:
         with Image.open(path, formats=["PNG"]) as image:
             return image.info.get("Software") == _SOFTWARE
@@ -61,11 +64,11 @@ def may_replace(path: Path) -> bool:
 def save_sheet(
     path: Path, panels: list[tuple[str, Image.Image]], columns: int, legend: Iterable[tuple[str, tuple[int, int, int]]]
 ) -> None:
-    """Titled pictures in rows, over a legend."""
+    """Writes a PNG with titled pictures in rows, above a legend."""
     from matplotlib.figure import Figure
     from matplotlib.patches import Patch
 
-    entries = list(legend)[:_MOST_IN_A_LEGEND]
+    entries = list(legend)[:_MAX_LEGEND_ENTRIES]
     rows = -(-len(panels) // columns)
     aspect = min(max((image.height / image.width for _, image in panels), default=1), 2)
     width = 12 if panels else 8
@@ -75,7 +78,7 @@ def save_sheet(
     for number, (title, image) in enumerate(panels, 1):
         small = image.copy()
         axes = figure.add_subplot(rows, columns, number)
-        small.thumbnail((_WIDEST_PANEL, _WIDEST_PANEL))
+        small.thumbnail((_MAX_PANEL_SIDE, _MAX_PANEL_SIDE))
         axes.imshow(np.asarray(small), interpolation="nearest")
         axes.set_title(title[-60:], fontsize=9, parse_math=False)
         axes.set_axis_off()

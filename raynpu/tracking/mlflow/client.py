@@ -1,14 +1,13 @@
-"""How raynpu reaches MLflow, without changing how the rest of the process does."""
+"""Creates MLflow clients with raynpu's own timeouts, without changing how the rest of the process uses MLflow."""
 
 import logging
 import os
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
 
 import sqlalchemy
 from mlflow import MlflowClient, environment_variables
@@ -20,14 +19,17 @@ from raynpu.storage import Location
 _QUIET = {"MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": True, "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": False}
 # MLflow's defaults let one call block for up to 20 minutes.
 _SHORT_TIMEOUTS = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": 0, "MLFLOW_HTTP_REQUEST_TIMEOUT": 20}
-_defaults: ContextVar[dict[str, Any] | None] = ContextVar("raynpu_mlflow_defaults", default=None)
-# Timed out, in conflict with another writer, and too many requests.
+_defaults: ContextVar[Mapping[str, int] | None] = ContextVar("raynpu_mlflow_defaults", default=None)
+# The HTTP statuses for a timeout, a conflict with another writer, and too many requests.
 _TRANSIENT_STATUSES = (408, 409, 429)
 
 
 @contextmanager
 def quiet_calls(transfer: bool = False) -> Iterator[None]:
-    """No output, no retries and a short timeout, in this thread. A `transfer` keeps MLflow's retries and timeout."""
+    """Makes this thread's MLflow calls silent, with a short timeout and no retries.
+
+    With `transfer`, the calls are silent and keep MLflow's own retries and timeout.
+    """
     token = _defaults.set(_QUIET if transfer else _QUIET | _SHORT_TIMEOUTS)
     try:
         yield
@@ -36,7 +38,10 @@ def quiet_calls(transfer: bool = False) -> Iterator[None]:
 
 
 def connect(uri: str) -> MlflowClient:
-    """The registry is the one that the user has set for MLflow, else that of this store."""
+    """Returns a client, and first creates a missing SQLite database.
+
+    The model registry is the one that the user has set for MLflow, or else this store's.
+    """
     database = sqlite_file(uri)
     if database is None:
         return MlflowClient(uri)
@@ -57,7 +62,7 @@ def sqlite_file(uri: str) -> Path | None:
 
 
 def as_refusal(error: BaseException) -> Refusal | None:
-    """None for an outage, which may be transient."""
+    """Returns the error as a `Refusal` with its remedy, or None if it is an outage, which may pass."""
     if isinstance(error, Refusal):
         return error
     status = http_status(error)
@@ -79,14 +84,17 @@ def http_status(error: BaseException) -> int:
 
 
 def _build_database(target: Path) -> None:
-    """MLflow builds it in many steps, and cannot finish one that a kill has cut short. So it is built elsewhere."""
+    """Builds a new SQLite database in a temporary folder, and then puts it in place.
+
+    MLflow builds the database in many steps, and cannot finish one that a kill has cut short.
+    """
     draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.tmp")
     with tempfile.TemporaryDirectory(prefix="raynpu-") as folder:
         built = Path(folder, "mlflow.db")
         MlflowClient(sqlalchemy.URL.create("sqlite", database=str(built)).render_as_string())
         Location.parse(built).copy_to(Location.parse(draft))
     try:
-        # Unlike a rename, a link leaves alone the database of another job that was quicker.
+        # Unlike a rename, a link does not overwrite a database that another job has created meanwhile.
         os.link(draft, target)
     except OSError:
         if not target.exists() or not target.stat().st_size:
@@ -97,11 +105,14 @@ def _build_database(target: Path) -> None:
 
 
 def _patch_setting(name: str) -> None:
-    """MLflow reads these settings from the environment at each call, and has no way to pass them to one client."""
+    """Lets `quiet_calls` supply the default of one of MLflow's environment variables.
+
+    MLflow reads these variables at each call, and has no way to set them for one client.
+    """
     variable = getattr(environment_variables, name)
     usual = variable.get
 
-    def get() -> Any:
+    def get() -> object:
         if variable.defined:
             return usual()
         return (_defaults.get() or {}).get(name, usual())

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 from mlflow.entities import LoggedModelOutput, Metric, Param, RunTag
 from mlflow.exceptions import MlflowException
@@ -18,15 +17,16 @@ from raynpu.config.text import read_mapping
 from raynpu.errors import Refusal
 from raynpu.redaction import redact
 from raynpu.run.folder import RunFolder
+from raynpu.run.journal import Record
 from raynpu.run.side_files import read_side_file
 from raynpu.storage import Location
 from raynpu.tracking.mlflow.client import as_refusal, connect, quiet_calls
 from raynpu.tracking.mlflow.models import upload
 from raynpu.tracking.mlflow.points import Points, valid_key
-from raynpu.tracking.mlflow.runs import check_active, live_run, run_for
+from raynpu.tracking.mlflow.runs import active_run, check_active, find_or_create_run
 
 _STATUS = {"running": "RUNNING", "finished": "FINISHED", "failed": "FAILED", "interrupted": "KILLED"}
-_LONGEST_VALUE = 6000
+_MAX_VALUE_LENGTH = 6000
 LONGEST_WAIT_S = 300.0
 
 
@@ -40,10 +40,15 @@ class _Retry:
 
 
 class MlflowMirror:
+    """Sends a run's metrics and events to its MLflow run, and notes in mlflow.json how far it has come.
+
+    An event is sent by the method `_on_<event>`, if there is one. `on_progress` is called as the work goes on. Its
+    argument is true before an upload, which may take any length of time.
+    """
+
     def __init__(
         self, run: RunFolder, uri: str, experiment: str, on_progress: Callable[[bool], None], say: Callable[[str], None]
     ) -> None:
-        """`on_progress` is called as work goes on, with whether the next step is an upload of any length."""
         self._run = run
         self._on_progress = on_progress
         self._say = say
@@ -52,7 +57,7 @@ class MlflowMirror:
         # MLflow cannot move a run, so another experiment gets one of its own, with the whole history.
         is_known = stored.get("uri") == redact(uri) and stored.get("experiment", experiment) == experiment
         known_id = stored["run_id"] if is_known else None
-        info = run_for(self._client, run, known_id, experiment).info
+        info = find_or_create_run(self._client, run, known_id, experiment).info
         self.run_id: str = info.run_id
         self._experiment_id = info.experiment_id
         self._status = info.status
@@ -66,12 +71,16 @@ class MlflowMirror:
             name: Points(journal, self._state.get(name, 0), self._state.get(f"{name}_step"))
             for name, journal in (("metrics", run.metrics), ("system", run.system))
         }
-        # By the offset of their events.
+        # Both identify an event by its end offset in events.jsonl.
         self._events_sent: set[int] = set()
         self._retries: dict[int, _Retry] = {}
 
     def deliver(self, is_last: bool) -> Exception | None:
-        """Raises an error that stops all delivery, and returns one that affects one event. The next call resumes."""
+        """Sends the records that MLflow lacks. After an error, the next call goes on where this one stopped.
+
+        An error that stops all delivery is raised, and an error that affects a single event is returned. With
+        `is_last`, failed events are retried without waiting for their backoff.
+        """
         try:
             return self._deliver(is_last)
         except MlflowException as error:
@@ -84,7 +93,7 @@ class MlflowMirror:
 
     def _deliver(self, is_last: bool) -> Exception | None:
         status = _STATUS.get(self._run.read("result.json").get("status", ""), "RUNNING")
-        # An interrupted job may have only seconds, and its status matters most.
+        # An interrupted job may have only seconds left, and its status matters most.
         if status in ("RUNNING", "KILLED"):
             self._set_status(status)
         # Events are read first, so that the metrics of each checkpoint are sent before it.
@@ -103,7 +112,7 @@ class MlflowMirror:
         self._set_status(status)
         return next((retry.error for retry in self._retries.values()), None)
 
-    def _send_event(self, event: dict[str, Any], offset: int) -> None:
+    def _send_event(self, event: Record, offset: int) -> None:
         earlier = self._retries.get(offset)
         try:
             if handler := getattr(self, f"_on_{event.get('event')}", None):
@@ -112,7 +121,7 @@ class MlflowMirror:
                     self._on_progress(False)
         except Exception as error:
             # If the server still answers, only this event has failed, and it must not block the rest.
-            if live_run(self._client, self.run_id) is None:
+            if active_run(self._client, self.run_id) is None:
                 raise
             if as_refusal(error):
                 wait_s = LONGEST_WAIT_S
@@ -148,10 +157,10 @@ class MlflowMirror:
             self._on_progress(False)
         save_progress()
 
-    def _on_job_started(self, event: dict[str, Any]) -> None:
+    def _on_job_started(self, event: Record) -> None:
         config = self._run.live / "config.yaml"
         logged = self._client.get_run(self.run_id).data.params
-        values = {valid_key(name): str(value)[:_LONGEST_VALUE] for name, value in flatten(read_mapping(config))}
+        values = {valid_key(name): str(value)[:_MAX_VALUE_LENGTH] for name, value in flatten(read_mapping(config))}
         self._client.log_batch(self.run_id, params=[Param(k, v) for k, v in values.items() if k not in logged])
         # Parameters cannot change, so a resumed run's new values become tags.
         tags = {f"changed.{name}": value for name, value in values.items() if logged.get(name, value) != value}
@@ -162,30 +171,30 @@ class MlflowMirror:
         self._tag(tags | {"raynpu.parameters": event["parameters"], "raynpu.job": event.get("job")})
         self._client.log_artifact(self.run_id, str(config))
 
-    def _on_worker_started(self, event: dict[str, Any]) -> None:
+    def _on_worker_started(self, event: Record) -> None:
         if event["rank"] == 0:
             names = ("workers", "chip", "backend", "precision", "fused_ops", "peak_tflops")
             versions = {f"version.{name}": version for name, version in event["versions"].items()}
             self._tag({f"raynpu.{name}": event[name] for name in names} | versions)
 
-    def _on_straggler(self, event: dict[str, Any]) -> None:
+    def _on_straggler(self, event: Record) -> None:
         self._tag({f"raynpu.straggler.rank_{event['rank']}": event["text"]})
 
-    def _on_excluded(self, event: dict[str, Any]) -> None:
+    def _on_excluded(self, event: Record) -> None:
         self._tag({"raynpu.last_excluded": event["text"]})
 
-    def _on_failure(self, event: dict[str, Any]) -> None:
+    def _on_failure(self, event: Record) -> None:
         self._tag({"raynpu.last_failure": event["text"]})
 
-    def _on_job_ended(self, event: dict[str, Any]) -> None:
+    def _on_job_ended(self, event: Record) -> None:
         self._tag({f"raynpu.seconds.{name}": round(seconds, 1) for name, seconds in event["seconds"].items()})
 
-    def _on_checkpoint_saved(self, event: dict[str, Any]) -> None:
+    def _on_checkpoint_saved(self, event: Record) -> None:
         if self._models is None:
             return
         tags = {
             "step": str(event["step"]),
-            # The event has the address from before a move or a copy.
+            # Not the event's `path`, which is stale if the run folder has been moved or copied.
             "address": str(self._run.location / "checkpoints" / f"step-{event['step']:08d}"),
             "state": "stored",
             "mlflow.model.isExternal": "true",
@@ -195,44 +204,44 @@ class MlflowMirror:
         self._link_metrics(model_id, event["step"])
         self._client.finalize_logged_model(model_id, "READY")
 
-    def _on_checkpoint_deleted(self, event: dict[str, Any]) -> None:
+    def _on_checkpoint_deleted(self, event: Record) -> None:
         if model_id := (self._models or {}).get(_checkpoint_name(event["step"])):
             self._client.set_logged_model_tags(model_id, {"state": "deleted"})
 
-    def _on_model_exported(self, event: dict[str, Any]) -> None:
-        # A later job has trained further since.
+    def _on_model_exported(self, event: Record) -> None:
+        # The folder holds another step if a later job has trained further and exported again.
         if read_side_file(self._run.location / "model" / "raynpu.json").get("step") != event["step"]:
             return
         if self._models is None:
-            with self._fetched("model") as folder:
+            with self._as_local_folder("model") as folder:
                 self._client.log_artifacts(self.run_id, folder, "model")
             self._tag({"raynpu.model": f"runs:/{self.run_id}/model"})
             return
         model_id = self._logged_model(f"model-{event['step']:08d}", event["step"], "final")
         self._client.set_logged_model_tags(model_id, {"step": str(event["step"])})
         self._link_metrics(model_id, event["step"])
-        with self._fetched("model") as folder:
+        with self._as_local_folder("model") as folder:
             upload(self._client, model_id, folder, event["loader_module"])
         self._tag({"raynpu.model": f"models:/{model_id}"})
 
-    def _on_branched(self, event: dict[str, Any]) -> None:
+    def _on_branched(self, event: Record) -> None:
         self._tag({"raynpu.source": event["source"], "raynpu.source_run_id": event["source_run_id"]})
 
-    def _on_evaluated(self, event: dict[str, Any]) -> None:
+    def _on_evaluated(self, event: Record) -> None:
         self._tag({"raynpu.source": event["source"], "raynpu.source_run_id": event["source_run_id"]})
-        if not live_run(self._client, event["source_run_id"]):
+        if not active_run(self._client, event["source_run_id"]):
             return
         models = self._models_of(event["source_run_id"]) or {}
         if model_id := models.get(_checkpoint_name(event["step"])):
             self._link_metrics(model_id, event["step"])
 
-    def _on_artifact(self, event: dict[str, Any]) -> None:
-        with self._fetched(f"artifacts/{event['path']}") as folder:
+    def _on_artifact(self, event: Record) -> None:
+        with self._as_local_folder(f"artifacts/{event['path']}") as folder:
             self._client.log_artifacts(self.run_id, folder, event["path"])
 
     @contextmanager
-    def _fetched(self, path: str) -> Iterator[str]:
-        """A folder of the run as a local one. It is empty if the user has deleted it."""
+    def _as_local_folder(self, path: str) -> Iterator[str]:
+        """Yields a local path of one of the run's subfolders, or of an empty folder if the user has deleted it."""
         source = self._run.location / path
         self._on_progress(True)
         with tempfile.TemporaryDirectory(prefix="raynpu-") as copy, quiet_calls(transfer=True):
@@ -242,12 +251,16 @@ class MlflowMirror:
         self._on_progress(False)
 
     def _link_metrics(self, model_id: str, step: int) -> None:
-        """Sends the run's own points again, since only an identical point does not show twice in its curve."""
+        """Attaches a step's evaluation scores to a logged model.
+
+        It sends the run's own points again, since only an identical point does not show twice in the run's curve.
+        """
         points = self._points["metrics"].scores_at(step)
         linked = [Metric(point.key, point.value, point.timestamp, step, model_id=model_id) for point in points]
         self._client.log_batch(self.run_id, metrics=linked)
 
     def _logged_model(self, name: str, step: int, kind: str) -> str:
+        """Returns the id of the run's logged model of that name, which it creates if need be."""
         models = self._models
         assert models is not None
         if name not in models:
@@ -255,7 +268,7 @@ class MlflowMirror:
                 model = self._client.create_logged_model(self._experiment_id, name, self.run_id, model_type=kind)
                 self._client.log_outputs(self.run_id, [LoggedModelOutput(model.model_id, step)])
             except BaseException:
-                # The server may have made it all the same.
+                # The server may have created the model despite the error, so drop the cached list.
                 del self._models
                 raise
             models[name] = model.model_id
@@ -272,7 +285,7 @@ class MlflowMirror:
         return models
 
     def _models_of(self, run_id: str) -> dict[str, str] | None:
-        """Their ids by their names, or None on a server that has no such thing."""
+        """Returns the ids of a run's logged models by name, or None if the server has no logged models."""
         models: dict[str, str] = {}
         token = None
         info = self._client.get_run(run_id).info
@@ -288,16 +301,16 @@ class MlflowMirror:
             if not (token := page.token):
                 return models
 
-    def _tag(self, tags: dict[str, Any]) -> None:
+    def _tag(self, tags: Mapping[str, object]) -> None:
         given = [
-            RunTag(valid_key(name), str(value)[:_LONGEST_VALUE])
+            RunTag(valid_key(name), str(value)[:_MAX_VALUE_LENGTH])
             for name, value in tags.items()
             if value not in (None, [], "")
         ]
         self._client.log_batch(self.run_id, tags=given)
 
     def _save_state(self) -> None:
-        # Without it, the same records are merely sent again.
+        # If this write fails, the next job only sends some records again.
         with suppress(OSError):
             self._run.write("mlflow.json", self._state)
 

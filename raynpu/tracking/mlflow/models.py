@@ -1,4 +1,4 @@
-"""What MLflow holds beside a run's records: a sweep's parent run, and models."""
+"""Finds, uploads and registers models in MLflow, and keeps a sweep's parent run."""
 
 import os
 import shutil
@@ -16,13 +16,13 @@ from raynpu.errors import InputError, RaynpuError, Refusal, RunFailed
 from raynpu.redaction import redact
 from raynpu.storage import Location
 from raynpu.tracking.mlflow.client import connect, quiet_calls
-from raynpu.tracking.mlflow.runs import experiment_named
+from raynpu.tracking.mlflow.runs import find_or_create_experiment
 
 _URI_VARIABLE = "MLFLOW_TRACKING_URI"
 
 
 def locate(address: str, uri: str, downloads: Path) -> str:
-    """The run, checkpoint or downloaded folder that a `runs:/` or `models:/` address stands for."""
+    """Returns the run folder, checkpoint or downloaded folder that a `runs:/` or `models:/` address stands for."""
     with _failing_as(InputError, f"MLflow at {uri} does not give {address}"):
         client = connect(uri)
         scheme, _, path = address.partition(":/")
@@ -43,7 +43,10 @@ def locate(address: str, uri: str, downloads: Path) -> str:
 
 @contextmanager
 def _as_default(uri: str) -> Iterator[None]:
-    """Parts of MLflow read the process's own setting, whatever they are given. Setting that sets a variable too."""
+    """Makes `uri` the process's tracking URI for a while, since parts of MLflow ignore the URI they are given.
+
+    `set_tracking_uri` also sets an environment variable, so that is restored too.
+    """
     earlier = mlflow.get_tracking_uri() if mlflow.is_tracking_uri_set() else None
     variable = os.environ.get(_URI_VARIABLE)
     mlflow.set_tracking_uri(uri)
@@ -57,6 +60,7 @@ def _as_default(uri: str) -> Iterator[None]:
 
 
 def upload(client: MlflowClient, model_id: str, folder: str, loader_module: str | None) -> None:
+    """Uploads a folder as a logged model's files, with an MLmodel file that names its loader, if it has one."""
     flavors = {"python_function": {"loader_module": loader_module}} if loader_module else {}
     with tempfile.TemporaryDirectory() as extra, quiet_calls(transfer=True):
         Path(extra, "MLmodel").write_text(dump_yaml({"flavors": flavors, "model_id": model_id}))
@@ -66,17 +70,17 @@ def upload(client: MlflowClient, model_id: str, folder: str, loader_module: str 
 
 
 def ping(uri: str) -> None:
-    """Raises whatever MLflow raises."""
+    """Makes one request to the store, and raises whatever MLflow raises."""
     with quiet_calls():
         connect(uri).search_experiments(max_results=1)
 
 
 def parent_run(uri: str, experiment: str, name: str, run_id: str | None, status: str) -> str:
-    """Sets the status of a sweep's run, which is created if it has no id yet."""
+    """Sets the status of a sweep's parent run, which it creates if `run_id` is None. Returns the run's id."""
     with quiet_calls():
         client = connect(uri)
         if not run_id:
-            run_id = client.create_run(experiment_named(client, experiment), run_name=name).info.run_id
+            run_id = client.create_run(find_or_create_experiment(client, experiment), run_name=name).info.run_id
         if status == "RUNNING":
             client.update_run(run_id, status)
         else:
@@ -85,10 +89,12 @@ def parent_run(uri: str, experiment: str, name: str, run_id: str | None, status:
 
 
 def register(uri: str, experiment: str, name: str, folder: str, loader_module: str | None, run_id: str | None) -> str:
-    """Add the folder as a new version of the registered model `name`. Returns its address."""
+    """Adds the folder as a new version of the registered model `name`, and returns that version's address."""
     with _failing_as(RunFailed, f"MLflow at {uri} did not register {name}"):
         client = connect(uri)
-        model = client.create_logged_model(experiment_named(client, experiment), "export", run_id, model_type="export")
+        model = client.create_logged_model(
+            find_or_create_experiment(client, experiment), "export", run_id, model_type="export"
+        )
         upload(client, model.model_id, folder, loader_module)
         try:
             client.create_registered_model(name)

@@ -1,4 +1,4 @@
-"""The lines of a journal as MLflow's points. The cost depends on the new lines, not on the journal's length."""
+"""Turns a journal's lines into MLflow metric points, at a cost that depends only on the new lines."""
 
 import re
 from collections import defaultdict
@@ -13,12 +13,16 @@ from raynpu.run.journal import Journal, Record
 
 
 class Points:
-    """MLflow cannot overwrite a point, so of a replayed step it gets the first."""
+    """The points of one journal that MLflow does not have yet.
+
+    MLflow cannot overwrite a point, so only the first value of a replayed step is sent. The other trackers get every
+    record instead, through `trackers.feed.Feed`. Both follow the file with `Journal.read`.
+    """
 
     def __init__(self, journal: Journal, offset: int, highest_step: int | None) -> None:
-        """MLflow has the lines before `offset`. `highest_step` is among them, if it is known."""
+        """Starts at `offset`. `highest_step` is the highest step in the lines before it, or None if not known."""
         self._journal = journal
-        # A journal that is shorter than what was sent has been cut, or put back from a copy.
+        # A journal that is shorter than what was sent was truncated or restored from a copy, so start over.
         if not 0 < offset <= journal.size:
             offset = 0
             highest_step = -1
@@ -28,42 +32,43 @@ class Points:
         self._scores: defaultdict[int, dict[str, Metric]] | None = None
 
     def batches(self) -> Iterator[list[Metric]]:
-        """Full batches of the points that are new. Each counts as sent when the next is asked for."""
+        """Yields the new points in batches of MLflow's limit. A batch counts as sent when the next is asked for."""
         if self._journal.size <= self.offset:
             return
         batch: list[Metric] = []
         start = self.offset
         highest = self._highest()
-        # The points before `start`, of the steps from `taken_from` on. They are kept only if all of them get sent.
-        taken, taken_from = self._recent or (set(), highest + 1)
+        # `seen` holds the (key, step) of the points before `start` whose step is at least `seen_from`.
+        # It is kept for the next call only if every batch gets sent.
+        seen, seen_from = self._recent or (set(), highest + 1)
         self._recent = None
         for record, end in self._journal.read(self.offset):
             if (step := record["step"]) > highest:
-                taken = set()
-                taken_from = step
-            elif step < taken_from:
-                taken = self._taken_since(step, start)
-                taken_from = step
-            new = [point for point in points_of(record) if (point.key, step) not in taken]
+                seen = set()
+                seen_from = step
+            elif step < seen_from:
+                seen = self._points_since(step, start)
+                seen_from = step
+            new = [point for point in points_of(record) if (point.key, step) not in seen]
             if batch and len(batch) + len(new) > MAX_METRICS_PER_BATCH:
                 yield batch
                 self._note_sent(batch, start, highest)
                 batch = []
             batch += new
-            taken.update((point.key, step) for point in new)
+            seen.update((point.key, step) for point in new)
             start = end
             highest = max(highest, step)
         if start > self.offset:
             yield batch
             self._note_sent(batch, start, highest)
-        self._recent = taken, taken_from
+        self._recent = seen, seen_from
 
     def scores_at(self, step: int) -> list[Metric]:
-        """The evaluation's main points that were sent for this step."""
+        """Returns the main evaluation metrics that were sent for this step, such as `val/loss`."""
         if self._scores is None:
             self._scores = defaultdict(dict)
             for split in (b'"val/', b'"test/'):
-                # Going backwards, the first one comes last and so stays.
+                # Reading backwards lets a step's first value overwrite the replayed ones.
                 for record in self._journal.backwards(split, self.offset):
                     self._scores[record["step"]] |= {p.key: p for p in points_of(record) if _is_score(p)}
         return list(self._scores.get(step, {}).values())
@@ -77,12 +82,12 @@ class Points:
 
     def _highest(self) -> int:
         if self.highest_step is None:
-            # Where mlflow.json does not have it, the lines that were delivered tell.
+            # mlflow.json does not have the step, so scan the lines that were delivered.
             self.highest_step = self._journal.highest_step(self.offset)
         return self.highest_step
 
-    def _taken_since(self, step: int, end: int) -> set[tuple[str, int]]:
-        """The points from `step` on, in the lines before `end`."""
+    def _points_since(self, step: int, end: int) -> set[tuple[str, int]]:
+        """Returns the (key, step) of each point from `step` on, in the lines before `end`."""
         lines = takewhile(lambda line: line[1] <= end, self._journal.read(self._journal.first_offset(step, end)))
         return {(point.key, point.step) for record, _ in lines for point in points_of(record) if point.step >= step}
 
@@ -97,7 +102,7 @@ def points_of(record: Record) -> list[Metric]:
 
 @cache
 def valid_key(name: str) -> str:
-    """MLflow takes few characters in a key, and no part that reads as a relative path."""
+    """Replaces what MLflow refuses in a key: most punctuation, and any part that reads as a relative path."""
     parts = re.sub(r"[^\w\-. /:]", "_", name)[:250].split("/")
     return "/".join(part if part and not part.startswith(".") else f"_{part[1:]}" for part in parts)
 

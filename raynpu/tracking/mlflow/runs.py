@@ -3,9 +3,9 @@
 import os
 import re
 import shlex
-from typing import Any
 
 from mlflow import MlflowClient
+from mlflow.entities import Experiment, Run
 from mlflow.exceptions import MlflowException
 
 from raynpu.errors import Refusal
@@ -15,21 +15,25 @@ from raynpu.storage import Location
 from raynpu.tracking.mlflow.client import sqlite_file
 
 
-def run_for(client: MlflowClient, folder: RunFolder, known_id: str | None, experiment: str) -> Any:
-    run = live_run(client, known_id)
+def find_or_create_run(client: MlflowClient, folder: RunFolder, known_id: str | None, experiment: str) -> Run:
+    """Returns the folder's MLflow run, found by `known_id` or by the folder's id, or else a new run."""
+    run = active_run(client, known_id)
     if run is None:
         query = f"tags.`raynpu.id` = '{_own_id(folder)}'"
-        run = next(iter(client.search_runs([experiment_named(client, experiment)], query, max_results=1)), None)
+        run = next(
+            iter(client.search_runs([find_or_create_experiment(client, experiment)], query, max_results=1)), None
+        )
     if run is not None and not _belongs_to_other_folder(run.data.tags, folder):
         return run
     tags = {} if run is None else {"raynpu.copy_of": run.info.run_id}
-    experiment_id = experiment_named(client, experiment)
-    folder.open(anew=run is not None)
+    experiment_id = find_or_create_experiment(client, experiment)
+    folder.open(new_id=run is not None)
     started = next((int(event["time"] * 1000) for event, _ in folder.events.read()), None)
     return client.create_run(experiment_id, started, tags | {"raynpu.id": _own_id(folder)}, folder.name)
 
 
-def live_run(client: MlflowClient, run_id: str | None) -> Any:
+def active_run(client: MlflowClient, run_id: str | None) -> Run | None:
+    """Returns the run, or None if it does not exist or has been deleted."""
     try:
         run = client.get_run(run_id) if run_id else None
     except MlflowException as error:
@@ -39,7 +43,8 @@ def live_run(client: MlflowClient, run_id: str | None) -> Any:
     return run if run and run.info.lifecycle_stage == "active" else None
 
 
-def experiment_named(client: MlflowClient, name: str) -> str:
+def find_or_create_experiment(client: MlflowClient, name: str) -> str:
+    """Returns the id of the experiment of that name. Raises Refusal if it has been deleted."""
     if experiment := client.get_experiment_by_name(name):
         check_active(experiment)
         return str(experiment.experiment_id)
@@ -51,13 +56,13 @@ def experiment_named(client: MlflowClient, name: str) -> str:
         artifacts = database.with_name("mlflow-artifacts").as_uri() if database else None
         return str(client.create_experiment(name, artifacts, tags))
     except MlflowException:
-        # Another job may have been quicker.
+        # Another job may have created it meanwhile.
         if experiment := client.get_experiment_by_name(name):
             return str(experiment.experiment_id)
         raise
 
 
-def check_active(experiment: Any) -> None:
+def check_active(experiment: Experiment) -> None:
     if experiment.lifecycle_stage != "active":
         restore = f"mlflow experiments restore -x {shlex.quote(experiment.experiment_id)}"
         raise Refusal(
@@ -71,6 +76,7 @@ def _own_id(folder: RunFolder) -> str:
 
 
 def _belongs_to_other_folder(tags: dict[str, str], folder: RunFolder) -> bool:
+    """Returns whether the MLflow run with these tags is continued by another copy of this run folder."""
     jobs = folder.events_named("job_started")
     if "raynpu.job" in tags and tags["raynpu.job"] not in [job.get("job") for job in jobs]:
         return True

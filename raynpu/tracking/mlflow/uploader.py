@@ -1,4 +1,11 @@
-"""Delivers the run's records to MLflow from a thread, so that no outage can hold up training."""
+"""Delivers the run's records to MLflow from a thread, so that no outage can hold up training.
+
+MLflow's own asynchronous logging is not used. It queues batches in memory and drops one whose request fails, so a long
+outage or a kill loses records. Its batches also cover only metrics, parameters and tags, not logged models or the run's
+status. Here the backlog is the run folder itself, which a retry, the next job or `raynpu sync` delivers.
+"""
+
+from __future__ import annotations
 
 import os
 import shlex
@@ -6,7 +13,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING
 from urllib.parse import quote
 
 from raynpu.config.schema import MlflowConfig
@@ -14,12 +21,19 @@ from raynpu.errors import InputError, Refusal
 from raynpu.redaction import redact
 from raynpu.run.folder import RunFolder
 
+if TYPE_CHECKING:
+    from raynpu.tracking.mlflow.mirror import MlflowMirror
+
 _EVERY_S = 2.0
 
 
 def tracking_uri(config: MlflowConfig, run: RunFolder, of_source: str | None = None) -> str:
+    """Returns the URI of the run's MLflow store.
+
+    That is the first of `mlflow.uri`, `MLFLOW_TRACKING_URI`, `of_source` and a SQLite file beside the live run folder.
+    """
     variable = os.environ.get("MLFLOW_TRACKING_URI", "")
-    # A stored address has lost its credentials, and the variable may hold it with them.
+    # A stored URI has its credentials redacted, and the variable may hold the same URI with them.
     uri = (variable if config.uri in (None, "", redact(variable)) else config.uri) or of_source
     if not uri:
         return "sqlite:///" + str(run.live.parent / "mlflow.db").replace("%", "%25").replace("?", quote("?"))
@@ -32,12 +46,13 @@ def tracking_uri(config: MlflowConfig, run: RunFolder, of_source: str | None = N
 
 
 def how_to_open(uri: str) -> str:
+    """Returns a server's address, or the command that opens MLflow's pages on a database."""
     uri = redact(uri)
     return uri if uri.startswith("http") else f"mlflow ui --backend-store-uri {shlex.quote(uri)}"
 
 
 def warm_up(uri: str) -> threading.Thread:
-    """Importing MLflow and creating its database take seconds, which are better spent while the workers start."""
+    """Imports MLflow and creates its SQLite database in a thread, which takes seconds, while the workers start."""
 
     def prepare() -> None:
         # Delivery gets the same error, and reports it.
@@ -55,15 +70,17 @@ def warm_up(uri: str) -> threading.Thread:
 
 
 class MlflowUploader:
+    """A thread that calls `MlflowMirror.deliver` every few seconds, and warns when delivery fails."""
+
     def __init__(self, run: RunFolder, uri: str, experiment: str, say: Callable[[str], None]) -> None:
         self._run = run
         self.uri = uri
         self._experiment = experiment
         self._say = say
-        self._mirror: Any = None
+        self._mirror: MlflowMirror | None = None
         self.run_id: str | None = None
         self.error: str | None = None
-        # Whether that error is a refusal, which asking again soon would only repeat.
+        # Whether `error` is a refusal, which an early retry would only repeat.
         self._is_refused = False
         self._paused_until = 0.0
         self._wake, self._closing, self._ended, self._abandoned = (threading.Event() for _ in range(4))
@@ -76,10 +93,11 @@ class MlflowUploader:
         self._wake.set()
 
     def abandon(self) -> None:
+        """Tells the thread to stop after its current delivery, and does not wait for it."""
         self._abandoned.set()
 
     def close(self, timeout_s: float) -> bool:
-        """Wait for the backlog while it shrinks, and `timeout_s` beyond that. Returns whether all of it went."""
+        """Waits for the backlog until it has made no progress for `timeout_s`. Returns whether all was delivered."""
         closed_at = time.monotonic()
         self._closing.set()
         self._wake.set()
@@ -124,7 +142,7 @@ class MlflowUploader:
         from raynpu.tracking.mlflow.client import as_refusal, quiet_calls
         from raynpu.tracking.mlflow.mirror import LONGEST_WAIT_S, MlflowMirror
 
-        # The default database lies beside the run folder, and MLflow would recreate it.
+        # Stop if the storage is gone: the default database lies beside the run folder, and MLflow would recreate it.
         self._run.location.guard()
         if self._mirror is None and self.error is None:
             self._note_progress(unbounded=self.uri.startswith("sqlite:"))

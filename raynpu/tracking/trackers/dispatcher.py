@@ -30,6 +30,8 @@ class _Stored(BaseModel):
 
 
 class Dispatcher:
+    """Runs a `Feed` for each of the config's trackers, and saves their offsets every second."""
+
     def __init__(self, config: Config, run: RunFolder, say: Callable[[str], None], warn: Callable[[str], None]) -> None:
         self._config = config
         self._run = run
@@ -41,7 +43,7 @@ class Dispatcher:
         self._saver = threading.Thread(target=self._keep_saving, name="raynpu-tracker-offsets", daemon=True)
 
     def start(self, only_behind: bool = False) -> None:
-        """A job that will record nothing starts only the trackers that are behind."""
+        """Starts the trackers. A job that will record nothing passes `only_behind`, to skip those up to date."""
         if not (entries := named_trackers(self._config)):
             return
         run = self._run
@@ -55,7 +57,7 @@ class Dispatcher:
         self._saver.start()
 
     def close(self, status: str) -> bool:
-        """Returns whether any tracker ran, and so may have left files to upload."""
+        """Finishes the trackers within a time limit. Returns whether any ran, and so may have left files to upload."""
         deadline = time.monotonic() + (END_TIMEOUT_IF_INTERRUPTED_S if status == "interrupted" else END_TIMEOUT_S)
         try:
             for feed in self._feeds.values():

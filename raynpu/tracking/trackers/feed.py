@@ -1,4 +1,4 @@
-"""One tracker's thread. It follows metrics.jsonl, so the backlog is on disk and outlasts the job."""
+"""Feeds one tracker from metrics.jsonl, so that its backlog is on disk and outlasts the job."""
 
 import threading
 import time
@@ -25,6 +25,11 @@ class _Abandoned(Exception):
 
 
 class Feed:
+    """A thread that builds one tracker and passes it every record from `offset` on, replayed steps included.
+
+    `on_problem` is called for the first problem only.
+    """
+
     def __init__(
         self,
         entry: TrackerConfig,
@@ -34,13 +39,12 @@ class Feed:
         say: Callable[[str], None],
         on_problem: Callable[[str], None],
     ) -> None:
-        """Starts at `offset` in the journal. `on_problem` hears only of the first problem."""
         self._entry = entry
         self._run = run
         self._tracked = tracked
         self._say = say
         self._on_problem = on_problem
-        # Where the next job is to start.
+        # The journal offset at which the next job is to start.
         self.delivered = offset
         self._offset = offset
         self._step: int | None = None
@@ -54,7 +58,7 @@ class Feed:
         self._thread.start()
 
     def end(self, status: str) -> None:
-        """No record follows those that are in the journal."""
+        """Tells the thread to send the records that are left, and then to finish the tracker with `status`."""
         self._status = status
         self._ended.set()
 
@@ -64,7 +68,7 @@ class Feed:
             self._fail("did not finish in time")
 
     def abandon(self) -> None:
-        """A thread cannot be stopped, but the tracker gets no further call."""
+        """Makes no further call to the tracker, and kills its process if it has one. A running call goes on."""
         self._is_abandoned = True
         self._ended.set()
         if self._process:
@@ -73,7 +77,7 @@ class Feed:
     def _work(self) -> None:
         try:
             tracker = self._build()
-            self._await_folder()
+            self._wait_for_folder()
             tracker.start(self._tracked)
             while (status := self._status) is None:
                 self._send_new(tracker)
@@ -82,7 +86,7 @@ class Feed:
             tracker.finish(status)
             if not self._has_failed:
                 self.delivered = self._offset
-        except BaseException as error:  # Also SystemExit, which would end the thread without a word.
+        except BaseException as error:  # This includes SystemExit, which would end the thread silently.
             self._fail(_describe(error))
         finally:
             if self._process:
@@ -98,9 +102,9 @@ class Feed:
         return self._process
 
     def _send_new(self, tracker: Tracker) -> None:
-        self._await_folder()
+        self._wait_for_folder()
         for record, offset in self._new_records():
-            self._await_folder()
+            self._wait_for_folder()
             self._send(tracker, record)
             if record["step"] != self._step:
                 self._step_offsets.append(self._offset)
@@ -110,7 +114,7 @@ class Feed:
                 self.delivered = self._step_offsets[0] if self._entry.name in BUILT_IN_TRACKERS else offset
 
     def _new_records(self) -> Iterator[tuple[Record, int]]:
-        # A storage that is away for a while is no fault of the tracker's.
+        # A storage outage does not count as a failure of the tracker.
         with suppress(OSError):
             yield from self._run.metrics.read(self._offset)
 
@@ -121,11 +125,11 @@ class Feed:
                 tracker.log(record["step"], metrics, record["time"])
             else:
                 tracker.log(record["step"], metrics)
-        except BaseException as error:  # It may well take the next record.
+        except BaseException as error:  # The tracker may still accept the next record.
             self._fail(_describe(error))
 
-    def _await_folder(self) -> None:
-        """Trackers write to the run folder, so they are called only while it is there and is this job's."""
+    def _wait_for_folder(self) -> None:
+        """Waits until the run folder is there and this job holds its lease, since trackers write to it."""
         while not self._is_abandoned:
             with suppress(OSError):
                 return self._run.location.guard()

@@ -13,7 +13,6 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
-from typing import Any
 
 import psutil
 
@@ -24,18 +23,20 @@ _ORPHAN_S = 10
 
 
 class TrackerProcessError(Exception):
-    """What the tracker raised there, or that its process has ended."""
+    """The tracker raised an error in its process, or that process has ended."""
 
 
 class TrackerProcess(Tracker):
-    def __init__(self, cls: type[Tracker], arguments: dict[str, Any], say: Callable[[str], None]) -> None:
-        """Returns at once. What the process prints goes to `say`."""
-        self._connection, theirs = Pipe()
-        with theirs:
+    """A proxy that forwards each call to a tracker in a child process."""
+
+    def __init__(self, cls: type[Tracker], arguments: dict[str, object], say: Callable[[str], None]) -> None:
+        """Starts the process without waiting for it. What the process prints goes to `say`."""
+        self._connection, child_end = Pipe()
+        with child_end:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-m", __name__, str(theirs.fileno()), str(os.getpid())],
+                [sys.executable, "-P", "-u", "-m", __name__, str(child_end.fileno()), str(os.getpid())],
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
-                pass_fds=[theirs.fileno()],
+                pass_fds=[child_end.fileno()],
                 # Without a terminal, it gets no Ctrl-C and cannot ask for a login.
                 start_new_session=True,
                 stdin=subprocess.DEVNULL,
@@ -49,7 +50,7 @@ class TrackerProcess(Tracker):
         self._relay.start()
 
     def build(self) -> None:
-        """Takes as long as the library's import."""
+        """Constructs the tracker in the process, which takes as long as importing its library."""
         self._call(self._cls, self._arguments)
 
     def start(self, run: TrackedRun) -> None:
@@ -65,7 +66,7 @@ class TrackerProcess(Tracker):
             self._process.wait(2)
 
     def kill(self) -> None:
-        """With its descendants, since wandb's service is in another session. Any thread may call it."""
+        """Kills the process and its descendants, as wandb's service is in another session. Any thread may call it."""
         if self._process.poll() is None:
             with suppress(psutil.NoSuchProcess):
                 for descendant in psutil.Process(self._process.pid).children(recursive=True):
@@ -75,7 +76,7 @@ class TrackerProcess(Tracker):
             self._process.wait()
         self._relay.join(1)
 
-    def _call(self, *message: Any) -> None:
+    def _call(self, *message: object) -> None:
         try:
             self._connection.send(message)
             error = self._connection.recv()
@@ -93,7 +94,10 @@ class TrackerProcess(Tracker):
 
 
 def _serve(connection: Connection) -> None:
-    """The first message builds the tracker, and each later one calls a method. The answer is the error, if any."""
+    """Runs in the child: the first message builds the tracker, and each later message calls a method.
+
+    Each message is answered with the error's text, or with None.
+    """
     tracker = Tracker()
     method = None
     while method != "finish":
@@ -118,7 +122,7 @@ def _serve(connection: Connection) -> None:
             connection.send(error)
 
 
-def _end_after(driver: int) -> None:
+def _exit_after_driver(driver: int) -> None:
     while os.getppid() == driver:
         time.sleep(0.5)
     time.sleep(_ORPHAN_S)
@@ -129,5 +133,5 @@ if __name__ == "__main__":
     # A scheduler signals every process of a job, and the driver still has records to send while it stops.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
-    threading.Thread(target=_end_after, args=[int(sys.argv[2])], daemon=True).start()
+    threading.Thread(target=_exit_after_driver, args=[int(sys.argv[2])], daemon=True).start()
     _serve(Connection(int(sys.argv[1])))

@@ -13,12 +13,12 @@ from raynpu.tracking.trackers.tensorboard import TensorBoard
 from raynpu.tracking.trackers.wandb import Wandb
 
 _KEY = "log.trackers"
-# Each is named like its library and its extra.
+# Each key is also the name of the library and of raynpu's pip extra.
 OPTIONAL: dict[str, type[Wandb | SwanLab]] = {"wandb": Wandb, "swanlab": SwanLab}
 
 
 def named_trackers(config: Config) -> dict[str, TrackerConfig]:
-    """By a label that stays the same from job to job. An entry that is repeated counts once."""
+    """Returns the config's trackers by a label that stays the same from job to job. A repeated entry counts once."""
     entries = [*config.log.trackers, *([TrackerConfig(name="tensorboard")] if config.log.tensorboard else [])]
     named: dict[str, TrackerConfig] = {}
     for entry in entries:
@@ -34,7 +34,7 @@ def tracker_class(name: str) -> type[Tracker]:
 
 
 def check_trackers(config: Config) -> None:
-    """Builds none of them, and imports no optional library."""
+    """Checks each tracker's class and arguments, without building it or importing an optional library."""
     for entry in config.log.trackers:
         if entry.name in OPTIONAL:
             _check_optional(entry.name, entry.arguments)
@@ -44,7 +44,7 @@ def check_trackers(config: Config) -> None:
 
 def _check_optional(name: str, arguments: dict[str, Any]) -> None:
     library = find_spec(name)
-    # A folder of logs with the library's name is found too, as a package without an origin.
+    # find_spec also finds a log folder with the library's name, as a package without an origin.
     if library is None or library.origin is None:
         raise InputError(f"{_KEY}={name} needs a library that is not installed: pip install 'raynpu[{name}]'")
     allowed = OPTIONAL[name].ARGUMENTS

@@ -1,4 +1,4 @@
-"""SwanLab. It runs in a `TrackerProcess`, so the environment is its own."""
+"""The SwanLab tracker. It runs in a `TrackerProcess`, so it may change environment variables."""
 
 import os
 from typing import Any
@@ -8,7 +8,7 @@ from raynpu.tracking.trackers.base import DEFAULT_PROJECT, TrackedRun, Tracker
 _DEFAULTS = {
     "SWANLAB_INTERACTIVE": "false",
     "SWANLAB_TERMINAL_PROXY_TYPE": "none",
-    # It would otherwise break the command that it prints at 80 columns.
+    # SwanLab would otherwise wrap the command that it prints at 80 columns.
     "COLUMNS": "1000",
     # These would describe the tracker's process, not the ranks.
     **{f"SWANLAB_PROBE_{name}": "false" for name in ("HARDWARE", "MONITOR", "RUNTIME", "REQUIREMENTS")},
@@ -17,7 +17,7 @@ _STATES = {"finished": "success", "failed": "crashed", "interrupted": "aborted"}
 
 
 class SwanLab(Tracker):
-    # Of `swanlab.init`, which would ignore others.
+    # The arguments of `swanlab.init`, which would silently ignore any other.
     ARGUMENTS = (
         *("project", "workspace", "public", "name", "id", "group", "job_type", "tags", "description", "color"),
         *("config", "log_dir", "mode", "on_online_error", "resume", "settings"),

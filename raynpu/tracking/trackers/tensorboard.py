@@ -1,13 +1,18 @@
-"""TensorBoard's event files, as a second record of the metrics."""
+"""The TensorBoard tracker, which writes event files into the run folder."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 from raynpu.tracking.trackers.base import TrackedRun, Tracker
+
+if TYPE_CHECKING:
+    from tensorboardX import SummaryWriter
 
 
 class TensorBoard(Tracker):
     def __init__(self) -> None:
-        self._writer: Any = None
+        self._writer: SummaryWriter | None = None
         self._last_step = 0
 
     def start(self, run: TrackedRun) -> None:
@@ -20,9 +25,9 @@ class TensorBoard(Tracker):
         if self._writer is None or step < self._last_step:
             self._close()
             # TensorBoard then hides the points that an abandoned attempt wrote from this step on.
-            # Goodput is recorded as a job ends, at a step that stands.
+            # Goodput is recorded as a job ends, at a step whose points stay valid.
             first_abandoned = step + 1 if "perf/goodput" in metrics else step
-            # tensorboardX would also make a run folder that has vanished anew.
+            # This fails if the run folder has vanished, which tensorboardX would recreate.
             self._folder.mkdir(exist_ok=True)
             self._writer = self._new_writer(
                 str(self._folder), purge_step=first_abandoned, filename_suffix=f".{time}", flush_secs=5

@@ -1,4 +1,4 @@
-"""Weights & Biases. It runs in a `TrackerProcess`, so the environment is its own."""
+"""The Weights & Biases tracker. It runs in a `TrackerProcess`, so it may change environment variables."""
 
 import os
 from typing import Any
@@ -20,7 +20,7 @@ _EXIT_CODES = {"finished": 0, "failed": 1, "interrupted": 255}
 
 
 class Wandb(Tracker):
-    # Of `wandb.init`. Listed, so that the driver can refuse others without importing wandb.
+    # The arguments of `wandb.init`, listed so that the driver can refuse others without importing wandb.
     ARGUMENTS = (
         *("project", "entity", "name", "id", "group", "job_type", "tags", "notes", "config", "dir", "mode"),
         *("resume", "force", "save_code", "allow_val_change", "settings"),

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from raynpu import InputError
 from raynpu.api import training_config
-from raynpu.cli.export import export as export_command
+from raynpu.cli.models import export as export_command
 from raynpu.commands.export import export
 from raynpu.tasks import create_task
 from tests.support.lm.tiny import save_model

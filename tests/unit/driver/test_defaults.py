@@ -8,7 +8,7 @@ import pytest
 
 from raynpu import InputError
 from raynpu.api import run_training, training_config
-from raynpu.cli.status import _rows
+from raynpu.cli.runs import _status_rows
 from raynpu.driver.defaults import check_epochs, with_fitting_defaults
 from raynpu.driver.plan import make_plan
 from raynpu.run.status import status_of
@@ -123,6 +123,6 @@ def test_what_is_left_out_is_counted_in_the_result_the_status_and_mlflow(train, 
     run = train(TINY_LM, {"data": {"train": str(path), "skip_bad_records": True}, "mlflow.enabled": True})
     status = status_of(Location.parse(run.folder))
     assert run.result["left_out"] == run.returned.left_out == status["left_out"] == {"train/bad_records": 3}
-    assert _rows(status)["Left out"] == "train/bad_records 3"
+    assert _status_rows(status)["Left out"] == "train/bad_records 3"
     tags = mlflow.MlflowClient(run.returned.mlflow_uri).get_run(run.returned.mlflow_run_id).data.tags
     assert tags["raynpu.left_out.train/bad_records"] == "3"

@@ -11,7 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from raynpu import InputError
-from raynpu.cli.generate import generate
+from raynpu.cli.models import generate
 from raynpu.commands.export import export
 from raynpu.sources.source import open_task
 from raynpu.tasks.lm.task import LanguageModelTask

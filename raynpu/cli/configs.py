@@ -1,8 +1,18 @@
-"""`raynpu plan`."""
+"""The commands for configs: `plan`, `recipes` and `convert`."""
 
-from typing import Any
+import importlib
+import shutil
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
 
 from raynpu.cli.common import AsJson, Layers, libraries_to_stderr, print_json, print_rows
+from raynpu.errors import InputError
+
+_RECIPES = (Path(__file__).parents[1] / "recipes").resolve()
 
 
 def plan(layers: Layers = None, as_json: AsJson = False) -> None:
@@ -25,13 +35,13 @@ def plan(layers: Layers = None, as_json: AsJson = False) -> None:
     if summary["faster"]:
         print(_describe_faster(summary["faster"]), end="\n\n")
     print(dump_yaml(summary["config"]))
-    print_rows(_rows(summary))
+    print_rows(_plan_rows(summary))
     if summary["layouts"]:
         print("\nLayouts that fit, the fastest first:")
         print("\n".join(map(_describe_layout, summary["layouts"])))
 
 
-def _rows(summary: dict[str, Any]) -> dict[str, str | None]:
+def _plan_rows(summary: dict[str, Any]) -> dict[str, str | None]:
     batch = summary["batch"]
     memory = summary["memory_mb"]
     tokens = f", {summary['tokens']:,} tokens" if summary["tokens"] else ""
@@ -114,13 +124,13 @@ def _describe_layout(row: dict[str, Any]) -> str:
     )
 
 
-def _describe_phase(phase: dict[str, Any]) -> str:
+def _describe_phase(phase: dict[str, int]) -> str:
     size = f"{phase['batch_size']:,} x {phase['seq_len']:,}" if phase["tokens"] else f"{phase['batch_size']:,} samples"
     tokens = f", {phase['tokens']:,} tokens" if phase["tokens"] else ""
     return f"steps {phase['from_step']:,} to {phase['from_step'] + phase['steps'] - 1:,}: {size}{tokens}"
 
 
-def _describe_source(source: dict[str, Any]) -> str:
+def _describe_source(source: dict[str, object]) -> str:
     return "{name}: {tokens:,} tokens, {epochs:.2f} epochs, {repeated:.1%} repeated".format_map(source)
 
 
@@ -133,3 +143,47 @@ def _describe_fit(summary: dict[str, Any]) -> str | None:
         return f"fits {device}"
     remedy = f"This does: {' '.join(summary['suggestion'])}" if summary["suggestion"] else "No layout does."
     return f"does not fit {device}. {remedy}"
+
+
+def recipes(folder: Annotated[Path | None, typer.Argument(help="A new folder to copy them to.")] = None) -> None:
+    """List the recipes and cluster files that come with raynpu, or copy them."""
+    if folder:
+        if folder.exists():
+            raise InputError(f"{folder} exists. Nothing was written.")
+        shutil.copytree(_RECIPES, folder)
+    print(*sorted(path for path in (folder or _RECIPES).rglob("*") if path.is_file()), sep="\n")
+
+
+class Origin(StrEnum):
+    neox = "neox"
+    segmentron = "segmentron"
+
+
+def convert(
+    origin: Origin,
+    arguments: Annotated[list[str], typer.Argument(metavar="FILE... [key=value...]")],
+    devices: Annotated[int, typer.Option(min=1, help="The devices that the config was written for.")],
+    as_json: AsJson = False,
+) -> None:
+    """Print raynpu's YAML for another trainer's config. Opens no data path."""
+    from raynpu.config.layers import collect, flatten, is_override, merge
+    from raynpu.config.loading import load_config
+    from raynpu.config.text import dump_yaml
+    from raynpu.tasks import section_types
+
+    files = [argument for argument in arguments if not is_override(argument)]
+    overrides = [argument for argument in arguments if is_override(argument)]
+    if not files:
+        raise InputError(f"Name the {origin} config file to convert.")
+    given = collect(overrides).tree
+    with libraries_to_stderr():
+        importer = importlib.import_module(f"raynpu.importers.{origin}")
+        conversion = importer.convert(files, devices, dict(flatten(given)))
+        load_config([conversion.config, *overrides], section_types)
+    config = merge(conversion.config, given)
+    if as_json:
+        print_json({"config": config, "notes": conversion.notes})
+        return
+    for note in conversion.notes:
+        print(f"Note: {note}", file=sys.stderr)
+    print(dump_yaml(config), end="")
