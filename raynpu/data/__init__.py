@@ -1,1 +1,1 @@
-"""Which samples each rank takes at each step, and loading them ahead of it."""
+"""Decides which samples each rank takes at each step, and loads them ahead of time."""

@@ -1,10 +1,12 @@
-"""How one global batch is cut over ranks and micro-batches."""
+"""Splits a global batch over ranks and micro-batches."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class BatchLayout:
+    """The split of `batch_size` samples over `workers` ranks, into micro-batches of at most `micro_batch_limit`."""
+
     batch_size: int
     workers: int
     micro_batch_limit: int | None = None
@@ -15,7 +17,7 @@ class BatchLayout:
 
     @property
     def micro_batches(self) -> int:
-        """The same on every rank, because ZeRO communicates in each."""
+        """The number of micro-batches in a step. It is the same on every rank, since ZeRO communicates in each."""
         return -(-self.largest_share // (self.micro_batch_limit or self.largest_share))
 
     @property
@@ -28,7 +30,7 @@ class BatchLayout:
         return self.batch_size // self.workers < self.micro_batches
 
     def slots(self, rank: int) -> list[range]:
-        """The rank's slots of the batch, one range for each micro-batch. A range may be empty."""
+        """Returns the rank's indices in the global batch, one range for each micro-batch. A range may be empty."""
         share = _part(range(self.batch_size), rank, self.workers)
         return [_part(share, index, self.micro_batches) for index in range(self.micro_batches)]
 

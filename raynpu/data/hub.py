@@ -1,4 +1,4 @@
-"""Files from the Hugging Face Hub. A name is pinned once, as `NAME@COMMIT`, and each node fetches a file once."""
+"""Fetches files from the Hugging Face Hub. A name is pinned once, as `NAME@COMMIT`, and a node fetches a file once."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _LISTING_TIMEOUT_S = 30
 
 
 class HubError(InputError):
-    """The Hub has not given a file. The message says why."""
+    """A file could not be fetched from the Hub. The message says why."""
 
 
 def is_name(source: str) -> bool:
@@ -48,7 +48,7 @@ def pinned(source: str) -> str:
 
 
 def forget_commits() -> None:
-    """Lets a new job in this process find what has been published since the last."""
+    """Clears the cached commits, so that a new job in this process finds what has been published since."""
     _newest_commit.cache_clear()
 
 
@@ -83,7 +83,7 @@ class _Unreachable(Exception):
 
 @cache
 def _newest_commit(name: str) -> str:
-    """Asks the Hub. Where that does not answer, the commit in the cache holds."""
+    """Returns the newest commit on the Hub, or the commit in the local cache if the Hub does not answer."""
     with _explaining_errors(name):
         for file in _FIRST_FILES:
             try:

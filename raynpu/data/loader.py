@@ -22,12 +22,16 @@ _BATCHES_AHEAD = 2
 
 
 class Samples(Protocol):
+    """A map-style data set."""
+
     def __len__(self) -> int: ...
 
     def __getitem__(self, index: int, /) -> Any: ...
 
 
 class MicroBatch(NamedTuple):
+    """The collated samples of one forward pass, and their place in the global batch."""
+
     data: Any
     first_slot: int
     # 0 marks a filler, which keeps this rank in step with the others and has no weight.
@@ -38,7 +42,7 @@ class MicroBatch(NamedTuple):
 
 @dataclass
 class Batches(Dataset[list[MicroBatch]]):
-    """Item i is one rank's part of global batch i. Without a seed, each sample comes once and in order."""
+    """A data set whose item i is one rank's part of global batch i. Without a seed, samples come once, in order."""
 
     samples: Samples
     collate: Callable[[list[Any]], Any]
@@ -46,7 +50,7 @@ class Batches(Dataset[list[MicroBatch]]):
     rank: int
     seed: int | None = None
     limit: int | None = None
-    # Takes a sample and a seed of its position.
+    # Takes a sample, and a seed that is derived from the sample's position.
     augment: Callable[[Any, int], Any] | None = None
     # For the user's code: seed the global generators from each sample's position.
     seeds_globals: bool = False
@@ -60,7 +64,7 @@ class Batches(Dataset[list[MicroBatch]]):
             return self._micro_batches(index)
 
     def opening(self, index: int, count: int) -> Any:
-        """A global batch's first samples, collated."""
+        """Returns the first `count` samples of a global batch, collated."""
         first = self.offset + index * self.layout.batch_size
         return self.collate([self._sample(first + slot) for slot in range(min(count, self.layout.batch_size))])
 
@@ -89,7 +93,7 @@ class Batches(Dataset[list[MicroBatch]]):
 
 @dataclass
 class PhasedBatches(Dataset[list[MicroBatch]]):
-    """Item i is one rank's part of step i + 1."""
+    """A data set over all phases of a run, whose item i is one rank's part of step i + 1."""
 
     phases: list[Phase]
     batches: list[Batches]
@@ -103,6 +107,7 @@ class PhasedBatches(Dataset[list[MicroBatch]]):
         return batches[within]
 
     def locate(self, step: int) -> tuple[Batches, int]:
+        """Returns the batches of the step's phase, and the step's index among them."""
         index = phase_index(self.phases, step)
         return self.batches[index], step - self.phases[index].first_step
 
@@ -110,6 +115,7 @@ class PhasedBatches(Dataset[list[MicroBatch]]):
 def prefetch(
     batches: Batches | PhasedBatches, indices: Iterable[int], processes: int
 ) -> Generator[list[MicroBatch], None, None]:
+    """Yields the items at `indices`, loaded ahead by `processes` worker processes or, where safe, by a thread."""
     if processes:
         # Python 3.14 would pickle the task instead, which one from a notebook does not survive.
         yield from DataLoader(
@@ -117,7 +123,7 @@ def prefetch(
             batch_size=None,
             sampler=indices,
             num_workers=processes,
-            collate_fn=_as_it_is,
+            collate_fn=_identity,
             multiprocessing_context="fork",
         )
         return
@@ -135,5 +141,5 @@ def prefetch(
             yield ahead.popleft().result()
 
 
-def _as_it_is(batch: Any) -> Any:
+def _identity(batch: object) -> object:
     return batch

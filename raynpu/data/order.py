@@ -3,22 +3,24 @@
 import hashlib
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
 _MASK = (1 << 64) - 1
 _ROUNDS = 6
+_Halves = tuple[np.ndarray, np.ndarray]
+_Integers = TypeVar("_Integers", int, np.ndarray)
 
 
 def derive_seed(*parts: int | str) -> int:
-    """A 63-bit seed that depends on every part."""
+    """Returns a 63-bit seed that depends on every part."""
     digest = hashlib.blake2b("/".join(map(str, parts)).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little") >> 1
 
 
 def sample_at(position: int, samples: int, seed: int) -> int:
-    """The sample at a position of the endless stream in which each epoch is a new permutation."""
+    """Returns the sample index at a position of the endless stream in which each epoch is a new permutation."""
     epoch, index = divmod(position, samples)
     half_bits = _half_bits(samples)
     half_mask = (1 << half_bits) - 1
@@ -34,9 +36,9 @@ def sample_at(position: int, samples: int, seed: int) -> int:
 
 
 def samples_at(places: np.ndarray, samples: int, seed: int, epoch: int) -> np.ndarray:
-    """`sample_at` for many places of one epoch."""
+    """Returns the sample indices at many positions within one epoch, as `sample_at` does for one."""
 
-    def rounds(left: Any, right: Any, half_mask: int) -> tuple[Any, Any]:
+    def rounds(left: np.ndarray, right: np.ndarray, half_mask: int) -> _Halves:
         for key in _round_keys(seed, epoch):
             left, right = right, left ^ (_mix(right ^ key) & half_mask)
         return left, right
@@ -45,9 +47,9 @@ def samples_at(places: np.ndarray, samples: int, seed: int, epoch: int) -> np.nd
 
 
 def places_of(indices: np.ndarray, samples: int, seed: int, epoch: int) -> np.ndarray:
-    """The inverse of `samples_at`."""
+    """Returns the positions of samples within an epoch. This is the inverse of `samples_at`."""
 
-    def rounds(left: Any, right: Any, half_mask: int) -> tuple[Any, Any]:
+    def rounds(left: np.ndarray, right: np.ndarray, half_mask: int) -> _Halves:
         for key in reversed(_round_keys(seed, epoch)):
             left, right = right ^ (_mix(left ^ key) & half_mask), left
         return left, right
@@ -55,7 +57,8 @@ def places_of(indices: np.ndarray, samples: int, seed: int, epoch: int) -> np.nd
     return _walk(indices, samples, rounds)
 
 
-def _walk(values: np.ndarray, samples: int, rounds: Callable[[Any, Any, int], tuple[Any, Any]]) -> np.ndarray:
+def _walk(values: np.ndarray, samples: int, rounds: Callable[[np.ndarray, np.ndarray, int], _Halves]) -> np.ndarray:
+    """Applies the Feistel `rounds` to each value until it is below `samples`, which is known as cycle walking."""
     half_bits = _half_bits(samples)
     half_mask = (1 << half_bits) - 1
     result = values.astype(np.uint64)
@@ -76,7 +79,7 @@ def _round_keys(seed: int, epoch: int) -> tuple[int, ...]:
     return tuple(derive_seed("order", seed, epoch, index) for index in range(_ROUNDS))
 
 
-def _mix(value: Any) -> Any:
+def _mix(value: _Integers) -> _Integers:
     value = (value * 0x9E3779B97F4A7C15) & _MASK
     value = ((value ^ value >> 32) * 0xD6E8FEB86659FD93) & _MASK
     return value ^ value >> 32

@@ -1,4 +1,4 @@
-"""The global generators of `random`, NumPy and torch on the CPU, which the user's code may draw from."""
+"""Seeds the global generators of `random`, NumPy and torch on the CPU, which the user's code may draw from."""
 
 import random
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ def seed_globals(seed: int) -> None:
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Leaves the generators as it found them."""
+    """Seeds the global generators within the block, and restores their states afterwards."""
     python = random.getstate()
     numpy = np.random.get_state()
     of_torch = torch.get_rng_state()

@@ -1,4 +1,4 @@
-"""What the driver asks about a task's data, beyond its samples. This default knows nothing of the files."""
+"""The interface through which raynpu asks about a task's data, beyond its samples."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -12,14 +12,16 @@ IMAGES = "the training images"
 
 
 class DataSpec:
-    # Takes a training sample and a seed of its position.
+    """Checks and identifies a task's data. This default knows nothing of the files."""
+
+    # Takes a training sample, and a seed that is derived from the sample's position.
     augment: Callable[[Any, int], Any] | None = None
 
     def check(self, splits: list[str]) -> None:
-        """Finds bad data before a device is taken."""
+        """Raises InputError for bad data, before a device is taken."""
 
     def files(self, splits: list[str]) -> list[str]:
-        """The files that training goes on reading. A job stops when one changes."""
+        """Returns the files that training goes on reading. A job stops when one changes."""
         return []
 
     def left_out(self, splits: list[str]) -> dict[str, int]:
@@ -27,35 +29,35 @@ class DataSpec:
         return {}
 
     def digests(self) -> dict[str, str]:
-        """For each source of training data, by its path, a digest that covers more of it than a fingerprint does."""
+        """Returns a digest for each source of training data, by path, that covers more than a fingerprint does."""
         return {}
 
     def content_digests(self) -> dict[str, str]:
-        """Digests of what the training data is made from, which the fingerprint covers in part or not by name."""
+        """Returns digests of the training data's ingredients, which the fingerprint covers in part or not by name."""
         return {}
 
     def split_digest(self, split: str) -> str | None:
-        """A digest of the content of a part, or None where only its samples can tell."""
+        """Returns a digest of a split's content, or None where only its samples can identify it."""
         return None
 
     def phase_samples(self, index: int) -> Samples | None:
-        """That phase's samples by their positions in the run, or None where it goes on shuffling the task's own."""
+        """Returns a phase's samples, indexed by position in the run, or None to shuffle the task's data set."""
         return None
 
-    def phase_identity(self, index: int, thorough: bool) -> Any:
-        """JSON that tells those samples from others. A `thorough` one may take a second for each source."""
+    def phase_identity(self, index: int, thorough: bool) -> object:
+        """Returns JSON that identifies a phase's samples. With `thorough` it may take a second for each source."""
         return None
 
     def usage(self, samples: list[int]) -> list[dict[str, Any]]:
-        """Each source's `name`, `tokens`, `epochs` and `repeated` share, given the samples that each phase takes."""
+        """Returns each source's `name`, `tokens`, `epochs` and `repeated` share, given each phase's sample count."""
         return []
 
     def cache_keys(self) -> dict[str, str]:
-        """What lets a rank find the data as it was when the job began."""
+        """Returns the keys with which a rank finds the data as it was when the job began."""
         return {}
 
     def use_cache_keys(self, keys: dict[str, str]) -> None:
-        """A rank calls this before it opens any data."""
+        """Takes over the driver's `cache_keys`. A rank calls this before it opens any data."""
 
     def save_with_run(self, folder: Path) -> None:
         """Writes the files that the run's checkpoints cannot be used without."""

@@ -1,1 +1,1 @@
-"""What a model is, apart from what a task does with it."""
+"""Builds, transforms and exports models, independently of the task that trains them."""

@@ -1,4 +1,4 @@
-"""The sizes of a transformer's parts, from which a layout's stages, memory and traffic follow."""
+"""The sizes of a transformer's parts, from which pipeline stages, memory and traffic are computed."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,7 +8,9 @@ from raynpu.config.engine import EngineConfig
 
 @dataclass(frozen=True)
 class LayerSize:
-    # Parameters: those that tensor parallelism divides, those that it leaves whole, and the stacked experts.
+    """The parameter counts and widths of one transformer layer."""
+
+    # Parameter counts: sharded by tensor parallelism, replicated by it, and in the stacked experts.
     divided: int
     whole: int
     experts: int
@@ -22,16 +24,18 @@ class LayerSize:
 
 @dataclass(frozen=True)
 class Anatomy:
+    """The dimensions of a transformer, and the kinds of parallelism that it supports."""
+
     layers: tuple[LayerSize, ...]
     width: int
     vocabulary: int
     is_tied: bool
     heads: int
     key_value_heads: int
-    # Of one head.
+    # The widths of one attention head.
     query_width: int
     value_width: int
-    # The values of a token that a layer normalises, by their kind.
+    # How many values of a token a layer normalises: in norms of the hidden state, and in norms of each head.
     normalised: int
     normalised_by_heads: int
     is_gated: bool
@@ -42,12 +46,12 @@ class Anatomy:
 
     @property
     def table(self) -> int:
-        """The parameters of the embedding, and of the output layer."""
+        """The number of parameters in the embedding. The output layer has as many."""
         return self.vocabulary * self.width
 
     @cached_property
     def parameters(self) -> int:
-        """But for the last norm's."""
+        """The number of parameters in the model, without those of the final norm."""
         in_layers = sum(layer.divided + layer.whole + layer.experts for layer in self.layers)
         return in_layers + self.table * (1 if self.is_tied else 2)
 
@@ -56,11 +60,12 @@ class Anatomy:
         return sum(layer.active for layer in self.layers)
 
     def vocabulary_parts(self, engine: EngineConfig) -> int:
+        """Returns the number of shards into which tensor parallelism splits the vocabulary."""
         divides = self.may_divide_vocabulary and self.vocabulary % engine.tensor_parallel == 0
         return engine.tensor_parallel if divides else 1
 
     def chunk_sizes(self, engine: EngineConfig) -> list[int]:
-        """The layers of each chunk, in the model's order. The last stage has fewer, since it has the output layer."""
+        """Returns the number of layers in each pipeline chunk. The last stage gets fewer, for its output layer."""
         if engine.pipeline_layers:
             return engine.pipeline_layers
         stages = engine.pipeline_parallel

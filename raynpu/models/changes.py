@@ -1,8 +1,7 @@
-"""Where the user's `build_model` has changed a model, so that nothing that assumes the stock code is applied there."""
+"""Finds where the user's code has changed a model, so that nothing that assumes the stock code is applied there."""
 
 from functools import partial
 from types import FunctionType
-from typing import Any
 
 import torch
 from torch import nn
@@ -15,9 +14,10 @@ _LIBRARIES = (
 )
 
 
-def is_library_code(member: Any) -> bool:
-    """Of a function or a class. A function's globals tell where it was written, whatever `functools.wraps` says."""
+def is_library_code(member: object) -> bool:
+    """Whether a function or class comes from raynpu or from one of the model libraries, and not the user."""
     member = member.func if isinstance(member, partial) else member
+    # A function's globals tell where it was written, whatever `functools.wraps` says.
     written_in = getattr(member, "__globals__", {}).get("__name__") or getattr(member, "__module__", None)
     return str(written_in).startswith(_LIBRARIES)
 
@@ -29,13 +29,13 @@ def runs_code_of(module: nn.Module, package: str | tuple[str, ...]) -> bool:
 
 
 def has_hooks(module: nn.Module) -> bool:
-    """Of the user's. The engines add their own."""
+    """Whether the module has a forward or backward hook of the user's. The engines' hooks do not count."""
     kinds = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
     return not all(is_library_code(hook) for hooks in kinds for hook in hooks.values())
 
 
 def changed_modules(model: nn.Module, stock: nn.Module) -> list[str]:
-    """The modules that would compute something else than `stock`'s, given the same weights. The root is ""."""
+    """Returns the names of the modules that compute differently from `stock` on equal weights. The root is ""."""
     own, theirs = (dict(root.named_modules(remove_duplicate=False)) for root in (model, stock))
     own_ties = _first_names(model)
     their_ties = _first_names(stock)
@@ -48,7 +48,7 @@ def changed_modules(model: nn.Module, stock: nn.Module) -> list[str]:
 
 
 def _first_names(model: nn.Module) -> dict[str, str]:
-    """For each name of a parameter, the first name of that parameter."""
+    """Maps each name of a parameter to its first name, which differs for tied weights."""
     first = {parameter: name for name, parameter in model.named_parameters()}
     return {name: first[parameter] for name, parameter in model.named_parameters(remove_duplicate=False)}
 
@@ -68,8 +68,9 @@ def _count_hooks(module: nn.Module) -> int:
     return len(module._forward_hooks) + len(module._forward_pre_hooks)
 
 
-def _settings(module: nn.Module) -> dict[str, Any]:
-    settings: dict[str, Any] = {}
+def _settings(module: nn.Module) -> dict[str, object]:
+    """Returns the module's plain public attributes, and the code of those that are functions."""
+    settings: dict[str, object] = {}
     for name, value in vars(module).items():
         function = getattr(value, "__func__", value)
         if name.startswith("_") or name in _INCIDENTAL:
@@ -87,7 +88,7 @@ def _shapes(module: nn.Module) -> dict[str, torch.Size]:
 
 
 def _is_same_buffer(module: nn.Module, stock: nn.Module, name: str) -> bool:
-    """A buffer that is not saved, such as the rotary frequencies, is computed anew by whoever loads the model."""
+    """Whether a non-persistent buffer, such as the rotary frequencies, is what loading would recompute."""
     own = getattr(module, name, None)
     theirs = getattr(stock, name)
     return own is theirs or (own is not None and theirs is not None and torch.equal(own, theirs))

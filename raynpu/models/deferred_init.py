@@ -22,16 +22,19 @@ _NEEDS_NO_VALUES = {
 
 
 class DeferredInit(TorchFunctionMode):
+    """A torch function mode that materializes each deferred parameter when it is first read or written."""
+
     def __init__(self) -> None:
         super().__init__()
         # By each parameter's id: the parameter, and the weights and the name under which its values are found.
         self._deferred: dict[int, tuple[Tensor, Mapping[str, Tensor], str]] = {}
 
     def defer(self, model: nn.Module, initial: Mapping[str, Tensor]) -> None:
+        """Registers the model's parameters, with the initial weights that they are to get."""
         self._deferred |= {id(parameter): (parameter, initial, name) for name, parameter in model.named_parameters()}
 
     def first_weights(self, model: nn.Module) -> LazyWeights:
-        """By the names that the parameters have in the changed model."""
+        """Returns the initial weights, by the names that the parameters have in the changed model."""
         loaders = {name: self._loader_of(name, parameter) for name, parameter in model.named_parameters()}
         return LazyWeights(loaders, lambda name: loaders[name]())
 
@@ -47,7 +50,11 @@ class DeferredInit(TorchFunctionMode):
         return lambda: values
 
     def __torch_function__(
-        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+        self,
+        function: Callable[..., Any],
+        types: object,
+        args: tuple[object, ...] = (),
+        kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
         touched = [leaf for leaf in tree_leaves((args, kwargs)) if id(leaf) in self._deferred]
@@ -62,6 +69,6 @@ class DeferredInit(TorchFunctionMode):
 
 
 def _name_of(function: Any) -> str:
-    """A tensor's property arrives as the `__get__` or `__set__` of its descriptor."""
+    """Returns the name of a torch function, or of the tensor property whose `__get__` or `__set__` it is."""
     name = getattr(function, "__name__", "")
     return str(getattr(function.__self__, "__name__", "")) if name in ("__get__", "__set__") else name

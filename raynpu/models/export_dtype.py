@@ -1,4 +1,4 @@
-"""Narrows weights for `raynpu export --dtype`."""
+"""Casts weights for `raynpu export --dtype`."""
 
 import torch
 from torch import Tensor, nn
@@ -6,8 +6,8 @@ from torch import Tensor, nn
 from raynpu.errors import InputError
 
 
-def in_dtype(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """fp32 leaves a tensor as it was trained, and so does any type an integer one."""
+def cast_for_export(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Casts a tensor, and refuses an overflow. Integer tensors, and all tensors for fp32, are returned unchanged."""
     if dtype == torch.float32 or not tensor.is_floating_point():
         return tensor
     narrow = tensor.to(dtype)
@@ -20,7 +20,8 @@ def in_dtype(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return narrow
 
 
-def model_in_dtype(model: nn.Module, dtype: torch.dtype) -> nn.Module:
+def cast_model_for_export(model: nn.Module, dtype: torch.dtype) -> nn.Module:
+    """Casts the model's parameters and buffers in place, and returns the model."""
     for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
-        tensor.data = in_dtype(name, tensor.data, dtype)
+        tensor.data = cast_for_export(name, tensor.data, dtype)
     return model

@@ -1,4 +1,4 @@
-"""Counts where a mixture's routers send their tokens, and balances that, alike on every layout.
+"""Counts the tokens that each expert of a mixture gets, and balances the load, alike under any parallelism.
 
 The usual balancing loss multiplies each expert's share of the choices by its mean probability, both over one
 micro-batch, and so changes with the micro-batch. Here the shares are those of the whole previous step. The loss is then
@@ -19,13 +19,15 @@ from raynpu.accelerators.base import Accelerator
 
 # For each layer of experts, how many tokens chose each expert.
 Loads = list[list[int]]
-# From the micro-batch's mask of real tokens, if it has one, and the number that a router has seen on this rank: for
-# each of those, whether this rank counts it.
+# Takes the micro-batch's mask of real tokens, or None, and the number of tokens that a router has seen on this rank.
+# Returns for each of these tokens whether this rank counts it.
 OwnTokens = Callable[[Tensor | None, int], Tensor]
 
 
 @dataclass(frozen=True)
 class RoutingRules:
+    """How a model's routers choose experts, and how their load is balanced."""
+
     experts: int
     choices: int
     loss_weight: float
@@ -46,10 +48,12 @@ class _Watched:
 
 
 class Routing:
+    """Hooks into the routers, to count their choices and to add the gradient of the balancing loss."""
+
     def __init__(
         self, routers: dict[int, nn.Module], rules: RoutingRules, accelerator: Accelerator, own_tokens: OwnTokens
     ) -> None:
-        """`routers` go by their layer's number. Each returns its logits, its choices' weights and its choices."""
+        """`routers` maps layer numbers to modules that return (logits, weights, indices of the chosen experts)."""
         self.layers = list(routers)
         self._rules = rules
         self._accelerator = accelerator
@@ -70,7 +74,7 @@ class Routing:
         return self._rules.bias_name is not None and self._rules.bias_rate > 0
 
     def keep_routers_in(self, model: nn.Module) -> None:
-        """A pipeline's stage drops the layers of the others."""
+        """Forgets the routers that are not in `model`, as after a pipeline stage has dropped layers."""
         held = set(model.modules())
         self._routers = {row: router for row, router in self._routers.items() if router in held}
 
@@ -82,7 +86,7 @@ class Routing:
 
     @contextmanager
     def watching(self, is_real: Tensor | None, token_weight: float, gradient_scale: float) -> Iterator[None]:
-        """Around a micro-batch's forward pass, and so not around its recomputation."""
+        """Counts and balances within the block, which wraps a forward pass and not its recomputation."""
         self._watched = _Watched(is_real, token_weight, gradient_scale)
         try:
             yield
@@ -90,6 +94,7 @@ class Routing:
             self._watched = None
 
     def by_layer(self, counts: list[int]) -> Loads:
+        """Splits a flat list of counts into one list for each layer."""
         return [counts[start : start + self._rules.experts] for start in range(0, len(counts), self._rules.experts)]
 
     def metrics_of(self, loads: Loads) -> dict[str, float]:
@@ -100,11 +105,11 @@ class Routing:
         return metrics
 
     def remember(self, loads: Loads) -> None:
-        """The next step is balanced against these."""
+        """Stores a step's loads, which the next step's balancing loss uses."""
         self._shares = self._shares_of(loads)
 
     def move_biases(self, loads: Loads) -> None:
-        """Towards the experts that had less than the mean load, as in DeepSeek-V3. A frozen router keeps its bias."""
+        """Shifts each unfrozen router's bias towards experts with less than the mean load, as in DeepSeek-V3."""
         if not self.has_bias:
             return
         counts = torch.tensor(loads)
@@ -115,13 +120,13 @@ class Routing:
                 router.get_buffer(str(self._rules.bias_name)).add_(moves[row])
 
     def _shares_of(self, loads: Loads) -> Tensor:
-        """Of the tokens, so that a layer's add up to a token's choices, as in transformers."""
+        """Returns each expert's share of the tokens. As in transformers, a layer's shares add up to top-k."""
         counts = torch.tensor(loads, dtype=torch.float64)
         shares = self._rules.choices * counts / counts.sum(1, keepdim=True).clamp(min=1)
         return self._accelerator.to_device(shares.float())
 
     @torch.compiler.disable
-    def _on_routed(self, row: int, router: nn.Module, inputs: Any, output: Any) -> Any:
+    def _on_routed(self, row: int, router: nn.Module, inputs: object, output: object) -> tuple[Tensor, ...] | None:
         watched = self._watched
         if watched is None or not torch.is_grad_enabled():
             return None
@@ -142,7 +147,7 @@ class Routing:
         return logits, _WithGradient.apply(weights, logits, gradient), choices
 
     def _loss_and_gradient(self, logits: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
-        """Each token's expected share, and the derivative of that by its logits."""
+        """Returns each token's expected expert share, and its gradient with respect to the logits."""
         if self._rules.has_sigmoid_scores:
             scores = logits.sigmoid()
             probabilities = scores / scores.sum(-1, keepdim=True).clamp(min=1e-20)
@@ -155,9 +160,9 @@ class Routing:
 
 
 class _WithGradient(torch.autograd.Function):
-    """Passes `weights` on, and gives `logits` a gradient when the backward pass comes by.
+    """Returns `weights` unchanged, and gives `logits` a precomputed gradient in the backward pass.
 
-    So the term needs no way to the loss, which may be the user's own or on another stage.
+    So the balancing term need not be added to the loss, which may be the user's own or on another pipeline stage.
     """
 
     @staticmethod

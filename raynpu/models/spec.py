@@ -1,4 +1,4 @@
-"""How a model is built without values, filled, costed, cut and exported. This default takes any module."""
+"""The interface through which raynpu builds, initializes, costs, parallelizes and exports a model."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from raynpu.distributed.meta_init import drop_values, give_values
 from raynpu.errors import InputError, RaynpuError
 from raynpu.kernels.interface import Kernels
 from raynpu.models.division import Division
-from raynpu.models.export_dtype import model_in_dtype
+from raynpu.models.export_dtype import cast_model_for_export
 from raynpu.models.lora import layers as lora_layers
 from raynpu.models.lora.schema import LoraConfig
 from raynpu.models.routing import Routing
@@ -32,7 +32,7 @@ from raynpu.optim.base import Role
 
 @dataclass(frozen=True)
 class SampleCost:
-    """What training on one sample takes, as far as it is known."""
+    """The tokens, FLOPs and activations of training on one sample, as far as they are known."""
 
     tokens: int | None = None
     flops: float | None = None
@@ -48,11 +48,14 @@ class SampleCost:
     forward_flops: float = 0
 
     def activations(self, recomputed: bool, tensor_parallel: int) -> float:
+        """Returns the number of activation values that one rank keeps for the backward pass."""
         layer = self.layer_kept - self.layer_divided * (1 - 1 / tensor_parallel)
         return self.layers * self.layer_input + layer if recomputed else self.layers * layer
 
 
 class ModelSpec:
+    """What raynpu needs to know about a kind of model. This default takes any module."""
+
     # Whether batches have their channels last, so that convolutions are faster with their weights laid out so too.
     channels_last = False
     # Whether `build_model` overrides that of one of raynpu's tasks.
@@ -72,12 +75,12 @@ class ModelSpec:
 
     @cached_property
     def meta_model(self) -> Any:
-        """The model without its values, to count and compare shapes."""
+        """The model on the meta device, to count parameters and compare shapes."""
         return self._build_meta_model()
 
     @cached_property
     def adapted_meta_model(self) -> Any:
-        """The same as it trains: with its adapters, if it has any."""
+        """The model on the meta device with its LoRA adapters, if it has any."""
         if self.lora is None:
             return self.meta_model
         model = self._build_meta_model()
@@ -100,23 +103,23 @@ class ModelSpec:
     def start(
         self, needs_pretrained: bool = True, stock_weights: Mapping[str, Tensor] | None = None
     ) -> tuple[nn.Module, Mapping[str, Tensor]]:
-        """A new model and its first weights. Its parameters may be on the meta device, to be filled once sharded.
+        """Returns a new model and its initial weights. Parameters may be on the meta device until they are sharded.
 
-        Where other weights will replace those, no pretrained ones need be fetched. With a `stock_model`,
-        `stock_weights` are what the user's `build_model` finds in it.
+        `needs_pretrained` is false where other weights will replace the initial ones. With a `stock_model`,
+        `stock_weights` are the weights that the user's `build_model` finds in it.
         """
         model = self._build() if needs_pretrained else self._build_unloaded()
         return model, {name: parameter.detach() for name, parameter in model.named_parameters()}
 
     def add_adapters(self, model: nn.Module, initial: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-        """Changes what `start` gave. Returns the first weights, by the names that they have from then on."""
+        """Adds LoRA adapters to the model from `start`. Returns the initial weights under their new names."""
         if self.lora is None:
             return initial
         lora_layers.add_adapters(model, self.blocks(model), self.lora)
         return lora_layers.first_weights(model, initial, self.config.run.seed)
 
     def restore(self, weights: Mapping[str, Tensor]) -> nn.Module:
-        """The trained model on the CPU, ready to be used."""
+        """Returns the model with these weights, on the CPU and in evaluation mode."""
         with seeded(self.seed):
             model = self._build_unloaded()
         self.check_complete(model, weights)
@@ -125,18 +128,21 @@ class ModelSpec:
 
     @property
     def seed(self) -> int:
-        """For `build_model`, which may draw tensors that no checkpoint holds."""
+        """The seed for `build_model`, which may draw tensors that no checkpoint holds."""
         return derive_seed("weights", self.config.run.seed)
 
     def set_training_mode(self, model: nn.Module) -> None:
-        """A frozen module that a subclass of raynpu's tasks has put in evaluation mode stays so, as a teacher must."""
+        """Calls `model.train()`, except on frozen modules, such as a teacher, that the user has set to `eval()`.
+
+        The exception holds only for a subclass of raynpu's tasks that overrides `build_model`.
+        """
         kept = [module for module in model.modules() if self._is_overridden and _is_frozen_for_inference(module)]
         model.train()
         for module in kept:
             module.eval()
 
     def trial_model(self) -> nn.Module:
-        """A whole model on the CPU, with first weights, for the driver to try the task on."""
+        """Returns a whole model on the CPU, with initial weights, for the driver to try the task on."""
         model, initial = self.start(needs_pretrained=False)
         for name, parameter in model.named_parameters():
             if parameter.is_meta:
@@ -144,27 +150,27 @@ class ModelSpec:
         return model.eval()
 
     def _build_unloaded(self) -> nn.Module:
-        """For a caller that has no use for pretrained weights."""
+        """Builds the model for a caller that has no use for pretrained weights."""
         return self._build()
 
     def stock_model(self) -> nn.Module | None:
-        """On the meta device, what the user's `build_model` gets from raynpu's task and changes, if it does."""
+        """Returns, on the meta device, the model that the user's `build_model` gets from `super()`, if any."""
         return None
 
     def describe_transfer(
         self, stored: Mapping[str, tuple[int, ...]], classes: list[str] | None, is_of_stock: bool
     ) -> str | None:
-        """What `transferred` makes of a SOURCE with these shapes and classes. None if it must fit as it is."""
+        """Describes how `transferred` adapts a SOURCE with these shapes and classes. None if it must fit as it is."""
         return None
 
     def transferred(self, weights: Mapping[str, Tensor], classes: list[str] | None) -> Mapping[str, Tensor]:
-        """A SOURCE's weights, fitted to the stock model."""
+        """Returns a SOURCE's weights, adapted to the stock model."""
         return weights
 
     # Checking
 
     def lacking(self, model: nn.Module, weights: Container[str]) -> list[str]:
-        """The parameters that the model cannot be used without, and that `weights` lacks."""
+        """Returns the names of the parameters that the model needs and that `weights` lacks."""
         return [name for name, _ in model.named_parameters() if name not in weights]
 
     def check_complete(self, model: nn.Module, weights: Container[str]) -> None:
@@ -172,7 +178,7 @@ class ModelSpec:
             raise InputError(f"The weights do not fit the model of task={self.config.task}: they have no {lacking[0]}.")
 
     def patched_code(self, model: nn.Module) -> list[str]:
-        """What the user has replaced in the model's library, in this process."""
+        """Returns what the user has monkey-patched in the model's library, in this process."""
         return []
 
     def check_model(self) -> None:
@@ -182,7 +188,7 @@ class ModelSpec:
         """Refuses micro-batches that the model cannot train on."""
 
     def architecture(self) -> dict[str, Any]:
-        """Settings that change what the weights mean without changing their shapes."""
+        """Returns the settings that change what the weights mean without changing their shapes."""
         return {}
 
     def pinned(self, config: Config) -> Config:
@@ -195,6 +201,7 @@ class ModelSpec:
     # Optimizing
 
     def roles(self, model: nn.Module) -> dict[str, Role]:
+        """Returns each parameter's learning rate factor, and whether it is a matrix between hidden layers."""
         tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
         ends = {parameter for module in [*tables, *self._output_layers(model)] for parameter in module.parameters()}
         return {
@@ -212,7 +219,7 @@ class ModelSpec:
     # Transforming, for `parallel.apply`
 
     def wanted_kernels(self, model: nn.Module) -> set[str]:
-        """The names of the fused operators that `apply_kernels` could use in this model."""
+        """Returns the names of the fused operators that `apply_kernels` could use in this model."""
         return set()
 
     def apply_kernels(self, model: nn.Module, kernels: Kernels, undo: ExitStack) -> list[str]:
@@ -220,14 +227,14 @@ class ModelSpec:
         return []
 
     def narrowable_weights(self, model: nn.Module) -> list[nn.Parameter]:
-        """Frozen weights that autocast would narrow at every use, so that they may as well be held narrow."""
+        """Returns the frozen weights that autocast would cast at every use, and that may be stored in its dtype."""
         # The user's code may unfreeze one, or use it outside autocast.
         if self.lora is None or self._is_overridden or self.config.callbacks:
             return []
         return lora_layers.frozen_matrices(model)
 
     def routing(self, model: nn.Module, accelerator: Accelerator) -> Routing | None:
-        """Readies a mixture's routers and experts. None for any other model."""
+        """Prepares the routers and experts of a mixture of experts. Returns None for any other model."""
         return None
 
     @property
@@ -254,10 +261,12 @@ class ModelSpec:
 
     def export(self, weights: Mapping[str, Tensor], folder: Path, dtype: torch.dtype = torch.float32) -> None:
         """Writes the model in the form that its own library loads."""
-        safetensors.torch.save_model(model_in_dtype(self.restore(weights), dtype), str(folder / "model.safetensors"))
+        safetensors.torch.save_model(
+            cast_model_for_export(self.restore(weights), dtype), str(folder / "model.safetensors")
+        )
 
     def pretrained_weights(self, source: str, of_stock: bool = False) -> Mapping[str, Tensor]:
-        """By the names in the model, or in its `stock_model`."""
+        """Returns an export's weights, by their names in the model or, with `of_stock`, in `stock_model`."""
         stored = safetensors.torch.load_file(Path(source, "model.safetensors"))
         model = self.stock_model() if of_stock else self.meta_model
         assert model is not None

@@ -1,4 +1,4 @@
-"""transformers refuses 0 for a setting that it declares as a float, and people and other tools write that."""
+"""Converts integers to floats in a transformers config, which refuses 0 for a setting that it declares a float."""
 
 import dataclasses
 import typing
@@ -8,7 +8,7 @@ from typing import Any
 def with_floats(config_class: Any, values: dict[str, Any]) -> dict[str, Any]:
     """Returns the values with a float for each whole number where the config's class declares one."""
     declared = {field.name: field.type for field in dataclasses.fields(config_class)}
-    converted = {}
+    converted: dict[str, object] = {}
     for name, value in values.items():
         if isinstance(value, dict) and dataclasses.is_dataclass(part := config_class.sub_configs.get(name)):
             converted[name] = with_floats(part, value)
@@ -17,7 +17,7 @@ def with_floats(config_class: Any, values: dict[str, Any]) -> dict[str, Any]:
     return converted
 
 
-def _as_declared(value: Any, annotation: Any) -> Any:
+def _as_declared(value: object, annotation: object) -> object:
     choices = _choices(annotation)
     if type(value) is int and float in choices and int not in choices:
         return float(value)
@@ -30,7 +30,7 @@ def _as_declared(value: Any, annotation: Any) -> Any:
     return value
 
 
-def _choices(annotation: Any) -> tuple[Any, ...]:
+def _choices(annotation: object) -> tuple[Any, ...]:
     """Returns the members of a union, or the one type."""
     is_union = typing.get_origin(annotation) in (typing.Union, type(int | float))
     return typing.get_args(annotation) if is_union else (annotation,)

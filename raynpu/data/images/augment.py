@@ -1,4 +1,4 @@
-"""A training sample from an image and its labels. The seed decides everything."""
+"""Augments an image and its labels into a training sample. The result is a function of the seed."""
 
 import random
 
@@ -14,7 +14,7 @@ Box = tuple[float, float, float, float]
 
 
 def augment(data: DataConfig, sample: Sample, seed: int, holding: tuple[int, int] | None = None) -> Sample:
-    """`holding` is the row and column of a pixel that the crop must show."""
+    """Scales, crops, mirrors, jitters and pads a sample. `holding` is a (row, column) that the crop must show."""
     image, labels = sample
     options = data.augment
     rng = random.Random(seed)
@@ -33,7 +33,7 @@ def augment(data: DataConfig, sample: Sample, seed: int, holding: tuple[int, int
     if options.flip and rng.random() < 0.5:
         image = image[:, ::-1] if isinstance(image, np.ndarray) else image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
         labels = labels[:, ::-1]
-    image = _disturb_bands(image, data, rng) if isinstance(image, np.ndarray) else _disturb_rgb(image, data, rng)
+    image = _jitter_bands(image, data, rng) if isinstance(image, np.ndarray) else _jitter_rgb(image, data, rng)
     x = rng.randint(0, width - shown_width)
     y = rng.randint(0, height - shown_height)
     padded = np.full((height, width), IGNORED, np.int16)
@@ -42,7 +42,7 @@ def augment(data: DataConfig, sample: Sample, seed: int, holding: tuple[int, int
 
 
 def _window(side: int, scaled: int, crop: int, holding: int | None, rng: random.Random) -> tuple[float, float, int]:
-    """Where the crop lies along one side of the stored image, and how many of its pixels that fills."""
+    """Picks the crop along one axis. Returns its start and end in the stored image, and its length once scaled."""
     shown = min(scaled, crop)
     if holding is None:
         start = rng.randint(0, scaled - shown)
@@ -54,7 +54,7 @@ def _window(side: int, scaled: int, crop: int, holding: int | None, rng: random.
 
 
 def _nearest_indices(start: float, stop: float, count: int) -> np.ndarray:
-    """The source pixels of a nearest-neighbour resize of `start:stop` to `count` pixels."""
+    """Returns the source pixels of a nearest-neighbour resize of `start:stop` to `count` pixels."""
     return (start + (np.arange(count) + 0.5) * (stop - start) / count).astype(np.intp)
 
 
@@ -65,14 +65,14 @@ def _resized(image: Pixels, size: tuple[int, int], box: Box) -> Pixels:
     return np.dstack([np.asarray(_resized(Image.fromarray(band), size, box)) for band in bands])
 
 
-def _amounts(data: DataConfig) -> tuple[float, ...]:
-    """Of brightness, contrast, saturation and hue."""
+def _jitter_amounts(data: DataConfig) -> tuple[float, ...]:
+    """Returns the jitter of brightness, contrast, saturation and hue."""
     amounts = data.augment.color_jitter
     return amounts if isinstance(amounts, tuple) else (amounts, amounts, amounts, 0.0)
 
 
-def _disturb_rgb(image: Image.Image, data: DataConfig, rng: random.Random) -> Image.Image:
-    *strengths, hue = _amounts(data)
+def _jitter_rgb(image: Image.Image, data: DataConfig, rng: random.Random) -> Image.Image:
+    *strengths, hue = _jitter_amounts(data)
     for change, amount in zip(
         (ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color), strengths, strict=True
     ):
@@ -87,9 +87,9 @@ def _disturb_rgb(image: Image.Image, data: DataConfig, rng: random.Random) -> Im
     return image
 
 
-def _disturb_bands(values: np.ndarray, data: DataConfig, rng: random.Random) -> np.ndarray:
-    """Bands differ in their units, so contrast and saturation work on the normalised values."""
-    brightness, contrast, saturation, _ = _amounts(data)
+def _jitter_bands(values: np.ndarray, data: DataConfig, rng: random.Random) -> np.ndarray:
+    """Jitters and blurs an array. Bands differ in their units, so the jitter works on normalised values."""
+    brightness, contrast, saturation, _ = _jitter_amounts(data)
     if brightness or contrast or saturation:
         low, high = data.levels
         mean = np.array(data.mean)
@@ -105,7 +105,7 @@ def _disturb_bands(values: np.ndarray, data: DataConfig, rng: random.Random) -> 
 
 
 def _padded(image: Pixels, data: DataConfig, x: int, y: int) -> Pixels:
-    """With what normalising turns into 0."""
+    """Places the image at (x, y) in a full-sized crop, padded with values that normalise to 0."""
     height, width = data.crop_shape
     if isinstance(image, np.ndarray):
         values = np.full((height, width, image.shape[2]), np.nan, np.float32)

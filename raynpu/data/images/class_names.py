@@ -1,4 +1,4 @@
-"""The names that labelling tools give to classes."""
+"""Compares class names, and finds those that differ only in spelling."""
 
 import re
 import unicodedata
@@ -12,7 +12,10 @@ def is_background(name: str) -> bool:
 
 
 def check_spelling(names: dict[str, Path | str]) -> None:
-    """`names` has a file for each. Two that differ in case or spacing alone may be one class or two."""
+    """Refuses names from different files that differ only in case or spacing, and so may be one class or two.
+
+    `names` maps each name to the file or setting that has it.
+    """
     seen: dict[str, str] = {}
     for name, place in names.items():
         if (other := seen.setdefault(_loosely(name), name)) != name and names[other] != place:
@@ -23,7 +26,7 @@ def check_spelling(names: dict[str, Path | str]) -> None:
 
 
 def check_against(classes: list[str], names: dict[str, Path]) -> None:
-    """A name that is no class is left out, which must not happen to one that is only spelt differently."""
+    """Refuses labels that would be left out by mistake: a name is a misspelt class, or no name is a class."""
     for name, place in names.items():
         if name not in classes and not is_background(name):
             check_spelling({**dict.fromkeys(classes, "data.classes"), name: place})

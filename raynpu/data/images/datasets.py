@@ -1,4 +1,4 @@
-"""Sequences of an upright image with its labels."""
+"""The data sets of segmentation: sequences of upright images with their labels, one class for each kind of label."""
 
 from __future__ import annotations
 
@@ -13,10 +13,10 @@ from PIL import Image, ImageDraw
 from raynpu.data.images.annotations import yolo
 from raynpu.data.images.annotations.coco import Annotations
 from raynpu.data.images.annotations.labelme import Drawing
-from raynpu.data.images.annotations.outlines import Painting
-from raynpu.data.images.files.placement import read_placed
+from raynpu.data.images.annotations.outlines import LabelCanvas
+from raynpu.data.images.files.placement import read_on_image_grid
 from raynpu.data.images.files.rasters import Window
-from raynpu.data.images.files.readers import ImageReader, Pixels, aligned, size_of
+from raynpu.data.images.files.readers import ImageReader, Pixels, align_labels, size_of
 from raynpu.data.images.masks import MaskReader
 from raynpu.data.images.notes import Notes
 
@@ -24,6 +24,8 @@ Sample = tuple[Pixels, np.ndarray]
 
 
 class Pairs(ABC):
+    """A data set whose samples are an image and its [height, width] labels."""
+
     def __getitem__(self, index: int) -> Sample:
         return self.read(index, Notes())
 
@@ -35,24 +37,26 @@ class Pairs(ABC):
 
     @abstractmethod
     def name(self, index: int) -> str:
-        """The same wherever the data set lies, and whatever else it holds."""
+        """Returns a name for the sample that depends on neither the data set's location nor its other samples."""
 
     @abstractmethod
     def files(self) -> list[Path]:
-        """Everything that the samples are read from."""
+        """Returns all files that the samples are read from."""
 
     def image(self, index: int) -> tuple[Path, Window | None] | None:
-        """Where the sample's pixels are stored."""
+        """Returns the sample's image file and its window in that file, or None for a generated sample."""
         return None
 
 
 @dataclass(frozen=True)
 class FilePair:
+    """The files of one sample."""
+
     name: str
     image: Path
-    # The image itself, where it has no labels and is all background.
+    # The label file, or the image's own path if it has no labels and is all background.
     labels: Path
-    # Of a scene, which is cut into several samples.
+    # The tile, for a scene that is cut into several samples.
     window: Window | None = None
 
 
@@ -77,8 +81,10 @@ class _Files(Pairs):
 
 @dataclass(frozen=True)
 class MaskPairs(_Files):
+    """Images whose labels are mask files."""
+
     masks: MaskReader
-    # The class of each of the masks' labels and lastly of IGNORED, where their own list has another order.
+    # Maps the masks' labels to `data.classes`, if their order differs. The last entry keeps IGNORED, which is -1.
     renumbered: np.ndarray | None = None
     # The masks' labels that `data.classes` does not name.
     other_classes: tuple[int, ...] = ()
@@ -88,18 +94,20 @@ class MaskPairs(_Files):
         picture = self.images.read(pair.image, pair.window)
         if pair.labels == pair.image:
             background = np.zeros(size_of(picture.pixels), np.int16)
-            return picture.pixels, aligned(background, picture, "upright", (pair.image, pair.labels))
-        labels, is_upright = read_placed(self.masks.read, pair.image, pair.labels, notes, pair.window)
+            return picture.pixels, align_labels(background, picture, "upright", (pair.image, pair.labels))
+        labels, is_upright = read_on_image_grid(self.masks.read, pair.image, pair.labels, notes, pair.window)
         if self.other_classes and np.isin(labels, self.other_classes).any():
             notes.leave_out("other_classes", f"{pair.labels} has a class that is not in data.classes")
         labels = labels if self.renumbered is None else self.renumbered[labels]
-        return picture.pixels, aligned(
+        return picture.pixels, align_labels(
             labels, picture, "upright" if is_upright else self.exif, (pair.image, pair.labels)
         )
 
 
 @dataclass(frozen=True)
 class CocoPairs(_Files):
+    """Images whose labels are in one COCO file."""
+
     annotations: Annotations
     labels: dict[str, int]
 
@@ -107,11 +115,13 @@ class CocoPairs(_Files):
         pair = self.pairs[index]
         picture = self.images.read(pair.image)
         labels = self.annotations.mask(index, size_of(picture.pixels), self.labels, self.images.data, notes)
-        return picture.pixels, aligned(labels, picture, self.exif, (pair.image, pair.labels))
+        return picture.pixels, align_labels(labels, picture, self.exif, (pair.image, pair.labels))
 
 
 @dataclass(frozen=True)
 class LabelmePairs(_Files):
+    """Images whose labels are labelme files."""
+
     drawings: list[Drawing]
     labels: dict[str, int]
 
@@ -122,11 +132,15 @@ class LabelmePairs(_Files):
         labels = self.drawings[index].mask(size_of(picture.pixels), self.labels, draws_lines, notes)
         # labelme shows an image upright, so that is how labels are taken that fit both ways.
         fits = self.exif == "auto" and labels.shape == size_of(picture.pixels)
-        return picture.pixels, aligned(labels, picture, "upright" if fits else self.exif, (pair.image, pair.labels))
+        return picture.pixels, align_labels(
+            labels, picture, "upright" if fits else self.exif, (pair.image, pair.labels)
+        )
 
 
 @dataclass(frozen=True)
 class YoloPairs(_Files):
+    """Images whose labels are YOLO text files."""
+
     names: dict[str, str]
     labels: dict[str, int]
 
@@ -136,15 +150,15 @@ class YoloPairs(_Files):
         exif = "stored" if self.exif == "stored" else "upright"
         height, width = size_of(picture.pixels)
         size = (width, height) if exif == "stored" and picture.orientation > 4 else (height, width)
-        labels = yolo.read_mask(pair.labels, self.names, Painting(size, self.labels, self.images.data, notes))
-        return picture.pixels, aligned(labels, picture, exif, (pair.image, pair.labels))
+        labels = yolo.read_mask(pair.labels, self.names, LabelCanvas(size, self.labels, self.images.data, notes))
+        return picture.pixels, align_labels(labels, picture, exif, (pair.image, pair.labels))
 
     def files(self) -> list[Path]:
         return [path for path in super().files() if path.exists()]
 
 
 class Part(Pairs):
-    """Some of another's samples."""
+    """The samples of another data set at the given indices."""
 
     def __init__(self, whole: Pairs, indices: np.ndarray) -> None:
         self.whole = whole
@@ -168,7 +182,7 @@ class Part(Pairs):
 
 @dataclass(frozen=True)
 class Shapes(Pairs):
-    """Circles, squares and triangles of any colour, so that only the form tells the class."""
+    """Generated circles, squares and triangles of any colour, so that only the form tells the class."""
 
     CLASSES = ("background", "circle", "square", "triangle")
     SIDE = 64

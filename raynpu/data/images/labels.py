@@ -32,7 +32,7 @@ VOC_BORDER = (224, 224, 192)
 
 
 def voc_color(label: int) -> tuple[int, int, int]:
-    """Pascal VOC's palette distributes a label's bits over the three channels, from the top bit down."""
+    """Returns a label's colour in Pascal VOC's palette, which spreads its bits over the channels, top bit first."""
     channels = [0, 0, 0]
     for bit in range(8):
         for channel in range(3):

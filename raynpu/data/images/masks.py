@@ -20,6 +20,8 @@ _UNKNOWN = -2
 
 @dataclass(frozen=True)
 class MaskReader:
+    """Turns the indices, palettes or colours of mask files into class indices."""
+
     classes: int
     ignore_index: int | None
     label_map: dict[int, int]
@@ -31,7 +33,7 @@ class MaskReader:
     source_of_colors: str = "data.colors"
 
     def read(self, path: Path, notes: Notes, window: Window | None = None) -> tuple[np.ndarray, bool]:
-        """Class indices with IGNORED, and whether the file states its own orientation."""
+        """Returns the class indices, with IGNORED, and whether the file has an EXIF orientation of its own."""
         if path.suffix.lower() == ".mat":
             return self.decode(_sbd_labels(path), path), False
         mask = read_stored(path, window)
@@ -44,12 +46,13 @@ class MaskReader:
         return labels, mask.orientation != 1
 
     def _is_a_label(self, tag: float | None, has_channels: bool) -> bool:
-        """Tools tag a mask's background as no data, so that a map shows through it. A class stays a class."""
+        """Whether a no-data tag is also a label. Tools tag the background so that a map shows through it."""
         if has_channels and self.colors:
             return (tag, tag, tag) in self.colors
         return tag in self.label_map or tag in range(self.classes)
 
     def _labels_of(self, stored: np.ndarray, palette: list[Color], path: Path, notes: Notes) -> np.ndarray:
+        """Decodes the values, and notes how the mask uses 255, which may be a foreground or a border."""
         labels = self._decode_any(stored, palette, path, notes)
         if self.ignore_index == 255 and 255 not in self.label_map and not (stored.ndim == 3 and self.colors):
             has_255 = ((np.atleast_3d(stored)[..., 0] == 255) & (labels == IGNORED)).any()
@@ -74,6 +77,7 @@ class MaskReader:
         return labels
 
     def _from_palette(self, stored: np.ndarray, palette: list[Color], path: Path, notes: Notes) -> np.ndarray:
+        """Decodes a palette mask by its colours if all are known, and otherwise by its indices."""
         used = np.flatnonzero(np.bincount(stored.ravel())).tolist()
         # Palettes are filled up with a repeated colour, which then says nothing about an index such as 255.
         shown = {
@@ -105,6 +109,7 @@ class MaskReader:
         }
 
     def decode(self, stored: np.ndarray, path: Path) -> np.ndarray:
+        """Maps stored values to class indices through `label_map` and `ignore_index`. Refuses any other value."""
         labels = self._table[np.where((stored >= 0) & (stored < 65536), stored, 65536)]
         for value, label in self._labels_of_values.items():
             if not 0 <= value < 65536:

@@ -1,4 +1,4 @@
-"""What reading the labels brings to light, beside the labels."""
+"""Collects what is noticed while labels are read, and refuses data that looks mistaken."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ _REMEDIES: dict[Unusable, str] = {
 
 @dataclass
 class Notes:
+    """What has been left out of some samples, and how their masks use palettes and the value 255."""
+
     # For each kind of thing that is left out, how many there are, and a sentence about the first.
     left_out: dict[str, tuple[int, str]] = field(default_factory=dict)
     # The label of each colour, and the colour of each palette index, with the first mask that has it so.
@@ -33,7 +35,7 @@ class Notes:
         _tally(self.left_out, {kind: (count, sentence)})
 
     def add(self, other: Notes) -> None:
-        """Refuses masks that disagree, as they do once an editor has sorted or thinned a palette."""
+        """Merges `other` in. Refuses palettes that disagree, as they do once an editor has sorted or thinned one."""
         _tally(self.left_out, other.left_out)
         _tally(self.uses_of_255, other.uses_of_255)
         for known, new, text in (
@@ -48,8 +50,8 @@ class Notes:
                         "the colours tell the classes, list them in data.colors. If not, set data.palette=indices."
                     )
 
-    def refuse_what_is_not_asked_for(self, split: str, data: DataConfig) -> None:
-        """Names every kind of thing that would be left out of the split without the user's word."""
+    def check_left_out(self, split: str, data: DataConfig) -> None:
+        """Raises an InputError that names all that was left out and that `data.leave_out` does not allow."""
         kinds = [kind for kind in _REMEDIES if kind in self.left_out and kind not in data.leave_out]
         if not kinds or not data.check_labels:
             return

@@ -163,10 +163,11 @@ class DataConfig(Section):
 
     @property
     def levels(self) -> tuple[float, float]:
+        """The stored values that become 0 and 1: `value_range`, or 0 and 255 while that is `auto`."""
         return (0.0, 255.0) if self.value_range == "auto" else self.value_range
 
     def seen_size(self, height: int, width: int) -> tuple[int, int]:
-        """The size at which the model sees an image in evaluation and prediction."""
+        """Returns the size at which the model sees an image in evaluation and prediction."""
         if self.augment.base_size and self.base_size_in_eval:
             side = self.augment.base_size
             shorter = min(height, width)

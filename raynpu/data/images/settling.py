@@ -1,17 +1,17 @@
-"""Works out each `auto` of the data section once, so that a stored config says all that its model needs."""
+"""Resolves each `auto` of the data section once, so that a stored config has all that its model needs."""
 
 import statistics
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from raynpu.config.layers import Tree
 from raynpu.data.images.datasets import Shapes
 from raynpu.data.images.files.headers import Header, read_header
 from raynpu.data.images.files.nodata import comparable_tag
 from raynpu.data.images.files.rasters import Window
 from raynpu.data.images.files.readers import ImageReader
-from raynpu.data.images.layouts.classes import numbers
+from raynpu.data.images.layouts.classes import numbered_classes
 from raynpu.data.images.layouts.layout import DatasetLayout
 from raynpu.data.images.schema import LARGEST_DEFAULT_CROP, DataConfig
 from raynpu.data.images.value_check import brightness_of, check_file, sample_of
@@ -27,9 +27,9 @@ Place = tuple[Path, Window | None]
 
 
 def settle(data: DataConfig) -> DatasetLayout:
-    """Its `data` has no `auto` left, and its classes by name."""
+    """Returns a layout whose `data` has every `auto` resolved from the training images, and its classes filled in."""
     layout = DatasetLayout(data)
-    if layout.classes == numbers(len(layout.classes)) and not isinstance(data.classes, list):
+    if layout.classes == numbered_classes(len(layout.classes)) and not isinstance(data.classes, list):
         data = data.model_copy(update={"classes": len(layout.classes)})
     elif len(set(layout.classes)) == len(layout.classes):
         data = data.model_copy(update={"classes": layout.classes})
@@ -40,7 +40,7 @@ def settle(data: DataConfig) -> DatasetLayout:
     data = _with_kind_of(data, places)
     if data.training_nodata == "auto":
         data = data.model_copy(update={"training_nodata": _shared_tag(places)})
-    found: dict[str, Any] = {"value_range": (0.0, 255.0), **IMAGENET} if data.is_rgb else _measure(data, places)
+    found: Tree = {"value_range": (0.0, 255.0), **IMAGENET} if data.is_rgb else _measure(data, places)
     if data.brightness is None:
         data = data.model_copy(update={"brightness": found.pop("brightness", None)})
     if data.crop_size == "auto":
@@ -50,14 +50,14 @@ def settle(data: DataConfig) -> DatasetLayout:
 
 
 def training_size(layout: DatasetLayout) -> tuple[int, int] | None:
-    """The usual size at which the model sees a training image."""
+    """Returns the median size at which the model sees a training image."""
     if layout.data.layout == "shapes":
         return layout.data.seen_size(Shapes.SIDE, Shapes.SIDE)
     return usual_size(layout.data, [path for path, _ in _some_training_images(layout)])
 
 
 def fits_values(layout: DatasetLayout, data: DataConfig) -> bool:
-    """Whether a model with the settled `data` would take the training images' values as they are."""
+    """Whether the training images pass the value check of a model with the resolved section `data`."""
     try:
         for path in dict.fromkeys(path for path, _ in _some_training_images(layout)):
             check_file(ImageReader(data), path)
@@ -67,8 +67,8 @@ def fits_values(layout: DatasetLayout, data: DataConfig) -> bool:
 
 
 def _with_kind_of(data: DataConfig, places: list[Place]) -> DataConfig:
-    """With the bands and the type of the first training image, where the config leaves them open."""
-    found: dict[str, Any] = {"bands": 3, "pixel_type": "uint8"}
+    """Resolves `bands` and `pixel_type` from the first training image."""
+    found: Tree = {"bands": 3, "pixel_type": "uint8"}
     if places:
         first = read_header(places[0][0])
         found = {"bands": 3 if first.is_photo else first.bands - first.has_alpha, "pixel_type": first.pixel_type}
@@ -78,7 +78,7 @@ def _with_kind_of(data: DataConfig, places: list[Place]) -> DataConfig:
 
 
 def _alpha_holds_data(first: Header, places: list[Place]) -> bool:
-    """GDAL marks the fourth of four 8-bit bands as transparency unless it is told otherwise, near-infrared or not."""
+    """Whether the alpha band holds measurements. GDAL marks a fourth 8-bit band as alpha, near-infrared too."""
     reader = ImageReader(DataConfig(bands=(first.bands,), pixel_type="any"))
     alike = [place for place in places if read_header(place[0]).bands == first.bands]
     if len(alike) < len(places):
@@ -101,12 +101,13 @@ def _some_training_images(layout: DatasetLayout) -> list[Place]:
 
 
 def _shared_tag(places: list[Place]) -> float | None:
-    """An exported model gets bare values, with no file to say which stand for no data."""
+    """Returns the no-data tag that all the images share. An exported model needs it, since it sees no files."""
     tags = {comparable_tag(read_header(path).nodata) for path, _ in places}
     return tags.pop() if len(tags) == 1 else None
 
 
-def _measure(data: DataConfig, places: list[Place]) -> dict[str, Any]:
+def _measure(data: DataConfig, places: list[Place]) -> Tree:
+    """Returns the images' `value_range`, `mean`, `std` and `brightness`, or defaults if there are no images."""
     if not places:
         if data.value_range == "auto" and data.pixel_type != "uint8":
             raise InputError("There are no training images to measure, so set data.value_range, such as [0, 4095].")
@@ -150,6 +151,7 @@ def _rounded(values: np.ndarray) -> tuple[float, ...]:
 
 
 def _checked(data: DataConfig) -> DataConfig:
+    """Expands `mean` and `std` to one value for each band, and refuses settings that do not suit the bands."""
     bands = data.band_count
     whole = {}
     for name in IMAGENET:
@@ -179,7 +181,7 @@ _SMALLEST = 64
 
 
 def usual_size(data: DataConfig, images: list[Path]) -> tuple[int, int] | None:
-    """The median height and width at which the model sees these images."""
+    """Returns the median height and width at which the model sees these images."""
     sizes = [data.seen_size(header.height, header.width) for header in map(read_header, images)]
     if not sizes:
         return data.resize
@@ -188,7 +190,7 @@ def usual_size(data: DataConfig, images: list[Path]) -> tuple[int, int] | None:
 
 
 def suitable_crop(size: tuple[int, int] | None) -> int:
-    """The largest square that images of this size fill, so that little of a sample is padding."""
+    """Returns the side of the largest square that images of this size fill, so that little is padding."""
     if size is None:
         return LARGEST_DEFAULT_CROP
     return min(max(min(size) // _MULTIPLE * _MULTIPLE, _SMALLEST), LARGEST_DEFAULT_CROP)

@@ -32,8 +32,10 @@ _log = logging.getLogger("raynpu")
 
 
 class ImageSpec(DataSpec):
+    """Checks, digests and augments the data of `task: segmentation`."""
+
     def __init__(self, config: Config, layout: DatasetLayout, has_own_dataset: bool) -> None:
-        """A task with its own `dataset` need not name any files in the config."""
+        """With `has_own_dataset`, the task overrides `dataset`, and the config need not name any files."""
         self._config = config
         self._layout = layout
         self._has_own_dataset = has_own_dataset
@@ -43,15 +45,16 @@ class ImageSpec(DataSpec):
         self.trained_classes = list(range(len(layout.classes)))
 
     def pixel_counts(self, split: str) -> np.ndarray:
-        """The ignored pixels, followed by each class's."""
+        """Returns the split's count of ignored pixels, followed by each class's count."""
         return self.survey(split).pixels
 
     def prepare(self) -> None:
-        """Reads what augmenting needs, which must not hold up a collective."""
+        """Counts the pixels for `augment.rare_crops` beforehand, so that doing so holds up no collective."""
         if self._config.data.augment.rare_crops and not self._has_own_dataset:
             self.survey("train")
 
     def _augment(self, sample: Sample, seed: int) -> Sample:
+        """Augments a sample. A share `rare_crops` is cropped around a class, from another image if need be."""
         data = self._config.data
         rng = random.Random(f"rare {seed}")
         if rng.random() >= data.augment.rare_crops:
@@ -85,7 +88,7 @@ class ImageSpec(DataSpec):
                     self._layout.splits.check_is_held_out(split)
         all_notes = Notes()
         for split, notes in self._notes(of_files).items():
-            notes.refuse_what_is_not_asked_for(split, data)
+            notes.check_left_out(split, data)
             all_notes.add(notes)
         if data.check_labels:
             all_notes.refuse_foreground_of_255()
@@ -109,10 +112,11 @@ class ImageSpec(DataSpec):
         }
 
     def _of_files(self, splits: list[str]) -> list[str]:
+        """Returns those splits that have samples and are read from files."""
         return [split for split in splits if self._config.data.layout != "shapes" and self._layout.pairs(split)]
 
     def _notes(self, splits: list[str]) -> dict[str, Notes]:
-        """What listing and reading have found, by the split whose files hold it."""
+        """Returns the notes from listing and reading, by the split whose files they concern."""
         found = {}
         for split in splits:
             source = self._layout.splits.source(split)
@@ -131,7 +135,7 @@ class ImageSpec(DataSpec):
             _log.warning(text, split, ", ".join(map(repr, unseen[:_MOST_NAMED])))
 
     def cache_keys(self) -> dict[str, str]:
-        """What the driver has learnt by reading every image, which a rank then need not do."""
+        """Returns the trained classes and the splits' members, so that a rank need not read every image."""
         chosen = {
             split: (mask.astype(np.uint8) + ord("0")).tobytes().decode()
             for split, mask in self._layout.splits.chosen.items()
@@ -185,7 +189,7 @@ class ImageSpec(DataSpec):
         return digest.hexdigest()
 
     def digests(self) -> dict[str, str]:
-        """The pixels of each class, which nearly any change to a mask moves."""
+        """Returns a digest of the classes' pixel counts, which nearly any change to a mask alters."""
         pairs = self._layout.pairs("train")
         if not pairs or not pairs.files():
             return {}

@@ -25,14 +25,17 @@ _FACTORS = {"integer": (4, 16, 64, 256), "float": (10, 16, 100, 255, 1000, 4095,
 
 
 def sample_of(pixels: Pixels, most: int = _MOST_SAMPLED_PIXELS) -> np.ndarray:
-    """Evenly spread pixels of an image, [pixels, bands]."""
+    """Returns about `most` evenly spread pixels of an image, or fewer, as [pixels, bands]."""
     values = np.asarray(pixels)
     step = math.ceil(math.sqrt(values.shape[0] * values.shape[1] / most))
     return values[::step, ::step].reshape(-1, values.shape[2]).astype(np.float64)
 
 
 def brightness_of(sample: np.ndarray, levels: tuple[float, float]) -> tuple[float, float] | None:
-    """The 1st and 99th percentile of the pixels' mean magnitude, in widths of the value range. Black is left out."""
+    """Returns the 1st and 99th percentile of the pixels' mean magnitude, in widths of the value range.
+
+    Black pixels are left out.
+    """
     magnitudes = np.ma.masked_invalid(np.abs(sample)).mean(1).compressed() / (levels[1] - levels[0])
     if not magnitudes.any():
         return None
@@ -41,7 +44,7 @@ def brightness_of(sample: np.ndarray, levels: tuple[float, float]) -> tuple[floa
 
 
 def is_checked(data: DataConfig) -> bool:
-    """Values of 8 bits have only one scale."""
+    """Whether values are checked at all. 8-bit images are not, since they have only one scale."""
     return data.check_values and not data.is_rgb and data.pixel_type != "uint8"
 
 
@@ -58,7 +61,7 @@ def check_pairs(reader: ImageReader, pairs: Pairs) -> None:
 
 
 def check_file(reader: ImageReader, path: Path) -> None:
-    """A scene is judged as a whole, from windows all over it."""
+    """Checks the values of an image file. A scene is judged as a whole, from windows all over it."""
     if not is_checked(reader.data):
         return
     if size := reader.scene_size(path):
@@ -72,7 +75,7 @@ def check_file(reader: ImageReader, path: Path) -> None:
 
 
 def check_sample(data: DataConfig, name: Path | str, sample: np.ndarray) -> None:
-    """`sample` is [pixels, bands], with NaN for no data."""
+    """Raises InputError for values far from the training images'. `sample` is [pixels, bands], NaN for no data."""
     if not is_checked(data) or np.isnan(sample).all():
         return
     trained = _trained_brightness(data)
@@ -99,7 +102,7 @@ def check_sample(data: DataConfig, name: Path | str, sample: np.ndarray) -> None
 
 
 def _outliers(data: DataConfig, sample: np.ndarray) -> np.ndarray:
-    """The values far beyond the range, if a band has too many of them."""
+    """Returns the values far beyond the range, if some band has too many of them."""
     mean, std = _moments(data)
     # Nothing is clipped, so the training images may have exceeded a range that the user gave.
     low = min(data.levels[0], mean.min(), 0.0)
@@ -115,7 +118,7 @@ def _outliers(data: DataConfig, sample: np.ndarray) -> np.ndarray:
 
 
 def _is_on_another_scale(found: tuple[float, float], trained: tuple[float, float]) -> bool:
-    """A scale moves an image's darkest and brightest parts alike. Water, shadow or snow leave one end in place."""
+    """Whether both the dark and the bright percentile have moved. Water, shadow or snow move only one."""
     dark = found[0] / trained[0]
     bright = found[1] / trained[1]
     is_below = bright < 1 / _OTHER_SCALE and dark < 1 / _BEYOND_THE_DARKEST
@@ -123,7 +126,7 @@ def _is_on_another_scale(found: tuple[float, float], trained: tuple[float, float
 
 
 def _trained_brightness(data: DataConfig) -> tuple[float, float] | None:
-    """Where it was not measured, the mean and the deviation of the training files give an estimate."""
+    """Returns `data.brightness`, or else an estimate from the training files' mean and deviation."""
     if data.brightness or not (data.train or data.root):
         return data.brightness
     mean, std = _moments(data)
@@ -135,14 +138,14 @@ def _trained_brightness(data: DataConfig) -> tuple[float, float] | None:
 
 
 def _moments(data: DataConfig) -> tuple[np.ndarray, np.ndarray]:
-    """Each band's mean and deviation, in stored values. A band that never changed has a deviation of 1 for 0."""
+    """Returns each band's mean and deviation in stored units. A `std` of 1 marks a constant band, and becomes 0."""
     low, high = data.levels
     std = np.array(data.std)
     return low + (high - low) * np.array(data.mean), (high - low) * np.where(std == 1, 0, std)
 
 
 def _likely_factor(data: DataConfig, ratio: float) -> float:
-    """The usual change of scale that is nearest to a ratio of brightness."""
+    """Returns the common change of scale, such as 16 or 255, that is nearest to a ratio of brightness."""
     usual = _FACTORS["integer" if data.pixel_type == "integer" else "float"]
     factors = [*usual, *(1 / factor for factor in usual)]
     return min(factors, key=lambda factor: abs(math.log(factor / ratio)))

@@ -1,9 +1,11 @@
 """Continues text with a trained model, for the closing sample and for `mlflow.pyfunc`."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -16,9 +18,15 @@ from raynpu.data.text.tokenizing.tokenizer import Tokenizer, load_tokenizer
 from raynpu.errors import InputError
 from raynpu.formats.side_files import migrate_description
 
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+    from transformers import PreTrainedModel
+
 
 @dataclass(frozen=True)
 class Sampling:
+    """How many tokens to generate, and how to draw them. A temperature of 0 is greedy."""
+
     count: int
     temperature: float = 0.8
     top_k: int = 40
@@ -26,7 +34,7 @@ class Sampling:
 
 
 class Prompter:
-    """From a prompt to tokens and from the model's tokens to text, as plain text or through the chat template."""
+    """Encodes prompts and decodes generated tokens, as plain text or through the chat template."""
 
     def __init__(self, tokenizer: Tokenizer, is_chat: bool) -> None:
         self._tokenizer = tokenizer
@@ -41,7 +49,7 @@ class Prompter:
         except ValueError as error:
             raise InputError(f"The prompt {error}") from None
 
-    def continue_tokens(self, model: Any, prompt: list[int], sampling: Sampling) -> list[int]:
+    def continue_tokens(self, model: PreTrainedModel, prompt: list[int], sampling: Sampling) -> list[int]:
         stops = self._template.stop_tokens if self._template else []
         return continue_tokens(model, self._tokenizer, prompt, sampling, stops)
 
@@ -50,11 +58,11 @@ class Prompter:
 
 
 def continue_tokens(
-    model: Any, tokenizer: Tokenizer, prompt: list[int], sampling: Sampling, other_stops: Sequence[int] = ()
+    model: PreTrainedModel, tokenizer: Tokenizer, prompt: list[int], sampling: Sampling, other_stops: Sequence[int] = ()
 ) -> list[int]:
-    """A full context slides on by half its length."""
+    """Returns up to `sampling.count` new tokens. When the context is full, only its last half is kept."""
     context = max(getattr(model.config, "max_position_embeddings", None) or 2048, 2)
-    options: dict[str, Any] = {"do_sample": sampling.temperature > 0, "pad_token_id": 0, "max_length": None}
+    options: dict[str, object] = {"do_sample": sampling.temperature > 0, "pad_token_id": 0, "max_length": None}
     options |= {"top_k": sampling.top_k, "temperature": sampling.temperature} if sampling.temperature else {}
     # The rows that pad the vocabulary spell nothing.
     padding = range(tokenizer.size, model.config.vocab_size)
@@ -79,6 +87,8 @@ def continue_tokens(
 
 
 class TextContinuations:
+    """Serves an exported language model through `mlflow.pyfunc`."""
+
     def __init__(self, folder: str) -> None:
         self._model = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=False, use_safetensors=True)
         path = Path(folder, "raynpu.json")
@@ -87,11 +97,11 @@ class TextContinuations:
         self._is_chat = data.get("format") == "chat"
         self._prompter = Prompter(tokenizer, self._is_chat)
 
-    def get_raw_model(self) -> Any:
+    def get_raw_model(self) -> PreTrainedModel:
         return self._model
 
-    def predict(self, prompts: Any, params: Any = None) -> list[str]:
-        """For a chat model, `prompts` may also be the messages of one conversation."""
+    def predict(self, prompts: ArrayLike, params: object = None) -> list[str]:
+        """Returns a continuation of each prompt. A chat model also takes the messages of one conversation."""
         prompter = self._prompter
         listed = np.ravel(prompts).tolist()
         if self._is_chat and any(not isinstance(prompt, str) for prompt in listed):

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import safetensors.torch
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor, nn
 
 from raynpu.data import hub
 from raynpu.errors import InputError
-from raynpu.models.export_dtype import in_dtype
+from raynpu.models.export_dtype import cast_for_export
 from raynpu.models.lora.layers import peft_config
 from raynpu.models.lora.schema import LoraConfig
 from raynpu.models.lora.weights import adapted_layers, is_adapter, plain_name
@@ -28,7 +27,7 @@ def save_adapter(
     folder: Path,
     dtype: torch.dtype,
 ) -> None:
-    """`weights` are all of the adapted model's, and `changed` names those that differ from the base's."""
+    """Writes a peft adapter. `weights` are all of the adapted model's; `changed` names those unlike the base's."""
     layers = adapted_layers(weights)
     tensors = {name.replace(".default.weight", ".weight"): weights[name] for name in weights if is_adapter(name)}
     state = plain_model.state_dict(keep_vars=True)
@@ -44,8 +43,8 @@ def save_adapter(
             )
         for name in plain_model.get_submodule(module).state_dict(prefix=f"{module}."):
             tensors[name] = weights[stored_as[id(state[name])]]
-    stored = {_PREFIX + name: in_dtype(name, tensor, dtype).contiguous() for name, tensor in tensors.items()}
-    facts: dict[str, Any] = {"task_type": "CAUSAL_LM", "inference_mode": True}
+    stored = {_PREFIX + name: cast_for_export(name, tensor, dtype).contiguous() for name, tensor in tensors.items()}
+    facts: dict[str, object] = {"task_type": "CAUSAL_LM", "inference_mode": True}
     facts["base_model_name_or_path"] = hub.without_commit(base)
     facts["revision"] = base.partition("@")[2] if hub.is_pinned(base) else None
     peft_config(plain_model, layers, options, modules_to_save=modules or None, **facts).save_pretrained(str(folder))

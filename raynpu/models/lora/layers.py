@@ -1,10 +1,12 @@
 """Puts peft's LoRA layers into a model, whose parameters may be on the meta device."""
 
+from __future__ import annotations
+
 import importlib.util
 import warnings
 from collections.abc import Mapping
 from types import MethodType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -17,9 +19,12 @@ from raynpu.models.lora import targets
 from raynpu.models.lora.schema import LoraConfig
 from raynpu.models.lora.weights import MATRIX_A, MATRIX_B, adapted_layers, is_adapter, is_transposed, plain_name
 
+if TYPE_CHECKING:
+    import peft
 
-def peft_config(model: nn.Module, layers: list[str], options: LoraConfig, **more: Any) -> Any:
-    """`model` has no adapters yet."""
+
+def peft_config(model: nn.Module, layers: list[str], options: LoraConfig, **more: Any) -> peft.LoraConfig:
+    """Returns peft's config for adapting `layers` of a model that has no adapters yet."""
     if importlib.util.find_spec("peft") is None:
         raise InputError("model.lora needs peft, which is not installed. Run: pip install 'raynpu[lora]'")
     import peft
@@ -38,9 +43,9 @@ def peft_config(model: nn.Module, layers: list[str], options: LoraConfig, **more
 
 
 def add_adapters(model: nn.Module, blocks: list[nn.Module], options: LoraConfig) -> None:
-    """Freezes every parameter but the adapters' and those of `train_modules`."""
+    """Adds the adapters in place, and freezes all other parameters but those of `train_modules`."""
     layers = targets.target_layers(model, blocks, options)
-    whole = targets.trained_whole(model, options)
+    whole = targets.fully_trained_parameters(model, options)
     config = peft_config(model, layers, options)
     import peft
 
@@ -67,7 +72,7 @@ def add_adapters(model: nn.Module, blocks: list[nn.Module], options: LoraConfig)
 
 
 def first_weights(model: nn.Module, plain: Mapping[str, Tensor], seed: int) -> LazyWeights:
-    """By the adapted model's names. The adapters start as peft's do, each from a seed of its own."""
+    """Returns the adapted model's initial weights. Adapters are initialized as in peft, each from its own seed."""
     shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
 
     def read(name: str) -> Tensor:
@@ -83,20 +88,21 @@ def first_weights(model: nn.Module, plain: Mapping[str, Tensor], seed: int) -> L
 
 
 def frozen_matrices(model: nn.Module) -> list[nn.Parameter]:
-    """The weights under the adapters, which take part in nothing but a matrix product."""
+    """Returns the frozen base weights of the adapted layers, which are used only in a matrix product."""
     layers = adapted_layers(name for name, _ in model.named_parameters())
     weights = [model.get_parameter(f"{layer}.base_layer.weight") for layer in layers]
     return [weight for weight in weights if not weight.requires_grad]
 
 
 def apply_kernels(model: nn.Module) -> None:
+    """Gives each of peft's unchanged LoRA layers a faster `forward`."""
     for name in adapted_layers(name for name, _ in model.named_parameters()):
         if runs_code_of(layer := model.get_submodule(name), "peft."):
             layer.forward = MethodType(_scaling_at_low_rank, layer)
 
 
 def _scaling_at_low_rank(layer: Any, values: Tensor) -> Tensor:
-    """peft scales the adapter's output, which takes a pass over a full-sized tensor each way."""
+    """Runs a LoRA layer, and scales the low-rank activation. peft scales the full-sized output, which is slower."""
     # A callback may switch the adapters off at any time.
     if layer.disable_adapters or layer.merged:
         return type(layer).forward(layer, values)

@@ -1,7 +1,5 @@
 """The `model.lora` section."""
 
-from typing import Any
-
 from pydantic import PositiveFloat, PositiveInt
 
 from raynpu.config.section import Decay, Section, changeable, fixed, fixed_content
@@ -22,8 +20,8 @@ class LoraConfig(Section):
     def scale(self) -> float:
         return self.alpha / self.rank
 
-    def identity(self) -> dict[str, Any]:
-        """The settings that a resumed run must keep."""
+    def identity(self) -> dict[str, object]:
+        """Returns the settings that a resumed run must keep."""
         return {
             "model.lora.rank": self.rank,
             "model.lora.alpha": self.alpha,

@@ -1,4 +1,4 @@
-"""Which layers get an adapter, and which parameters train whole."""
+"""Chooses the layers that get an adapter, and the parameters that are trained in full."""
 
 from collections import Counter
 
@@ -10,7 +10,8 @@ from raynpu.models.lora.schema import LoraConfig
 from raynpu.models.lora.weights import is_transposed
 
 
-def trained_whole(model: nn.Module, options: LoraConfig) -> set[nn.Parameter]:
+def fully_trained_parameters(model: nn.Module, options: LoraConfig) -> set[nn.Parameter]:
+    """Returns the parameters of the modules that `train_modules` names."""
     parameters: set[nn.Parameter] = set()
     for ending in options.train_modules:
         modules = [module for name, module in model.named_modules() if ends_with(name, ending)]
@@ -22,8 +23,8 @@ def trained_whole(model: nn.Module, options: LoraConfig) -> set[nn.Parameter]:
 
 
 def target_layers(model: nn.Module, blocks: list[nn.Module], options: LoraConfig) -> list[str]:
-    """A layer that the user's `build_model` has frozen, as a teacher's is, gets no adapter."""
-    whole = trained_whole(model, options)
+    """Returns the names of the layers to adapt. A layer that `build_model` has frozen gets no adapter."""
+    whole = fully_trained_parameters(model, options)
     uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
     linear = {name: module for name, module in model.named_modules() if _is_linear(module)}
     # Merging an adapter into a tied weight would change that weight's other uses too.
@@ -53,13 +54,13 @@ def ends_with(name: str, ending: str) -> bool:
 
 
 def _is_linear(module: nn.Module) -> bool:
-    """Some routers derive from `nn.Linear`, and compute something else."""
+    """Whether the module is a plain linear layer. Some routers derive from `nn.Linear`, and are not."""
     is_plain = type(module).forward is nn.Linear.forward or type(module).__name__ == "FalconLinear"
     return is_plain or is_transposed(module)
 
 
 def _inside(blocks: list[nn.Module], model: nn.Module, layers: dict[str, nn.Module]) -> list[str]:
-    """Where the task names no blocks, every layer but the output layer counts."""
+    """Returns the layers within the blocks, or all layers if the task names no blocks, but never the output layer."""
     head = getattr(model, "get_output_embeddings", lambda: None)()
     inside = {module for block in blocks if block is not head for module in block.children()} or {model}
     inside = {module for part in inside for module in part.modules()}

@@ -1,4 +1,4 @@
-"""The names that peft gives to an adapted model's weights, and the plain weights that compute the same."""
+"""Translates peft's weight names, and merges adapters into the base weights."""
 
 from collections.abc import Iterable, Mapping
 
@@ -13,7 +13,7 @@ BASE_LAYER = ".base_layer."
 
 
 def plain_name(name: str) -> str:
-    """What a weight of the adapted model is called in the model without adapters."""
+    """Returns the name that a weight of the adapted model has in the model without adapters."""
     return name.replace(BASE_LAYER, ".")
 
 
@@ -26,12 +26,12 @@ def adapted_layers(names: Iterable[str]) -> list[str]:
 
 
 def is_transposed(layer: nn.Module) -> bool:
-    """GPT-2's Conv1D is a linear layer whose weight is [inputs, outputs]."""
+    """Whether the layer is GPT-2's Conv1D, a linear layer whose weight is [inputs, outputs]."""
     return type(layer).__name__ == "Conv1D"
 
 
 def merged(weights: Mapping[str, Tensor], plain_model: nn.Module, scale: float) -> LazyWeights:
-    """An adapted model's weights as the plain model's. peft's own merge would need the whole model in memory."""
+    """Returns the weights with the adapters merged in, lazily. peft's merge needs the whole model in memory."""
     names = {plain_name(name): name for name in weights if not is_adapter(name)}
     layers = {f"{layer}.weight": layer for layer in adapted_layers(weights)}
 

@@ -28,7 +28,8 @@ def _is_plain_convolution(module: nn.Module) -> bool:
     return module.padding_mode == "zeros" and all(getattr(module, name) == value for name, value in _PLAIN.items())
 
 
-def _upsamples_then_convolves(block: Any) -> bool:
+def _upsamples_then_convolves(block: UnetDecoderBlock) -> bool:
+    """Whether the module is an unchanged U-Net block: nearest upsampling, then a plain 3x3 convolution."""
     if type(block) is not UnetDecoderBlock or block.interpolation_mode != "nearest":
         return False
     return (
@@ -43,7 +44,10 @@ def _upsamples_then_convolves(block: Any) -> bool:
     )
 
 
-def _decode(block: Any, coarse: Tensor, height: int, width: int, skip_connection: Tensor | None = None) -> Tensor:
+def _decode(
+    block: UnetDecoderBlock, coarse: Tensor, height: int, width: int, skip_connection: Tensor | None = None
+) -> Tensor:
+    """Runs a U-Net block, with its upsampling fused into the first convolution where that is faster."""
     channels, rows, columns = coarse.shape[1:]
     # These would not be called, or with other arguments.
     bypassed = [block.conv1, block.conv1[0], *block.attention1.modules(), *block.attention2.modules()]
@@ -55,7 +59,10 @@ def _decode(block: Any, coarse: Tensor, height: int, width: int, skip_connection
 
 
 def _convolve(kernel: Affine, convolution: Any, fine: Tensor | None, coarse: Tensor | None = None) -> Tensor:
-    """The convolution of `coarse`, upsampled, beside `fine`. Sharded weights are whole only within this call."""
+    """Convolves the concatenation of the upsampled `coarse` and of `fine`, without building it.
+
+    This replaces the convolution's `forward`, since sharded weights are gathered only within that call.
+    """
     weight = convolution.weight
     bias = convolution.bias
     if coarse is None:

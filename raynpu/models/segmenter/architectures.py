@@ -1,7 +1,8 @@
-"""The model that a config describes: one of several libraries' decoders, over a timm encoder or its own."""
+"""Builds the model that a config describes: a decoder over a timm encoder, or a network with its own encoder."""
 
 import inspect
 import re
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -37,14 +38,19 @@ class FcnHead(nn.Sequential):
 
 class Fcn(nn.Module):
     def __init__(
-        self, encoder_name: str, encoder_weights: Any, classes: int, decoder_dropout: float = 0.1, **of_encoder: Any
+        self,
+        encoder_name: str,
+        encoder_weights: bool | None,
+        classes: int,
+        decoder_dropout: float = 0.1,
+        **of_encoder: object,
     ) -> None:
         super().__init__()
         self.encoder = smp.encoders.get_encoder(encoder_name, weights=encoder_weights, **of_encoder)
         self.segmentation_head = FcnHead(self.encoder.out_channels[-1], classes, decoder_dropout)
 
 
-_CLASSES: dict[str, Any] = {
+_CLASSES: dict[str, type[nn.Module]] = {
     "unet": smp.Unet,
     "fpn": smp.FPN,
     "deeplabv3": smp.DeepLabV3,
@@ -59,7 +65,7 @@ _CLASSES: dict[str, Any] = {
 
 
 class Segmenter(nn.Module):
-    """Takes normalised images of any size. Its weights have the names that they have in the library's model."""
+    """The stock model. It takes normalised images of any size, and keeps the library's names for its weights."""
 
     def __init__(self, config: ModelConfig, bands: int, classes: int, pretrained: bool) -> None:
         super().__init__()
@@ -70,12 +76,13 @@ class Segmenter(nn.Module):
         self.aux_head = FcnHead(self.encoder.out_channels[-2], classes) if config.aux_weight else None
 
     def forward(self, images: Tensor) -> list[Tensor]:
-        """The logits, followed in training by the auxiliary head's."""
+        """Returns the logits, followed in training by those of the auxiliary head."""
         height, width = images.shape[-2:]
         padded = functional.pad(images, (0, -width % SIZE_MULTIPLE, 0, -height % SIZE_MULTIPLE))
         return [logits[..., :height, :width] for logits in self.on_padded(padded)]
 
     def on_padded(self, images: Tensor) -> list[Tensor]:
+        """Does the same as `forward`, for images whose sides are multiples of SIZE_MULTIPLE."""
         features = self.encoder(images)
         outputs = [self.segmentation_head(self.decoder(features) if self.decoder else features[-1])]
         if self.aux_head and self.training:
@@ -83,18 +90,19 @@ class Segmenter(nn.Module):
         return [resized(logits, images.shape[-2:]) for logits in outputs]
 
 
-def resized(values: Tensor, size: Any) -> Tensor:
+def resized(values: Tensor, size: Sequence[int]) -> Tensor:
     return values if values.shape[-2:] == tuple(size) else functional.interpolate(values, size=size, mode="bilinear")
 
 
 def logits_of(model: nn.Module, images: Tensor) -> list[Tensor]:
-    """At the images' size. The user's model may return one tensor, or something with `.logits`, at any size."""
+    """Returns the model's logits at the images' size. A user's model may give a tensor or `.logits`, of any size."""
     output = model(images)
     output = getattr(output, "logits", output)
     return [resized(logits, images.shape[-2:]) for logits in ([output] if isinstance(output, Tensor) else output)]
 
 
 def library_model(config: ModelConfig, bands: int, classes: int, pretrained: bool) -> Any:
+    """Builds the network that `Segmenter` takes its encoder, decoder and head from."""
     if config.segformer is not None:
         return hugging_face.SegFormer(config.segformer, bands, classes)
     if config.encoder is None:
@@ -149,8 +157,9 @@ def _stride_arguments(config: ModelConfig, encoder: str) -> dict[str, int]:
 
 @cache
 def _takes_stride(encoder: str, stride: int) -> bool:
-    """Asked once, so it must leave the generator as it is. Other faults show when the encoder is built."""
+    """Whether timm can dilate the encoder to that stride. Other faults show when the encoder is built."""
     try:
+        # The result is cached, so the first call must not advance the random generator.
         with torch.random.fork_rng([]), torch.device("meta"):
             timm.create_model(encoder, features_only=True, output_stride=stride)
     except (AssertionError, TypeError):

@@ -1,4 +1,4 @@
-"""A timm encoder's published weights. The driver pins their commit, and each node fetches them once."""
+"""Finds a timm encoder's pretrained weights. The driver pins their commit, and each node fetches them once."""
 
 import re
 from pathlib import Path
@@ -32,7 +32,7 @@ def loading_arguments(model: ModelConfig) -> dict[str, Any]:
 
 
 def _hub_name(model: ModelConfig) -> str | None:
-    """Of timm's own repositories, which all have their weights under one name."""
+    """Returns the encoder's Hub repository, if it is one of timm's own, which all name their weights alike."""
     published = timm.get_pretrained_cfg(timm_name(model.encoder or ""))
     name = published.hf_hub_id if published else None
     return name if name and name.startswith("timm/") else None

@@ -1,4 +1,4 @@
-"""Networks for fast inference, after their papers. Each is an encoder, a decoder and a head, as the library's are."""
+"""Networks for fast inference, after their papers. Each is an encoder, a decoder and a head, as smp's models are."""
 
 from typing import Any
 
@@ -73,7 +73,7 @@ class _FastScnnDecoder(nn.Module):
 
 
 class FastScnn(nn.Module):
-    """Poudel, Liwicki and Cipolla, 2019: arXiv 1902.04502."""
+    """Fast-SCNN of Poudel, Liwicki and Cipolla, 2019: arXiv 1902.04502."""
 
     def __init__(self, in_channels: int, classes: int) -> None:
         super().__init__()
@@ -107,7 +107,7 @@ class _BiSeNetDecoder(nn.Module):
         self.output = _block(2 * width, 64, 3)
 
     def forward(self, features: list[Tensor]) -> Tensor:
-        """The first feature is the image itself."""
+        """Fuses the spatial path and the context path. `features[0]` is the image itself."""
         spatial = self.spatial_path(features[0])
         context = self.global_context(features[-1].mean((2, 3), keepdim=True))
         stages = zip(self.refinements, self.smoothings, features[:-3:-1], (features[-2], spatial), strict=True)
@@ -118,10 +118,15 @@ class _BiSeNetDecoder(nn.Module):
 
 
 class BiSeNet(nn.Module):
-    """Yu and others, 2018: arXiv 1808.00897."""
+    """BiSeNet of Yu and others, 2018: arXiv 1808.00897."""
 
     def __init__(
-        self, encoder_name: str, encoder_weights: Any, classes: int, decoder_channels: int = 128, **of_encoder: Any
+        self,
+        encoder_name: str,
+        encoder_weights: bool | None,
+        classes: int,
+        decoder_channels: int = 128,
+        **of_encoder: object,
     ) -> None:
         super().__init__()
         self.encoder = smp.encoders.get_encoder(encoder_name, weights=encoder_weights, **of_encoder)
@@ -142,7 +147,7 @@ class _HrNetDecoder(nn.Module):
 class HrNet(nn.Module):
     """HRNetV2 of Wang and others, 2019: arXiv 1908.07919. timm has the branches."""
 
-    def __init__(self, encoder_name: str, encoder_weights: Any, classes: int, **of_encoder: Any) -> None:
+    def __init__(self, encoder_name: str, encoder_weights: bool | None, classes: int, **of_encoder: object) -> None:
         super().__init__()
         # By default timm widens each branch, for classification.
         self.encoder = smp.encoders.get_encoder(

@@ -1,4 +1,4 @@
-"""transformers' SegFormer, as an encoder, a decoder and a head."""
+"""Builds, loads and saves transformers' SegFormer."""
 
 from __future__ import annotations
 
@@ -6,17 +6,21 @@ import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
+from raynpu.config.layers import Tree
 from raynpu.config.text import read_json_object
 from raynpu.data import hub
 from raynpu.data.images.schema import DataConfig
 from raynpu.errors import InputError
-from raynpu.models.export_dtype import model_in_dtype
+from raynpu.models.export_dtype import cast_model_for_export
 from raynpu.models.whole_numbers import with_floats
+
+if TYPE_CHECKING:
+    from transformers import SegformerForSemanticSegmentation, SegformerModel
 
 _SETTINGS = (
     *("num_encoder_blocks", "depths", "sr_ratios", "hidden_sizes", "patch_sizes", "strides", "num_attention_heads"),
@@ -28,7 +32,7 @@ _PREFIXES = {"decode_head.classifier.": "segmentation_head.", "decode_head.": "d
 
 
 class _Encoder(nn.Module):
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: SegformerModel) -> None:
         super().__init__()
         self.stages = model.stages
         self.out_channels = model.config.hidden_sizes
@@ -38,7 +42,9 @@ class _Encoder(nn.Module):
 
 
 class SegFormer(nn.Module):
-    def __init__(self, settings: dict[str, Any], bands: int, classes: int) -> None:
+    """transformers' SegFormer, split into the encoder, decoder and head that `Segmenter` expects."""
+
+    def __init__(self, settings: Tree, bands: int, classes: int) -> None:
         super().__init__()
         model = _build(settings, bands, [str(label) for label in range(classes)])
         self.encoder = _Encoder(model.segformer)
@@ -47,7 +53,7 @@ class SegFormer(nn.Module):
         self.decoder.classifier = nn.Identity()
 
 
-def _build(settings: dict[str, Any], bands: int, classes: list[str]) -> Any:
+def _build(settings: Tree, bands: int, classes: list[str]) -> SegformerForSemanticSegmentation:
     import transformers
 
     if unknown := settings.keys() - set(_SETTINGS):
@@ -61,8 +67,8 @@ def _build(settings: dict[str, Any], bands: int, classes: list[str]) -> Any:
         raise InputError(f"model.segformer describes no SegFormer: {' '.join(str(error).split())[:300]}") from None
 
 
-def config_layer(source: str) -> dict[str, Any] | None:
-    """The config that describes the model at `source`, if that is a SegFormer."""
+def config_layer(source: str) -> Tree | None:
+    """Returns the raynpu settings that describe the model at `source`, or None if it is no SegFormer."""
     import transformers
 
     source = hub.fetch(source, ["config.json", "preprocessor_config.json"])
@@ -89,6 +95,7 @@ def config_layer(source: str) -> dict[str, Any] | None:
 
 
 def _classes(id2label: dict[str, str] | None) -> list[str] | int | None:
+    """Returns the class names, or their count for transformers' default names. None for a single class."""
     names = [name for _, name in sorted((int(label), str(name)) for label, name in (id2label or {}).items())]
     if not names or names[0] == "LABEL_0":
         return None if len(names) == 1 else len(names) or 2
@@ -96,13 +103,13 @@ def _classes(id2label: dict[str, str] | None) -> list[str] | int | None:
     return unique if len(unique) > 1 else None
 
 
-def is_in_its_format(source: str) -> bool:
-    """An export of a model that the user has changed has no config for transformers."""
+def is_transformers_format(source: str) -> bool:
+    """Whether transformers can load `source`. The export of a model that the user has changed has no config."""
     return not os.path.isdir(source) or os.path.exists(os.path.join(source, "config.json"))
 
 
 def read_weights(source: str) -> dict[str, Tensor]:
-    """What the files hold, by raynpu's names. Those of an encoder alone have no decoder."""
+    """Returns the weights at `source` under raynpu's names. An encoder's checkpoint gives no decoder weights."""
     import transformers
 
     transformers.utils.logging.disable_progress_bar()
@@ -123,22 +130,23 @@ def read_weights(source: str) -> dict[str, Tensor]:
 
 def save(
     weights: Mapping[str, Tensor],
-    settings: dict[str, Any],
+    settings: Tree,
     bands: int,
     classes: list[str],
     folder: Path,
     dtype: torch.dtype,
 ) -> None:
+    """Writes a folder for transformers' `from_pretrained`."""
     model = _build(settings, bands, classes)
     model.load_state_dict(_renamed(weights, {ours: theirs for theirs, ours in _PREFIXES.items()}))
-    model_in_dtype(model, dtype)
+    cast_model_for_export(model, dtype)
     model.save_pretrained(folder)
 
 
 def save_processor(data: DataConfig, folder: Path) -> None:
     """Writes the settings with which transformers prepares an image as raynpu does."""
     low, high = data.levels
-    settings: dict[str, Any] = {
+    settings: dict[str, object] = {
         "image_processor_type": "SegformerImageProcessor",
         "do_resize": data.resize is not None,
         "rescale_factor": 1 / (high - low),

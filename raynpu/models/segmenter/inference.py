@@ -1,4 +1,4 @@
-"""Class probabilities for one image at its own size: whole or by windows, at several scales, mirrored."""
+"""Computes class probabilities for one image: whole or by sliding windows, at several scales, and mirrored."""
 
 from collections.abc import Callable
 from itertools import product
@@ -17,11 +17,14 @@ Logits = Callable[[Tensor], Tensor]
 def probabilities(
     logits_of: Logits, image: Tensor, options: EvalConfig, seen_size: tuple[int, int] | None = None
 ) -> Tensor:
-    """`image` is normalised, [1, bands, height, width]. One at a time, so that a result cannot depend on its batch."""
+    """Returns [classes, height, width] for a normalised image of [1, bands, height, width].
+
+    Images go one at a time, so that a result cannot depend on its batch.
+    """
     size = image.shape[-2:]
     views = views_of(options)
     if seen_size not in (None, size):
-        # Pillow, which resizes the training samples, filters so too.
+        # Pillow, which resizes the training samples, antialiases too.
         image = functional.interpolate(image, size=seen_size, mode="bilinear", antialias=True)
     total = image.new_zeros((), dtype=torch.float32)
     for scale, mirrored in views:
@@ -32,11 +35,12 @@ def probabilities(
 
 
 def views_of(options: EvalConfig) -> list[tuple[float, bool]]:
-    """Each one's scale, and whether it is mirrored."""
+    """Returns the scale of each test-time view, and whether it is mirrored."""
     return list(product(options.scales, [False, True] if options.flip else [False]))
 
 
 def _by_windows(logits_of: Logits, image: Tensor, window: tuple[int, int]) -> Tensor:
+    """Returns the logits, averaged over overlapping windows."""
     total = None
     visits = torch.zeros_like(image[:, :1], dtype=torch.float32)
     for rows, columns in product(*(_spans(side, size) for side, size in zip(image.shape[-2:], window, strict=True))):
@@ -50,6 +54,6 @@ def _by_windows(logits_of: Logits, image: Tensor, window: tuple[int, int]) -> Te
 
 
 def _spans(side: int, size: int) -> list[slice]:
-    """The last window ends at the edge, and so overlaps by more than a third."""
+    """Returns windows along one axis that overlap by a third. The last ends at the edge, and may overlap more."""
     last = max(side - size, 0)
     return [slice(start, start + size) for start in (*range(0, last, max(size * 2 // 3, 1)), last)]

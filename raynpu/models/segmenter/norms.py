@@ -1,6 +1,7 @@
 """Gives a model's BatchNorm layers the behaviour that `model.norm` names."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from types import MethodType
 from typing import Any
@@ -13,9 +14,14 @@ from raynpu.errors import InputError
 from raynpu.models.changes import runs_code_of
 from raynpu.models.segmenter.schema import ModelConfig
 
+_Forward = Callable[..., Tensor]
+
 
 def convert_norms(model: nn.Module, config: ModelConfig, exact_on_cpu: bool = True) -> None:
-    """Leaves alone the layers that it has converted before. Without `exact_on_cpu`, one rank uses torch's kernel."""
+    """Replaces the `forward` of each BatchNorm2d that has not been converted before.
+
+    Without `exact_on_cpu`, a single rank uses torch's kernel.
+    """
     for name, norm in list(model.named_modules()):
         if not isinstance(norm, nn.BatchNorm2d) or "forward" in vars(norm):
             continue
@@ -28,7 +34,7 @@ def convert_norms(model: nn.Module, config: ModelConfig, exact_on_cpu: bool = Tr
         in_encoder = name.startswith("encoder.")
         norm.momentum = norm.momentum if config.norm_momentum is None else config.norm_momentum
         norm.eps = (in_encoder and config.encoder_norm_eps) or norm.eps
-        normalize: Any
+        normalize: _Forward
         if config.norm == "group":
             norm.running_mean = norm.running_var = norm.num_batches_tracked = None
             normalize = _by_groups
@@ -40,14 +46,14 @@ def convert_norms(model: nn.Module, config: ModelConfig, exact_on_cpu: bool = Tr
         norm.forward = MethodType(_with_activation(normalize), norm)  # type: ignore[method-assign]
 
 
-def _with_activation(normalize: Any) -> Any:
-    """Some of timm's norm layers hold the activation that follows them."""
+def _with_activation(normalize: _Forward) -> _Forward:
+    """Returns a `forward` that normalises, and then applies the activation that some of timm's norms hold."""
     return lambda norm, values: (
         norm.act(norm.drop(normalize(norm, values))) if hasattr(norm, "act") else normalize(norm, values)
     )
 
 
-def _by_groups(norm: Any, values: Tensor) -> Tensor:
+def _by_groups(norm: nn.BatchNorm2d, values: Tensor) -> Tensor:
     # A group needs two values even after pooling to one pixel.
     groups = math.gcd(32, max(norm.num_features // 2, 1), norm.num_features)
     return functional.group_norm(values, groups, norm.weight.to(values.dtype), norm.bias.to(values.dtype), norm.eps)

@@ -1,9 +1,11 @@
-"""The network alone as an ONNX graph, from normalised images of any size to logits."""
+"""Exports the network alone as an ONNX graph, from normalised images of any size to logits."""
+
+from __future__ import annotations
 
 import copy
 import logging
 import warnings
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -12,16 +14,20 @@ from raynpu.errors import InputError
 from raynpu.models.segmenter.architectures import SIZE_MULTIPLE, Segmenter
 from raynpu.models.segmenter.export import Logits
 
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
 # The oldest that torch's exporter writes.
 OPSET = 18
 
 
 def size_multiple(model: nn.Module) -> int:
-    """A stock model's padding is left to the caller: torch cannot follow a size through it and the strides."""
+    """Returns the multiple to which the graph's caller must pad the sides of an image."""
+    # torch cannot trace a dynamic size through the stock model's padding and strides.
     return SIZE_MULTIPLE if type(model) is Segmenter else 1
 
 
-def export_network(model: nn.Module, bands: int) -> Any:
+def export_network(model: nn.Module, bands: int) -> ModelProto:
     model = copy.deepcopy(model)
     for parent in list(model.modules()):
         for name, child in parent.named_children():
@@ -56,7 +62,7 @@ class _Unpadded(nn.Module):
 
 
 class _AdaptivePool(nn.Module):
-    """ONNX has no pooling to a given size from any size. This is the same means, as two products."""
+    """Adaptive average pooling as two matrix products, since ONNX cannot pool any size to a given size."""
 
     def __init__(self, size: Any) -> None:
         super().__init__()
@@ -70,7 +76,7 @@ class _AdaptivePool(nn.Module):
 
 
 def _means(side: int, bins: int) -> Tensor:
-    """[bins, side]. A bin takes every pixel that it overlaps."""
+    """Returns the averaging matrix, [bins, side]. A bin takes every pixel that it overlaps."""
     pixels = torch.arange(side) * bins
     starts = torch.arange(bins)[:, None] * side
     overlaps = ((pixels + bins > starts) & (pixels < starts + side)).float()

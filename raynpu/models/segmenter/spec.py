@@ -27,9 +27,12 @@ from raynpu.models.segmenter.encoder_weights import with_pinned_encoder
 from raynpu.models.segmenter.norms import convert_norms
 from raynpu.models.segmenter.transfer import Shapes, matching_rows, plan_transfer
 from raynpu.models.spec import ModelSpec, SampleCost
+from raynpu.optim.base import Role
 
 
 class SegmenterSpec(ModelSpec):
+    """Builds, adapts, costs and exports the models of `task: segmentation`."""
+
     channels_last = True
 
     def __init__(
@@ -47,11 +50,11 @@ class SegmenterSpec(ModelSpec):
         self._needs_pretrained = True
         self._has_built_stock = False
         self._stock_weights: Mapping[str, Tensor] | None = None
-        # A view of the user's own may need the strides that torch gives by default.
+        # A `.view()` in the user's code may need torch's default strides.
         self.channels_last = not is_overridden
 
     def build_stock(self) -> nn.Module:
-        """The model that the config describes, for the task's `build_model`."""
+        """Builds the model that the config describes, for the task's `build_model`."""
         options = self.config.model
         self._has_built_stock = True
         model = self._stock(options.pretrained and self._needs_pretrained)
@@ -75,7 +78,7 @@ class SegmenterSpec(ModelSpec):
         return self._with_norms(Segmenter(self.config.model, self._bands, len(self._classes), pretrained))
 
     def _with_norms(self, model: nn.Module) -> nn.Module:
-        """The BatchNorm layers that the user adds follow `model.norm` too."""
+        """Applies `model.norm` and `model.freeze_encoder`, also to the layers that the user has added."""
         if isinstance(model, nn.Module):
             convert_norms(model, self.config.model, exact_on_cpu=self.config.engine.fused_ops)
             if self.config.model.freeze_encoder:
@@ -89,7 +92,7 @@ class SegmenterSpec(ModelSpec):
         finally:
             self._needs_pretrained = True
 
-    def _encoder_of(self, model: Any, setting: str) -> Any:
+    def _encoder_of(self, model: nn.Module, setting: str) -> nn.Module | Tensor:
         if not hasattr(model, "encoder"):
             raise InputError(f"{setting} needs a model with an `encoder`, which {type(model).__name__} lacks.")
         return model.encoder
@@ -117,7 +120,7 @@ class SegmenterSpec(ModelSpec):
         return (self.stock_model() if is_of_stock else None) if self._is_overridden else self.meta_model
 
     def pretrained_weights(self, source: str, of_stock: bool = False) -> Mapping[str, Tensor]:
-        if self.config.model.segformer is not None and hugging_face.is_in_its_format(source):
+        if self.config.model.segformer is not None and hugging_face.is_transformers_format(source):
             return hugging_face.read_weights(source)
         return super().pretrained_weights(source, of_stock and self._is_overridden)
 
@@ -153,14 +156,14 @@ class SegmenterSpec(ModelSpec):
 
     @cached_property
     def _sample_cost(self) -> SampleCost:
-        """Also refuses a stock model that does not run at the sizes that it will meet."""
+        """The activations of one sample. Also refuses a stock model that fails at the sizes that it will meet."""
         options = self.config.model
         data = self.config.data
         evaluation = self.config.eval
         crop = size = data.crop_shape
         try:
             model = self._build_meta_model()
-            kept = kept_values(model, self._bands, crop)
+            kept = count_saved_activations(model, self._bands, crop)
             window = evaluation.window and as_pair(evaluation.window)
             if (size := window or data.resize or (crop[0] + 32, crop[1] + 64)) != crop and not self._is_overridden:
                 run(model.eval(), self._bands, size)
@@ -181,7 +184,7 @@ class SegmenterSpec(ModelSpec):
         heads = [getattr(model, name, None) for name in ("segmentation_head", "aux_head")]
         return [head for head in heads if head is not None]
 
-    def roles(self, model: nn.Module) -> dict[str, Any]:
+    def roles(self, model: nn.Module) -> dict[str, Role]:
         if self.config.model.head_lr_factor != 1:
             self._encoder_of(model, "model.head_lr_factor")
         return super().roles(model)
@@ -228,8 +231,8 @@ class SegmenterSpec(ModelSpec):
 _IMAGES = 2
 
 
-def kept_values(model: nn.Module, bands: int, size: tuple[int, int]) -> int:
-    """For one training sample, the values that the backward pass needs, in the working precision."""
+def count_saved_activations(model: nn.Module, bands: int, size: tuple[int, int]) -> int:
+    """Returns the number of activation values that one training sample saves for the backward pass."""
     kept: dict[torch.UntypedStorage, int] = {}
 
     def note(tensor: Tensor) -> Tensor:
@@ -244,6 +247,7 @@ def kept_values(model: nn.Module, bands: int, size: tuple[int, int]) -> int:
 
 
 def run(model: nn.Module, bands: int, size: tuple[int, int]) -> None:
+    """Runs a forward pass on the meta device."""
     with torch.device("meta"):
         logits_of(model, torch.empty(_IMAGES, bands, *size))
 

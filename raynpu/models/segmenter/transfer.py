@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from raynpu.data.images.class_names import is_background
-from raynpu.data.images.layouts.classes import numbers
+from raynpu.data.images.layouts.classes import numbered_classes
 from raynpu.errors import InputError
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -18,7 +18,9 @@ _HEADS = ("segmentation_head", "aux_head")
 
 @dataclass(frozen=True)
 class Transfer:
-    # The new model's.
+    """A plan for loading a source's weights into a new model. Its `str` describes the plan to the user."""
+
+    # The new model's shapes and classes.
     shapes: Shapes
     classes: list[str]
     # For each class that keeps its row of the heads, that row in the source.
@@ -32,6 +34,7 @@ class Transfer:
     unused: list[str]
 
     def weights(self, stored: Mapping[str, Tensor], seed: int) -> dict[str, Tensor]:
+        """Returns the source's weights, with the heads and the first convolution adapted."""
         weights = {name: stored[name] for name in self.same}
         generator = torch.Generator().manual_seed(seed)
         for name in self.by_class:
@@ -64,11 +67,11 @@ class Transfer:
 
 
 def plan_transfer(model: nn.Module, classes: list[str], stored: Shapes, stored_classes: list[str] | None) -> Transfer:
-    """`model` is a stock one. Anything else than the classes, the bands or a whole part that differs is refused."""
+    """Plans the transfer into a stock model. Only the classes, the bands and whole parts may differ."""
     shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
     classifiers = _classifiers(model)
     count = next((stored[name][0] for name in classifiers if name in stored), 0)
-    rows = matching_rows(stored_classes or numbers(count), classes)
+    rows = matching_rows(stored_classes or numbered_classes(count), classes)
     keeps_head = count == len(classes) and rows == {label: label for label in range(count)}
     new = [part for part in _parts(shapes) if part not in _parts(stored)]
     unused = [part for part in _parts(stored) if part not in _parts(shapes)]
@@ -95,8 +98,8 @@ def plan_transfer(model: nn.Module, classes: list[str], stored: Shapes, stored_c
 
 
 def matching_rows(then: list[str], now: list[str]) -> dict[int, int]:
-    """Numbers are no names: they stand for the same classes only if there are as many."""
-    if then == numbers(len(then)) or now == numbers(len(now)):
+    """Maps each new class to its row in the source's head, by name. Unnamed classes match only if as many."""
+    if then == numbered_classes(len(then)) or now == numbered_classes(len(now)):
         return {label: label for label in range(len(now))} if len(then) == len(now) else {}
     rows = {name: row for row, name in enumerate(then)}
     if is_background(then[0]) and is_background(now[0]):
@@ -114,7 +117,7 @@ def _classifiers(model: nn.Module) -> list[str]:
 
 
 def _first_convolutions(model: nn.Module) -> list[str]:
-    """BiSeNet's decoder reads the image too."""
+    """Returns the names of the weights that read the image. BiSeNet has one in its decoder too."""
     convolutions = (name for name, module in model.named_modules() if isinstance(module, nn.Conv2d))
     return [f"{next(convolutions)}.weight", "decoder.spatial_path.0.0.weight"]
 

@@ -1,4 +1,4 @@
-"""COCO instance annotations as semantic masks."""
+"""Reads COCO instance annotations as semantic masks."""
 
 import json
 from collections import defaultdict
@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import Field, PositiveInt, TypeAdapter
 from typing_extensions import TypedDict
 
-from raynpu.data.images.annotations.outlines import Painting
+from raynpu.data.images.annotations.outlines import LabelCanvas
 from raynpu.data.images.annotations.records import read_json, validated
 from raynpu.data.images.class_names import is_background
 from raynpu.data.images.files.headers import MOST_PIXELS
@@ -53,6 +53,8 @@ _FORM = TypeAdapter(_File)
 
 
 class Annotations:
+    """The images, categories and objects of one COCO file."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         if isinstance(stored := read_json(path), list):
@@ -85,22 +87,24 @@ class Annotations:
         return [name for id, name in self._names.items() if id in self._used]
 
     def check_names(self) -> None:
-        """Classes are matched by name, so two without one would become one class."""
+        """Refuses a used category without a name. Classes are matched by name, so two would become one."""
         for category in self._categories:
             if category["id"] in self._used and not _has_name(category):
                 name = json.dumps(category["name"])
                 raise InputError(f"{self.path} gives the category {category['id']} no name: its name is {name}.")
 
     def note_orphans(self, notes: Notes) -> None:
+        """Notes the annotations whose image the file does not list."""
         for image_id in sorted(self._of_images.keys() - {image["id"] for image in self.images}, key=str):
             numbers = self._of_images[image_id]
             sentence = f"annotations[{numbers[0]}].image_id of {self.path} is {image_id}, which no image there has"
             notes.leave_out("orphan_labels", sentence, len(numbers))
 
     def classes(self, keeps_every_id: bool = False) -> list[str]:
-        """Roboflow adds the project's name as a category, which has no objects and is the others' parent."""
+        """Returns the class names, with the background first. `keeps_every_id` keeps placeholders too."""
         if keeps_every_id:
             return self.names if self.names and "background" in self.names[0].lower() else ["background", *self.names]
+        # Roboflow adds the project's name as a category, which has no objects and is the others' parent.
         parents = [category.get("supercategory") for category in self._categories]
         placeholders = {
             category["id"]
@@ -114,13 +118,13 @@ class Annotations:
     def mask(
         self, index: int, size: tuple[int, int], labels: dict[str, int], data: DataConfig, notes: Notes
     ) -> np.ndarray:
-        """The labels of one image. `size` is its own, for a file that gives none."""
+        """Returns the labels of one image. `size` is the decoded image's, and is used if the file gives none."""
         image = self.images[index]
         height = image.get("height") or size[0]
         width = image.get("width") or size[1]
         if height * width > MOST_PIXELS:
             raise InputError(f"{self.path} gives {image['file_name']} more than {MOST_PIXELS:,} pixels, the limit.")
-        painting = Painting((height, width), labels, data, notes)
+        canvas = LabelCanvas((height, width), labels, data, notes)
         for number in self._of_images.get(image["id"], []):
             annotation = self._annotations[number]
             place = f"annotations[{number}] of {self.path}, for {image['file_name']},"
@@ -131,11 +135,11 @@ class Annotations:
                 left_out_as = "objects_marked_ignore"
             name = self._names[annotation["category_id"]]
             try:
-                painting.add(name, annotation.get("segmentation") or [], annotation.get("bbox"), place, left_out_as)
+                canvas.add(name, annotation.get("segmentation") or [], annotation.get("bbox"), place, left_out_as)
             except Exception as error:  # pycocotools raises plain Exceptions.
                 reason = f"it has no {error}" if isinstance(error, KeyError) else error
                 raise InputError(f"{place} has a bad segmentation or bbox: {reason}.") from None
-        return painting.labels()
+        return canvas.labels()
 
 
 def _has_name(category: _Category) -> bool:
@@ -148,7 +152,7 @@ _WHOLE = ("annotations.json", "result.json", "result_coco.json", _OF_ROBOFLOW)
 
 
 def find_subsets(root: Path) -> dict[str, tuple[Path, Path]]:
-    """The folder of images and the JSON file of each subset, by its name."""
+    """Returns the image folder and the JSON file of each subset, by the subset's name."""
     if (root / _WHOLE[0]).is_file():
         return {"train": (root, root / _WHOLE[0])}
     found = {path.parent.name: (path.parent, path) for path in sorted(root.glob(f"[!.]*/{_OF_ROBOFLOW}"))}
@@ -162,7 +166,7 @@ def find_subsets(root: Path) -> dict[str, tuple[Path, Path]]:
 
 
 def find_images(folder: Path, names: list[str], file: Path) -> list[Path]:
-    """The image of each of a file's names, which need not exist."""
+    """Returns the path of each image that a COCO file names. The paths need not exist."""
     paths = [_find_image(folder, name) for name in names]
     firsts: dict[Path, str] = {}
     for name, path in zip(names, paths, strict=True):
@@ -172,7 +176,7 @@ def find_images(folder: Path, names: list[str], file: Path) -> list[Path]:
 
 
 def _find_image(folder: Path, name: str) -> Path:
-    """Label Studio names an image by its path on the server, or by its name alone, and puts it into `images`."""
+    """Resolves a `file_name`. Label Studio writes a server path or a bare name for an image in `images`."""
     path = folder / name
     # In any other path, the subfolders may be what tells two images apart.
     is_foreign = name.startswith(("/", "../", "images/")) or ":" in name or "/" not in name

@@ -1,4 +1,4 @@
-"""labelme's JSON files, one for each image."""
+"""Reads labelme's JSON files, one for each image."""
 
 import base64
 import io
@@ -53,6 +53,8 @@ _FORM = TypeAdapter(_File)
 
 @dataclass(frozen=True)
 class Shape:
+    """One labelled polygon, rectangle, circle, line, point or bitmap."""
+
     name: str
     kind: str
     points: list[tuple[float, float]]
@@ -64,7 +66,7 @@ class Shape:
         return len(self.points) >= (1 if self.kind in _POINTS else 3 if self.kind == "polygon" else 2)
 
     def is_within(self, height: int, width: int) -> bool:
-        """Whether its bounds reach into an image of that size."""
+        """Whether the shape's bounding box overlaps an image of that size."""
         reach = math.dist(*self.points[:2]) if self.kind == "circle" else 0
         points = np.array(self.points[:1] if self.kind == "circle" else self.points)
         return bool((points.max(0) + reach > -1).all() and (points.min(0) - reach < (width, height)).all())
@@ -93,6 +95,8 @@ class Shape:
 
 @dataclass(frozen=True)
 class Drawing:
+    """The shapes of one labelme file, and the image that they belong to."""
+
     name: str
     path: Path
     image: Path
@@ -101,7 +105,7 @@ class Drawing:
     shapes: list[Shape]
 
     def mask(self, size: tuple[int, int], labels: dict[str, int], draws_lines: bool, notes: Notes) -> np.ndarray:
-        """Later shapes lie over earlier ones, as in labelme."""
+        """Draws the shapes into an array of labels. Later shapes lie over earlier ones, as in labelme."""
         height, width = self.size or size
         canvas = Image.new("I", (width, height))
         for number, shape in enumerate(self.shapes):
@@ -122,7 +126,7 @@ class Drawing:
 
 
 def read_drawings(images: Path, found: list[Path], folder: Path) -> list[Drawing]:
-    """The labelme files in `folder`, each with its image among those `found` in `images`."""
+    """Reads the labelme files in `folder`. `found` lists the image files in the folder `images`."""
     beside: dict[str, list[Path]] = {}
     for path in found:
         beside.setdefault(stem_in(images, path), []).append(path)
@@ -145,7 +149,7 @@ def read_drawings(images: Path, found: list[Path], folder: Path) -> list[Drawing
 
 
 def names_in(drawings: list[Drawing]) -> dict[str, Path]:
-    """Each label of a shape, with the first file that has it."""
+    """Returns each class name that the shapes use, with the first file that uses it."""
     names: dict[str, Path] = {}
     for drawing in drawings:
         for shape in drawing.shapes:
@@ -173,8 +177,9 @@ def _shapes(path: Path, file: _File) -> list[Shape]:
 
 
 def _image_of(path: Path, file: _File, same_stem: list[Path]) -> Path:
-    """Renaming both files leaves `imagePath` behind, so the stem comes first. The result may not exist."""
+    """Returns the image of a labelme file, which may not exist. An embedded image is copied to the cache."""
     named = path.parent / str(file.get("imagePath")).replace("\\", "/")
+    # Renaming both files leaves `imagePath` stale, so the stem comes first.
     if len(same_stem) == 1:
         return same_stem[0]
     if found := next((each for each in same_stem if each.name == named.name), None):

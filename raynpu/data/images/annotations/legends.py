@@ -1,4 +1,4 @@
-"""The files beside masks that name their classes: CVAT's, Roboflow's and labelme's."""
+"""Reads the class lists that CVAT, Roboflow and labelme write beside their masks."""
 
 from __future__ import annotations
 
@@ -22,13 +22,18 @@ _WITHOUT_A_COLOR = re.compile(r"([^:]+):(?::.*)?")
 
 @dataclass(frozen=True)
 class Legend:
+    """A labelling tool's list of the classes in a folder of masks."""
+
     path: Path
     # In the order of the masks' labels.
     names: list[str]
     colors: list[Color] | None = None
 
     def labels_among(self, classes: list[str]) -> list[int | None] | None:
-        """The class of each name, or None for one that is no class. None if no name is one, and the order counts."""
+        """Returns the index in `classes` of each of the legend's names, or None for a name that is not there.
+
+        Returns None if no name but the background matches. The labels then go by their order.
+        """
         if not {name for name in self.names if not is_background(name)} & set(classes):
             return None
         others = [name for name in self.names if name not in classes and not is_background(name)]
@@ -42,7 +47,7 @@ class Legend:
 
 
 def find_legend(masks: Path) -> Legend | None:
-    """The one that belongs to a folder of masks."""
+    """Returns the class list that belongs to a folder of masks, if there is one."""
     if (path := masks / OF_ROBOFLOW).is_file():
         return _checked(_of_roboflow(path))
     for folder in (masks, masks.parent) if masks.name.startswith("SegmentationClass") else (masks,):

@@ -1,6 +1,7 @@
-"""Turns the polygons, runs and boxes of COCO and YOLO into labels."""
+"""Turns the polygons, run-length encodings and boxes of COCO and YOLO into labels."""
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,8 +17,8 @@ _FURTHEST_POINT = 1e6
 
 
 @dataclass
-class Painting:
-    """The objects of one image."""
+class LabelCanvas:
+    """Collects the objects of one image, and paints them into one array of labels."""
 
     # Height and width.
     size: tuple[int, int]
@@ -26,8 +27,14 @@ class Painting:
     notes: Notes
     _layers: list[tuple[int, np.ndarray]] = field(default_factory=list)
 
-    def add(self, name: str, segmentation: Any, box: Any, place: str, left_out_as: str | None = None) -> None:
-        """Adds an object, or notes why it is left out. The pixels of one that is `left_out_as` do not count."""
+    def add(
+        self, name: str, segmentation: object, box: Sequence[float] | None, place: str, left_out_as: str | None = None
+    ) -> None:
+        """Adds an object, or notes why it is left out.
+
+        `place` names the object in messages. With `left_out_as`, its pixels are ignored and it is counted under that
+        name.
+        """
         data = self.data
         if name not in self.labels_by_name:
             self.notes.leave_out("other_classes", f"{place} is of {name!r}, which is not in data.classes")
@@ -48,14 +55,14 @@ class Painting:
                 self._layers.append((IGNORED, covered))
 
     def labels(self) -> np.ndarray:
-        """Smaller objects lie over larger ones, and all of them over what is ignored."""
+        """Returns the labels. Smaller objects lie over larger ones, and all objects over ignored regions."""
         labels = np.zeros(self.size, np.int16)
         for label, covered in sorted(self._layers, key=lambda layer: (layer[0] != IGNORED, -int(layer[1].sum()))):
             labels[covered] = label
         return labels
 
-    def _covered(self, segmentation: Any) -> np.ndarray | None:
-        """None where there is no outline."""
+    def _covered(self, segmentation: object) -> np.ndarray | None:
+        """Returns the pixels that a segmentation covers, or None if it has no outline."""
         if isinstance(segmentation, dict):
             return _decode_runs(segmentation, self.size)
         if not isinstance(segmentation, list):
@@ -83,7 +90,7 @@ def _box_outline(x: float, y: float, width: float, height: float) -> list[float]
 
 
 def _traced(polygons: list[np.ndarray], size: tuple[int, int]) -> np.ndarray:
-    """A hairline passes between the pixels' centres, so it is drawn as a line."""
+    """Draws the polygons' edges, for polygons so thin that they cover no pixel's centre."""
     canvas = Image.new("1", size[::-1])
     for polygon in polygons:
         ImageDraw.Draw(canvas).line([*polygon.tolist(), *polygon[:2].tolist()], 1)
@@ -100,6 +107,6 @@ def _decode_runs(runs: dict[str, Any], size: tuple[int, int]) -> np.ndarray:
     return _decoded(runs)
 
 
-def _decoded(runs: Any) -> np.ndarray:
+def _decoded(runs: dict[str, Any]) -> np.ndarray:
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         return np.asarray(rle.decode(runs), bool)

@@ -1,4 +1,4 @@
-"""Reads the files that labelling tools write, and names the record and the field that is wrong."""
+"""Reads the JSON and text files of labelling tools, with errors that name the faulty record and field."""
 
 import json
 from pathlib import Path
@@ -20,8 +20,8 @@ def read_json(path: Path) -> Any:
         raise InputError(f"{path} is not valid JSON: {error}.") from None
 
 
-def validated(content: Any, form: TypeAdapter[_Content], path: Path, tool: str) -> _Content:
-    """The content in that form. A number in quotes, or with a decimal point, is the number."""
+def validated(content: object, form: TypeAdapter[_Content], path: Path, tool: str) -> _Content:
+    """Validates JSON content against `form`, and returns it. A number may be in quotes, or have a decimal point."""
     try:
         return form.validate_python(content)
     except ValidationError as error:
@@ -34,7 +34,7 @@ def validated(content: Any, form: TypeAdapter[_Content], path: Path, tool: str) 
 
 
 def numbered_lines(path: Path) -> list[tuple[int, str]]:
-    """The lines that are not blank, without the spaces around them."""
+    """Returns the number and the stripped text of each line that is not blank."""
     try:
         text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:

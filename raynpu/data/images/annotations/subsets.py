@@ -1,4 +1,4 @@
-"""The names that labelling tools give to the parts of a data set."""
+"""Maps the subset names that labelling tools use to the splits train, val and test."""
 
 from collections.abc import Iterable
 
@@ -12,7 +12,7 @@ _NAMES = {
 
 
 def subset_for(split: str, subsets: Iterable[str]) -> str | None:
-    """The one that is meant for the split. An only subset is trained on, unless its name says otherwise."""
+    """Returns the subset that serves as `split`. A single subset is `train`, unless its name says otherwise."""
     found = sorted(subsets, reverse=True)
     if len(found) == 1 and not is_of_a_split(found[0]):
         return found[0] if split == "train" else None
@@ -20,7 +20,7 @@ def subset_for(split: str, subsets: Iterable[str]) -> str | None:
 
 
 def unused(subsets: Iterable[str]) -> list[str]:
-    """Those that no split takes."""
+    """Returns the subsets that no split takes."""
     found = set(subsets)
     return sorted(found - {subset_for(split, found) for split in SPLITS})
 

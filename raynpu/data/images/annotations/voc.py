@@ -1,4 +1,4 @@
-"""Pascal VOC's folders, which CVAT's and labelme's exports of masks have too."""
+"""Reads Pascal VOC's folder structure, which CVAT and labelme use for exported masks too."""
 
 from functools import cached_property
 from pathlib import Path
@@ -12,6 +12,8 @@ from raynpu.errors import InputError
 
 
 class VocFolders:
+    """The images, masks and split lists under a VOC root."""
+
     def __init__(self, root: Path, data: DataConfig) -> None:
         self._root = root
         self._data = data
@@ -26,11 +28,11 @@ class VocFolders:
         return {path.stem: path for path in found if not path.stem.startswith("trainval") or len(found) == 1}
 
     def has(self, split: str) -> bool:
-        """A root that is missing has every split, so that reading one names the cause."""
+        """Whether the split exists. A missing root counts as having all, so that reading one names the cause."""
         return split == "train" or bool(self._stems(split)) or not self._root.is_dir()
 
     def files(self, split: str, notes: Notes) -> dict[str, tuple[Path, Path | None]]:
-        """Each image with its mask, if it has one, by its stem."""
+        """Returns each image of the split with its mask or None, by stem."""
         folder = self._root / "JPEGImages"
         follows_links = self._data.follow_links
         masks = by_stem(self.masks, find_files(self.masks, follows_links=follows_links))

@@ -1,4 +1,4 @@
-"""YOLO's polygons: a text file for each image, and the names and folders in `data.yaml`."""
+"""Reads YOLO's polygons: a text file for each image, and the class names and folders in `data.yaml`."""
 
 from pathlib import Path
 from typing import Any
@@ -7,7 +7,7 @@ import numpy as np
 
 from raynpu.config.text import read_mapping
 from raynpu.data.images.annotations import subsets
-from raynpu.data.images.annotations.outlines import Painting
+from raynpu.data.images.annotations.outlines import LabelCanvas
 from raynpu.data.images.annotations.records import lines_of, numbered_lines
 from raynpu.data.images.files.folders import find_files, images_in
 from raynpu.data.images.notes import Notes
@@ -17,6 +17,8 @@ _NAMES_FILE = "classes.txt"
 
 
 class Description:
+    """The class names and the subsets of a YOLO data set, from its `data.yaml` or `classes.txt`."""
+
     def __init__(self, root: Path) -> None:
         files = [root] if root.is_file() else sorted(root.glob("data.yaml")) or sorted(root.glob("*.y*ml"))
         self._content: dict[str, Any]
@@ -48,11 +50,12 @@ class Description:
         }
 
     def has(self, split: str) -> bool:
-        """Ultralytics demands a `val`, so people who have none repeat `train` there."""
+        """Whether the split has images other than the training images."""
         entries = self._entries(split)
         # Roboflow names all three folders, and writes those that have images.
         if "roboflow" in self._content and not any(map(self._look_for, entries)):
             return False
+        # Ultralytics demands a `val`, so people who have none repeat `train` there.
         return bool(entries) and self._places(split) != self._places("train")
 
     def check_names(self) -> None:
@@ -61,7 +64,7 @@ class Description:
                 raise InputError(f"{self.path} gives the class {number} no name in `names`.")
 
     def files(self, split: str, notes: Notes) -> dict[str, tuple[Path, Path]]:
-        """Each image and its labels, by the image's name."""
+        """Returns the paths of each image and of its label file, by the image's name."""
         found = {}
         for place in map(self._find, self._entries(split)):
             images = images_in(place, notes) if place.is_dir() else list(map(self._find, lines_of(place)))
@@ -87,7 +90,7 @@ class Description:
         raise InputError(f"{self.path} names {entry}, which is not in {self.path.parent}.")
 
     def _look_for(self, entry: str) -> Path | None:
-        """Roboflow begins its paths with a `../` too many, and CVAT with a `data/`."""
+        """Resolves a path of `data.yaml`. Roboflow begins them with an extra `../`, and CVAT with `data/`."""
         root = self.path.parent
         entry = entry.replace("\\", "/")
         candidates = [root / entry.removeprefix(lead) for lead in ("../", "", "data/")]
@@ -105,13 +108,13 @@ def note_orphans(folder: Path, used: list[Path], notes: Notes) -> None:
 
 
 def _labels_of(image: Path) -> Path:
-    """The labels lie in a twin of the last folder that is called "images", or else beside the images."""
+    """Returns an image's label file: under `labels` in place of the last `images` folder, or else beside it."""
     before, folder, after = image.absolute().as_posix().rpartition("/images/")
     return Path(before + "/labels/" * bool(folder) + after).with_suffix(".txt")
 
 
-def read_mask(path: Path, names: dict[str, str], painting: Painting) -> np.ndarray:
-    """An image without objects has no label file."""
+def read_mask(path: Path, names: dict[str, str], canvas: LabelCanvas) -> np.ndarray:
+    """Returns the labels that a YOLO text file describes. A missing file means an image without objects."""
     for number, line in numbered_lines(path) if path.exists() else []:
         place = f"Line {number} of {path}"
         try:
@@ -123,11 +126,11 @@ def read_mask(path: Path, names: dict[str, str], painting: Painting) -> np.ndarr
             raise InputError(f"{place} has class {category:g}, beyond the {len(names)} names.")
         if len(points) < 2 or not (np.abs(points - 0.5) < 1.5).all():
             raise InputError(f"{place} needs coordinates as shares of the image, from 0 to 1.")
-        points = points * painting.size[::-1]
+        points = points * canvas.size[::-1]
         # A box is its centre and its size.
         box = [*(points[0] - points[1] / 2), *points[1]] if len(points) == 2 else None
         try:
-            painting.add(name, [points.ravel().tolist()], box, place)
+            canvas.add(name, [points.ravel().tolist()], box, place)
         except ValueError:
             raise InputError(f"{place} has an object that lies within the image's first pixel.") from None
-    return painting.labels()
+    return canvas.labels()

@@ -13,13 +13,15 @@ from raynpu.errors import InputError
 
 @dataclass(frozen=True)
 class Pairing:
+    """The images of a folder with their masks, and the masks that belong to no image."""
+
     # Each image and its mask, if it has one, by the image's stem with its subfolders.
     pairs: dict[str, tuple[Path, Path | None]]
     other_masks: list[Path]
 
 
 def find_files(folder: Path, suffixes: Container[str] = IMAGE_SUFFIXES, follows_links: bool = True) -> list[Path]:
-    """At any depth, in a fixed order, without hidden files and folders."""
+    """Returns the files with those suffixes at any depth, sorted, without hidden files and folders."""
 
     def refuse(error: OSError) -> None:
         raise InputError(f"Cannot read {error.filename}: {error.strerror}.")
@@ -51,7 +53,7 @@ def require_images(folder: Path, follows_links: bool = True) -> list[Path]:
 
 
 def images_in(folder: Path, notes: Notes, follows_links: bool = True, may_be_none: bool = False) -> list[Path]:
-    """The images at any depth. One that is there only in a format that is not read is noted."""
+    """Returns the images at any depth. An image that exists only in an unsupported format goes into `notes`."""
     found = find_files(folder, RARE_SUFFIXES | {".npy"} | IMAGE_SUFFIXES, follows_links)
     images = [path for path in found if path.suffix.lower() in IMAGE_SUFFIXES]
     if not images and not may_be_none:
@@ -69,6 +71,7 @@ def images_directly_in(folder: Path) -> list[Path]:
 
 
 def stem_in(folder: Path, path: Path) -> str:
+    """Returns the path relative to `folder`, without its suffix."""
     return path.relative_to(folder).with_suffix("").as_posix()
 
 
@@ -80,7 +83,8 @@ def by_stem(folder: Path, paths: list[Path]) -> dict[str, Path]:
     return found
 
 
-def paired(images: Path, masks: Path, suffix: str, follows_links: bool, notes: Notes) -> Pairing:
+def pair_with_masks(images: Path, masks: Path, suffix: str, follows_links: bool, notes: Notes) -> Pairing:
+    """Pairs each image with the mask whose stem is the image's stem plus `suffix`. The folders may be the same."""
     image_paths = images_in(images, notes, follows_links)
     mask_paths = find_files(masks, follows_links=follows_links)
     if extension := next((each for each in IMAGE_SUFFIXES if suffix.lower().endswith(each)), None):
@@ -108,7 +112,7 @@ def paired(images: Path, masks: Path, suffix: str, follows_links: bool, notes: N
 
 
 def _masks_among(folder: Path, paths: list[Path]) -> list[Path]:
-    """Of two files with one stem, the PNG is the mask."""
+    """Returns the masks in a folder that holds the images too. Of two files with one stem, the PNG is the mask."""
     stems = defaultdict(list)
     for path in paths:
         stems[stem_in(folder, path)].append(path)

@@ -1,4 +1,4 @@
-"""The endings of image files, and the files that accompany an image."""
+"""The suffixes of image files, and the sidecar files that accompany an image."""
 
 import os
 from functools import lru_cache
@@ -28,15 +28,15 @@ def is_companion(path: Path) -> bool:
     return path.name.lower().endswith(_COMPANION_ENDINGS)
 
 
-def placing_files(image: Path) -> list[Path]:
-    """The world files and RPC files beside an image."""
+def georeferencing_files(image: Path) -> list[Path]:
+    """Returns the world files and RPC files beside an image."""
     suffix = image.suffix.lower()
     endings = [".wld", ".tab", ".rpb", "_rpc.txt", f"{suffix}w", f"{suffix[:2]}{suffix[-1:]}w"]
     return _beside(image, [image.stem + ending for ending in endings])
 
 
-def marking_files(image: Path) -> list[Path]:
-    """GDAL's files beside an image, which may mark where it has no data."""
+def nodata_files(image: Path) -> list[Path]:
+    """Returns GDAL's sidecar files of an image, which may mark where it has no data."""
     return _beside(image, [f"{image.name}.aux.xml", f"{image.name}.msk"])
 
 
@@ -52,5 +52,5 @@ def _beside(image: Path, names: list[str]) -> list[Path]:
 
 @lru_cache(maxsize=4096)
 def _companions_in(folder: str, modified: int) -> dict[str, str]:
-    """Their names, by the same in lower case. `modified` only keeps the cache current."""
+    """Maps the lower-case name of each sidecar file to its real name. `modified` only invalidates the cache."""
     return {name.lower(): name for name in os.listdir(folder) if name.lower().endswith(_COMPANION_ENDINGS)}

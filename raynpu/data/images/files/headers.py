@@ -1,4 +1,4 @@
-"""What an image file holds, and so which library reads it without loss."""
+"""Reads an image file's size, bands and type, and decides whether Pillow or rasterio must read its pixels."""
 
 from __future__ import annotations
 
@@ -7,32 +7,38 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from PIL import ExifTags, Image, ImageSequence
 from PIL.ExifTags import Base as Tag
+from PIL.TiffImagePlugin import TiffImageFile
 
-from raynpu.data.images.files.formats import GDAL_SUFFIXES, PILLOW_SUFFIXES, marking_files, placing_files
+from raynpu.data.images.files.formats import GDAL_SUFFIXES, PILLOW_SUFFIXES, georeferencing_files, nodata_files
 from raynpu.data.images.files.rasters import has_mask_band, open_raster, palette_of
 from raynpu.data.images.schema import MOST_BANDS
 from raynpu.errors import InputError
 
+if TYPE_CHECKING:
+    from rasterio.io import DatasetReader
+
 MOST_PIXELS = 80_000_000
-# These are told by their content, whatever a file is called. Pillow's others are told by their endings.
+# These formats are recognised by content, whatever a file is called. Pillow's other formats need their suffix.
 _FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "PPM", "GIF")
-# Pillow hands these to another program or has no decoder for them. It would narrow JPEG 2000, and lose its place.
+# Pillow hands these to another program or has no decoder for them. JPEG 2000 would lose bits and coordinates.
 _UNUSED_FORMATS = ("EPS", "IPTC", "WMF", "BUFR", "GRIB", "HDF5", "MPEG", "PDF", "PALM", "MPO", "JPEG2000")
+# Pillow ignores these TIFF tags, and rasterio may not be installed to ask. Without them, no-data pixels would be
+# trained on and a georeferenced mask would be laid over the wrong pixels, both in silence.
 _GDAL_NODATA = 42113
 _GEO_TAGS = {33550, 33922, 34264, 34735}
 _RPC_TAG = 50844
-_CMYK = 5
-_KINDS_OF_ALPHA = ((1,), (2,))
-# A bit of a TIFF page's NewSubfileType.
+# The bit of NewSubfileType that marks a page as the image's no-data mask.
 _MASK = 4
 
 
 @dataclass(frozen=True)
 class Header:
+    """What is known about an image without decoding its pixels."""
+
     height: int
     width: int
     bands: int
@@ -46,8 +52,8 @@ class Header:
     nodata: float | None = None
     # Whether it has a transform, ground control points or RPCs.
     is_on_a_map: bool = False
-    # Whether it is of a kind that is read by window as soon as it is large.
-    is_survey: bool = False
+    # Whether it is a GeoTIFF, or Pillow cannot read its values. Such a file is read by window from a smaller size on.
+    is_gdal_raster: bool = False
     # Above 1 where a TIFF keeps each band on a page.
     pages: int = 1
     # Above 1 for an animation, or a TIFF of several colour pages.
@@ -84,13 +90,14 @@ def too_large(path: Path) -> InputError:
     )
 
 
-def loaded(image: Image.Image) -> int:
+def load_and_get_orientation(image: Image.Image) -> int:
     """Decodes the image, and returns the EXIF orientation that is still to be applied."""
     image.load()
     return int(image.getexif().get(ExifTags.Base.Orientation, 1))
 
 
 def read_header(path: Path) -> Header:
+    """Returns the header from Pillow where Pillow reads the values exactly, and otherwise from rasterio."""
     header = None if path.suffix.lower() in GDAL_SUFFIXES else _by_pillow(path)
     header = header or _of_raster(path)
     if header.bands > MOST_BANDS:
@@ -99,14 +106,14 @@ def read_header(path: Path) -> Header:
 
 
 def _by_pillow(path: Path) -> Header | None:
-    """None where Pillow would lose something of the values."""
+    """Returns the header from Pillow, or None if Pillow cannot open the file or would change its values."""
     try:
         with open_image(path) as image:
-            header = _of_tiff(image) if image.format == "TIFF" else _of_other(image)
+            header = _of_tiff(image) if isinstance(image, TiffImageFile) else _of_other(image)
             if header is None:
                 return None
             header = _with_companions(header, path)
-            # A place on the map is that of the pixels as they are stored, and Pillow would turn them.
+            # Coordinates refer to the pixels as stored, and Pillow would apply the EXIF rotation.
             is_turned = header.is_on_a_map and image.format != "PNG" and image.getexif().get(Tag.Orientation, 1) != 1
             return replace(header, needs_rasterio=True) if is_turned else header
     except InputError:
@@ -116,10 +123,10 @@ def _by_pillow(path: Path) -> Header | None:
 
 
 def _with_companions(header: Header, path: Path) -> Header:
-    """Adds what the files beside an image say about it."""
-    if placing_files(path):
+    """Adds the coordinates and no-data marks that the image's sidecar files give."""
+    if georeferencing_files(path):
         header = replace(header, is_on_a_map=True)
-    if not marking_files(path) or header.pages > 1:
+    if not nodata_files(path) or header.pages > 1:
         return header
     with open_raster(path) as raster:
         nodata = None if palette_of(raster) is not None else raster.nodata
@@ -128,7 +135,8 @@ def _with_companions(header: Header, path: Path) -> Header:
 
 
 def _of_other(image: Any) -> Header | None:
-    """Pillow would narrow 16-bit colour to 8 bits, and stretch a PGM's values."""
+    """Returns the header of a file that is no TIFF, or None if Pillow would change its values."""
+    # Pillow would cut 16-bit colour to 8 bits, and rescale a PGM's values.
     stored_as: Any = image.tile[0].args if image.tile else ""
     if image.format == "PNG" and stored_as.endswith(";16B") and stored_as != "I;16B":
         return None
@@ -140,6 +148,7 @@ def _of_other(image: Any) -> Header | None:
 
 
 def header_of_pixels(image: Image.Image) -> Header:
+    """Returns the header that a Pillow image's size and mode give."""
     pixel_type = _type_of_mode(image.mode)
     bands = 3 if image.mode == "P" else len(image.getbands())
     return Header(
@@ -158,38 +167,49 @@ def _tag_of(image: Image.Image) -> float | None:
     return None if tag is None or image.mode == "P" else float(tag)
 
 
-def _of_tiff(image: Any) -> Header | None:
-    tags = dict(image.tag_v2)
-    mode = image.mode
-    samples = tags.get(Tag.SamplesPerPixel, 1)
-    bits = max(tags.get(Tag.BitsPerSample, (1,)))
-    is_unsigned = max(tags.get(Tag.SampleFormat, (1,))) == 1
-    extra = tags.get(Tag.ExtraSamples, ())
-    has_alpha = extra in _KINDS_OF_ALPHA or (not extra and mode == "RGBA")
-    colours = 4 if tags.get(Tag.PhotometricInterpretation) == _CMYK else 3
-    is_photo = bits <= 8 and is_unsigned and samples - has_alpha in (1, colours)
-    # Pillow swaps the bytes of compressed big-endian values twice, unless they are unsigned.
-    is_grey = samples == 1 and (bits == 16 or mode == "F") and (is_unsigned or image.tag_v2.prefix == b"II")
-    if not is_photo and not is_grey:
+def _of_tiff(image: TiffImageFile) -> Header | None:
+    """Returns the header of a TIFF as Pillow describes it, or None if Pillow would change the values."""
+    if not _pillow_keeps_values(image):
         return None
     header = header_of_pixels(image)
     alike, has_mask = _pages_of(image)
-    pages = alike if samples == 1 and mode != "P" else 1
-    is_geotiff = bool(tags.keys() & _GEO_TAGS)
+    pages = alike if header.bands == 1 else 1
+    is_geotiff = not _GEO_TAGS.isdisjoint(image.tag_v2)
     return replace(
         header,
-        bands=3 if mode == "P" else samples * pages,
-        is_photo=is_photo and pages == 1,
-        needs_rasterio=pages == 1 and (has_mask or (mode == "P" and _GDAL_NODATA in tags)),
-        is_on_a_map=is_geotiff or _RPC_TAG in tags,
-        is_survey=is_geotiff,
+        bands=header.bands * pages,
+        is_photo=header.is_photo and pages == 1,
+        needs_rasterio=pages == 1 and (has_mask or (image.mode == "P" and _GDAL_NODATA in image.tag_v2)),
+        is_on_a_map=is_geotiff or _RPC_TAG in image.tag_v2,
+        is_gdal_raster=is_geotiff,
         pages=pages,
         frames=alike // pages,
     )
 
 
-def _pages_of(image: Any) -> tuple[int, bool]:
-    """How many pages of a TIFF are like its first, and whether one is a transparency mask."""
+def _pillow_keeps_values(image: TiffImageFile) -> bool:
+    """Whether the mode that Pillow has chosen holds every band, bit and sign of a TIFF.
+
+    Pillow cannot be asked this. Without a warning it drops extra bands, cuts 16-bit colour to 8 bits and reads int8
+    as uint8, and reports the same mode as for an ordinary file. So the mode is compared with the tags.
+    """
+    tags = image.tag_v2
+    bands = len(image.getbands())
+    bits = max(tags.get(Tag.BitsPerSample, (1,)))
+    is_unsigned = max(tags.get(Tag.SampleFormat, (1,))) == 1
+    if tags.get(Tag.SamplesPerPixel, bands) != bands:
+        return False
+    # Where each band is stored as a plane, Pillow misreads grey with alpha, and fails on uncompressed 16-bit values.
+    if tags.get(Tag.PlanarConfiguration) == 2 and (bands == 2 or (bits == 16 and image.info["compression"] == "raw")):
+        return False
+    if _type_of_mode(image.mode) == "uint8":
+        return bits <= 8 and is_unsigned
+    # Pillow reads uint32 as int32, and swaps the bytes of compressed big-endian values twice unless they are unsigned.
+    return (bits == 16 or image.mode == "F") and (is_unsigned or tags.prefix == b"II")
+
+
+def _pages_of(image: TiffImageFile) -> tuple[int, bool]:
+    """Returns how many pages of a TIFF have the first page's size and mode, and whether any page is a mask."""
     first = (image.size, image.mode)
     alike = 0
     has_mask = False
@@ -228,9 +248,9 @@ def _of_raster(path: Path) -> Header:
             needs_rasterio=True,
             nodata=None if has_palette else raster.nodata,
             is_on_a_map=_is_on_a_map(raster),
-            is_survey=True,
+            is_gdal_raster=True,
         )
 
 
-def _is_on_a_map(raster: Any) -> bool:
+def _is_on_a_map(raster: DatasetReader) -> bool:
     return bool(raster.crs or raster.gcps[0] or raster.rpcs) or not raster.transform.is_identity

@@ -1,11 +1,18 @@
-"""Reads the values that a mask's file stores, and where it says that it has none."""
+"""Reads the raw values of a mask file, and its no-data marks."""
 
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from raynpu.data.images.files.headers import MOST_PIXELS, Header, loaded, open_image, read_header, too_large
+from raynpu.data.images.files.headers import (
+    MOST_PIXELS,
+    Header,
+    load_and_get_orientation,
+    open_image,
+    read_header,
+    too_large,
+)
 from raynpu.data.images.files.nodata import LARGEST_VALUE
 from raynpu.data.images.files.rasters import Window, open_raster, palette_of, read_bands, read_mask_band
 from raynpu.data.images.files.readers import upright
@@ -16,6 +23,8 @@ Color = tuple[int, int, int]
 
 @dataclass(frozen=True)
 class StoredMask:
+    """The content of a mask file, before its values become class indices."""
+
     # [height, width], or [height, width, channels].
     values: np.ndarray
     palette: list[Color]
@@ -26,7 +35,7 @@ class StoredMask:
     hidden: np.ndarray | None = None
 
     def unlabelled(self, heeds_tag: bool) -> np.ndarray:
-        """Where the file marks no data, [height, width]."""
+        """Returns where the file marks no data, [height, width]. `heeds_tag` includes its no-data value."""
         values = np.atleast_3d(self.values)
         found = ~(np.abs(values) < LARGEST_VALUE) if values.dtype.kind == "f" else np.zeros(values.shape, bool)
         if heeds_tag and self.tag is not None and abs(self.tag) < LARGEST_VALUE:
@@ -42,12 +51,12 @@ def read_stored(path: Path, window: Window | None) -> StoredMask:
         raise InputError(f"{path} has {header.bands} bands. A mask has one of class indices, or three of colours.")
     # Pillow narrows a PNG's 16-bit colours to the 8 bits of `data.colors`.
     is_deep_png = path.suffix.lower() == ".png" and header.bands > 1 and header.pixel_type != "uint8"
-    if window or (header.needs_rasterio and not is_deep_png) or (header.is_survey and header.bands == 2):
+    if window or (header.needs_rasterio and not is_deep_png) or (header.is_gdal_raster and header.bands == 2):
         return _by_rasterio(path, header, window)
     with open_image(path) as mask:
         if mask.format == "JPEG":
             raise _is_a_jpeg(path)
-        orientation = loaded(mask)
+        orientation = load_and_get_orientation(mask)
         channels = (mask.getpalette() or []) if mask.mode == "P" else []
         palette = list(zip(channels[::3], channels[1::3], channels[2::3], strict=True))
         return StoredMask(np.asarray(upright(mask, orientation)), palette, orientation, header.nodata)
@@ -65,7 +74,7 @@ def _by_rasterio(path: Path, header: Header, window: Window | None) -> StoredMas
         tag = raster.nodata
     hidden = None if masked is None else np.asarray(masked.all(2))
     if header.is_on_a_map and values.shape[2] == 2:
-        # gdalwarp marks what its source does not cover so. In a drawn mask, transparency is the background.
+        # gdalwarp makes transparent what its source does not cover. In a drawn mask, transparency is the background.
         hidden = values[..., 1] == 0
         values = values[..., :1]
     palette = [] if colors is None else [(red, green, blue) for red, green, blue, _ in colors.tolist()]

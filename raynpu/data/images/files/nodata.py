@@ -1,4 +1,4 @@
-"""Where an image has no data, from its own marks and from the config."""
+"""Finds where an image has no data, from the image's own marks and from the config."""
 
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ LARGEST_VALUE = 1e30
 
 @dataclass(frozen=True)
 class Marks:
-    """How an image itself says where it has no data."""
+    """The ways in which an image itself marks where it has no data."""
 
     # The no-data value of each band, or one for all.
     tags: tuple[float | None, ...] = (None,)
@@ -23,12 +23,15 @@ class Marks:
 
 
 def comparable_tag(tag: float | None) -> float | None:
-    """A tag as a config can hold it. NaN and the limits of floats are all one, since each always means no data."""
+    """Returns a no-data tag in a form that a config can store.
+
+    NaN and the limits of floats all become LARGEST_VALUE, since each always means no data.
+    """
     return tag if tag is None or abs(tag) < LARGEST_VALUE else LARGEST_VALUE
 
 
 def find_hidden(stored: np.ndarray, bands: list[int], marks: Marks) -> np.ndarray | None:
-    """Where a mask or transparency hides the bands that are read, which are counted from 0."""
+    """Returns where a mask band or transparency hides the given bands, which are counted from 0."""
     shape = (*stored.shape[:2], len(bands))
     hidden = None if marks.hidden is None else np.broadcast_to(marks.hidden, stored.shape)[..., bands]
     # An alpha band that the model reads holds data.
@@ -39,7 +42,7 @@ def find_hidden(stored: np.ndarray, bands: list[int], marks: Marks) -> np.ndarra
 
 
 def find_absent(values: np.ndarray, bands: list[int], marks: Marks, data: DataConfig) -> np.ndarray:
-    """Where the values of the bands that are read stand for no data."""
+    """Returns where `values`, which holds only the given bands, is NaN or has a no-data value."""
     absent = ~(np.abs(values) < LARGEST_VALUE) if values.dtype.kind == "f" else np.zeros(values.shape, bool)
     tags = [marks.tags[band] if len(marks.tags) > 1 else marks.tags[0] for band in bands]
     for index, tag in enumerate(tags):
@@ -57,12 +60,17 @@ def find_absent(values: np.ndarray, bands: list[int], marks: Marks, data: DataCo
 
 @dataclass(frozen=True)
 class Fill:
+    """A value that means no data, in any one band or only where all bands have it."""
+
     value: float
     needs_all_bands: bool
 
 
 def unmarked_fill(data: DataConfig) -> Fill | None:
-    """The training images' tag, as it holds for values that come without marks: only where it is no measurement."""
+    """Returns the no-data value for an input that has no marks, such as an array.
+
+    It is the training images' tag, and applies only where that cannot be a measurement.
+    """
     value = data.training_nodata
     if not isinstance(value, float) or value == LARGEST_VALUE or data.is_rgb or data.value_range == "auto":
         return None

@@ -1,4 +1,4 @@
-"""Lays a mask over its image by their coordinates, where both have some."""
+"""Aligns a mask with its image by their map coordinates, where both are georeferenced."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -16,6 +16,9 @@ from raynpu.data.images.files.rasters import Window, files_of, gdal, open_raster
 from raynpu.data.images.files.readers import IGNORED
 from raynpu.data.images.notes import Notes
 from raynpu.errors import InputError
+
+if TYPE_CHECKING:
+    from rasterio.crs import CRS
 
 # Within this many pixels, two grids differ only by how their numbers were rounded.
 _ROUNDING = 0.05
@@ -31,29 +34,32 @@ class _Grid:
     path: Path
     height: int
     width: int
-    crs: Any
+    crs: CRS | None
     # From columns and rows to coordinates. None where the place is given only by `control`.
     transform: Any
     # The ground control points and the RPCs.
-    control: tuple[Any, ...]
+    control: tuple[object, ...]
 
 
 def is_on_another_grid(image: Path, mask: Path) -> bool:
-    """Whether the two files' coordinates say that their pixels do not lie on each other."""
+    """Whether both files are georeferenced, and their pixel grids differ."""
     files = [file for path in (image, mask) for file in files_of(path) if file.exists()]
     return _differ(image, mask, tuple((file, file.stat().st_mtime_ns) for file in files))
 
 
 @lru_cache(maxsize=2**16)
 def _differ(image: Path, mask: Path, stamps: object) -> bool:
-    """Opening both files takes as long as reading a small pair. `stamps` only keeps the cache current."""
+    """Caches the comparison, which takes as long as reading a small pair. `stamps` only invalidates the cache."""
     return _differing_grids(image, mask) is not None
 
 
-def read_placed(
+def read_on_image_grid(
     read: ReadMask, image: Path, mask: Path, notes: Notes, window: Window | None
 ) -> tuple[np.ndarray, bool]:
-    """What `read` gives for the mask, on the pixels of the image or of its window. IGNORED where the mask ends."""
+    """Reads a mask with `read`, and resamples it to the pixel grid of the image or of its window.
+
+    Returns the labels, with IGNORED beyond the mask, and whether they are known to be upright.
+    """
     if not is_on_another_grid(image, mask) or (grids := _differing_grids(image, mask)) is None:
         return read(mask, notes, window)
     own, other = grids
@@ -122,12 +128,12 @@ def _are_alike(own: _Grid, other: _Grid) -> bool:
 
 
 def _differ_in_crs(own: _Grid, other: _Grid) -> bool:
-    """A file that names none, such as one with a world file, is taken to share the other's."""
+    """Whether both name a reference system, and these differ. A world file names none, and so fits any."""
     return bool(own.crs and other.crs and own.crs != other.crs)
 
 
 def _part_under(own: _Grid, window: Window, other: _Grid) -> Window | None:
-    """The window of the other grid that holds all of this one's window, if they meet."""
+    """Returns the window of `other` that covers the `window` of `own`, or None if they do not overlap."""
     from rasterio import warp
 
     # A grid of points, since straight edges bend in another reference system.

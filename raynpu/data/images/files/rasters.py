@@ -1,17 +1,23 @@
-"""Files that Pillow cannot read whole, in full depth or with their no-data marks, through rasterio."""
+"""Uses rasterio for the files that Pillow cannot read whole, in full depth or with their no-data marks."""
+
+from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from raynpu.data.images.files import vrt
-from raynpu.data.images.files.formats import marking_files, placing_files
+from raynpu.data.images.files.formats import georeferencing_files, nodata_files
 from raynpu.errors import InputError
+
+if TYPE_CHECKING:
+    from rasterio.io import DatasetReader
 
 # Rows and columns.
 Window = tuple[slice, slice]
@@ -35,8 +41,8 @@ _MOST_NESTED_VRTS = 16
 
 
 @contextmanager
-def gdal(path: Path) -> Iterator[Any]:
-    """rasterio itself, set up for work on that file."""
+def gdal(path: Path) -> Iterator[ModuleType]:
+    """Yields the rasterio module, with GDAL's network access off. Without rasterio, the error names `path`."""
     try:
         import rasterio
     except ImportError:
@@ -46,7 +52,7 @@ def gdal(path: Path) -> Iterator[Any]:
 
 
 @contextmanager
-def open_raster(path: Path, depth: int = 0) -> Iterator[Any]:
+def open_raster(path: Path, depth: int = 0) -> Iterator[DatasetReader]:
     """Opens a local raster of any format. `depth` counts the VRTs that have led to it."""
     with gdal(path) as rasterio:
         try:
@@ -59,7 +65,8 @@ def open_raster(path: Path, depth: int = 0) -> Iterator[Any]:
             yield raster
 
 
-def _drivers_for(path: Path, rasterio: Any, depth: int) -> list[str]:
+def _drivers_for(path: Path, rasterio: ModuleType, depth: int) -> list[str]:
+    """Returns the GDAL drivers that may open the file. Refuses a file that could lead GDAL to a service."""
     # GDAL opens these with whichever driver takes them.
     for companion in (Path(f"{path}{ending}") for ending in (".msk", ".MSK", ".ovr", ".OVR")):
         if companion.exists() and _DRIVERS_BY_START.get(_start_of(companion)[:4]) != "GTiff":
@@ -70,7 +77,7 @@ def _drivers_for(path: Path, rasterio: Any, depth: int) -> list[str]:
     start = _start_of(path)
     if driver := _DRIVERS_BY_START.get(start[:4]):
         return [driver]
-    # Likewise a VRT's sources, where a description could pass for raw values here and for a service there.
+    # GDAL opens a VRT's sources with any driver too, so XML that passes for raw values here could name a service.
     if depth and (b"<VRTDataset" in start or start.lstrip().startswith((b"<GDAL_", b"<WCS_"))):
         raise InputError(f"{path} describes other data, and is no image. If it is a VRT, let its name end in .vrt.")
     with rasterio.Env() as environment:
@@ -88,7 +95,7 @@ def _is_vrt(path: Path) -> bool:
 
 @lru_cache(maxsize=4096)
 def _checked_sources(path: Path, modified: int, depth: int) -> list[Path]:
-    """The files of a VRT, each of which could be opened by itself. `modified` only keeps the cache current."""
+    """Checks that each source of a VRT may be opened, and returns all. `modified` only invalidates the cache."""
     if depth >= _MOST_NESTED_VRTS:
         raise InputError(f"{path} is made of itself, or of VRTs more than {_MOST_NESTED_VRTS} deep.")
     rasters, files = vrt.sources_of(path)
@@ -101,35 +108,35 @@ def _checked_sources(path: Path, modified: int, depth: int) -> list[Path]:
 
 
 def files_of(path: Path) -> list[Path]:
-    """An image's own file, and the others that its pixels, its no-data marks and its place are read from."""
+    """Returns the image and all other files that its pixels, no-data marks and coordinates are read from."""
     sources = _checked_sources(path, path.stat().st_mtime_ns, 0) if _is_vrt(path) and path.exists() else []
-    return [path, *sources, *marking_files(path), *placing_files(path)]
+    return [path, *sources, *nodata_files(path), *georeferencing_files(path)]
 
 
-def read_bands(raster: Any, window: Window | None) -> Any:
-    """[height, width, bands], as stored."""
+def read_bands(raster: DatasetReader, window: Window | None) -> np.ndarray:
+    """Returns the stored values, [height, width, bands]."""
     with _reading(raster):
         if len(set(raster.dtypes)) > 1:
             return np.dstack([raster.read(band, window=_ranges(window)) for band in raster.indexes])
         return raster.read(window=_ranges(window)).transpose(1, 2, 0)
 
 
-def has_mask_band(raster: Any) -> bool:
-    """Whether it has a mask of its own, and not merely the one that GDAL derives from a tag or an alpha band."""
+def has_mask_band(raster: DatasetReader) -> bool:
+    """Whether the raster has a real mask band, and not merely one that GDAL derives from a tag or from alpha."""
     names = {flag.name for flag in raster.mask_flag_enums[0]}
     return "alpha" not in names and names not in ({"all_valid"}, {"nodata"})
 
 
-def read_mask_band(raster: Any, window: Window | None) -> np.ndarray | None:
-    """Where the mask band says that there is no data, [height, width, bands]."""
+def read_mask_band(raster: DatasetReader, window: Window | None) -> np.ndarray | None:
+    """Returns where the mask band marks no data, [height, width, bands], or None without a mask band."""
     if not has_mask_band(raster):
         return None
     with _reading(raster):
         return np.asarray(raster.read_masks(window=_ranges(window)).transpose(1, 2, 0) == 0)
 
 
-def palette_of(raster: Any) -> np.ndarray | None:
-    """The RGBA colour of each of the 256 indices of a palette image."""
+def palette_of(raster: DatasetReader) -> np.ndarray | None:
+    """Returns the RGBA colour of each of a palette image's 256 indices, or None for any other image."""
     if raster.count > 1 or raster.colorinterp[0].name != "palette" or raster.dtypes[0] != "uint8":
         return None
     colors = raster.colormap(1)
@@ -141,7 +148,7 @@ def _ranges(window: Window | None) -> tuple[tuple[int, int], ...] | None:
 
 
 @contextmanager
-def _reading(raster: Any) -> Iterator[None]:
+def _reading(raster: DatasetReader) -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -1,11 +1,11 @@
-"""Reads images with all their bands and levels, upright."""
+"""Reads images with all their bands and their full bit depth, and applies their EXIF orientation."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from itertools import pairwise, product
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from PIL import Image, ImageSequence
@@ -15,7 +15,7 @@ from raynpu.data.images.files.headers import (
     MOST_PIXELS,
     Header,
     header_of_pixels,
-    loaded,
+    load_and_get_orientation,
     open_image,
     read_header,
     too_large,
@@ -25,6 +25,10 @@ from raynpu.data.images.files.rasters import Window, open_raster, palette_of, re
 from raynpu.data.images.schema import DataConfig
 from raynpu.errors import InputError
 
+if TYPE_CHECKING:
+    from rasterio.io import DatasetReader
+
+# The label of pixels that are neither trained on nor scored.
 IGNORED = -1
 _MOST_PIXELS_OF_A_WHOLE_SCENE = 4096 * 4096
 _EXIF_TRANSPOSES = {
@@ -43,6 +47,8 @@ Pixels = Image.Image | np.ndarray
 
 @dataclass(frozen=True)
 class Picture:
+    """A decoded, upright image."""
+
     pixels: Pixels
     # The EXIF orientation that it was stored in.
     orientation: int = 1
@@ -51,12 +57,14 @@ class Picture:
 
 
 def size_of(pixels: Pixels) -> tuple[int, int]:
-    """Height and width."""
+    """Returns the height and the width."""
     return pixels.size[::-1] if isinstance(pixels, Image.Image) else (pixels.shape[0], pixels.shape[1])
 
 
 @dataclass(frozen=True)
 class ImageReader:
+    """Reads images in the form that the `data` section gives the model, and refuses images of another kind."""
+
     data: DataConfig
     # A training image, to name beside one that differs.
     example: Path | None = None
@@ -64,7 +72,7 @@ class ImageReader:
     def read(self, path: Path, window: Window | None = None) -> Picture:
         if self.data.to_rgb and window is None:
             with open_image(path) as image:
-                return _as_rgb(image, loaded(image))
+                return _as_rgb(image, load_and_get_orientation(image))
         header = read_header(path)
         self.check(path, header)
         if header.needs_rasterio or window:
@@ -75,7 +83,7 @@ class ImageReader:
         with open_image(path) as image:
             return self._from_pillow(image, header)
 
-    def from_raster(self, raster: Any, header: Header, window: Window | None) -> Picture:
+    def from_raster(self, raster: DatasetReader, header: Header, window: Window | None) -> Picture:
         """Reads from a file that rasterio has open, and whose header has passed `check`."""
         stored = read_bands(raster, window)
         hidden = read_mask_band(raster, window)
@@ -88,13 +96,13 @@ class ImageReader:
     def from_image(self, image: Image.Image) -> Picture:
         """Reads a Pillow image as its file would be read."""
         if self.data.to_rgb:
-            return _as_rgb(image, loaded(image))
+            return _as_rgb(image, load_and_get_orientation(image))
         header = header_of_pixels(image)
         self.check("The image", header)
         return self._from_pillow(image, header)
 
     def _from_pillow(self, image: Image.Image, header: Header) -> Picture:
-        orientation = loaded(image)
+        orientation = load_and_get_orientation(image)
         hidden = _transparent_color(image, orientation)
         if self.data.is_rgb and header.is_photo:
             image = upright(image.convert("RGBA" if header.has_alpha else "RGB"), orientation)
@@ -106,7 +114,10 @@ class ImageReader:
         return self.from_stored(stored, Marks((header.nodata,), hidden, header.has_alpha), orientation)
 
     def from_stored(self, stored: np.ndarray, marks: Marks | None = None, orientation: int = 1) -> Picture:
-        """`stored` is [height, width, bands], and has passed `check`."""
+        """Selects the model's bands and applies no-data marks.
+
+        `stored` is [height, width, bands], and has passed `check`.
+        """
         data = self.data
         marks = marks or Marks()
         if data.transparency == "ignored":
@@ -125,7 +136,7 @@ class ImageReader:
         return Picture(Image.fromarray(np.ascontiguousarray(values)), orientation, missing)
 
     def check(self, name: Path | str, header: Header) -> None:
-        """Refuses an image of another kind than the model takes."""
+        """Raises InputError if the image's bands or pixel type are not those that the model takes."""
         data = self.data
         if header.frames > 1:
             raise InputError(f"{name} holds {header.frames} images. Save each as a file of its own.")
@@ -160,17 +171,17 @@ class ImageReader:
         return f"Set {' '.join(settings)}, if {' and '.join(remarks)}."
 
     def scene_size(self, path: Path) -> tuple[int, int] | None:
-        """The size of an image that is read by window."""
+        """Returns the size of a scene, an image so large that it is read by window. Otherwise returns None."""
         data = self.data
         if path.suffix.lower() in PILLOW_SUFFIXES or data.resize or data.augment.base_size:
             return None
         header = read_header(path)
-        limit = _MOST_PIXELS_OF_A_WHOLE_SCENE if header.is_survey and not data.to_rgb else MOST_PIXELS
+        limit = _MOST_PIXELS_OF_A_WHOLE_SCENE if header.is_gdal_raster and not data.to_rgb else MOST_PIXELS
         return (header.height, header.width) if header.pixels > limit and header.pages == 1 else None
 
 
 def tiles(size: tuple[int, int], side: int) -> list[Window]:
-    """Windows of nearly equal size, up to `side`, that cover a scene row by row."""
+    """Returns windows of nearly equal size, at most `side` pixels a side, that cover a scene row by row."""
     edges = (np.linspace(0, length, -(-length // side) + 1).round().astype(int).tolist() for length in size)
     rows, columns = ([slice(*ends) for ends in pairwise(each)] for each in edges)
     return list(product(rows, columns))
@@ -186,7 +197,7 @@ def _stored_values(image: Image.Image, header: Header, orientation: int) -> np.n
 
 
 def _transparent_color(image: Image.Image, orientation: int) -> np.ndarray | None:
-    """Where a palette's entry or a PNG's one transparent colour hides the image, [height, width, 1]."""
+    """Returns where a palette entry or a PNG's transparent colour hides the image, [height, width, 1]."""
     if image.mode in ("RGBA", "LA") or not image.has_transparency_data:
         return None
     image = upright(image, orientation)
@@ -204,11 +215,15 @@ def _as_rgb(image: Image.Image, orientation: int) -> Picture:
 
 
 def upright(image: Image.Image, orientation: int) -> Image.Image:
+    """Rotates or mirrors the image as its EXIF orientation says."""
     return image.transpose(_EXIF_TRANSPOSES[orientation]) if orientation in _EXIF_TRANSPOSES else image
 
 
-def aligned(labels: np.ndarray, picture: Picture, exif: str, names: tuple[Path, Path]) -> np.ndarray:
-    """The labels laid over the upright image, and ignored where that has no data."""
+def align_labels(labels: np.ndarray, picture: Picture, exif: str, names: tuple[Path, Path]) -> np.ndarray:
+    """Returns the labels in the upright image's orientation, with IGNORED where the image has no data.
+
+    `names` are the paths of the image and of its labels, for error messages.
+    """
     size = size_of(picture.pixels)
     orientation = picture.orientation
     if orientation in _EXIF_TRANSPOSES and exif != "upright":

@@ -14,7 +14,7 @@ _IS_NO_PATH = re.compile(r"^[\w+-]{2,}:|://|^/vsi|[<{]")
 
 
 def sources_of(path: Path) -> tuple[list[Path], list[Path]]:
-    """The rasters and the files of raw values that a VRT names. Anything but a local file is refused."""
+    """Returns the rasters and the raw binary files that a VRT names. Anything but a local file is refused."""
     rasters: list[Path] = []
     raw_files: list[Path] = []
     for parent in _parsed(path).iter():
@@ -36,7 +36,7 @@ def sources_of(path: Path) -> tuple[list[Path], list[Path]]:
 
 
 def _parsed(path: Path) -> ElementTree.Element:
-    """The document under a parent, so that its top element is checked like any other."""
+    """Parses the XML under an added parent, so that its top element is checked like any other."""
     if path.stat().st_size > _MOST_BYTES:
         raise _refusal(path, f"is larger than {_MOST_BYTES // 2**20} MB")
     parent = ElementTree.Element("file")

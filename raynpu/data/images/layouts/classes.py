@@ -1,4 +1,4 @@
-"""The classes of a config: those that it names, or those that its data brings."""
+"""Finds a run's classes, in the config or else in the data."""
 
 from raynpu.data.images import labels
 from raynpu.data.images.annotations import labelme
@@ -15,7 +15,7 @@ BUILT_IN = {"cityscapes": list(labels.CITYSCAPES), "voc": labels.VOC, "shapes": 
 
 
 def find_classes(data: DataConfig, listings: Listings) -> list[str]:
-    """Classes without names are called by their numbers."""
+    """Returns the class names. Classes that have none are named by their numbers."""
     if isinstance(data.classes, list):
         if len(set(data.classes)) < len(data.classes):
             raise InputError("data.classes names a class twice.")
@@ -31,14 +31,16 @@ def find_classes(data: DataConfig, listings: Listings) -> list[str]:
     count = data.classes or (150 if data.layout == "ade20k" else len(own))
     if not count:
         raise InputError("Set data.classes to the number of classes, or to a list of their names.")
-    return own if len(own) == count else numbers(count)
+    return own if len(own) == count else numbered_classes(count)
 
 
-def numbers(count: int) -> list[str]:
+def numbered_classes(count: int) -> list[str]:
+    """Returns the names "0", "1", ... of classes that have no names."""
     return [str(label) for label in range(count)]
 
 
-def brings_classes(data: DataConfig) -> bool:
+def defines_classes(data: DataConfig) -> bool:
+    """Whether the layout or the label files define the classes."""
     listings = Listings(data)
     return data.layout != "folders" or any(
         listings.kind(split) == "coco" or listings.legend(split) for split in ("train", "val")
@@ -46,12 +48,14 @@ def brings_classes(data: DataConfig) -> bool:
 
 
 def names_of_masks(data: DataConfig, listings: Listings) -> list[str]:
+    """Returns the class names of a published data set or of VOC's `class_names.txt`, or else an empty list."""
     if data.layout == "voc" and data.root and (listing := listings.root() / "class_names.txt").is_file():
         return lines_of(listing)
     return BUILT_IN.get(data.layout, [])
 
 
 def _of_a_labelling_tool(data: DataConfig, listings: Listings) -> list[str] | None:
+    """Returns the class names in labelme, YOLO or COCO files, or None for other labels."""
     splits = [split for split in SPLITS if data.root or getattr(data, split)]
     kinds = {split: listings.kind(split) for split in splits or ["train"]}
     if drawn := [split for split, kind in kinds.items() if kind == "labelme"]:

@@ -1,4 +1,4 @@
-"""A config's classes, and the samples of each of its splits."""
+"""Builds the data set of each split from the files that `Listings` finds."""
 
 from __future__ import annotations
 
@@ -29,6 +29,8 @@ _SMALLEST_TILE = 1024
 
 
 class DatasetLayout:
+    """The classes, colours and splits that a `data` section describes. `pairs(split)` returns a data set."""
+
     def __init__(self, data: DataConfig, listings: Listings | None = None) -> None:
         self.data = data
         self.listings = listings or Listings(data)
@@ -45,7 +47,7 @@ class DatasetLayout:
         self.colors = data.colors or (own + generated)
 
     def colors_of_the_tool(self) -> list[Color] | None:
-        """Each class's colour, where the training masks come with a list of those."""
+        """Returns each class's colour, if a labelling tool has listed colours with the training masks."""
         legend = self.listings.legend("train")
         if legend is None or legend.colors is None:
             return None
@@ -130,7 +132,7 @@ class DatasetLayout:
         return MaskPairs(samples, images, exif, masks, renumbered, others)
 
     def _built_in_labels(self) -> list[int | None] | None:
-        """The class of each of a named data set's labels, unless they are in the same order."""
+        """Maps a published data set's labels to class indices, or returns None to keep them as they are."""
         own = names_of_masks(self.data, self.listings)
         classes = self.classes
         if not own or own == classes or self.data.match_classes == "number":
@@ -142,7 +144,7 @@ class DatasetLayout:
         return None
 
     def _colors_of_masks(self, legend: Legend | None, own: list[int | None] | None) -> list[Color] | None:
-        """The colour of each of the masks' labels, followed by those that do not count."""
+        """Returns the colour of each of the masks' labels, followed by the colours that are ignored."""
         given = self.data.colors or []
         count = len(own or self.classes)
         if legend and legend.colors and (own or not given):
@@ -159,6 +161,7 @@ class DatasetLayout:
         return [*colors, *(color for color in ignored if color not in colors)]
 
     def _tiles(self, pair: FilePair, images: ImageReader) -> list[FilePair]:
+        """Cuts a scene into one sample for each tile. Any other image stays one sample."""
         if (size := images.scene_size(pair.image)) is None:
             return [pair]
         if not is_on_another_grid(pair.image, pair.labels):

@@ -1,4 +1,4 @@
-"""Where each layout keeps its images and labels."""
+"""Finds the image and label files of each layout."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from raynpu.data.images.files.folders import (
     find_files,
     images_directly_in,
     images_in,
-    paired,
+    pair_with_masks,
     require_images,
     stem_in,
 )
@@ -34,6 +34,8 @@ _Found = Mapping[str, tuple[Path, Path | None]]
 
 
 class Listings:
+    """Lists and caches each split's files, without decoding any image. `files(split)` returns the list."""
+
     def __init__(self, data: DataConfig) -> None:
         self._data = data
         self._follows_links = data.follow_links
@@ -48,7 +50,7 @@ class Listings:
         self._coco_images = cache(self._find_coco_images)
 
     def kind(self, split: str) -> str | None:
-        """What the split's labels are: "masks", "coco", "labelme", "yolo" or "shapes". None if there is no split."""
+        """Returns the split's kind of labels: "masks", "coco", "labelme", "yolo" or "shapes". None if it is absent."""
         layout = self._data.layout
         given = getattr(self._data, split)
         if layout == "shapes":
@@ -72,7 +74,7 @@ class Listings:
         return bool(self.coco_files(split) if layout == "coco" else self._subset_folder(split))
 
     def root(self, *inner: str) -> Path:
-        """An archive's own top folder may or may not be part of `data.root`."""
+        """Returns `data.root`, or the first `inner` folder in it: the user may or may not name an archive's top."""
         if self._data.root is None:
             raise InputError(f"data.layout={self._data.layout} needs data.root, the data set's folder.")
         root = Path(self._data.root)
@@ -88,7 +90,7 @@ class Listings:
 
     @cached_property
     def _subset_folders(self) -> dict[str, Path]:
-        """The root's folders of Roboflow's masks or of labelme's files. The latter need one for training."""
+        """The root's subfolders of Roboflow masks or of labelme files, by name. labelme needs a training folder."""
         data = self._data
         if data.root is None or not self.root().is_dir():
             return {}
@@ -115,9 +117,10 @@ class Listings:
                 self.notes[split].leave_out("other_subsets", f"{places[subset]} belongs to no split")
 
     def _of_all_splits(self, kind: str, paths: Callable[[str], Iterable[Path]]) -> set[Path]:
-        """Splits may share a folder. One that cannot be read says so where it is needed."""
+        """Returns the `paths` of all splits of that kind, since splits may share a folder."""
         found: set[Path] = set()
         for split in SPLITS:
+            # A split that cannot be read raises its error where it is needed.
             with suppress(InputError):
                 found.update(paths(split) if self.kind(split) == kind else ())
         return found
@@ -155,12 +158,13 @@ class Listings:
         ]
 
     def _takes_unlabelled(self, split: str, sentence: str) -> bool:
+        """Whether an image without labels is used as background. If not, it is noted as left out."""
         if not self._data.unlabelled_is_background:
             self.notes[split].leave_out("unlabelled_images", sentence)
         return self._data.unlabelled_is_background
 
     def _folders(self, split: str) -> tuple[Path, Path]:
-        """The folder of the split's images, and that of their labels."""
+        """Returns the folder of the split's images, and that of their labels."""
         if given := getattr(self._data, split):
             return Path(given.images), Path(given.masks)
         if self._data.layout == "ade20k":
@@ -174,7 +178,7 @@ class Listings:
         images, masks = self._folders(split)
         is_roboflows = images == masks and (masks / OF_ROBOFLOW).is_file()
         suffix = self._data.mask_suffix or ("_mask.png" if is_roboflows else "")
-        return paired(images, masks, suffix, self._follows_links, self.notes[split])
+        return pair_with_masks(images, masks, suffix, self._follows_links, self.notes[split])
 
     def _paired(self, split: str) -> _Found:
         pairing = self._pairing(split)
@@ -209,7 +213,7 @@ class Listings:
         return coco.find_subsets(self.root())
 
     def coco_files(self, split: str) -> tuple[Path, Path] | None:
-        """The folder of images, and the JSON file."""
+        """Returns the split's image folder and its JSON file."""
         if getattr(self._data, split):
             return self._folders(split)
         return self._coco_subsets.get(subsets.subset_for(split, self._coco_subsets) or "")
@@ -245,7 +249,7 @@ class Listings:
         return files
 
     def _read_drawings(self, split: str) -> tuple[list[Path], list[Drawing]]:
-        """The images in the split's folder, and its labelme files."""
+        """Returns the images in the split's folder, and its labelme files."""
         images, folder = self._folders(split)
         found = images_in(images, self.notes[split], may_be_none=True)
         drawings = read_drawings(images, found, folder)

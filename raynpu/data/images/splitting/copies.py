@@ -35,7 +35,7 @@ _COPY = 0.85
 _LARGEST_DIFFERENCE = 0.25
 _SHARE_OF_AN_EDGE = 0.2
 # Two shots of one scene have their own noise, which is opposite in more than this share of the cells.
-_OPPOSITE_GRAIN = 0.08
+_OPPOSITE_NOISE = 0.08
 # More images than this that look alike are parts under one camera, or frames of a film.
 _LARGEST_FAMILY = 64
 # Among those, copies are a few that lie this many times closer to each other than to any of the rest.
@@ -45,17 +45,17 @@ _ISOLATION = 1.5
 
 @dataclass(frozen=True)
 class _Pairs:
-    """Pairs of images that look alike."""
+    """Pairs of images that look alike, as parallel arrays."""
 
     first: np.ndarray
     second: np.ndarray
     distance: np.ndarray
     could_be_copies: np.ndarray
-    differ_in_grain: np.ndarray
+    differ_in_noise: np.ndarray
 
 
 def likeness_of(pixels: Pixels, labels: np.ndarray) -> np.ndarray:
-    """One record of LIKENESS."""
+    """Returns the LIKENESS record by which copies of an image are found: a digest and two thumbnails."""
     if isinstance(pixels, Image.Image):
         grey = np.asarray(pixels.convert("L"), np.float32)
         contrast = max(float(grey.std()), _LEAST_CONTRAST)
@@ -76,10 +76,10 @@ def likeness_of(pixels: Pixels, labels: np.ndarray) -> np.ndarray:
 
 
 def groups_of_copies(names: list[str], likenesses: np.ndarray, pixels: sparse.csr_array) -> np.ndarray:
-    """A number for each image, which it shares with its copies and with Roboflow's other variants of it.
+    """Returns a group number for each image, shared with its copies and with Roboflow's variants of it.
 
-    `pixels` is [images, classes]. Images that differ in their noise alone may be copies or different parts. They are
-    one group, unless it would be the only one with some class.
+    `pixels` is [images, classes]. Images that differ in their noise alone may be copies or different objects. They are
+    one group, unless it would be the only group with some class.
     """
     digests = likenesses["digest"]
     distinct = np.unique(digests, return_index=True)[1]
@@ -88,9 +88,9 @@ def groups_of_copies(names: list[str], likenesses: np.ndarray, pixels: sparse.cs
         *_with_the_same(digest or None for digest in digests.tolist()),
         *_with_the_same(_ROBOFLOW_VARIANT.sub("", name) for name in names),
     ]
-    near, differ_in_grain = _near_copies(likenesses[distinct])
-    certain = np.concatenate([np.array(same, np.int64).reshape(-1, 2), distinct[near[~differ_in_grain]]])
-    doubtful = distinct[near[differ_in_grain]]
+    near, differ_in_noise = _near_copies(likenesses[distinct])
+    certain = np.concatenate([np.array(same, np.int64).reshape(-1, 2), distinct[near[~differ_in_noise]]])
+    doubtful = distinct[near[differ_in_noise]]
     groups = _components(np.concatenate([certain, doubtful]), len(names))
     has_class = classes_of_groups(groups, pixels)
     has_a_class_alone = (has_class @ (has_class.sum(0) == 1)) > 0
@@ -98,12 +98,13 @@ def groups_of_copies(names: list[str], likenesses: np.ndarray, pixels: sparse.cs
 
 
 def classes_of_groups(groups: np.ndarray, pixels: sparse.csr_array) -> sparse.csr_array:
-    """[groups, classes], with 1 where some image of the group has the class."""
+    """Returns a matrix [groups, classes], with 1 where some image of the group has the class."""
     membership = sparse.csr_array((np.ones(len(groups)), (groups, np.arange(len(groups)))))
     return ((membership @ pixels) > 0).astype(np.int64)
 
 
 def _with_the_same(keys: Iterable[Hashable]) -> Iterator[tuple[int, int]]:
+    """Yields (the first index with the same key, index) for each key that is not None."""
     firsts: dict[Hashable, int] = {}
     return ((firsts.setdefault(key, index), index) for index, key in enumerate(keys) if key is not None)
 
@@ -114,18 +115,18 @@ def _components(links: np.ndarray, count: int) -> np.ndarray:
 
 
 def _near_copies(likenesses: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Pairs of indices, one in each row, and whether each pair differs in its noise."""
+    """Returns the index pairs of inexact copies, [pairs, 2], and whether each pair differs in its noise."""
     if (count := len(likenesses)) < 2:
         return np.zeros((0, 2), np.int64), np.zeros(0, bool)
     pairs = _alike(likenesses)
     links = np.stack([pairs.first, pairs.second], 1)
     families = _families(pairs, count)
     are_copies = pairs.could_be_copies & (families[pairs.first] == families[pairs.second])
-    return links[are_copies], pairs.differ_in_grain[are_copies]
+    return links[are_copies], pairs.differ_in_noise[are_copies]
 
 
 def _alike(likenesses: np.ndarray) -> _Pairs:
-    """Compares each image with its nearest few, so the time grows little faster than their number."""
+    """Returns the similar pairs. Each image is compared with its nearest few, so the time is almost linear."""
     count = len(likenesses)
     spectra = fft.dctn(likenesses["thumbnail"].astype(np.float32), axes=(1, 2), norm="ortho")
     # Mirroring changes only the signs of a spectrum, and a quarter turn transposes it.
@@ -139,15 +140,18 @@ def _alike(likenesses: np.ndarray) -> _Pairs:
     first, second = np.divmod(np.unique(ends.min(0) * count + ends.max(0)), count)
     parts = (slice(start, start + _PAIRS_AT_ONCE) for start in range(0, len(first), _PAIRS_AT_ONCE))
     compared = [_compare(likenesses[first[part]], likenesses[second[part]]) for part in parts]
-    correlation, could_be_copies, differ_in_grain = map(np.concatenate, zip(*compared, strict=True))
+    correlation, could_be_copies, differ_in_noise = map(np.concatenate, zip(*compared, strict=True))
     kept = correlation >= _ALIKE
     # A graph takes a distance of 0 for no link.
     distance = np.sqrt((1 - correlation[kept].astype(np.float64)).clip(min=1e-7))
-    return _Pairs(first[kept], second[kept], distance, could_be_copies[kept], differ_in_grain[kept])
+    return _Pairs(first[kept], second[kept], distance, could_be_copies[kept], differ_in_noise[kept])
 
 
 def _compare(ones: np.ndarray, others: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each pair, turned to fit best: its correlation, whether it could be a copy, and whether its noise differs."""
+    """Compares pairs of thumbnails under every rotation and mirroring.
+
+    Returns for each pair its best correlation, whether it could be a copy, and whether its noise differs.
+    """
     one, other = (each["thumbnail"].astype(np.float32) for each in (ones, others))
     norms = [np.linalg.norm(each, axis=(1, 2), keepdims=True) for each in (one, other)]
     # A copy may be brighter or fainter, so both get the contrast of the fainter.
@@ -156,7 +160,7 @@ def _compare(ones: np.ndarray, others: np.ndarray) -> tuple[np.ndarray, np.ndarr
     other *= norm / norms[1]
     correlations = np.stack([np.einsum("nij,nij->n", one, view) for view in _turned(other)]) / norm.ravel() ** 2
     could_be_copies = np.zeros(len(one), bool)
-    share_grain = np.zeros(len(one), bool)
+    share_noise = np.zeros(len(one), bool)
     views = zip(correlations, _turned(other), _turned(others["foreground"]), strict=True)
     for turn, (correlation, view, foreground) in enumerate(views):
         close = np.flatnonzero(correlation >= _COPY)
@@ -165,33 +169,33 @@ def _compare(ones: np.ndarray, others: np.ndarray) -> tuple[np.ndarray, np.ndarr
         # A symmetric part looks like any other one turned, so a turned copy has to fit closely, in its noise too.
         tolerance = _LARGEST_DIFFERENCE / 2 if turn else _LARGEST_DIFFERENCE + _SHARE_OF_AN_EDGE * edges
         close = close[(np.abs(one[close] - view[close]) <= tolerance).all((1, 2))]
-        share_grain[close] |= _opposite_grain(one[close], view[close]) <= _OPPOSITE_GRAIN
-        could_be_copies[close] |= share_grain[close] | (turn == 0)
-    return correlations.max(0), could_be_copies, ~share_grain
+        share_noise[close] |= _opposite_noise(one[close], view[close]) <= _OPPOSITE_NOISE
+        could_be_copies[close] |= share_noise[close] | (turn == 0)
+    return correlations.max(0), could_be_copies, ~share_noise
 
 
 def _labels_agree(ones: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """Whether most of each one's foreground lies at the other's. Resizing loses and adds a few stray pixels."""
+    """Whether most of each foreground lies on the other of its pair. Resizing loses and adds stray pixels."""
     agree = (ones & others).any((1, 2)) | ~ones.any((1, 2))
     for own, theirs in ((ones, others), (others, ones)):
         agree &= 2 * (own & ~ndimage.maximum_filter(theirs, _AROUND)).sum((1, 2)) <= own.sum((1, 2))
     return agree
 
 
-def _opposite_grain(ones: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """The share of the cells that are clearly brighter than their neighbours in one, and darker in the other."""
+def _opposite_noise(ones: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Returns the share of cells that are clearly brighter than their neighbours in one, darker in the other."""
     one, other = (each - ndimage.uniform_filter(each, _AROUND) for each in (ones, others))
     least = (np.median(np.abs(one - other), (1, 2), keepdims=True) / 3).clip(min=5e-4) if len(one) else 0
     return np.asarray(((one * other < 0) & (np.minimum(np.abs(one), np.abs(other)) > least)).mean((1, 2)))
 
 
 def _turned(squares: np.ndarray) -> list[np.ndarray]:
-    """The eight ways to turn and mirror each of them."""
+    """Returns the eight rotations and mirror images of a stack of squares."""
     return [np.rot90(each, turns, (1, 2)) for each in (squares, squares[:, ::-1]) for turns in range(4)]
 
 
 def _families(pairs: _Pairs, count: int) -> np.ndarray:
-    """A number for each image, shared by a few that are much like each other and less like all the rest."""
+    """Returns a cluster number for each image, shared by a few that are closer to each other than to the rest."""
     graph = sparse.csr_array(
         (pairs.distance, (pairs.first.astype(np.int32), pairs.second.astype(np.int32))), (count,) * 2
     )

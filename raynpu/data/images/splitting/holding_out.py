@@ -9,27 +9,27 @@ from scipy import sparse
 from raynpu.data.images.splitting.copies import classes_of_groups
 
 
-def places_of(names: list[str]) -> np.ndarray:
-    """A number from 0 to 1 for each name, which no other name affects. Roboflow's variants of an image share one."""
+def hash_fractions(names: list[str]) -> np.ndarray:
+    """Hashes each name to a number from 0 to 1. Roboflow's variants of an image get the same number."""
     stems = (re.sub(r"\.rf\.[0-9a-f]+.*", "", name) for name in names)
     return np.array([xxhash.xxh3_64_intdigest(stem.encode(errors="surrogateescape")) / 2**64 for stem in stems])
 
 
 def hold_out(names: list[str], groups: np.ndarray, pixels: sparse.csr_array, fraction: float) -> np.ndarray:
-    """Whether each sample is held out. `groups` numbers the copies alike, and `pixels` is [samples, classes].
+    """Returns whether each sample is held out. `groups` gives copies one number. `pixels` is [samples, classes].
 
-    A group goes by its first name. Then a few groups change sides, so that each class is trained on and, if two
-    groups have it, held out as well.
+    The hash of a group's first name decides its side. Then a few groups change sides, so that each class is trained on
+    and, if two groups have it, held out as well.
     """
     by_name = np.array(sorted(range(len(names)), key=names.__getitem__))
-    places = places_of(names)[by_name[np.unique(groups[by_name], return_index=True)[1]]]
-    sides = _Sides(classes_of_groups(groups, pixels), places, places < fraction)
+    places = hash_fractions(names)[by_name[np.unique(groups[by_name], return_index=True)[1]]]
+    sides = _SplitBalancer(classes_of_groups(groups, pixels), places, places < fraction)
     sides.share_classes()
     return np.asarray(sides.is_held_out[groups])
 
 
-class _Sides:
-    """Which groups are held out, and how many on each side have each class."""
+class _SplitBalancer:
+    """Tracks which groups are held out, and how many groups on each side have each class."""
 
     def __init__(self, has_class: sparse.csr_array, places: np.ndarray, is_held_out: np.ndarray) -> None:
         self.is_held_out = is_held_out
@@ -40,6 +40,7 @@ class _Sides:
         self._trained = self._by_class @ ~is_held_out
 
     def share_classes(self) -> None:
+        """Moves groups until each class is in training and, where possible, held out too."""
         rarest_first = np.argsort(self._held_out + self._trained, kind="stable").tolist()
         for label in rarest_first:
             if self._held_out[label] and not self._trained[label]:
@@ -68,7 +69,7 @@ class _Sides:
                 self._move(group)
 
     def _is_spare(self, group: int) -> bool:
-        """Whether its side has each of its classes without it."""
+        """Whether the group can change sides without taking the last sample of a class with it."""
         side = self._held_out if self.is_held_out[group] else self._trained
         return bool((side[self._classes(group)] > 1).all())
 
@@ -79,7 +80,7 @@ class _Sides:
         self.is_held_out[group] = change > 0
 
     def _holders(self, label: int, held_out: bool) -> list[int]:
-        """The groups on one side that have the class, by their places."""
+        """Returns the groups on one side that have the class, in the order of their hashes."""
         groups = _columns(self._by_class, label)
         return sorted(groups[self.is_held_out[groups] == held_out].tolist(), key=self._places.__getitem__)
 

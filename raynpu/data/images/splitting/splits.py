@@ -1,4 +1,4 @@
-"""Which samples are trained on and which are scored, so that none is both."""
+"""Decides which samples are trained on and which are scored, so that none is both."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import numpy as np
 from raynpu.data.images.datasets import Pairs, Part
 from raynpu.data.images.schema import DataConfig
 from raynpu.data.images.splitting.copies import groups_of_copies
-from raynpu.data.images.splitting.holding_out import hold_out, places_of
+from raynpu.data.images.splitting.holding_out import hash_fractions, hold_out
 from raynpu.data.images.splitting.survey import Survey, survey
 from raynpu.errors import InputError
 
@@ -20,6 +20,8 @@ _MOST_NAMED = 10
 
 
 class Splits:
+    """Applies `val_fraction` and the removal of copies. `pairs(split)` and `survey(split)` give the results."""
+
     def __init__(self, data: DataConfig, classes: int, listed: Callable[[str], Pairs | None]) -> None:
         """`listed` gives all the samples that a split's files hold."""
         self._data = data
@@ -32,7 +34,7 @@ class Splits:
         self._listed_survey = cache(self._survey_listed)
 
     def source(self, split: str) -> str:
-        """The split whose files hold this one's samples."""
+        """Returns the split whose files hold the samples of `split`."""
         return "train" if split == "val" and self._data.val_fraction else split
 
     def check_is_held_out(self, split: str) -> None:
@@ -59,7 +61,7 @@ class Splits:
         )
 
     def _copies_of_training(self, split: str) -> dict[int, int]:
-        """For each listed sample of the split whose pixels are a training sample's, the index of that."""
+        """Maps the index of each listed sample that is identical to a training image to that image's index."""
         trained = {digest: index for index, digest in enumerate(self.survey("train").likenesses["digest"].tolist())}
         digests = self._listed_survey(split).likenesses["digest"].tolist()
         return {index: trained[digest] for index, digest in enumerate(digests) if digest and digest in trained}
@@ -85,7 +87,7 @@ class Splits:
         assert whole is not None and fraction
         names = [whole.name(index) for index in range(len(whole))]
         if self._data.split_by == "name" or self._data.layout == "shapes":
-            held_out = places_of(names) < fraction
+            held_out = hash_fractions(names) < fraction
         else:
             found = self._listed_survey("train")
             pixels = found.counts[:, 1:]

@@ -1,4 +1,4 @@
-"""Reads every pair once, so that a bad file is named before a device is taken."""
+"""Reads every sample once, to count its pixels and to name a bad file before a device is taken."""
 
 from __future__ import annotations
 
@@ -26,6 +26,8 @@ from raynpu.storage import Location
 
 @dataclass(frozen=True)
 class Survey:
+    """The pixel counts, thumbnails and digests of a data set's samples."""
+
     # For each sample, its ignored pixels and then each class's.
     counts: sparse.csr_array
     # For each sample, what its copies are recognised by.
@@ -36,24 +38,24 @@ class Survey:
 
     @cached_property
     def pixels(self) -> np.ndarray:
-        """The ignored pixels, then each class's."""
+        """The count of ignored pixels, followed by each class's count."""
         return np.asarray(self.counts.sum(0))
 
     @cached_property
     def holders(self) -> list[list[int]]:
-        """For each class, the samples that hold it."""
+        """For each class, the indices of the samples that contain it."""
         by_class = self.counts.tocsc()
         return [samples.tolist() for samples in np.split(by_class.indices, by_class.indptr[1:-1])[1:]]
 
     def of(self, samples: np.ndarray) -> Survey:
-        """The survey of some of the samples. Its notes are still those of all."""
+        """Returns the survey of some of the samples. Its notes are still those of all."""
         return replace(
             self, counts=self.counts[samples], likenesses=self.likenesses[samples], contents=self.contents[samples]
         )
 
 
 def survey(pairs: Pairs, classes: int, settings: str) -> Survey:
-    """The result is cached for as long as the files and `settings` stay."""
+    """Reads every sample. The result is cached on disk until the files or `settings` change."""
     digest = xxhash.xxh3_128(f"6 {classes} {len(pairs)} {settings}".encode())
     for path in (part for file in pairs.files() for part in files_of(file)):
         with suppress(OSError):
@@ -116,7 +118,7 @@ def _read_all(pairs: Pairs, classes: int) -> Survey:
 
 
 def _content_of(pairs: Pairs, index: int, pixels: Pixels, labels: np.ndarray) -> int:
-    """Digests a sample as it is decoded. JPEG decoders differ between machines, so there the file stands for it."""
+    """Returns a digest of the decoded sample. For a JPEG it digests the file, since decoders differ."""
     place = pairs.image(index)
     is_jpeg = place is not None and place[0].suffix.lower() in (".jpg", ".jpeg")
     digest = xxhash.xxh3_64(place[0].read_bytes() if place and is_jpeg else pixels.tobytes())
@@ -125,7 +127,7 @@ def _content_of(pairs: Pairs, index: int, pixels: Pixels, labels: np.ndarray) ->
 
 
 def balancing_weights(pixels: np.ndarray) -> list[float]:
-    """ENet's weights, scaled so that the average labelled pixel weighs 1."""
+    """Returns ENet's class weights, scaled so that the average labelled pixel weighs 1."""
     shares = pixels / pixels.sum()
     weights = 1 / np.log(1.02 + shares)
     return list(weights / (weights * shares).sum())

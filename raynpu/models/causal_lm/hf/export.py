@@ -12,6 +12,7 @@ import safetensors.torch
 import torch
 from huggingface_hub import split_state_dict_into_shards_factory
 from torch import Tensor
+from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from raynpu.config.text import read_json_object
@@ -21,7 +22,7 @@ from raynpu.data.text.tokenizing.tokenizer_files import save_tokenizer
 from raynpu.distributed.meta_init import RowWeights
 from raynpu.models.causal_lm.hf.config_files import add_older_names
 from raynpu.models.causal_lm.hf.stored_keys import stacks_to_store, stored_together
-from raynpu.models.export_dtype import in_dtype
+from raynpu.models.export_dtype import cast_for_export
 
 FILE_BYTES = 1 << 28
 # Before the model type of a changed model, which AutoModel would otherwise load as the stock one without a word.
@@ -29,14 +30,16 @@ _CHANGED = "raynpu_changed_"
 
 
 class _Piece(NamedTuple):
-    """What goes into a file undivided: tensors that are stored as one, or one expert of a stack."""
+    """A unit that is never split across files: tensors that are stored as one, or one expert of a stack."""
 
     names: tuple[str, ...]
     expert: int | None
 
 
-def save(meta_model: Any, weights: Mapping[str, Tensor], folder: Path, dtype: torch.dtype, is_changed: bool) -> None:
-    """The weights of a changed model keep the names that they have in memory."""
+def save(
+    meta_model: PreTrainedModel, weights: Mapping[str, Tensor], folder: Path, dtype: torch.dtype, is_changed: bool
+) -> None:
+    """Writes the safetensors files and the configs. A model that the user has changed keeps its in-memory names."""
     # A tied weight is stored once, under its first name.
     tied = dict(meta_model.named_parameters(remove_duplicate=False)).keys() - dict(meta_model.named_parameters()).keys()
     tensors = {name: tensor for name, tensor in meta_model.state_dict().items() if name not in tied}
@@ -58,12 +61,12 @@ def save(meta_model: Any, weights: Mapping[str, Tensor], folder: Path, dtype: to
     files: dict[str, str] = {}
     for file, pieces in split.filename_to_tensors.items():
         whole = [name for piece in pieces if piece.expert is None for name in piece.names]
-        stored = {tied_to.get(name, name): in_dtype(name, weights[name], dtypes[name]) for name in whole}
+        stored = {tied_to.get(name, name): cast_for_export(name, weights[name], dtypes[name]) for name in whole}
         # The names and layouts on disk are not always those in memory.
         stored = stored if is_changed else revert_weight_conversion(meta_model, stored)
         for (name,), expert in (piece for piece in pieces if piece.expert is not None):
             keys = stacks[name].keys_of(expert)
-            parts = in_dtype(name, read_expert(name, expert), dtypes[name]).chunk(len(keys))
+            parts = cast_for_export(name, read_expert(name, expert), dtypes[name]).chunk(len(keys))
             stored.update(zip(keys, parts, strict=True))
         safetensors.torch.save_file({n: t.contiguous() for n, t in stored.items()}, folder / file, {"format": "pt"})
         files |= dict.fromkeys(stored, file)
@@ -95,7 +98,7 @@ def _expert_reader(weights: Mapping[str, Tensor]) -> Callable[[str, int], Tensor
 
 
 def add_stop_tokens(folder: Path, template: ChatTemplate) -> None:
-    """A base model stops at the end of a text only, and would talk on past the end of its turn."""
+    """Adds the chat template's end-of-turn tokens to `eos_token_id`, so that generation stops after a turn."""
     if not (tokens := template.stop_tokens):
         logging.getLogger("raynpu").warning(
             "The chat template ends a turn with %r, which is several tokens, so transformers will not stop there. "
@@ -122,4 +125,5 @@ def add_tokenizer(folder: Path, tokenizer: Tokenizer, is_chat: bool) -> None:
 
 
 def is_of_changed_model(source: str) -> bool:
+    """Whether `source` is the export of a model that the user's `build_model` has changed."""
     return str(family_in(source)).startswith(_CHANGED)

@@ -1,6 +1,7 @@
 """Images of any depth and any number of bands, and scenes that are read by window."""
 
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -12,6 +13,8 @@ from PIL import Image
 import raynpu
 from raynpu import InputError
 from raynpu.data.images.files import readers
+from raynpu.data.images.files.headers import read_header
+from raynpu.data.images.schema import DataConfig
 from tests.support.images import SMALL, export_untrained, folders, planned, save, save_raster, squares
 from tests.support.runs import ENGINES, largest_difference
 
@@ -56,6 +59,7 @@ def with_options(**options):
         ("a.tif", with_options(endianness="big", compress="lzw"), noise(1, "uint16", 0, 4096), (0, 4095)),
         ("a.tif", with_options(photometric="RGB", alpha="unspecified"), noise(4, "uint8", 0, 256), (0, 255)),
         ("a.tif", with_options(interleave="band", compress="lzw"), noise(13, "uint16", 0, 10000), (0, 16383)),
+        ("a.tif", with_options(interleave="band"), noise(1, "uint16", 0, 4096), (0, 4095)),
         ("a.tif", save_raster, noise(2, "uint8", 0, 256), (0, 255)),
         ("a.tif", save_raster, noise(1, "int16", -1000, 3000), None),
         ("a.tif", with_options(endianness="big", compress="lzw"), noise(1, "int16", -1000, 3000), None),
@@ -74,6 +78,47 @@ def test_every_band_and_level_reaches_the_model(tmp_path, name, write, values, v
     expected = (values - values.mean((0, 1))) / values.std((0, 1))
     normal = task.normalize(torch.from_numpy(image)[None])[0].permute(1, 2, 0)
     np.testing.assert_allclose(normal, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("write", "values"),
+    [
+        (save_raster, noise(1, "uint8", 0, 256)),
+        (with_options(compress="lzw", **PLACE), noise(3, "uint8", 0, 256)),
+        (with_options(alpha="yes"), noise(4, "uint8", 0, 256)),
+        (with_options(nodata=7), noise(1, "uint16", 0, 9)),
+        (save_raster, noise(1, "int16", -1000, 3000)),
+        (save_raster, noise(1, "float32", -3, 3)),
+        (as_pages, noise(5, "uint16", 0, 4096)),
+    ],
+)
+def test_an_ordinary_tiff_is_read_without_rasterio(tmp_path, monkeypatch, write, values):
+    write(tmp_path / "a.tif", values)
+    monkeypatch.setitem(sys.modules, "rasterio", None)
+    pixels = readers.ImageReader(DataConfig(bands=values.shape[2], pixel_type="any")).read(tmp_path / "a.tif").pixels
+    expected = np.where(values == read_header(tmp_path / "a.tif").nodata, np.nan, values)
+    assert np.array_equal(pixels, expected, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("options", "values"),
+    [
+        ({"photometric": "RGB"}, noise(3, "uint16", 0, 4096)),
+        ({"photometric": "RGB", "interleave": "band"}, noise(3, "uint16", 0, 4096)),
+        ({"photometric": "RGB", "alpha": "unspecified"}, noise(4, "uint8", 0, 256)),
+        ({"interleave": "band"}, noise(5, "uint8", 0, 256)),
+        ({"endianness": "big", "compress": "lzw"}, noise(1, "float32", -3, 3)),
+        ({"interleave": "band", "compress": "lzw", "photometric": "MINISBLACK"}, noise(3, "uint8", 0, 256)),
+        ({"interleave": "band", "compress": "lzw", "alpha": "yes"}, noise(2, "uint8", 0, 256)),
+        ({}, noise(1, "int8", -100, 100)),
+        ({}, noise(1, "uint32", 2**31, 2**32)),
+    ],
+)
+def test_a_tiff_that_pillow_would_misread_asks_for_rasterio(tmp_path, monkeypatch, options, values):
+    save_raster(tmp_path / "a.tif", values, **options)
+    monkeypatch.setitem(sys.modules, "rasterio", None)
+    with pytest.raises(InputError, match=r"raynpu\[geo\]"):
+        read_header(tmp_path / "a.tif")
 
 
 def test_no_data_is_neither_measured_nor_trained_on(tmp_path):
