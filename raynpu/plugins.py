@@ -1,8 +1,10 @@
-"""The user's own classes, which a config names as `package.module:Class`.
+"""Loads the user's classes, which a config names as `package.module:Class`.
 
-A class from a notebook's cell or a script has no module to import, so it is pickled by value. It goes only to
+A class from a notebook cell or a script has no module to import, so it is pickled by value. The pickle goes only to
 processes that the user's own call starts, and is never stored with a run.
 """
+
+from __future__ import annotations
 
 import base64
 import importlib
@@ -11,17 +13,20 @@ import os
 import sys
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from raynpu.errors import InputError
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
+
 _MAIN = "__main__"
-# How a submitted job or a sweep's trial gets the pickled classes.
+# The environment variable that carries the pickled classes to a submitted job or a sweep's trial.
 VARIABLE = "RAYNPU_CELL_CLASSES"
-# Linux takes 128 KB for one variable.
+# Linux limits one environment variable to 128 KB.
 _MOST_CHARACTERS = 100_000
-# What this process has packed or unpacked. Unpickling a class that it has would cut it off from its globals.
-_at_hand: set[str] = set()
+# The pickles that this process has made or loaded. Loading one again would cut its classes off from their globals.
+_loaded_pickles: set[str] = set()
 
 
 def is_import_path(name: str) -> bool:
@@ -30,6 +35,7 @@ def is_import_path(name: str) -> bool:
 
 
 def import_path(cls: type) -> str:
+    """Returns the `module:Class` name under which a config stores a class."""
     if "." in cls.__qualname__:
         raise InputError(f"Define {cls.__qualname__} at the top level of a module or a cell.")
     # A stored config must not depend on raynpu's submodules.
@@ -38,7 +44,7 @@ def import_path(cls: type) -> str:
 
 
 def load_class(name: str, key: str, base: type, base_name: str) -> Any:
-    """The subclass of `base` that the config's `key` names."""
+    """Imports the subclass of `base` that `name` refers to. `key` is the config key, for error messages."""
     module_name, _, class_name = name.partition(":")
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
@@ -55,7 +61,7 @@ def load_class(name: str, key: str, base: type, base_name: str) -> Any:
 
 
 def check_arguments(
-    cls: type, name: str, key: str, arguments: Mapping[str, Any], positional: Sequence[Any] = ()
+    cls: type, name: str, key: str, arguments: Mapping[str, Any], positional: Sequence[object] = ()
 ) -> None:
     """Refuses `arguments` that the constructor does not take, without calling it."""
     try:
@@ -64,8 +70,12 @@ def check_arguments(
         raise InputError(f"{key}={name} cannot be built from its arguments: {error}.") from None
 
 
-def pack(names: Iterable[str], model_family: Any) -> str | None:
-    """What another process needs to find the classes in `names`, and a family that the user has registered."""
+def pack(names: Iterable[str], model_family: object) -> str | None:
+    """Pickles the classes that another process cannot import, or returns None if there are none.
+
+    These are the classes in `names` that are defined in `__main__`, and the classes of `model_family` if the user has
+    registered that family with transformers.
+    """
     in_main = [name.partition(":")[2] for name in names if name.startswith(f"{_MAIN}:")]
     classes = {name: getattr(sys.modules[_MAIN], name) for name in in_main if hasattr(sys.modules[_MAIN], name)}
     registered = _registered_model(model_family)
@@ -78,14 +88,15 @@ def pack(names: Iterable[str], model_family: Any) -> str | None:
     except Exception as error:  # Whatever an object's own way of pickling raises.
         users = ", ".join(classes) or f"model.family={model_family}"
         raise InputError(f"{users} uses a global that cannot be sent to the workers: {error}") from None
-    _at_hand.add(packed)
+    _loaded_pickles.add(packed)
     return packed
 
 
 def unpack(packed: str | None) -> None:
-    if not packed or packed in _at_hand:
+    """Defines the classes from `pack` in this process's `__main__`, and registers the model family, if any."""
+    if not packed or packed in _loaded_pickles:
         return
-    _at_hand.add(packed)
+    _loaded_pickles.add(packed)
     import cloudpickle
 
     classes, registered = cloudpickle.loads(zlib.decompress(base64.b64decode(packed)))
@@ -101,6 +112,7 @@ def unpack(packed: str | None) -> None:
 
 
 def as_environment(packed: str | None) -> dict[str, str]:
+    """Returns the environment variable that passes the result of `pack` to another job."""
     if packed and len(packed) > _MOST_CHARACTERS:
         raise InputError(
             f"The classes from this notebook or script take {len(packed):,} bytes with the globals that they use; "
@@ -109,8 +121,8 @@ def as_environment(packed: str | None) -> dict[str, str]:
     return {VARIABLE: packed} if packed else {}
 
 
-def _registered_model(family: Any) -> tuple[Any, Any] | None:
-    """The config and model classes of a family that was added with `AutoModelForCausalLM.register`."""
+def _registered_model(family: object) -> tuple[type[PreTrainedConfig], type[PreTrainedModel]] | None:
+    """Returns the config and model classes of a family that was added with `AutoModelForCausalLM.register`."""
     auto = sys.modules.get("transformers.models.auto.modeling_auto")
     if auto is None or not isinstance(family, str):
         return None

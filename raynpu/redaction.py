@@ -1,4 +1,4 @@
-"""Keeps credentials, in addresses and among arguments, out of everything that is shown or stored."""
+"""Removes credentials, in addresses and in arguments, from everything that is shown or stored."""
 
 import re
 from typing import Any
@@ -22,7 +22,7 @@ _TEXT_TOKEN = re.compile(r"(^|_)(eos|bos|pad|unk|sep|mask|stop|start|end|special
 _LOOKS_LIKE_A_TEXT_TOKEN = re.compile(r"<.*>|\[.*\]")
 # A plain `key` may name a metric or a file.
 _LOOKS_LIKE_A_KEY = re.compile(r"(?!(train|val|test|perf)?/)(?=.*\d)[\w.+/=-]{16,}")
-# The keys of well-known services, and addresses that are their own password, as a chat's webhook is.
+# The API keys of well-known services, and URLs that are secrets in themselves, such as a chat service's webhook.
 _SECRET_VALUE = re.compile(
     r"\b(sk-|hf_|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|AKIA)(?=[\w-]*[\dA-Z])[\w-]{16,}"
     r"|\b(Bearer|Basic) (?=\S*[\dA-Z=])[\w.+/=-]{16,}|Authorization: "
@@ -31,12 +31,12 @@ _SECRET_VALUE = re.compile(
 _SMALLEST_SECRET_NUMBER = 1_000_000
 
 
-def is_secret(name: str, value: Any) -> bool:
-    """Whether an argument of a callback, a tracker or an optimizer is a secret, by its name or by its looks."""
+def is_secret(name: str, value: object) -> bool:
+    """Returns whether an argument of a callback, tracker or optimizer is a secret, judging by its name and value."""
     words = re.sub(r"\W+|(?<=[a-z])(?=[A-Z])", "_", name).lower()
     has_secret_name = bool(_SECRET_NAME.search(words)) and not _TEXT_TOKEN.search(words)
     if type(value) is int:
-        # YAML reads a key of digits as a number. A token's id is a smaller one.
+        # YAML reads a secret of digits as a number. Small numbers are kept, since they may be token ids.
         return bool(_PASSWORD.search(words)) or (has_secret_name and value >= _SMALLEST_SECRET_NUMBER)
     if not isinstance(value, str) or not value or name == "from_env":
         return False
@@ -47,13 +47,14 @@ def is_secret(name: str, value: Any) -> bool:
 
 
 def redact(text: str) -> str:
+    """Removes the user, the password and secret query parameters from every address in a text."""
     if "://" not in text:
         return text
     return _SECRET_PARAMETER.sub("", _USER_INFO.sub("://", text))
 
 
 def redact_all(value: Any) -> Any:
-    """Returns a copy of a config or a record that is fit to be stored."""
+    """Returns a copy of a config or a record without its secrets, so that it can be stored."""
     if isinstance(value, str):
         return redact(value)
     if isinstance(value, dict):
@@ -63,7 +64,7 @@ def redact_all(value: Any) -> Any:
     return value
 
 
-def _redact_entry(key: str, value: Any) -> Any:
+def _redact_entry(key: str, value: object) -> object:
     # A template is text that the model is trained on, whatever addresses it holds.
     if key == "chat_template":
         return value
@@ -71,7 +72,7 @@ def _redact_entry(key: str, value: Any) -> Any:
     return _redact_argument(key, value) if may_hold_secrets else redact_all(value)
 
 
-def _redact_argument(name: str, value: Any) -> Any:
+def _redact_argument(name: str, value: object) -> object:
     if isinstance(value, dict):
         return {inner: _redact_argument(str(inner), item) for inner, item in value.items()}
     if isinstance(value, list | tuple):

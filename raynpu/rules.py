@@ -1,6 +1,6 @@
-"""What may be deleted, overwritten or started from in a run folder. docs/checkpoints.md has these rules in words.
+"""The rules for what may be deleted, overwritten or resumed in a run folder. docs/checkpoints.md explains them.
 
-Each is a plain function of what is known. Callers gather the facts, and do what the answer says.
+Each rule is a pure function. Callers gather the facts, and act on the answer.
 """
 
 from collections.abc import Collection, Mapping
@@ -11,20 +11,20 @@ from raynpu.errors import InputError
 
 @dataclass(frozen=True)
 class Saved:
-    """What the rules need of a good checkpoint."""
+    """The facts that the rules need about an intact checkpoint. A lower `score` is better."""
 
     score: float | None = None
     skipped_steps: Collection[int] = ()
-    # Scores compete only where this is equal. It is the step from which the run has been scored in that way.
+    # The step since which the run has been scored in the same way. Scores are comparable only if this is equal.
     scores_since: int = 0
 
 
 @dataclass
 class CheckpointInventory:
-    """A run's checkpoints, by their steps."""
+    """The state of each of a run's checkpoints, by step."""
 
     good: dict[int, Saved] = field(default_factory=dict)
-    # Committed once, and now unreadable or missing. Each has its reason.
+    # Checkpoints that were committed and are unreadable or missing, each with the reason.
     damaged: dict[int, str] = field(default_factory=dict)
     # Folders of a save or a deletion that was cut short.
     unfinished: set[int] = field(default_factory=set)
@@ -37,29 +37,30 @@ class CheckpointInventory:
 
     @property
     def best(self) -> int | None:
-        """The best of those that were scored as the newest one is."""
+        """The step of the best checkpoint among those that were scored in the same way as the newest."""
         return None if self.latest is None else self.best_of(self.good[self.latest].scores_since)
 
     def best_of(self, scores_since: int) -> int | None:
+        """Returns the step with the lowest score among the checkpoints that have this `scores_since`."""
         alike = {step: saved.score for step, saved in self.good.items() if saved.scores_since == scores_since}
         scores = [(score, step) for step, score in alike.items() if score is not None]
         return min(scores)[1] if scores else None
 
 
 def steps_to_delete(held: CheckpointInventory, keep: int | None, rollback_steps: int | None) -> list[int]:
-    """The steps that retention may delete. Pinned checkpoints are kept, and so are damaged ones, for repair."""
+    """Returns the steps that retention may delete. Pinned checkpoints are kept, and damaged ones too, for repair."""
     if held.latest is None:
         return []
     bests = map(held.best_of, {saved.scores_since for saved in held.good.values()})
     kept = {*sorted(held.good)[-(keep or 0) :], *bests, *held.pinned}
     if rollback_steps:
-        # A spike in the very next step goes back this far.
+        # Keep the checkpoint that a loss spike in the next step would roll back to.
         kept.add(max((step for step in held.good if step <= held.latest + 1 - rollback_steps), default=min(held.good)))
     return sorted(step for step in (held.good.keys() - kept) | held.unfinished if step < held.latest)
 
 
 def check_start(held: CheckpointInventory, usable: Collection[int], run: str) -> None:
-    """A run that has saved never starts from step 0 unasked."""
+    """Raises if the run has checkpoints and none is usable, so that it never silently restarts from step 0."""
     if (held.damaged or held.good) and not usable:
         unusable = {step: f"Step {step} took a step that skipped_steps.json lists" for step in held.good} | held.damaged
         reasons = [f"{unusable[step]}." for step in sorted(unusable, reverse=True)[:5]]
@@ -68,7 +69,11 @@ def check_start(held: CheckpointInventory, usable: Collection[int], run: str) ->
 
 
 def rollback_target(held: CheckpointInventory, spike: int, skip: int) -> int | None:
-    """The checkpoint to go back to. Fewer steps are skipped where that spares a pinned one, or more than one save."""
+    """Returns the checkpoint to roll back to after a loss spike, or None if there is none.
+
+    This is normally the newest one at least `skip` steps before the spike. A later one is chosen if it is pinned, or if
+    the checkpoint that would have been used is deleted or damaged or never existed.
+    """
     wanted = spike - skip
     earlier = [step for step in held.good if step <= wanted]
     later = [step for step in held.good if wanted < step < spike]
@@ -80,7 +85,7 @@ def rollback_target(held: CheckpointInventory, spike: int, skip: int) -> int | N
 
 
 def invalidated_checkpoints(held: CheckpointInventory, skipped: Collection[int]) -> list[int]:
-    """The checkpoints that took a step which the spike guard has since skipped."""
+    """Returns the checkpoints that include a step which the spike guard has since skipped. Raises if one is pinned."""
     invalidated = []
     for step, saved in held.good.items():
         if any(skip <= step and skip not in saved.skipped_steps for skip in skipped):
@@ -94,15 +99,15 @@ def invalidated_checkpoints(held: CheckpointInventory, skipped: Collection[int])
 
 
 class LeaseLost(OSError):
-    """This job may never write to its run again."""
+    """This job has lost the run's lease, and must never write to the run again."""
 
 
 class FolderGone(OSError):
-    """The run folder is not there. It may come back, as when its storage is mounted again."""
+    """The run folder is missing. It may come back, for example when its storage is mounted again."""
 
 
 def check_lease(holder: object, token: str, entries: Collection[str], run: str) -> None:
-    """Only the holder of the lease writes, and a folder that has vanished is not recreated."""
+    """Raises unless this job's `token` holds the lease. `entries` are the names in the run folder."""
     if holder == token:
         return
     if holder is None and not entries:
@@ -115,7 +120,7 @@ Stamp = tuple[int, int]
 
 
 def check_data(then: Mapping[str, Stamp | None], now: Mapping[str, Stamp | None]) -> None:
-    """Data that changed under a run is noticed. A stamp is a file's size and the time of its last write."""
+    """Raises if a data file has changed or vanished. A stamp is a file's size and modification time."""
     for path, stamp in then.items():
         if now[path] != stamp:
             raise InputError(
@@ -125,5 +130,5 @@ def check_data(then: Mapping[str, Stamp | None], now: Mapping[str, Stamp | None]
 
 
 def model_is_current(exported_steps: Collection[int | None], result_step: int) -> bool:
-    """`model/` is never older than the result says. Every record of its step must agree."""
+    """Returns whether `model/` holds the result's step, according to every record of the exported step."""
     return set(exported_steps) == {result_step}

@@ -1,4 +1,10 @@
-"""A file or folder on any filesystem that pyarrow reaches."""
+"""`Location`, a file or folder on any filesystem that pyarrow supports, and the parser of S3 addresses.
+
+`Location` adds what checkpoints need and neither pyarrow nor fsspec provides: a write that is atomic and durable on a
+disk and never replaces an object with a partial upload, a guard that checks the run's lease before each change, and a
+printed form without credentials. It is built on pyarrow, which has S3, GCS, Azure and HDFS built in, where fsspec's own
+backends for the cloud stores each need another package.
+"""
 
 from __future__ import annotations
 
@@ -21,19 +27,70 @@ from pyarrow import fs
 from raynpu.errors import InputError
 from raynpu.redaction import redact
 
-# These show an object only when its upload ends.
+# On these stores, an object becomes visible only when its upload is complete.
 _OBJECT_STORES = ("s3", "gs", "gcs")
-# Below pyarrow's part size, so it goes in one request.
+# This is below pyarrow's multipart size, so such a file is uploaded in one request.
 _SMALL_BYTES = 1 << 23
-# pyarrow copies what it has yet to upload, without a limit.
+# pyarrow buffers pending uploads without a limit, so the stream is flushed after this many bytes.
 _MOST_BYTES_IN_FLIGHT = 1 << 28
 _VIRTUAL_HOSTS = "force_virtual_addressing"
 _CHECKSUMS = "AWS_REQUEST_CHECKSUM_CALCULATION"
 _client_lock = threading.Lock()
 
 
+def is_s3(path: str) -> bool:
+    return path.startswith("s3://")
+
+
+def without_options(path: str) -> str:
+    """Returns an S3 address without its credentials and options, and any other path unchanged."""
+    return redact(path).partition("?")[0] if is_s3(path) else path
+
+
+@dataclass(frozen=True)
+class S3Address:
+    """The parts of `s3://[KEY:SECRET@]BUCKET/PATH[?OPTIONS]`, which both `run.storage` and token files use."""
+
+    bucket: str
+    key: str
+    access_key: str = field(repr=False)
+    secret_key: str = field(repr=False)
+    options: dict[str, str] = field(repr=False)
+    virtual_hosts: bool
+    # The address without `force_virtual_addressing`, which pyarrow does not accept in a URI.
+    pyarrow_uri: str = field(repr=False)
+
+    @classmethod
+    def parse(cls, address: str) -> S3Address:
+        """Splits an address, and leaves missing parts empty. Raises ValueError for a bad `force_virtual_addressing`."""
+        try:
+            parts = urlsplit(address, allow_fragments=False)
+        except ValueError:
+            # This error may quote the secret. Callers refuse the address with a message of their own.
+            parts = urlsplit("")
+        credentials, _, bucket = parts.netloc.rpartition("@")
+        access_key, _, secret_key = credentials.partition(":")
+        start, _, query = address.partition("?")
+        options = dict(parse_qsl(query, keep_blank_values=True))
+        virtual_hosts = options.get(_VIRTUAL_HOSTS, "false").lower()
+        if virtual_hosts not in ("true", "false"):
+            raise ValueError(f"{_VIRTUAL_HOSTS} must be true or false")
+        query = "&".join(part for part in query.split("&") if part.partition("=")[0] != _VIRTUAL_HOSTS)
+        return cls(
+            bucket=bucket,
+            key=unquote(parts.path).removeprefix("/"),
+            access_key=unquote(access_key),
+            secret_key=unquote(secret_key),
+            options=options,
+            virtual_hosts=virtual_hosts == "true",
+            pyarrow_uri=f"{start}?{query}".rstrip("?"),
+        )
+
+
 @dataclass(frozen=True)
 class Location:
+    """The path of a file or folder, together with its filesystem."""
+
     filesystem: fs.FileSystem
     path: str
     scheme: str = ""
@@ -47,11 +104,12 @@ class Location:
 
     @classmethod
     def parse(cls, address: str | Path) -> Location:
+        """Returns the location of a local path or a URI. Raises InputError if the URI cannot be opened."""
         address = str(address)
         if "://" not in address:
             return cls(fs.LocalFileSystem(), os.path.abspath(os.path.expanduser(address)))
         try:
-            filesystem, path = _open_s3(address) if address.startswith("s3://") else fs.FileSystem.from_uri(address)
+            filesystem, path = _open_s3(S3Address.parse(address)) if is_s3(address) else fs.FileSystem.from_uri(address)
         except (OSError, ValueError, pyarrow.ArrowException) as error:
             raise InputError(redact(f"Cannot open {address} as storage: {error}")) from None
         if isinstance(filesystem, fs.LocalFileSystem):
@@ -62,7 +120,10 @@ class Location:
         return cls(filesystem, path, parts.scheme, parts.query, parts.netloc, bucket)
 
     def guarded(self, guard: Callable[[], None]) -> Location:
-        """This folder, which is then never recreated. `guard` runs before each change in it, and may raise OSError."""
+        """Returns this folder with a guard, which runs before each change in it and may raise OSError.
+
+        A guarded folder is never recreated if it vanishes.
+        """
         return replace(self, guard=guard, root=self.path)
 
     def __str__(self) -> str:
@@ -70,7 +131,7 @@ class Location:
 
     @property
     def address(self) -> str:
-        """What `parse` takes, credentials included."""
+        """The path or URI that `parse` accepts, including credentials."""
         if self.is_local:
             return self.path
         below = quote(self.path.removeprefix(self.bucket).lstrip("/"))
@@ -98,7 +159,7 @@ class Location:
         return bool(self.filesystem.get_file_info(self.path).type == fs.FileType.Directory)
 
     def sizes(self) -> dict[str, int | None]:
-        """The size of each entry in this folder; None for a subfolder."""
+        """Returns the size of each entry in this folder, by name. The size of a subfolder is None."""
         entries = self.filesystem.get_file_info(fs.FileSelector(self.path, allow_not_found=True))
         return {entry.base_name: entry.size for entry in entries}
 
@@ -116,7 +177,7 @@ class Location:
         return json.loads(self.read())
 
     def write(self, parts: Iterable[bytes | memoryview]) -> None:
-        """Write durably. Readers see the old file or the new one, never a part of one."""
+        """Writes the file durably and atomically: readers see the old file or the new one, never a partial one."""
         self.guard()
         draft = self.parent / f".{self.name}.{uuid.uuid4().hex[:8]}.tmp"
         if self.is_local:
@@ -144,7 +205,7 @@ class Location:
             target.write(iter(lambda: file.read(1 << 24), b""))
 
     def link_or_copy(self, target: Location) -> None:
-        """Shares a file that is never written again, where the filesystem can."""
+        """Hard-links the file if the filesystem can, and else copies it. The file must never be modified afterwards."""
         if self.is_local and target.is_local:
             target.delete()
             target._make_parents()
@@ -154,7 +215,7 @@ class Location:
         self.copy_to(target)
 
     def rename(self, target: Location) -> None:
-        """A folder, to a name that is free. An object store does that file by file."""
+        """Moves a folder to a name that does not exist yet. On an object store, it is copied file by file."""
         self.guard()
         if self.is_local:
             os.rename(self.path, target.path)
@@ -187,7 +248,10 @@ class Location:
             Path(self.root, folder).mkdir(exist_ok=True)
 
     def _write_remote(self, parts: Iterator[bytes | memoryview], draft: Location) -> None:
-        """pyarrow cannot abandon an upload: after an error it publishes what it has. That must not replace a file."""
+        """Uploads the file, through `draft` where a failed upload could otherwise replace a good file.
+
+        pyarrow cannot abort an upload: after an error, it publishes what it has sent so far.
+        """
         first = []
         size = 0
         while size <= _SMALL_BYTES and (part := next(parts, None)) is not None:
@@ -196,7 +260,7 @@ class Location:
         if self.scheme in _OBJECT_STORES and size <= _SMALL_BYTES:
             self._upload(first)
             return
-        # A copy within S3 takes at most 5 GB, and a shard is larger. Its name is new.
+        # A new object is uploaded in place, since a copy within S3 is limited to 5 GB and a shard may be larger.
         destination = self if self.scheme in _OBJECT_STORES and not self.exists() else draft
         try:
             destination._upload(chain(first, parts))
@@ -221,22 +285,17 @@ class Location:
                     in_flight = 0
 
 
-def _open_s3(address: str) -> tuple[fs.FileSystem, str]:
-    """Huawei's OBS takes virtual hosts only, which pyarrow's URIs cannot ask for."""
-    start, _, query = address.partition("?")
-    options = dict(parse_qsl(query, keep_blank_values=True))
-    virtual_hosts = options.get(_VIRTUAL_HOSTS, "false").lower()
-    if virtual_hosts not in ("true", "false"):
-        raise ValueError(f"{_VIRTUAL_HOSTS} must be true or false")
-    query = "&".join(part for part in query.split("&") if part.partition("=")[0] != _VIRTUAL_HOSTS)
+def _open_s3(address: S3Address) -> tuple[fs.FileSystem, str]:
+    """Returns pyarrow's filesystem for an S3 address, and the path in it."""
     with _client_lock:
         # Stores other than Amazon's may refuse the trailing checksum. The client reads this when it is made.
-        sets_default = "endpoint_override" in options and _CHECKSUMS not in os.environ
+        sets_default = "endpoint_override" in address.options and _CHECKSUMS not in os.environ
         if sets_default:
             os.environ[_CHECKSUMS] = "when_required"
         try:
-            filesystem, path = fs.FileSystem.from_uri(f"{start}?{query}".rstrip("?"))
-            if virtual_hosts == "true":
+            filesystem, path = fs.FileSystem.from_uri(address.pyarrow_uri)
+            if address.virtual_hosts:
+                # Huawei's OBS accepts only virtual-hosted addressing, which a pyarrow URI cannot ask for.
                 rebuild, (settings,) = filesystem.__reduce__()
                 filesystem = rebuild(settings | {_VIRTUAL_HOSTS: True})
         finally:

@@ -1,4 +1,4 @@
-"""An array in a remote file, with as much of a memory map's behaviour as token files need."""
+"""An array in a remote file, which behaves like a memory map as far as token files need."""
 
 from __future__ import annotations
 
@@ -14,17 +14,19 @@ from raynpu.data.remote.concurrency import map_concurrently
 
 
 class RemoteFile:
+    """One version of an S3 object, which is read through the node's block cache."""
+
     def __init__(self, client: S3Client, source: S3Object, cache: BlockCache) -> None:
         self._client = client
         self._source = source
         self._cache = cache
         self.name = str(source)
         self.size = source.size
-        # With the version in it, the blocks of a replaced object are never found again.
+        # The cache key includes the ETag, so the blocks of a replaced object are never used.
         self._identity = repr((client.server.endpoint, self.name, source.etag, source.size)).encode()
 
     def read(self, start: int, stop: int) -> bytes:
-        """With at most one request."""
+        """Returns the bytes from `start` up to `stop`, with at most one request."""
         stop = min(stop, self.size)
         if start >= stop:
             return b""
@@ -43,7 +45,7 @@ class RemoteFile:
         return blocks
 
 
-# What a search reads with one request.
+# The number of items that a search reads with one request.
 _PAGE_ITEMS = 1024
 # A search begins with this many halvings, whose pivots are the same for every value, and so are read only once.
 _SHARED_HALVINGS = 8
@@ -51,10 +53,10 @@ _TRUSTED_INTERPOLATIONS = 4
 
 
 class RemoteArray:
-    """A slice is another such array, and reads nothing. `np.asarray` reads it."""
+    """A one-dimensional array that is read lazily. A slice is another RemoteArray, and `np.asarray` reads the data."""
 
     def __init__(self, read: Callable[[int, int], bytes], dtype: np.dtype, offset: int, length: int) -> None:
-        """`read` takes a range of bytes in the file, where the array begins at `offset`."""
+        """`read(start, stop)` returns a range of the file's bytes. The array begins at the byte `offset`."""
         self._read = read
         self.dtype = dtype
         self._offset = offset
@@ -76,15 +78,18 @@ class RemoteArray:
             raise IndexError("A remote array takes no step.")
         return RemoteArray(self._read, self.dtype, self._offset + places.start * self.itemsize, len(places))
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: np.dtype | None = None, copy: bool | None = None) -> np.ndarray:
         data = self._read(self._offset, self._offset + self._length * self.itemsize)
         return np.frombuffer(data, self.dtype).astype(dtype or self.dtype)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[np.generic]:
         return iter(np.asarray(self))
 
     def bisect_left(self, value: int, near: int | None = None) -> int:
-        """As the function of that name, in a few requests: it interpolates, and reads a page around each guess."""
+        """Works as `bisect.bisect_left` does, in few requests.
+
+        It is an interpolation search that reads a page around each guess. `near` is the first guess, if given.
+        """
         if not self._length or value <= self._pivot(0):
             return 0
         if value > self._pivot(self._length - 1):
@@ -115,6 +120,7 @@ class RemoteArray:
         return high
 
     def _bracket(self, value: int) -> tuple[int, int]:
+        """Returns two indices around `value`, found by the first steps of a binary search, whose pivots are cached."""
         low = 0
         high = self._length - 1
         for _ in range(_SHARED_HALVINGS):

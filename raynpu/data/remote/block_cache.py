@@ -15,22 +15,24 @@ import xxhash
 _SLOT_BYTES = 4096
 _CHECKSUM_BYTES = 16
 BLOCK_BYTES = _SLOT_BYTES - _CHECKSUM_BYTES
-# Left to checkpoints and logs, which may share the disk.
+# This much is left free for checkpoints and logs, which may share the disk.
 _SPARE_DISK_BYTES = 1 << 30
 
 
 class BlockCache:
+    """The cache file, of at most `limit_bytes`. An `identity` names one version of one remote file."""
+
     def __init__(self, path: Path, limit_bytes: int) -> None:
         self._path = path
         self._slots = limit_bytes // _SLOT_BYTES
-        # A loader process has no channel of its own to warn through.
+        # Only the process that opened the cache warns, and only once. A loader process has no way to show a warning.
         self._pid_that_warns: int | None = os.getpid()
         with suppress(OSError):
             if path.stat().st_size > limit_bytes:
                 os.truncate(path, self._slots * _SLOT_BYTES)
 
     def get(self, identity: bytes, sizes: dict[int, int]) -> dict[int, bytes]:
-        """Those that it has of a file's blocks, which `sizes` gives by their numbers."""
+        """Returns the requested blocks that are cached. `sizes` maps each block's number to its length."""
         found = {}
         # The file is opened for each use, so that deleting it frees its space at once.
         with suppress(OSError), open(self._path, "rb", buffering=0) as file:
@@ -43,7 +45,7 @@ class BlockCache:
         return found
 
     def put(self, identity: bytes, blocks: dict[int, bytes]) -> None:
-        """A cache that cannot be written costs only speed."""
+        """Stores blocks by number. A failed write only gives a warning, since it costs nothing but speed."""
         if not self._slots:
             return
         try:

@@ -1,4 +1,4 @@
-"""Requests to S3. They go through botocore: pyarrow cannot tie a read to an ETag, and so to one version."""
+"""Sends requests to S3. It uses botocore, since pyarrow cannot pin a read to an ETag, and so to one version."""
 
 from __future__ import annotations
 
@@ -6,27 +6,78 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
 
 import botocore.session
 from botocore import UNSIGNED, exceptions
+from botocore.client import BaseClient
 from botocore.config import Config
 
-from raynpu.data.remote.address import Server
 from raynpu.data.remote.concurrency import READS_AT_ONCE
 from raynpu.data.remote.outage import Retrier, Unreachable
 from raynpu.errors import InputError
 from raynpu.redaction import redact
+from raynpu.storage import S3Address, without_options
 
+_OPTIONS = ("endpoint_override", "scheme", "region", "force_virtual_addressing", "tls_ca_file_path")
+# These only affect writing. They are accepted so that the options of `run.storage` can be reused.
+_WRITE_OPTIONS = ("allow_bucket_creation", "allow_bucket_deletion", "allow_delayed_open")
 _CONNECT_TIMEOUT_S = 5
 _READ_TIMEOUT_S = 15
-_PASSING_ERRORS = (
+_TRANSIENT_ERRORS = (
     exceptions.ConnectionError,
     exceptions.HTTPClientError,
     exceptions.IncompleteReadError,
     exceptions.CredentialRetrievalError,
 )
+
+
+@dataclass(frozen=True)
+class Server:
+    """The endpoint and the credentials. A field that is None comes from the `AWS_*` variables and files."""
+
+    endpoint: str | None
+    uses_tls: bool
+    region: str | None
+    virtual_hosts: bool
+    ca_file: str | None
+    access_key: str | None = field(repr=False)
+    secret_key: str | None = field(repr=False)
+
+
+def resolve_address(address: str) -> tuple[Server, str, str]:
+    """Returns the server, the bucket and the key. Refuses an address with no key, or with an unsupported option."""
+    shown = without_options(address)
+    try:
+        parts = S3Address.parse(address)
+    except ValueError as error:
+        raise InputError(f"{shown}: {error}.") from None
+    has_bucket = parts.bucket and ":" not in parts.bucket
+    has_key = parts.key and not parts.key.endswith("/")
+    if not has_bucket or not has_key or bool(parts.access_key) != bool(parts.secret_key):
+        raise InputError(
+            f"{shown} is not of the form s3://[KEY:SECRET@]BUCKET/PREFIX[?endpoint_override=HOST:PORT]. "
+            "PREFIX is the start of two file names, and a / in SECRET is written %2F."
+        )
+    options = parts.options
+    if unknown := sorted(options.keys() - {*_OPTIONS, *_WRITE_OPTIONS}):
+        raise InputError(f"{shown} has the unknown option {unknown[0]}. The options are {', '.join(_OPTIONS)}.")
+    scheme = options.get("scheme", "https")
+    if scheme not in ("http", "https"):
+        raise InputError(f"{shown}: scheme must be http or https.")
+    endpoint = options.get("endpoint_override")
+    if endpoint and "://" not in endpoint:
+        endpoint = f"{scheme}://{endpoint}"
+    server = Server(
+        endpoint=endpoint or None,
+        uses_tls=scheme == "https",
+        region=options.get("region") or None,
+        virtual_hosts=parts.virtual_hosts,
+        ca_file=options.get("tls_ca_file_path") or None,
+        access_key=parts.access_key or None,
+        secret_key=parts.secret_key or None,
+    )
+    return server, parts.bucket, parts.key
 
 
 class MissingObject(InputError):
@@ -54,16 +105,17 @@ def changed_error(name: object) -> InputError:
 
 
 class S3Client:
-    """Threads and forked processes may share one. Each request waits out an outage."""
+    """A client for one server, whose requests wait out an outage. Threads and forked processes may share it."""
 
     def __init__(self, server: Server, outage_timeout_s: float) -> None:
         self.server = server
         self._retrier = Retrier(outage_timeout_s)
         # By process id: a forked process must use neither its parent's connections nor its lock.
-        self._clients: dict[int, Any] = {}
+        self._clients: dict[int, BaseClient] = {}
         self._locks: dict[int, threading.Lock] = {}
 
     def find(self, bucket: str, key: str) -> S3Object:
+        """Returns the current version of an object. Raises MissingObject if there is none."""
         name = f"s3://{bucket}/{key}"
 
         def request() -> S3Object:
@@ -77,7 +129,7 @@ class S3Client:
         return self._retrier.run(request, name)
 
     def read(self, source: S3Object, start: int, stop: int) -> bytes:
-        """Those bytes of that version, and never of another."""
+        """Returns a range of bytes of exactly that version. Raises if the object has been replaced."""
         name = str(source)
 
         def request() -> bytes:
@@ -96,7 +148,7 @@ class S3Client:
         client = self._client(name)
         return self._retrier.run(request, name)
 
-    def _client(self, name: str) -> Any:
+    def _client(self, name: str) -> BaseClient:
         pid = os.getpid()
         with self._locks.setdefault(pid, threading.Lock()):
             if pid not in self._clients:
@@ -107,7 +159,7 @@ class S3Client:
             return self._clients[pid]
 
 
-def _create_client(server: Server) -> Any:
+def _create_client(server: Server) -> BaseClient:
     session = botocore.session.get_session()
     # As pyarrow does, read a public bucket without credentials.
     is_anonymous = not server.access_key and session.get_credentials() is None
@@ -135,7 +187,10 @@ def _create_client(server: Server) -> Any:
 
 @contextmanager
 def _translating_errors(name: str) -> Iterator[None]:
-    """Only what may pass by itself becomes Unreachable. A server's own text is left out, as it may quote a key."""
+    """Turns botocore's transient errors into Unreachable, and its other errors into InputError.
+
+    The server's own message is left out, since it may quote a credential.
+    """
     try:
         yield
     except exceptions.ClientError as error:
@@ -152,7 +207,7 @@ def _translating_errors(name: str) -> Iterator[None]:
             f"The server refuses to read {name} ({answer}). Check the name, the region and the credentials, which "
             "come from the address or from AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY on each node."
         ) from None
-    except _PASSING_ERRORS as error:
+    except _TRANSIENT_ERRORS as error:
         raise Unreachable(redact(str(error)).rstrip(".")) from None
     except exceptions.BotoCoreError as error:
         raise InputError(redact(f"Cannot read {name}: {error}")) from None

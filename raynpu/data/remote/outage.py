@@ -1,4 +1,4 @@
-"""Waits for a store that does not answer, and lets the rank's heartbeats say so."""
+"""Retries requests while a store is down, and reports the wait through the rank's heartbeats."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 from raynpu.errors import RunFailed
 
@@ -28,11 +28,11 @@ _LIMIT_OUTSIDE_RANKS_S = 20.0
 
 
 class Unreachable(Exception):
-    """A request failed in a way that may pass."""
+    """A request failed with a transient error, and may be retried."""
 
 
 class Outage(RunFailed):
-    """The store stayed away for too long."""
+    """The store was unreachable for too long."""
 
 
 class StoppedInOutage(Outage):
@@ -44,14 +44,14 @@ class _SharedState(ctypes.Structure):
 
 
 class OutageMonitor:
-    """In memory that a rank shares with the loader processes that it forks."""
+    """The current outage and the stop request, in memory that a rank shares with its forked loader processes."""
 
     def __init__(self) -> None:
         self._state = _SharedState.from_buffer(mmap.mmap(-1, ctypes.sizeof(_SharedState)))
 
     @property
     def outage(self) -> str | None:
-        """What a reader is waiting for now."""
+        """A description of what a reader is waiting for, or None if no reader is waiting."""
         is_current = time.monotonic() < self._state.expires_at
         return str(self._state.text.decode(errors="replace")) if is_current else None
 
@@ -67,12 +67,13 @@ class OutageMonitor:
         self._state.stop_requested = True
 
 
-# One for the process, because the task that opens the data knows nothing of its rank.
+# This is global because the task that opens the data knows nothing of its rank.
 _monitors: list[OutageMonitor] = []
 
 
 @contextmanager
 def reporting_to(monitor: OutageMonitor) -> Iterator[None]:
+    """Makes this process's reads report their outages to `monitor` within the block."""
     _monitors.append(monitor)
     try:
         yield
@@ -82,18 +83,20 @@ def reporting_to(monitor: OutageMonitor) -> Iterator[None]:
 
 
 def longest_wait_s(data: Mapping[str, Any]) -> float:
-    """How long a rank with this `data` section may keep the others waiting in a collective."""
+    """Returns how long an outage may keep the other ranks waiting in a collective, given the `data` section."""
     return float(data.get("outage_timeout_s", 0)) if "s3://" in str(data) else 0.0
 
 
 class Retrier:
+    """Retries requests until they succeed, the timeout passes or the rank is asked to stop."""
+
     def __init__(self, timeout_s: float) -> None:
         self._timeout_s = timeout_s
         # Reads that were queued behind the one that gave up must not each wait as long again.
         self._has_given_up = False
 
     def run(self, request: Callable[[], Result], name: str) -> Result:
-        """Repeats `request` while it raises Unreachable. It runs in a thread, since a frozen server raises nothing."""
+        """Returns the result of `request`, and retries it while it raises Unreachable. Raises Outage on giving up."""
         monitor = _monitors[-1] if _monitors else None
         started = time.monotonic()
         call = _RepeatedCall(request)
@@ -125,14 +128,16 @@ class Retrier:
         return None
 
 
-class _RepeatedCall:
-    def __init__(self, request: Callable[[], Any]) -> None:
-        self.result: Future[Any] = Future()
+class _RepeatedCall(Generic[Result]):
+    """Retries a request with exponential backoff. It runs in a thread, since a frozen server raises no error."""
+
+    def __init__(self, request: Callable[[], Result]) -> None:
+        self.result: Future[Result] = Future()
         self.abandoned = threading.Event()
         self.reason = "the server does not answer"
         threading.Thread(target=self._repeat, args=[request], name="raynpu-request", daemon=True).start()
 
-    def _repeat(self, request: Callable[[], Any]) -> None:
+    def _repeat(self, request: Callable[[], Result]) -> None:
         pause_s = _FIRST_PAUSE_S
         while not self.abandoned.is_set():
             try:

@@ -1,1 +1,1 @@
-"""Corpora as token samples: documents, tokenizers, token files and mixtures."""
+"""Turns text corpora into samples of tokens: reading, tokenizing, token files and mixtures."""

@@ -1,4 +1,4 @@
-"""Encodes raw files for training, once for each node."""
+"""Tokenizes raw files for training, and caches the tokens on each node."""
 
 import json
 import os
@@ -20,19 +20,22 @@ from raynpu.storage import Location
 _FORMAT_VERSION = 2
 
 
-class Cached(NamedTuple):
+class CachedTokens(NamedTuple):
+    """The cached tokens of a corpus, with what was recorded while they were encoded."""
+
     file: megatron.TokenFile
     skipped: Skipped
-    # That of the files' content.
+    # The cache key: a digest of the files' content and the encoder's settings.
     key: str
-    # What a `ChatEncoder` found as it read them.
+    # `ChatEncoder.findings`, or nothing for plain documents.
     findings: dict[str, Any]
 
 
-def cached_tokens(pattern: str, encoder: Encoder | ChatEncoder, wanted: str | None = None) -> Cached:
-    """Returns the tokens of those files, and encodes them first unless this node has done so.
+def cached_tokens(pattern: str, encoder: Encoder | ChatEncoder, wanted: str | None = None) -> CachedTokens:
+    """Returns the tokens of the files that match `pattern`, and encodes them first unless this node has them cached.
 
-    With the key that is `wanted`, those tokens are given whatever has happened to the files since.
+    `wanted` is the key from the start of the job. If it is cached, its tokens are returned even if the files have
+    changed since. Otherwise the files must still have that key.
     """
     folder = cache_folder()
     if wanted and os.path.exists(folder / "tokens" / f"{wanted}.json") and _is_intact(str(folder / "tokens" / wanted)):
@@ -42,6 +45,9 @@ def cached_tokens(pattern: str, encoder: Encoder | ChatEncoder, wanted: str | No
     else:
         files = files_of(pattern)
         stamps = Stamps(files)
+        if isinstance(encoder, ChatEncoder):
+            # This comes first because computing the key reads every file in full.
+            encoder.check_sizes(files)
         key = _key(files, encoder)
     if wanted not in (None, key):
         raise InputError(f"{pattern} has changed since this job began, or differs from node to node.")
@@ -63,7 +69,7 @@ def cached_tokens(pattern: str, encoder: Encoder | ChatEncoder, wanted: str | No
         ) from None
     noted = record.read_json()
     skipped = Skipped(noted.pop("skipped"), tuple(noted.pop("notes", ())))
-    return Cached(megatron.open_pair(prefix), skipped, key, noted)
+    return CachedTokens(megatron.open_pair(prefix), skipped, key, noted)
 
 
 def _is_intact(prefix: str) -> bool:

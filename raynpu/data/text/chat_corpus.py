@@ -1,8 +1,8 @@
-"""The conversations of one file or glob, and the rows of a part of them."""
+"""A tokenized corpus of conversations, from which the rows of each split are packed."""
 
 import numpy as np
 
-from raynpu.data.text.cache import Cached
+from raynpu.data.text.cache import CachedTokens
 from raynpu.data.text.chat.rows import ChatRows, Conversations
 from raynpu.data.text.reading.files import files_of
 from raynpu.data.text.schema import DataConfig
@@ -10,7 +10,9 @@ from raynpu.errors import InputError
 
 
 class ChatCorpus:
-    def __init__(self, path: str, cached: Cached) -> None:
+    """The conversations of one file or glob."""
+
+    def __init__(self, path: str, cached: CachedTokens) -> None:
         file = cached.file
         edges = np.append(np.asarray(file.offsets) // file.tokens.itemsize, len(file.tokens))
         self.path = path
@@ -19,7 +21,7 @@ class ChatCorpus:
         self._longest_place = cached.findings["longest"]
 
     def last_scorable(self, data: DataConfig) -> int | None:
-        """Returns the index of the last conversation of which something fits the context."""
+        """Returns the index of the last conversation that has a sequence which fits the context, or None."""
         fitting = np.flatnonzero(self.conversations.sizes(data.context, data.too_long == "cut") <= data.context)
         return int(self.conversations.owners[fitting[-1]]) if len(fitting) else None
 

@@ -1,4 +1,4 @@
-"""The train, val and test parts that the config describes. A file is opened only when a part needs it."""
+"""The train, val and test splits that the config describes. A file is opened only when a split needs it."""
 
 from __future__ import annotations
 
@@ -15,11 +15,10 @@ from typing import Any
 import numpy as np
 
 from raynpu.config.schema import EvalConfig
-from raynpu.data.remote.address import is_s3
 from raynpu.data.stamps import Stamps
 from raynpu.data.text.benchmarks.kinds import READERS
 from raynpu.data.text.benchmarks.multiple_choice import Question
-from raynpu.data.text.cache import Cached, cached_tokens
+from raynpu.data.text.cache import CachedTokens, cached_tokens
 from raynpu.data.text.chat.encoding import ChatEncoder
 from raynpu.data.text.chat.rows import ChatRows
 from raynpu.data.text.chat_corpus import ChatCorpus
@@ -35,11 +34,12 @@ from raynpu.data.text.tokenizing.tokenizer import Tokenizer
 from raynpu.data.text.windows import Scored, ScoredWindows, Stream, Windows
 from raynpu.errors import InputError
 from raynpu.redaction import redact
+from raynpu.storage import is_s3
 
 # Python's own documentation: real text that every node has.
 PYTHON_DOCS = "builtin://python-docs"
 MOST_HELD_OUT = 1_000_000
-_CHOSEN = {
+_TOO_LONG_WARNINGS = {
     "too_long": "%s conversations of the %s part are longer than the context, and are left out.",
     "cut": "%s conversations of the %s part are longer than the context, and are cut.",
 }
@@ -48,6 +48,8 @@ Part = Source | Mixture | ScoredWindows | Interleaved | list[Scored] | list[Ques
 
 
 class Splits:
+    """Opens and checks the samples of each split, and keeps them for later calls."""
+
     def __init__(
         self,
         data: DataConfig,
@@ -70,11 +72,11 @@ class Splits:
         self._skipped: dict[str, Skipped] = {}
         self._stamps: dict[str, Stamps] = {}
         self._s3 = S3TokenFiles(data)
-        # The cache's key for each raw corpus, and the version of each one on S3.
+        # By path: the cache key of each raw corpus, and the version of each corpus on S3.
         self.keys: dict[str, str] = {}
 
     def conversation_lengths(self, weighted_later: Collection[str]) -> list[int]:
-        """Returns the distinct lengths of the conversations that a run trains on or scores."""
+        """Returns the distinct conversation lengths of each corpus that a run trains on or scores."""
         paths = self._training_paths(weighted_later)
         if self._evaluation.enabled and self._data.val and not self._evaluation.benchmark:
             paths += [corpus.path for corpus in self._corpora("val").values()]
@@ -83,33 +85,39 @@ class Splits:
     def training_tokens(self, weighted_later: Collection[str]) -> list[int]:
         """Returns the number of tokens to train on in each corpus."""
         sizes = (len(self._file(path).tokens) for path in self._training_paths(weighted_later))
-        return [end - first for first, end in (_cuts(self._data, size).get("train", (0, 0)) for size in sizes) if end]
+        return [
+            end - first
+            for first, end in (_split_ranges(self._data, size).get("train", (0, 0)) for size in sizes)
+            if end
+        ]
 
     def settle(self, data: DataConfig) -> None:
-        """Takes the config with its `seq_len` chosen, before any part is opened."""
+        """Replaces the config with one whose `seq_len` is chosen. Call it before any split is opened."""
         _check_evaluation(self._evaluation, data)
         self._data = data
 
     def get(self, split: str) -> Part | None:
+        """Returns the samples of a split, or None if the config has no such split."""
         if split not in self._parts:
             self._parts[split] = self._open(split)
         return self._parts[split]
 
     def streams(self, split: str) -> list[Stream | ChatRows]:
+        """Returns the samples of each corpus in a split. A benchmark has none."""
         part = self.get(split)
         return [part] if isinstance(part, Stream | ChatRows) else list(getattr(part, "parts", []))
 
     def names(self, split: str) -> list[str]:
-        """Of the corpora, where the config lists them."""
+        """Returns the names of a split's scored corpora, or nothing if the config gives one path instead of a list."""
         return list(self._scored_corpora(split)) if isinstance(self._setting(split), list) else []
 
     def weights(self) -> dict[str, float | None]:
-        """Of the training corpora, by name. One that stands alone has the weight 1."""
+        """Returns the weight of each training corpus, by name. A single corpus has the weight 1 by default."""
         corpora = self._corpora("train")
         return {name: 1 if len(corpora) == 1 and not c.weight else c.weight for name, c in corpora.items()}
 
     def source(self, name: str, seq_len: int) -> Source:
-        """A training corpus, cut for that context."""
+        """Returns the samples of one training corpus at that context length."""
         if (name, seq_len) not in self._sources:
             path = self._corpora("train")[name].path
             if self._data.format == "chat":
@@ -119,19 +127,20 @@ class Splits:
         return self._sources[name, seq_len]
 
     def token_files(self, splits: list[str]) -> list[str]:
-        """Those that are read where they lie. Raw files are read from the cache."""
+        """Returns the local token files that training reads in place. Raw files are read from the cache instead."""
         for split in splits:
             self.get(split)
         return [f"{megatron.prefix_of(path)}{end}" for path in self._stamps for end in (".bin", ".idx")]
 
     def check(self, splits: list[str]) -> None:
+        """Opens the splits, raises for data that cannot be used, and warns of what is left out."""
         for split in splits:
             self.get(split)
         for path, file in self._files.items():
             if is_s3(path) or path in self._stamps:
                 token_record.check_record(path, file, self._tokenizer, self._s3)
         for split in splits:
-            # Those of the phases too.
+            # The training sources include the corpora of later phases.
             for stream in self.streams(split) if split != "train" else self._training_sources():
                 if isinstance(stream, ChatRows):
                     _check_conversations(stream, split)
@@ -146,11 +155,14 @@ class Splits:
                 logging.getLogger("raynpu").warning("Bad records skipped in %s: %s", path, skipped)
         for name, count in self.left_out(splits).items():
             split, _, kind = name.partition("/")
-            if kind in _CHOSEN:
-                logging.getLogger("raynpu").warning(_CHOSEN[kind], f"{count:,}", split)
+            if kind in _TOO_LONG_WARNINGS:
+                logging.getLogger("raynpu").warning(_TOO_LONG_WARNINGS[kind], f"{count:,}", split)
 
     def left_out(self, splits: list[str]) -> dict[str, int]:
-        """Counts what is left out or cut. A file's own counts go to the first of the splits that is cut from it."""
+        """Counts the records that are left out or truncated, under names such as `train/bad_records`.
+
+        If several splits come from one file, the counts for the whole file go to the first of them.
+        """
         counts = Counter[str]()
         counted: set[str] = set()
         for split in splits:
@@ -158,7 +170,7 @@ class Splits:
             if self.get(split) is None:
                 continue
             for path in dict.fromkeys(corpus.path for corpus in self._corpora(split).values()):
-                # A corpus has rows for each context of a run's phases, and the shortest loses most.
+                # A corpus is packed once for each phase's context length. Report the largest loss among them.
                 rows = [part for part in parts if isinstance(part, ChatRows) and part.path == path]
                 counts[f"{split}/too_long"] += max((each.too_long for each in rows), default=0)
                 counts[f"{split}/cut"] += max((each.cut for each in rows), default=0)
@@ -169,6 +181,7 @@ class Splits:
         return dict(+counts)
 
     def check_trainable(self, source: Stream | ChatRows) -> None:
+        """Raises if a corpus is too small for one training sample."""
         if isinstance(source, ChatRows) and not len(source):
             _check_conversations(source, "train")
         if isinstance(source, Stream) and len(source.tokens) <= source.seq_len:
@@ -182,6 +195,7 @@ class Splits:
         return list(self._sources.values())
 
     def _training_paths(self, weighted_later: Collection[str]) -> list[str]:
+        """Returns the paths of the training corpora, except those of weight 0 that no phase gives a weight."""
         corpora = self._corpora("train")
         return [corpus.path for name, corpus in corpora.items() if corpus.weight != 0 or name in weighted_later]
 
@@ -194,7 +208,11 @@ class Splits:
         return dict(zip(names_of(corpora), corpora, strict=True))
 
     def _scored_corpora(self, split: str) -> dict[str, Corpus]:
-        """Adding a corpus for a later phase must not change what the validation loss means."""
+        """Returns the corpora that a split scores.
+
+        Training corpora of weight 0 are left out, so that adding one for a later phase does not change what the
+        validation loss means.
+        """
         is_of_train = self._setting(split) is self._data.train
         return {name: corpus for name, corpus in self._corpora(split).items() if corpus.weight != 0 or not is_of_train}
 
@@ -202,7 +220,7 @@ class Splits:
         data = self._data
         setting = self._setting(split)
         is_whole = split == "val" and bool(data.val)
-        if setting is None or not (is_whole or split in _cuts(data, 0)):
+        if setting is None or not (is_whole or split in _split_ranges(data, 0)):
             return None
         if is_whole and self._evaluation.benchmark:
             read = READERS[self._evaluation.benchmark]
@@ -227,7 +245,7 @@ class Splits:
     def _chat_rows(self, path: str, split: str | None, seq_len: int) -> ChatRows:
         corpus = self._chat(path)
         count = len(corpus.conversations)
-        cuts = _cuts(self._data, count)
+        cuts = _split_ranges(self._data, count)
         if not self._data.val and self._data.split is None and (last := corpus.last_scorable(self._data)) is not None:
             # What is held out by default includes a conversation that can be scored.
             edge = min(cuts["val"][0], last)
@@ -242,7 +260,7 @@ class Splits:
             self._chats[path] = ChatCorpus(path, self._cached(path, ChatEncoder(self._data, self._tokenizer)))
         return self._chats[path]
 
-    def _cached(self, path: str, encoder: Encoder | ChatEncoder) -> Cached:
+    def _cached(self, path: str, encoder: Encoder | ChatEncoder) -> CachedTokens:
         cached = cached_tokens(path, encoder, self.keys.get(path))
         self._skipped[path] = cached.skipped
         self.keys[path] = cached.key
@@ -254,9 +272,9 @@ class Splits:
         return self._files[path]
 
     def _stream(self, path: str, split: str | None) -> dict[str, Any]:
-        """The fields of a `Stream` over that part of a corpus, or over all of it."""
+        """Returns the arguments of a `Stream` over one split of a corpus, or over all of it if `split` is None."""
         file = self._file(path)
-        first, end = _cuts(self._data, len(file.tokens))[split] if split else (0, len(file.tokens))
+        first, end = _split_ranges(self._data, len(file.tokens))[split] if split else (0, len(file.tokens))
 
         def document_starts(start: int, stop: int) -> np.ndarray:
             return file.document_starts(first + start, first + stop) - first
@@ -311,8 +329,8 @@ def _check_conversations(rows: ChatRows, split: str) -> None:
         raise InputError(f"{rows.path} has too few conversations for a {split} part. Set data.val or data.split.")
 
 
-def _cuts(data: DataConfig, tokens: int) -> dict[str, tuple[int, int]]:
-    """Conversations are cut as tokens are, and one is enough to score."""
+def _split_ranges(data: DataConfig, tokens: int) -> dict[str, tuple[int, int]]:
+    """Returns the range that each split takes of a corpus of this many tokens, or of conversations for chat data."""
     if data.val:
         return {"train": (0, tokens)}
     if data.split is None:

@@ -1,4 +1,4 @@
-"""From batches of a corpus to a Megatron pair. It needs no Ray, and batches may be encoded anywhere."""
+"""Tokenizes the batches of a corpus and writes a Megatron `.bin`/`.idx` pair. Any process can encode a batch."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
 
 import numpy as np
 
@@ -24,8 +23,10 @@ _REPORT_EVERY_S = 5
 
 @dataclass(frozen=True)
 class Encoded:
+    """The tokens of one batch."""
+
     tokens: np.ndarray
-    # Where in `tokens` each document ends. What follows the last end belongs to a document that goes on.
+    # The index in `tokens` at which each document ends. Any later tokens belong to a document that continues.
     ends: list[int]
     stored: int
     skipped: Skipped
@@ -33,6 +34,8 @@ class Encoded:
 
 @dataclass(frozen=True)
 class Totals:
+    """The counts of a corpus that has been written."""
+
     documents: int
     tokens: int
     skipped: Skipped
@@ -40,6 +43,8 @@ class Totals:
 
 @dataclass(frozen=True)
 class Encoder:
+    """Tokenizes batches of documents, and adds the special tokens and the separator."""
+
     data: DataConfig
     tokenizer: Tokenizer
 
@@ -64,8 +69,8 @@ class Encoder:
         return 0 if tokenizer.end_of_text is None else tokenizer.end_of_text
 
     @property
-    def settings(self) -> list[Any]:
-        """All that the tokens depend on, beside the files."""
+    def settings(self) -> list[object]:
+        """Everything that the tokens depend on apart from the files. It is part of the cache key."""
         names = {"encoding", "text_field", "skip_bad_records", "separator", "ignore_fields", "ignore_unknown_fields"}
         reading = self.data.model_dump(include=names)
         tokenizer: list[object] = [self.tokenizer.identity, self.tokenizer.end_of_text]
@@ -86,7 +91,7 @@ class Encoder:
             if batch.ends_document:
                 parts.append(np.array(suffix, int))
             tokens = self._joined(parts)
-            return Encoded(tokens, [len(tokens)] if batch.ends_document else [], batch.stored, batch.skipped)
+            return Encoded(tokens, [len(tokens)] if batch.ends_document else [], batch.stored, Skipped())
         texts, skipped = batch.texts(self.data)
         documents = [chunks_of(text, self.tokenizer) for text in texts]
         encoded = iter(encode_chunks([chunk for chunks in documents for chunk in chunks], self.tokenizer))

@@ -1,6 +1,6 @@
-"""Decides about the fields of a record that are not trained on: each is harmless, ignored on request, or refused.
+"""Checks the fields of a record that are not trained on. Each is harmless, ignored on request, or refused.
 
-Each check raises ValueError with the rest of a sentence that begins with the record's place.
+A check raises ValueError with the rest of a sentence, before which the caller puts the file and the line.
 """
 
 import json
@@ -44,12 +44,15 @@ _PROSE = re.compile(r"(?:(?<!\S)\S++\s++){4}\S|[\u0e00-\u0eff\u3000-\u9fff\uff00
 
 
 class UnusedField(ValueError):
-    """A field that most of a file's records are likely to have, so that skipping them is no remedy."""
+    """A record has a field that would not be trained on.
+
+    `data.skip_bad_records` does not skip such a record, since most records of the file are likely to have the field.
+    """
 
 
 @dataclass(frozen=True)
 class FieldRules:
-    """The fields that the user chose to ignore. That of a message is named with its role, as in `user.name`."""
+    """The fields that the user chose to ignore. A message's field is named with its role, as in `user.name`."""
 
     ignored: tuple[str, ...] = ()
     ignores_unknown: bool = False
@@ -62,14 +65,14 @@ class FieldRules:
             if not is_null(value) and _qualified(owner, name) not in self.ignored
         }
 
-    def unknown(self, fields: Mapping[str, Any]) -> list[str]:
-        """Of fields that raynpu has no use for, returns the names of those that may matter."""
+    def unknown(self, fields: Mapping[str, object]) -> list[str]:
+        """Returns the names of the unused `fields` that may matter: those that are neither empty nor metadata."""
         if self.ignores_unknown:
             return []
         return [name for name, value in fields.items() if not is_empty(value) and not is_metadata(name)]
 
     def refuse(self, names: list[str], owner: str = "", problem: str = "which would not be trained on") -> None:
-        """Raises for those fields, if there are any."""
+        """Raises UnusedField for the named fields, if there are any."""
         if names:
             raise UnusedField(f"has {', '.join(map(repr, names))[:200]}, {problem}. {self.remedy(names, owner)}")
 
@@ -80,7 +83,8 @@ class FieldRules:
             return f"{opening}, set 'data.ignore_fields=[{','.join(listed)}]'."
         return f"{opening}, set 'data.ignore_fields={json.dumps(listed, ensure_ascii=False)}'."
 
-    def refuse_bad_answer(self, name: str, value: Any) -> None:
+    def refuse_bad_answer(self, name: str, value: object) -> None:
+        """Raises for a field that marks the record's answer as a bad one, as `label: false` does."""
         remedy = self.remedy([name], opening="If it means something else")
         raise ValueError(f"has {json.dumps(value)} in {name!r}, which marks the answer as a bad one. {remedy}")
 
@@ -89,14 +93,14 @@ class FieldRules:
         others = self.kept(record)
         text = others.pop(text_field, "")
         for name in VERDICTS:
-            # A label of 0 is a class.
+            # Only `false` marks a bad answer. A label of 0 is a class id.
             if others.get(name) is False:
                 self.refuse_bad_answer(name, False)
         unused = [name for name in self.unknown(others) if _adds_to(text, name, others[name])]
         self.refuse(unused, problem=f"which would not be trained on: a document is its {text_field!r} alone")
 
     def may_matter_to_document(self, name: str, is_scalar: bool) -> bool:
-        """Whether `check_document` needs that column of a table, which for a scalar holds no text."""
+        """Returns whether `check_document` needs a table's column. `is_scalar` says that the column holds no text."""
         if name in self.ignored:
             return False
         if name in VERDICTS:
@@ -105,28 +109,29 @@ class FieldRules:
         return not self.ignores_unknown and not is_metadata(name) and (has_meaning or not is_scalar)
 
 
-def is_null(value: Any) -> bool:
-    """Whether a value is missing, which pandas writes as NaN."""
+def is_null(value: object) -> bool:
+    """Returns whether a value is missing: None, or NaN as pandas writes it."""
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
-def as_flag(value: Any) -> Any:
+def as_flag(value: object) -> object:
     """Returns 0 or 1 for a value that spells one of them, as a spreadsheet may have saved it, and else the value."""
     return _FLAGS.get(value.strip().lower(), value) if isinstance(value, str) else value
 
 
-def is_empty(value: Any) -> bool:
+def is_empty(value: object) -> bool:
     return is_null(value) or (isinstance(value, str | list | dict) and not value)
 
 
 @lru_cache(maxsize=1024)
 def is_metadata(name: str) -> bool:
+    """Returns whether a field's name suggests metadata, such as an id, a source or a date."""
     words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name[-100:]).lower()
     return not _NOT_METADATA.search(words) and _METADATA.fullmatch(words) is not None
 
 
-def _adds_to(text: str, name: str, value: Any) -> bool:
-    """Whether that field holds something for training that the document's text lacks."""
+def _adds_to(text: str, name: str, value: object) -> bool:
+    """Returns whether a field holds something to train on that the document's text lacks."""
     if name in WEIGHTS:
         return bool(as_flag(value) != 1)
     if name in _OF_TUNING_DATA:

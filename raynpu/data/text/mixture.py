@@ -1,4 +1,4 @@
-"""Several corpora as one list of samples. Each sample is a pure function of its index."""
+"""Combines several corpora into one dataset. Each sample is a pure function of its index."""
 
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -20,7 +20,10 @@ Source = Windows | ChatRows
 
 
 class Mixture:
-    """Each corpus fills its weight's share of an epoch, which is just long enough to hold every sample once."""
+    """A weighted mixture of corpora for training.
+
+    Each corpus fills its weight's share of an epoch, which is just long enough to hold every sample at least once.
+    """
 
     def __init__(self, parts: Sequence[Source], weights: Sequence[float | None]) -> None:
         self.parts = parts
@@ -47,7 +50,7 @@ class Mixture:
 
 
 class Interleaved:
-    """Every window of every corpus once. The corpora take turns, so that `eval.max_samples` reaches each."""
+    """Every evaluation sample of every corpus, once. The corpora alternate, so that `eval.max_samples` reaches each."""
 
     def __init__(self, parts: Sequence[ScoredWindows | ChatRows]) -> None:
         self.parts = parts

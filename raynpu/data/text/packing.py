@@ -1,4 +1,4 @@
-"""Samples that hold several documents, and the batch that keeps those apart."""
+"""Packed samples, which hold several documents, and their collation into a batch with document boundaries."""
 
 from typing import Any, NamedTuple
 
@@ -7,11 +7,11 @@ import torch
 
 
 class Packed(NamedTuple):
-    """A sample whose documents must not see each other."""
+    """A sample whose documents must not attend to each other."""
 
     inputs: np.ndarray
     targets: np.ndarray
-    # The places in `inputs` at which a document begins. The first place always begins one.
+    # The indices in `inputs` at which a document begins. Index 0 always begins one, even if it is not listed.
     starts: np.ndarray
     corpus: int = 0
 
@@ -23,9 +23,10 @@ def collate_packed(samples: list[Packed]) -> dict[str, Any]:
 
 
 def document_layout(starts: list[np.ndarray], length: int) -> dict[str, Any]:
-    """For rows of that length: `positions`, which count from each document's start, and `document_ends`.
+    """Returns `positions`, which restart at each document, and `document_ends`, for rows of that length.
 
-    The ends count over the rows laid end to end. They are no tensor, since Ascend's attention wants them on the host.
+    The ends are offsets into the flattened batch. They are a NumPy array, since Ascend's attention needs them on the
+    host.
     """
     is_start = np.zeros((len(starts), length), bool)
     is_start[:, 0] = True

@@ -1,6 +1,7 @@
-"""The samples of a run whose context or weights change. Checkpoints rely on the order, which must never change.
+"""The sample order of a run whose phases change the context length or the corpus weights.
 
-New weights go on in each corpus where the old ones stopped. A new context cuts the text anew, so it is a new shuffle.
+Checkpoints rely on this order, so it must never change. When the weights change, each corpus continues where it
+stopped. A new context length cuts the text into different samples, and so starts a new shuffle.
 """
 
 from __future__ import annotations
@@ -11,24 +12,27 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any
 
+import numpy as np
+
 from raynpu.config.phases import Phase
 from raynpu.data.order import derive_seed, sample_at
 from raynpu.data.text.corpus import Splits
 from raynpu.data.text.mixture import Mixture, Source
-from raynpu.data.text.unseen import Unseen, unseen_share
+from raynpu.data.text.packing import Packed
+from raynpu.data.text.unseen import UnseenSamples, unseen_share
 from raynpu.errors import InputError
 
 
 @dataclass(frozen=True)
 class _Cursor:
-    """A corpus's endless stream: what an earlier mixture left unseen, and then one shuffled epoch after another."""
+    """A position in a corpus's endless stream: the samples that an earlier mixture left, then shuffled epochs."""
 
     source: Source
     seed: int
-    unseen: Unseen | tuple[()] = ()
+    unseen: UnseenSamples | tuple[()] = ()
     taken: int = 0
 
-    def sample(self, draw: int) -> Any:
+    def sample(self, draw: int) -> np.ndarray | Packed:
         draw += self.taken
         if draw < len(self.unseen):
             return self.source[self.unseen[draw]]
@@ -37,7 +41,7 @@ class _Cursor:
 
 @dataclass(frozen=True)
 class Blend:
-    """The run's samples from `first_position` on. The corpora take turns, evenly and in their exact shares."""
+    """The run's samples from `first_position` on. The corpora are interleaved evenly, in their exact shares."""
 
     first_position: int
     shares: dict[str, Fraction]
@@ -50,7 +54,7 @@ class Blend:
     def __len__(self) -> int:
         return 1 << 62
 
-    def __getitem__(self, position: int) -> Any:
+    def __getitem__(self, position: int) -> np.ndarray | Packed:
         left = position - self.first_position
         rest = Fraction(1)
         for name, share in self.shares.items():
@@ -62,6 +66,7 @@ class Blend:
         raise AssertionError("The last corpus takes every position that is left.")
 
     def draws_before(self, position: int) -> dict[str, int]:
+        """Returns how many samples this blend takes from each corpus before that position."""
         left = position - self.first_position
         rest = Fraction(1)
         draws = {}
@@ -73,24 +78,27 @@ class Blend:
 
 
 class PhasedText:
+    """The training samples of each phase of a run."""
+
     def __init__(self, splits: Splits, phases: list[Phase], seed: int) -> None:
         self._splits = splits
         self._phases = phases
         self._seed = seed
         self._shares = [self._shares_of(phase) for phase in phases]
-        # None while the run still has the config's own context and weights.
+        # One for each phase. It is None until a phase changes the config's context length or weights.
         self.blends: list[Blend | None] = [None]
         for index in range(1, len(phases)):
             self.blends.append(self._blend(index))
 
     def mixture(self, index: int) -> list[tuple[Source, Fraction]]:
+        """Returns the samples and the share of each corpus in the phase with that index."""
         return [(self._source(name, self._phases[index]), share) for name, share in self._shares[index].items()]
 
     def usage(self, samples: list[int]) -> list[dict[str, Any]]:
-        """For each corpus, what a run that takes so many samples in each phase takes of it."""
+        """Returns each corpus's tokens, epochs and share of repeats, given the number of samples in each phase."""
         tokens: dict[str, float] = defaultdict(float)
         epochs: dict[str, float] = defaultdict(float)
-        # By shuffle and corpus. Shuffles are independent of each other, so these multiply.
+        # The unseen share of each corpus in each shuffle. Shuffles are independent, so the shares multiply.
         unseen: list[dict[str, float]] = [defaultdict(lambda: 1.0)]
         for index, (phase, count) in enumerate(zip(self._phases, samples, strict=True)):
             if index and phase.seq_len != self._phases[index - 1].seq_len:
@@ -152,15 +160,18 @@ class PhasedText:
         return Blend(phase.first_position, shares, cursors)
 
     def _cursors_after_opening(self, position: int) -> dict[str, _Cursor]:
+        """Returns where each corpus continues when the first phase's mixture ends at `position`."""
         opening = self._splits.get("train")
         names = list(self._shares[0])
         if not isinstance(opening, Mixture):
             return {names[0]: _Cursor(self._source(names[0], self._phases[0]), self._seed, taken=position)}
         return {
-            name: _Cursor(source, self._seed_for(source, position), Unseen(opening, corpus, position, self._seed))
+            name: _Cursor(
+                source, self._seed_for(source, position), UnseenSamples(opening, corpus, position, self._seed)
+            )
             for corpus, (name, source) in enumerate(zip(names, opening.parts, strict=True))
         }
 
     def _seed_for(self, source: Source, position: int) -> int:
-        # By content, since a corpus may be moved or renamed between two jobs.
+        # The seed depends on the content, since a corpus may be moved or renamed between two jobs.
         return derive_seed("phase", self._seed, position, source.fingerprint())

@@ -5,7 +5,7 @@ import math
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import (
     Field,
@@ -14,14 +14,15 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     TypeAdapter,
+    ValidatorFunctionWrapHandler,
     field_validator,
     model_validator,
 )
 
 from raynpu.config.paths import AnchoredPath, anchored
 from raynpu.config.section import Section, changeable, fixed, fixed_content
-from raynpu.data.remote.address import without_options
 from raynpu.data.text.fields import FieldRules
+from raynpu.storage import without_options
 
 DEFAULT_SEQ_LEN = 256
 
@@ -37,7 +38,7 @@ class Corpus(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _may_be_a_path(cls, corpus: Any) -> Any:
+    def _may_be_a_path(cls, corpus: object) -> object:
         return {"path": corpus} if isinstance(corpus, str) else corpus
 
 
@@ -47,7 +48,7 @@ _CORPUS_LIST: TypeAdapter[list[Corpus]] = TypeAdapter(CorpusList)
 
 
 def names_of(corpora: list[Corpus]) -> list[str]:
-    """A file's name up to its first dot, or a glob's folder. Repeats are numbered."""
+    """Returns each corpus's name: by default its file's name up to a dot, or its glob's folder. Repeats get numbers."""
     names: list[str] = []
     for corpus in corpora:
         parts = without_options(corpus.path).split("/")
@@ -117,7 +118,7 @@ class DataConfig(Section):
 
     @property
     def context(self) -> int:
-        """`seq_len`, which the task has settled by the time that any sample is made."""
+        """The context length: `seq_len`, which the task sets before any sample is made."""
         return self.seq_len or DEFAULT_SEQ_LEN
 
     @property
@@ -135,17 +136,17 @@ class DataConfig(Section):
 
     @field_validator("split", mode="before")
     @classmethod
-    def _split_may_be_a_list(cls, split: Any) -> Any:
+    def _split_may_be_a_list(cls, split: object) -> object:
         return ",".join(map(str, split)) if isinstance(split, list | tuple) else split
 
     @field_validator("ignore_fields", mode="before")
     @classmethod
-    def _may_be_one_field(cls, names: Any) -> Any:
+    def _may_be_one_field(cls, names: object) -> object:
         return [names] if isinstance(names, str) else names
 
     @field_validator("train", "val", mode="wrap")
     @classmethod
-    def _is_a_path_or_a_list(cls, value: Any, validate: Any) -> Any:
+    def _is_a_path_or_a_list(cls, value: object, validate: ValidatorFunctionWrapHandler) -> object:
         # A union's error would blame the whole list for not being a path.
         corpora = _CORPUS_LIST.validate_python(value) if isinstance(value, list) else validate(value)
         if isinstance(corpora, list) and len({corpus.weight is None for corpus in corpora if corpus.weight != 0}) > 1:
@@ -163,7 +164,7 @@ class DataConfig(Section):
     @field_validator("chat_template")
     @classmethod
     def _file_is_read_once(cls, template: str | None) -> str | None:
-        """The config holds the text, so that the run does not depend on the file."""
+        """Replaces a template file's path by its text, so that the run does not depend on the file."""
         if template is None or template == "simple" or _is_jinja(template):
             return template
         try:

@@ -1,4 +1,4 @@
-"""The data spec of corpora."""
+"""The `DataSpec` of text corpora, and the default context lengths for fine-tuning."""
 
 from functools import cached_property
 from pathlib import Path
@@ -18,8 +18,10 @@ from raynpu.data.text.tokenizing.tokenizer_files import save_without_model
 
 
 class TextSpec(DataSpec):
+    """Answers the driver's questions about the corpora of a language-model task."""
+
     def __init__(self, splits: Splits, tokenizer: Tokenizer, phases: list[Phase] | None, seed: int) -> None:
-        """Without `phases`, the samples are the user's own."""
+        """`phases` is None if the user's task supplies its own samples."""
         self._splits = splits
         self._tokenizer = tokenizer
         self._phases = phases
@@ -51,7 +53,7 @@ class TextSpec(DataSpec):
     def content_digests(self) -> dict[str, str]:
         if not any(isinstance(stream, ChatRows) for stream in self._splits.streams("train")):
             return {}
-        return {TEMPLATE: xxhash.xxh3_64_hexdigest(repr(self._tokenizer.whole.chat_template).encode())}
+        return {TEMPLATE: xxhash.xxh3_64_hexdigest(repr(self._tokenizer.as_hf_tokenizer.chat_template).encode())}
 
     def split_digest(self, split: str) -> str | None:
         return " ".join(stream.digest() for stream in self._splits.streams(split)) or None
@@ -59,7 +61,7 @@ class TextSpec(DataSpec):
     def phase_samples(self, index: int) -> Samples | None:
         return self._phased.blends[index] if self._phased else None
 
-    def phase_identity(self, index: int, thorough: bool) -> Any:
+    def phase_identity(self, index: int, thorough: bool) -> list[list[str]] | None:
         if self._phased is None or self._phased.blends[index] is None:
             return None
         mixture = self._phased.mixture(index)
@@ -88,17 +90,20 @@ _MULTIPLE = 128
 
 
 def context_for_chat(lengths: list[int], model_limit: int | None, drops: bool) -> int:
-    """Returns a context that holds conversations of all these lengths, as far as the model allows."""
+    """Returns a context length that holds conversations of all these lengths, as far as the model allows.
+
+    With `drops`, conversations beyond the model's limit are disregarded, since they will be left out.
+    """
     most = model_limit or _MOST_WITHOUT_A_LIMIT
     longest = max((length for length in lengths if length <= most or not drops), default=0)
     return min(max(-(-longest // _MULTIPLE) * _MULTIPLE, DEFAULT_SEQ_LEN), most)
 
 
 def context_for_tuning(trained: int | None, tokens: list[int], batch_size: int) -> int:
-    """Returns the context for going on with a model that was trained with `trained`, on corpora of so many tokens."""
+    """Returns the context length for fine-tuning on corpora of these sizes. `trained` is the base model's context."""
     context = min(trained or _MOST_FOR_TUNING, _MOST_FOR_TUNING)
     if not tokens:
         return context
-    # A small corpus still fills a batch, and so loses little in the end that fills no sample.
+    # Shorten the context until a small corpus fills a batch. Then the tail that fills no sample is small too.
     for_a_batch = (sum(tokens) - len(tokens)) // max(batch_size, 16) // _MULTIPLE * _MULTIPLE
     return max(min(context, max(for_a_batch, DEFAULT_SEQ_LEN), min(tokens) - 1), 1)

@@ -1,4 +1,4 @@
-"""The samples of one corpus that a mixture has yet to reach, so that new weights can go on where it stopped."""
+"""Finds the samples of a corpus that a mixture has not reached, so that a phase with new weights starts with them."""
 
 import math
 import threading
@@ -8,7 +8,7 @@ import numpy as np
 from raynpu.data.order import derive_seed, places_of, samples_at
 from raynpu.data.text.mixture import Mixture
 
-# Samples that are sifted at once.
+# The number of samples that are filtered at once.
 BLOCK = 1 << 18
 # A corpus that one epoch of the mixture repeats more often than this just starts a new shuffle.
 _MOST_REPEATS = 16
@@ -16,17 +16,17 @@ _DEVIATIONS = 6
 
 
 def unseen_share(mixture: Mixture, corpus: int, reached: int) -> float:
-    """The share of a corpus that is expected to lie wholly beyond that many positions of an epoch."""
+    """Returns the expected share of a corpus's samples that the first `reached` positions of an epoch do not use."""
     repeats, rest = divmod(mixture.edges[corpus + 1] - mixture.edges[corpus], len(mixture.parts[corpus]))
     done = min(reached / len(mixture), 1)
     return float((1 - done) ** repeats * (1 - done * rest / len(mixture.parts[corpus])))
 
 
-class Unseen:
-    """Those that the mixture's present epoch has not reached at `position`, shuffled.
+class UnseenSamples:
+    """The shuffled indices of a corpus's samples that the mixture's current epoch has not reached at `position`.
 
-    Each block of a large corpus gives equally many, a little under its expected number. So finding one takes one
-    block's work, however far the run has come.
+    A large corpus is handled in blocks. Each block gives the same number of samples, a little under its expected
+    number, so a lookup costs one block's work however far the run has come.
     """
 
     def __init__(self, mixture: Mixture, corpus: int, position: int, seed: int) -> None:
@@ -37,8 +37,8 @@ class Unseen:
         self._samples = len(mixture.parts[corpus])
         self._slots = mixture.edges[corpus + 1] - mixture.edges[corpus]
         self._blocks = -(-self._samples // BLOCK)
-        self._sifted: dict[int, np.ndarray] = {}
-        # Remote samples are read by several threads, which would each sift the block.
+        self._cached_blocks: dict[int, np.ndarray] = {}
+        # Remote samples are read by several threads, which would each filter the block.
         self._lock = threading.Lock()
         if self._slots > _MOST_REPEATS * self._samples:
             self._quota = 0
@@ -58,12 +58,13 @@ class Unseen:
 
     def _block(self, block: int) -> np.ndarray:
         with self._lock:
-            if block not in self._sifted:
+            if block not in self._cached_blocks:
                 # A step's samples may lie on both sides of a block's end.
-                self._sifted = dict(list(self._sifted.items())[-1:]) | {block: self._sift(block)}
-            return self._sifted[block]
+                self._cached_blocks = dict(list(self._cached_blocks.items())[-1:]) | {block: self._find_unseen(block)}
+            return self._cached_blocks[block]
 
-    def _sift(self, block: int) -> np.ndarray:
+    def _find_unseen(self, block: int) -> np.ndarray:
+        """Returns the samples of one block that the epoch has not reached."""
         samples = self._samples
         size = self._samples // self._blocks
         first_slot = self._mixture.edges[self._corpus]

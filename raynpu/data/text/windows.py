@@ -1,4 +1,4 @@
-"""A stream of tokens, cut into samples."""
+"""Cuts a stream of tokens into samples for training and evaluation."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class Scored(NamedTuple):
     """A sample for evaluation."""
 
     window: np.ndarray
-    # This many of its first targets only give context.
+    # The number of leading targets that only give context, and are not scored.
     unscored: int = 0
     corpus: int = 0
     # Where documents begin in the window, if they are kept apart.
@@ -36,13 +36,15 @@ class Scored(NamedTuple):
 
 @dataclass(frozen=True)
 class Stream:
+    """The tokens of one split of one corpus."""
+
     path: str
     tokens: Array
     seq_len: int
     vocabulary: int
-    # Of a token file, whose changes would show in `tokens`.
+    # Detects a change to a memory-mapped token file, which would show in `tokens`.
     stamps: Stamps | None = field(default=None, kw_only=True)
-    # From a range of `tokens` to the places in it at which a document begins, if documents are kept apart.
+    # With document masks, returns the indices within a range of `tokens` at which a document begins.
     document_starts: Callable[[int, int], np.ndarray] | None = field(default=None, kw_only=True)
 
     @property
@@ -50,7 +52,7 @@ class Stream:
         return isinstance(self.tokens, RemoteArray)
 
     def digest(self) -> str:
-        """Of every token where that takes about a second, else of the fingerprint's sample."""
+        """Returns a digest of every token if that takes about a second, and else the fingerprint."""
         if len(self.tokens) > _MOST_TOKENS_TO_DIGEST:
             return self.fingerprint()
 
@@ -63,13 +65,14 @@ class Stream:
         return digest.hexdigest()
 
     def fingerprint(self) -> str:
+        """Returns the number of tokens, with a digest of evenly spaced windows."""
         digest = xxhash.xxh3_64()
         for window in self._probes(_FINGERPRINT_TOKENS):
             digest.update(window.astype("<i8").tobytes())
         return f"{len(self.tokens)} tokens, {digest.hexdigest()}"
 
     def check_ids(self) -> None:
-        """Reads a small corpus whole, and a bounded sample of a large one."""
+        """Raises for a token id beyond the vocabulary. Reads a small corpus whole, and a sample of a large one."""
         most = _CHECKED_REMOTE_TOKENS if self.is_remote else _CHECKED_TOKENS
         for _ in self._probes(min(len(self.tokens) // (_PROBES - 1) + 1, most)):
             pass
@@ -82,6 +85,7 @@ class Stream:
         return map_concurrently(read, places) if self.is_remote else map(read, places)
 
     def _checked(self, start: int, length: int) -> np.ndarray:
+        """Returns a window of tokens, after checking that the file is unchanged and that the ids are valid."""
         # Reading a mapped file that has been cut would kill the process.
         if self.stamps:
             self.stamps.check(missing_ok=True)
@@ -95,14 +99,14 @@ class Stream:
         return window
 
     def _starts_in(self, start: int) -> np.ndarray | None:
-        """Among the inputs of the window that begins there."""
+        """Returns where documents begin in the inputs of the window at `start`, or None without document masks."""
         if self.document_starts is None:
             return None
         return self.document_starts(start, min(start + self.seq_len, len(self.tokens))) - start
 
 
 class Windows(Stream):
-    """Sample i is tokens i*L to i*L + L, so it shares one token with the next."""
+    """Training samples. With L = `seq_len`, sample i is tokens i*L to i*L + L, so it shares a token with the next."""
 
     def __len__(self) -> int:
         return max(len(self.tokens) - 1, 0) // self.seq_len
@@ -115,7 +119,7 @@ class Windows(Stream):
 
 @dataclass(frozen=True)
 class ScoredWindows(Stream):
-    """Windows that start `stride` apart and score every token after the first once. The last is padded."""
+    """Evaluation windows, `stride` apart, that score every token after the first once. The last one is padded."""
 
     stride: int
 

@@ -102,8 +102,8 @@ def test_a_bad_line_is_named_or_skipped_and_counted(encode, tmp_path, monkeypatc
     ("name", "content", "said"),
     [
         ("a.jsonl", '{"text": "café"}'.encode("cp1252"), "a.jsonl, line 1, is not utf-8 text. Set data.encoding"),
-        ("a.jsonl.gz", gzip.compress(LINES)[:-20], "a.jsonl.gz, line 3, cannot be read"),
-        ("a.jsonl.zst", FORMS["shard.jsonl.zst"][:-20], "a.jsonl.zst, line 1, cannot be read"),
+        ("a.jsonl.gz", gzip.compress(LINES)[:-20], "a.jsonl.gz: the compressed file is cut"),
+        ("a.jsonl.zst", FORMS["shard.jsonl.zst"][:-20], "a.jsonl.zst: the compressed file is cut"),
         ("a.parquet", LINES, "Cannot read .*a.parquet"),
         ("a.parquet", as_parquet(["a", None]), "a.parquet, row 2, has null"),
         ("a.jsonl.xz", LINES, "is not text or JSON Lines"),

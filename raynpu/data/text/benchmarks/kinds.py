@@ -18,7 +18,10 @@ READERS: dict[str, Callable[[str, DataConfig, Tokenizer, int | None], tuple[list
 
 
 def read_benchmark(benchmark: BenchmarkConfig, seq_len: int, tokenizer: Tokenizer) -> list[Any]:
-    """The corpus's settings do not apply: a score is comparable only if no question was skipped."""
+    """Returns a benchmark's samples.
+
+    The training corpus's reading settings do not apply, since a score is comparable only if no question was skipped.
+    """
     data = DataConfig(seq_len=seq_len, ignore_unknown_fields=True)
     try:
         samples, _ = READERS[benchmark.kind](benchmark.path, data, tokenizer, benchmark.max_samples)

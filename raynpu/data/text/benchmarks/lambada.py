@@ -1,4 +1,4 @@
-"""LAMBADA: passages whose last word is to be predicted."""
+"""Reads LAMBADA, whose passages are scored on their last word."""
 
 import numpy as np
 
@@ -30,7 +30,7 @@ def read_passages(
 
 
 def _passage(text: str, tokenizer: Tokenizer, seq_len: int) -> Scored | None:
-    """Scores the last word, which is what follows the last space. An empty text is no passage."""
+    """Returns a sample that scores what follows the text's last space, or None for an empty text."""
     if not text:
         return None
     start, space, last = text.rstrip().rpartition(" ")

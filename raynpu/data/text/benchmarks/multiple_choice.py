@@ -1,12 +1,12 @@
-"""Questions whose answer is the choice that the model finds likeliest."""
+"""Reads multiple-choice questions. The model's answer is the choice that it finds likeliest."""
 
 import re
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from raynpu.data.text.reading.documents import read_objects
 from raynpu.data.text.reading.files import files_of
-from raynpu.data.text.reading.objects import read_objects
 from raynpu.data.text.reading.records import Skipped
 from raynpu.data.text.schema import DataConfig
 from raynpu.data.text.tokenizing.chunks import shared_length
@@ -17,6 +17,8 @@ _MOST_CHOICES = 256
 
 
 class Question(NamedTuple):
+    """One sample for each choice, each choice's length in characters, and the index of the right choice."""
+
     choices: list[Scored]
     characters: list[int]
     answer: int
@@ -63,7 +65,7 @@ def _question(record: dict[str, Any], tokenizer: Tokenizer, seq_len: int) -> Que
 
 
 def _scored(context: list[int], whole: list[int], tokenizer: Tokenizer, seq_len: int) -> Scored:
-    """A token that joins the context's end to the choice counts as the choice's."""
+    """Returns the sample that scores one choice. A token that spans the context and the choice is the choice's."""
     added = len(whole) - shared_length(context, whole)
     if not 0 < added <= seq_len:
         remedy = f" Set data.seq_len to at least {added}." if added else ""

@@ -1,7 +1,7 @@
-"""From files of conversations to the cache.
+"""Tokenizes files of conversations for the token cache.
 
-A stored value is twice the token's id, plus 1 for a target. A sequence's first token is never a target, so there the 1
-says that the sequence belongs to the same conversation as the one before it.
+A stored value is twice the token's id, plus 1 if the token is a target. A sequence's first token is never a target, so
+there the 1 means that the sequence continues the conversation of the sequence before it.
 """
 
 from collections.abc import Iterator
@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from raynpu.data.text.chat.formats import Conversation, conversation_of
-from raynpu.data.text.chat.messages import is_switched_on, is_target
+from raynpu.data.text.chat.messages import has_nonzero_weight, is_target
 from raynpu.data.text.chat.targets import encode_conversation
 from raynpu.data.text.chat.template import ChatTemplate
 from raynpu.data.text.chat.tools import without_nulls
 from raynpu.data.text.encoding import Encoded
-from raynpu.data.text.reading.objects import read_objects
+from raynpu.data.text.reading.documents import check_array_size, read_objects
 from raynpu.data.text.reading.records import characters_in
 from raynpu.data.text.schema import DataConfig
 from raynpu.data.text.tokenizing.tokenizer import Tokenizer
@@ -28,12 +28,14 @@ _VERSION = 2
 
 
 class ChatEncoder:
+    """Renders conversations with the chat template, tokenizes them and marks their targets."""
+
     dtype = np.dtype("<i4")
 
     def __init__(self, data: DataConfig, tokenizer: Tokenizer) -> None:
         self._data = data
         self._tokenizer = tokenizer
-        # What the cache keeps beside the tokens: a count, and the file's index and the place of the longest sequence.
+        # CachedTokens with the tokens: a count of conversations, and the file index and place of the longest sequence.
         self.findings: dict[str, Any] = {"unanswered": 0, "longest": None}
 
     @cached_property
@@ -41,16 +43,22 @@ class ChatEncoder:
         return ChatTemplate(self._tokenizer, self._data.field_rules)
 
     @property
-    def settings(self) -> list[Any]:
+    def settings(self) -> list[object]:
+        """Everything that the tokens depend on apart from the files. It is part of the cache key."""
         names = {"format", "encoding", "skip_bad_records", "ignore_fields", "ignore_unknown_fields", "allow_unanswered"}
         reading = [_VERSION, self._data.model_dump(include=names), self._data.too_long == "refuse"]
         return [reading, [self._tokenizer.identity, *self._template.identity]]
+
+    def check_sizes(self, files: list[str]) -> None:
+        """Refuses a JSON array that is too large to load."""
+        for path in files:
+            check_array_size(path, self._data)
 
     def encode_files(self, files: list[str]) -> Iterator[Encoded]:
         longest = 0
         for index, path in enumerate(files):
             for records in read_objects([path], self._data, self._tokenizer):
-                encode = partial(self._encode, is_of_parquet=not records.are_json)
+                encode = partial(self._encode, from_parquet=not records.are_json)
                 encoded, skipped = records.parsed_by_place(self._data, encode)
                 for place, sequences in encoded.items():
                     if (length := max(map(len, sequences))) > longest:
@@ -60,9 +68,9 @@ class ChatEncoder:
                 ends = np.cumsum([len(sequence) for sequence in values]).tolist()
                 yield Encoded(np.concatenate([np.empty(0, int), *values]), ends, records.stored, skipped)
 
-    def _encode(self, record: dict[str, Any], is_of_parquet: bool) -> list[np.ndarray]:
+    def _encode(self, record: dict[str, Any], from_parquet: bool) -> list[np.ndarray]:
         # Parquet gives each object, down to a tool call's arguments, every field that any of its kind has.
-        conversation = conversation_of(without_nulls(record) if is_of_parquet else record, self._data.field_rules)
+        conversation = conversation_of(without_nulls(record) if from_parquet else record, self._data.field_rules)
         size = characters_in([conversation.messages, conversation.tools, conversation.options])
         if size > MOST_CHARACTERS and self._data.too_long == "refuse":
             raise ValueError(
@@ -77,11 +85,15 @@ class ChatEncoder:
         return sequences
 
     def _check_ending(self, conversation: Conversation) -> bool:
-        """Returns whether the last message is neither trained on nor switched off, where the user allows that."""
+        """Returns whether the conversation ends without an answer.
+
+        Raises if it does and `data.allow_unanswered` is not set, or if the conversation has no target at all. A last
+        answer of weight 0 counts as an answer.
+        """
         if not any(map(is_target, conversation.messages)):
             raise ValueError("has no target: the assistant says nothing in it that is to be trained on.")
         last = conversation.messages[-1]
-        is_unanswered = not is_target(last) and (last["role"] != "assistant" or is_switched_on(last))
+        is_unanswered = not is_target(last) and (last["role"] != "assistant" or has_nonzero_weight(last))
         if is_unanswered and not self._data.allow_unanswered:
             ending = "an empty answer" if last["role"] == "assistant" else f"a {last['role']} message and no answer"
             raise ValueError(

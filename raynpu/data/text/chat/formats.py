@@ -1,7 +1,7 @@
-"""A record in any of the formats of tuning data, as the conversation that a chat template takes.
+"""Converts a record in any format of fine-tuning data into the conversation that a chat template takes.
 
-Each function raises ValueError with the rest of a sentence that begins with the record's place. Those whose names begin
-with `_take` remove the fields that they use from `left`, so that what remains there is what training would not see.
+Each function raises ValueError with the rest of a sentence, before which the caller puts the file and the line. The
+`_take` functions remove the fields that they use from `left`, so what remains there would not be trained on.
 """
 
 from dataclasses import dataclass, field
@@ -20,15 +20,17 @@ _FOR_A_PROMPT = FieldRules(ignores_unknown=True)
 
 @dataclass(frozen=True)
 class Conversation:
+    """The inputs of a chat template."""
+
     messages: list[Message]
-    tools: list[Any] | None = None
+    tools: list[dict[str, Any]] | None = None
     # Variables of the template, such as `enable_thinking`.
     options: dict[str, Any] = field(default_factory=dict)
 
 
 def conversation_of(record: dict[str, Any], rules: FieldRules = _FOR_A_PROMPT) -> Conversation:
-    """Reads a record. It is refused if it has a field that matters, and that the conversation does not hold."""
-    left = rules.kept(without_nulls(record) if _is_of_a_table(record) else record)
+    """Returns a record's conversation. Refuses a record with a field that matters and would be left out."""
+    left = rules.kept(without_nulls(record) if _was_saved_from_table(record) else record)
     _take_verdicts(left, rules)
     if name := _first_of(_MESSAGES, left):
         messages = read_messages(left.pop(name), name, rules)
@@ -54,15 +56,15 @@ def _first_of(names: tuple[str, ...], fields: dict[str, Any]) -> str | None:
     return next((name for name in names if name in fields), None)
 
 
-def _is_of_a_table(record: dict[str, Any]) -> bool:
-    """Whether it was saved from a table, which gives each object every field that any of its kind has, as null."""
+def _was_saved_from_table(record: dict[str, Any]) -> bool:
+    """Returns whether a record was saved from a table, which pads each object with nulls for the fields of others."""
     lists = [value for value in record.values() if isinstance(value, list)]
     messages = [each for listed in lists for each in listed if isinstance(each, dict)]
     return any(each.get("role") == "user" and each.get("tool_calls", ()) is None for each in messages)
 
 
 def _take_verdicts(left: dict[str, Any], rules: FieldRules) -> None:
-    """Refuses a record whose author did not mean its text to be trained on as it stands."""
+    """Refuses a record that is not meant for plain fine-tuning: with media, a rejected or bad answer, or a weight."""
     if media := [name for name in MEDIA if not is_empty(left.get(name))]:
         raise ValueError(f"has {media[0]!r}, and only text is trained on. {rules.remedy(media)}")
     rejected = [name for name in REJECTED if not is_empty(left.get(name))]
@@ -141,8 +143,8 @@ def _take_system(messages: list[Message], left: dict[str, Any], rules: FieldRule
     return messages
 
 
-def _restates(value: Any, messages: list[Message]) -> bool:
-    """Whether a field is a copy of one message, as UltraChat's `prompt` is, or of them all, as Alpaca's `text`."""
+def _restates(value: object, messages: list[Message]) -> bool:
+    """Returns whether a field copies one message, as UltraChat's `prompt` does, or all, as Alpaca's `text` does."""
     if not isinstance(value, str):
         return False
     texts = [message["content"].strip() for message in messages]

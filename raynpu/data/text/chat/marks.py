@@ -1,4 +1,4 @@
-"""Finds what a chat template leaves out: each part of a conversation gets a mark, which its rendering must hold."""
+"""Finds what a chat template leaves out, by putting a marker in each part of a conversation and rendering it."""
 
 import re
 from dataclasses import dataclass, replace
@@ -13,9 +13,9 @@ _MARK = re.compile(r"zqxj(\d+)jxqz", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class Part:
-    """A text, a tool call or a tool."""
+    """One part of a conversation: a text, a tool call or a tool."""
 
-    # The index of its message. Tools come before any message.
+    # The index of the part's message, or -1 for a tool.
     index: int
     role: str
     field: str
@@ -28,7 +28,7 @@ class Part:
         return f"{self.field!r} in the {self.role}'s message, number {self.index + 1}"
 
 
-class Marked:
+class MarkedConversation:
     """A copy of a conversation with a mark in each of its parts."""
 
     def __init__(self, conversation: Conversation) -> None:
@@ -49,7 +49,7 @@ class Marked:
     def _message(self, index: int, message: Message) -> Message:
         role = message["role"]
         marked = dict(message)
-        # Templates cut a content at these tags, so each stretch between them is a part.
+        # Templates split the content at these tags, so each piece between them is a part.
         pieces = re.split(r"(</?think>)", message["content"])
         for place in range(0, len(pieces), 2):
             if pieces[place].strip() or pieces[place + 1 : place + 2] == ["</think>"]:
@@ -63,13 +63,13 @@ class Marked:
         return marked
 
     def _text(self, text: str, part: Part) -> str:
-        # After the first word, since templates go by how a text starts and ends.
+        # The mark goes after the first word, since templates look at how a text starts and ends.
         word = re.search(r"\S+", text)
         place = word.end() if word else 0
         return text[:place] + self._mark(part) + text[place:]
 
     def _named(self, wrapper: dict[str, Any], part: Part) -> dict[str, Any]:
-        """Marks the name of a tool or a call, and a call's arguments."""
+        """Returns a tool or a tool call with a mark in its name and, for a call, in its arguments."""
         function = wrapper["function"] | {"name": wrapper["function"]["name"] + self._mark(part)}
         if isinstance(arguments := function.get("arguments"), dict) and arguments and part.index >= 0:
             function["arguments"] = arguments | {self._mark(part): "?"}

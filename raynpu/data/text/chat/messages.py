@@ -1,6 +1,6 @@
-"""A list of messages, as any tool saves it, in the one form that a chat template takes.
+"""Normalizes a list of messages, as any tool saves it, into the form that a chat template takes.
 
-Each function raises ValueError with the rest of a sentence that begins with the record's place.
+Each function raises ValueError with the rest of a sentence, before which the caller puts the file and the line.
 """
 
 from typing import Any
@@ -27,7 +27,7 @@ _REASONING_PARTS = ("thinking", "reasoning", "reasoning_text")
 _MOST_MESSAGES = 4096
 
 
-def read_messages(value: Any, field: str, rules: FieldRules) -> list[Message]:
+def read_messages(value: object, field: str, rules: FieldRules) -> list[Message]:
     """Reads the messages in that field of a record. The list, or each message, may be a string of JSON."""
     listed = decoded(value, repr(field))
     if isinstance(listed, list):
@@ -48,16 +48,18 @@ def read_messages(value: Any, field: str, rules: FieldRules) -> list[Message]:
     return messages
 
 
-def is_switched_on(message: Message) -> bool:
+def has_nonzero_weight(message: Message) -> bool:
+    """Returns False if the message has a weight of 0, which keeps it as context only."""
     return all(message.get(name, 1) for name in WEIGHTS)
 
 
 def is_target(message: Message) -> bool:
+    """Returns whether the message is trained on: an assistant's, not empty, and with no weight of 0."""
     says_something = message["content"].strip() or any(message.get(name) for name in ("tool_calls", *REASONING))
-    return message["role"] == "assistant" and bool(says_something) and is_switched_on(message)
+    return message["role"] == "assistant" and bool(says_something) and has_nonzero_weight(message)
 
 
-def text_of(value: Any, field: str, rules: FieldRules) -> str:
+def text_of(value: object, field: str, rules: FieldRules) -> str:
     """Reads a text, which may be given in parts."""
     text, reasoning = _text_and_reasoning(value, field, rules)
     if reasoning:
@@ -66,7 +68,7 @@ def text_of(value: Any, field: str, rules: FieldRules) -> str:
 
 
 def _is_same_turn(earlier: Message, later: Message) -> bool:
-    return earlier["role"] == "assistant" and is_switched_on(earlier) == is_switched_on(later)
+    return earlier["role"] == "assistant" and has_nonzero_weight(earlier) == has_nonzero_weight(later)
 
 
 def _message(given: Message, rules: FieldRules) -> Message:
@@ -115,7 +117,7 @@ def _check_fields(fields: Message, role: str, rules: FieldRules) -> None:
             rules.refuse([name], role, f"which differs from the message's {reasonings[0]!r}")
 
 
-def _text_and_reasoning(content: Any, field: str, rules: FieldRules) -> tuple[str, str]:
+def _text_and_reasoning(content: object, field: str, rules: FieldRules) -> tuple[str, str]:
     if isinstance(content, str):
         return content, ""
     if not isinstance(content, list) or not all(isinstance(part, dict) for part in content):

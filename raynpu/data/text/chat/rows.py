@@ -1,4 +1,4 @@
-"""Whole conversations, packed into rows of one context's length."""
+"""Packs whole conversations into rows of the context length."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _DIGEST_BLOCK = 1 << 22
 
 
 class Conversations:
-    """Sequence i is `values[edges[i] : edges[i + 1]]`. A conversation is one sequence, or several in a row."""
+    """Tokenized conversations. Each is one or more consecutive sequences `values[edges[i] : edges[i + 1]]`."""
 
     def __init__(self, values: np.ndarray, edges: np.ndarray) -> None:
         self.values = values
@@ -32,10 +32,15 @@ class Conversations:
         return len(self._firsts) - 1
 
     def between(self, first: int, end: int) -> Conversations:
+        """Returns the conversations from `first` up to `end`."""
         return Conversations(self.values, self.edges[self._firsts[first] : self._firsts[end] + 1])
 
     def sizes(self, seq_len: int, cuts: bool) -> np.ndarray:
-        """Returns the inputs that each sequence takes of a row. One that still does not fit is left out."""
+        """Returns the number of inputs that each sequence needs in a row.
+
+        With `cuts`, a longer sequence is truncated to `seq_len` if a target remains. A size above `seq_len` means that
+        the sequence is left out.
+        """
         sizes = self.inputs.copy()
         for index in np.flatnonzero(sizes > seq_len) if cuts else ():
             start = self.edges[index]
@@ -45,7 +50,7 @@ class Conversations:
 
 
 class ChatRows:
-    """The rows of those conversations. One that is longer than the context is left out, or with `cuts` ends there."""
+    """Conversations packed into rows. A sequence longer than the context is left out, or with `cuts` truncated."""
 
     def __init__(self, path: str, conversations: Conversations, seq_len: int, cuts: bool = False) -> None:
         self.path = path
@@ -55,7 +60,7 @@ class ChatRows:
         self._sizes = conversations.sizes(seq_len, cuts)
         self._rows = best_fit_decreasing(self._sizes, seq_len)
         self.conversations = len(conversations)
-        # The conversations that lose a whole sequence, and those that lose the end of one.
+        # The numbers of conversations with a sequence that is left out, and with a sequence that is truncated.
         self.too_long = len(np.unique(conversations.owners[self._sizes > seq_len]))
         self.cut = len(np.unique(conversations.owners[self._sizes < conversations.inputs]))
 
@@ -91,7 +96,7 @@ class ChatRows:
 
 
 def best_fit_decreasing(sizes: np.ndarray, capacity: int) -> list[list[int]]:
-    """The indices in each row. Checkpoints rely on the result, which must never change."""
+    """Packs items into rows, and returns each row's indices. Checkpoints rely on this order: never change it."""
     rows: list[list[int]] = []
     rows_by_room: dict[int, list[list[int]]] = defaultdict(list)
     rooms: list[int] = []

@@ -1,6 +1,6 @@
 """Turns a conversation into the sequences that are trained on, and finds the assistant's turns in their tokens.
 
-Each function raises ValueError with the rest of a sentence that begins with the conversation's place.
+Each function raises ValueError with the rest of a sentence, before which the caller puts the file and the line.
 """
 
 import re
@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from raynpu.data.text.chat.formats import Conversation
-from raynpu.data.text.chat.marks import Marked
+from raynpu.data.text.chat.marks import MarkedConversation
 from raynpu.data.text.chat.messages import REASONING, is_target
 from raynpu.data.text.chat.template import MARK, ChatTemplate, with_message
 from raynpu.data.text.tokenizing.chunks import chunks_of, shared_length
@@ -36,7 +36,7 @@ def encode_conversation(template: ChatTemplate, conversation: Conversation) -> l
     conversation = template.adapted(conversation)
     turns = [index for index, message in enumerate(conversation.messages) if is_target(message)]
     text = template.render(conversation)
-    marked = Marked(conversation)
+    marked = MarkedConversation(conversation)
     if marked.missing_from(template.render(marked.conversation)):
         sequences = _turn_by_turn(template, conversation, marked, turns)
     else:
@@ -49,9 +49,9 @@ def encode_conversation(template: ChatTemplate, conversation: Conversation) -> l
 
 
 def _turn_by_turn(
-    template: ChatTemplate, conversation: Conversation, marked: Marked, turns: list[int]
+    template: ChatTemplate, conversation: Conversation, marked: MarkedConversation, turns: list[int]
 ) -> list[_Rendered]:
-    """Renders the conversation up to each turn. A turn shares the next one's sequence where that begins with it."""
+    """Renders the conversation up to each trained turn. A sequence is merged into the next if that begins with it."""
     sequences: list[_Rendered] = []
     characters = 0
     # Before the tools, whose index is -1.

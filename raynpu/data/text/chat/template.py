@@ -1,4 +1,4 @@
-"""Renders a conversation with the tokenizer's chat template, and learns the template's habits by trying it."""
+"""Renders conversations with the tokenizer's chat template, and learns how it behaves by rendering probes."""
 
 from __future__ import annotations
 
@@ -9,19 +9,18 @@ from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
 from functools import cache, cached_property
-from typing import Any
 
 import tokenizers
 
 from raynpu.data.text.chat.formats import Conversation
-from raynpu.data.text.chat.marks import Marked, Part
+from raynpu.data.text.chat.marks import MarkedConversation, Part
 from raynpu.data.text.chat.messages import KNOWN_FIELDS, REASONING, Message
 from raynpu.data.text.fields import FieldRules
 from raynpu.data.text.tokenizing.chunks import shared_length
 from raynpu.data.text.tokenizing.tokenizer import Tokenizer
 from raynpu.errors import InputError
 
-# A character for private use, which shows where a template puts a text.
+# A private-use character, which shows where a template puts a text.
 MARK = "\ue000"
 OTHER_TEMPLATE = "Set data.chat_template to a template that writes it."
 # Some templates write today's date, which would give a resumed run other data. This one is Llama 3's default.
@@ -33,7 +32,10 @@ _NO_RULES = FieldRules()
 
 
 class ChatTemplate:
-    """Its methods raise ValueError with the rest of a sentence that begins with the conversation's place."""
+    """A tokenizer's chat template.
+
+    Its methods raise ValueError with the rest of a sentence, before which the caller puts the file and the line.
+    """
 
     def __init__(self, tokenizer: Tokenizer, rules: FieldRules = _NO_RULES) -> None:
         if not tokenizer.has_chat_template:
@@ -47,30 +49,30 @@ class ChatTemplate:
         self._roles_told_apart = {"user", "assistant"}
         try:
             self.generation_prompt = self._find_generation_prompt()
-            # An earlier turn may end otherwise, with a token that the last one also has inside, as in gpt-oss.
+            # In gpt-oss, earlier turns end with a token that also occurs inside the last turn, so there are two lists.
             self.answer_endings, self.turn_endings = self._find_turn_endings()
         except ValueError as error:
             raise InputError(f"A question with its answer {error}") from None
 
     @property
-    def identity(self) -> list[Any]:
-        return [self.tokenizer.whole.chat_template, self.tokenizer.whole.special_tokens_map]
+    def identity(self) -> list[object]:
+        return [self.tokenizer.as_hf_tokenizer.chat_template, self.tokenizer.as_hf_tokenizer.special_tokens_map]
 
     @property
     def stop_tokens(self) -> list[int]:
-        """Those that end an assistant's turn."""
+        """The ids of the tokens that end an assistant's turn."""
         return [ids[0] for ids in self.tokenizer.encode(self.answer_endings) if len(ids) == 1]
 
     def encode_prompt(self, conversation: Conversation) -> list[int]:
-        """Returns the tokens that the assistant's next turn follows."""
+        """Returns the tokens of the prompt for the assistant's next turn."""
         conversation = self.adapted(conversation)
-        marked = Marked(conversation)
+        marked = MarkedConversation(conversation)
         lost = marked.missing_from(self.render(marked.conversation, prompts=True))
         self.refuse_lost([part for part in lost if not part.is_reasoning])
         return self.tokenizer.encode([self.render(conversation, prompts=True)])[0]
 
     def decode_reply(self, tokens: list[int]) -> str:
-        """Up to the end of the turn, which a template may write in several tokens."""
+        """Returns the text of a reply up to its end-of-turn marker, which may be several tokens."""
         text = self.tokenizer.decode(tokens)
         for ending in self.answer_endings:
             text = text.partition(ending)[0]
@@ -78,12 +80,12 @@ class ChatTemplate:
 
     def render(self, conversation: Conversation, end: int | None = None, prompts: bool = False) -> str:
         """Renders the messages before `end`, and with `prompts` also the opening of the assistant's next turn."""
-        whole = self.tokenizer.whole
+        hf_tokenizer = self.tokenizer.as_hf_tokenizer
         try:
-            text = whole.apply_chat_template(
+            text = hf_tokenizer.apply_chat_template(
                 conversation.messages[:end],
                 conversation.tools,
-                chat_template=_with_fixed_date(whole.get_chat_template(tools=conversation.tools)),
+                chat_template=_with_fixed_date(hf_tokenizer.get_chat_template(tools=conversation.tools)),
                 tokenize=False,
                 add_generation_prompt=prompts,
                 **conversation.options,
@@ -97,11 +99,11 @@ class ChatTemplate:
         return str(text)
 
     def adapted(self, conversation: Conversation) -> Conversation:
-        """Returns the conversation with each reasoning where this template looks for it."""
+        """Returns the conversation with each message's reasoning moved to where this template expects it."""
         return replace(conversation, messages=[self._adapted(message) for message in conversation.messages])
 
     def refuse_lost(self, parts: list[Part]) -> None:
-        """Raises for the first of these parts, which the template leaves out, if there is one."""
+        """Raises for the first of `parts`, if any. They are the parts that the template leaves out."""
         for part in parts:
             remedy = f" {self._rules.remedy([part.field], part.role)}" if part.field != "content" else ""
             raise ValueError(f"has {part}, which the chat template leaves out. {OTHER_TEMPLATE}{remedy}")
@@ -132,7 +134,7 @@ class ChatTemplate:
         return [token.content for token in self.tokenizer.backend.get_added_tokens_decoder().values() if token.special]
 
     @cached_property
-    def exact_backend(self) -> Any:
+    def exact_backend(self) -> tokenizers.Tokenizer:
         """The tokenizer without its post-processor, which may trim spaces off the tokens' offsets."""
         backend = tokenizers.Tokenizer.from_str(self.tokenizer.backend.to_str())
         backend.post_processor = None
@@ -144,11 +146,11 @@ class ChatTemplate:
         return False
 
     def _reads_option(self, name: str, conversation: Conversation) -> bool:
-        whole = self.tokenizer.whole
+        hf_tokenizer = self.tokenizer.as_hf_tokenizer
         # These would be taken as settings of the call, and never reach the template.
-        if name != "documents" and name in inspect.signature(whole.apply_chat_template).parameters:
+        if name != "documents" and name in inspect.signature(hf_tokenizer.apply_chat_template).parameters:
             return False
-        return name in _words_of(whole.get_chat_template(tools=conversation.tools))
+        return name in _words_of(hf_tokenizer.get_chat_template(tools=conversation.tools))
 
     def _adapted(self, message: Message) -> Message:
         reasoning = next((message[name] for name in REASONING if message.get(name)), None)
@@ -184,6 +186,7 @@ class ChatTemplate:
         return ""
 
     def _find_generation_prompt(self) -> str:
+        """Returns the text that the template appends to open the assistant's turn."""
         plain = self.render(Conversation([_QUESTION]))
         prompting = self.render(Conversation([_QUESTION]), prompts=True)
         shared = shared_length(plain, prompting)
@@ -193,7 +196,7 @@ class ChatTemplate:
         return prompting[min([shared, *is_cut]) :]
 
     def _find_turn_endings(self) -> tuple[list[str], list[str]]:
-        """Returns what follows an answer at the end of a conversation, and what follows one anywhere in it."""
+        """Returns the markers that end the last answer of a conversation, and the markers that end any answer."""
         probe = Conversation([_QUESTION, {"role": "assistant", "content": MARK}, _QUESTION])
         last, earlier = (self.render(probe, end).partition(MARK)[2] for end in (2, 3))
         if not last.strip():
@@ -221,7 +224,7 @@ def _words_of(template: str) -> set[str]:
 
 @cache
 def _with_fixed_date(template: str) -> str:
-    """transformers lets no function be passed to a template, so each call is replaced by its result."""
+    """Replaces each call of `strftime_now` by a fixed date, since transformers lets no function be passed in."""
     fixed = _DATE_CALL.sub(lambda call: json.dumps(_TODAY.strftime(call[2])), template)
     if re.search(r"strftime_now\s*\(", fixed):
         raise ValueError("it reads the clock in a way that raynpu cannot hold still")

@@ -1,6 +1,6 @@
-"""Tools and tool calls, in the one form in which a server gives them to a chat template.
+"""Normalizes tools and tool calls into the form in which an inference server gives them to a chat template.
 
-Each function raises ValueError with the rest of a sentence that begins with the record's place.
+Each function raises ValueError with the rest of a sentence, before which the caller puts the file and the line.
 """
 
 import json
@@ -14,7 +14,7 @@ _ARGUMENTS = ("arguments", "parameters", "args", "input")
 _MAY_BE_NULL = ("default", "const")
 
 
-def read_tools(value: Any, field: str) -> list[dict[str, Any]]:
+def read_tools(value: object, field: str) -> list[dict[str, Any]]:
     """Reads a list of tools, or its JSON. Each may be bare, or wrapped as `{"type": "function", "function": ...}`."""
     tools = decoded(value, repr(field))
     if not isinstance(tools, list):
@@ -22,14 +22,14 @@ def read_tools(value: Any, field: str) -> list[dict[str, Any]]:
     return [_tool(decoded(tool, repr(field)), field) for tool in tools]
 
 
-def read_calls(value: Any, rules: FieldRules) -> list[dict[str, Any]]:
+def read_calls(value: object, rules: FieldRules) -> list[dict[str, Any]]:
     """Reads one tool call, a list of them, or the JSON of either."""
     calls = decoded(value, "a tool call")
     return [_call(decoded(call, "a tool call"), rules) for call in (calls if isinstance(calls, list) else [calls])]
 
 
-def decoded(value: Any, what: str) -> Any:
-    """Returns the value, which may be given as a string of JSON."""
+def decoded(value: object, what: str) -> Any:
+    """Parses the value if it is a string of JSON, and else returns it unchanged. `what` names it in the error."""
     try:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
@@ -37,13 +37,13 @@ def decoded(value: Any, what: str) -> Any:
 
 
 def without_nulls(value: Any, but: tuple[str, ...] = ()) -> Any:
-    """Removes the null fields of each object in the value, except those of these names."""
+    """Returns the value without null fields at any depth, except for the fields that `but` names."""
     if isinstance(value, dict):
         return {name: without_nulls(item, but) for name, item in value.items() if item is not None or name in but}
     return [without_nulls(item, but) for item in value] if isinstance(value, list) else value
 
 
-def _tool(tool: Any, field: str) -> dict[str, Any]:
+def _tool(tool: object, field: str) -> dict[str, Any]:
     tool = without_nulls(tool, _MAY_BE_NULL)
     function = decoded(tool.get("function", tool), repr(field)) if isinstance(tool, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):

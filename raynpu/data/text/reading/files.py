@@ -1,4 +1,4 @@
-"""The files that a name or a glob stands for, and their formats."""
+"""Expands a corpus's name or glob into files, and tells each file's format by its name."""
 
 import glob
 import os
@@ -12,7 +12,7 @@ _TABLES = (".csv", ".tsv")
 
 
 def files_of(pattern: str) -> list[str]:
-    """Returns a file, or a glob's matches in the order of their names. No match is passed over."""
+    """Returns the named file, or a glob's matches in sorted order. Raises instead of skipping a match."""
     if "://" in pattern:
         raise InputError("A corpus must be files on a mounted filesystem, not an address.")
     if os.path.isdir(pattern):

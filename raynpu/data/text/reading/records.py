@@ -1,4 +1,4 @@
-"""Batches of lines or rows, their parsing, and what happens to a bad one."""
+"""Parses batches of JSON lines or Parquet rows, and refuses or skips the bad records."""
 
 from __future__ import annotations
 
@@ -24,14 +24,14 @@ codecs.register_error("raynpu.mark", lambda error: (UNDECODED, error.end))
 
 @dataclass(frozen=True)
 class Skipped:
+    """The bad records that were skipped."""
+
     count: int = 0
-    # Where and why, for a few.
+    # The location and the problem of the first few.
     notes: tuple[str, ...] = ()
 
     def __add__(self, other: Skipped) -> Skipped:
-        # A stream that ends early loses more than a line does.
-        notes = sorted([*self.notes, *other.notes], key=lambda note: "compressed stream" not in note)
-        return Skipped(self.count + other.count, tuple(notes[:_MOST_NOTES]))
+        return Skipped(self.count + other.count, (self.notes + other.notes)[:_MOST_NOTES])
 
     def __str__(self) -> str:
         return "\n  ".join([f"{self.count:,}.", *self.notes])
@@ -44,26 +44,18 @@ def skip(problem: str, unit: str, data: DataConfig) -> Skipped:
     return Skipped(1, (problem,))
 
 
-def broken_stream(path: str, line: int, damage: str) -> str:
-    return (
-        f"{path}, line {line}, cannot be read, and neither can any after it: the compressed stream is cut or damaged "
-        f"there or earlier ({damage})."
-    )
-
-
 @dataclass(frozen=True)
 class Records:
-    """Lines of JSON, or rows of Parquet. Each holds one document."""
+    """A batch of JSON lines or Parquet rows, each of which is one record."""
 
     path: str
     first_number: int
     values: list[Any]
     are_json: bool
+    # The number of bytes that were read from disk for this batch, for the progress report.
     stored: int
-    # Why a compressed stream ends with these lines, the last of which may be cut.
-    damage: str | None = None
-    # Where the one value is an item of a JSON array, its number. A whole array may stand on one line.
-    item: int | None = None
+    # Whether the values are items of a JSON array. Those are numbered by item, since an array may be one line.
+    from_array: bool = False
 
     @property
     def characters(self) -> int:
@@ -76,9 +68,9 @@ class Records:
     def parsed(
         self, data: DataConfig, parse: Callable[[Any], Parsed | None], most: int | None = None
     ) -> tuple[list[Parsed], Skipped]:
-        """`parse` takes a line's object or a row, and raises ValueError to say what is wrong with it.
+        """Returns the non-empty results of `parse` for the records, and the bad records that were skipped.
 
-        What follows the first `most` results is not looked at.
+        `parse` raises ValueError to say what is wrong with a record. Parsing stops after `most` results.
         """
         results, skipped = self.parsed_by_place(data, parse, most)
         return list(results.values()), skipped
@@ -86,14 +78,12 @@ class Records:
     def parsed_by_place(
         self, data: DataConfig, parse: Callable[[Any], Parsed | None], most: int | None = None
     ) -> tuple[dict[str, Parsed], Skipped]:
-        """As `parsed`, with each result under its place in the file, such as `line 3`."""
+        """Works as `parsed` does, and returns each result under its location in the file, such as `line 3`."""
         results: dict[str, Parsed] = {}
         skipped = Skipped()
-        unit = "line" if self.are_json else "row"
-        item = "" if self.item is None else f", item {self.item}"
-        unread = self.first_number + len(self.values)
+        unit = "item" if self.from_array else "line" if self.are_json else "row"
         for number, value in enumerate(self.values, self.first_number):
-            place = f"{unit} {number}{item}"
+            place = f"{unit} {number}"
             try:
                 record = _object_of_line(value, data) if self.are_json else value
                 result = None if record is None else parse(record)
@@ -102,18 +92,13 @@ class Records:
             except MemoryError:
                 raise InputError(f"{self.path}, {place}, is too large for this machine's memory.") from None
             except (ValueError, RecursionError) as error:
-                if self.damage and not value.endswith("\n"):
-                    unread = number
-                else:
-                    problem = error if isinstance(error, ValueError) else "is nested too deeply."
-                    skipped += skip(f"{self.path}, {place}, {problem}", unit, data)
+                problem = error if isinstance(error, ValueError) else "is nested too deeply."
+                skipped += skip(f"{self.path}, {place}, {problem}", unit, data)
                 continue
             if result:
                 results[place] = result
             if len(results) == most:
-                return results, skipped
-        if self.damage:
-            skipped += skip(broken_stream(self.path, unread, self.damage), unit, data)
+                break
         return results, skipped
 
 
@@ -121,12 +106,12 @@ def wrong_encoding(data: DataConfig) -> str:
     return f"is not {data.encoding} text. Set data.encoding to its encoding, unless the file is damaged."
 
 
-def size_of(value: Any) -> int:
-    """Returns a record's share of a batch. Short records cost more than their characters."""
+def size_of(value: object) -> int:
+    """Returns the size that a record adds to a batch: its characters plus a fixed overhead."""
     return 64 + (len(value) if isinstance(value, str) else characters_in(value))
 
 
-def characters_in(value: Any) -> int:
+def characters_in(value: object) -> int:
     """Returns the length of all the texts in a value, at any depth."""
     pending = [value]
     size = 0
@@ -140,7 +125,7 @@ def characters_in(value: Any) -> int:
 
 
 def _object_of_line(line: str, data: DataConfig) -> dict[str, Any] | None:
-    """None for a blank line."""
+    """Parses a line of JSON Lines. Returns None for a blank line, and raises ValueError for a bad one."""
     if line == TOO_LONG_LINE:
         raise ValueError(_too_long())
     if UNDECODED in line:
@@ -160,7 +145,7 @@ def _object_of_line(line: str, data: DataConfig) -> dict[str, Any] | None:
 
 
 def text_of(record: dict[str, Any], data: DataConfig) -> str:
-    """Returns a record's document, or raises ValueError with the rest of a sentence that begins with its place."""
+    """Returns a record's document. Raises ValueError with the rest of a sentence that starts with file and line."""
     field = data.text_field
     if field not in record:
         known = ", ".join(map(repr, record))[:200]
@@ -173,7 +158,7 @@ def text_of(record: dict[str, Any], data: DataConfig) -> str:
     return text
 
 
-def _checked(text: Any, field: str) -> str:
+def _checked(text: object, field: str) -> str:
     if not isinstance(text, str):
         found = "null" if text is None else type(text).__name__
         raise ValueError(f"has {found} in {field!r}, not text. data.text_field chooses the field.")

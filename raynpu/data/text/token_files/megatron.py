@@ -1,4 +1,4 @@
-"""Megatron's `.bin`/`.idx` token files, which GPT-NeoX reads too."""
+"""Reads and writes Megatron's `.bin`/`.idx` token files, which GPT-NeoX reads too."""
 
 import fcntl
 import os
@@ -24,12 +24,14 @@ _DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 # The index holds lengths in 32 bits, so a longer document becomes several sequences.
 _LONGEST_SEQUENCE = 2**31 - 1
 _INDEX_BLOCK_BYTES = 1 << 22
-# From the finished file of tokens to the other files that belong to the pair, by their endings.
+# Takes the finished `.bin` file, and returns the content of further files to write with the pair, by suffix.
 Beside = Callable[[Path], dict[str, bytes]]
 
 
 @dataclass(frozen=True)
 class TokenFile:
+    """An opened `.bin`/`.idx` pair, with all its tokens as one array."""
+
     tokens: Array
     sequences: int
     documents: int
@@ -38,7 +40,7 @@ class TokenFile:
     first_sequences: Array
 
     def document_starts(self, start: int, stop: int) -> np.ndarray:
-        """The places from `start` up to `stop` at which a document begins, ascending and each once."""
+        """Returns the sorted, distinct token indices from `start` up to `stop` at which a document begins."""
         size = self.tokens.itemsize
         first, last = _range_of(self.offsets, start * size, stop * size)
         if first == last:
@@ -49,16 +51,16 @@ class TokenFile:
 
 
 class PairFile(NamedTuple):
-    """A `.bin` or an `.idx`, wherever it is."""
+    """A `.bin` or an `.idx` file, on a disk or on S3."""
 
     name: str
     size: int
-    # From a type, the first byte and a number of items.
+    # Takes a dtype, a byte offset and a number of items, and returns that array of the file.
     array: Callable[[np.dtype, int, int], Array]
 
 
 def _range_of(ascending: Array, low: int, high: int) -> tuple[int, int]:
-    """Where the items from `low` up to `high` are."""
+    """Returns the range of indices whose values are at least `low` and below `high`."""
     if isinstance(ascending, RemoteArray):
         first = ascending.bisect_left(low)
         return first, ascending.bisect_left(high, near=first)
@@ -66,7 +68,7 @@ def _range_of(ascending: Array, low: int, high: int) -> tuple[int, int]:
 
 
 def prefix_of(path: str) -> str | None:
-    """The pair that `path` names, by its prefix or by either of its files."""
+    """Returns the prefix of the pair that `path` names, by its prefix or by either file, or None for another path."""
     if path.endswith((".bin", ".idx")):
         return path[:-4]
     if not os.path.isfile(path) and any(os.path.exists(path + end) for end in (".bin", ".idx")):
@@ -75,7 +77,7 @@ def prefix_of(path: str) -> str | None:
 
 
 def open_pair(prefix: str) -> TokenFile:
-    """Maps the tokens as one stream. The time taken does not grow with the files."""
+    """Memory-maps a pair on a disk. The time taken does not depend on the files' size."""
     try:
         return read_pair(_mapped(prefix + ".idx"), _mapped(prefix + ".bin"))
     except OSError as error:
@@ -85,7 +87,7 @@ def open_pair(prefix: str) -> TokenFile:
 
 
 def read_pair(index: PairFile, data: PairFile, check_order: bool = True) -> TokenFile:
-    """Reads a bounded part of the index, and none of the tokens."""
+    """Checks a pair and returns its arrays. Reads a bounded part of the index, and none of the tokens."""
     header = np.asarray(index.array(np.dtype("u1"), 0, _HEADER.size)).tobytes() if index.size >= _HEADER.size else b""
     if not header.startswith(MAGIC):
         raise InputError(f"{index.name} is not a Megatron index: it lacks the MMIDIDX header.")
@@ -102,7 +104,7 @@ def read_pair(index: PairFile, data: PairFile, check_order: bool = True) -> Toke
     dtype = np.dtype(_DTYPES[code])
     lengths = index.array(np.dtype("<i4"), _HEADER.size, sequences)
     offsets = index.array(np.dtype("<i8"), _HEADER.size + 4 * sequences, sequences)
-    if check_order and not _follow_each_other(lengths, offsets, dtype.itemsize):
+    if check_order and not _are_contiguous(lengths, offsets, dtype.itemsize):
         raise InputError(f"{index.name} is damaged: its sequences do not follow each other.")
     expected = int(offsets[-1]) + int(lengths[-1]) * dtype.itemsize
     if data.size != expected:
@@ -122,8 +124,8 @@ def _mapped(path: str) -> PairFile:
     return PairFile(path, os.path.getsize(path), lambda dtype, offset, n: np.memmap(path, dtype, "r", offset, (n,)))
 
 
-def _follow_each_other(lengths: Array, offsets: Array, itemsize: int) -> bool:
-    """Judged from a sample of the sequences."""
+def _are_contiguous(lengths: Array, offsets: Array, itemsize: int) -> bool:
+    """Returns whether each sequence starts where the one before it ends, judging by a sample of them."""
     sampled = np.unique(np.linspace(0, len(lengths) - 1, 64).astype(np.int64))[:-1]
     sizes = lengths[sampled].astype(np.int64) * itemsize
     are_adjacent = (offsets[sampled] + sizes == offsets[sampled + 1]).all()
@@ -131,6 +133,7 @@ def _follow_each_other(lengths: Array, offsets: Array, itemsize: int) -> bool:
 
 
 def dtype_for(vocabulary: int) -> np.dtype:
+    """Returns the smallest type that token files use for a vocabulary of this size."""
     if vocabulary <= 1 << 8:
         return np.dtype("u1")
     if vocabulary <= 1 << 16:
@@ -139,7 +142,7 @@ def dtype_for(vocabulary: int) -> np.dtype:
 
 
 class Writer:
-    """Keeps the index's columns in files, so that memory does not grow with the corpus."""
+    """Appends tokens to a `.bin` file. The index is built in temporary files, so that memory stays bounded."""
 
     def __init__(self, dtype: np.dtype, data: IO[bytes], columns: list[IO[bytes]]) -> None:
         self.tokens = self.documents = self._sequences = self._document_start = 0
@@ -149,7 +152,7 @@ class Writer:
         columns[2].write(struct.pack("<q", 0))
 
     def add(self, tokens: np.ndarray, ends: Iterable[int]) -> None:
-        """`ends` are the places in `tokens` at which a document ends. An empty document is left out."""
+        """Appends tokens. `ends` are the indices in `tokens` at which a document ends. Empty documents are left out."""
         self._data.write(np.ascontiguousarray(tokens, self._dtype).data)
         for end in ends:
             self._end_document(self.tokens + end)
@@ -168,6 +171,7 @@ class Writer:
         self._document_start = end
 
     def index(self) -> Iterator[bytes]:
+        """Ends the last document, and yields the bytes of the `.idx` file."""
         self._end_document(self.tokens)
         code = next(code for code, name in _DTYPES.items() if np.dtype(name) == self._dtype)
         yield _HEADER.pack(MAGIC, 1, code, self._sequences, self.documents + 1)
@@ -179,7 +183,7 @@ class Writer:
 
 @contextmanager
 def writing(prefix: str, dtype: np.dtype, beside: Beside | None = None) -> Iterator[Writer]:
-    """An earlier pair stays until the new one is whole, and the index appears last."""
+    """Yields a writer for a new pair. An existing pair stays until the new one is complete; the index appears last."""
     draft = Path(f"{prefix}.bin.partial")
     index = Path(f"{prefix}.idx")
     draft.parent.mkdir(parents=True, exist_ok=True)

@@ -5,17 +5,17 @@ from __future__ import annotations
 from functools import partial
 
 from raynpu.config.paths import cache_folder
-from raynpu.data.remote.address import Server, parse_address, without_options
 from raynpu.data.remote.array import RemoteArray, RemoteFile
 from raynpu.data.remote.block_cache import BlockCache
-from raynpu.data.remote.client import MissingObject, S3Client, changed_error
+from raynpu.data.remote.client import MissingObject, S3Client, Server, changed_error, resolve_address
 from raynpu.data.text.schema import DataConfig
 from raynpu.data.text.token_files import megatron
 from raynpu.errors import InputError
+from raynpu.storage import without_options
 
 
 class S3TokenFiles:
-    """Corpora on one server share its connections."""
+    """Opens a run's token files on S3. Corpora on the same server share a client."""
 
     def __init__(self, data: DataConfig) -> None:
         self._data = data
@@ -23,8 +23,8 @@ class S3TokenFiles:
         self._cache: BlockCache | None = None
 
     def open(self, address: str, wanted: str | None = None) -> tuple[megatron.TokenFile, str]:
-        """The pair and its version. A rank passes the version that the driver has checked as `wanted`."""
-        server, bucket, key = parse_address(address)
+        """Returns the pair and its version. A rank passes the version that the driver has checked as `wanted`."""
+        server, bucket, key = resolve_address(address)
         if "*" in key or "[" in key:
             raise InputError(
                 f"{without_options(address)} is a glob. On S3, list the token files: data.train=[first, second]."
@@ -45,14 +45,14 @@ class S3TokenFiles:
         index, tokens = (_as_pair_file(RemoteFile(client, found, self._cache)) for found in objects)
         return megatron.read_pair(index, tokens, check_order=wanted is None), version
 
-    def read_beside(self, address: str, ending: str, most_bytes: int) -> bytes | None:
+    def read_sidecar(self, address: str, ending: str, most_bytes: int) -> bytes | None:
         """Returns a small file that has an opened pair's prefix, or None if there is none."""
-        server, bucket, key = parse_address(address)
+        server, bucket, key = resolve_address(address)
         client = self._clients[server]
         try:
             found = client.find(bucket, _prefix_of(key) + ending)
         except InputError:
-            # To whoever may not list the bucket, a missing key is a forbidden one.
+            # Without permission to list the bucket, S3 reports a missing key as forbidden.
             return None
         return client.read(found, 0, min(found.size, most_bytes)) if found.size else b""
 

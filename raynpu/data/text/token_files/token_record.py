@@ -1,4 +1,4 @@
-"""`PREFIX.record.json`, in which `prepare` notes the tokenizer that made a token file."""
+"""Writes and checks `PREFIX.record.json`, in which `prepare` records the tokenizer that made a token file."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import numpy as np
 import xxhash
 from pydantic import BaseModel, ValidationError
 
-from raynpu.data.remote.address import is_s3
 from raynpu.data.remote.array import Array
 from raynpu.data.text.token_files.megatron import TokenFile, prefix_of
 from raynpu.data.text.token_files.s3 import S3TokenFiles
@@ -14,6 +13,7 @@ from raynpu.data.text.tokenizing.fingerprint import Fingerprint
 from raynpu.data.text.tokenizing.tokenizer import Tokenizer
 from raynpu.errors import InputError
 from raynpu.redaction import redact
+from raynpu.storage import is_s3
 
 SUFFIX = ".record.json"
 _MOST_BYTES = 1 << 24
@@ -23,11 +23,12 @@ _FIRST_TOKENS = 1 << 16
 class _Record(BaseModel):
     tokenizer: str
     fingerprint: Fingerprint
-    # Another program may write other tokens under the same prefix, and leave the record.
+    # A digest of the tokens. Another program may overwrite the pair and leave a stale record, which is then ignored.
     tokens: str
 
 
 def record_of(tokens: np.ndarray, tokenizer: Tokenizer) -> bytes:
+    """Returns the content of the record file for these tokens."""
     fingerprint = Fingerprint.of(tokenizer.backend)
     record = _Record(tokenizer=redact(tokenizer.name), fingerprint=fingerprint, tokens=_digest(tokens))
     return record.model_dump_json().encode()
@@ -38,7 +39,7 @@ def check_record(path: str, file: TokenFile, tokenizer: Tokenizer, s3: S3TokenFi
 
     The token files of other programs have no record, and pass.
     """
-    stored = s3.read_beside(path, SUFFIX, _MOST_BYTES) if is_s3(path) else _read(f"{prefix_of(path)}{SUFFIX}")
+    stored = s3.read_sidecar(path, SUFFIX, _MOST_BYTES) if is_s3(path) else _read(f"{prefix_of(path)}{SUFFIX}")
     if stored is None:
         return
     try:

@@ -1,4 +1,4 @@
-"""Cuts a long text into chunks that can be encoded apart, and give the tokens of the whole."""
+"""Cuts a long text into chunks that can be encoded separately, and together give the whole text's tokens."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -18,12 +18,15 @@ _CUT_POINTS = re.compile(r"(?<=\S)[\s\u3002\uff0c]")
 
 
 class TextChunk(NamedTuple):
+    """A piece of a text, with the characters before it as `context`."""
+
     # Some tokenizers treat a text's start specially, so each chunk is encoded after the end of the one before.
     context: str
     text: str
 
 
 def cut_text(blocks: Iterable[str], tokenizer: Tokenizer, origin: str) -> Iterator[TextChunk]:
+    """Regroups blocks of text into chunks that end at token boundaries. `origin` names the text in errors."""
     context = pending = ""
     for block in blocks:
         pending += block
@@ -41,7 +44,7 @@ def cut_text(blocks: Iterable[str], tokenizer: Tokenizer, origin: str) -> Iterat
 
 
 def chunks_of(text: str, tokenizer: Tokenizer) -> list[TextChunk]:
-    """The tokenizers library takes over a hundred bytes for each character of what it is given at once."""
+    """Returns a text's chunks. The tokenizers library needs over 100 bytes for each character that it gets at once."""
     if len(text) <= 2 * BLOCK_CHARACTERS:
         return [TextChunk("", text)]
     blocks = (text[start : start + BLOCK_CHARACTERS] for start in range(0, len(text), BLOCK_CHARACTERS))
@@ -49,6 +52,7 @@ def chunks_of(text: str, tokenizer: Tokenizer) -> list[TextChunk]:
 
 
 def encode_chunks(chunks: list[TextChunk], tokenizer: Tokenizer) -> list[np.ndarray]:
+    """Returns each chunk's tokens, without the tokens of its context."""
     if tokenizer.is_bytes:
         return [np.frombuffer(chunk.text.encode(), np.uint8) for chunk in chunks]
     contexts = iter(tokenizer.encode([chunk.context for chunk in chunks if chunk.context]))
@@ -57,7 +61,7 @@ def encode_chunks(chunks: list[TextChunk], tokenizer: Tokenizer) -> list[np.ndar
 
 
 def _safe_cut(text: str, tokenizer: Tokenizer) -> int | None:
-    """A place near the end that no token spans."""
+    """Returns an index near the end of the text that no token spans, or None if it finds none."""
     start = max(len(text) - 64 * _CONTEXT_CHARACTERS, _CONTEXT_CHARACTERS)
     for match in _CUT_POINTS.finditer(text, start, max(len(text) - _CONTEXT_CHARACTERS, 0)):
         cut = match.start()
@@ -69,5 +73,6 @@ def _safe_cut(text: str, tokenizer: Tokenizer) -> int | None:
 
 
 def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
+    """Returns the length of the common prefix."""
     differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differences, min(len(first), len(second)))

@@ -5,8 +5,9 @@ from __future__ import annotations
 import json
 import re
 from itertools import product
-from typing import Any, Self
+from typing import Self
 
+import tokenizers
 import xxhash
 from pydantic import BaseModel, PositiveInt
 
@@ -19,8 +20,8 @@ _TOKENS_PER_PROBE = 64
 _SPARE = re.compile(r"[<\[].*(reserved|unused|control_?\d|place.?holder).*[>\]]", re.IGNORECASE)
 
 
-def probe_texts(backend: Any) -> list[str]:
-    """Returns texts on which other rules give other tokens: kinds of characters in each order, and known words."""
+def probe_texts(backend: tokenizers.Tokenizer) -> list[str]:
+    """Returns texts that tell splitting rules apart: mixes of character classes, and words of the vocabulary."""
     texts = [PROBE, *(f"{piece}the" for piece in _PIECES)]
     texts += ["a".join(first + second + third for third in _PIECES) for first, second in product(_PIECES, repeat=2)]
     ids = sorted(backend.get_vocab().values())
@@ -28,7 +29,7 @@ def probe_texts(backend: Any) -> list[str]:
     return texts + backend.decode_batch([ids[start::_VOCABULARY_PROBES] for start in range(_VOCABULARY_PROBES)])
 
 
-def encode_each(backend: Any, texts: list[str]) -> list[list[int]]:
+def encode_each(backend: tokenizers.Tokenizer, texts: list[str]) -> list[list[int]]:
     """Returns each text's tokens, and none for a text that the vocabulary cannot spell."""
     encoded = []
     for text in texts:
@@ -40,14 +41,16 @@ def encode_each(backend: Any, texts: list[str]) -> list[list[int]]:
 
 
 class Fingerprint(BaseModel):
+    """A summary of a tokenizer that can be stored, and compared with another tokenizer later."""
+
     size: PositiveInt
     spare_ids: list[int]
-    # A digest of each token with its id, but for the spare ones.
+    # A digest of the tokens with their ids, except for the spare ones.
     vocabulary: str
     probes: list[tuple[str, list[int]]]
 
     @classmethod
-    def of(cls, backend: Any) -> Self:
+    def of(cls, backend: tokenizers.Tokenizer) -> Self:
         vocabulary = backend.get_vocab()
         size = max(vocabulary.values()) + 1
         spare_ids = sorted(id for token, id in vocabulary.items() if _SPARE.fullmatch(token))
@@ -55,8 +58,8 @@ class Fingerprint(BaseModel):
         probes = list(zip(texts, encode_each(backend, texts), strict=True))
         return cls(size=size, spare_ids=spare_ids, vocabulary=_digest(vocabulary, size, spare_ids), probes=probes)
 
-    def difference(self, backend: Any) -> str | None:
-        """Says why that tokenizer is neither this one nor this one with more tokens, or returns None."""
+    def difference(self, backend: tokenizers.Tokenizer) -> str | None:
+        """Returns how `backend` differs from this tokenizer, or None if it is the same or only adds tokens."""
         vocabulary = backend.get_vocab()
         if (size := max(vocabulary.values()) + 1) < self.size:
             return f"it has {size:,} tokens instead of {self.size:,}"

@@ -1,4 +1,4 @@
-"""Every kind of tokenizer as one of the tokenizers library, so that any of them can be exported."""
+"""Loads every kind of tokenizer as a `tokenizers.Tokenizer`, so that any of them can be exported."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import tokenizers
@@ -23,10 +23,13 @@ from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 from raynpu.config.text import read_json_object
 from raynpu.data import hub
 from raynpu.data.text.tokenizing.fingerprint import PROBE
-from raynpu.data.text.tokenizing.words import WordCache, encodes_words_apart
+from raynpu.data.text.tokenizing.words import WordCache, can_encode_by_word
 from raynpu.errors import InputError
 from raynpu.redaction import redact
 from raynpu.storage import Location
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
 
 _END_OF_TEXT = ("<|endoftext|>", "</s>", "<|end_of_text|>", "<eos>")
 # What transformers, and the programs that serve its models, read of a tokenizer.
@@ -53,23 +56,25 @@ _SIMPLE_TEMPLATE = """\
 
 @dataclass(frozen=True)
 class Tokenizer:
+    """A backend from the tokenizers library, with its special tokens and the files that it came from."""
+
     name: str
-    backend: Any
+    backend: tokenizers.Tokenizer
     end_of_text: int | None = None
     # transformers' tokenizer around the backend, with its chat template and its other settings.
-    whole: Any = field(default=None, compare=False, repr=False)
+    whole: PreTrainedTokenizerFast | None = field(default=None, compare=False, repr=False)
     special_tokens: bool = True
-    # The files that transformers read it from, and the type of the model that they lay beside.
+    # The files that transformers loaded it from, and the `model_type` of the config.json beside them.
     files: dict[str, bytes] = field(default_factory=dict, compare=False, repr=False)
     family: str | None = None
 
-    def __getstate__(self) -> dict[str, Any]:
-        """A process that only encodes need not import transformers."""
+    def __getstate__(self) -> dict[str, object]:
+        """Leaves out transformers' tokenizer and its files, so that a process that only encodes need not import it."""
         return vars(self) | {"whole": None, "files": {}}
 
     @property
     def prefix(self) -> list[int]:
-        """What goes before a text, such as BOS."""
+        """The special tokens that go before a text, such as BOS."""
         return self._prefix_and_suffix[0] if self.special_tokens else []
 
     @property
@@ -91,10 +96,12 @@ class Tokenizer:
         return bool(getattr(self.whole, "chat_template", None))
 
     def with_chat_template(self, template: str) -> Tokenizer:
+        """Returns a copy with another chat template, which is Jinja text or `simple`."""
         if template == "simple" and self.end_of_text is None:
             raise InputError(f"data.chat_template=simple needs an end-of-text token, which {self.name} lacks.")
-        whole = copy.copy(self.in_transformers)
+        whole = copy.copy(self.as_hf_tokenizer)
         if template == "simple" and whole.eos_token is None:
+            assert self.end_of_text is not None
             whole = copy.deepcopy(whole)
             whole.eos_token = self.backend.id_to_token(self.end_of_text)
         whole.chat_template = _SIMPLE_TEMPLATE if template == "simple" else template
@@ -110,7 +117,7 @@ class Tokenizer:
 
     @cached_property
     def byte_lengths(self) -> np.ndarray:
-        """Each token's length in UTF-8 bytes. That of a special token is 0."""
+        """Each token's length in UTF-8 bytes, which is 0 for a special token."""
         vocabulary = self.backend.get_vocab()
         lengths = np.zeros(self.size, np.int64)
         ids = list(vocabulary.values())
@@ -129,12 +136,14 @@ class Tokenizer:
         return lengths
 
     def encode(self, texts: list[str]) -> list[list[int]]:
+        """Returns each text's tokens, without special tokens around them."""
         return [encoding.ids for encoding in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
 
     def encode_prompt(self, text: str) -> list[int]:
         return self.prefix + self.encode([text or "\n"])[0] + self.suffix
 
     def encode_in_bulk(self, texts: list[str]) -> list[np.ndarray]:
+        """Returns the same tokens as `encode`, as arrays. It is faster on a large corpus."""
         if self._word_cache:
             return self._word_cache.encode(texts)
         # The standard library's array reads a list faster than numpy's does.
@@ -142,17 +151,18 @@ class Tokenizer:
 
     @cached_property
     def _word_cache(self) -> WordCache | None:
-        return WordCache(self.backend) if encodes_words_apart(self.backend) else None
+        return WordCache(self.backend) if can_encode_by_word(self.backend) else None
 
     def decode(self, ids: list[int]) -> str:
         return str(self.backend.decode(ids))
 
     @property
-    def in_transformers(self) -> Any:
-        from transformers import PreTrainedTokenizerFast
-
+    def as_hf_tokenizer(self) -> PreTrainedTokenizerFast:
+        """This tokenizer as an instance of transformers' class."""
         if self.whole is not None:
             return self.whole
+        from transformers import PreTrainedTokenizerFast
+
         ids = {"bos_token": next(iter(self._prefix_and_suffix[0]), None), "eos_token": self.end_of_text}
         named = {name: self.backend.id_to_token(id) for name, id in ids.items() if id is not None}
         return PreTrainedTokenizerFast(tokenizer_object=self.backend, **named)
@@ -161,13 +171,16 @@ class Tokenizer:
         """Returns a tokenizer that puts no special tokens around a text, whoever loads it."""
         if self._prefix_and_suffix == ([], []):
             return self
-        whole = copy.deepcopy(self.in_transformers)
+        whole = copy.deepcopy(self.as_hf_tokenizer)
         whole.backend_tokenizer.post_processor = processors.ByteLevel(trim_offsets=False)
         return replace(self, backend=whole.backend_tokenizer, whole=whole)
 
 
 def load_tokenizer(name: str, special_tokens: bool = True) -> Tokenizer:
-    """A Hub name is pinned, so the tokenizer's `name` gives the same files on any node and any day."""
+    """Loads `bytes`, a tokenizer file, a folder or a Hub name.
+
+    A Hub name is pinned to a commit, so the result's `name` gives the same files on any node and any day.
+    """
     if name == "bytes":
         return Tokenizer(name, _byte_level(models.BPE(_byte_vocabulary(), [])))
     name = hub.pinned(name)
@@ -184,7 +197,7 @@ def load_tokenizer(name: str, special_tokens: bool = True) -> Tokenizer:
     backend.no_truncation()
     backend.no_padding()
     if getattr(backend.model, "dropout", None):
-        # It would give each node other tokens.
+        # BPE dropout is random, and would give each node different tokens.
         backend.model.dropout = None
     ends = [getattr(tokenizer.whole, "eos_token_id", None), *map(backend.token_to_id, _END_OF_TEXT)]
     end_of_text = next((id for id in ends if id is not None), None)
@@ -192,7 +205,7 @@ def load_tokenizer(name: str, special_tokens: bool = True) -> Tokenizer:
 
 
 def train_bpe(texts: Iterable[str], size: int, name: str) -> Tokenizer:
-    """A byte-level BPE like GPT-2's, whose token 0 ends a text. A small corpus may give fewer than `size` tokens."""
+    """Trains a byte-level BPE like GPT-2's, with end-of-text as token 0. A small corpus may give fewer tokens."""
     backend = _byte_level(models.BPE())
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     special = [_END_OF_TEXT[0]]
@@ -203,7 +216,7 @@ def train_bpe(texts: Iterable[str], size: int, name: str) -> Tokenizer:
     return Tokenizer(name, backend, 0)
 
 
-def _from_file(path: str) -> Any:
+def _from_file(path: str) -> tokenizers.Tokenizer:
     if not path.endswith("vocab.json"):
         return tokenizers.Tokenizer.from_file(path)
     merges = path.removesuffix("vocab.json") + "merges.txt"
@@ -221,19 +234,22 @@ def _from_hugging_face(name: str) -> Tokenizer:
     files = read_files(folder)
     if not files:
         raise FileNotFoundError("it has no tokenizer files" if os.path.isdir(folder) else "it does not exist")
-    family = family_in(folder) if _goes_by_family(folder) else None
+    family = family_in(folder) if _uses_family_rules(folder) else None
     whole = auto_tokenizer(folder, family, hub.without_commit(name))
     return Tokenizer(name, whole.backend_tokenizer, whole=whole, files=files, family=family)
 
 
-def _goes_by_family(folder: str) -> bool:
-    """The family's own rules must not replace those that an export was trained with, unless they are the same."""
+def _uses_family_rules(folder: str) -> bool:
+    """Returns whether AutoTokenizer may apply the model family's rules to this folder.
+
+    For a raynpu export, it may only if those rules give the tokens that the model was trained with.
+    """
     description = os.path.join(folder, "raynpu.json")
     return not os.path.exists(description) or read_json_object(description).get(BY_FAMILY) is True
 
 
-def auto_tokenizer(folder: str, family: str | None, name: str | None = None) -> Any:
-    """Returns what AutoTokenizer makes of the folder. It has rules for some families, and some Hub names."""
+def auto_tokenizer(folder: str, family: str | None, name: str | None = None) -> PreTrainedTokenizerFast:
+    """Loads the folder with AutoTokenizer, which has special rules for some model families and Hub names."""
     from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
 
     config = PreTrainedConfig()
@@ -259,7 +275,7 @@ def family_in(folder: str) -> str | None:
     return None
 
 
-def _byte_level(model: Any) -> Any:
+def _byte_level(model: models.Model) -> tokenizers.Tokenizer:
     backend = tokenizers.Tokenizer(model)
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
@@ -267,7 +283,10 @@ def _byte_level(model: Any) -> Any:
 
 
 def _byte_vocabulary() -> dict[str, int]:
-    """Each byte's id is its value. Printable bytes map to themselves, and the others to the letters from U+0100."""
+    """Returns a vocabulary in which each byte's id is its value.
+
+    Printable bytes are spelled as themselves, and the others as the letters from U+0100.
+    """
     alphabet = set(pre_tokenizers.ByteLevel.alphabet())
     stand_ins = iter(sorted(letter for letter in alphabet if ord(letter) > 255))
     return {chr(byte) if chr(byte) in alphabet else next(stand_ins): byte for byte in range(256)}

@@ -1,6 +1,6 @@
-"""Writes a tokenizer so that AutoTokenizer gives the run's tokens, in transformers 4 as in 5.
+"""Writes a tokenizer so that AutoTokenizer gives the run's tokens, in both transformers 4 and 5.
 
-The files that it was read from are kept as they are, as far as that allows.
+The tokenizer's original files are copied unchanged wherever that gives the right tokens.
 """
 
 from __future__ import annotations
@@ -9,12 +9,15 @@ import json
 import tempfile
 import unicodedata
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import tokenizers
 
 from raynpu.data.text.tokenizing.fingerprint import encode_each, probe_texts
 from raynpu.data.text.tokenizing.tokenizer import Tokenizer, auto_tokenizer, family_in, read_files
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
 
 _BACKEND = "tokenizer.json"
 _SETTINGS = "tokenizer_config.json"
@@ -25,29 +28,33 @@ _INPUTS = ["input_ids", "attention_mask"]
 
 
 def save_tokenizer(tokenizer: Tokenizer, folder: Path) -> bool:
-    """Returns whether AutoTokenizer reads it rightly. It goes by a config.json in the folder too."""
+    """Writes the tokenizer's files, and returns whether AutoTokenizer then gives the run's tokens.
+
+    AutoTokenizer also takes into account any config.json that is in the folder.
+    """
     files = _portable(tokenizer.files or _as_saved(tokenizer), tokenizer)
-    # Releases of transformers may read a publisher's files differently. Each then reads the copy as it reads those.
+    # Releases of transformers may read the same files differently, but each reads an exact copy as the original.
     is_as_published = files == tokenizer.files
     _write(files, folder)
     reader = _reader_of(folder)
-    if reader is None or reader.chat_template != tokenizer.in_transformers.chat_template:
-        files = _with_template(files, tokenizer.in_transformers.chat_template)
+    if reader is None or reader.chat_template != tokenizer.as_hf_tokenizer.chat_template:
+        files = _with_template(files, tokenizer.as_hf_tokenizer.chat_template)
         _write(files, folder)
-    if _reads_rightly(reader, tokenizer) and (is_as_published or _describes(files, tokenizer)):
+    if _hf_tokenizer_matches(reader, tokenizer) and (is_as_published or _tokenizer_json_matches(files, tokenizer)):
         return True
-    if not _describes(files, tokenizer):
+    if not _tokenizer_json_matches(files, tokenizer):
         files = files | {_BACKEND: tokenizer.backend.to_str(pretty=True).encode()}
     _write(_for_general_class(files, tokenizer), folder)
     return is_read_rightly(folder, tokenizer)
 
 
 def is_read_rightly(folder: Path, tokenizer: Tokenizer) -> bool:
-    return _reads_rightly(_reader_of(folder), tokenizer)
+    """Returns whether AutoTokenizer loads the folder as a tokenizer that is equivalent to `tokenizer`."""
+    return _hf_tokenizer_matches(_reader_of(folder), tokenizer)
 
 
 def save_without_model(tokenizer: Tokenizer, folder: Path) -> None:
-    """Writes a copy that `load_tokenizer` reads as it read the original, whose model's family had a say in that."""
+    """Writes a copy that `load_tokenizer` reads as it read the original, with the model family if that mattered."""
     if tokenizer.family:
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "config.json").write_text(json.dumps({"model_type": tokenizer.family}))
@@ -59,7 +66,7 @@ def save_without_model(tokenizer: Tokenizer, folder: Path) -> None:
 
 def _as_saved(tokenizer: Tokenizer) -> dict[str, bytes]:
     with tempfile.TemporaryDirectory(prefix="raynpu-") as folder:
-        tokenizer.in_transformers.save_pretrained(folder)
+        tokenizer.as_hf_tokenizer.save_pretrained(folder)
         return read_files(folder)
 
 
@@ -82,9 +89,9 @@ def _with_settings(files: dict[str, bytes], settings: dict[str, Any]) -> dict[st
 
 
 def _portable(files: dict[str, bytes], tokenizer: Tokenizer) -> dict[str, bytes]:
-    """Respells what only transformers 5 writes, and what 4 fails on."""
+    """Rewrites the settings that only transformers 5 writes, and that transformers 4 fails on."""
     settings = _settings(files)
-    # It names code, which is not copied.
+    # `auto_map` names custom code, which is not copied.
     settings.pop("auto_map", None)
     if isinstance(settings.get("extra_special_tokens"), list):
         settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
@@ -103,7 +110,10 @@ def _of_general_class(settings: dict[str, Any], tokenizer: Tokenizer) -> dict[st
 
 
 def _for_general_class(files: dict[str, bytes], tokenizer: Tokenizer) -> dict[str, bytes]:
-    """States what a family's own class would supply, and drops what tokenizer.json states."""
+    """Switches the files to PreTrainedTokenizerFast.
+
+    The settings gain the special tokens that the family's class would supply, and lose what tokenizer.json states.
+    """
     settings = _of_general_class(_settings(files), tokenizer)
     for name in ("add_bos_token", "add_eos_token"):
         settings.pop(name, None)
@@ -112,7 +122,7 @@ def _for_general_class(files: dict[str, bytes], tokenizer: Tokenizer) -> dict[st
 
 
 def _with_template(files: dict[str, bytes], template: str | None) -> dict[str, bytes]:
-    """Puts the template where the files had theirs."""
+    """Returns the files with this chat template, stored where they kept theirs."""
     if not isinstance(template, str):
         return files
     settings = _settings(files)
@@ -122,7 +132,8 @@ def _with_template(files: dict[str, bytes], template: str | None) -> dict[str, b
     return others | {_TEMPLATE: template.encode()}
 
 
-def _reader_of(folder: Path) -> Any:
+def _reader_of(folder: Path) -> PreTrainedTokenizerFast | None:
+    """Returns the tokenizer that AutoTokenizer loads from the folder, or None if it fails."""
     try:
         return auto_tokenizer(str(folder), family_in(str(folder)))
     except Exception:  # The family's own class may want other files, or another library.
@@ -131,11 +142,11 @@ def _reader_of(folder: Path) -> Any:
 
 def _named_tokens(tokenizer: Tokenizer) -> dict[str, str]:
     return {
-        name: token for name, token in tokenizer.in_transformers.special_tokens_map.items() if isinstance(token, str)
+        name: token for name, token in tokenizer.as_hf_tokenizer.special_tokens_map.items() if isinstance(token, str)
     }
 
 
-def _is_alike(backend: Any, tokenizer: Tokenizer) -> bool:
+def _backend_matches(backend: tokenizers.Tokenizer, tokenizer: Tokenizer) -> bool:
     backend.no_padding()
     backend.no_truncation()
     texts = probe_texts(tokenizer.backend)
@@ -149,13 +160,13 @@ def _is_alike(backend: Any, tokenizer: Tokenizer) -> bool:
     )
 
 
-def _describes(files: dict[str, bytes], tokenizer: Tokenizer) -> bool:
-    """Whether tokenizer.json gives the tokenizer's tokens by itself."""
-    return _BACKEND in files and _is_alike(tokenizers.Tokenizer.from_buffer(files[_BACKEND]), tokenizer)
+def _tokenizer_json_matches(files: dict[str, bytes], tokenizer: Tokenizer) -> bool:
+    """Returns whether tokenizer.json gives the tokenizer's tokens by itself."""
+    return _BACKEND in files and _backend_matches(tokenizers.Tokenizer.from_buffer(files[_BACKEND]), tokenizer)
 
 
-def _reads_rightly(reader: Any, tokenizer: Tokenizer) -> bool:
+def _hf_tokenizer_matches(reader: PreTrainedTokenizerFast | None, tokenizer: Tokenizer) -> bool:
     backend = getattr(reader, "backend_tokenizer", None)
-    if backend is None or not _is_alike(backend, tokenizer):
+    if reader is None or backend is None or not _backend_matches(backend, tokenizer):
         return False
     return bool(reader.special_tokens_map.items() >= _named_tokens(tokenizer).items())

@@ -1,4 +1,4 @@
-"""Encodes each distinct word once. Most of a corpus is words seen before, and a lookup is several times as fast."""
+"""Speeds up tokenizing by caching each word's tokens. Most words repeat, and a lookup is several times as fast."""
 
 import json
 import re
@@ -7,8 +7,9 @@ from itertools import chain
 from typing import Any
 
 import numpy as np
+import tokenizers
 
-# A space after anything but white space, which to older Unicode includes U+180E, or SentencePiece's mark for a space.
+# A space that does not follow white space, U+180E (white space in older Unicode) or SentencePiece's space marker.
 _GAP = re.compile(r" (?<=[^\s\u180e▁] )")
 # The expressions of Llama 3 and Qwen2. Like GPT-2's, they match nothing that spans the start of a gap.
 _KNOWN_SPLITS = {
@@ -21,8 +22,8 @@ _BYTES_A_WORD = 150
 _BYTES_A_CHARACTER = 8
 
 
-def encodes_words_apart(backend: Any) -> bool:
-    """Whether a text's tokens are certain to be those of its words, each taken with the space before it."""
+def can_encode_by_word(backend: tokenizers.Tokenizer) -> bool:
+    """Returns whether encoding each word alone, with its leading space, is certain to give the whole text's tokens."""
     settings = json.loads(backend.to_str())
     match settings["pre_tokenizer"]:
         case {"type": "ByteLevel", "use_regex": True}:
@@ -38,6 +39,7 @@ def encodes_words_apart(backend: Any) -> bool:
 
 
 def _merges_stay_in_words(model: dict[str, Any]) -> bool:
+    """Returns whether a SentencePiece-style BPE model never merges across a space."""
     is_plain = model["type"] == "BPE" and not any(
         model[option] for option in ("ignore_merges", "continuing_subword_prefix", "end_of_word_suffix")
     )
@@ -47,7 +49,9 @@ def _merges_stay_in_words(model: dict[str, Any]) -> bool:
 
 
 class WordCache:
-    def __init__(self, backend: Any) -> None:
+    """Encodes texts word by word, and caches each word's tokens. The cache is emptied when it is full."""
+
+    def __init__(self, backend: tokenizers.Tokenizer) -> None:
         self._backend = backend
         self._tokens: dict[str, bytes] = {}
         self._bytes = 0

@@ -213,13 +213,7 @@ def test_what_the_template_writes_is_used(trained):
         (CHAT | {"tools": [TOOL, TOOL]}, PLAIN.replace("tools or []", "(tools or [])[:1]"), "tools, which the chat"),
         (answering(tool_calls=[CALL, CALL]), PLAIN.replace("m.tool_calls or []", "(m.tool_calls or [])[-1:]"), "calls"),
         (answering(tool_calls=[CALL]), PLAIN.replace("call.function", "call.function.name"), "'tool_calls' in"),
-        (
-            CHAT | {"system": "Be brief."},
-            PLAIN.replace("m.role[0] | upper", "'U' if m.role == 'user' else 'A'").replace(
-                "== 'assistant'", "!= 'user'"
-            ),
-            "writes as the assistant's",
-        ),
+        (CHAT | {"system": "Be brief."}, TWO_ROLES, "writes as the assistant's"),
         (OPENAI, PLAIN.replace("in messages", "in messages if m.role != 'tool'"), "tool's message, number 3"),
         (asking(content="Is </think> a tag?"), CUTTING, "user's message, number 1"),
     ],

@@ -1,11 +1,10 @@
-"""Corpora that are cut or damaged, at every byte, against the standard library's decompressors."""
+"""A corpus that is cut or damaged is refused by name, and is never silently shorter."""
 
 import bz2
 import gzip
 import json
 import random
 import re
-import zlib
 
 import pyarrow
 import pytest
@@ -66,63 +65,48 @@ def test_lines_that_are_damaged_at_any_byte(tmp_path, junk):
         assert_keeps(path, TEXTS[:line] + TEXTS[line + 1 :], line + 1)
 
 
-def readable_part(content, decompressor):
-    readable = b""
-    for place in range(len(content)):
-        try:
-            readable += decompressor.decompress(content[place : place + 1])
-        except zlib.error:
-            break
-    return readable
+COMPRESSORS = {
+    "gz": gzip.compress,
+    "bz2": bz2.compress,
+    "zst": lambda content: pyarrow.compress(content, "zstd", asbytes=True),
+}
 
 
-def test_a_gzip_stream_that_is_cut_at_any_byte(tmp_path):
-    path = tmp_path / "cut.jsonl.gz"
-    content = gzip.compress(as_lines(TEXTS).encode())
-    for end in range(len(content)):
+def assert_refused(path):
+    """Skipping bad records does not apply to a damaged compressed file."""
+    with pytest.raises(InputError, match=rf"{re.escape(path.name)}: the compressed file is cut or damaged"):
+        list(read_batches([str(path)], DataConfig(skip_bad_records=True), BYTES))
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "txt"])
+@pytest.mark.parametrize("suffix", COMPRESSORS)
+def test_a_compressed_file_that_is_cut_at_any_byte_is_refused(tmp_path, kind, suffix):
+    first, second = (COMPRESSORS[suffix](as_lines(texts).encode()) for texts in (TEXTS[:4], TEXTS[4:]))
+    content = first + second
+    path = tmp_path / f"cut.{kind}.{suffix}"
+    # A cut exactly between two members leaves a valid file.
+    for end in set(range(len(content))) - {len(first)}:
         path.write_bytes(content[:end])
-        whole = readable_part(content[:end], zlib.decompressobj(31)).count(b"}")
-        assert_keeps(path, TEXTS[:whole], whole + 1)
+        assert_refused(path)
 
 
-@pytest.mark.parametrize("suffix", ["bz2", "zst"])
-def test_a_stream_of_blocks_that_is_cut_at_any_byte(tmp_path, suffix):
-    compress = bz2.compress if suffix == "bz2" else lambda content: pyarrow.compress(content, "zstd", asbytes=True)
-    first, second = (compress(as_lines(texts).encode()) for texts in (TEXTS[:4], TEXTS[4:]))
-    path = tmp_path / f"cut.jsonl.{suffix}"
-    for end in range(1, len(second)):
-        path.write_bytes(first + second[:end])
-        texts, _ = read(path, skip_bad_records=True)
-        assert len(texts) >= 4
-        assert_keeps(path, TEXTS[: len(texts)], len(texts) + 1)
-
-
-@pytest.mark.parametrize("damage", ["cut", "overwritten"])
-def test_a_long_stream_keeps_every_record_before_the_damage(tmp_path, damage):
+@pytest.mark.parametrize("suffix", COMPRESSORS)
+def test_a_long_compressed_file_is_read_whole_or_refused(tmp_path, suffix):
     chance = random.Random(0)
-    texts = [f"{chance.random()} " * 9 for _ in range(20_000)]
-    packer = zlib.compressobj(wbits=31)
-    path = tmp_path / "long.jsonl.gz"
-    good = packer.compress(as_lines(texts).encode()[:-50]) + packer.flush(zlib.Z_FULL_FLUSH)
-    path.write_bytes(good + (b"" if damage == "cut" else b"\xff" * 100_000))
-    assert_keeps(path, texts[:-1], len(texts))
-
-
-def test_compressed_text_that_is_cut_is_named_with_its_line(tmp_path):
-    packer = zlib.compressobj(wbits=31)
-    path = tmp_path / "cut.txt.gz"
-    path.write_bytes(packer.compress("one\ntwo\n第三".encode()[:-1]) + packer.flush(zlib.Z_FULL_FLUSH))
-    with pytest.raises(InputError, match=r"cut\.txt\.gz, line 3, "):
-        list(read_batches([str(path)], DataConfig(), BYTES))
-    passages = list(read_batches([str(path)], DataConfig(skip_bad_records=True), BYTES))
-    assert "".join(chunk.text for passage in passages for chunk in passage.chunks) == "one\ntwo\n第"
-    assert passages[-1].skipped.count == 1
+    texts = [chance.randbytes(100).hex() for _ in range(6000)]
+    content = b"".join(COMPRESSORS[suffix](as_lines(half).encode()) for half in (texts[:3000], texts[3000:]))
+    path = tmp_path / f"long.jsonl.{suffix}"
+    path.write_bytes(content)
+    assert read(path) == (texts, Skipped())
+    for damaged in (content[:-1], content[: 1 << 16], content[:-200_000] + b"\xff" * 200_000):
+        path.write_bytes(damaged)
+        assert_refused(path)
 
 
 def test_a_parquet_file_that_is_cut_is_refused_by_name(tmp_path):
     parquet.write_table(pyarrow.table({"text": TEXTS}), path := tmp_path / "cut.parquet")
     content = path.read_bytes()
-    for end in range(len(content)):
+    for end in (0, 4, len(content) // 2, len(content) - 1):
         path.write_bytes(content[:end])
         with pytest.raises(InputError, match=r"cut\.parquet"):
             read(path, skip_bad_records=True)

@@ -70,7 +70,7 @@ def assert_as_the_library(tokenizer, texts):
 @example(["a b <m> b", "", " a", "a \n b  "])
 def test_any_text_has_the_librarys_tokens(name, texts):
     tokenizer = (BY_WORDS | WHOLE)[name]
-    assert words.encodes_words_apart(tokenizer.backend) == (name in BY_WORDS)
+    assert words.can_encode_by_word(tokenizer.backend) == (name in BY_WORDS)
     assert_as_the_library(tokenizer, texts)
 
 
@@ -78,6 +78,6 @@ def test_pythia_encodes_wikitext_alike_while_its_memory_overflows(pythia_14m, sh
     monkeypatch.setattr(words, "_MOST_BYTES", 100_000)
     tokenizer = load_tokenizer(pythia_14m)
     lines = (shared_data / "text/wikitext-2-raw/wiki.test.raw").read_text().splitlines(keepends=True)
-    assert words.encodes_words_apart(tokenizer.backend)
+    assert words.can_encode_by_word(tokenizer.backend)
     for start in range(0, 1000, 50):
         assert_as_the_library(tokenizer, lines[start : start + 50])
