@@ -161,7 +161,9 @@ class DeepSpeedFile:
         for half, switch in switches.items():
             if switch not in (True, False, None, "auto"):
                 raise InputError(f'{half}.enabled in {self.path} must be true, false or "auto", not {switch!r}.')
-        found = [("engine.precision", half, f"{half}.enabled=true") for half, on in switches.items() if on is True]
+        found: list[_Setting] = [
+            ("engine.precision", half, f"{half}.enabled=true") for half, on in switches.items() if on is True
+        ]
         if switches.get(chosen) is False:
             raise InputError(f"engine.precision={chosen} contradicts {chosen}.enabled=false in {self.path}.")
         if not found and chosen == "auto" and False in switches.values() and switches["bf16"] != "auto":

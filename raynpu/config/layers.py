@@ -83,7 +83,7 @@ def section_of(tree: Tree, name: str) -> Tree:
     return tree[name] if isinstance(tree.get(name), dict) else {}
 
 
-def nest(flat: Mapping[str, object]) -> Tree:
+def nest(flat: Mapping[str, Any]) -> Tree:
     """Turns dotted keys into a tree: `{"a.b": 1}` becomes `{"a": {"b": 1}}`."""
     tree: Tree = {}
     for name, value in flat.items():

@@ -59,8 +59,9 @@ def _key_of(problem: ErrorDetails, tree: Any) -> str:
     """Returns a problem's dotted key, without the names that pydantic adds for the members of a union."""
     parts = []
     for part in problem["loc"]:
-        if (isinstance(tree, dict) and part in tree) or (isinstance(tree, list) and part in range(len(tree))):
-            tree = tree[part]
+        entries = dict(enumerate(tree)) if isinstance(tree, list) else tree
+        if isinstance(entries, dict) and part in entries:
+            tree = entries[part]
             parts.append(str(part))
         elif isinstance(tree, dict) and (not parts or (part == problem["loc"][-1] and _is_left_out(problem))):
             parts.append(str(part))
