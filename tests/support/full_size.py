@@ -26,7 +26,7 @@ from raynpu.kernels import chunked_loss, plain
 from raynpu.kernels.interface import Kernels
 from raynpu.parallel.apply import parallelize
 from raynpu.tasks import create_task
-from raynpu.training.step import Stepper
+from raynpu.training.step import StepFlags, Stepper
 
 
 def grouped_linear(rows, weights, counts):
@@ -81,7 +81,7 @@ def main(recipe, rank):
         step = trained.optimizer._step
         trained.optimizer._step = lambda: (updated.extend(m.grad.numel() for m in trained._masters.values()), step())
         channel = SimpleNamespace(mark=lambda *_, **__: None)
-        Stepper(task, parallel, trained, channel, iter([micro_batches])).run(1, 1.0, list, False, False)
+        Stepper(task, parallel, trained, channel, iter([micro_batches])).run(1, 1.0, StepFlags, False, False)
     print(sum(updated))
 
 
