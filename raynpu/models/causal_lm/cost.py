@@ -1,16 +1,15 @@
-"""The operations and activations of one sample, for the plan and for MFU."""
-
-from typing import Any
+"""Estimates the FLOPs and activations of one sample, for the plan and for MFU."""
 
 from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
 
-from raynpu.models.causal_lm.fused.experts import stacks_of
+from raynpu.models.causal_lm.fused.experts import expert_stacks
 from raynpu.models.spec import SampleCost
 
 
-def sample_cost(meta_model: Any, tokens: int) -> SampleCost:
+def sample_cost(meta_model: PreTrainedModel, tokens: int) -> SampleCost:
     if not getattr(meta_model.config, "num_hidden_layers", None):
-        # It is several stacks of layers, which see different numbers of tokens.
+        # The model has several stacks of layers, which see different numbers of tokens.
         return SampleCost(tokens)
     layers = layer_configs(meta_model.config)
     width = layers[0].hidden_size
@@ -39,9 +38,9 @@ def sample_cost(meta_model: Any, tokens: int) -> SampleCost:
     )
 
 
-def active_weights(part: nn.Module, config: Any, only_trainable: bool = False) -> int:
-    """The weights that a token is multiplied by. It passes only the experts that it chooses."""
-    stacks = set(stacks_of(part))
+def active_weights(part: nn.Module, config: PreTrainedConfig, only_trainable: bool = False) -> int:
+    """Counts the weights that one token is multiplied by. Of the experts, only those that it chooses count."""
+    stacks = set(expert_stacks(part))
     chosen = getattr(config, "num_experts_per_tok", None) or 0
     return sum(
         weight[0].numel() * chosen if weight in stacks else weight.numel()
@@ -51,28 +50,29 @@ def active_weights(part: nn.Module, config: Any, only_trainable: bool = False) -
     )
 
 
-def _has_only_known_products(model: nn.Module, config: Any) -> bool:
-    """Whether every weight is a matrix that each token passes, or a stack of experts of which it passes so many."""
-    stacks = stacks_of(model) if getattr(config, "num_experts_per_tok", None) else []
+def _has_only_known_products(model: nn.Module, config: PreTrainedConfig) -> bool:
+    """Whether every weight is a matrix that each token passes, or a stack of experts with a known top-k."""
+    stacks = expert_stacks(model) if getattr(config, "num_experts_per_tok", None) else []
     has_experts = any("experts" in name.split(".") for name, _ in model.named_parameters())
     return has_experts == bool(stacks) and sum(weight.ndim > 2 for weight in model.parameters()) == len(stacks)
 
 
-def layer_configs(config: Any) -> list[Any]:
-    """Some families give each layer sizes of its own, and refuse to name one for all."""
+def layer_configs(config: PreTrainedConfig) -> list[PreTrainedConfig]:
+    """Returns a config for each layer. Some families have sizes by layer, and raise if asked for one size for all."""
     if getattr(config, "is_heterogeneous", False):
         return list(config.per_layer_config)
     return [config] * max(getattr(config, "num_hidden_layers", 1), 1)
 
 
-def _keys_seen(config: Any, kind: str, tokens: int) -> int:
-    """Mistral names no kinds of layer, and has its window in all of them."""
+def _keys_seen(config: PreTrainedConfig, kind: str, tokens: int) -> int:
+    """Returns how many keys a query attends to."""
+    # Mistral and Mixtral have no `layer_types`, and use their window in every layer.
     has_window = kind == "sliding_attention" or config.model_type in ("mistral", "mixtral")
     return min(tokens, config.sliding_window or tokens) if has_window else tokens
 
 
-def _attention_width(config: Any, kind: str) -> int:
-    """The values in one token's keys and values, as all the heads see them."""
+def _attention_width(config: PreTrainedConfig, kind: str) -> int:
+    """Returns the size of one token's key and value, summed over the query heads."""
     heads = getattr(config, "num_attention_heads", None)
     if not heads or "attention" not in kind or "linear" in kind:
         return 0

@@ -1,12 +1,14 @@
-"""A transformers model's first weights: the family's own scheme, or one of GPT-NeoX's.
+"""Makes a transformers model's initial weights, by the family's own scheme or by one of GPT-NeoX's.
 
-Each tensor has a seed of its own, so that it can be made alone and is the same however the model is sharded.
+Each tensor has its own seed, so that it can be made alone and is the same however the model is sharded.
 """
+
+from __future__ import annotations
 
 import math
 from collections.abc import Callable
 from functools import lru_cache, partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +18,11 @@ from raynpu.data.order import derive_seed
 from raynpu.data.seeding import seeded
 from raynpu.distributed.meta_init import LazyWeights, give_values
 from raynpu.errors import InputError
+from raynpu.models.causal_lm import transformers_private
 from raynpu.models.causal_lm.schema import InitScheme, ModelConfig
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
 
 # The projections that write to the residual stream.
 _OUTPUT_LAYERS = {"dense", "dense_4h_to_h", "o_proj", "out_proj", "down_proj", "c_proj", "fc2", "fc_out"}
@@ -30,17 +36,17 @@ def check_output_layers(meta_model: nn.Module, options: ModelConfig) -> None:
         raise InputError(f"model.output_init: the output layers of the {options.family} family are not known.")
 
 
-def initial_weights(meta_model: Any, options: ModelConfig, seed: int) -> LazyWeights:
-    """`meta_model` is a model for this alone to use."""
+def initial_weights(meta_model: PreTrainedModel, options: ModelConfig, seed: int) -> LazyWeights:
+    """Returns the initial weights, each made when it is read. This modifies `meta_model`, so pass a separate copy."""
     return LazyWeights(dict(meta_model.named_parameters()), partial(_initial, meta_model, options, seed))
 
 
 def weights_by_construction(
-    construct: Callable[[], Any], meta_model: Any, options: ModelConfig, seed: int
+    construct: Callable[[], nn.Module], meta_model: PreTrainedModel, options: ModelConfig, seed: int
 ) -> LazyWeights:
-    """For the user's own class, whose `__init__` may set values in any way.
+    """Returns the initial weights of a user's model class, whose `__init__` may set values in any way.
 
-    That class is built once for each group of parameters, with all the others on the meta device.
+    That class is built once for each group of parameters, with all other parameters on the meta device.
     """
     groups = _groups_of(construct)
 
@@ -59,14 +65,16 @@ def weights_by_construction(
     return LazyWeights(shapes, initial)
 
 
-def _groups_of(construct: Callable[[], Any]) -> dict[str, int]:
-    """A parameter that was copied, and so never registered, is in no group."""
+def _groups_of(construct: Callable[[], nn.Module]) -> dict[str, int]:
+    """Maps each parameter's name to its group. A parameter that was copied, and so never registered, is left out."""
     model, registered = _construct_with(construct, _NO_GROUP, 0)
     return {name: registered[parameter] for name, parameter in model.named_parameters() if parameter in registered}
 
 
-def _construct_with(construct: Callable[[], Any], group: int | None, seed: int) -> tuple[Any, dict[Tensor, int]]:
-    """The model with values in one group, or with None in all; and each parameter's group."""
+def _construct_with(
+    construct: Callable[[], nn.Module], group: int | None, seed: int
+) -> tuple[nn.Module, dict[Tensor, int]]:
+    """Builds the model with values in one group only, or in all for None. Also returns each parameter's group."""
     registered: dict[Tensor, int] = {}
     elements = 0
 
@@ -84,7 +92,8 @@ def _construct_with(construct: Callable[[], Any], group: int | None, seed: int) 
         return construct(), registered
 
 
-def _initial(meta_model: Any, options: ModelConfig, seed: int, name: str) -> Tensor:
+def _initial(meta_model: PreTrainedModel, options: ModelConfig, seed: int, name: str) -> Tensor:
+    """Returns one parameter's initial values."""
     parameter = meta_model.get_parameter(name)
     if _scheme_of(name, parameter.shape, options):
         return _by_scheme(name, parameter.shape, meta_model.config, options, seed)
@@ -92,10 +101,10 @@ def _initial(meta_model: Any, options: ModelConfig, seed: int, name: str) -> Ten
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(derive_seed("weights", seed, name))
         give_values(parameter, values)
-        # As in transformers, a module's parents have the last word. Its other parameters have no values to set.
+        # As in transformers, a parent's initialization overrides its child's. Other parameters stay on meta.
         path = [meta_model.get_submodule(".".join(name.split(".")[:depth])) for depth in range(name.count("."), -1, -1)]
         for index, module in enumerate(path):
-            next(owner for owner in path[index:] if hasattr(owner, "_init_weights"))._init_weights(module)
+            transformers_private.init_weights(module, path[index + 1 :])
         values = parameter.detach()
         give_values(parameter, values.to("meta"))
     if values.sum().isnan():
@@ -110,7 +119,7 @@ def _scheme_of(name: str, shape: torch.Size, options: ModelConfig) -> InitScheme
     return options.output_init if options.output_init and _is_output(name) else options.init
 
 
-def _by_scheme(name: str, shape: torch.Size, config: Any, options: ModelConfig, seed: int) -> Tensor:
+def _by_scheme(name: str, shape: torch.Size, config: PreTrainedConfig, options: ModelConfig, seed: int) -> Tensor:
     values = torch.empty(shape)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(derive_seed("weights", seed, name))
@@ -123,7 +132,7 @@ def _is_output(name: str) -> bool:
     return name.removesuffix(".weight").rpartition(".")[2] in _OUTPUT_LAYERS
 
 
-def _fill(matrix: Tensor, scheme: InitScheme | None, config: Any) -> None:
+def _fill(matrix: Tensor, scheme: InitScheme | None, config: PreTrainedConfig) -> None:
     layers = config.num_hidden_layers
     width = config.hidden_size
     std = getattr(config, "initializer_range", 0.02)

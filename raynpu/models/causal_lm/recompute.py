@@ -1,5 +1,6 @@
 """Activation checkpointing of a transformers model: whole layers, or their feed-forward blocks alone."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,7 @@ from transformers import PreTrainedModel
 from raynpu.errors import InputError
 
 
-def recompute_layers(model: Any) -> None:
+def recompute_layers(model: PreTrainedModel) -> None:
     if not getattr(model, "supports_gradient_checkpointing", False):
         raise InputError(f"engine.activation_checkpointing is not supported by {_family(model)}.")
     # Newer transformers has renamed it.
@@ -18,8 +19,11 @@ def recompute_layers(model: Any) -> None:
     enable({"use_reentrant": False})
 
 
-def recompute_feed_forward(model: Any) -> None:
-    """That block keeps most of a layer's activations. Attention, most of the work at a long context, runs once."""
+def recompute_feed_forward(model: PreTrainedModel) -> None:
+    """Checkpoints each layer's `mlp` only.
+
+    That block holds most of a layer's activations. Attention, most of the work at a long context, then runs once.
+    """
     blocks = [module.mlp for module in model.modules() if "mlp" in dict(module.named_children())]
     if not blocks:
         raise InputError(
@@ -32,14 +36,14 @@ def recompute_feed_forward(model: Any) -> None:
         block.forward = partial(_recomputed, forward)
 
 
-def _recomputed(forward: Any, *arguments: Any, **keywords: Any) -> Any:
+def _recomputed(forward: Callable[..., Tensor], *arguments: Tensor, **keywords: Any) -> Tensor:
     return checkpoint(forward, *arguments, use_reentrant=False, **keywords)
 
 
-def _on_a_copy(forward: Any, hidden: Tensor) -> Any:
-    """Mixtral adds its noise in place, which would spoil the input for the second pass."""
+def _on_a_copy(forward: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
+    """Calls `forward` on a copy, since Mixtral adds its noise in place and would spoil the input for recomputing."""
     return forward(hidden.clone())
 
 
-def _family(model: Any) -> str:
+def _family(model: PreTrainedModel) -> str:
     return str(model.config.model_type) if isinstance(model, PreTrainedModel) else type(model).__name__

@@ -1,4 +1,4 @@
-"""The routers of Qwen3-MoE, Mixtral and DeepSeek-V3: where they are, how they are balanced, and their precision."""
+"""Finds the routers of Qwen3-MoE, Mixtral and DeepSeek-V3, sets up their load balancing, and runs them in fp32."""
 
 from functools import partial
 from types import MethodType
@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from raynpu.accelerators.base import Accelerator
 from raynpu.errors import InputError
@@ -17,8 +18,8 @@ from raynpu.models.routing import Routing, RoutingRules
 _BIAS = "e_score_correction_bias"
 
 
-def routers_of(model: Any) -> dict[int, nn.Module]:
-    """By their layer's number. The user's subclass of a router counts too."""
+def routers_of(model: PreTrainedModel) -> dict[int, nn.Module]:
+    """Returns the routers by their layer's index. A user's subclass of a router counts too."""
     layers = getattr(getattr(model, "base_model", None), "layers", ())
     found = {number: next(filter(_is_router, layer.modules()), None) for number, layer in enumerate(layers)}
     return {number: router for number, router in found.items() if router is not None}
@@ -28,8 +29,11 @@ def _is_router(module: nn.Module) -> bool:
     return any(cls.__module__ in experts.CODE and cls.__name__.endswith("Router") for cls in type(module).__mro__)
 
 
-def routing_of(model: Any, options: ModelConfig, accelerator: Accelerator) -> Routing | None:
-    """Also makes the experts' products grouped ones, which unlike transformers' own follow autocast."""
+def routing_of(model: PreTrainedModel, options: ModelConfig, accelerator: Accelerator) -> Routing | None:
+    """Sets up load balancing, or returns None for a model without known routers.
+
+    It also switches the experts to raynpu's grouped matmuls, which unlike transformers' own follow autocast.
+    """
     experts.grouped_forwards(model)
     if not (routers := routers_of(model)):
         return None
@@ -42,8 +46,11 @@ def routing_of(model: Any, options: ModelConfig, accelerator: Accelerator) -> Ro
     )
 
 
-def _own_tokens(base_model: Any, device: torch.device, is_real: Tensor | None, seen: int) -> Tensor:
-    """The user's loss may call the model on other tokens than the batch's, and then all of those count."""
+def _own_tokens(base_model: PreTrainedModel, device: torch.device, is_real: Tensor | None, seen: int) -> Tensor:
+    """Returns which of the `seen` tokens that a router got count towards its load.
+
+    The user's loss may call the model on other tokens than the batch's, and then all of those count.
+    """
     loop = vars(base_model).get("layer_loop")
     split = loop.split if loop else None
     rows, length = (seen // split.own_length, split.length) if split else (1, seen)
@@ -52,21 +59,21 @@ def _own_tokens(base_model: Any, device: torch.device, is_real: Tensor | None, s
     return (loop.own_tokens(is_real.view(rows, length)) if loop else is_real).flatten()
 
 
-def _rules_of(model: Any, options: ModelConfig) -> RoutingRules:
+def _rules_of(model: PreTrainedModel, options: ModelConfig) -> RoutingRules:
     router: Any = next(iter(routers_of(model).values()))
     has_bias = hasattr(router, _BIAS)
     return RoutingRules(
         experts=router.num_experts,
         choices=router.top_k,
-        loss_weight=getattr(model.config, "router_aux_loss_coef", None) or 0.0,
+        loss_weight=(getattr(model.config, "router_aux_loss_coef", None) or 0.0) if options.balance_experts else 0.0,
         has_sigmoid_scores=has_bias,
         bias_name=_BIAS if has_bias else None,
-        bias_rate=options.router_bias_rate,
+        bias_rate=options.router_bias_rate if options.balance_experts else 0.0,
     )
 
 
-def check(meta_model: Any, options: ModelConfig) -> str | None:
-    """Refuses settings that would be dropped. Returns a warning for a mixture that cannot be balanced."""
+def check(meta_model: PreTrainedModel, options: ModelConfig) -> str | None:
+    """Refuses router settings that would be ignored. Returns a warning for a model that cannot be balanced."""
     rules = _rules_of(meta_model, options) if routers_of(meta_model) else None
     is_default = options.router_bias_rate == ModelConfig.model_fields["router_bias_rate"].default
     if not is_default and not (rules and rules.bias_name):
@@ -80,22 +87,22 @@ def check(meta_model: Any, options: ModelConfig) -> str | None:
     known = "raynpu balances the routers of qwen3_moe, mixtral and deepseek_v3 only"
     if getattr(getattr(meta_model, "config", None), "output_router_logits", False):
         raise InputError(f"model.config.output_router_logits asks for a balancing loss, and {known}.")
-    if experts.stacks_of(meta_model):
+    if experts.expert_stacks(meta_model):
         return f"This {options.family} model trains without a balancing loss: {known}."
     return None
 
 
 def _route_in_fp32(router: nn.Module) -> None:
-    """In half precision many scores tie, and rounding decides where their tokens go."""
+    """Runs an unchanged router in fp32. In half precision many scores tie, and rounding picks the expert."""
     if runs_code_of(router, experts.CODE):
         router.forward = MethodType(_forward_in_fp32, router)
 
 
 @torch.compiler.disable
-def _forward_in_fp32(router: Any, hidden: Tensor) -> Any:
+def _forward_in_fp32(router: Any, hidden: Tensor) -> tuple[Tensor, ...]:
     attributes = vars(router)
     earlier = {"weight": attributes["weight"]} if "weight" in attributes else {}
-    # An attribute hides the parameter during the call.
+    # An attribute shadows the parameter during the call.
     attributes["weight"] = router.weight.float()
     try:
         with torch.autocast(hidden.device.type, enabled=False):

@@ -37,6 +37,9 @@ class ModelConfig(Section):
     z_loss: NonNegativeFloat = changeable(
         0, "The weight of the squared log of the softmax's denominator, such as 1e-4."
     )
+    balance_experts: bool = changeable(
+        True, "[Balance](experts.md#balancing) a mixture's experts. Without this, their loads are only counted."
+    )
     router_bias_rate: NonNegativeFloat = changeable(
         0.001, "`deepseek_v3` only: how far each expert's selection bias moves in a step. 0 holds it still."
     )

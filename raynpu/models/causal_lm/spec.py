@@ -1,4 +1,4 @@
-"""The spec of a causal language model: a family of transformers, with whatever the user's `build_model` makes of it."""
+"""The spec of a causal language model: a transformers family, plus any changes by the user's `build_model`."""
 
 from __future__ import annotations
 
@@ -12,8 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, PreTrainedModel
-from transformers.initialization import no_init_weights
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from raynpu.accelerators.base import Accelerator
 from raynpu.config.phases import longest_context
@@ -26,7 +25,7 @@ from raynpu.distributed.meta_init import give_values, meta_init
 from raynpu.errors import InputError
 from raynpu.kernels import chunked_loss
 from raynpu.kernels.interface import Kernels
-from raynpu.models.causal_lm import families, initialization, recompute, routers
+from raynpu.models.causal_lm import families, initialization, recompute, routers, transformers_private
 from raynpu.models.causal_lm.checks import patches
 from raynpu.models.causal_lm.checks.causality import check_causal
 from raynpu.models.causal_lm.checks.isolation import check_isolation
@@ -46,7 +45,10 @@ _ARCHITECTURE = ("num_attention_heads", "num_key_value_heads", "use_parallel_res
 
 
 class CausalLmSpec(ModelSpec):
-    """Whatever needs transformers' methods falls back on the default for a module that is not from transformers."""
+    """Builds, checks, transforms and exports a causal language model.
+
+    For a module that is not from transformers, methods that need transformers fall back on those of `ModelSpec`.
+    """
 
     def __init__(
         self,
@@ -68,7 +70,7 @@ class CausalLmSpec(ModelSpec):
         self._has_built_stock = False
 
     def build_stock(self) -> nn.Module:
-        """The model that the config describes, for the task's `build_model`."""
+        """Builds the unchanged model that the config describes, for the task's `build_model`."""
         self._has_built_stock = True
         if torch.get_default_device().type == "meta":
             return self._stock_meta_model()
@@ -119,6 +121,7 @@ class CausalLmSpec(ModelSpec):
         return patches.patched_code(model)
 
     def _start_stock(self) -> tuple[nn.Module, Mapping[str, Tensor]]:
+        """Returns the unchanged model with parameters on the meta device, and its initial weights."""
         options = self.config.model
         seed = self.config.run.seed
         model = self._without_weights(self.model_config)
@@ -128,19 +131,19 @@ class CausalLmSpec(ModelSpec):
             )
         return model, initialization.initial_weights(self._without_weights(self.model_config), options, seed)
 
-    def _construct(self, model_config: Any) -> Any:
+    def _construct(self, model_config: PreTrainedConfig) -> PreTrainedModel:
         config = copy.deepcopy(model_config)
         return AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
 
-    def _without_weights(self, model_config: Any) -> Any:
-        with meta_init(), no_init_weights():
+    def _without_weights(self, model_config: PreTrainedConfig) -> PreTrainedModel:
+        with meta_init(), transformers_private.no_init_weights():
             model = self._construct(model_config)
         model.tie_weights()
         if self._generation:
             model.generation_config = copy.deepcopy(self._generation)
         return model
 
-    def _stock_meta_model(self) -> Any:
+    def _stock_meta_model(self) -> PreTrainedModel:
         try:
             with torch.device("meta"):
                 model = self._without_weights(self.model_config)
@@ -156,11 +159,11 @@ class CausalLmSpec(ModelSpec):
 
     @cached_property
     def _changed_modules(self) -> list[str]:
-        """Those that transformers would not rebuild from the model's config."""
+        """The names of the modules, or of patched code, that transformers would not rebuild from the model's config."""
         if (patched := self.patched_code(self.meta_model)) or not self._is_overridden:
             return patched
         with seeded(self.seed):
-            model: Any = self.start()[0]
+            model = self.start()[0]
         if not isinstance(model, PreTrainedModel) or not families.is_causal_lm(type(model.config)):
             return [name for name, _ in model.named_modules()]
         if patches.has_own_attention(model):
@@ -210,7 +213,7 @@ class CausalLmSpec(ModelSpec):
         tokens = seq_len or self.config.data.seq_len
         return sample_cost(self.adapted_meta_model, tokens) if self._is_from_transformers else SampleCost(tokens)
 
-    def _output_layers(self, model: Any) -> list[nn.Module]:
+    def _output_layers(self, model: nn.Module) -> list[nn.Module]:
         head = model.get_output_embeddings() if isinstance(model, PreTrainedModel) else None
         return [] if head is None else [head]
 
@@ -224,13 +227,13 @@ class CausalLmSpec(ModelSpec):
             return []
         return apply_kernels(model, kernels, undo, self.config.data.isolates_documents)
 
-    def checkpoint_activations(self, model: Any) -> None:
+    def checkpoint_activations(self, model: nn.Module) -> None:
         if self.config.engine.activation_checkpointing == "selective":
             recompute.recompute_feed_forward(model)
         else:
             recompute.recompute_layers(model)
 
-    def compile(self, model: Any, backend: str) -> None:
+    def compile(self, model: PreTrainedModel, backend: str) -> None:
         if not self._is_overridden:
             skip_hub_kernel_routing(model)
         if self.config.engine.name == "fsdp" or not isinstance(model, PreTrainedModel):

@@ -1,14 +1,14 @@
-"""How one call's tokens are divided among ranks, by context parallelism and by tensor parallelism's sequence part.
+"""Splits one call's tokens among ranks, for context parallelism and for sequence parallelism.
 
 The tokens are padded to a multiple of both degrees. Rank (c, t) has part `c * tensor degree + t` of each row.
 """
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 from torch.nn import functional
 
 from raynpu.distributed.differentiable import all_reduce, all_to_all, gather_tokens
@@ -19,11 +19,13 @@ SPLIT = "raynpu_split"
 
 @dataclass(frozen=True)
 class TokenSplit:
-    # Of a whole row, without padding.
+    """The split of one call's tokens, with the collectives that convert between parts and whole rows."""
+
+    # The length of a whole row, without padding.
     length: int
     # Each is None where its ranks do not divide the tokens.
-    context: Any
-    tensor: Any
+    context: ProcessGroup | None
+    tensor: ProcessGroup | None
 
     @property
     def own_length(self) -> int:
@@ -34,26 +36,28 @@ class TokenSplit:
         return math.prod(group.size() for group in filter(None, (self.tensor, self.context)))
 
     def own(self, values: Tensor, padding: float = 0) -> Tensor:
-        """This rank's part of [rows, tokens, ...]."""
+        """Returns this rank's part of a [rows, tokens, ...] tensor."""
         # A copy, so that the whole is not kept for the backward pass.
         return _part(_part(self._padded(values, padding), self.context), self.tensor).clone()
 
     def in_attention(self, values: Tensor, padding: float = 0) -> Tensor:
-        """The part that an attention layer projects, once its tensor-parallel group has gathered theirs."""
+        """Returns the part that attention projects, once the tensor-parallel group has gathered its tokens."""
         return _part(self._padded(values, padding), self.context)
 
     def whole(self, own: Tensor) -> Tensor:
+        """Gathers the ranks' parts into whole rows, without the padding."""
         for group in filter(None, (self.tensor, self.context)):
             own = gather_tokens(own, group)
         return own[:, : self.length]
 
     def total(self, own: Tensor) -> Tensor:
+        """Sums a tensor over the ranks that split the tokens."""
         for group in filter(None, (self.tensor, self.context)):
             own = all_reduce(own, group)
         return own
 
     def by_heads(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
-        """From [rows, heads, own tokens, width] to [rows, own heads, tokens, width], as in DeepSpeed-Ulysses."""
+        """Turns [rows, heads, own tokens, width] into [rows, own heads, tokens, width], as DeepSpeed-Ulysses does."""
         if self.context is None:
             return [each[:, :, : self.length] for each in (query, key, value)]
         ranks = self.context.size()
@@ -73,7 +77,7 @@ class TokenSplit:
         ]
 
     def by_tokens(self, attended: Tensor) -> Tensor:
-        """From [rows, tokens, own heads, width] to [rows, own tokens, heads, width]."""
+        """Turns [rows, tokens, own heads, width] into [rows, own tokens, heads, width]."""
         attended = self._padded(attended, 0)
         if self.context is None:
             return attended
@@ -85,5 +89,5 @@ class TokenSplit:
         return functional.pad(values, (0, 0) * (values.ndim - 2) + (0, missing), value=padding) if missing else values
 
 
-def _part(values: Tensor, group: Any) -> Tensor:
+def _part(values: Tensor, group: ProcessGroup | None) -> Tensor:
     return values if group is None else values.chunk(group.size(), 1)[group.rank()]

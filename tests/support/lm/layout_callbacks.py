@@ -1,4 +1,4 @@
-"""What tests do to a divided model from inside its run."""
+"""Callbacks and tasks with which tests act on a parallel model from inside its run."""
 
 import os
 import signal
@@ -12,7 +12,7 @@ import raynpu
 
 
 class Fail(raynpu.Callback):
-    """Once, in the middle of the step after `step`, inside one of the rank's layers."""
+    """Kills or hangs one rank once, inside one of its layers, during the step after `step`."""
 
     def __init__(self, kind, step, rank, once):
         self.kind = kind
@@ -33,6 +33,8 @@ class Fail(raynpu.Callback):
 
 
 class FreezeAndWatch(raynpu.Callback):
+    """Freezes the embedding and two layers after step 2, and logs a checksum of two weights in each step."""
+
     def after_step(self, run):
         if run.step == 2:
             run.model.model.embed_tokens.requires_grad_(False)
@@ -59,7 +61,17 @@ class CountOnTheNpu(raynpu.Callback):
             run.log({"waits": counts["waits"], "on_ai_cpu": counts["on_ai_cpu"], "hccl_mb": hccl_mb})
 
 
+class ScaleEveryLayer(raynpu.Callback):
+    """Hooks every entry of `layers`, which in a pipeline includes the placeholders for other stages' layers."""
+
+    def before_training(self, run):
+        for layer in run.model.base_model.layers:
+            layer.register_forward_hook(lambda module, inputs, output: output * 1.5)
+
+
 class HookOnOneRank(raynpu.Callback):
+    """On rank 0 only, moves a hook that does nothing from a layer to the last norm and then to the head."""
+
     def after_step(self, run):
         modules = {1: run.model.model.layers[0].mlp, 2: run.model.model.norm, 3: run.model.lm_head}
         if run.rank == 0:
@@ -69,7 +81,7 @@ class HookOnOneRank(raynpu.Callback):
 
 
 class DenoisingWithAPenalty(raynpu.LanguageModelTask):
-    """Draws before and after the model's call, and reads the hidden states through a hook."""
+    """Draws random numbers before and after the model's call, and reads the hidden states through a hook."""
 
     def hooked(self, model):
         return model.model.norm

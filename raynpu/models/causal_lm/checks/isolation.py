@@ -1,7 +1,7 @@
 """Keeps the documents of a packed batch from seeing each other, and refuses a model in which they would.
 
-Every model gets positions that start anew in each document, from which transformers builds a mask. One whose attention
-is raynpu's gets the documents' ends too, and needs no mask.
+Every model gets positions that restart in each document, from which transformers builds a mask. A model that uses
+raynpu's attention also gets the documents' ends, and needs no mask.
 """
 
 import inspect
@@ -13,15 +13,15 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
-from transformers import GenerationMixin, PreTrainedModel
+from torch import Tensor, nn
+from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
 
 from raynpu.errors import InputError
-from raynpu.models.causal_lm.checks.causality import Restore, telling_values
+from raynpu.models.causal_lm.checks.causality import Restore, trial_weights
 from raynpu.models.causal_lm.checks.patches import has_own_attention, patched_code
 from raynpu.models.causal_lm.fused.apply_kernels import is_known_family
 from raynpu.models.causal_lm.fused.attention import DOCUMENTS, Documents, takes_documents
-from raynpu.models.causal_lm.fused.experts import stacks_of
+from raynpu.models.causal_lm.fused.experts import expert_stacks
 from raynpu.models.causal_lm.fused.loss_head import logits_of
 from raynpu.models.changes import has_hooks, runs_code_of
 
@@ -39,8 +39,8 @@ _innermost: ContextVar[Documents | None] = ContextVar("documents", default=None)
 
 
 @contextmanager
-def isolating(model: Any, positions: Tensor, document_ends: np.ndarray) -> Iterator[None]:
-    """Within this, a call of the model on the batch attends within documents only. The innermost of several counts."""
+def isolating(model: nn.Module, positions: Tensor, document_ends: np.ndarray) -> Iterator[None]:
+    """Makes each call of the model on this batch attend within documents only. Of nested uses the innermost counts."""
     documents = Documents(tuple(document_ends.tolist()))
     with ExitStack() as stack:
         stack.callback(_innermost.reset, _innermost.set(documents))
@@ -54,8 +54,12 @@ def isolating(model: Any, positions: Tensor, document_ends: np.ndarray) -> Itera
 
 @torch.compiler.disable
 def _isolate_call(
-    positions: Tensor, documents: Documents, module: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]
-) -> Any:
+    positions: Tensor,
+    documents: Documents,
+    module: PreTrainedModel,
+    arguments: tuple[Tensor, ...],
+    keywords: dict[str, Any],
+) -> tuple[tuple[Tensor, ...], dict[str, Any]] | None:
     if _innermost.get() is not documents:
         return None
     if len(arguments) > 1:
@@ -68,8 +72,11 @@ def _isolate_call(
     return arguments, keywords | ({DOCUMENTS: documents} if takes_documents(module) else {})
 
 
-def _conflict(positions: Tensor, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> str | None:
-    """Only a call with a mask or positions of its own waits for the device here."""
+def _conflict(positions: Tensor, arguments: tuple[Tensor, ...], keywords: dict[str, Any]) -> str | None:
+    """Describes the argument that rules out isolating the documents, or returns None.
+
+    Only a call with its own mask or positions waits for the device here.
+    """
     for tokens in (*arguments, keywords.get("input_ids"), keywords.get("inputs_embeds")):
         if tokens is not None and tokens.shape[:2] != positions.shape:
             return f"tokens of the shape {list(tokens.shape[:2])}, where the batch has {list(positions.shape)}"
@@ -84,7 +91,7 @@ def _conflict(positions: Tensor, arguments: tuple[Any, ...], keywords: dict[str,
     return None
 
 
-def check_isolation(meta_model: Any, restore: Restore, vocabulary: int, longest: int | None = None) -> None:
+def check_isolation(meta_model: nn.Module, restore: Restore, vocabulary: int, longest: int | None = None) -> None:
     """Refuses a model in which a packed document, of at most `longest` tokens, would not give what it gives alone."""
     if not isinstance(meta_model, PreTrainedModel):
         raise InputError(f"{_SETTING} in a model of transformers only, and {type(meta_model).__name__} is none.")
@@ -102,21 +109,22 @@ def check_isolation(meta_model: Any, restore: Restore, vocabulary: int, longest:
                 raise _refusal(part, reason)
 
 
-def _is_language_model(module: Any) -> bool:
+def _is_language_model(module: nn.Module) -> bool:
     return isinstance(module, PreTrainedModel) and isinstance(module, GenerationMixin)
 
 
-def _is_unchanged(model: Any) -> bool:
-    """Whether all of its code is the family's own or torch's."""
+def _is_unchanged(model: PreTrainedModel) -> bool:
+    """Whether all of the model's code is the family's own or torch's."""
     family = type(model.base_model).forward.__module__
     packages = (family, "transformers.activations", "transformers.pytorch_utils", "torch.")
     is_stock = all(runs_code_of(module, packages) and not has_hooks(module) for module in model.modules())
     # A convolution of torch's own could stand where a linear layer did.
-    has_matrices_only = all(weight.ndim <= 2 for weight in set(model.parameters()).difference(stacks_of(model)))
+    has_matrices_only = all(weight.ndim <= 2 for weight in set(model.parameters()).difference(expert_stacks(model)))
     return is_stock and has_matrices_only and not has_own_attention(model) and not patched_code(model)
 
 
-def _fault_in_settings(config: Any, longest: int | None) -> str | None:
+def _fault_in_settings(config: PreTrainedConfig, longest: int | None) -> str | None:
+    """Returns why the config's settings rule out isolating documents, or None."""
     if others := sorted(set(getattr(config, "layer_types", None) or ()) - _KINDS_OF_LAYER):
         return f"its {others[0]} layers do not start anew in each document"
     if getattr(config, "attn_temperature_tuning", False):
@@ -130,7 +138,8 @@ def _fault_in_settings(config: Any, longest: int | None) -> str | None:
     return None
 
 
-def _fault_in_trial(model: Any, vocabulary: int) -> str | None:
+def _fault_in_trial(model: PreTrainedModel, vocabulary: int) -> str | None:
+    """Runs a document alone and after another one. Returns why the model fails that trial, or None."""
     tokens = (torch.arange(_FIRST + _SECOND)[None] + 10) % vocabulary
     positions = torch.cat([torch.arange(_FIRST), torch.arange(_SECOND)])[None]
     try:
@@ -145,11 +154,14 @@ def _fault_in_trial(model: Any, vocabulary: int) -> str | None:
     return None if is_same else "a document gives other outputs after another one than it gives alone"
 
 
-def _second_document(model: Any, tokens: Tensor) -> tuple[Tensor, Tensor]:
-    """Its outputs, and their gradient at the first one's embeddings: exactly 0, or there is a path, however weak."""
+def _second_document(model: PreTrainedModel, tokens: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the second document's outputs, and their gradient with respect to the first one's embeddings.
+
+    The gradient is exactly 0 unless there is a path between the documents, however weak.
+    """
     shift = torch.zeros(*tokens.shape, 1, requires_grad=True)
 
-    def add_shift(_: Any, inputs: Any, embedded: Tensor) -> Tensor:
+    def add_shift(_: nn.Module, inputs: object, embedded: Tensor) -> Tensor:
         return embedded + shift * torch.randn_like(embedded)
 
     with model.get_input_embeddings().register_forward_hook(add_shift), torch.enable_grad():
@@ -158,8 +170,11 @@ def _second_document(model: Any, tokens: Tensor) -> tuple[Tensor, Tensor]:
     return outputs.detach(), gradient[:, :_FIRST]
 
 
-def _outputs(model: Any, tokens: Tensor) -> Tensor:
-    """A stock output layer takes each token by itself, and is left out since it is the largest."""
+def _outputs(model: PreTrainedModel, tokens: Tensor) -> Tensor:
+    """Returns the logits, or the hidden states if the output layer is very large.
+
+    An unchanged output layer treats each token separately, so the trial can skip it.
+    """
     head = model.get_output_embeddings()
     is_stock = all(runs_code_of(part, ("transformers.", "torch.")) and not has_hooks(part) for part in (model, head))
     if is_stock and type(head) is torch.nn.Linear and head.weight.numel() > _LARGEST_STAND_IN:
@@ -167,13 +182,13 @@ def _outputs(model: Any, tokens: Tensor) -> Tensor:
     return logits_of(model, tokens)
 
 
-def _stand_ins(meta_model: Any) -> dict[str, Tensor]:
-    """Parameters of one shape share their values, so that a model of any depth takes about one layer's memory."""
+def _stand_ins(meta_model: PreTrainedModel) -> dict[str, Tensor]:
+    """Returns weights for the trial. Those of one shape share memory, so any depth costs about one layer."""
 
     @cache
     def values_for(kind: str, shape: torch.Size) -> Tensor:
         if shape.numel() <= _LARGEST_STAND_IN or len(shape) < 2:
-            return telling_values(kind, shape)
+            return trial_weights(kind, shape)
         strides = (16, *torch.empty(shape, device="meta").stride()[1:])
         return (torch.randn(16 * shape[0] + shape[1:].numel()) / shape[-1] ** 0.5).as_strided(shape, strides)
 
@@ -181,5 +196,5 @@ def _stand_ins(meta_model: Any) -> dict[str, Tensor]:
     return {name: values_for("bias" if "bias" in name else "weight", parameter.shape) for name, parameter in named}
 
 
-def _refusal(model: Any, reason: str) -> InputError:
+def _refusal(model: PreTrainedModel, reason: str) -> InputError:
     return InputError(f"{_SETTING}, which this {model.config.model_type} model cannot do: {reason}.")

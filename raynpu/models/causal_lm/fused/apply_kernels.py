@@ -1,4 +1,16 @@
-"""Replaces the slow parts of a transformers model with code that gives the same results."""
+"""Replaces the slow parts of a transformers model with fused operators that give the same results.
+
+Any family can get the chunked loss. To give another family the other operators:
+
+1. Add the name of its folder under `transformers/models/` to `_KNOWN_FAMILIES`.
+2. Compare its modeling file with `_kernel_of`, which recognizes norms and gated feed-forward blocks, and with the
+   `_with_*` functions, which replace them and `apply_rotary_pos_emb`. Another formula needs another such function.
+3. Add it to `FAMILIES` in tests/unit/models/causal_lm/test_model.py and to `TUNED` in tests/support/lm/packed.py,
+   which compare the loss and the gradients with transformers' own.
+
+A known family also skips the trials of its logits and of document masks, and may use context and pipeline
+parallelism, so give it a case in test_layouts.py too. A mixture of experts goes into `experts.FAMILIES` instead.
+"""
 
 import logging
 import sys
@@ -9,10 +21,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.activations import ACT2FN
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.utils import ModelOutput
 
 from raynpu.kernels.autocast import as_under_autocast
 from raynpu.kernels.interface import Kernels
+from raynpu.models.causal_lm import transformers_private
 from raynpu.models.causal_lm.fused import experts
 from raynpu.models.causal_lm.fused.attention import WITHOUT_MASK, has_window, skip_needless_masks, takes_documents
 from raynpu.models.causal_lm.fused.loss_head import LossHead
@@ -20,27 +34,25 @@ from raynpu.models.changes import has_hooks, is_library_code, runs_code_of
 
 # Families whose attention, norms, rotary embedding and feed-forward block are known to have the forms assumed here.
 _KNOWN_FAMILIES = ("gpt_neox", "gpt2", "llama", "mistral", "qwen2", "qwen3", "gemma3", *experts.FAMILIES)
-# For each gated kernel, the activations that it stands for.
-_GATES = {"swiglu": (nn.SiLU, type(ACT2FN["silu"])), "geglu": (type(ACT2FN["gelu_pytorch_tanh"]),)}
-_THEIRS = "transformers."
+# For each gated kernel, the activations that it replaces.
+_GATES = {"swiglu": experts.SILU_CLASSES, "geglu": (transformers_private.activation_class("gelu_pytorch_tanh"),)}
+_TRANSFORMERS = "transformers."
 
 
-def wanted_kernels(model: Any) -> set[str]:
-    """The names of the fused operators that `apply_kernels` may use in this model."""
+def wanted_kernels(model: PreTrainedModel) -> set[str]:
+    """Returns the names of the fused operators that `apply_kernels` may use in this model."""
     wanted = {"cross_entropy"}
-    family = _family_module(model)
     if is_known_family(model):
-        wanted |= {"linear", "causal_attention", "varlen_attention"}
-        wanted |= {name for module in model.modules() if (name := _kernel_of(module, family))}
-        if hasattr(sys.modules[family], "apply_rotary_pos_emb"):
-            wanted.add("rotary")
+        wanted |= {"causal_attention", "varlen_attention", *(name for name, _ in _replaceable_parts(model))}
     if experts.grouped_forwards(model):
         wanted |= {*experts.KERNELS, "swiglu"}
     return wanted
 
 
-def apply_kernels(model: Any, kernels: Kernels, undo: ExitStack, isolates_documents: bool = False) -> list[str]:
-    """Returns the names of the fused operators that the model now uses. The user's own code is left as it is."""
+def apply_kernels(
+    model: PreTrainedModel, kernels: Kernels, undo: ExitStack, isolates_documents: bool = False
+) -> list[str]:
+    """Puts the kernels into the model, and returns the names of those it uses. The user's own code is left alone."""
     transform = _logit_transform(model.config)
     applied = set()
     if _head_is_separable(model, transform):
@@ -51,16 +63,17 @@ def apply_kernels(model: Any, kernels: Kernels, undo: ExitStack, isolates_docume
             "%s computes its logits in a way of its own, so the loss holds them whole.", model.config.model_type
         )
     if is_known_family(model):
-        if model.config._attn_implementation == "sdpa":
+        if transformers_private.attention_implementation(model.config) == "sdpa":
             skip_needless_masks(model, kernels)
         if takes_documents(model.base_model) and (isolates_documents or has_window(model.config)):
             applied.add("varlen_attention")
-        # A CPU's form is no fused operator.
-        if model.config._attn_implementation == WITHOUT_MASK and kernels.varlen_attention and not isolates_documents:
+        skips_masks = transformers_private.attention_implementation(model.config) == WITHOUT_MASK
+        # A CPU has no `varlen_attention`, and its causal attention does not count as a fused operator.
+        if skips_masks and kernels.varlen_attention and not isolates_documents:
             applied.add("causal_attention")
         applied |= _apply_to_layers(model, kernels, undo)
         if "rotary" in applied and takes_documents(model.base_model):
-            narrow_shared_inputs(model.base_model, _family_module(model))
+            cast_shared_inputs_once(model.base_model, _family_module(model))
     for forward in experts.grouped_forwards(model):
         forward.kernels = kernels
         applied |= {*experts.KERNELS, "swiglu"} if forward.is_swiglu else set(experts.KERNELS)
@@ -68,49 +81,63 @@ def apply_kernels(model: Any, kernels: Kernels, undo: ExitStack, isolates_docume
 
 
 def skip_hub_kernel_routing(model: nn.Module) -> None:
-    """A stock model uses no kernels from the Hub. Routing to them would keep recomputed layers from compiling."""
+    """Removes the wrappers that dispatch to kernels from the Hub, which an unchanged model does not use.
+
+    They would keep recomputed layers from compiling.
+    """
     for module in model.modules():
-        forward: Any = type(module).forward
-        if "forward" not in vars(module) and getattr(forward, "__globals__", {}).get("__name__", "").startswith(
-            "kernels."
-        ):
-            module.forward = MethodType(getattr(forward, "__wrapped__", forward), module)
+        if "forward" not in vars(module) and (forward := transformers_private.forward_without_hub_kernels(module)):
+            module.forward = MethodType(forward, module)
 
 
-def _family_module(model: Any) -> str:
+def _family_module(model: PreTrainedModel) -> str:
+    """Returns the name of the Python module that defines the base model's `forward`."""
     return str(type(model.base_model).forward.__module__)
 
 
-def is_known_family(model: Any) -> bool:
-    """By the code that runs, since a registered subclass has a model type of its own."""
-    known = [f"transformers.models.{family}.modeling_{family}" for family in _KNOWN_FAMILIES]
+def is_known_family(model: PreTrainedModel) -> bool:
+    """Whether the model runs the code of one of `_KNOWN_FAMILIES`.
+
+    It goes by the code, since a registered subclass has a model type of its own.
+    """
+    known = [transformers_private.modeling_module_name(family) for family in _KNOWN_FAMILIES]
     # Gemma 3's module also has the model that takes images.
     is_text_only = not model.config.sub_configs
-    return _family_module(model) in known and is_text_only and runs_code_of(model.base_model, _THEIRS)
+    return _family_module(model) in known and is_text_only and runs_code_of(model.base_model, _TRANSFORMERS)
 
 
-def _apply_to_layers(model: Any, kernels: Kernels, undo: ExitStack) -> set[str]:
-    applied = set()
+def _replaceable_parts(model: PreTrainedModel) -> list[tuple[str, Any]]:
+    """Returns a kernel's name for each layer that it can replace, and "rotary" for the family's Python module."""
     family = _family_module(model)
-    for module in model.modules():
-        if kernels.linear and type(module) is nn.Linear and runs_code_of(module, "torch."):
-            module.forward = MethodType(_with_linear(kernels.linear), module)  # type: ignore[method-assign]
-            applied.add("linear")
-        elif (name := _kernel_of(module, family)) and (kernel := getattr(kernels, name)):
-            with_norm = _with_rms_norm if hasattr(module, "variance_epsilon") else _with_gemma_norm
-            module.forward = MethodType(with_norm(kernel) if name == "rms_norm" else _with_gate(kernel), module)
-            applied.add(name)
-    source: Any = sys.modules[family]
-    original = getattr(source, "apply_rotary_pos_emb", None)
-    if kernels.rotary and original and is_library_code(original):
-        undo.callback(setattr, source, "apply_rotary_pos_emb", original)
-        source.apply_rotary_pos_emb = _with_rotary(kernels.rotary, original)
-        applied.add("rotary")
+    parts = [(name, module) for module in model.modules() if (name := _kernel_of(module, family))]
+    rotary = getattr(sys.modules[family], "apply_rotary_pos_emb", None)
+    return [*parts, ("rotary", sys.modules[family])] if rotary and is_library_code(rotary) else parts
+
+
+def _apply_to_layers(model: PreTrainedModel, kernels: Kernels, undo: ExitStack) -> set[str]:
+    """Replaces each part whose kernel the device has, and returns the names of those kernels."""
+    applied = set()
+    for name, part in _replaceable_parts(model):
+        if not (kernel := getattr(kernels, name)):
+            continue
+        applied.add(name)
+        if name == "rotary":
+            undo.callback(setattr, part, "apply_rotary_pos_emb", part.apply_rotary_pos_emb)
+            part.apply_rotary_pos_emb = _with_rotary(kernel, part.apply_rotary_pos_emb)
+        elif name == "linear":
+            part.forward = MethodType(_with_linear(kernel), part)
+        elif name == "rms_norm":
+            with_norm = _with_rms_norm if hasattr(part, "variance_epsilon") else _with_gemma_norm
+            part.forward = MethodType(with_norm(kernel), part)
+        else:
+            part.forward = MethodType(_with_gate(kernel), part)
     return applied
 
 
 def _kernel_of(module: nn.Module, family: str) -> str | None:
-    """The name of the kernel that stands for one of the family's own norms or feed-forward blocks."""
+    """Returns the name of the kernel that can replace an unchanged linear layer, norm or feed-forward block."""
+    if type(module) is nn.Linear and runs_code_of(module, "torch."):
+        return "linear"
     if not runs_code_of(module, family):
         return None
     is_rms_norm = hasattr(module, "variance_epsilon") or type(module).__name__ == "Gemma3RMSNorm"
@@ -118,27 +145,33 @@ def _kernel_of(module: nn.Module, family: str) -> str | None:
 
 
 def _gate_of(mlp: Any) -> str | None:
-    """The name of the kernel that stands for a gated feed-forward block's activation."""
+    """Returns the name of the kernel that can replace a gated feed-forward block's activation, or None."""
     if not hasattr(mlp, "gate_proj"):
         return None
     gate = next((name for name, activations in _GATES.items() if type(mlp.act_fn) in activations), None)
     return gate if gate and "forward" not in vars(mlp.act_fn) and not has_hooks(mlp.act_fn) else None
 
 
-def _logit_transform(config: Any) -> Callable[[Tensor], Tensor] | None:
+def _logit_transform(config: PreTrainedConfig) -> Callable[[Tensor], Tensor] | None:
+    """Returns the scaling or soft cap that the config applies to the logits, or None."""
     scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
     if cap := getattr(config, "final_logit_softcapping", None):
         return lambda logits: torch.tanh(logits * (scale / cap)) * cap
     return None if scale == 1 else lambda logits: logits * scale
 
 
-def _head_is_separable(model: Any, transform: Callable[[Tensor], Tensor] | None) -> bool:
-    """Whether the model's logits are exactly `transform(head(body(tokens)))`, found by trying it."""
+def _head_is_separable(model: PreTrainedModel, transform: Callable[[Tensor], Tensor] | None) -> bool:
+    """Whether the model's logits are exactly `transform(head(base_model(tokens)))`. An unknown family is tried."""
     head = model.get_output_embeddings()
     if type(head) is not nn.Linear or model.base_model is model:
         return False
     # No trial could show that the user's own code leaves the logits alone at every step.
-    if not runs_code_of(model, _THEIRS) or not runs_code_of(head, "torch.") or has_hooks(model) or has_hooks(head):
+    if (
+        not runs_code_of(model, _TRANSFORMERS)
+        or not runs_code_of(head, "torch.")
+        or has_hooks(model)
+        or has_hooks(head)
+    ):
         return False
     if is_known_family(model):
         return True
@@ -162,8 +195,8 @@ def _head_is_separable(model: Any, transform: Callable[[Tensor], Tensor] | None)
     )
 
 
-def _call_with_stand_ins(module: nn.Module, inputs: dict[str, Any]) -> Any:
-    """The parameters may have no values yet, so views of one tensor stand in for them all."""
+def _call_with_stand_ins(module: nn.Module, inputs: dict[str, object]) -> ModelOutput:
+    """Calls the module with views of one tensor as its parameters, since the real ones may have no values yet."""
     values = torch.linspace(-0.02, 0.03, max(parameter.numel() for parameter in module.parameters()))
     stand_ins = {name: values[: p.numel()].view(p.shape) for name, p in module.named_parameters()}
     return torch.func.functional_call(module, stand_ins, (), inputs)
@@ -187,14 +220,14 @@ def _with_gate(kernel: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:
         # A callback may add a hook to the activation at any time.
         if has_hooks(mlp.act_fn):
             return type(mlp).forward(mlp, hidden)
-        hidden = narrowed_for([mlp.gate_proj, mlp.up_proj], hidden)
+        hidden = cast_to_autocast_dtype([mlp.gate_proj, mlp.up_proj], hidden)
         return mlp.down_proj(kernel(torch.cat([mlp.gate_proj(hidden), mlp.up_proj(hidden)], dim=-1)))
 
     return forward
 
 
 def _with_rotary(
-    kernel: Callable[[Tensor, Tensor, Tensor], Tensor], original: Any
+    kernel: Callable[[Tensor, Tensor, Tensor], Tensor], original: Callable[..., tuple[Tensor, Tensor]]
 ) -> Callable[..., tuple[Tensor, Tensor]]:
     def rotate(values: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         width = cos.shape[-1]
@@ -202,7 +235,9 @@ def _with_rotary(
             return kernel(values, cos[:, None], sin[:, None])
         return torch.cat([kernel(values[..., :width], cos[:, None], sin[:, None]), values[..., width:]], dim=-1)
 
-    def apply_rotary(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, *rest: Any, **options: Any) -> Any:
+    def apply_rotary(
+        query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, *rest: object, **options: object
+    ) -> tuple[Tensor, Tensor]:
         # A changed attention layer may have the heads on another axis.
         if rest or options or query.ndim != 4 or cos.ndim != 3:
             return original(query, key, cos, sin, *rest, **options)
@@ -211,28 +246,39 @@ def _with_rotary(
     return apply_rotary
 
 
-def narrowed_for(layers: Iterable[nn.Module], hidden: Tensor) -> Tensor:
-    """The user's own layer or hook may count on getting fp32. A compiler merges the casts itself."""
+def cast_to_autocast_dtype(layers: Iterable[nn.Module], hidden: Tensor) -> Tensor:
+    """Casts an input that several layers share to the autocast dtype once, instead of once in each layer."""
+    # A compiler merges the casts itself.
     if torch.compiler.is_compiling():
         return hidden
+    # The user's own layer or hook may count on getting fp32.
     is_stock = all(is_library_code(type(layer).forward) and not has_hooks(layer) for layer in layers)
     return as_under_autocast(hidden) if is_stock else hidden
 
 
-def narrow_shared_inputs(base_model: Any, family: str) -> None:
-    """Attention's input, and the rotary tables, which every layer reads. The attention must be the family's own."""
+def cast_shared_inputs_once(base_model: PreTrainedModel, family: str) -> None:
+    """Adds hooks that cast attention's input and the rotary tables to the autocast dtype once.
+
+    The attention must be the family's own.
+    """
     for module in base_model.modules():
         if hasattr(module, "is_causal"):
-            module.register_forward_pre_hook(_narrow_hidden_states, with_kwargs=True)
+            module.register_forward_pre_hook(_cast_hidden_states, with_kwargs=True)
         elif type(module).__name__.endswith("RotaryEmbedding") and runs_code_of(module, family):
-            module.register_forward_hook(_narrow_tables)
+            module.register_forward_hook(_cast_rotary_tables)
 
 
-def _narrow_hidden_states(attention: nn.Module, arguments: Any, keywords: dict[str, Any]) -> Any:
+def _cast_hidden_states(
+    attention: nn.Module, arguments: tuple[Tensor, ...], keywords: dict[str, Tensor]
+) -> tuple[tuple[Tensor, ...], dict[str, Tensor]] | None:
     if torch.compiler.is_compiling() or "hidden_states" not in keywords or has_hooks(attention):
         return None
-    return arguments, keywords | {"hidden_states": narrowed_for(attention.children(), keywords["hidden_states"])}
+    return arguments, keywords | {
+        "hidden_states": cast_to_autocast_dtype(attention.children(), keywords["hidden_states"])
+    }
 
 
-def _narrow_tables(embedding: nn.Module, arguments: Any, tables: tuple[Tensor, ...]) -> Any:
+def _cast_rotary_tables(
+    embedding: nn.Module, arguments: object, tables: tuple[Tensor, ...]
+) -> tuple[Tensor, ...] | None:
     return None if torch.compiler.is_compiling() or has_hooks(embedding) else tuple(map(as_under_autocast, tables))

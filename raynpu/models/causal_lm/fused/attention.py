@@ -11,14 +11,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import sdpa_mask
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, PreTrainedModel
 
 from raynpu.kernels import plain
 from raynpu.kernels.interface import Kernels
 from raynpu.kernels.varlen import Ends, lengths_of
 from raynpu.models.causal_lm.token_split import SPLIT
+from raynpu.models.causal_lm.transformers_private import (
+    attention_implementation,
+    set_attention_implementation,
+    stock_sdpa,
+)
 from raynpu.models.changes import has_hooks, runs_code_of
 
 # The keyword of a model's call that brings `Documents` to each attention layer, also when that layer is recomputed.
@@ -32,15 +35,21 @@ _PACKED_CALL = {*_PLAIN_CALL, "position_ids", DOCUMENTS}
 # The options of an attention call that every form here honours, or that do not concern attention.
 _KNOWN_OPTIONS = {*_PACKED_CALL, "scaling", "dropout", "sliding_window", "is_causal", "output_router_logits"}
 
+sdpa_attention_forward, sdpa_mask = stock_sdpa()
+
 
 @dataclass(frozen=True)
 class Documents:
-    """A packed batch's. As an object they pass through compiled code, which would specialise on a tuple's length."""
+    """The document boundaries of a packed batch.
+
+    They are wrapped in an object because compiled code would specialise on a tuple's length.
+    """
 
     ends: Ends
 
 
-def skip_needless_masks(model: Any, kernels: Kernels) -> None:
+def skip_needless_masks(model: PreTrainedModel, kernels: Kernels) -> None:
+    """Switches the model to `attend`, and adds a hook that decides for each call whether it needs a mask."""
     base = model.base_model
     base.takes_documents = is_stock_attention(base)
     # Only the mask tells the user's own layer about the window.
@@ -50,27 +59,28 @@ def skip_needless_masks(model: Any, kernels: Kernels) -> None:
         if hasattr(module, "is_causal"):
             module.causal_attention_kernel = kernels.causal_attention
             module.varlen_attention_kernel = kernels.varlen_attention
-    model.config._attn_implementation = WITHOUT_MASK
+    set_attention_implementation(model.config, WITHOUT_MASK)
     base.register_forward_pre_hook(_choose_implementation, with_kwargs=True)
 
 
-def takes_documents(base_model: Any) -> bool:
+def takes_documents(base_model: PreTrainedModel) -> bool:
     """Whether a call may have the keyword `DOCUMENTS`, and then needs no mask."""
-    is_ours = base_model.config._attn_implementation in (WITHOUT_MASK, _WITH_MASK)
+    is_ours = attention_implementation(base_model.config) in (WITHOUT_MASK, _WITH_MASK)
     return is_ours and vars(base_model).get("takes_documents", False)
 
 
-def needs_no_mask(base_model: Any) -> bool:
-    """Whether the call that is beginning goes by its keywords alone, as one whose tokens are divided must."""
-    return takes_documents(base_model) and base_model.config._attn_implementation == WITHOUT_MASK
+def needs_no_mask(base_model: PreTrainedModel) -> bool:
+    """Whether the call that is beginning runs without a mask, as it must if its tokens are split among ranks."""
+    return takes_documents(base_model) and attention_implementation(base_model.config) == WITHOUT_MASK
 
 
-def has_window(config: Any) -> bool:
+def has_window(config: PreTrainedConfig) -> bool:
+    """Whether any layer uses sliding-window attention."""
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"]
     return bool(getattr(config, "sliding_window", None)) and "sliding_attention" in kinds
 
 
-def is_stock_attention(base_model: Any) -> bool:
+def is_stock_attention(base_model: PreTrainedModel) -> bool:
     """Whether a call's keywords are sure to reach `attend`, with the window that transformers' mask would have."""
     family = type(base_model).forward.__module__
     config = base_model.config
@@ -86,8 +96,10 @@ def is_stock_attention(base_model: Any) -> bool:
     return True
 
 
-def attend(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *rest: Any, **options: Any) -> Any:
-    """Takes what transformers' `sdpa_attention_forward` takes."""
+def attend(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *rest: Tensor | None, **options: Any
+) -> tuple[Tensor, None]:
+    """Computes attention with the best kernel for the call. It has the signature of `sdpa_attention_forward`."""
     if split := options.pop(SPLIT, None):
         query, key, value = split.by_heads(query, key, value)
         # Key-value heads may have been repeated.
@@ -119,7 +131,8 @@ def attend(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *rest: 
     return kernel(query, key, value, scale).transpose(1, 2).contiguous(), None
 
 
-def _with_groups(module: Any, groups: int) -> Any:
+def _with_groups(module: nn.Module, groups: int) -> Any:
+    """Returns the attention layer, or a shallow copy of its attributes with another `num_key_value_groups`."""
     if getattr(module, "num_key_value_groups", 1) == groups:
         return module
     return SimpleNamespace(**vars(module) | {"num_key_value_groups": groups})
@@ -159,17 +172,20 @@ def _dense_mask(query: Tensor, documents: Documents | None, window: int | None) 
 
 
 def _ends_of(query: Tensor, documents: Documents | None) -> Ends:
-    """Where there are no documents, each row counts as one."""
+    """Returns the documents' ends in the flattened batch. Without documents, each row counts as one."""
     rows, _, tokens, _ = query.shape
     return documents.ends if documents else tuple(range(tokens, rows * tokens + 1, tokens))
 
 
-def _choose_implementation(base_model: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+def _choose_implementation(
+    base_model: PreTrainedModel, arguments: tuple[object, ...], keywords: dict[str, object]
+) -> None:
+    """Has transformers build a mask for this call only if the call has an argument that needs one."""
     allowed = _PACKED_CALL if DOCUMENTS in keywords else _PLAIN_CALL
     is_plain = all(argument is None for argument in arguments[1:]) and all(
         name in allowed or argument is None for name, argument in keywords.items()
     )
     wanted = WITHOUT_MASK if is_plain else _WITH_MASK
     # A callback may have chosen another implementation since, and that one stays.
-    if base_model.config._attn_implementation == (_WITH_MASK if is_plain else WITHOUT_MASK):
-        base_model.config._attn_implementation = wanted
+    if attention_implementation(base_model.config) == (_WITH_MASK if is_plain else WITHOUT_MASK):
+        set_attention_implementation(base_model.config, wanted)

@@ -1,34 +1,41 @@
-"""A layer's experts as grouped products over all their tokens, on one rank or divided among several.
+"""Runs a layer's experts as grouped matmuls over all their tokens, on one rank or with expert parallelism.
 
 No token is dropped, however uneven the load.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from transformers.activations import ACT2FN
+from torch.distributed import ProcessGroup
 
 from raynpu.distributed.differentiable import all_to_all
 from raynpu.kernels import plain
 from raynpu.kernels.interface import Kernels
+from raynpu.models.causal_lm import transformers_private
 from raynpu.models.changes import has_hooks, runs_code_of
 
 FAMILIES = ("qwen3_moe", "mixtral", "deepseek_v3")
-CODE = tuple(f"transformers.models.{family}.modeling_{family}" for family in FAMILIES)
+CODE = tuple(map(transformers_private.modeling_module_name, FAMILIES))
 KERNELS = ("grouped_linear", "permute", "unpermute")
+SILU_CLASSES = (nn.SiLU, transformers_private.activation_class("silu"))
 
 
 @dataclass(eq=False)
 class GroupedForward:
-    """Takes the place of the `forward` of transformers' stack of experts."""
+    """Replaces the `forward` of one of transformers' experts modules.
+
+    It is not registered in transformers' `ExpertsInterface`, since that selects one function for the whole model. This
+    holds each module's kernels and group, and must leave a user's subclass of the module alone.
+    """
 
     experts: Any
     kernels: Kernels = field(default_factory=Kernels)
     # The ranks that divide the experts.
-    group: Any = None
+    group: ProcessGroup | None = None
 
     # The groups' sizes differ in every call.
     @torch.compiler.disable
@@ -46,9 +53,11 @@ class GroupedForward:
     @property
     def is_swiglu(self) -> bool:
         activation = self.experts.act_fn
-        return type(activation) in (nn.SiLU, type(ACT2FN["silu"])) and not has_hooks(activation)
+        return type(activation) in SILU_CLASSES and not has_hooks(activation)
 
     def _apply_on_owners(self, rows: Tensor, counts: Tensor) -> Tensor:
+        """Sends each row to the rank that has its expert, applies the experts there, and brings the results back."""
+        assert self.group is not None
         ranks = self.group.size()
         arriving = torch.empty_like(counts)
         dist.all_to_all_single(arriving, counts, group=self.group)
@@ -67,6 +76,7 @@ class GroupedForward:
         return all_to_all(rows, self.group, received, sent)
 
     def _apply(self, rows: Tensor, counts: Tensor) -> Tensor:
+        """Applies this rank's experts to rows that are sorted by expert. `counts` has the rows of each expert."""
         experts = self.experts
         linear = self._kernel("grouped_linear")
         gate_up, down = (
@@ -79,23 +89,24 @@ class GroupedForward:
         gate, up = gate_and_up.chunk(2, dim=-1)
         return linear(experts.act_fn(gate) * up, down, counts)
 
-    def _kernel(self, name: str) -> Any:
+    def _kernel(self, name: str) -> Callable[..., Any]:
         return getattr(self.kernels, name) or getattr(plain, name)
 
 
 def is_stock(module: nn.Module) -> bool:
+    """Whether the module is a known family's experts module, and runs transformers' code."""
     return hasattr(module, "gate_up_proj") and runs_code_of(module, CODE)
 
 
 def grouped_forwards(model: nn.Module) -> list[GroupedForward]:
-    """Gives one to each stack of experts that still runs transformers' code, and returns them all."""
+    """Installs a `GroupedForward` in each unchanged experts module, and returns all that the model has."""
     for module in filter(is_stock, model.modules()):
         module.forward = GroupedForward(module)
     return [module.forward for module in model.modules() if isinstance(module.forward, GroupedForward)]
 
 
-def divide(model: nn.Module, group: Any) -> None:
-    """Each rank keeps an equal run of every layer's experts. Their values are filled in once they are sharded."""
+def divide(model: nn.Module, group: ProcessGroup) -> None:
+    """Keeps an equal, contiguous share of every layer's experts on each rank. Values are loaded after sharding."""
     for forward in grouped_forwards(model):
         forward.group = group
         for name, stack in list(forward.experts.named_parameters(recurse=False)):
@@ -104,7 +115,7 @@ def divide(model: nn.Module, group: Any) -> None:
             setattr(forward.experts, name, nn.Parameter(own, stack.requires_grad))
 
 
-def stacks_of(model: nn.Module) -> list[nn.Parameter]:
-    """The experts' weights in any family that stacks them."""
+def expert_stacks(model: nn.Module) -> list[nn.Parameter]:
+    """Returns the experts' weights, in any family that stacks them into [experts, ...] tensors."""
     named = model.named_parameters()
     return [parameter for name, parameter in named if parameter.ndim == 3 and "experts" in name.split(".")]

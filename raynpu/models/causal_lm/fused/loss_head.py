@@ -1,4 +1,4 @@
-"""From tokens to their loss. Where the model allows it, the output layer computes that loss without whole logits."""
+"""Computes the loss from tokens. Where the model allows it, the output layer does so without holding all logits."""
 
 from contextlib import nullcontext
 from dataclasses import replace
@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 from transformers import PreTrainedModel
 
 from raynpu.distributed.differentiable import gather_tokens
@@ -17,18 +18,26 @@ from raynpu.models.changes import has_hooks
 
 
 def logits_of(model: nn.Module, tokens: Tensor) -> Tensor:
-    """A module that is not from transformers takes the tokens, and returns logits or something with `.logits`."""
+    """Returns the model's logits.
+
+    A module that is not from transformers takes the tokens, and returns logits or an object with `.logits`.
+    """
     output = model(input_ids=tokens, use_cache=False) if isinstance(model, PreTrainedModel) else model(tokens)
     return output if isinstance(output, Tensor) else output.logits
 
 
 def loss_terms(
-    model: Any, tokens: Tensor, targets: Tensor, z_loss: float, scaled_alike: bool = False, rows: Tensor | None = None
+    model: PreTrainedModel,
+    tokens: Tensor,
+    targets: Tensor,
+    z_loss: float,
+    scaled_alike: bool = False,
+    rows: Tensor | None = None,
 ) -> dict[str, Tensor]:
-    """Sums over the targets: `tokens`, and `z_loss` where it has a weight.
+    """Returns the loss terms summed over the targets: `tokens`, and `z_loss` if its weight is not 0.
 
-    `scaled_alike` promises that both will be multiplied by the same number, which saves the z-loss a pass of its own.
-    `rows` are places in the flattened batch that include every target. The output layer skips the others.
+    `scaled_alike` promises that both will be multiplied by the same number, which saves the z-loss a separate pass.
+    `rows` are indices into the flattened batch that include every target. The output layer skips the other rows.
     """
     if (head := loss_head_of(model)) is None:
         return _terms_of_logits(logits_of(model, tokens).flatten(0, 1).float(), targets.flatten(), z_loss)
@@ -56,22 +65,23 @@ def _terms_of_logits(logits: Tensor, targets: Tensor, z_loss: float) -> dict[str
     return terms
 
 
-def _own_hidden_states(model: Any, tokens: Tensor) -> tuple[Tensor, TokenSplit | None]:
-    """Where ranks divide the tokens, each scores its own."""
+def _own_hidden_states(model: PreTrainedModel, tokens: Tensor) -> tuple[Tensor, TokenSplit | None]:
+    """Returns the last hidden states and their split. With a split, they are those of this rank's tokens only."""
     loop = vars(model.base_model).get("layer_loop")
-    with loop.leaving_tokens_divided() if loop else nullcontext(False) as is_divided:
+    with loop.without_gathering() if loop else nullcontext(False) as is_divided:
         hidden = model.base_model(input_ids=tokens, use_cache=False)[0]
     return hidden, loop.split if loop and is_divided else None
 
 
-def losses_and_hits(model: Any, tokens: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """Each token's loss, and whether its target is the greedy choice."""
+def losses_and_hits(model: PreTrainedModel, tokens: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns each token's loss, and whether its target is the greedy choice."""
     if head := loss_head_of(model):
         return head(model.base_model(input_ids=tokens, use_cache=False)[0], targets, per_token=True)
     return score_rows(logits_of(model, tokens).flatten(0, 1), targets.flatten())
 
 
-def loss_head_of(model: Any) -> "LossHead | None":
+def loss_head_of(model: nn.Module) -> "LossHead | None":
+    """Returns the model's `LossHead`, or None if the loss must be computed from the logits."""
     head = model.get_output_embeddings() if isinstance(model, PreTrainedModel) else None
     # A callback may add a hook at any time, and that expects the model to be called and the head to give logits.
     if not isinstance(head, LossHead) or has_hooks(head) or has_hooks(model):
@@ -81,10 +91,10 @@ def loss_head_of(model: Any) -> "LossHead | None":
 
 
 class LossHead(nn.Linear):
-    """A model's output layer that, given targets, returns their summed loss, or `per_token` losses and hits.
+    """An output layer that, given targets, returns their summed loss, or with `per_token` each loss and hit.
 
-    With a `z_loss` it returns that term too.
-    The loss runs inside `forward` because that is where ZeRO-3 has the weight gathered.
+    With a `z_loss` it returns that term too. The loss runs inside `forward` because that is where ZeRO-3 has the weight
+    gathered.
     """
 
     # What the model does to its logits, such as scaling or capping them.
@@ -92,10 +102,11 @@ class LossHead(nn.Linear):
     row_loss: chunked_loss.RowLoss
     kernels: Kernels
     # The ranks that divide the vocabulary, if any do.
-    group: Any = None
+    group: ProcessGroup | None = None
 
     @classmethod
     def convert(cls, head: Any, transform: LogitTransform | None, kernels: Kernels) -> None:
+        """Turns an `nn.Linear` into a `LossHead` in place."""
         head.__class__ = cls
         head.transform = transform
         head.kernels = kernels
@@ -158,6 +169,7 @@ class LossHead(nn.Linear):
 
 
 def score_rows(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns each row's cross-entropy, and whether its target has the largest logit."""
     return _row_losses(logits, targets), logits.argmax(-1) == targets
 
 

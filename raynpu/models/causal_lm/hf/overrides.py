@@ -1,18 +1,24 @@
-"""Lets `model.config` override a SOURCE's, whichever spelling each uses.
+"""Lets `model.config` override the config of a SOURCE, whichever spelling each uses.
 
-transformers takes old and new names for a setting, and where both are given it keeps one without a word. So the
-SOURCE's config is restated in the user's spelling before the two are merged.
+transformers takes old and new names for a setting, and silently keeps one if both are given. So the SOURCE's config is
+restated in the user's spelling before the two are merged.
 """
 
-from typing import Any
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from raynpu.config.layers import Tree, merge
 from raynpu.errors import InputError
 from raynpu.models.causal_lm.families import build_config, class_of, field_for, old_rope_names
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
-def restated(model: Tree, user: Any) -> Tree:
-    """The SOURCE's `model` section, ready for the user's to be merged over it."""
+
+def restated(model: Tree, user: object) -> Tree:
+    """Returns the SOURCE's `model` section in the user's spelling, ready for the user's to be merged over it."""
     if not isinstance(user, dict) or not isinstance(user.get("config"), dict):
         return model
     if user.get("family", family := model.get("family", "gpt_neox")) != family:
@@ -25,7 +31,7 @@ def restated(model: Tree, user: Any) -> Tree:
         return model
     config_class = class_of(family)
 
-    def build(values: Tree) -> Any:
+    def build(values: Tree) -> PreTrainedConfig:
         return build_config(config_class, {field_for(config_class, n): v for n, v in (extra | values).items()})
 
     taken = {field_for(config_class, name) for name in changes}
@@ -40,13 +46,13 @@ def restated(model: Tree, user: Any) -> Tree:
     return model | {"config": kept, "generation": generation}
 
 
-def old_rope_keys(config_class: Any) -> set[str]:
+def old_rope_keys(config_class: type[PreTrainedConfig]) -> set[str]:
     """Returns the keys that `rope_parameters` has taken the place of."""
     return {*old_rope_names(config_class).values(), "rope_scaling", _local_theta(config_class)}
 
 
-def old_rope_spelling(rope: Tree, config_class: Any) -> Tree:
-    """Returns `rope_parameters` under those keys. They cannot say everything, so the caller checks the result."""
+def old_rope_spelling(rope: Tree, config_class: type[PreTrainedConfig]) -> Tree:
+    """Returns `rope_parameters` under the older keys. Those cannot express everything, so callers check the result."""
     names = old_rope_names(config_class)
     main = rope.get("full_attention") or rope
     old = {name: main[entry] for entry, name in names.items() if entry in main}
@@ -56,8 +62,8 @@ def old_rope_spelling(rope: Tree, config_class: Any) -> Tree:
     return old | {"rope_scaling": None if scaling == {"rope_type": "default"} else scaling}
 
 
-def _local_theta(config_class: Any) -> str:
-    """Returns the older name for the base of the sliding layers, which is Gemma 3's for most."""
+def _local_theta(config_class: type[PreTrainedConfig]) -> str:
+    """Returns the older name for the rotary base of sliding-window layers. Most families use Gemma 3's."""
     return "local_rope_theta" if config_class.model_type == "modernbert-decoder" else "rope_local_base_freq"
 
 
@@ -65,7 +71,14 @@ def _merged(base: Tree, changes: Tree) -> Tree:
     return dict(merge({"config": base}, {"config": changes})["config"])
 
 
-def _with_rope_as(user: Tree, changes: Tree, base: Tree, config_class: Any, build: Any) -> Tree:
+def _with_rope_as(
+    user: Tree,
+    changes: Tree,
+    base: Tree,
+    config_class: type[PreTrainedConfig],
+    build: Callable[[Tree], PreTrainedConfig],
+) -> Tree:
+    """Returns `base` with its rotary settings in the spelling, old or new, that the user's overrides have."""
     old_names = old_rope_keys(config_class)
     if not changes.keys() & {*old_names, "rope_parameters"}:
         return base
@@ -86,8 +99,8 @@ def _with_rope_as(user: Tree, changes: Tree, base: Tree, config_class: Any, buil
     return others | old | ({} if "rope_scaling" in user else scaled)
 
 
-def _without_replaced(rope: Tree, user: Any) -> Tree:
-    """A scaling that the user names replaces the SOURCE's, and inherits none of its factors."""
+def _without_replaced(rope: Tree, user: object) -> Tree:
+    """Drops the SOURCE's rotary scaling if the user names a scaling, which must inherit none of its factors."""
     if not isinstance(user, dict):
         return rope
     if user.keys() & {"rope_type", "type"} and "rope_type" in rope:
@@ -98,7 +111,7 @@ def _without_replaced(rope: Tree, user: Any) -> Tree:
     return {name: _without_replaced(v, user.get(name)) if isinstance(v, dict) else v for name, v in rope.items()}
 
 
-def _check_effect(name: str, merged: Tree, base: Tree, build: Any) -> None:
+def _check_effect(name: str, merged: Tree, base: Tree, build: Callable[[Tree], PreTrainedConfig]) -> None:
     """Refuses an override that only steers a list of layer types, where the SOURCE states that list."""
     without = {key: value for key, value in merged.items() if key != name} | {k: base[k] for k in {name} & base.keys()}
     for listed in (key for key in base if key.endswith("_types") and merged.get(key) == base[key] and base[key]):

@@ -1,4 +1,6 @@
-"""Models from Hugging Face names and folders. Only safetensors are read, and no code that comes with them is run."""
+"""Reads models from Hugging Face names and folders. It reads only safetensors, and runs no code from the source."""
+
+from __future__ import annotations
 
 import copy
 import json
@@ -7,32 +9,36 @@ import os
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 import transformers
 from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError, safe_open
 
+from raynpu.config.layers import Tree
 from raynpu.data import hub
 from raynpu.distributed.meta_init import RowWeights
 from raynpu.errors import InputError
-from raynpu.models.causal_lm import families
+from raynpu.models.causal_lm import families, transformers_private
 from raynpu.models.causal_lm.hf.config_files import CONFIG, GENERATION
 from raynpu.models.causal_lm.hf.stored_keys import Stack, stored_keys
 from raynpu.models.whole_numbers import with_floats
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
+
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
 # These describe the files and not the model, and an export has its own.
-_OF_THE_FILES = ("model_type", "architectures", "transformers_version", "dtype", "torch_dtype", *families.FOREIGN)
+_FILE_METADATA = ("model_type", "architectures", "transformers_version", "dtype", "torch_dtype", *families.FOREIGN)
 _FLOATS = ("F16", "BF16", "F32", "F64")
 _SINGLE_FILE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _DEQUANTIZE = "Start from the model's unquantized release, or dequantize it with transformers and `save_pretrained`."
 
 
-def config_layer(source: str) -> dict[str, Any]:
-    """The `model` section and the tokenizer that describe the model at `source`."""
+def config_layer(source: str) -> Tree:
+    """Returns the config layer, with the `model` section and the tokenizer, that describes the model at `source`."""
     folder = hub.fetch(source, [CONFIG, GENERATION])
     try:
         stated, _ = transformers.PreTrainedConfig.get_config_dict(folder)
@@ -64,20 +70,23 @@ def config_layer(source: str) -> dict[str, Any]:
     return layer
 
 
-def _model_section(stated: dict[str, Any], config: Any) -> dict[str, Any]:
-    """config.json as it is written, so that whatever transformers works out from it is worked out here too."""
+def _model_section(stated: Tree, config: PreTrainedConfig) -> Tree:
+    """Returns the `model` section for a config.json.
+
+    It keeps the values as written, so that whatever transformers derives from them is derived here too.
+    """
     config_class = families.class_of(config.model_type)
-    values = {name: value for name, value in stated.items() if name not in _OF_THE_FILES and not name.startswith("_")}
+    values = {name: value for name, value in stated.items() if name not in _FILE_METADATA and not name.startswith("_")}
     given = {families.field_for(config_class, name) for name in values}
     for name in families.defaulted(config_class):
         if (field := families.field_for(config_class, name)) not in given:
             values[field] = vars(config)[config_class.attribute_map.get(name, name)]
-    values = config_class._encode_special_floats(values)
+    values = transformers_private.encode_special_floats(config_class, values)
     extra = {name: values.pop(name) for name in families.unknown_keys(config_class, list(values))}
     return {"family": config.model_type, "config": values, "extra_config": extra}
 
 
-def _generation_settings(folder: str, stated: dict[str, Any]) -> dict[str, Any]:
+def _generation_settings(folder: str, stated: Tree) -> Tree:
     if os.path.isfile(os.path.join(folder, GENERATION)):
         settings = transformers.GenerationConfig.from_pretrained(folder)
     else:
@@ -87,8 +96,8 @@ def _generation_settings(folder: str, stated: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in values.items() if name != "transformers_version" and name[0] != "_"}
 
 
-def weights(source: str, meta_model: Any) -> Mapping[str, torch.Tensor]:
-    """The weights at `source`, by the names in `meta_model`, which they must fit."""
+def weights(source: str, meta_model: PreTrainedModel) -> Mapping[str, torch.Tensor]:
+    """Returns the weights at `source` under their names in `meta_model`, and refuses weights that do not fit it."""
     try:
         headers = _headers(source)
         keys = stored_keys(headers, meta_model)
@@ -126,8 +135,8 @@ def weights(source: str, meta_model: Any) -> Mapping[str, torch.Tensor]:
     return RowWeights(shapes, read)
 
 
-def weights_as_named(source: str, meta_model: Any) -> Mapping[str, torch.Tensor]:
-    """The same for the export of a changed model, which transformers does not know how to read."""
+def weights_as_named(source: str, meta_model: PreTrainedModel) -> Mapping[str, torch.Tensor]:
+    """Does what `weights` does for the export of a changed model, whose keys are already the names in memory."""
     try:
         headers = _headers(source)
     except (OSError, SafetensorError, ValueError, KeyError) as error:
@@ -142,13 +151,14 @@ def weights_as_named(source: str, meta_model: Any) -> Mapping[str, torch.Tensor]
     return RowWeights(shapes, read)
 
 
-def _load(headers: dict[str, "_Header"], key: str, rows: range | None = None) -> torch.Tensor:
+def _load(headers: dict[str, _Header], key: str, rows: range | None = None) -> torch.Tensor:
     # Opened for each tensor, since the pages of a mapped file count as memory until it is closed.
     with safe_open(headers[key].file, "pt") as opened:
         return (opened.get_tensor(key) if rows is None else opened.get_slice(key)[rows.start : rows.stop]).clone()
 
 
-def _load_experts(headers: dict[str, "_Header"], stack: Stack, shape: list[int], experts: range | None) -> torch.Tensor:
+def _load_experts(headers: dict[str, _Header], stack: Stack, shape: list[int], experts: range | None) -> torch.Tensor:
+    """Reads the given experts, or all for None, into one fp32 tensor."""
     experts = range(shape[0]) if experts is None else experts
     stacked = torch.empty(len(experts), *shape[1:], dtype=torch.float32)
     for place, expert in enumerate(experts):
@@ -163,6 +173,7 @@ class _Header(NamedTuple):
 
 
 def _headers(source: str) -> dict[str, _Header]:
+    """Returns the file, shape and dtype of each stored tensor, and refuses a quantized model."""
     headers = {}
     for file in _weight_files(source):
         with safe_open(file, "pt") as opened:
@@ -195,7 +206,8 @@ def _weight_files(source: str) -> list[str]:
     raise OSError("none was found. Where you trust the model, load it with transformers and `save_pretrained`.")
 
 
-def _converted(source: str, meta_model: Any) -> dict[str, torch.Tensor]:
+def _converted(source: str, meta_model: PreTrainedModel) -> dict[str, torch.Tensor]:
+    """Loads the whole model with transformers, for a family whose tensors it rearranges."""
     logging.getLogger("raynpu").warning("transformers rearranges the weights of %s, so they are loaded whole.", source)
     transformers.utils.logging.disable_progress_bar()
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
@@ -218,22 +230,23 @@ def _converted(source: str, meta_model: Any) -> dict[str, torch.Tensor]:
     return given
 
 
-def _check_fit(source: str, given: dict[str, list[int]], meta_model: Any) -> None:
+def _check_fit(source: str, given: dict[str, list[int]], meta_model: PreTrainedModel) -> None:
     shapes = {name: list(tensor.shape) for name, tensor in meta_model.state_dict().items()}
     for name in sorted(given.keys() | dict(meta_model.named_parameters()).keys()):
         if (there := given.get(name, "absent")) != (here := shapes.get(name, "absent")):
             raise _misfit(source, f"{name} is {there or 'present'} there and {here} here", meta_model)
 
 
-def _misfit(source: str, reason: str, meta_model: Any) -> InputError:
+def _misfit(source: str, reason: str, meta_model: PreTrainedModel) -> InputError:
     return InputError(f"{source} does not fit this model: {reason}.{_overridden(source, meta_model.config)}")
 
 
-def _overridden(source: str, config: Any) -> str:
+def _overridden(source: str, config: PreTrainedConfig) -> str:
+    """Returns a sentence that names the settings that differ from the source's config, or an empty string."""
     stated, _ = transformers.PreTrainedConfig.get_config_dict(hub.fetch(source, [CONFIG]))
     used = config.to_dict()
     changed = [
-        n for n in stated.keys() & used.keys() if n not in _OF_THE_FILES and stated[n] != used[n] and n[0] != "_"
+        n for n in stated.keys() & used.keys() if n not in _FILE_METADATA and stated[n] != used[n] and n[0] != "_"
     ]
     return (
         f" These differ from its config: {', '.join(f'model.config.{n}' for n in sorted(changed))}." if changed else ""

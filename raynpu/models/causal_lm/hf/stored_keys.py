@@ -1,20 +1,11 @@
-"""Which keys of a Hugging Face file make each tensor in memory, by transformers' conversion mapping."""
+"""Maps the keys of a Hugging Face weights file to the tensors in memory, by transformers' conversion mapping."""
 
-import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import (
-    Concatenate,
-    MergeModulelist,
-    WeightConverter,
-    WeightRenaming,
-    dot_natural_key,
-    rename_source_key,
-    revert_weight_conversion,
-)
+from transformers import Concatenate, MergeModulelist, PreTrainedModel, WeightConverter
+
+from raynpu.models.causal_lm import transformers_private
 
 
 @dataclass
@@ -23,14 +14,14 @@ class Stack:
 
     # transformers' pattern for the keys of each part, where `*` stands for the expert's number.
     patterns: list[str]
-    # By expert and pattern. A sound file has one key for each.
+    # The keys found for each expert and pattern. A sound file has one key for each.
     found: dict[tuple[int, str], list[str]] = field(default_factory=dict)
 
     def keys_of(self, expert: int) -> list[str]:
         return [self.found[expert, pattern][0] for pattern in self.patterns]
 
     def misfit(self, name: str, shape: Sequence[int], stored_shapes: Mapping[str, list[int]]) -> str | None:
-        """Why the stored experts do not make a tensor of that shape, or None."""
+        """Returns why the stored experts do not make a tensor of that shape, or None."""
         experts = shape[0]
         part_shape = [shape[1] // len(self.patterns), *shape[2:]]
         for (expert, _), (key, *others) in self.found.items():
@@ -50,67 +41,57 @@ class Stack:
 
 @dataclass
 class StoredKeys:
+    """The stored keys of each tensor, by its name in memory."""
+
     # A tied weight may be stored under any of its names, or under several.
     whole: dict[str, list[str]] = field(default_factory=dict)
     stacks: dict[str, Stack] = field(default_factory=dict)
 
 
-def stored_keys(stored: Iterable[str], meta_model: Any) -> StoredKeys | None:
-    """By the names in memory. None if transformers does more than rename tensors and stack experts as it loads them."""
-    steps = get_model_conversion_mapping(meta_model)
+def stored_keys(stored: Iterable[str], meta_model: PreTrainedModel) -> StoredKeys | None:
+    """Matches the stored keys to the model. Returns None if loading does more than rename and stack experts."""
     needed = meta_model.state_dict(keep_vars=True)
-    renamings, converters = ([s for s in steps if isinstance(s, kind)] for kind in (WeightRenaming, WeightConverter))
-    converter_of = {pattern: converter for converter in converters for pattern in converter.source_patterns}
     first_names = {id(tensor): name for name, tensor in reversed(needed.items())}
-    ignored = meta_model._keys_to_ignore_on_load_unexpected or ()
     keys = StoredKeys()
-    for key in sorted(stored, key=dot_natural_key):
-        name, pattern = rename_source_key(key, renamings, converters, meta_model.base_model_prefix, needed)
-        if name not in needed and key in needed:
-            name = key
-            pattern = None
-        # Such as DeepSeek-V3's layer for multi-token prediction.
-        if name not in needed and any(re.search(unused, name) for unused in ignored):
+    for key, name, converter, pattern in transformers_private.rename_stored_keys(stored, meta_model):
+        # DeepSeek-V3's layer for multi-token prediction is dropped in this way.
+        if name not in needed and transformers_private.is_ignored_on_load(name, meta_model):
             continue
-        if pattern is not None and not _only_stacks(converter_of[pattern]):
+        if converter is not None and not _only_stacks(converter):
             return None
         if name not in needed:
             # Other extras are masks and tables that older releases stored.
             if key.endswith(".weight"):
                 keys.whole[name] = [key]
-        elif pattern is None:
+        elif converter is None or pattern is None:
             keys.whole.setdefault(first_names[id(needed[name])], []).append(key)
         else:
             expert = [int(part) for part in key.split(".") if part.isdecimal()][-1]
-            stack = keys.stacks.setdefault(name, Stack(converter_of[pattern].source_patterns))
+            stack = keys.stacks.setdefault(name, Stack(converter.source_patterns))
             stack.found.setdefault((expert, pattern), []).append(key)
     return keys
 
 
-def stacks_to_store(meta_model: Any) -> dict[str, Stack]:
-    """The tensors that `save_pretrained` would store expert by expert, with the keys that it would give them."""
-    steps = get_model_conversion_mapping(meta_model, add_legacy=False)
-    reverses = [step.reverse_transform() for step in steps if isinstance(step, WeightConverter) and _only_stacks(step)]
-    stacked = {
-        name: tensor.to("meta")
-        for name, tensor in meta_model.state_dict().items()
-        if any(reverse.rename_source_key(name)[1] for reverse in reverses)
-    }
-    keys = stored_keys(revert_weight_conversion(meta_model, stacked), meta_model) if stacked else None
+def stacks_to_store(meta_model: PreTrainedModel) -> dict[str, Stack]:
+    """Returns the tensors that `save_pretrained` would store expert by expert, with the keys that it would use."""
+    converters = list(filter(_only_stacks, transformers_private.weight_converters(meta_model)))
+    tensors = meta_model.state_dict()
+    stacked = {name: tensors[name].to("meta") for name in transformers_private.converted_names(tensors, converters)}
+    keys = stored_keys(transformers_private.to_stored_form(meta_model, stacked), meta_model) if stacked else None
     return keys.stacks if keys else {}
 
 
-def stored_together(names: Iterable[str], meta_model: Any) -> list[tuple[str, ...]]:
-    """The names in groups. `save_pretrained` joins those of a group, such as query, key and value, into one tensor."""
-    steps = reversed(get_model_conversion_mapping(meta_model, add_legacy=False))
-    reverses = [step.reverse_transform() for step in steps if isinstance(step, WeightConverter)]
+def stored_together(names: Collection[str], meta_model: PreTrainedModel) -> list[tuple[str, ...]]:
+    """Groups the names of tensors that `save_pretrained` joins into one, such as query, key and value."""
+    stored_as = transformers_private.converted_names(names, transformers_private.weight_converters(meta_model))
     groups: dict[str, list[str]] = {}
     for name in names:
-        groups.setdefault(rename_source_key(name, [], reverses)[0], []).append(name)
+        groups.setdefault(stored_as.get(name, name), []).append(name)
     return [tuple(group) for group in groups.values()]
 
 
 def _only_stacks(converter: WeightConverter) -> bool:
+    """Whether the converter only stacks the experts and concatenates their parts, such as gate and up."""
     operations = [(type(operation), getattr(operation, "dim", None)) for operation in converter.operations]
     joins = [(Concatenate, 1)] if len(converter.source_patterns) > 1 else []
     return operations == [(MergeModulelist, 0), *joins] and len(converter.target_patterns) == 1

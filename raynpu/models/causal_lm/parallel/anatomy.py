@@ -1,16 +1,17 @@
-"""Reads an `Anatomy` off one of the families whose layers raynpu knows."""
+"""Measures the `Anatomy`, the sizes that parallel plans go by, of a model whose family's layers raynpu knows."""
 
 from typing import Any
 
 from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from raynpu.models.anatomy import Anatomy, LayerSize
 from raynpu.models.causal_lm.cost import active_weights
-from raynpu.models.causal_lm.fused.experts import stacks_of
+from raynpu.models.causal_lm.fused.experts import expert_stacks
 from raynpu.models.causal_lm.parallel import plans
 
 
-def anatomy_of(model: Any, has_sequence_parallelism: bool, may_divide_vocabulary: bool) -> Anatomy:
+def anatomy_of(model: PreTrainedModel, has_sequence_parallelism: bool, may_divide_vocabulary: bool) -> Anatomy:
     config = model.config
     base = model.base_model
     width = config.hidden_size
@@ -19,7 +20,7 @@ def anatomy_of(model: Any, has_sequence_parallelism: bool, may_divide_vocabulary
     head_width = getattr(config, "head_dim", None) or width // heads
     key_value_heads = getattr(config, "num_key_value_heads", None) or heads
     divided = plans.divided_parameters(base)
-    stacks = stacks_of(model)
+    stacks = expert_stacks(model)
     has_head_norms = any(name.endswith("q_norm") for name, _ in first.named_modules())
     return Anatomy(
         layers=tuple(_layer_size(layer, config, divided) for layer in base.layers),
@@ -40,8 +41,8 @@ def anatomy_of(model: Any, has_sequence_parallelism: bool, may_divide_vocabulary
     )
 
 
-def _layer_size(layer: Any, config: Any, divided: set[nn.Parameter]) -> LayerSize:
-    stacks = stacks_of(layer)
+def _layer_size(layer: Any, config: PreTrainedConfig, divided: set[nn.Parameter]) -> LayerSize:
+    stacks = expert_stacks(layer)
     in_stacks = sum(stack.numel() for stack in stacks)
     in_divided = sum(weight.numel() for weight in layer.parameters() if weight in divided)
     return LayerSize(

@@ -1,10 +1,11 @@
-"""Tensor, context, expert and pipeline parallelism for a transformers model: what it allows, and how each is done."""
+"""Checks and applies tensor, context, expert and pipeline parallelism for a transformers model."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed import ProcessGroup
+from torch.distributed.device_mesh import DeviceMesh
 from transformers import PreTrainedModel
 
 from raynpu.config.schema import Config
@@ -12,7 +13,7 @@ from raynpu.distributed.stage_links import StageLinks
 from raynpu.errors import InputError
 from raynpu.kernels.interface import Kernels
 from raynpu.models.anatomy import Anatomy
-from raynpu.models.causal_lm import families
+from raynpu.models.causal_lm import families, transformers_private
 from raynpu.models.causal_lm.checks import patches
 from raynpu.models.causal_lm.fused import attention, experts
 from raynpu.models.causal_lm.fused.apply_kernels import is_known_family
@@ -28,14 +29,16 @@ _WITH_KNOWN_LAYERS = "gpt_neox, llama, mistral, qwen2, qwen3, gemma3_text, qwen3
 
 
 class CausalLmDivision(Division):
-    def __init__(self, config: Config, meta_model: Callable[[], Any], changed_modules: Callable[[], list[str]]) -> None:
+    def __init__(
+        self, config: Config, meta_model: Callable[[], nn.Module], changed_modules: Callable[[], list[str]]
+    ) -> None:
         super().__init__(config)
         self._meta_model = meta_model
         self._changed_modules = changed_modules
 
     @property
-    def _model(self) -> Any:
-        """Built on demand, since that runs the user's `build_model` once more."""
+    def _model(self) -> PreTrainedModel:
+        """The model on the meta device. It is built on demand, since that runs the user's `build_model` once more."""
         return self._meta_model()
 
     def check(self) -> None:
@@ -61,25 +64,25 @@ class CausalLmDivision(Division):
             return None
         return anatomy_of(self._model, self.has_partial_gradients, self._may_divide_vocabulary)
 
-    def hook_agreement(self, model: Any) -> HookAgreement:
+    def hook_agreement(self, model: PreTrainedModel) -> HookAgreement:
         loop = vars(model.base_model).get("layer_loop") if isinstance(model, PreTrainedModel) else None
         return loop.hooks if loop else HookAgreement()
 
     def expert_modules(self, model: nn.Module) -> list[nn.Module]:
         return [forward.experts for forward in experts.grouped_forwards(model)]
 
-    def divide_tensors(self, model: nn.Module, mesh: Any) -> None:
+    def divide_tensors(self, model: nn.Module, mesh: DeviceMesh) -> None:
         plans.divide_tensors(model, mesh)
         if self._may_divide_vocabulary and self._model.config.vocab_size % mesh.size() == 0 and loss_head_of(model):
             from raynpu.models.causal_lm.parallel import vocabulary_parallel
 
             vocabulary_parallel.divide(model, mesh)
 
-    def divide_experts(self, model: nn.Module, group: Any) -> None:
+    def divide_experts(self, model: nn.Module, group: ProcessGroup) -> None:
         experts.divide(model, group)
 
-    def divide_context(self, model: Any, group: Any) -> None:
-        # The exchange is part of raynpu's attention function, which `engine.fused_ops=false` has left out.
+    def divide_context(self, model: PreTrainedModel, group: ProcessGroup) -> None:
+        # The all-to-all is part of raynpu's attention function, which `engine.fused_ops=false` has left out.
         if not attention.takes_documents(model.base_model):
             attention.skip_needless_masks(model, Kernels())
         LayerLoop.of(model).context = group
@@ -92,7 +95,7 @@ class CausalLmDivision(Division):
 
     @property
     def _may_divide_vocabulary(self) -> bool:
-        """The user's own task may read the output layer's weight, and expects all of it."""
+        """Whether to shard the vocabulary. Not for the user's own task, which may read the whole output weight."""
         return self.has_partial_gradients and self._engine.fused_ops and not is_import_path(self._config.task)
 
     def _check_tensors(self, setting: str) -> None:
@@ -109,7 +112,8 @@ class CausalLmDivision(Division):
         self._check_layers_are_known(setting)
         config = self._model.config
         tensor_parallel = self._engine.tensor_parallel
-        if config._attn_implementation != "sdpa" or not attention.is_stock_attention(self._model.base_model):
+        is_sdpa = transformers_private.attention_implementation(config) == "sdpa"
+        if not is_sdpa or not attention.is_stock_attention(self._model.base_model):
             raise InputError(f"{setting} needs attention that takes no mask, and this model's needs one.")
         if config.num_attention_heads % (self._engine.context_parallel * tensor_parallel):
             beside = f" times engine.tensor_parallel={tensor_parallel}" if tensor_parallel > 1 else ""
@@ -119,7 +123,7 @@ class CausalLmDivision(Division):
             )
 
     def _check_experts(self, setting: str) -> None:
-        stacks = experts.stacks_of(self._model)
+        stacks = experts.expert_stacks(self._model)
         stock = {weight for module in filter(experts.is_stock, self._model.modules()) for weight in module.parameters()}
         if not stacks:
             raise InputError(f"{setting}: this model has no stacks of experts to divide.")
@@ -154,6 +158,7 @@ class CausalLmDivision(Division):
             )
 
     def _changed_layer(self) -> str | None:
+        """Returns the name of a layer, or of patched code, that the user has changed, or None."""
         if not isinstance(self._model, PreTrainedModel) or families.is_registered_by_user(self._model.base_model):
             return "the model"
         if patched := patches.patched_code(self._model):

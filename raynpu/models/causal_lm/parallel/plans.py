@@ -1,19 +1,19 @@
-"""Where a transformers model can be cut: into blocks for FSDP, and by heads and hidden units for tensor parallelism.
+"""Decides where a transformers model is cut: into blocks for FSDP, and within its layers for tensor parallelism.
 
-The second goes by the family's own `base_model_tp_plan`, where that is sure to give one process's gradients.
+Tensor parallelism follows the family's own `base_model_tp_plan`, if that is sure to give one process's gradients.
 """
 
 import copy
 import math
 import re
-from typing import Any
 
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM
-from transformers.initialization import no_init_weights
+from torch.distributed.device_mesh import DeviceMesh
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from raynpu.errors import InputError
+from raynpu.models.causal_lm import families, transformers_private
 from raynpu.models.causal_lm.cost import layer_configs
 from raynpu.models.causal_lm.parallel.layer_loop import LayerLoop
 
@@ -25,8 +25,9 @@ _LIKE_LLAMA = ("llama", "mistral", "qwen2", "qwen3", "gemma3_text", "qwen3_moe",
 _DIVIDED = ("num_attention_heads", "num_key_value_heads", "intermediate_size")
 
 
-def blocks_of(model: Any) -> list[nn.Module]:
-    kinds = model._no_split_modules or ()
+def blocks_of(model: PreTrainedModel) -> list[nn.Module]:
+    """Returns the modules that FSDP shards separately: the layers and, unless tied, the embedding and the head."""
+    kinds = transformers_private.block_class_names(model)
     layers = [module for module in model.modules() if type(module).__name__ in kinds]
     ends = [model.get_input_embeddings(), model.get_output_embeddings()]
     is_tied = None in ends or not set(ends[0].parameters()).isdisjoint(ends[1].parameters())
@@ -34,14 +35,14 @@ def blocks_of(model: Any) -> list[nn.Module]:
     return layers[::-1] if is_tied else [*layers[::-1], *ends]
 
 
-def degrees(config: Any) -> list[int]:
-    """The degrees of tensor parallelism that the model allows."""
-    sizes, fault = _judge(config)
+def degrees(config: PreTrainedConfig) -> list[int]:
+    """Returns the degrees of tensor parallelism that the model allows."""
+    sizes, fault = _sizes_and_fault(config)
     return [1] if fault else _common_divisors(sizes)
 
 
-def check_degree(config: Any, degree: int) -> None:
-    sizes, fault = _judge(config)
+def check_degree(config: PreTrainedConfig, degree: int) -> None:
+    sizes, fault = _sizes_and_fault(config)
     if fault:
         raise InputError(
             f"engine.tensor_parallel={degree}: model.family={config.model_type} has no plan for it, so only 1 works: "
@@ -54,11 +55,11 @@ def check_degree(config: Any, degree: int) -> None:
         )
 
 
-def has_sequence_parallelism(config: Any) -> bool:
+def has_sequence_parallelism(config: PreTrainedConfig) -> bool:
     return config.model_type in _LIKE_LLAMA
 
 
-def divide_tensors(model: Any, mesh: Any) -> None:
+def divide_tensors(model: PreTrainedModel, mesh: DeviceMesh) -> None:
     # torch's tensor parallelism takes a while to import.
     from torch.distributed.tensor.parallel import parallelize_module
 
@@ -74,13 +75,14 @@ def divide_tensors(model: Any, mesh: Any) -> None:
         parallelize_module(model.base_model, mesh, plan, src_data_rank=None)
 
 
-def divided_parameters(base_model: Any) -> set[nn.Parameter]:
+def divided_parameters(base_model: PreTrainedModel) -> set[nn.Parameter]:
+    """Returns the weights that tensor parallelism shards."""
     linears = [base_model.get_submodule(name) for name, style in _styles(base_model).items() if style in _AXES]
     return {linear.weight for linear in linears}
 
 
-def _styles(base_model: Any) -> dict[str, str]:
-    """For each module that the plan names. Embeddings are left to FSDP, which shards them over the same ranks."""
+def _styles(base_model: PreTrainedModel) -> dict[str, str]:
+    """Maps each module in the family's plan to its style. Embeddings are left to FSDP, which shards them anyway."""
     plan = base_model.config.base_model_tp_plan
     styles = {}
     for name, module in base_model.named_modules():
@@ -91,14 +93,14 @@ def _styles(base_model: Any) -> dict[str, str]:
     return styles
 
 
-def _judge(config: Any) -> tuple[list[tuple[str, int]], str | None]:
-    """The named sizes that a degree must divide, and why the family's plan cannot be used, or None."""
-    if not config.base_model_tp_plan or type(config) not in AutoModelForCausalLM._model_mapping:
+def _sizes_and_fault(config: PreTrainedConfig) -> tuple[list[tuple[str, int]], str | None]:
+    """Returns the named sizes that a degree must divide, and why the family's plan cannot be used, or None."""
+    if not config.base_model_tp_plan or not families.is_causal_lm(type(config)):
         return [], "transformers gives it none"
-    with torch.device("meta"), no_init_weights():
+    with torch.device("meta"), transformers_private.no_init_weights():
         base_model = AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=False).base_model
     styles = _styles(base_model)
-    if fault := (_unknown_style if has_sequence_parallelism(config) else _fault)(base_model, styles):
+    if fault := (_unknown_style if has_sequence_parallelism(config) else _fault_in_plan)(base_model, styles):
         return [], fault
     settings = [(name, getattr(layer, name, None)) for layer in layer_configs(config) for name in _DIVIDED]
     sizes = [(f"model.config.{name}", size) for name, size in settings if isinstance(size, int) and size]
@@ -108,19 +110,20 @@ def _judge(config: Any) -> tuple[list[tuple[str, int]], str | None]:
     return sizes, None
 
 
-def _unknown_style(base_model: Any, styles: dict[str, str]) -> str | None:
-    """Under sequence parallelism whatever is not divided has its gradient summed, as DeepSeek's own style asks too."""
+def _unknown_style(base_model: PreTrainedModel, styles: dict[str, str]) -> str | None:
+    """Returns why a plan cannot be used with sequence parallelism, or None.
+
+    There every unsharded weight has its gradient all-reduced, which is also what DeepSeek's `mla_kv_a_proj` asks for.
+    """
     for name, style in styles.items():
-        if isinstance(base_model.get_submodule(name), nn.Linear) and style not in (
-            "colwise",
-            "rowwise",
-            "mla_kv_a_proj",
-        ):
+        is_linear = isinstance(base_model.get_submodule(name), nn.Linear)
+        if is_linear and style not in ("colwise", "rowwise", "mla_kv_a_proj"):
             return f"raynpu lacks the style {style} for {name}"
     return None
 
 
-def _fault(base_model: Any, styles: dict[str, str]) -> str | None:
+def _fault_in_plan(base_model: PreTrainedModel, styles: dict[str, str]) -> str | None:
+    """Returns why a plan cannot be used without sequence parallelism, or None."""
     parameters = dict(base_model.named_parameters())
     if stack := next((name for name, parameter in parameters.items() if parameter.ndim > 2), None):
         return f"{stack} holds experts or a convolution"

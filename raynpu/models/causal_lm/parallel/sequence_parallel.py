@@ -9,26 +9,31 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.nn import functional
+from transformers import PreTrainedModel
 
 from raynpu.distributed.differentiable import all_reduce, gather_tokens, reduce_scatter_tokens
 from raynpu.models.causal_lm.fused.experts import GroupedForward
-from raynpu.models.causal_lm.parallel.styles import SummedGradients, with_summed_gradient
+from raynpu.models.causal_lm.parallel.styles import sum_gradients, with_summed_gradient
 from raynpu.models.causal_lm.token_split import SPLIT
 
 
 @dataclass(eq=False)
 class _Layer:
-    """The collectives of one layer."""
+    """The collectives of one decoder layer, as hooks and as the `forward` of its sharded linear layers."""
 
-    group: Any
+    group: ProcessGroup
     has_own_tokens: bool = False
 
-    def begin(self, layer: nn.Module, arguments: Any, keywords: dict[str, Any]) -> None:
+    def begin(self, layer: nn.Module, arguments: object, keywords: dict[str, Any]) -> None:
         self.has_own_tokens = SPLIT in keywords and keywords[SPLIT].tensor is not None
 
-    def enter_block(self, block: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    def enter_block(
+        self, block: nn.Module, arguments: tuple[Tensor, ...], keywords: dict[str, Tensor]
+    ) -> tuple[tuple[Tensor, ...], dict[str, Tensor]] | None:
         if not self.has_own_tokens:
             return None
         if arguments:
@@ -45,8 +50,8 @@ class _Layer:
         return total if linear.bias is None else total + with_summed_gradient(linear.bias, self.group)
 
 
-def divide(base_model: Any, styles: dict[str, str], mesh: Any) -> None:
-    """`styles` is "colwise" or "rowwise" for each linear layer to divide, by its name."""
+def divide(base_model: PreTrainedModel, styles: dict[str, str], mesh: DeviceMesh) -> None:
+    """Shards the layers. `styles` maps the name of each linear layer to shard to "colwise" or "rowwise"."""
     for number, layer in enumerate(base_model.layers):
         collectives = _Layer(mesh.get_group())
         blocks = set()
@@ -62,12 +67,12 @@ def divide(base_model: Any, styles: dict[str, str], mesh: Any) -> None:
                 blocks.add(base_model.get_submodule(name.rpartition(".")[0]))
             # FSDP sums the experts' gradients, since it shards them over this group too.
             elif list(module.parameters(recurse=False)) and not isinstance(module.forward, GroupedForward):
-                SummedGradients()._apply(module, mesh)
+                sum_gradients(module, mesh.get_group())
         for block in blocks:
             block.register_forward_pre_hook(collectives.enter_block, with_kwargs=True)
 
 
-def _shard(linear: nn.Module, names: list[str], axis: int, mesh: Any) -> None:
+def _shard(linear: nn.Module, names: list[str], axis: int, mesh: DeviceMesh) -> None:
     for name in names:
         if (whole := getattr(linear, name)) is not None:
             own = distribute_tensor(whole.detach(), mesh, [Shard(axis)], src_data_rank=None)

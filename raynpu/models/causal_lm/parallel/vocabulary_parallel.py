@@ -1,4 +1,4 @@
-"""The embedding and the output layer, divided by the vocabulary among a tensor-parallel group, as in Megatron."""
+"""Shards the embedding and the output layer by vocabulary over a tensor-parallel group, as Megatron does."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,23 +7,26 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.nn import functional
+from transformers import PreTrainedModel
 
 from raynpu.distributed.differentiable import all_reduce, gather_tokens
 from raynpu.kernels import chunked_loss
 from raynpu.kernels.plain import IGNORED
 from raynpu.models.causal_lm.fused.loss_head import LossHead, score_rows
-from raynpu.models.causal_lm.parallel.styles import SummedGradients
+from raynpu.models.causal_lm.parallel.styles import sum_gradients
 
 
-def divide(model: Any, mesh: Any) -> None:
+def divide(model: PreTrainedModel, mesh: DeviceMesh) -> None:
     embedding = model.get_input_embeddings()
     head = model.get_output_embeddings()
     is_tied = embedding.weight is head.weight
     embedding.weight = _own_rows(embedding.weight, mesh)
     head.weight = embedding.weight if is_tied else _own_rows(head.weight, mesh)
-    head.__class__ = DividedHead
+    head.__class__ = VocabularyParallelHead
     head.group = mesh.get_group()
     if embedding.padding_idx is not None:
         rows = embedding.num_embeddings // mesh.size()
@@ -32,33 +35,35 @@ def divide(model: Any, mesh: Any) -> None:
     embedding.forward = partial(_embed, embedding, embedding.forward, mesh.get_group())
     # FSDP then shards the last norm together with that weight, and so not over this group.
     if is_tied:
-        SummedGradients()._apply(model.base_model.norm, mesh)
+        sum_gradients(model.base_model.norm, mesh.get_group())
 
 
-def _own_rows(weight: Tensor, mesh: Any) -> nn.Parameter:
+def _own_rows(weight: Tensor, mesh: DeviceMesh) -> nn.Parameter:
     return nn.Parameter(distribute_tensor(weight.detach(), mesh, [Shard(0)], src_data_rank=None), weight.requires_grad)
 
 
-def _embed(embedding: Any, forward: Callable[[Tensor], Tensor], group: Any, tokens: Tensor) -> Tensor:
-    # An attribute hides the parameter during the call, so that a family's own scaling still applies.
+def _embed(embedding: Any, forward: Callable[[Tensor], Tensor], group: ProcessGroup, tokens: Tensor) -> Tensor:
+    """Looks up the tokens in this rank's shard, and all-reduces the result."""
+    # An attribute shadows the parameter during the call, so that a family's own scaling still applies.
     vars(embedding)["weight"] = own = embedding.weight.to_local()
     try:
-        rows, is_own = _own_places(tokens, len(own), group)
+        rows, is_own = _rows_in_shard(tokens, len(own), group)
         return all_reduce(forward(rows) * is_own[..., None], group)
     finally:
         del vars(embedding)["weight"]
 
 
-def _own_places(tokens: Tensor, size: int, group: Any) -> tuple[Tensor, Tensor]:
-    """Each token's row in this rank's part of the vocabulary, and whether it has one. The others get any row."""
+def _rows_in_shard(tokens: Tensor, size: int, group: ProcessGroup) -> tuple[Tensor, Tensor]:
+    """Returns each token's row in this rank's shard, and whether it is in the shard. Others get an arbitrary row."""
     places = tokens - group.rank() * size
     return places.clamp(0, size - 1), (places >= 0) & (places < size)
 
 
-class DividedHead(LossHead):
-    """Every rank of the group gives it the same rows, and gets the same result."""
+class VocabularyParallelHead(LossHead):
+    """A `LossHead` with a sharded vocabulary. Every rank of the group passes the same rows and gets the same result."""
 
     weight: Any
+    group: ProcessGroup
 
     def _logits(self, hidden: Tensor) -> Tensor:
         own = functional.linear(hidden, self.weight.to_local())
@@ -83,7 +88,7 @@ class DividedHead(LossHead):
         return torch.cat(losses), torch.cat(hits)
 
     def _weighted(self, hidden: Tensor, targets: Tensor, cross_entropy: float, z_loss: float) -> tuple[Tensor, Tensor]:
-        """The sum of the two terms with those weights, and each row's log of the softmax's denominator."""
+        """Returns the weighted sum of the cross-entropy and the z-loss, and each row's logsumexp."""
         normalizers: list[Tensor] = []
         row_loss = partial(self._row_loss, cross_entropy, z_loss, normalizers)
         own = chunked_loss.linear_cross_entropy(hidden, self.weight.to_local(), None, targets, row_loss)
@@ -92,11 +97,11 @@ class DividedHead(LossHead):
     def _row_loss(
         self, cross_entropy: float, z_loss: float, normalizers: list[Tensor], logits: Tensor, targets: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """An equal share of each row's loss, and the whole loss's gradient at this rank's logits."""
+        """Returns this rank's equal share of each row's loss, and the whole loss's gradient at this rank's logits."""
         with torch.enable_grad():
             transformed = self.transform(logits.requires_grad_().float()) if self.transform else logits.float()
         scores = transformed.detach()
-        columns, is_own = _own_places(targets, scores.shape[1], self.group)
+        columns, is_own = _rows_in_shard(targets, scores.shape[1], self.group)
         own = torch.stack([scores.logsumexp(1), scores.gather(1, columns[:, None])[:, 0] * is_own])
         every = own.new_empty(self.group.size() * 2, len(scores))
         dist.all_gather_into_tensor(every, own, group=self.group)

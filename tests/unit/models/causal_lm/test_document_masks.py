@@ -175,7 +175,7 @@ def test_attention_honours_dropout_and_an_option_that_no_kernel_has():
 
 
 def check(family, longest=None, **changes):
-    """As the driver does, on a family's tiny model."""
+    """Runs the driver's isolation check on a family's tiny model."""
     model = AutoModelForCausalLM.from_config(tiny_config(family, **changes)).eval()
 
     def restore(weights):

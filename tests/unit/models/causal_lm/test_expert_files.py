@@ -35,7 +35,7 @@ UNTRAINED = {
 
 
 def saved(folder, family, dtype=torch.float32, **options):
-    """Saved by transformers, in files so small that a layer's experts are spread over several."""
+    """Saves a tiny model with transformers, in files so small that a layer's experts are spread over several."""
     model = save_model(folder / "first", family, **{FAMILIES[family]: EXPERTS}).to(dtype)
     model.save_pretrained(folder / "model", **{"max_shard_size": "20KB"} | options)
     return folder / "model"
@@ -65,7 +65,7 @@ def edit_weights(folder, change):
 
 @pytest.fixture
 def reads(monkeypatch):
-    """The key and the size of everything that is read from a Hugging Face file."""
+    """Records the key and the size of everything that is read from a Hugging Face file."""
     found = []
     load = pretrained._load
 

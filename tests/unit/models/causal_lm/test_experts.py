@@ -1,4 +1,4 @@
-"""Mixtures of experts: their balancing, what is logged of it, and their cost."""
+"""Mixtures of experts: their load balancing, its metrics, and their cost."""
 
 import json
 import logging

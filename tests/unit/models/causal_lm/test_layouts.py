@@ -115,8 +115,31 @@ def test_the_users_hooks_and_random_draws_give_what_they_give_on_one_worker(trai
         whole = train(*options, setting, name=f"whole-{name}")
         run = train(*options, setting, divided(tp=2, cp=2), name=name, workers=4)
         assert largest_difference(run.tensors(), whole.tensors()) < 1e-5
+
+
+@thorough
+@pytest.mark.parametrize("axis", ["cp", "tp"])
+def test_a_tasks_hook_on_a_layer_is_refused_where_it_would_see_a_part_of_each_row(train, axis):
+    options = [*model("llama"), {"task": "tests.support.lm.layout_callbacks:PenaltyOnALayer", "eval.enabled": False}]
     with pytest.raises(InputError, match="has put a hook on a layer"):
-        train(*options, {"task": own + "PenaltyOnALayer"}, divided(cp=2), workers=2)
+        train(*options, divided(**{axis: 2}), workers=2)
+
+
+@thorough
+def test_without_fused_ops_a_tasks_hook_sees_whole_rows_under_tensor_parallelism(train):
+    task = {"task": "tests.support.lm.layout_callbacks:PenaltyOnALayer", "eval.enabled": False, "train.steps": 2}
+    whole = train(*model("llama"), task, name="whole")
+    run = train(*model("llama"), task, divided(tp=2, fused_ops=False), workers=2)
+    assert largest_difference(run.tensors(), whole.tensors()) < 1e-5
+
+
+@thorough
+def test_a_callbacks_hook_on_every_layer_acts_once_in_a_pipeline(train):
+    options = [*model("llama"), {"callbacks": ["tests.support.lm.layout_callbacks:ScaleEveryLayer"], "train.steps": 2}]
+    whole = train(*options, name="whole")
+    run = train(*options, divided(pp=2, tp=2, pipeline_chunks=2), workers=4)
+    assert largest_difference(run.tensors(), whole.tensors()) < 1e-5
+    assert run.result["metrics"]["val/loss"] == pytest.approx(whole.result["metrics"]["val/loss"], abs=1e-5)
 
 
 @thorough

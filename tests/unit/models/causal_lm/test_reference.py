@@ -288,7 +288,7 @@ def test_a_model_that_sees_later_tokens_is_refused(family, fields):
 
 @pytest.mark.thorough
 def test_the_settings_alone_tell_which_encoders_see_later_tokens(monkeypatch):
-    """That is all there is to go by for a large model."""
+    """A large model is not tried, so its settings must be enough."""
     monkeypatch.setattr("raynpu.models.causal_lm.checks.causality._MOST_PARAMETERS_TO_TRY", 0)
     switches = [
         (f, name)

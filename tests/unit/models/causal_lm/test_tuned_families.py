@@ -29,7 +29,7 @@ RECOMPUTED = {"engine.activation_checkpointing": True}
 
 
 def plain_loop(config):
-    """One process that gives transformers one document at a time."""
+    """Trains in one process that gives transformers one document at a time. Returns the weights and z-losses."""
     task = LanguageModelTask(config)
     z_losses = {}
     model = AutoModelForCausalLM.from_config(task.model_config)
