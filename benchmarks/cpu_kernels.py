@@ -62,7 +62,7 @@ def cpu_forms(rounds):
             if getattr(every, form) is None:
                 print("  not used on this processor")
                 continue
-            with ExitStack() as undo, Cpu(0, config.npu).allocating(favour_memory=False):
+            with ExitStack() as undo, Cpu(0, config.npu).tuned_allocator(favour_memory=False):
                 steps = [timed_step(create_task(config), k, undo) for k in (every, replace(every, **{form: None}))]
                 pairs = [[step() for step in steps] for _ in range(1 + rounds * STEPS_IN_A_ROUND)][1:]
             saved = statistics.median(1 - with_it / without for with_it, without in pairs)

@@ -31,7 +31,7 @@ def cost_of_a_message(count=200):
             return sum(psutil.Process().cpu_times()[:2])
 
     keeper = ray.remote(Measured).remote(new_folder_name(), {})
-    beat = messages.encode_report(messages.Beat(), "a", 0)
+    beat = messages.encode_report(messages.Heartbeat(), "a", 0)
     ray.get(keeper.serve.remote([keeper.lifeline.remote()], 1))
 
     def cpu_s(send):
@@ -70,7 +70,7 @@ class SimulatedLauncher(RayLauncher):
             self._nodes[name] = node = _Node(name, name, new_folder_name(), SimpleNamespace(**calls))
             self._listen(node, self._actor.work.remote(None))
 
-    def arrange(self):
+    def place_ranks(self):
         self._end_attempt()
         pool = [WorkerPlacement(name, name, 192, str(device)) for name in NODES for device in range(model.ON_A_NODE)]
         return rank_infos(pool, "npu") if len(self.holders) == len(NODES) else None
@@ -189,7 +189,9 @@ class Nodes:
             if self.ticks % 2 == 0:
                 self.finish_step("memory" if self.ticks % 4 == 0 else None)
             pace = messages.Pace(step=self.step, last_step_s=1, stepping_s=self.step, busy_s=self.step / 3, samples=1)
-            beat = messages.Beat(mark=self.ticks, collectives=self.ticks, step=self.step, patience="step", pace=pace)
+            beat = messages.Heartbeat(
+                mark=self.ticks, collectives=self.ticks, step=self.step, patience="step", pace=pace
+            )
             for rank in range(model.RANKS):
                 self.say(beat, rank)
 

@@ -16,7 +16,7 @@ from raynpu.config.schema import Config
 from raynpu.driver import remote
 from raynpu.driver.configuring import common_config, job_config, training_config
 from raynpu.driver.result import Result
-from raynpu.launch.choice import drive
+from raynpu.launch.choice import run_as_driver
 from raynpu.launch.launcher import Launcher
 from raynpu.tasks import section_types
 
@@ -83,8 +83,8 @@ def evaluate(source: str | os.PathLike[str] | Result, *overrides: Layer) -> Resu
         from raynpu.sources.source import open_source
 
         opened = open_source(str(source.checkpoint if isinstance(source, Result) else source), common)
-        config = load_config(layers, section_types, [opened.base_for(layers)])
-    return drive(config, score)
+        config = load_config(layers, section_types, [opened.base_config(layers)])
+    return run_as_driver(config, score)
 
 
 def generate(
@@ -308,7 +308,7 @@ def run_training(layers: list[Layer], defaults: Iterable[Layer] = ()) -> Result:
             # The launcher needs the parent's batch and layout.
             with driver_imports(common):
                 common = training_config(layers, defaults)
-        return drive(common, run)
+        return remote.report_result(run_as_driver(common, run))
 
 
 def driver_imports(config: Config) -> AbstractContextManager[None]:

@@ -10,7 +10,7 @@ from raynpu.errors import InputError
 
 
 @dataclass(frozen=True)
-class Saved:
+class SavedCheckpoint:
     """The facts that the rules need about an intact checkpoint. A lower `score` is better."""
 
     score: float | None = None
@@ -23,7 +23,7 @@ class Saved:
 class CheckpointInventory:
     """The state of each of a run's checkpoints, by step."""
 
-    good: dict[int, Saved] = field(default_factory=dict)
+    good: dict[int, SavedCheckpoint] = field(default_factory=dict)
     # Checkpoints that were committed and are unreadable or missing, each with the reason.
     damaged: dict[int, str] = field(default_factory=dict)
     # Folders of a save or a deletion that was cut short.

@@ -89,7 +89,7 @@ def _multiply_with(onednn, monkeypatch):
     from raynpu.kernels.cpu import matmul
 
     monkeypatch.setattr(matmul, "onednn_is_faster", lambda: onednn)
-    monkeypatch.setattr(matmul, "_FEWEST_MULTIPLICATIONS", 0)
+    monkeypatch.setattr(matmul, "_MIN_MULTIPLICATIONS", 0)
 
 
 @pytest.fixture

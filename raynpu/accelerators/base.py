@@ -90,7 +90,7 @@ class Accelerator(ABC):
         return False
 
     @contextmanager
-    def trying_operators(self) -> Iterator[None]:
+    def tolerating_refused_operators(self) -> Iterator[None]:
         """Returns a context in which the runtime may refuse an operator without disabling the device."""
         yield
 
@@ -119,7 +119,7 @@ class Accelerator(ABC):
         self.module.synchronize()
 
     @contextmanager
-    def allocating(self, favour_memory: bool) -> Iterator[None]:
+    def tuned_allocator(self, favour_memory: bool) -> Iterator[None]:
         """Tunes the memory allocator for a run. `favour_memory` prefers low memory use to speed."""
         yield
 

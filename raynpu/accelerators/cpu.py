@@ -74,7 +74,7 @@ class Cpu(Accelerator):
         return _CpuEvent()
 
     @contextmanager
-    def allocating(self, favour_memory: bool) -> Iterator[None]:
+    def tuned_allocator(self, favour_memory: bool) -> Iterator[None]:
         """Tunes glibc's malloc to keep freed memory for the next step, unless `favour_memory` is set.
 
         By default glibc returns a step's activations to the kernel, and the next step page-faults them in again.

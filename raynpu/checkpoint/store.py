@@ -9,7 +9,7 @@ from pydantic import PositiveInt, TypeAdapter, ValidationError
 
 from raynpu.checkpoint.manifest import MANIFEST, DamagedCheckpoint, Manifest, read_manifest
 from raynpu.errors import InputError
-from raynpu.rules import CheckpointInventory, Saved
+from raynpu.rules import CheckpointInventory, SavedCheckpoint
 from raynpu.storage import Location
 
 _FOLDER = re.compile(r"step-(\d{8,})")
@@ -62,7 +62,7 @@ class CheckpointStore:
             elif event["event"] == "checkpoint_deleted":
                 self._note_deleted(event["step"])
 
-    def scan(self) -> dict[int, Saved]:
+    def scan(self) -> dict[int, SavedCheckpoint]:
         """Refreshes `held`, and returns the complete checkpoints, oldest first. Nothing may be writing meanwhile."""
         held = self.held
         folders = self._folders()
@@ -155,7 +155,9 @@ class CheckpointStore:
     def _add_good(self, manifest: Manifest, step: int) -> None:
         if manifest.step != step:
             raise DamagedCheckpoint(f"{self.folder(step)} is damaged: it holds step {manifest.step}")
-        self.held.good[step] = Saved(manifest.score, manifest.progress.skipped_steps, manifest.progress.scores_since)
+        self.held.good[step] = SavedCheckpoint(
+            manifest.score, manifest.progress.skipped_steps, manifest.progress.scores_since
+        )
         self.held.pinned |= {pin for pin in manifest.config.get("checkpoint", {}).get("at", ()) if pin <= step}
         self._note_committed(step)
 

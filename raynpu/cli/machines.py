@@ -12,10 +12,10 @@ from raynpu.cli.common import AsJson, Layers, libraries_to_stderr, print_json, p
 def doctor(layers: Layers = None, as_json: AsJson = False) -> None:
     """Check each node's software and devices, the storage and MLflow."""
     from raynpu.config.loading import load_config
-    from raynpu.diagnostics.doctor import examine
+    from raynpu.diagnostics.doctor import run_doctor_checks
 
     with libraries_to_stderr():
-        checks = examine(load_config(layers or []))
+        checks = run_doctor_checks(load_config(layers or []))
     passed = all(check.status != "fail" for _, check in checks)
     if as_json:
         print_json({"passed": passed, "checks": [{"node": node, **asdict(check)} for node, check in checks]})
@@ -37,7 +37,7 @@ def selftest(
 ) -> None:
     """Prove that the cluster's collectives work, and measure them."""
     from raynpu.config.loading import load_config
-    from raynpu.diagnostics.selftest import selftest, without_names
+    from raynpu.diagnostics.selftest import anonymize_report, selftest
     from raynpu.storage import Location
 
     with libraries_to_stderr():
@@ -50,7 +50,7 @@ def selftest(
     else:
         _print_selftest(result, f" The report is {target}." if target else "")
     if target:
-        target.write_json(without_names(result))
+        target.write_json(anonymize_report(result))
     raise typer.Exit(0 if result["passed"] else 1)
 
 

@@ -54,7 +54,7 @@ def export(
             from raynpu.tracking.mlflow.models import register
 
             options = task.config.mlflow
-            tracked = source.tracked_in
+            tracked = source.mlflow_run_info
             uri = tracking_uri(
                 options, RunFolder(Location.parse(task.config.run.storage) / "export"), tracked.get("uri")
             )

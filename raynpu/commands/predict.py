@@ -75,7 +75,7 @@ def write_predictions(name: str, images: list[Any], output: str, layers: list[La
     with Predictor(name, layers) as predictor:
         task = predictor.task
         _check_images(predictor, list(targets.values()))
-        if georeferenced := next((path for path in targets.values() if read_header(path).is_on_a_map), None):
+        if georeferenced := next((path for path in targets.values() if read_header(path).is_georeferenced), None):
             # Only rasterio can georeference a mask, so check that it is installed before anything is written.
             with gdal(georeferenced):
                 pass
@@ -102,7 +102,7 @@ def _write_prediction(predictor: Predictor, path: Path, output: Path, relative: 
     labels = predictor.labels(picture)
     pictures.palette_mask(labels, colors).save(mask)
     pictures.overlay(pictures.to_rgb_image(picture.pixels, predictor.task.config.data), labels, colors).save(overlay)
-    if not read_header(path).is_on_a_map:
+    if not read_header(path).is_georeferenced:
         return mask
     with geotiff_mask_writer(path, geotiff, colors) as write:
         write(labels)

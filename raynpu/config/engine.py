@@ -10,7 +10,7 @@ from raynpu.config.section import Section, changeable, of_the_job
 
 PARALLEL_AXES = ("tensor_parallel", "context_parallel", "expert_parallel", "pipeline_parallel")
 # The defaults of the parallelism and offload settings, whose other values may suit one cluster only.
-UNDIVIDED = {
+NO_PARALLELISM = {
     **dict.fromkeys(PARALLEL_AXES, 1),
     "pipeline_chunks": 1,
     "pipeline_layers": None,

@@ -35,7 +35,7 @@ class _Findings:
     ports: list[network_checks.Port] | None
 
 
-def examine(config: Config) -> list[tuple[str, Check]]:
+def run_doctor_checks(config: Config) -> list[tuple[str, Check]]:
     """Runs all checks. Returns each with the name of the node that it is about, or with "cluster"."""
     with bad_devices_of(config.cluster, config.run.storage) as bad, _probe(config.run.storage) as (probe, storage):
         answers = ask_each_node(config.cluster, partial(_examine_node, probe, config.cluster.device == "npu"))

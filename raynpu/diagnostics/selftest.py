@@ -21,7 +21,7 @@ from raynpu.distributed.rank_info import RankInfo
 from raynpu.driver.recovery.attempt import Attempt
 from raynpu.driver.signals import stop_requests
 from raynpu.errors import Interrupted
-from raynpu.launch.choice import drive
+from raynpu.launch.choice import run_as_driver
 from raynpu.launch.launcher import Launcher
 from raynpu.redaction import redact_all
 from raynpu.tracking.console import Console
@@ -41,7 +41,7 @@ def selftest(layers: list[Layer], acceptance: bool) -> dict[str, Any]:
     """Runs the self-test and returns its JSON report. `acceptance` also checks fused operators and training."""
     # HCCL's own error names the cause of a failed connection, so the test waits for that.
     timeout = {"recovery.slow_phase_timeout_s": environment.connect_timeout_s(os.environ) + 60}
-    report = drive(load_config(layers, defaults=[_DEFAULTS, timeout]), partial(_test, layers, acceptance))
+    report = run_as_driver(load_config(layers, defaults=[_DEFAULTS, timeout]), partial(_test, layers, acceptance))
     return {"format_version": 1, "passed": not report["problems"], **redact_all(report)}
 
 
@@ -78,7 +78,7 @@ def _test(layers: list[Layer], acceptance: bool, launcher: Launcher) -> dict[str
     return report
 
 
-def without_names(report: dict[str, Any]) -> dict[str, Any]:
+def anonymize_report(report: dict[str, Any]) -> dict[str, Any]:
     """Returns a copy of the report that can be shared: it has no host names, addresses or home folder."""
     text = json.dumps(report).replace(json.dumps(str(Path.home()) + "/")[1:-1], "~/")
     names = {device["node"]: f"node-{device['node_rank']}" for device in report["devices"]}

@@ -53,7 +53,7 @@ def meta_init() -> AbstractContextManager[object]:
     return register_module_parameter_registration_hook(without_values)  # type: ignore[arg-type]
 
 
-def give_values(parameter: Tensor, values: Tensor) -> None:
+def materialize(parameter: Tensor, values: Tensor) -> None:
     """Replaces a parameter's data by `values`. It stays the same object, so that tied weights stay tied."""
     filled = nn.Parameter(values, parameter.requires_grad)
     # The swap exchanges the attributes too.
@@ -65,10 +65,10 @@ def allocate(parameters: Iterable[Tensor], device: torch.device | str) -> None:
     """Replaces the data of each meta parameter by zeros on the device."""
     for parameter in parameters:
         if parameter.is_meta:
-            give_values(parameter, torch.zeros(parameter.shape, dtype=parameter.dtype, device=device))
+            materialize(parameter, torch.zeros(parameter.shape, dtype=parameter.dtype, device=device))
 
 
-def drop_values(model: nn.Module) -> nn.Module:
+def move_to_meta(model: nn.Module) -> nn.Module:
     """Moves the parameters to the meta device. `model.to("meta")` would untie them."""
     if isinstance(model, nn.Module):
         stand_ins = {p: nn.Parameter(p.detach().to("meta"), p.requires_grad) for p in model.parameters()}

@@ -47,7 +47,7 @@ class StageLinks:
         sends = self._sends[direction]
         sends.append((dist.isend(values, self._neighbour(direction), self._outgoing[direction]), values))
         # A send holds its tensor, so they must not pile up with the micro-batches.
-        if len(sends) > most_open_sends(self._world.stages):
+        if len(sends) > max_pending_sends(self._world.stages):
             with self._waiting():
                 sends.popleft()[0].wait()
 
@@ -132,6 +132,6 @@ class StageLinks:
             return False
 
 
-def most_open_sends(stages: int) -> int:
+def max_pending_sends(stages: int) -> int:
     """Returns how many sends may be pending in each direction. With this many, no schedule deadlocks."""
     return 2 * stages

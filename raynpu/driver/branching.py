@@ -41,7 +41,7 @@ def branch_base(common: Config, layers: Iterable[Layer]) -> Tree:
     # Once the user has named its class again, a custom optimizer keeps its settings.
     if section_of(user, "optimizer").get("name") == stored["optimizer"]["name"]:
         kept["optimizer"] = stored["optimizer"]
-    return without_stale_decay_steps(merge(source.base_for(layers), kept | {"engine": layout}), user)
+    return without_stale_decay_steps(merge(source.base_config(layers), kept | {"engine": layout}), user)
 
 
 def check_parent(plan: Plan) -> tuple[Location, Manifest]:
@@ -96,7 +96,7 @@ def begin_branch(plan: Plan, run: RunFolder, store: CheckpointStore, parent: Loc
     config = merge(redact_all(manifest.config), {"train": {"branch_from": redact(str(plan.config.train.branch_from))}})
     changed = {"format_version": MANIFEST_VERSION, "progress": progress, "config": config}
     store.commit(manifest.model_copy(update=changed | {"score": None, "metrics": None}))
-    parent_run_id = Source({}, checkpoint=parent).tracked_in.get("run_id")
+    parent_run_id = Source({}, checkpoint=parent).mlflow_run_info.get("run_id")
     run.event("branched", source=str(parent), step=manifest.step, source_run_id=parent_run_id)
 
 

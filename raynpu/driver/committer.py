@@ -78,13 +78,13 @@ class Committer:
                 self._commit(state, files, error)
 
         self._submit(commit)
-        self._submit(self._launcher.bequeath_snapshot, None)
+        self._submit(self._launcher.send_snapshot_will, None)
 
     def expect_snapshot(self, state: SavedState, files: list[ShardFile]) -> None:
         """Arranges for a snapshot that the nodes are writing to be committed even if the driver is killed."""
         manifest = state.manifest(files, self.manifest_facts()).model_dump_json()
         # This goes through the thread, so that it follows the revocation of an earlier will.
-        self._submit(self._launcher.bequeath_snapshot, self.will(state.tag, manifest))
+        self._submit(self._launcher.send_snapshot_will, self.will(state.tag, manifest))
 
     def will(self, tag: str, snapshot: str | None = None) -> Will:
         """Returns what another process needs to commit the checkpoints of the attempt with this tag."""

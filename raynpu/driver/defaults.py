@@ -29,7 +29,7 @@ def tuning_recipe(recipe: Tree, is_chat: bool) -> Tree:
     return merge(kept, {"train": {"epochs": _CHAT_EPOCHS}}) if is_chat else kept
 
 
-def with_fitting_defaults(config: Config, samples: int) -> Config:
+def with_derived_defaults(config: Config, samples: int) -> Config:
     """Fills in the batch size, learning rate and warm-up where no layer set them. A resumed run keeps them."""
     if samples and config.train.epochs and "batch_size" not in config.train.model_fields_set:
         config = _with(config, "train", batch_size=_fitting_batch(config, samples))

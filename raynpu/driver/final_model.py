@@ -11,7 +11,7 @@ from torch import Tensor
 
 from raynpu import rules
 from raynpu.data.text.tokenizing.tokenizer import BY_FAMILY, read_files
-from raynpu.data.text.tokenizing.tokenizer_files import is_read_rightly
+from raynpu.data.text.tokenizing.tokenizer_files import loads_same_tokenizer
 from raynpu.driver.kept_files import model_files
 from raynpu.formats import DESCRIPTION_VERSION
 from raynpu.redaction import redact_all
@@ -43,7 +43,7 @@ def write_model(task: Task, source: Source, folder: Path, dtype: torch.dtype = t
             # A tokenizer of bytes would turn the model's tokens into gibberish.
             for name in read_files(str(folder)):
                 (folder / name).unlink()
-        description[BY_FAMILY] = not tokenizer.is_bytes and is_read_rightly(folder, tokenizer)
+        description[BY_FAMILY] = not tokenizer.is_bytes and loads_same_tokenizer(folder, tokenizer)
     (folder / DESCRIPTION).write_text(json.dumps(description, indent=2))
     return weights
 

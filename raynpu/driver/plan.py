@@ -17,7 +17,7 @@ from raynpu.config.phases import Phase, phases_of
 from raynpu.config.schema import Config
 from raynpu.data.batch_layout import BatchLayout
 from raynpu.data.stamps import Stamps
-from raynpu.driver.defaults import with_fitting_defaults
+from raynpu.driver.defaults import with_derived_defaults
 from raynpu.driver.kept_files import with_kept_tokenizer
 from raynpu.driver.plan_summary import summarize
 from raynpu.errors import InputError
@@ -25,7 +25,7 @@ from raynpu.formats.config import built_in_base
 from raynpu.models.spec import ModelSpec, SampleCost
 from raynpu.optim.optimizers import state_names
 from raynpu.optim.trial import check_custom_optimizer
-from raynpu.planner.layout import ModelSize, size_of
+from raynpu.planner.layout import ModelSize, measure_model
 from raynpu.sources.fine_tuning import class_names_of
 from raynpu.sources.shapes import shape_change, shapes_of
 from raynpu.sources.source import Source, open_source
@@ -221,7 +221,7 @@ def make_plan(config: Config, needs_data: bool = True) -> Plan:
         task.model_spec.division.check()
     stamps = Stamps(task.data_spec.files(splits))
     count = count_samples(task, "train")
-    fitted = with_fitting_defaults(config, count)
+    fitted = with_derived_defaults(config, count)
     if fitted.train.batch_size != config.train.batch_size:
         # The task has laid out its phases by the batch size, so it must be created again.
         return make_plan(fitted, needs_data)
@@ -249,7 +249,7 @@ def make_plan(config: Config, needs_data: bool = True) -> Plan:
         shapes=shapes_of(meta_model),
         trainable=set(trainable),
         state_names=state.names,
-        size=size_of(task, meta_model, state.elements, state.needs_whole_tensors),
+        size=measure_model(task, meta_model, state.elements, state.needs_whole_tensors),
         costs=[task.model_spec.sample_cost(phase.seq_len) for phase in phases],
         phase_identities=phase_identities(task, thorough=True),
         packed_classes=config.packed_classes(),
@@ -298,5 +298,5 @@ def _optimizer_state(task: Task, meta_model: nn.Module, trainable: dict[str, nn.
                 f"{name} has the attribute {marks[0]}, which the shards that {config.engine.label} gives to "
                 f"optimizer.name={config.optimizer.name} would lack. Set engine.name=ddp."
             )
-    elements = round(found.state_share * sum(parameter.numel() for parameter in trainable.values()))
+    elements = round(found.state_ratio * sum(parameter.numel() for parameter in trainable.values()))
     return _OptimizerState({}, elements, needs_whole_tensors=not found.is_elementwise)

@@ -4,7 +4,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from raynpu.config.combinations import check_combinations
-from raynpu.config.engine import UNDIVIDED
+from raynpu.config.engine import NO_PARALLELISM
 from raynpu.config.phases import Phase, phases_of, steps_in_phases
 from raynpu.errors import InputError
 from raynpu.models.spec import SampleCost
@@ -37,7 +37,7 @@ def summarize(task: Task, size: ModelSize, costs: list[SampleCost], length: int,
     sources = task.data_spec.usage(samples)
     repeated = sum(source["tokens"] * source["repeated"] for source in sources)
     largest, row = max(zip(layouts, rows, strict=True), key=lambda each: memory.estimate_mb(each[0])["total"])
-    rates = timing.rates_of(config)
+    rates = timing.cluster_rates(config)
     seconds = [timing.seconds_per_step(layout, rates) if rates else None for layout in layouts]
     total_s = sum((each or 0) * row["steps"] for each, row in zip(seconds, rows, strict=True))
     others = _other_layouts(task, largest, row["from_step"], rates, sum(row["flops"] or 0 for row in rows))
@@ -119,7 +119,7 @@ def _layout(task: Task, size: ModelSize, phase: Phase, workers: int) -> Layout:
 def _fit(task: Task, layout: Layout, first_step: int) -> dict[str, Any]:
     """Returns the memory estimate, and suggests the simplest layout that fits if this one does not."""
     fits = memory.fits(layout)
-    better = None if fits else search.simplest(layout, _allowed_axes(task))
+    better = None if fits else search.simplest_layout(layout, _allowed_axes(task))
     return {
         "memory_mb": memory.estimate_mb(layout),
         "device_memory_gb": memory.device_memory_gb(layout.config),
@@ -136,7 +136,7 @@ def _other_layouts(
         return []
     steps = flops / ((current.model.cost.flops or 1) * current.batch.batch_size)
     rows = []
-    for layout in search.ranked(current, _allowed_axes(task), rates)[:_MOST_LAYOUTS]:
+    for layout in search.fastest_layouts(current, _allowed_axes(task), rates)[:_MOST_LAYOUTS]:
         seconds = timing.seconds_per_step(layout, rates) or 0.0
         rows.append(
             {
@@ -161,7 +161,7 @@ def _allowed_axes(task: Task) -> set[str]:
     """Returns the kinds of parallelism that the task and config accept, by trying each at degree 2."""
     allowed = set()
     for axis in ("context_parallel", "expert_parallel", "pipeline_parallel"):
-        engine = task.config.engine.model_copy(update=UNDIVIDED | {"name": "fsdp", axis: 2})
+        engine = task.config.engine.model_copy(update=NO_PARALLELISM | {"name": "fsdp", axis: 2})
         cluster = task.config.cluster.model_copy(update={"workers": "auto"})
         try:
             check_combinations(task.config.model_copy(update={"engine": engine, "cluster": cluster}))

@@ -7,8 +7,9 @@ import math
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from contextlib import closing, contextmanager
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
 
 from raynpu import plugins
 from raynpu.config.arguments import refuse_written_secrets
@@ -17,17 +18,20 @@ from raynpu.config.loading import load_config
 from raynpu.config.schema import Config
 from raynpu.driver.result import Result
 from raynpu.errors import InputError, Interrupted, RaynpuError, RunFailed
-from raynpu.redaction import redact, redact_all
+from raynpu.redaction import redact_all
 from raynpu.tracking.console import Console
-from raynpu.training.messages import JobFailed, Message, ProgressLine, decode, encode
+from raynpu.training.messages import Message, ProgressLine, decode, encode
 
 if TYPE_CHECKING:
     from raynpu.launch.ray.jobs import Jobs
 
 # This variable is set in a submitted job, and holds the submitting script's recipe.
 _SUBMITTED_VARIABLE = "RAYNPU_SUBMITTED"
-# Marks a line of the job's log that holds a message for `attach`.
-_PREFIX = "raynpu: "
+# Marks a line of the job's log that holds a `ProgressLine`.
+_PROGRESS_MARK = "raynpu: "
+# Marks the log's one line of JSON with the job's result or error. Only the log can carry that to `attach`: a job cannot
+# set its metadata or its message in Ray's job API, and the client need not reach the run's storage.
+_OUTCOME_MARK = "raynpu outcome: "
 _NEEDS_STORED_CONFIG = ("optimizer.", "schedule.")
 _LOCAL_SERVER = "http://127.0.0.1:8265"
 
@@ -89,49 +93,70 @@ def reporting_errors() -> Iterator[None]:
     try:
         yield
     except RaynpuError as error:
-        if os.environ.get(_SUBMITTED_VARIABLE):
-            print(_PREFIX + encode(JobFailed(text=redact(str(error)))).decode(), file=sys.stderr, flush=True)
+        _write_outcome({"error": str(error)})
         raise
+
+
+def report_result(result: Result) -> Result:
+    """Writes a submitted job's result into its log, for `attach`, and returns the result."""
+    _write_outcome({"result": asdict(result)})
+    return result
+
+
+def _write_outcome(outcome: dict[str, object]) -> None:
+    if os.environ.get(_SUBMITTED_VARIABLE):
+        # The user's code may have left a line unfinished.
+        print(f"\n{_OUTCOME_MARK}{json.dumps(redact_all(outcome))}", file=sys.stderr, flush=True)
+
+
+def _read_outcome(log: str) -> dict[str, Any]:
+    """Returns what `_write_outcome` has written into the log, or nothing if the job crashed before that."""
+    marked = [line.removeprefix(_OUTCOME_MARK) for line in log.split("\n") if line.startswith(_OUTCOME_MARK)]
+    return json.loads(marked[-1]) if marked else {}
 
 
 class _RelayingConsole(Console):
     def show(self, step: int, last_step: int, text: str, metrics: dict[str, float], is_record: bool) -> None:
         if metrics:
             line = ProgressLine(step=step, last_step=last_step, text=text, metrics=metrics, is_record=is_record)
-            self.say(_PREFIX + encode(line).decode())
+            self.say(_PROGRESS_MARK + encode(line).decode())
 
 
 def attach(name: str, address: str | None) -> Result:
     """Shows the progress of a run's latest job until it ends, and returns its result or raises its error."""
     jobs = _jobs(address)
-    console = Console()
-    reason = None
     try:
-        for line in jobs.lines(name):
-            match message := _message_in(line):
-                case ProgressLine():
-                    console.show(message.step, message.last_step, message.text, message.metrics, message.is_record)
-                case JobFailed():
-                    reason = message.text
-                case None if not line.startswith("{"):
-                    console.say(line)
+        _show_log(jobs.lines(name))
     except KeyboardInterrupt:
         raise Interrupted(f"Detached. The job goes on, and raynpu.attach({name!r}) follows it again.") from None
-    finally:
-        console.close()
-    state, status, log = jobs.ending(name)
-    if state == "SUCCEEDED":
-        return Result(**json.loads(log[log.rindex('{"metrics": ') :].splitlines()[0]))
-    if state == "STOPPED" or status == Interrupted.exit_status:
+    ending = jobs.ending(name)
+    outcome = _read_outcome(ending.log)
+    if ending.state == "SUCCEEDED":
+        if "result" not in outcome:
+            raise RunFailed(f"The job of {name} succeeded, but its log has no result. Is the cluster's raynpu older?")
+        return Result(**outcome["result"])
+    if ending.state == "STOPPED" or ending.exit_status == Interrupted.exit_status:
         raise Interrupted(f"The job of {name} was stopped. Submit it again to resume.")
-    # A job that crashed, or that an earlier release runs, has only its log to show.
-    reason = reason or log[-2000:].strip()
-    raise InputError(reason) if status == InputError.exit_status else RunFailed(reason)
+    reason = outcome.get("error") or ending.message
+    raise InputError(reason) if ending.exit_status == InputError.exit_status else RunFailed(reason)
+
+
+def _show_log(lines: Iterator[str]) -> None:
+    """Shows a job's output and progress, and returns when the lines end."""
+    has_ended = False
+    with closing(Console()) as console:
+        for line in lines:
+            # After the outcome, the job's command only prints the same result or error again.
+            has_ended |= line.startswith(_OUTCOME_MARK)
+            if isinstance(message := _message_in(line), ProgressLine):
+                console.show(message.step, message.last_step, message.text, message.metrics, message.is_record)
+            elif not has_ended:
+                console.say(line)
 
 
 def _message_in(line: str) -> Message | None:
     try:
-        return decode(line.removeprefix(_PREFIX).encode()) if line.startswith(_PREFIX) else None
+        return decode(line.removeprefix(_PROGRESS_MARK).encode()) if line.startswith(_PROGRESS_MARK) else None
     except (KeyError, ValueError):
         return None
 

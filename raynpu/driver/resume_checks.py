@@ -4,7 +4,7 @@ from typing import Any
 
 from raynpu.checkpoint.lookup import split_source
 from raynpu.checkpoint.manifest import Manifest, Progress
-from raynpu.config.engine import UNDIVIDED
+from raynpu.config.engine import NO_PARALLELISM
 from raynpu.config.epochs import in_steps
 from raynpu.config.kinds import Kinds
 from raynpu.config.section import Kind
@@ -23,7 +23,12 @@ _NOT_OF_THE_SAMPLES = ("data.val.", "data.test.", "data.augment.", "data.cache_g
 # A run that has ended still delivers its records, pins a checkpoint, and has the same result on any layout.
 _FREE_AFTER_THE_END = (
     *("mlflow.", "log.trackers", "log.tensorboard", "checkpoint.at"),
-    *("engine.name", "engine.zero_stage", "engine.activation_checkpointing", *(f"engine.{key}" for key in UNDIVIDED)),
+    *(
+        "engine.name",
+        "engine.zero_stage",
+        "engine.activation_checkpointing",
+        *(f"engine.{key}" for key in NO_PARALLELISM),
+    ),
     *("train.micro_batch_size", "train.loader_workers"),
 )
 

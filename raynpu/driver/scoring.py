@@ -42,7 +42,7 @@ def run_evaluation(source: Source, config: Config, launcher: Launcher) -> Result
         run.write_config(config.plain())
         run.event("job_started", versions=versions(), git_commit=None, parameters=None, left_out=left_out)
         run.metrics.append({"step": source.step, "time": time.time(), **metrics})
-        run.event("evaluated", source=str(source), step=source.step, source_run_id=source.tracked_in.get("run_id"))
+        run.event("evaluated", source=str(source), step=source.step, source_run_id=source.mlflow_run_info.get("run_id"))
         result = {
             "status": "finished",
             "step": source.step,
@@ -57,7 +57,7 @@ def run_evaluation(source: Source, config: Config, launcher: Launcher) -> Result
         uri = None
         run_id = None
         if config.mlflow.enabled:
-            uri = tracking_uri(config.mlflow, run, source.tracked_in.get("uri"))
+            uri = tracking_uri(config.mlflow, run, source.mlflow_run_info.get("uri"))
             uploader = MlflowUploader(run, uri, config.mlflow.experiment, console.say)
             uploader.close(config.mlflow.flush_timeout_s)
             run_id = uploader.run_id
@@ -119,7 +119,7 @@ def _score(
                 console.warn(message.text)
 
     launcher.request()
-    launcher.avoid_bad()
+    launcher.exclude_bad_devices()
     with stop_requests() as interrupted:
         # A drain or a resize ends an attempt in good order, with no result.
         while True:

@@ -311,7 +311,7 @@ class Supervisor:
         self._lease.retry_during_outage(lambda: recorder.note_start(training.step))
         if self._reports.resumed:
             recorder.resumed(self._reports.resumed, training.layout)
-        self._launcher.bequeath(self._committer.will(self._reports.tag))
+        self._launcher.send_will(self._committer.will(self._reports.tag))
 
     def _write_report(self, error: RaynpuError) -> str:
         """Writes the failure report, if an attempt failed. Returns the line that points to it, or an empty string."""

@@ -42,7 +42,7 @@ class EngineOptions:
     trainable_since: dict[str, int]
     deepspeed_tuning: Tree
     # The frozen parameters whose values a LoRA run reads from its base model, and does not save.
-    left_to_base: frozenset[str] = frozenset()
+    base_weight_names: frozenset[str] = frozenset()
 
 
 class EvalEngine:
@@ -55,7 +55,7 @@ class EvalEngine:
         self._wrapper: Any = parallel.wrapper
         self._shapes = parallel.shapes
         self._fsdp_units = parallel.fsdp_units
-        self._left_to_base = options.left_to_base
+        self._base_weight_names = options.base_weight_names
         self._buffer_names = stored_buffers(self.model)
         # The fp32 weights, or the parts of them that this rank updates.
         self._masters = self._place_masters()
@@ -74,11 +74,14 @@ class EvalEngine:
         buffers = [
             TensorShard(f"model/{name}", tuple(buffer.shape), buffer, spread="own") for name, buffer in self._buffers()
         ]
-        return [*self._parameter_shards([name for name in self._masters if name not in self._left_to_base]), *buffers]
+        return [
+            *self._parameter_shards([name for name in self._masters if name not in self._base_weight_names]),
+            *buffers,
+        ]
 
     def base_weights(self) -> list[TensorShard]:
         """Returns the shards of a LoRA run's frozen base weights, which are not saved and may be in half precision."""
-        return list(self._parameter_shards([name for name in self._masters if name in self._left_to_base]))
+        return list(self._parameter_shards([name for name in self._masters if name in self._base_weight_names]))
 
     def whole_weight(self, name: str) -> Tensor:
         """Returns a full, unsharded copy of a parameter. Every rank must call this."""
@@ -172,7 +175,7 @@ class Engine(EvalEngine, ABC):
         self.optimizer.set_trainable(self._trainable_masters(), trainable_since)
         self.optimizer.use_shards(self._master_shards())
         # Once a weight has trained, it is saved even after it is frozen again.
-        self._left_to_base = self._left_to_base.difference(trainable_since)
+        self._base_weight_names = self._base_weight_names.difference(trainable_since)
         self.on_trainable_change()
 
     def shards(self) -> list[TensorShard]:

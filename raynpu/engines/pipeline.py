@@ -28,7 +28,7 @@ class PipelineEvalEngine(FsdpEvalEngine):
         assert parallel.stage is not None
         self._stage = parallel.stage
         super().__init__(parallel, options)
-        self._left_to_base = self._left_to_base.intersection(self._masters)
+        self._base_weight_names = self._base_weight_names.intersection(self._masters)
 
     def weights(self) -> list[TensorShard]:
         """Returns the stage's shards, with its buffers marked as sharded, since rank 0 lacks those of other stages.

@@ -120,7 +120,7 @@ class ZeroEngine(Engine):
         options = self.options
         engine = options.config.engine
         # Before stage 3, only gradients pass through the bucket.
-        names = self._shapes.keys() - (self._left_to_base if self._stage < 3 else set())
+        names = self._shapes.keys() - (self._base_weight_names if self._stage < 3 else set())
         total = sum(math.prod(self._shapes[name]) for name in names)
         # DeepSpeed's defaults take no account of the model's size. Its bucket is 2 GB, and ZeRO-3 would gather a
         # billion parameters ahead, and keep them from the forward pass to the backward one.
@@ -271,7 +271,7 @@ class ZeroEngine(Engine):
         """
         start, count = self._partition(parameter) if self._stage == 3 else (0, 0)
         working: Tensor = parameter.ds_tensor.detach()[:count] if self._stage == 3 else parameter.detach()
-        if working.dtype != torch.float32 and name not in self._frozen_masters and name not in self._left_to_base:
+        if working.dtype != torch.float32 and name not in self._frozen_masters and name not in self._base_weight_names:
             self._frozen_masters[name] = working.to("cpu", torch.float32), working
         master = self._frozen_masters.get(name, [working])[0]
         spread: Spread = "sharded" if self._stage == 3 else "replicated"

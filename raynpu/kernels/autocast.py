@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 
-def as_under_autocast(tensor: Tensor) -> Tensor:
+def cast_like_autocast(tensor: Tensor) -> Tensor:
     """Casts the tensor to the autocast dtype, if autocast is enabled on its device."""
     device = tensor.device.type
     return tensor.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else tensor

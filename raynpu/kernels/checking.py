@@ -16,7 +16,7 @@ TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}
 Operator = Callable[..., Tensor | tuple[Tensor, Tensor]]
 
 
-def faults_of(forms: Mapping[str, Operator], device: torch.device, dtype: torch.dtype) -> dict[str, str | None]:
+def find_faults(forms: Mapping[str, Operator], device: torch.device, dtype: torch.dtype) -> dict[str, str | None]:
     """Returns for each operator how it differs from its reference, or None if it matches."""
     cases = _cases(device, dtype)
     faults = {}

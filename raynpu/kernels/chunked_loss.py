@@ -64,14 +64,14 @@ def linear_cross_entropy(
     return SummedLoss.apply(hidden, weight, bias, targets, compute)
 
 
-def device_logits(hidden_values: int) -> int:
+def max_chunk_logits(hidden_values: int) -> int:
     """Returns a chunk's budget of logits on an accelerator, for hidden states of this many elements."""
     return min(max(_LOGITS_PER_HIDDEN * hidden_values, _CPU_LOGITS), _DEVICE_LOGITS)
 
 
 def logit_chunks(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Iterator[tuple[slice, Tensor]]:
     """Yields each chunk's rows and logits."""
-    budget = _CPU_LOGITS if hidden.device.type == "cpu" else device_logits(hidden.numel())
+    budget = _CPU_LOGITS if hidden.device.type == "cpu" else max_chunk_logits(hidden.numel())
     size = max(budget // len(weight) // _MIN_ROWS, 1) * _MIN_ROWS
     bias = None if bias is None else bias.to(hidden.dtype)
     for start in range(0, len(hidden), size):

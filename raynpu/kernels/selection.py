@@ -11,7 +11,7 @@ from raynpu.config.schema import Config
 from raynpu.distributed.world import World
 from raynpu.errors import RunFailed
 from raynpu.kernels import plain
-from raynpu.kernels.checking import Operator, faults_of
+from raynpu.kernels.checking import Operator, find_faults
 from raynpu.kernels.cpu import blocked_attention, convolutions, matmul, tiled_loss
 from raynpu.kernels.interface import Kernels
 
@@ -48,7 +48,7 @@ def select_kernels(
     return Kernels(**{name: forms[name] for name, fault in faults.items() if not fault})
 
 
-def common_to_all_ranks(own: Kernels, world: World, warn: Callable[[str], None]) -> Kernels:
+def intersect_across_ranks(own: Kernels, world: World, warn: Callable[[str], None]) -> Kernels:
     """Keeps only the kernels that every rank has selected, so that all round alike. Every rank must call this."""
     names = [field.name for field in fields(Kernels)]
     counts = world.sum_on_host(torch.tensor([name in own.names() for name in names])).tolist()
@@ -66,8 +66,8 @@ def kernel_faults(accelerator: Accelerator, precision: str) -> dict[str, str | N
 def _faults_on(accelerator: Accelerator, forms: Mapping[str, Operator], precision: str) -> dict[str, str | None]:
     if not forms:
         return {}
-    with accelerator.trying_operators():
-        return faults_of(forms, accelerator.device, DTYPES[precision])
+    with accelerator.tolerating_refused_operators():
+        return find_faults(forms, accelerator.device, DTYPES[precision])
 
 
 def _fused_kernels(accelerator: Accelerator, precision: str) -> dict[str, Any]:

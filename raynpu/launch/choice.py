@@ -13,14 +13,14 @@ from raynpu.training.channel import raise_open_file_limit
 T = TypeVar("T")
 
 
-def drive(config: Config, work: Callable[[Launcher], T]) -> T:
+def run_as_driver(config: Config, work: Callable[[Launcher], T]) -> T:
     """Opens the job's launcher, and returns `work(launcher)`.
 
     Under torchrun or Slurm, only rank 0 returns. The other ranks exit when the job ends.
     """
     raise_open_file_limit()
     clear_abandoned()
-    if torchrun.starts_the_ranks(config):
+    if torchrun.is_external_rank(config):
         return torchrun.run_rank(config, work)
     with open_launcher(config) as launcher:
         return work(launcher)

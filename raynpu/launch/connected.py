@@ -28,7 +28,7 @@ class ConnectedLauncher(Launcher):
         self._pending: list[Report] = []
         self._attempt = ""
 
-    def arrange(self) -> list[RankInfo]:
+    def place_ranks(self) -> list[RankInfo]:
         return self._ranks
 
     def poll(self, timeout_s: float) -> list[Report]:

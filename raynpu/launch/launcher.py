@@ -76,7 +76,7 @@ class Launcher(ABC):
         """Prepares for a job, which trains `run` if given. Raises InputError if the cluster can never supply it."""
 
     @abstractmethod
-    def arrange(self) -> list[RankInfo] | None:
+    def place_ranks(self) -> list[RankInfo] | None:
         """Places the next attempt's ranks. Returns them in order, or None while they cannot start yet."""
 
     @abstractmethod
@@ -103,7 +103,7 @@ class Launcher(ABC):
         """Returns whether the job has enough devices without `places`, or may get them from an autoscaler."""
         return False
 
-    def avoid_bad(self) -> dict[Place, str]:
+    def exclude_bad_devices(self) -> dict[Place, str]:
         """Excludes the places that earlier jobs found bad, and returns them with reasons. Call it after `request`."""
         known = self.bad_devices.read() if self.bad_devices else {}
         remedy = "`raynpu doctor` tests it again, and clears it if it passes."
@@ -126,10 +126,10 @@ class Launcher(ABC):
     def dismiss(self) -> None:  # noqa: B027
         """Gives the devices back once the job needs no more ranks."""
 
-    def bequeath(self, will: Will) -> None:  # noqa: B027
+    def send_will(self, will: Will) -> None:  # noqa: B027
         """Sends the ranks what they need to commit a last checkpoint, should the driver be killed first."""
 
-    def bequeath_snapshot(self, will: Will | None) -> None:  # noqa: B027
+    def send_snapshot_will(self, will: Will | None) -> None:  # noqa: B027
         """Lets the nodes commit the snapshot that they are storing, should the driver be killed. None revokes that."""
 
     def show_step(self, metrics: Metrics) -> None:  # noqa: B027
@@ -156,7 +156,7 @@ class Launcher(ABC):
         timeout_s = min(self.config.cluster.wait_timeout_s, at_most_s)
         self.poll(0)
         while True:
-            ranks = self.arrange()
+            ranks = self.place_ranks()
             self.change = None
             self.lost_nodes = {}
             if interrupted():

@@ -88,7 +88,7 @@ class LocalLauncher(Launcher):
         )
         self.bad_devices = None if device == "cpu" else BadDevices(config.run.storage)
 
-    def arrange(self) -> list[RankInfo] | None:
+    def place_ranks(self) -> list[RankInfo] | None:
         chosen = self._choose(self.excluded)
         return rank_infos(chosen, self._device) if chosen else None
 

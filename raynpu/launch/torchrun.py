@@ -37,7 +37,7 @@ _jobs_in_this_process = itertools.count()
 
 
 @dataclass(frozen=True)
-class Launch:
+class ExternalRank:
     """The place that torchrun or Slurm has given this process."""
 
     rank: int
@@ -45,21 +45,21 @@ class Launch:
     local_rank: int
 
 
-def launch() -> Launch | None:
+def launch() -> ExternalRank | None:
     """Returns this process's rank and world size, or None unless torchrun or Slurm started it."""
     for names in (("RANK", "WORLD_SIZE", "LOCAL_RANK"), ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID")):
         values = [os.environ.get(name, "") for name in names]
         if all(value.isdigit() for value in values) and (int(values[1]) > 1 or "TORCHELASTIC_RUN_ID" in os.environ):
-            return Launch(*map(int, values))
+            return ExternalRank(*map(int, values))
     # Older Slurm releases name the step's size only as the job's.
     if "SLURM_STEP_NUM_TASKS" not in os.environ and "SLURM_LOCALID" in os.environ:
         size = int(os.environ.get("SLURM_NTASKS", 1))
         if size > 1 and ("SLURM_STEP_ID" in os.environ or "MASTER_ADDR" in os.environ):
-            return Launch(int(os.environ["SLURM_PROCID"]), size, int(os.environ["SLURM_LOCALID"]))
+            return ExternalRank(int(os.environ["SLURM_PROCID"]), size, int(os.environ["SLURM_LOCALID"]))
     return None
 
 
-def starts_the_ranks(config: Config) -> bool:
+def is_external_rank(config: Config) -> bool:
     """Returns whether torchrun or Slurm started this process as one of the job's ranks."""
     launched = launch()
     if launched is None or config.cluster.launcher == "local":
@@ -177,7 +177,7 @@ def _join(config: Config) -> tuple[RankInfo, Store]:
     return local_rank_info(device, index, 1, rank=launched.rank, size=launched.size, address=address), store
 
 
-def _own_address(store: Store, launched: Launch, master: str) -> str:
+def _own_address(store: Store, launched: ExternalRank, master: str) -> str:
     """Returns the address at which the other nodes reach this one."""
     address, master_address = _route_to(master)
     store.set(f"master/{launched.rank}", master_address)

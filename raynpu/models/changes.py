@@ -6,6 +6,8 @@ from types import FunctionType
 import torch
 from torch import nn
 
+from raynpu.distributed.torch_private import backward_hooks, forward_hooks
+
 # These differ between two builds of one model, or as `vocab_size` go stale when it is resized.
 _INCIDENTAL = ("training", "name_or_path", "vocab_size")
 _LIBRARIES = (
@@ -30,8 +32,7 @@ def runs_code_of(module: nn.Module, package: str | tuple[str, ...]) -> bool:
 
 def has_hooks(module: nn.Module) -> bool:
     """Whether the module has a forward or backward hook of the user's. The engines' hooks do not count."""
-    kinds = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
-    return not all(is_library_code(hook) for hooks in kinds for hook in hooks.values())
+    return not all(is_library_code(hook) for hook in [*forward_hooks(module), *backward_hooks(module)])
 
 
 def changed_modules(model: nn.Module, stock: nn.Module) -> list[str]:
@@ -60,12 +61,17 @@ def _differs(module: nn.Module, stock: nn.Module) -> bool:
         or any(callable(value) and name not in vars(stock) for name, value in vars(module).items())
         or any(_settings(module).get(name) != value for name, value in _settings(stock).items())
         or _shapes(module) != _shapes(stock)
-        or any(not _is_same_buffer(module, stock, name) for name in stock._non_persistent_buffers_set)
+        or any(not _is_same_buffer(module, stock, name) for name in _non_persistent_buffers(stock))
     )
 
 
+def _non_persistent_buffers(module: nn.Module) -> set[str]:
+    names = {name for name, _ in module.named_buffers(recurse=False, remove_duplicate=False)}
+    return names - module.state_dict(keep_vars=True).keys() if names else names
+
+
 def _count_hooks(module: nn.Module) -> int:
-    return len(module._forward_hooks) + len(module._forward_pre_hooks)
+    return len(forward_hooks(module))
 
 
 def _settings(module: nn.Module) -> dict[str, object]:

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
-from raynpu.distributed.meta_init import LazyWeights, give_values
+from raynpu.distributed.meta_init import LazyWeights, materialize
+from raynpu.distributed.torch_private import tree_leaves
 from raynpu.errors import InputError
 
 _NEEDS_NO_VALUES = {
@@ -64,7 +64,7 @@ class DeferredInit(TorchFunctionMode):
         if name not in _NEEDS_NO_VALUES:
             for key in dict.fromkeys(map(id, touched)):
                 parameter, initial, stock_name = self._deferred.pop(key)
-                give_values(parameter, initial[stock_name])
+                materialize(parameter, initial[stock_name])
         return function(*args, **kwargs)
 
 

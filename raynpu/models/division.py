@@ -66,7 +66,7 @@ class HookAgreement:
         self.agreed = {part for part, ranks in zip(self.parts, summed_flags, strict=True) if ranks}
 
 
-class Division:
+class ParallelPlan:
     """Applies model parallelism to a model. This default allows none.
 
     Each method that applies a kind of parallelism is called only for a degree above 1 that `check` has allowed.
@@ -106,14 +106,14 @@ class Division:
         """Returns the modules that hold a layer's stacked experts."""
         return []
 
-    def divide_tensors(self, model: nn.Module, mesh: DeviceMesh) -> None:
+    def apply_tensor_parallel(self, model: nn.Module, mesh: DeviceMesh) -> None:
         raise NotImplementedError
 
-    def divide_experts(self, model: nn.Module, group: ProcessGroup) -> None:
+    def apply_expert_parallel(self, model: nn.Module, group: ProcessGroup) -> None:
         raise NotImplementedError
 
-    def divide_context(self, model: nn.Module, group: ProcessGroup) -> None:
+    def apply_context_parallel(self, model: nn.Module, group: ProcessGroup) -> None:
         raise NotImplementedError
 
-    def divide_layers(self, model: nn.Module, links: StageLinks, dtype: torch.dtype) -> Stage:
+    def apply_pipeline_parallel(self, model: nn.Module, links: StageLinks, dtype: torch.dtype) -> Stage:
         raise NotImplementedError

@@ -19,10 +19,10 @@ from raynpu.config.schema import Config
 from raynpu.data.batch_layout import BatchLayout
 from raynpu.data.order import derive_seed
 from raynpu.data.seeding import seeded
-from raynpu.distributed.meta_init import drop_values, give_values
+from raynpu.distributed.meta_init import materialize, move_to_meta
 from raynpu.errors import InputError, RaynpuError
 from raynpu.kernels.interface import Kernels
-from raynpu.models.division import Division
+from raynpu.models.division import ParallelPlan
 from raynpu.models.export_dtype import cast_model_for_export
 from raynpu.models.lora import layers as lora_layers
 from raynpu.models.lora.schema import LoraConfig
@@ -98,7 +98,7 @@ class ModelSpec:
             except Exception:
                 # It needs real values, as `from_pretrained` does. A mistake in it is raised again below.
                 pass
-        return drop_values(self._build_unloaded())
+        return move_to_meta(self._build_unloaded())
 
     def start(
         self, needs_pretrained: bool = True, stock_weights: Mapping[str, Tensor] | None = None
@@ -146,7 +146,7 @@ class ModelSpec:
         model, initial = self.start(needs_pretrained=False)
         for name, parameter in model.named_parameters():
             if parameter.is_meta:
-                give_values(parameter, initial[name])
+                materialize(parameter, initial[name])
         return model.eval()
 
     def _build_unloaded(self) -> nn.Module:
@@ -226,7 +226,7 @@ class ModelSpec:
         """Swaps in faster code that gives the same results. Returns the names of the fused operators to report."""
         return []
 
-    def narrowable_weights(self, model: nn.Module) -> list[nn.Parameter]:
+    def castable_weights(self, model: nn.Module) -> list[nn.Parameter]:
         """Returns the frozen weights that autocast would cast at every use, and that may be stored in its dtype."""
         # The user's code may unfreeze one, or use it outside autocast.
         if self.lora is None or self._is_overridden or self.config.callbacks:
@@ -238,8 +238,8 @@ class ModelSpec:
         return None
 
     @property
-    def division(self) -> Division:
-        return Division(self.config)
+    def division(self) -> ParallelPlan:
+        return ParallelPlan(self.config)
 
     def checkpoint_activations(self, model: nn.Module) -> None:
         raise InputError(f"engine.activation_checkpointing is not supported by task={self.config.task}.")

@@ -17,7 +17,7 @@ from raynpu.distributed.world import World
 from raynpu.errors import RunFailed
 
 # The most elements that an owner receives in one exchange, unless a single matrix has more.
-MOST_ELEMENTS = 1 << 25
+MAX_EXCHANGE_ELEMENTS = 1 << 25
 
 
 class Piece(NamedTuple):
@@ -29,7 +29,7 @@ class Piece(NamedTuple):
     size: int
 
 
-class Holding(NamedTuple):
+class MatrixPlacement(NamedTuple):
     """How a matrix is sharded over the ranks of a group."""
 
     shape: tuple[int, ...]
@@ -128,7 +128,7 @@ def plan_exchanges(
     return [[exchange(turn) for turn in turns] for turns in schedules]
 
 
-def schedule(holdings: dict[str, Holding], ranks: int) -> list[dict[str, int]]:
+def schedule(holdings: dict[str, MatrixPlacement], ranks: int) -> list[dict[str, int]]:
     """Assigns each matrix to an owner and an exchange. Returns, for each exchange, the owners by matrix name."""
     # With the costliest first, the owners work on matrices of one size at the same time.
     names = sorted(holdings, key=lambda name: -_cost(holdings[name].shape))
@@ -139,7 +139,7 @@ def schedule(holdings: dict[str, Holding], ranks: int) -> list[dict[str, int]]:
     for name in names:
         owner = owners[name]
         elements = holdings[name].elements
-        if received[owner] and received[owner] + elements > MOST_ELEMENTS:
+        if received[owner] and received[owner] + elements > MAX_EXCHANGE_ELEMENTS:
             turn[owner] = turn[owner] + 1
             received[owner] = 0
         if turn[owner] == len(turns):
@@ -149,7 +149,7 @@ def schedule(holdings: dict[str, Holding], ranks: int) -> list[dict[str, int]]:
     return turns
 
 
-def _assign_owners(holdings: dict[str, Holding], ranks: int) -> dict[str, int]:
+def _assign_owners(holdings: dict[str, MatrixPlacement], ranks: int) -> dict[str, int]:
     """Assigns owners. A matrix that is whole on one rank stays there, and any other goes to the least loaded rank."""
     owners = {}
     work = [0] * ranks
@@ -173,14 +173,14 @@ def _cost(shape: tuple[int, ...]) -> int:
 
 def _holdings(
     shards: dict[str, TensorShard], rank: int, group: ProcessGroup | None, device: torch.device
-) -> dict[str, Holding]:
+) -> dict[str, MatrixPlacement]:
     """Finds out with one all-reduce how each matrix is sharded."""
     sizes = [shard.data.numel() for shard in shards.values()]
     sums = torch.tensor([(size, bool(size), rank * bool(size)) for size in sizes], dtype=torch.int64, device=device)
     if group:
         dist.all_reduce(sums, group=group)
     return {
-        name: Holding(shard.shape, elements, sum_of_ranks if holders == 1 else None)
+        name: MatrixPlacement(shard.shape, elements, sum_of_ranks if holders == 1 else None)
         for (name, shard), (elements, holders, sum_of_ranks) in zip(shards.items(), sums.tolist(), strict=True)
     }
 

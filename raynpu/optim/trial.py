@@ -27,7 +27,7 @@ class Findings(NamedTuple):
     """What the trial has learned about the optimizer."""
 
     # Elements of state for each element of a parameter.
-    state_share: float
+    state_ratio: float
     is_elementwise: bool
 
 
@@ -38,7 +38,7 @@ def check_custom_optimizer(config: CustomOptimizerConfig, engine: EngineConfig, 
     """
     shapes = {f"{n}.{copy}": _SHAPES[n] for n in sorted(axes & _SHAPES.keys()) for copy in range(2)}
     try:
-        expected, state_share = _run_steps(config, shapes, [_whole])
+        expected, state_ratio = _run_steps(config, shapes, [_whole])
         resumes = _agree(_run_steps(config, shapes, [_whole], resume_at=_STEPS // 2)[0], expected)
     except RaynpuError:
         raise
@@ -57,7 +57,7 @@ def check_custom_optimizer(config: CustomOptimizerConfig, engine: EngineConfig, 
             f"optimizer.name={config.name} is not elementwise: on the parts of tensors that {engine.label} gives each "
             "rank, it makes other updates than on whole ones. Set engine.name=ddp."
         )
-    return Findings(state_share, _is_elementwise(config, shapes, _in_two(_flat), expected))
+    return Findings(state_ratio, _is_elementwise(config, shapes, _in_two(_flat), expected))
 
 
 def _cuts_under(engine: EngineConfig) -> list[list[Cut]]:

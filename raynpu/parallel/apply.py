@@ -11,10 +11,10 @@ import torch
 from torch import nn
 
 from raynpu.accelerators.base import DTYPES, Accelerator
-from raynpu.distributed.meta_init import give_values
+from raynpu.distributed.meta_init import materialize
 from raynpu.distributed.torch_private import allocate_meta_tensors
 from raynpu.distributed.world import World
-from raynpu.kernels.selection import common_to_all_ranks, select_kernels
+from raynpu.kernels.selection import intersect_across_ranks, select_kernels
 from raynpu.models.division import Stage
 from raynpu.models.routing import Routing
 from raynpu.models.spec import ModelSpec
@@ -86,8 +86,8 @@ def parallelize(
     routing = spec.routing(model, accelerator)
     fused_ops = apply_kernels(model, spec, accelerator, precision, warn, undo, world)
     if engine.is_ddp and precision != "fp32":
-        for weight in spec.narrowable_weights(model):
-            give_values(weight, weight.detach().to(DTYPES[precision]))
+        for weight in spec.castable_weights(model):
+            materialize(weight, weight.detach().to(DTYPES[precision]))
     # Sharded weights are flat, and an NPU has layouts of its own.
     if spec.channels_last and engine.fused_ops and engine.is_ddp and accelerator.kind != "npu":
         model.to(memory_format=torch.channels_last)
@@ -119,12 +119,12 @@ def _apply_parallelism(model: nn.Module, spec: ModelSpec, meshes: Meshes, dtype:
     """Applies context, tensor, expert and pipeline parallelism. Returns this rank's pipeline stage, if any."""
     division = spec.division
     if meshes.context_group is not None:
-        division.divide_context(model, meshes.context_group)
+        division.apply_context_parallel(model, meshes.context_group)
     if meshes.tensor is not None:
-        division.divide_tensors(model, meshes.tensor)
+        division.apply_tensor_parallel(model, meshes.tensor)
     if meshes.expert_group is not None:
-        division.divide_experts(model, meshes.expert_group)
-    return division.divide_layers(model, meshes.links, dtype) if meshes.links else None
+        division.apply_expert_parallel(model, meshes.expert_group)
+    return division.apply_pipeline_parallel(model, meshes.links, dtype) if meshes.links else None
 
 
 def apply_kernels(
@@ -141,5 +141,5 @@ def apply_kernels(
         return []
     kernels = select_kernels(spec.config, accelerator, precision, warn, spec.wanted_kernels(model))
     if world is not None:
-        kernels = common_to_all_ranks(kernels, world, warn)
+        kernels = intersect_across_ranks(kernels, world, warn)
     return spec.apply_kernels(model, kernels, undo)

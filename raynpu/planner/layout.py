@@ -41,7 +41,7 @@ class ModelSize:
     stage_cache: dict[Hashable, list[StageSize]] = field(default_factory=dict, init=False, compare=False)
 
 
-def size_of(task: Task, meta_model: nn.Module, optimizer_state: int, needs_whole_tensors: bool) -> ModelSize:
+def measure_model(task: Task, meta_model: nn.Module, optimizer_state: int, needs_whole_tensors: bool) -> ModelSize:
     """Measures a model that was built on the meta device."""
     parameters = list(meta_model.parameters())
     blocks = [set(block.parameters()) for block in task.blocks(meta_model)]
@@ -59,7 +59,7 @@ def size_of(task: Task, meta_model: nn.Module, optimizer_state: int, needs_whole
         tensor_parallel_degrees=spec.division.tensor_parallel_degrees(),
         needs_whole_tensors=needs_whole_tensors,
         in_base=frozen if spec.lora else 0,
-        frozen_in_autocast_dtype=sum(weight.numel() for weight in spec.narrowable_weights(meta_model)),
+        frozen_in_autocast_dtype=sum(weight.numel() for weight in spec.castable_weights(meta_model)),
     )
 
 
@@ -84,7 +84,7 @@ class StageSize:
     units: Counter[FsdpUnit]
 
     @cached_property
-    def held(self) -> float:
+    def local_parameters(self) -> float:
         """Returns the number of parameters in one rank's shards."""
         return sum(unit.size / unit.ranks * count for unit, count in self.units.items())
 

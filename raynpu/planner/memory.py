@@ -1,7 +1,7 @@
 """Estimates the memory that one device needs under a layout."""
 
 from raynpu.config.schema import Config
-from raynpu.kernels.chunked_loss import device_logits
+from raynpu.kernels.chunked_loss import max_chunk_logits
 from raynpu.models.anatomy import Anatomy, LayerSize
 from raynpu.parallel.schedule import passes_in_flight
 from raynpu.planner.layout import Layout, StageSize
@@ -39,7 +39,7 @@ def _stage_mb(layout: Layout, stage: StageSize) -> dict[str, float]:
     engine = layout.engine
     model = layout.model
     # The fraction of the model that is in one rank's shards.
-    share = stage.held / model.parameters
+    share = stage.local_parameters / model.parameters
     sizes = _zero_bytes(layout) if engine.stage else _ddp_bytes(layout) if engine.is_ddp else _fsdp_bytes(layout, stage)
     sizes["activations"] = activation_bytes(layout, stage)
     saved = model.parameters - model.in_base
@@ -91,10 +91,10 @@ def _ddp_bytes(layout: Layout) -> dict[str, float]:
 
 def _fsdp_bytes(layout: Layout, stage: StageSize) -> dict[str, float]:
     model = layout.model
-    share = stage.held / layout.model.parameters
+    share = stage.local_parameters / layout.model.parameters
     largest = max(unit.size for unit in stage.units) if model.anatomy else model.largest_block
     return {
-        "weights": 4 * stage.held,
+        "weights": 4 * stage.local_parameters,
         "gradients": 4 * model.trainable * share,
         "optimizer": 4 * model.optimizer_state * share,
         # The current block and the next are all-gathered, and one block's fp32 gradient awaits its reduce-scatter.
@@ -134,7 +134,7 @@ def activation_bytes(layout: Layout, stage: StageSize) -> float:
     if engine.fused_ops:
         parts = engine.tensor_parallel * engine.context_parallel
         # The loss is computed in chunks. On a CPU a chunk stays in the cache, and counts as nothing.
-        chunk = device_logits(samples * (cost.tokens or 0) * anatomy.width if anatomy else cost.logits * samples)
+        chunk = max_chunk_logits(samples * (cost.tokens or 0) * anatomy.width if anatomy else cost.logits * samples)
         logits = 0 if layout.on_cpu else min(logits / parts, chunk * (working + 8))
     if anatomy is None:
         return (

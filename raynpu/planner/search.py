@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import product
 from typing import Literal
 
-from raynpu.config.engine import UNDIVIDED
+from raynpu.config.engine import NO_PARALLELISM
 from raynpu.config.layers import Tree
 from raynpu.planner import memory, timing
 from raynpu.planner.layout import Layout
@@ -18,7 +18,7 @@ _FSDP = {"name": "fsdp"}
 _ALIKE = 0.02
 
 
-def ranked(current: Layout, axes: set[str], rates: timing.Rates) -> list[Layout]:
+def fastest_layouts(current: Layout, axes: set[str], rates: timing.Rates) -> list[Layout]:
     """Returns the fastest layout that fits for each combination of engine and parallel degrees, fastest first.
 
     `axes` names the settings of context, expert and pipeline parallelism that the task allows.
@@ -35,7 +35,7 @@ def ranked(current: Layout, axes: set[str], rates: timing.Rates) -> list[Layout]
     return [layout for _, layout in order]
 
 
-def simplest(current: Layout, axes: set[str]) -> Layout | None:
+def simplest_layout(current: Layout, axes: set[str]) -> Layout | None:
     """Returns the layout that fits with the least extra work, doubling the workers until one does, or None."""
     trial = current
     offloaded = _ZERO | {"zero_stage": 3, "offload_optimizer": True}
@@ -128,7 +128,7 @@ def _recompute_options(layout: Layout) -> list[bool | Literal["selective"]]:
 def _micro_batch_layouts(current: Layout, settings: Tree) -> Iterator[Layout]:
     """Yields the layout with these settings at each micro-batch size, halving from the config's size down to 1."""
     compiles = current.engine.compile and settings.get("zero_stage") != 3
-    engine = current.engine.model_copy(update=UNDIVIDED | {"name": "ddp", "compile": compiles} | settings)
+    engine = current.engine.model_copy(update=NO_PARALLELISM | {"name": "ddp", "compile": compiles} | settings)
     size = replace(current, engine=engine, micro_batch_limit=None).batch.largest_share
     size = min(size, current.config.train.micro_batch_size or size)
     while size:

@@ -25,7 +25,7 @@ class Rates:
     network_gb_s: float
 
 
-def rates_of(config: Config) -> Rates | None:
+def cluster_rates(config: Config) -> Rates | None:
     """Returns the config's rates, completed by defaults. Returns None if the device's compute rate is unknown."""
     cluster = config.cluster
     if cluster.device not in _DEFAULT_RATES and cluster.matmul_tflops is None:

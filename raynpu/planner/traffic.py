@@ -69,7 +69,12 @@ def _fsdp_flows(layout: Layout, stage: StageSize) -> Iterator[Flow]:
         for unit, count in stage.units.items()
     )
     yield Flow("data", size * layout.batch.micro_batches, layout.span, True)
-    yield Flow("data", 2 * gradient * stage.held * _sent_fraction(layout.replicas), layout.span * layout.replicas, True)
+    yield Flow(
+        "data",
+        2 * gradient * stage.local_parameters * _sent_fraction(layout.replicas),
+        layout.span * layout.replicas,
+        True,
+    )
 
 
 def _token_bytes(layout: Layout) -> float:

@@ -17,7 +17,7 @@ def inherited_settings(source: Source, layers: list[Layer], defaults: Tree) -> T
 
     A segmentation model's data settings and class weights are kept only as far as the new data is like the source's.
     """
-    base = source.model_only(layers)
+    base = source.model_config_layer(layers)
     named = collect(layers).tree.get("task")
     if built_in_base(source.config) == "lm" and named == "segmentation":
         raise InputError(f"train.init_from={source} is a language model, and this run is for segmentation.")

@@ -13,7 +13,7 @@ import xxhash
 
 from raynpu.checkpoint.lookup import find_checkpoint, split_source
 from raynpu.checkpoint.manifest import MANIFEST, Base, Manifest, read_manifest
-from raynpu.config.engine import UNDIVIDED
+from raynpu.config.engine import NO_PARALLELISM
 from raynpu.config.layers import Layer, Tree, collect, merge
 from raynpu.config.loading import load_config
 from raynpu.config.schema import Config
@@ -70,7 +70,7 @@ class Source:
         return {"checkpoint": self.checkpoint.address if self.checkpoint else None, "pretrained": self.pretrained}
 
     @property
-    def tracked_in(self) -> dict[str, Any]:
+    def mlflow_run_info(self) -> dict[str, Any]:
         """The `uri` and `run_id` of its MLflow run, as far as they are known."""
         return read_side_file(self.checkpoint.parent.parent / "mlflow.json") if self.checkpoint else {}
 
@@ -117,7 +117,7 @@ class Source:
                     "data.classes. Leave that unset; data.label_map renumbers the labels of masks."
                 )
 
-    def base_for(self, layers: Iterable[Layer]) -> Tree:
+    def base_config(self, layers: Iterable[Layer]) -> Tree:
         """Returns the source's config, as the base for the user's layers.
 
         A stored custom task is code, so it is imported only if the layers name it again.
@@ -138,9 +138,9 @@ class Source:
 
         return config | {"model": restated(config["model"], user.get("model"))}
 
-    def model_only(self, layers: Iterable[Layer]) -> Tree:
+    def model_config_layer(self, layers: Iterable[Layer]) -> Tree:
         """Returns what `train.init_from` takes over: the model, and the settings that define its inputs and outputs."""
-        config = self.base_for(layers)
+        config = self.base_config(layers)
         data = {name: value for name, value in config.get("data", {}).items() if name in _DATA_OF_THE_MODEL}
         if is_language_model(config) and config.get("data", {}).get("seq_len"):
             data["trained_seq_len"] = _longest_context(config)
@@ -215,7 +215,7 @@ def base_of(manifest: Manifest, run: Location, task: Task) -> Base:
 def open_task(name: str, layers: list[Layer]) -> tuple[Source, Task]:
     """Opens a source and creates its task, with the user's layers over the source's config."""
     source = open_source(name, load_config(layers, partial=True))
-    config = load_config(layers, section_types, defaults=[source.base_for(layers)])
+    config = load_config(layers, section_types, defaults=[source.base_config(layers)])
     source.check_classes(task := create_task(config))
     check_tokenizer(task, source.config, source)
     return source, task
@@ -234,7 +234,9 @@ def reusable_config(config: Tree) -> Tree:
     phases = config.get("train", {}).get("phases", [])
     contexts = [{name: phase[name] for name in ("from_step", "seq_len")} for phase in phases if phase.get("seq_len")]
     train = {"init_from": None, "branch_from": None, "phases": contexts}
-    return merge(kept, {"engine": {"deepspeed_config": None, **UNDIVIDED}, "train": train, "eval": {"enabled": True}})
+    return merge(
+        kept, {"engine": {"deepspeed_config": None, **NO_PARALLELISM}, "train": train, "eval": {"enabled": True}}
+    )
 
 
 def _from_checkpoint(folder: Location, purpose: Purpose) -> Source:

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from raynpu.checkpoint.store import CheckpointStore
 from raynpu.config.combinations import check_combinations
-from raynpu.config.engine import UNDIVIDED
+from raynpu.config.engine import NO_PARALLELISM
 from raynpu.config.kinds import Kinds
 from raynpu.config.layers import Layer, Tree, as_overrides, collect, merge, section_of
 from raynpu.config.loading import SectionTypes, load_config
@@ -62,7 +62,7 @@ def resumed_config(
         check_combinations(load_config(layers, defaults=bases, partial=True, is_stored=True))
     except InputError:
         # The stored parallelism does not suit this job's engine or workers. Any layout gives the same numbers.
-        bases.append({"engine": UNDIVIDED})
+        bases.append({"engine": NO_PARALLELISM})
     return load_config(layers, section_types, bases, is_stored=True)
 
 
@@ -78,7 +78,7 @@ def _for_task(stored: Tree, user: Tree, layers: list[Layer]) -> Tree:
     """Replaces a stored task class by the one that the job names, since the stored one must not be imported."""
     if stored["task"] not in BUILT_IN:
         stored = stored | {"task": user["task"]}
-    return Source(stored).base_for(layers)
+    return Source(stored).base_config(layers)
 
 
 def _last_config(folder: Location) -> Tree | None:

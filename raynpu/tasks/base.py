@@ -14,20 +14,20 @@ from typing import Any, ClassVar, Protocol, TypeVar
 import torch
 import xxhash
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 from torch.utils.data import default_collate
 
 from raynpu.config.schema import Config
 from raynpu.data.loader import Samples
 from raynpu.data.seeding import seeded
 from raynpu.data.spec import DataSpec
+from raynpu.distributed.torch_private import tree_leaves
 from raynpu.errors import InputError
 from raynpu.models.spec import ModelSpec
 
 # The seed of a task's data code. It is not `run.seed`, since a later evaluation must find the same held-out samples.
 DATA_SEED = 0
 # The prefix of a result of `evaluate` that has one value for each sample. Such results are concatenated, not summed.
-EACH = "raynpu/each/"
+PER_SAMPLE = "raynpu/each/"
 # The metric that counts the trained classes which no evaluated sample has. It is absent if there are none.
 UNSEEN = "unseen_classes"
 

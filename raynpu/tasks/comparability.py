@@ -12,7 +12,7 @@ from raynpu.data.seeding import seeded
 from raynpu.tasks.base import DATA_SEED, Task, overrides, samples_of, tensor_bytes
 
 # The key of the task's own evaluation among the digests. No benchmark can have this name.
-OWN = ""
+TASK_EVALUATION = ""
 _METHOD_KEYS = ("split", "max_samples", "benchmark", "stride", "scales", "flip", "window")
 _MAX_TASK_SAMPLES = 64
 _MAX_QUESTIONS = 20_000
@@ -31,13 +31,13 @@ def scoring_digests(task: Task) -> dict[str, str]:
         content = content or _digest_of(samples, task.collate, _MAX_TASK_SAMPLES)
         # A limit above the number of samples is no limit.
         scored = min(options.max_samples or len(samples), len(samples))
-        method = method_in(task.config.plain()) | {"max_samples": scored}
+        method = scoring_method_of(task.config.plain()) | {"max_samples": scored}
         described = json.dumps([content, method, task.best_metric, task.higher_is_better], sort_keys=True)
-        digests[OWN] = xxhash.xxh3_64_hexdigest(described.encode())
+        digests[TASK_EVALUATION] = xxhash.xxh3_64_hexdigest(described.encode())
     return digests
 
 
-def method_in(config: Tree) -> Tree:
+def scoring_method_of(config: Tree) -> Tree:
     """Returns the settings of a stored config that say how samples are scored."""
     return {name: value for name, value in config.get("eval", {}).items() if name in _METHOD_KEYS}
 

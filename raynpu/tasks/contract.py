@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from raynpu.data.loader import Samples
 from raynpu.data.seeding import seeded
+from raynpu.distributed.torch_private import tree_leaves
 from raynpu.errors import InputError, RaynpuError
 from raynpu.tasks.base import DATA_SEED, Task, samples_of
 

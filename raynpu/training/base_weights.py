@@ -31,7 +31,9 @@ def read_base(base: Base, spec: ModelSpec) -> Mapping[str, Tensor]:
         raise InputError(f"The base model {base} does not open: {reason}.") from None
 
 
-def left_to_base(model: nn.Module, base: Base, initial: Mapping[str, Tensor], saved: Manifest | None) -> frozenset[str]:
+def base_weight_names(
+    model: nn.Module, base: Base, initial: Mapping[str, Tensor], saved: Manifest | None
+) -> frozenset[str]:
     """Returns the names of the frozen parameters that have the base model's values, and so need no saving.
 
     The user's `build_model` may have changed or added others.

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from raynpu.callbacks.base import Callback
 from raynpu.callbacks.loading import callback_class
@@ -23,6 +24,7 @@ from raynpu.config.arguments import resolved
 from raynpu.data.order import derive_seed
 from raynpu.data.seeding import seed_globals
 from raynpu.distributed.tensor_shard import keep_storage
+from raynpu.distributed.torch_private import tensor_version
 from raynpu.engines.base import Engine
 from raynpu.errors import InputError, RunFailed
 from raynpu.storage import Location
@@ -52,7 +54,7 @@ class _ParameterState(NamedTuple):
 
     version: int
     data: torch.Tensor
-    storage: int
+    storage: StorageWeakRef
 
 
 class RunView:
@@ -150,7 +152,9 @@ class CallbackRunner:
         seed_globals(seed)
         world.accelerator.seed(seed)
         view.has_gathered = False
-        before = {name: _ParameterState(p._version, p.data, _storage_of(p)) for name, p in self._parameters.items()}
+        before = {
+            name: _ParameterState(tensor_version(p), p.data, _storage_of(p)) for name, p in self._parameters.items()
+        }
         for key, callback in listening.items():
             with _errors_are_fatal(f"{key}.{hook} at step {step}"):
                 getattr(callback, hook)(view)
@@ -200,7 +204,7 @@ class CallbackRunner:
             return
         for name, parameter in self._parameters.items():
             is_replaced = _storage_of(parameter) != before[name].storage
-            if not is_replaced and parameter._version == before[name].version:
+            if not is_replaced and tensor_version(parameter) == before[name].version:
                 continue
             changed = f"A callback's {hook} changed {name}"
             if hook == "after_training":
@@ -213,9 +217,9 @@ class CallbackRunner:
                 keep_storage(parameter, before[name].data)
 
 
-def _storage_of(parameter: torch.Tensor) -> int:
+def _storage_of(parameter: torch.Tensor) -> StorageWeakRef:
     """Identifies a parameter's storage. Unlike a data pointer, this works for a sharded parameter too."""
-    return parameter.untyped_storage()._cdata
+    return StorageWeakRef(parameter.untyped_storage())
 
 
 def _has_hook(callback: Callback, hook: str) -> bool:

@@ -13,7 +13,7 @@ from contextlib import suppress
 from typing import Protocol
 
 from raynpu.data.remote.outage import OutageMonitor
-from raynpu.training.messages import Beat, Exit, Message, Pace, Patience, Stop, Warned, decode, encode_report
+from raynpu.training.messages import Exit, Heartbeat, Message, Pace, Patience, Stop, Warned, decode, encode_report
 
 BEAT_S = 0.5
 
@@ -70,7 +70,7 @@ class DriverChannel:
         self.closed = False
         self.pace: Pace | None = None
         self.outages = OutageMonitor()
-        # Returns the fields of a `Beat` that say how far the rank is in its collectives.
+        # Returns the fields of a `Heartbeat` that say how far the rank is in its collectives.
         self.position: Callable[[], dict[str, object]] = dict
         threading.Thread(target=self._listen, name="raynpu-channel", daemon=True).start()
 
@@ -143,7 +143,7 @@ class DriverChannel:
             stack = self._stack() if with_stack else None
             place = {"mark": mark, "phase": phase, "patience": patience, **self.position()}
             state = {"step": self.step, "pace": self.pace, "stack": stack, "outage": self.outages.outage}
-            self.send(Beat.model_validate(state | place))
+            self.send(Heartbeat.model_validate(state | place))
 
     def _listen(self) -> None:
         last_beat = 0.0

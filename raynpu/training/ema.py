@@ -4,9 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-import torch
-
 from raynpu.distributed.tensor_shard import TensorShard
+from raynpu.distributed.torch_private import foreach_lerp_
 from raynpu.engines.base import Engine
 
 
@@ -40,7 +39,7 @@ class Ema:
         if self._decay:
             # The decay starts low, so that the initial weights do not linger in it.
             decay = min(self._decay, (1 + updates) / (10 + updates))
-            torch._foreach_lerp_([shard.data for shard in self.shards], [shard.data for shard in self._live], 1 - decay)
+            foreach_lerp_([shard.data for shard in self.shards], [shard.data for shard in self._live], 1 - decay)
 
     @contextmanager
     def applied(self) -> Iterator[None]:

@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from raynpu.data.loader import Batches, prefetch
 from raynpu.data.seeding import seeded
+from raynpu.distributed.torch_private import map_tensors
 from raynpu.engines.base import EvalEngine
 from raynpu.storage import Location
-from raynpu.tasks.base import DATA_SEED, EACH, Scoring, Task, has_own_data_code, samples_of
+from raynpu.tasks.base import DATA_SEED, PER_SAMPLE, Scoring, Task, has_own_data_code, samples_of
 from raynpu.training.channel import DriverChannel
 from raynpu.training.messages import Artifact
 
@@ -89,7 +89,7 @@ def _sums(
             for micro_batch in micro_batches:
                 for name, value in _on_device(engine, scoring.evaluate, micro_batch.data).items():
                     wide = value.cpu().to(torch.float64 if value.is_floating_point() else torch.int64)
-                    if name.startswith(EACH):
+                    if name.startswith(PER_SAMPLE):
                         first = index * layout.batch_size + micro_batch.first_slot
                         total = totals.setdefault(name, wide.new_zeros(count))[first : first + micro_batch.samples]
                         # The user's `evaluate` may have passed on more samples, or fewer.
@@ -105,5 +105,5 @@ def _sums(
 
 def _on_device(engine: EvalEngine, function: Callable[..., object], batch: object) -> Any:
     """Moves the batch to the device, and returns `function(model, batch)` from the engine's inference pass."""
-    data = tree_map_only(Tensor, engine.world.accelerator.to_device, batch)
+    data = map_tensors(engine.world.accelerator.to_device, batch)
     return engine.infer(lambda model: function(model, data))

@@ -170,7 +170,7 @@ class Pace(BaseModel):
     samples: int
 
 
-class Beat(Message):
+class Heartbeat(Message):
     """A heartbeat, which says how far the rank has come."""
 
     is_routine = True
@@ -339,7 +339,3 @@ class ProgressLine(Message):
     text: str
     metrics: Metrics
     is_record: bool
-
-
-class JobFailed(Message):
-    text: str

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from raynpu.checkpoint.manifest import Manifest, Progress
 from raynpu.config.schema import Config
-from raynpu.tasks.comparability import OWN, method_in
+from raynpu.tasks.comparability import TASK_EVALUATION, scoring_method_of
 
 
 def changed_scorings(manifest: Manifest, config: Config, digests: Mapping[str, str]) -> set[str]:
@@ -14,9 +14,9 @@ def changed_scorings(manifest: Manifest, config: Config, digests: Mapping[str, s
     # For a checkpoint without digests, only the settings can be compared.
     stored = manifest.config
     now = config.plain()
-    is_same = method_in(stored).items() <= method_in(now).items()
+    is_same = scoring_method_of(stored).items() <= scoring_method_of(now).items()
     is_same &= stored.get("data", {}).get("val") == now["data"].get("val")
-    return set() if is_same else digests.keys() & {OWN}
+    return set() if is_same else digests.keys() & {TASK_EVALUATION}
 
 
 def update_scoring(progress: Progress, saved: Manifest | None, config: Config, digests: Mapping[str, str]) -> None:
@@ -24,7 +24,7 @@ def update_scoring(progress: Progress, saved: Manifest | None, config: Config, d
     changed = changed_scorings(saved, config, digests) if saved else set()
     if changed:
         progress.stopped_by_callback = False
-    if saved and OWN in changed:
+    if saved and TASK_EVALUATION in changed:
         progress.best_score = None
         progress.scores_since = progress.step + (saved.metrics is not None)
     progress.scoring = progress.scoring | dict(digests)

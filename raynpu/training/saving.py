@@ -88,7 +88,7 @@ class Saver:
         """Returns whether this rank needs all ranks to go without a snapshot after this step."""
         # If a pinned or best checkpoint fails to be written, the run needs the snapshot from before it.
         is_awaited = self._last_save_is_kept and self._writer.is_writing
-        return self._snapshots is None or is_awaited or self._snapshots.objects(step)
+        return self._snapshots is None or is_awaited or self._snapshots.must_skip(step)
 
     def save(self, progress: Progress, metrics: dict[str, float] | None, is_best: bool) -> None:
         """Copies the state to host memory and writes it as a checkpoint's shard, by default in the background."""

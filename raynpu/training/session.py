@@ -31,7 +31,7 @@ from raynpu.storage import Location
 from raynpu.tasks import create_task, section_types
 from raynpu.tasks.base import Task, count_samples, fingerprint_of, samples_of
 from raynpu.tasks.batches import phase_identities
-from raynpu.training.base_weights import left_to_base, read_base
+from raynpu.training.base_weights import base_weight_names, read_base
 from raynpu.training.device_check import check_pairs
 from raynpu.training.ema import Ema
 from raynpu.training.evaluation import evaluate
@@ -74,7 +74,7 @@ def train(worker: Worker) -> AttemptResult:
             parameter.requires_grad_(name in progress.trainable_since)
     options = _options(worker, task, model, progress.trainable_since, arguments.deepspeed_tuning)
     if base is not None:
-        options = replace(options, left_to_base=left_to_base(model, base, initial, manifest))
+        options = replace(options, base_weight_names=base_weight_names(model, base, initial, manifest))
     parallel = _parallelize(worker, task, model, use_fsdp=config.engine.name == "fsdp")
     engine = create_engine(parallel, options)
     if parallel.routing and progress.expert_loads:
@@ -183,7 +183,7 @@ def _build(
     of_stock = given if is_of_stock else None
     config = task.config
     accelerator = worker.accelerator
-    worker.cleanup.enter_context(accelerator.allocating(favour_memory=config.engine.shards_weights))
+    worker.cleanup.enter_context(accelerator.tuned_allocator(favour_memory=config.engine.shards_weights))
     worker.channel.mark("building the model", slow=True)
     spec = task.model_spec
     seed_globals(spec.seed)

@@ -16,13 +16,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from raynpu.config.optimization import CustomOptimizerConfig
 from raynpu.data.loader import MicroBatch
 from raynpu.data.order import derive_seed
 from raynpu.data.seeding import seed_globals
 from raynpu.distributed import batch_norm
+from raynpu.distributed.torch_private import map_tensors
 from raynpu.distributed.world import PendingSum
 from raynpu.engines.base import Engine
 from raynpu.models.routing import Loads, Routing
@@ -186,7 +186,7 @@ class Stepper:
     def _loss(self, state: _StepState, model: nn.Module, micro_batch: MicroBatch) -> Tensor:
         """Runs a micro-batch's forward pass, and returns the loss to call `backward` on."""
         self._channel.mark("forward and backward", state.is_slow)
-        data = tree_map_only(Tensor, self._accelerator.to_device, micro_batch.data)
+        data = map_tensors(self._accelerator.to_device, micro_batch.data)
         # All ranks run equally many micro-batches, so a rank that has run out of samples runs a filler of weight zero.
         is_filler = micro_batch.samples == 0
         world = self._world
@@ -254,9 +254,7 @@ class Stepper:
         return _Batch(pinned, terms, self._world.start_sum(local * self._world.is_counted))
 
     def _pinned(self, micro_batches: list[MicroBatch]) -> list[MicroBatch]:
-        return [
-            each._replace(data=tree_map_only(Tensor, self._accelerator.pinned, each.data)) for each in micro_batches
-        ]
+        return [each._replace(data=map_tensors(self._accelerator.pinned, each.data)) for each in micro_batches]
 
     def _count_routed(self, counts: dict[str, int], data: object) -> int:
         """Counts the tokens of a micro-batch that the routers are balanced on."""

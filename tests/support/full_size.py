@@ -62,7 +62,7 @@ def main(recipe, rank):
         roles = task.model_spec.roles(model)
         kernels = Kernels(grouped_linear=grouped_linear, varlen_attention=plain.varlen_attention)
         stack.enter_context(mock.patch("raynpu.parallel.apply.select_kernels", lambda *_: kernels))
-        stack.enter_context(mock.patch("raynpu.parallel.apply.common_to_all_ranks", lambda *_: kernels))
+        stack.enter_context(mock.patch("raynpu.parallel.apply.intersect_across_ranks", lambda *_: kernels))
         stack.enter_context(mock.patch.object(chunked_loss, "_CPU_LOGITS", chunked_loss._DEVICE_LOGITS))
         layout = BatchLayout(config.train.batch_size, world.dp_size, config.train.micro_batch_size)
         row = np.arange(length + 1) % 256

@@ -80,7 +80,7 @@ class Npu(Accelerator):
         return not self._saturates
 
     @contextmanager
-    def trying_operators(self) -> Iterator[None]:
+    def tolerating_refused_operators(self) -> Iterator[None]:
         """Turns off torch_npu's task queue and HF32 matmuls while operators are tried, then checks the queue.
 
         An error inside the task queue stops the queue, which then silently drops every later operator.

@@ -82,7 +82,7 @@ class SnapshotWriter:
         except OSError as error:
             self._switch_off(str(error))
 
-    def objects(self, step: int) -> bool:
+    def must_skip(self, step: int) -> bool:
         """Returns whether no snapshot may follow this step: none is due, the last is unfinished, or they are off."""
         if self._every is None:
             is_busy = self._finishing is not None and not self._finishing.done()

@@ -4,7 +4,7 @@ from raynpu.config.layers import Tree
 from raynpu.data.images.layouts.classes import defines_classes, numbered_classes
 from raynpu.data.images.layouts.layout import DatasetLayout
 from raynpu.data.images.schema import DataConfig, as_pair
-from raynpu.data.images.settling import fits_values, settle, training_size
+from raynpu.data.images.settling import fits_values, resolve_auto_settings, training_size
 
 _PLACES = ("layout", "root", "train")
 # What a mask's values mean, which holds for the same classes.
@@ -27,7 +27,7 @@ def inherited_data(source: Tree, source_classes: list[str] | None, data: DataCon
     own = data.model_dump(mode="json")
     if all(source.get(name) == own[name] for name in _PLACES):
         kept |= _unset(source, data, (*_OF_THE_CLASSES, *_OF_THE_FILES))
-    layout = settle(_over(kept, data))
+    layout = resolve_auto_settings(_over(kept, data))
     # Unnamed classes prove nothing: two data sets may have only their number of classes in common.
     if layout.classes == source_classes and layout.classes != numbered_classes(len(layout.classes)):
         kept |= _unset(source, data, _OF_THE_CLASSES)
@@ -35,7 +35,7 @@ def inherited_data(source: Tree, source_classes: list[str] | None, data: DataCon
         kept.pop("label_map", None)
     if data.bands == "auto" and _has_source_bands(source, layout.data):
         kept["bands"] = source["bands"]
-        layout = settle(_over(kept, data))
+        layout = resolve_auto_settings(_over(kept, data))
     kept |= _of_the_values(source, data, layout)
     jitter = source.get("augment", {}).get("color_jitter")
     if jitter is not None:

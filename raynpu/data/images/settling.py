@@ -26,7 +26,7 @@ _SAMPLED_PIXELS_OF_AN_IMAGE = 4096
 Place = tuple[Path, Window | None]
 
 
-def settle(data: DataConfig) -> DatasetLayout:
+def resolve_auto_settings(data: DataConfig) -> DatasetLayout:
     """Returns a layout whose `data` has every `auto` resolved from the training images, and its classes filled in."""
     layout = DatasetLayout(data)
     if layout.classes == numbered_classes(len(layout.classes)) and not isinstance(data.classes, list):

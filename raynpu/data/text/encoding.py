@@ -114,7 +114,7 @@ def write_corpus(
     encoded: Iterable[Encoded],
     names: list[str],
     size: int | None,
-    beside: megatron.Beside | None = None,
+    beside: megatron.SidecarFiles | None = None,
 ) -> Totals:
     """Writes the pair and shows progress. `encoded` comes from `names`, which hold `size` bytes, if that is known."""
     done = 0

@@ -32,7 +32,10 @@ class Recovery:
 
     def avoid_known_bad(self) -> None:
         """Excludes the devices that earlier jobs have found bad."""
-        known = [Exclusion(place, why, _KNOWN, is_certain=True) for place, why in self._launcher.avoid_bad().items()]
+        known = [
+            Exclusion(place, why, _KNOWN, is_certain=True)
+            for place, why in self._launcher.exclude_bad_devices().items()
+        ]
         self._apply(History(exclusions=tuple(known)), "")
 
     def await_ranks(self, interrupted: Callable[[], bool]) -> list[RankInfo]:
@@ -56,7 +59,7 @@ class Recovery:
         can_do_without = self._launcher.can_do_without if failed.failure.cause == "device" else self._can_spare
         decision = policy.after_failure(self.history, failed, self._options.max_failures, can_do_without)
         # A run that stops cannot test a new suspect, so that is not recorded.
-        untested = {e for e in decision.history.exclusions if e.proven_at and e not in self.history.exclusions}
+        untested = {e for e in decision.history.exclusions if e.confirm_after_step and e not in self.history.exclusions}
         if decision.action == "stop" and untested:
             decision = replace(decision, history=replace(decision.history, exclusions=self.history.exclusions))
         return decision
@@ -74,7 +77,7 @@ class Recovery:
         """Confirms the suspicions that a finished step proves."""
         self._software_works |= step > 0
         self._store_bad_devices()
-        if any(exclusion.proven_at for exclusion in self.history.exclusions):
+        if any(exclusion.confirm_after_step for exclusion in self.history.exclusions):
             self._apply(policy.after_step(self.history, step), "")
 
     def on_straggler(self, info: RankInfo, text: str) -> None:
@@ -103,7 +106,7 @@ class Recovery:
                 continue
             place = exclusion.place
             reason = exclusion.reason
-            if exclusion.proven_at:
+            if exclusion.confirm_after_step:
                 text = f"Setting {place} aside, to see whether the failure stays there."
                 self._recorder.note("suspected", text, node=place.node, device=place.device_id, reason=reason)
             else:

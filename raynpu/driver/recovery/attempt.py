@@ -118,7 +118,7 @@ class Attempt:
 
     def _handle(self, info: RankInfo, message: Message, on_message: OnMessage) -> None:
         match message:
-            case messages.Beat():
+            case messages.Heartbeat():
                 self._watchdog.record_heartbeat(info.rank, message)
             case messages.Frozen():
                 self._watchdog.set_frozen(info.rank, message.frozen)

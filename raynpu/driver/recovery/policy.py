@@ -37,7 +37,7 @@ class Exclusion:
     reason: str
     signature: str
     # While the place is only suspected: the step that the run must pass without it, to confirm the fault.
-    proven_at: int | None = None
+    confirm_after_step: int | None = None
     # Whether the device's own check has failed, which nothing later disproves.
     is_certain: bool = False
     # Whether it works, and is merely slow.
@@ -100,7 +100,10 @@ def after_failure(
 
 def after_step(history: History, step: int) -> History:
     """Confirms each suspicion once the run has got far enough without the suspected place."""
-    exclusions = [replace(e, proven_at=None) if e.proven_at and step > e.proven_at else e for e in history.exclusions]
+    exclusions = [
+        replace(e, confirm_after_step=None) if e.confirm_after_step and step > e.confirm_after_step else e
+        for e in history.exclusions
+    ]
     return replace(history, exclusions=tuple(exclusions))
 
 
@@ -123,7 +126,7 @@ def straggler_signature(rank: int) -> str:
 
 def without_suspicions(history: History) -> History:
     """Readmits suspected and slow devices, for when no spare is available."""
-    needed = tuple(e for e in history.exclusions if e.proven_at is None and not e.is_straggler)
+    needed = tuple(e for e in history.exclusions if e.confirm_after_step is None and not e.is_straggler)
     return replace(history, exclusions=needed)
 
 
@@ -156,7 +159,7 @@ def _on_recurrence(history: History, failure: Failure, can_do_without: CanDoWith
 
     Returns None for any other failure.
     """
-    tried = next((e for e in history.exclusions if e.proven_at and e.signature == failure.signature), None)
+    tried = next((e for e in history.exclusions if e.confirm_after_step and e.signature == failure.signature), None)
     if tried is None:
         return None
     node = Place(tried.place.node)
@@ -176,14 +179,16 @@ def _suspect(history: History, can_do_without: CanDoWithout) -> History:
         place = _failed_again(history, before, latest)
     if place is None or not can_do_without(history.places | {place}):
         return history
-    proven_at = max(failure.step, 1)
+    confirm_after_step = max(failure.step, 1)
     if _is_back_to_back(before[-1], latest):
-        proven_at = max(proven_at, before[-1].failure.step)
+        confirm_after_step = max(confirm_after_step, before[-1].failure.step)
     if not codes_in(failure.text):
         # It may be a bug that occurs after a fixed number of steps, on any device.
-        proven_at += 2 * max((latest.reached or 0) - (latest.resumed_from or 0), 0)
+        confirm_after_step += 2 * max((latest.reached or 0) - (latest.resumed_from or 0), 0)
     reason = f"It failed there twice. {failure.headline}"
-    return replace(history, exclusions=(*history.exclusions, Exclusion(place, reason, failure.signature, proven_at)))
+    return replace(
+        history, exclusions=(*history.exclusions, Exclusion(place, reason, failure.signature, confirm_after_step))
+    )
 
 
 def _failed_back_to_back(before: list[FailedAttempt], latest: FailedAttempt) -> Place | None:

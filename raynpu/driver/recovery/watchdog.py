@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from raynpu.config.schema import RecoveryConfig
 from raynpu.distributed.rank_info import RankInfo
 from raynpu.training.channel import BEAT_S
-from raynpu.training.messages import Beat, Pace, Slowest
+from raynpu.training.messages import Heartbeat, Pace, Slowest
 
 _MIN_AUTO_LIMIT_S = 60
 # A rank that has been silent for this long is no longer believed to be waiting for its data.
@@ -26,7 +26,7 @@ class Hang:
     # Whether the first of them was stopped by a signal, which is no fault of its device.
     frozen: bool
     # The last heartbeat of the first of them.
-    beat: Beat
+    beat: Heartbeat
 
 
 class Watchdog:
@@ -38,7 +38,7 @@ class Watchdog:
     def __init__(self, ranks: int, recovery: RecoveryConfig, stages: int = 1) -> None:
         self._recovery = recovery
         self._stage_size = ranks // stages
-        self.beats = [Beat(mark=-1)] * ranks
+        self.beats = [Heartbeat(mark=-1)] * ranks
         # Each rank's stack at its current position, if it has sent one.
         self.stacks: dict[int, str] = {}
         self._last_heartbeat_at = [0.0] * ranks
@@ -51,7 +51,7 @@ class Watchdog:
         self._step_times: deque[float] = deque(maxlen=20)
         self._clock = self._advanced_at = 0.0
 
-    def record_heartbeat(self, rank: int, beat: Beat) -> None:
+    def record_heartbeat(self, rank: int, beat: Heartbeat) -> None:
         earlier = self.beats[rank]
         if beat.mark != earlier.mark:
             self._advanced_at = self._clock
@@ -154,7 +154,7 @@ class Stragglers:
         self._streaks: dict[int, int] = {}
         self._reported: set[int] = set()
 
-    def check(self, beats: list[Beat]) -> list[tuple[int, Slowest]]:
+    def check(self, beats: list[Heartbeat]) -> list[tuple[int, Slowest]]:
         """Returns each new straggler and then the slowest rank at the end of a window, and nothing in between."""
         paces = [beat.pace for beat in beats if beat.pace]
         if len(beats) < 2 or len(paces) < len(beats):

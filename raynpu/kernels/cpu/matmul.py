@@ -15,7 +15,7 @@ from torch.nn import functional
 from raynpu.distributed.torch_private import onednn_linear
 
 # Below this many multiplications, the overhead of calling oneDNN outweighs its gain.
-_FEWEST_MULTIPLICATIONS = 1 << 21
+_MIN_MULTIPLICATIONS = 1 << 21
 
 
 @cache
@@ -56,9 +56,7 @@ def linear(values: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _suits_onednn(left: Tensor, right: Tensor) -> bool:
-    return (
-        is_plain_fp32(left, right) and left.numel() * right.shape[1] >= _FEWEST_MULTIPLICATIONS and onednn_is_faster()
-    )
+    return is_plain_fp32(left, right) and left.numel() * right.shape[1] >= _MIN_MULTIPLICATIONS and onednn_is_faster()
 
 
 def _by_onednn(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:

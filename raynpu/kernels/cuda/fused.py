@@ -9,7 +9,7 @@ from torch.nn import functional
 from torch.nn.attention.varlen import varlen_attn
 
 from raynpu.kernels import grouped, plain
-from raynpu.kernels.autocast import as_under_autocast
+from raynpu.kernels.autocast import cast_like_autocast
 from raynpu.kernels.checking import Operator
 from raynpu.kernels.varlen import Ends, attend_in_groups, lengths_of
 
@@ -58,8 +58,8 @@ def _bounds_on(device: torch.device, ends: Ends) -> Tensor:
 
 
 def grouped_linear(rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
-    rows = as_under_autocast(rows)
-    weights = as_under_autocast(weights)
+    rows = cast_like_autocast(rows)
+    weights = cast_like_autocast(weights)
     groups, *widths = weights.shape
     # In an engine's flat buffer, a weight may start anywhere. The compiler cannot trace `storage_offset`.
     offsets = [] if torch.compiler.is_compiling() else [rows.storage_offset(), weights.storage_offset()]

@@ -4,7 +4,7 @@ import torch_npu
 from torch import Tensor
 
 from raynpu.kernels import grouped, plain
-from raynpu.kernels.autocast import as_under_autocast
+from raynpu.kernels.autocast import cast_like_autocast
 
 # The operators' limits, from op-plugin's documents.
 _MAX_GROUPS = 1024
@@ -23,7 +23,7 @@ def grouped_linear(rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
     # The operator tells a transposed factor by its strides, which say nothing at a width of one.
     if groups > _MAX_GROUPS or max(widths) > _MAX_WIDTH or min(widths) == 1:
         return plain.grouped_linear(rows, weights, counts)
-    return grouped.linear_with(_product, as_under_autocast(rows), as_under_autocast(weights), counts)
+    return grouped.linear_with(_product, cast_like_autocast(rows), cast_like_autocast(weights), counts)
 
 
 def _product(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:

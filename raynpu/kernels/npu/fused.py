@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from raynpu.kernels import plain
-from raynpu.kernels.autocast import as_under_autocast
+from raynpu.kernels.autocast import cast_like_autocast
 from raynpu.kernels.checking import Operator
 from raynpu.kernels.npu import experts
 from raynpu.kernels.varlen import Ends, attend_in_groups, lengths_of
@@ -106,7 +106,7 @@ def causal_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) ->
     # The operator has no graph mode.
     if width > _MAX_HEAD_WIDTH or torch.compiler.is_compiling():
         return plain.causal_attention(query, key, value, scale)
-    query, key, value = (as_under_autocast(each).transpose(1, 2) for each in (query, key, value))
+    query, key, value = (cast_like_autocast(each).transpose(1, 2) for each in (query, key, value))
     return torch_npu.npu_fusion_attention(
         query,
         key,

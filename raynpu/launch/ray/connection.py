@@ -54,7 +54,7 @@ class ClusterBadDevices(BadDevices):
         pass
 
     def _nodes(self) -> set[str]:
-        return set(map(name_of, live_nodes()))
+        return set(map(ray_node_name, live_nodes()))
 
     _entries = staticmethod(private.stored_values)
     _put = staticmethod(private.store_value)
@@ -113,7 +113,7 @@ def live_nodes() -> list[RayNode]:
     return [node for node in ray.nodes() if node["Alive"]]
 
 
-def name_of(node: RayNode) -> str:
+def ray_node_name(node: RayNode) -> str:
     """Returns the name by which raynpu shows and excludes a Ray node."""
     host = str(node["NodeManagerHostname"])
     # An embedded cluster's node gets a new id in each job, so it goes by its host's name alone.

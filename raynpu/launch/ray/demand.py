@@ -11,7 +11,7 @@ from raynpu.config.schema import Config
 from raynpu.distributed.rank_info import Place
 from raynpu.errors import InputError
 from raynpu.launch.ray import private
-from raynpu.launch.ray.connection import NODE_ID, RayNode, live_nodes, name_of
+from raynpu.launch.ray.connection import NODE_ID, RayNode, live_nodes, ray_node_name
 from raynpu.tracking.console import Console
 
 
@@ -26,7 +26,7 @@ class Demand:
         self._labels = cluster.labels
         self._may_autoscale = may_autoscale
         # This many consecutive workers must share a node.
-        self.together = config.engine.tensor_parallel
+        self.tensor_parallel = config.engine.tensor_parallel
         self.device: str = self._best_device() if cluster.device == "auto" else cluster.device
         self.resource = KINDS[self.device].resource
         self.per_worker = {self.resource: 1.0} | cluster.resources
@@ -47,12 +47,16 @@ class Demand:
         nodes = [node for node in self._labelled_nodes() if node["Resources"].get(self.resource)]
         if self._kind is None and nodes and self.device != "cpu":
             self._kind = self._best_kind(nodes)
-        return [node for node in nodes if self._kind in (None, _kind_of(node)) and Place(name_of(node)) not in excluded]
+        return [
+            node
+            for node in nodes
+            if self._kind in (None, _kind_of(node)) and Place(ray_node_name(node)) not in excluded
+        ]
 
     def supply(self, excluded: Collection[Place]) -> int:
         """Returns how many workers the live nodes could hold if nothing else ran."""
         set_aside = Counter(place.node for place in excluded)
-        return sum(self._workers_in(node["Resources"], set_aside[name_of(node)]) for node in self.nodes(excluded))
+        return sum(self._workers_in(node["Resources"], set_aside[ray_node_name(node)]) for node in self.nodes(excluded))
 
     def selector(self, excluded: Collection[Place]) -> dict[str, str]:
         """Returns Ray's label selector for the workers.
@@ -80,7 +84,7 @@ class Demand:
             self._kind and f"of the kind {self._kind}",
             self._labels and f"on nodes with cluster.labels={self._labels}",
             more and f"each with cluster.resources={more}",
-            self.together > 1 and f"in groups of engine.tensor_parallel={self.together} on one node",
+            self.tensor_parallel > 1 and f"in groups of engine.tensor_parallel={self.tensor_parallel} on one node",
         ]
         return " ".join([f"The job needs {least or self.least} {self.resource}", *map(str, filter(None, terms))])
 
@@ -89,7 +93,7 @@ class Demand:
         usable = resources | {self.resource: max(resources.get(self.resource, 0) - devices_set_aside, 0)}
         # Ray counts in ten-thousandths.
         workers = min(round(usable.get(name, 0) * 1e4) // max(round(n * 1e4), 1) for name, n in self.per_worker.items())
-        return workers - workers % self.together
+        return workers - workers % self.tensor_parallel
 
     def _free(self, nodes: list[RayNode]) -> int:
         free = private.free_resources()
@@ -119,7 +123,7 @@ class Demand:
     def _auto_workers(self) -> int:
         nodes = self.nodes(())
         if self.device == "cpu":
-            return sum(min(self._workers_in(node["Resources"]), max(2, self.together)) for node in nodes)
+            return sum(min(self._workers_in(node["Resources"]), max(2, self.tensor_parallel)) for node in nodes)
         return self._free(nodes) or self.supply(())
 
 

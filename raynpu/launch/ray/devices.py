@@ -15,7 +15,7 @@ from raynpu.errors import RunFailed
 from raynpu.launch.launcher import GroupChange
 from raynpu.launch.placement import WorkerPlacement
 from raynpu.launch.ray import private
-from raynpu.launch.ray.connection import NODE_ID, RayNode, live_nodes, name_of
+from raynpu.launch.ray.connection import NODE_ID, RayNode, live_nodes, ray_node_name
 from raynpu.launch.ray.demand import Demand
 from raynpu.launch.ray.group import WorkerGroup
 from raynpu.launch.ray.keeper import Arrival, Request
@@ -61,7 +61,7 @@ class RayDevices:
         """The interval at which Ray Train polls every worker, taking one checkpoint each time."""
         return float(os.environ.get("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S") or min(max(self.demand.most / 256, 0.5), 2))
 
-    def arrange(
+    def place_ranks(
         self, excluded: frozenset[Place], coordinator: ActorHandle, name: str, run: str
     ) -> list[WorkerPlacement]:
         """Advances the next attempt's placement. Returns the workers in rank order, or [] until Ray has placed them.
@@ -145,7 +145,7 @@ class RayDevices:
     @property
     def _adapts_to_free_devices(self) -> bool:
         """Whether the number of workers, or their nodes, depend on what is free."""
-        return self._least(self._excluded) < self.demand.most or self.demand.together > 1
+        return self._least(self._excluded) < self.demand.most or self.demand.tensor_parallel > 1
 
     def _least(self, excluded: Collection[Place]) -> int:
         """Returns the fewest workers that the job accepts. After an exclusion, `workers: auto` goes on with fewer."""
@@ -189,7 +189,7 @@ class RayDevices:
 
     def _request(self, size: int, coordinator: str, run: str) -> Request:
         selector: dict[str, str] | list[dict[str, str]] = self.demand.selector(self._excluded)
-        if self.demand.together > 1:
+        if self.demand.tensor_parallel > 1:
             # Ray Train places each worker by itself, so each is tied to the node on which its group was reserved.
             selector = [{NODE_ID: node} for node in self._reservations.granted()[:size]]
         variables = self._variables | {"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": str(self.poll_interval_s)}
@@ -204,7 +204,7 @@ class RayDevices:
         if self.group and (own := self._config.cluster.resources.get("CPU")):
             cores = max(int(own), 1) * sum(other.node_id == worker.node_id for other in self.group.workers or ())
         device_id = None if demand.device == "cpu" else str(worker.device_ids[demand.resource][0])
-        return WorkerPlacement(name_of(node), node["NodeManagerAddress"], cores, device_id)
+        return WorkerPlacement(ray_node_name(node), node["NodeManagerAddress"], cores, device_id)
 
     def _ask_for_more(self, size: int) -> None:
         self._reservations.ask(self.demand.most - size, self._config.engine.replica_workers, self._excluded)
@@ -214,7 +214,7 @@ class RayDevices:
             return None
         self._nodes_checked_at = time.monotonic()
         draining = private.draining_nodes()
-        names = {name_of(node) for node in live_nodes() if node["NodeID"] in draining} if draining else set()
+        names = {ray_node_name(node) for node in live_nodes() if node["NodeID"] in draining} if draining else set()
         return next((f"node {worker.node} is being drained" for worker in self._placed if worker.node in names), None)
 
     def _growth_reason(self) -> str | None:

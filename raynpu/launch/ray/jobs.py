@@ -7,6 +7,7 @@ import shlex
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from ray.exceptions import AuthenticationError
 from ray.job_submission import JobDetails, JobSubmissionClient
@@ -16,6 +17,17 @@ from raynpu.errors import InputError, RunFailed
 from raynpu.redaction import redact
 
 _TAG = "raynpu.run"
+
+
+class JobEnding(NamedTuple):
+    """What Ray knows of a job that has ended."""
+
+    # Ray's name for it, such as "SUCCEEDED", "FAILED" or "STOPPED".
+    state: str
+    exit_status: int | None
+    # For a failed job, Ray's explanation, with the last lines of the log.
+    message: str
+    log: str
 
 
 class Jobs:
@@ -63,12 +75,12 @@ class Jobs:
         if chunk is not None:
             raise RunFailed(f"The log of {name} broke off, and the job may still be running: {chunk}")
 
-    def ending(self, name: str) -> tuple[str, int | None, str]:
-        """Returns the job's state, exit status and whole log."""
+    def ending(self, name: str) -> JobEnding:
         job = self._latest(name)
         assert job is not None
         with self._as_input_errors():
-            return job.status.value, job.driver_exit_code, self._client.get_job_logs(job.submission_id) or job.message
+            log = self._client.get_job_logs(job.submission_id)
+        return JobEnding(job.status.value, job.driver_exit_code, (job.message or "").strip(), log)
 
     def _latest(self, name: str) -> "JobDetails | None":
         with self._as_input_errors():

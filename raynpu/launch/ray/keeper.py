@@ -21,7 +21,7 @@ from raynpu.checkpoint.snapshots.segments import SegmentFolder, clear_abandoned
 from raynpu.launch.rank_process import RankProcess, dump_stacks
 from raynpu.launch.ray.connection import NODE_ID
 from raynpu.launch.ray.variables import rank_environment
-from raynpu.training.messages import Beat, Exit, Exited, Orphaned, encode, encode_report, type_of_report
+from raynpu.training.messages import Exit, Exited, Heartbeat, Orphaned, encode, encode_report, type_of_report
 
 NAMESPACE = "raynpu"
 _CHECK_EVERY_S = 0.1
@@ -173,7 +173,7 @@ class Keeper:
         elif not self._batch:
             asyncio.get_running_loop().call_later(self._batch_s, self._is_due.set)
         # Only each rank's latest heartbeat matters.
-        self._batch[line.partition(b"{")[0] if kind is Beat else len(self._batch)] = line
+        self._batch[line.partition(b"{")[0] if kind is Heartbeat else len(self._batch)] = line
 
     async def _serve(self, driver_died: asyncio.Future[None], stop_timeout_s: float) -> None:
         """Watches the ranks until the driver dies. Then gives them `stop_timeout_s` to save, and ends this actor."""

@@ -23,7 +23,7 @@ from raynpu.errors import InputError, RunFailed
 from raynpu.launch.bad_devices import BadDevices
 from raynpu.launch.launcher import Launcher, SnapshotHolder
 from raynpu.launch.placement import rank_infos
-from raynpu.launch.ray.connection import ClusterBadDevices, connection, live_nodes, name_of
+from raynpu.launch.ray.connection import ClusterBadDevices, connection, live_nodes, ray_node_name
 from raynpu.launch.ray.coordinator import Coordinator
 from raynpu.launch.ray.devices import RayDevices
 from raynpu.launch.ray.errors import is_kill_for_memory, reason_of
@@ -94,16 +94,16 @@ class RayLauncher(Launcher):
         if self._devices.demand.device != "cpu":
             self.bad_devices = BadDevices(config.run.storage) if is_embedded else ClusterBadDevices()
         own_id = ray.get_runtime_context().get_node_id()
-        self._home = next(name_of(node) for node in live_nodes() if node["NodeID"] == own_id)
+        self._home = next(ray_node_name(node) for node in live_nodes() if node["NodeID"] == own_id)
         self._open(self._home, own_id)
 
-    def arrange(self) -> list[RankInfo] | None:
+    def place_ranks(self) -> list[RankInfo] | None:
         assert self._devices is not None
         self._end_attempt()
         if self._home not in self._nodes:
             self._open(self._home, ray.get_runtime_context().get_node_id())
         home = self._nodes[self._home]
-        if not (placed := self._devices.arrange(self.excluded, home.keeper, home.folder, self._run)):
+        if not (placed := self._devices.place_ranks(self.excluded, home.keeper, home.folder, self._run)):
             return None
         ids = {each.node: worker.node_id for each, worker in zip(placed, self._group.workers or (), strict=True)}
         for name in ids.keys() - self._nodes.keys():
@@ -149,10 +149,10 @@ class RayLauncher(Launcher):
         self._was_killed = True
         self._deliver("end_ranks", messages.Exit(status=1), self._in_use)
 
-    def bequeath(self, will: messages.Will) -> None:
+    def send_will(self, will: messages.Will) -> None:
         self._deliver("deliver", will, self._in_use[:1])
 
-    def bequeath_snapshot(self, will: messages.Will | None) -> None:
+    def send_snapshot_will(self, will: messages.Will | None) -> None:
         if home := self._nodes.get(self._home):
             home.keeper.hold_will.remote(time.monotonic(), will)
 

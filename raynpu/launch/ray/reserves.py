@@ -13,7 +13,7 @@ from ray.util.placement_group import PlacementGroup
 
 from raynpu.distributed.rank_info import Place
 from raynpu.launch.ray import private
-from raynpu.launch.ray.connection import NODE_ID, RayNode, live_nodes, name_of
+from raynpu.launch.ray.connection import NODE_ID, RayNode, live_nodes, ray_node_name
 from raynpu.launch.ray.demand import Demand
 
 _TAKE_TIMEOUT_S = 30
@@ -33,14 +33,14 @@ class Reservations:
     @property
     def asked(self) -> int:
         """The number of workers that room has been requested for."""
-        return int(sum(group.bundle_count for group in self._groups)) * self._demand.together
+        return int(sum(group.bundle_count for group in self._groups)) * self._demand.tensor_parallel
 
     def ask(self, workers: int, group_size: int, excluded: Collection[Place]) -> None:
         """Requests room for more workers, in placement groups of `group_size`. Each is granted whole or not at all."""
         demand = self._demand
         selector = self._demand.selector(excluded)
-        bundle = {name: amount * demand.together for name, amount in demand.per_worker.items()}
-        bundles = group_size // demand.together
+        bundle = {name: amount * demand.tensor_parallel for name, amount in demand.per_worker.items()}
+        bundles = group_size // demand.tensor_parallel
         for _ in range(workers // group_size):
             name = f"raynpu-reserve-{uuid.uuid4().hex}"
             selectors = [selector] * bundles if selector else None
@@ -53,7 +53,7 @@ class Reservations:
         table = ray.util.placement_group_table() if self._groups else {}
         created = [table[group.id.hex()] for group in self._groups if table[group.id.hex()]["state"] == "CREATED"]
         nodes = [node for group in created for node in group["bundles_to_node_id"].values()]
-        return [node for node in nodes for _ in range(self._demand.together)]
+        return [node for node in nodes for _ in range(self._demand.tensor_parallel)]
 
     def release(self) -> None:
         with suppress(ray.exceptions.RayError):
@@ -76,8 +76,8 @@ class Quarantine:
         for place in self._holders.keys() - set(excluded):
             ray.kill(self._holders.pop(place))
         for node in live_nodes() if excluded else ():
-            wanted = {place for place in excluded if place.node == name_of(node)} - self._holders.keys()
-            if wanted and Place(name_of(node)) not in excluded:
+            wanted = {place for place in excluded if place.node == ray_node_name(node)} - self._holders.keys()
+            if wanted and Place(ray_node_name(node)) not in excluded:
                 self._take(node, wanted)
 
     def release(self) -> None:
@@ -103,7 +103,7 @@ class Quarantine:
                 break
             actor = asked.pop(ready[0])
             with suppress(ray.exceptions.RayError):
-                if (place := Place(name_of(node), ray.get(ready[0]))) in wanted:
+                if (place := Place(ray_node_name(node), ray.get(ready[0]))) in wanted:
                     wanted.remove(place)
                     self._holders[place] = actor
         kept = {id(actor) for actor in self._holders.values()}

@@ -6,7 +6,7 @@ import ray
 
 from raynpu.config.schema import ClusterConfig
 from raynpu.launch.answers import Answer, Node, T
-from raynpu.launch.ray.connection import NODE_ID, connection, live_nodes, name_of
+from raynpu.launch.ray.connection import NODE_ID, connection, live_nodes, ray_node_name
 
 
 def ask_each_node(cluster: ClusterConfig, question: Callable[[Node], T], timeout_s: float) -> list[Answer[T]]:
@@ -16,7 +16,7 @@ def ask_each_node(cluster: ClusterConfig, question: Callable[[Node], T], timeout
         ask = ray.remote(num_cpus=0, max_retries=0, runtime_env=unmasked)(lambda node: question(node))
         pending = {}
         for facts in sorted(live_nodes(), key=lambda facts: (facts["NodeManagerAddress"], facts["NodeID"])):
-            node = Node(name_of(facts), facts["NodeManagerAddress"], int(facts["Resources"].get("NPU", 0)))
+            node = Node(ray_node_name(facts), facts["NodeManagerAddress"], int(facts["Resources"].get("NPU", 0)))
             pending[node] = ask.options(label_selector={NODE_ID: facts["NodeID"]}).remote(node)
         ray.wait(list(pending.values()), num_returns=len(pending), timeout=timeout_s)
         answers: list[Answer[T]] = []

@@ -16,7 +16,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from raynpu.data.order import derive_seed
 from raynpu.data.seeding import seeded
-from raynpu.distributed.meta_init import LazyWeights, give_values
+from raynpu.distributed.meta_init import LazyWeights, materialize
 from raynpu.errors import InputError
 from raynpu.models.causal_lm import transformers_private
 from raynpu.models.causal_lm.schema import InitScheme, ModelConfig
@@ -100,13 +100,13 @@ def _initial(meta_model: PreTrainedModel, options: ModelConfig, seed: int, name:
     values = torch.full(parameter.shape, math.nan)
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(derive_seed("weights", seed, name))
-        give_values(parameter, values)
+        materialize(parameter, values)
         # As in transformers, a parent's initialization overrides its child's. Other parameters stay on meta.
         path = [meta_model.get_submodule(".".join(name.split(".")[:depth])) for depth in range(name.count("."), -1, -1)]
         for index, module in enumerate(path):
             transformers_private.init_weights(module, path[index + 1 :])
         values = parameter.detach()
-        give_values(parameter, values.to("meta"))
+        materialize(parameter, values.to("meta"))
     if values.sum().isnan():
         raise InputError(f"transformers gives no first values to {name} of a {options.family}. Set train.init_from.")
     return values

@@ -21,7 +21,7 @@ from raynpu.data.batch_layout import BatchLayout
 from raynpu.data.seeding import seeded
 from raynpu.data.text.chat.template import ChatTemplate
 from raynpu.data.text.tokenizing.tokenizer import Tokenizer
-from raynpu.distributed.meta_init import give_values, meta_init
+from raynpu.distributed.meta_init import materialize, meta_init
 from raynpu.errors import InputError
 from raynpu.kernels import chunked_loss
 from raynpu.kernels.interface import Kernels
@@ -33,10 +33,10 @@ from raynpu.models.causal_lm.cost import layer_configs, sample_cost
 from raynpu.models.causal_lm.fused.apply_kernels import apply_kernels, skip_hub_kernel_routing, wanted_kernels
 from raynpu.models.causal_lm.fused.loss_head import loss_head_of
 from raynpu.models.causal_lm.hf import export, pretrained
-from raynpu.models.causal_lm.parallel.division import CausalLmDivision
+from raynpu.models.causal_lm.parallel.division import CausalLmParallelPlan
 from raynpu.models.changes import changed_modules
 from raynpu.models.deferred_init import DeferredInit
-from raynpu.models.division import Division
+from raynpu.models.division import ParallelPlan
 from raynpu.models.lora import layers as lora_layers
 from raynpu.models.routing import Routing
 from raynpu.models.spec import ModelSpec, SampleCost
@@ -82,7 +82,7 @@ class CausalLmSpec(ModelSpec):
             self._deferred.defer(model, initial)
         else:
             for name, parameter in model.named_parameters():
-                give_values(parameter, initial[name])
+                materialize(parameter, initial[name])
         return model
 
     def start(
@@ -109,7 +109,7 @@ class CausalLmSpec(ModelSpec):
             model = self.start()[0].float()
         self.check_complete(model, weights)
         for name, parameter in model.named_parameters():
-            give_values(parameter, weights[name].float())
+            materialize(parameter, weights[name].float())
         _copy_buffers(model, weights)
         return model.eval()
 
@@ -194,8 +194,8 @@ class CausalLmSpec(ModelSpec):
             families.check_lengthening(self.config.model, self.model_config)
 
     @property
-    def division(self) -> Division:
-        return CausalLmDivision(self.config, lambda: self.meta_model, lambda: self._changed_modules)
+    def division(self) -> ParallelPlan:
+        return CausalLmParallelPlan(self.config, lambda: self.meta_model, lambda: self._changed_modules)
 
     def routing(self, model: nn.Module, accelerator: Accelerator) -> Routing | None:
         return routers.routing_of(model, self.config.model, accelerator)

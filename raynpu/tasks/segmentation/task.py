@@ -16,7 +16,7 @@ from raynpu.config.schema import Config
 from raynpu.data.images import schema as data_schema
 from raynpu.data.images.datasets import Pairs, Sample
 from raynpu.data.images.files.readers import IGNORED, size_of
-from raynpu.data.images.settling import settle
+from raynpu.data.images.settling import resolve_auto_settings
 from raynpu.data.images.spec import ImageSpec
 from raynpu.data.images.splitting.survey import balancing_weights
 from raynpu.errors import InputError
@@ -24,7 +24,7 @@ from raynpu.models.segmenter import schema as model_schema
 from raynpu.models.segmenter.architectures import logits_of
 from raynpu.models.segmenter.inference import probabilities
 from raynpu.models.segmenter.spec import SegmenterSpec
-from raynpu.tasks.base import EACH, OnDevice, Task, overrides
+from raynpu.tasks.base import PER_SAMPLE, OnDevice, Task, overrides
 from raynpu.tasks.segmentation import losses, pictures, reports
 
 _OVERLAYS = 4
@@ -64,7 +64,7 @@ class SegmentationTask(Task):
     def __init__(self, config: Config[model_schema.ModelConfig, data_schema.DataConfig]) -> None:
         if config.eval.benchmark or config.eval.stride:
             raise InputError("eval.benchmark and eval.stride are for task=lm.")
-        self.layout = settle(config.data)
+        self.layout = resolve_auto_settings(config.data)
         config = config.model_copy(update={"data": self.layout.data})
         super().__init__(config)
         self.classes = self.layout.classes
@@ -128,7 +128,7 @@ class SegmentationTask(Task):
             )
             confusion += image_confusion
             scores.append(reports.mean_iou(image_confusion.view(classes, classes).numpy()))
-        return {"confusion": confusion.view(classes, classes), "loss": loss, f"{EACH}miou": torch.tensor(scores)}
+        return {"confusion": confusion.view(classes, classes), "loss": loss, f"{PER_SAMPLE}miou": torch.tensor(scores)}
 
     def summarize(self, sums: dict[str, Tensor]) -> dict[str, float]:
         loss = float(sums["loss"]) / max(int(sums["confusion"].sum()), 1)
@@ -210,7 +210,7 @@ class SegmentationTask(Task):
         reports.write_tables(confusion, self.classes, folder)
         reports.draw_confusion(confusion, self.classes, folder / "confusion.png")
         # The user's own `evaluate` may give no scores.
-        scores = sums.get(f"{EACH}miou", torch.zeros(len(pairs)))
+        scores = sums.get(f"{PER_SAMPLE}miou", torch.zeros(len(pairs)))
         for place, index in enumerate(scores.argsort(stable=True)[:_OVERLAYS].tolist()):
             image, truth = pairs[index]
             predicted = run(self.predict, torch.from_numpy(np.array(image)))

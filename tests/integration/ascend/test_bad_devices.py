@@ -15,7 +15,7 @@ from raynpu.accelerators.npu.node_checks import versions
 from raynpu.accelerators.npu.ports import PortClaim
 from raynpu.accelerators.npu.software_checks import check_devices_open
 from raynpu.data.order import sample_at
-from raynpu.diagnostics.doctor import _Findings, examine
+from raynpu.diagnostics.doctor import _Findings, run_doctor_checks
 from raynpu.launch.bad_devices import BadDevices
 from tests import emulator
 from tests.support.accidents import at_step
@@ -151,7 +151,7 @@ def test_the_next_job_avoids_a_bad_chip_until_doctor_clears_it(train, machine, m
     def doctor(status):
         findings = _Findings([Check("devices open", status, "")], True, versions(), True, None)
         monkeypatch.setattr("raynpu.diagnostics.doctor._examine_node", lambda *_: findings)
-        return [check.status for _, check in examine(train.config(*BASE)) if check.name == "bad device"]
+        return [check.status for _, check in run_doctor_checks(train.config(*BASE)) if check.name == "bad device"]
 
     options = [*BASE, "train.steps=1"]
     spoil(machine, "WRONG", 1)

@@ -162,7 +162,7 @@ class TestOneRank:
         taken = []
         for step in range(1, 2000):
             rank.clock.now += 1
-            if not rank.snapshots.objects(step):
+            if not rank.snapshots.must_skip(step):
                 taken.append(rank.clock.now)
                 rank.snapshots.take(step, slow_copy)
                 rank.snapshots._wait()
@@ -177,9 +177,9 @@ class TestOneRank:
         rank.snapshots.take(1, lambda: rank.share)
         rank.snapshots._wait()
         rank.clock.now += 699
-        assert rank.snapshots.objects(2)
+        assert rank.snapshots.must_skip(2)
         rank.clock.now += 2
-        assert not rank.snapshots.objects(3)
+        assert not rank.snapshots.must_skip(3)
 
     def test_a_snapshot_that_takes_new_memory_has_the_limit_of_slow_work(self, rank):
         rank.snapshots.begin(rank.share)
@@ -202,7 +202,7 @@ class TestOneRank:
         monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=2**30))
         rank.snapshots.begin([TensorShard("w", (2**24,), torch.empty(2**24, device="meta"))])
         rank.clock.now = 1e9
-        assert rank.snapshots.objects(1) and "without snapshots" in rank.said[0] and "need 1,536 MB" in rank.said[0]
+        assert rank.snapshots.must_skip(1) and "without snapshots" in rank.said[0] and "need 1,536 MB" in rank.said[0]
 
 
 def test_a_segment_goes_to_another_node_in_blocks_and_is_read_back_from_any_place(tmp_path, monkeypatch):

@@ -36,7 +36,7 @@ def test_the_report_loses_names_and_addresses_and_keeps_versions():
             {"text": "rank 3 (node atlas-7.lab/ab12cd34): atlas-7.lab lost [10.1.2.3]:600, fe80::1a:2b and 10.0.0.9."}
         ],
     }
-    clean = selftest.without_names(report)
+    clean = selftest.anonymize_report(report)
     assert clean["problems"][0]["text"] == "rank 3 (node node-1): host lost [ADDRESS]:600, ADDRESS and ADDRESS."
     assert clean["versions"] == report["versions"] and "atlas" not in json.dumps(clean)
 

@@ -9,7 +9,7 @@ import pytest
 from raynpu import InputError
 from raynpu.api import run_training, training_config
 from raynpu.cli.runs import _status_rows
-from raynpu.driver.defaults import check_epochs, with_fitting_defaults
+from raynpu.driver.defaults import check_epochs, with_derived_defaults
 from raynpu.driver.plan import make_plan
 from raynpu.run.status import status_of
 from raynpu.storage import Location
@@ -102,7 +102,7 @@ def test_a_length_in_epochs_is_that_length_on_any_amount_of_data():
     for _ in range(200):
         samples = round(1.3 ** chance.uniform(0, 40))
         epochs = chance.choice([1, 2, 3, 10])
-        config = with_fitting_defaults(training_config([f"train.epochs={epochs}"]), samples)
+        config = with_derived_defaults(training_config([f"train.epochs={epochs}"]), samples)
         batch = config.train.batch_size
         assert epochs <= -(-epochs * samples // batch) * batch / samples <= 1.02 * epochs and batch <= samples
         assert batch == 32 or samples < 1600

@@ -45,7 +45,7 @@ def decide(*failed_attempts, limit="auto", spare=True, history=None):
 
 
 def proven(history):
-    return {exclusion.place for exclusion in history.exclusions if exclusion.proven_at is None}
+    return {exclusion.place for exclusion in history.exclusions if exclusion.confirm_after_step is None}
 
 
 def test_one_failure_blames_nothing():

@@ -161,7 +161,7 @@ def test_the_spike_guard_rolls_back_and_a_resume_repeats_it(train):
 def test_the_wait_for_workers_is_visible_and_has_a_deadline(train):
     launcher = train.launcher(train.config(TOY, "cluster.wait_timeout_s=0.3"))
     said = []
-    launcher.arrange = lambda: None
+    launcher.place_ranks = lambda: None
     launcher.shortage = lambda: "The job needs 8 NPU."
     with pytest.raises(RunFailed, match=r"cluster\.wait_timeout_s=0\.3 s\. The job needs 8 NPU"):
         launcher.await_ranks(said.append, lambda: False)

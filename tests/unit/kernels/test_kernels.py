@@ -13,7 +13,7 @@ import torch
 
 from raynpu.config.loading import load_config
 from raynpu.kernels import plain
-from raynpu.kernels.checking import faults_of
+from raynpu.kernels.checking import find_faults
 from raynpu.kernels.cpu import matmul
 from raynpu.kernels.interface import Kernels
 from raynpu.kernels.varlen import attend_in_groups, lengths_of
@@ -96,7 +96,7 @@ def test_the_check_at_start_up_sees_a_window_that_is_one_too_long():
     def wider(query, key, value, ends, scale, window, dropout):
         return plain.varlen_attention(query, key, value, ends, scale, window and window + 1, dropout)
 
-    (fault,) = faults_of({"varlen_attention": wider}, torch.device("cpu"), torch.bfloat16).values()
+    (fault,) = find_faults({"varlen_attention": wider}, torch.device("cpu"), torch.bfloat16).values()
     assert "forward pass differs" in fault
 
 
@@ -117,7 +117,9 @@ def test_the_gpus_form_calls_torchs_kernel_as_that_is_documented(monkeypatch):
         return by_one_mask(*inputs, bounds[1:].tolist(), call.scale, left + 1, 0.0)
 
     monkeypatch.setattr(fused, "varlen_attn", kernel)
-    assert faults_of(fused.FUSED, torch.device("cpu"), torch.bfloat16) == dict.fromkeys(fused.FUSED) and len(calls) == 3
+    assert (
+        find_faults(fused.FUSED, torch.device("cpu"), torch.bfloat16) == dict.fromkeys(fused.FUSED) and len(calls) == 3
+    )
 
 
 @pytest.mark.parametrize("case", CASES["grouped_linear"])
@@ -149,7 +151,7 @@ def test_the_check_at_start_up_sees_places_that_mean_something_else():
         rows, places = plain.permute(tokens, choices)
         return rows, places.argsort().int()
 
-    (fault,) = faults_of({"permute": inverted}, torch.device("cpu"), torch.bfloat16).values()
+    (fault,) = find_faults({"permute": inverted}, torch.device("cpu"), torch.bfloat16).values()
     assert "other places" in fault
 
 
@@ -158,7 +160,7 @@ def test_the_check_at_start_up_sees_a_gradient_for_an_empty_group():
         idle = weights[counts == 0].sum()
         return plain.grouped_linear(rows, weights, counts) + (idle - idle.detach())
 
-    (fault,) = faults_of({"grouped_linear": leaking}, torch.device("cpu"), torch.bfloat16).values()
+    (fault,) = find_faults({"grouped_linear": leaking}, torch.device("cpu"), torch.bfloat16).values()
     assert "backward pass differs" in fault
 
 

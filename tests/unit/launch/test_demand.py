@@ -6,7 +6,7 @@ from raynpu import InputError
 from raynpu.config.loading import load_config
 from raynpu.distributed.rank_info import Place
 from raynpu.launch.ray import demand
-from raynpu.launch.ray.connection import name_of
+from raynpu.launch.ray.connection import ray_node_name
 from raynpu.redaction import redact_all
 from tests.support.runs import overrides
 
@@ -58,13 +58,13 @@ def test_labels_choose_the_nodes_also_after_a_trip_through_the_command_line(dema
 
 def test_the_users_choice_of_nodes_and_an_exclusion_both_hold(demand_of):
     asked = demand_of({"cluster.labels": {"ray.io/node-id": "in(a,b)"}})
-    assert asked.selector([Place(name_of(NODES[0]))]) == {"ray.io/node-id": "in(b)"}
+    assert asked.selector([Place(ray_node_name(NODES[0]))]) == {"ray.io/node-id": "in(b)"}
 
 
 def test_the_supply_counts_further_resources_and_whole_tensor_groups(demand_of):
     assert demand_of("cluster.resources.CPU=16").most == 4
     divided = demand_of({"engine": {"name": "fsdp", "tensor_parallel": 4}}, taken={"a": 1})
-    assert divided.most == 12 and divided.supply([Place(name_of(NODES[1]), "3")]) == 12
+    assert divided.most == 12 and divided.supply([Place(ray_node_name(NODES[1]), "3")]) == 12
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ def test_a_master_whose_name_maps_to_loopback_takes_the_address_that_other_nodes
 ):
     monkeypatch.setattr(torchrun, "_route_to", lambda host: ("127.0.0.1", "127.0.1.1"))
     store = Store({"master/1": b"127.0.1.1", "master/2": seen_by_others.encode()})
-    assert torchrun._own_address(store, torchrun.Launch(0, 3, 0), "head") == address
+    assert torchrun._own_address(store, torchrun.ExternalRank(0, 3, 0), "head") == address
 
 
 def test_a_job_under_srun_may_use_the_ray_cluster_that_the_same_step_has_started(monkeypatch):
@@ -26,5 +26,5 @@ def test_a_job_under_srun_may_use_the_ray_cluster_that_the_same_step_has_started
         monkeypatch.setenv(name, value)
     monkeypatch.delenv("RANK", raising=False)
     with pytest.raises(InputError, match=r"Set cluster\.launcher=local"):
-        torchrun.starts_the_ranks(load_config(["cluster.address=local"]))
-    assert not torchrun.starts_the_ranks(load_config(["cluster.address=127.0.0.1:6379"]))
+        torchrun.is_external_rank(load_config(["cluster.address=local"]))
+    assert not torchrun.is_external_rank(load_config(["cluster.address=127.0.0.1:6379"]))

@@ -19,7 +19,7 @@ from raynpu.distributed.tensor_shard import TensorShard
 from raynpu.distributed.world import World
 from raynpu.optim import matrix_exchange
 from raynpu.optim.base import Role
-from raynpu.optim.matrix_exchange import MOST_ELEMENTS, Holding, plan_exchanges, schedule
+from raynpu.optim.matrix_exchange import MAX_EXCHANGE_ELEMENTS, MatrixPlacement, plan_exchanges, schedule
 from raynpu.optim.muon import Muon, orthogonalized
 from raynpu.optim.optimizers import BuiltInOptimizer
 from tests.support.runs import ENGINES, TINY_LM, TOY, largest_difference
@@ -217,7 +217,7 @@ def step_a_stage(world, layout):
 
 def step_every_layout(rank, store):
     torch.set_num_threads(1)
-    matrix_exchange.MOST_ELEMENTS = FEW_ELEMENTS
+    matrix_exchange.MAX_EXCHANGE_ELEMENTS = FEW_ELEMENTS
     info = RankInfo(rank, RANKS, rank, RANKS, "node", 0, "127.0.0.1", "cpu", 1)
     world = World(info, Cpu(0, None), dist.FileStore(store, RANKS), 60, EngineConfig())
     found = {layout: step_a_stage(world, layout) for layout in LAYOUTS}
@@ -246,7 +246,7 @@ def test_stages_replicas_and_copies_exchange_a_little_at_a_time_among_themselves
 @pytest.mark.parametrize("ranks", [8, 64, 1024])
 def test_a_large_models_matrices_are_spread_evenly(ranks):
     layer = [(8192, 8192)] * 2 + [(1024, 8192)] * 2 + [(28672, 8192)] * 2 + [(8192, 28672)]
-    holdings = {str(index): Holding(shape, math.prod(shape), None) for index, shape in enumerate(80 * layer)}
+    holdings = {str(index): MatrixPlacement(shape, math.prod(shape), None) for index, shape in enumerate(80 * layer)}
     turns = schedule(holdings, ranks)
     assert sorted(name for turn in turns for name in turn) == sorted(holdings)
     assert len(turns) <= math.ceil(len(holdings) / ranks) + 2
@@ -254,13 +254,15 @@ def test_a_large_models_matrices_are_spread_evenly(ranks):
     for turn in turns:
         for owner in set(turn.values()):
             sizes = [holdings[name].elements for name in turn if turn[name] == owner]
-            assert len(sizes) == 1 or sum(sizes) <= MOST_ELEMENTS
+            assert len(sizes) == 1 or sum(sizes) <= MAX_EXCHANGE_ELEMENTS
             elements[owner] += sum(sizes)
     assert max(elements.values()) <= elements.total() / ranks + 28672 * 8192
 
 
 def test_a_matrix_that_one_rank_holds_stays_there_and_counts_as_its_work():
-    holdings = {name: Holding((4, 4), 16, rank) for name, rank in {"a": None, "b": 0, "c": 0, "d": None}.items()}
+    holdings = {
+        name: MatrixPlacement((4, 4), 16, rank) for name, rank in {"a": None, "b": 0, "c": 0, "d": None}.items()
+    }
     assert schedule(holdings, 2) == [{"a": 1, "b": 0, "c": 0, "d": 1}]
 
 

@@ -5,7 +5,7 @@ from itertools import accumulate, product
 
 import pytest
 
-from raynpu.distributed.stage_links import most_open_sends
+from raynpu.distributed.stage_links import max_pending_sends
 from raynpu.parallel.schedule import passes_in_flight, schedule
 
 
@@ -40,7 +40,7 @@ def finishes(stages, chunks, micro_batches, open_sends):
 @pytest.mark.parametrize("stages", [2, 3, 4, 8])
 def test_no_stage_waits_for_good_and_each_message_arrives_in_order(stages):
     for chunks, micro_batches in product((1, 2, 3), range(1, 3 * stages + 3)):
-        assert finishes(stages, chunks, micro_batches, most_open_sends(stages)), (chunks, micro_batches)
+        assert finishes(stages, chunks, micro_batches, max_pending_sends(stages)), (chunks, micro_batches)
 
 
 def test_sends_that_block_would_wait_for_good():

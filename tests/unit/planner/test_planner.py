@@ -172,4 +172,4 @@ def test_a_rank_of_a_large_recipe_takes_a_step_and_updates_the_planned_share(rec
     assert done.returncode == 0, done.stderr[-3000:]
     plan = make_plan(training_config([path]), needs_data=False)
     layout = Layout(plan.config, plan.size, plan.config.engine, plan.config.cluster.workers, 1)
-    assert int(done.stdout.split()[-1]) == pytest.approx(layout.stages[-1].held, rel=1e-4)
+    assert int(done.stdout.split()[-1]) == pytest.approx(layout.stages[-1].local_parameters, rel=1e-4)

@@ -51,7 +51,7 @@ class Header:
     needs_rasterio: bool = False
     nodata: float | None = None
     # Whether it has a transform, ground control points or RPCs.
-    is_on_a_map: bool = False
+    is_georeferenced: bool = False
     # Whether it is a GeoTIFF, or Pillow cannot read its values. Such a file is read by window from a smaller size on.
     is_gdal_raster: bool = False
     # Above 1 where a TIFF keeps each band on a page.
@@ -114,7 +114,9 @@ def _by_pillow(path: Path) -> Header | None:
                 return None
             header = _with_companions(header, path)
             # Coordinates refer to the pixels as stored, and Pillow would apply the EXIF rotation.
-            is_turned = header.is_on_a_map and image.format != "PNG" and image.getexif().get(Tag.Orientation, 1) != 1
+            is_turned = (
+                header.is_georeferenced and image.format != "PNG" and image.getexif().get(Tag.Orientation, 1) != 1
+            )
             return replace(header, needs_rasterio=True) if is_turned else header
     except InputError:
         if path.suffix.lower() in PILLOW_SUFFIXES:
@@ -125,13 +127,13 @@ def _by_pillow(path: Path) -> Header | None:
 def _with_companions(header: Header, path: Path) -> Header:
     """Adds the coordinates and no-data marks that the image's sidecar files give."""
     if georeferencing_files(path):
-        header = replace(header, is_on_a_map=True)
+        header = replace(header, is_georeferenced=True)
     if not nodata_files(path) or header.pages > 1:
         return header
     with open_raster(path) as raster:
         nodata = None if palette_of(raster) is not None else raster.nodata
         is_marked = header.needs_rasterio or raster.nodata is not None or has_mask_band(raster)
-        return replace(header, needs_rasterio=is_marked, nodata=nodata, is_on_a_map=_is_on_a_map(raster))
+        return replace(header, needs_rasterio=is_marked, nodata=nodata, is_georeferenced=_is_georeferenced(raster))
 
 
 def _of_other(image: Any) -> Header | None:
@@ -180,7 +182,7 @@ def _of_tiff(image: TiffImageFile) -> Header | None:
         bands=header.bands * pages,
         is_photo=header.is_photo and pages == 1,
         needs_rasterio=pages == 1 and (has_mask or (image.mode == "P" and _GDAL_NODATA in image.tag_v2)),
-        is_on_a_map=is_geotiff or _RPC_TAG in image.tag_v2,
+        is_georeferenced=is_geotiff or _RPC_TAG in image.tag_v2,
         is_gdal_raster=is_geotiff,
         pages=pages,
         frames=alike // pages,
@@ -247,10 +249,10 @@ def _of_raster(path: Path) -> Header:
             has_alpha=has_alpha,
             needs_rasterio=True,
             nodata=None if has_palette else raster.nodata,
-            is_on_a_map=_is_on_a_map(raster),
+            is_georeferenced=_is_georeferenced(raster),
             is_gdal_raster=True,
         )
 
 
-def _is_on_a_map(raster: DatasetReader) -> bool:
+def _is_georeferenced(raster: DatasetReader) -> bool:
     return bool(raster.crs or raster.gcps[0] or raster.rpcs) or not raster.transform.is_identity

@@ -73,7 +73,7 @@ def _by_rasterio(path: Path, header: Header, window: Window | None) -> StoredMas
         colors = palette_of(raster)
         tag = raster.nodata
     hidden = None if masked is None else np.asarray(masked.all(2))
-    if header.is_on_a_map and values.shape[2] == 2:
+    if header.is_georeferenced and values.shape[2] == 2:
         # gdalwarp makes transparent what its source does not cover. In a drawn mask, transparency is the background.
         hidden = values[..., 1] == 0
         values = values[..., :1]

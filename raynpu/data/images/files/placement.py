@@ -92,7 +92,9 @@ def read_on_image_grid(
 
 
 def _differing_grids(image: Path, mask: Path) -> tuple[_Grid, _Grid] | None:
-    if mask.suffix.lower() == ".mat" or not (read_header(mask).is_on_a_map and read_header(image).is_on_a_map):
+    if mask.suffix.lower() == ".mat" or not (
+        read_header(mask).is_georeferenced and read_header(image).is_georeferenced
+    ):
         return None
     own = _grid_of(image)
     other = _grid_of(mask)

@@ -25,7 +25,7 @@ _DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _LONGEST_SEQUENCE = 2**31 - 1
 _INDEX_BLOCK_BYTES = 1 << 22
 # Takes the finished `.bin` file, and returns the content of further files to write with the pair, by suffix.
-Beside = Callable[[Path], dict[str, bytes]]
+SidecarFiles = Callable[[Path], dict[str, bytes]]
 
 
 @dataclass(frozen=True)
@@ -182,7 +182,7 @@ class Writer:
 
 
 @contextmanager
-def writing(prefix: str, dtype: np.dtype, beside: Beside | None = None) -> Iterator[Writer]:
+def writing(prefix: str, dtype: np.dtype, beside: SidecarFiles | None = None) -> Iterator[Writer]:
     """Yields a writer for a new pair. An existing pair stays until the new one is complete; the index appears last."""
     draft = Path(f"{prefix}.bin.partial")
     index = Path(f"{prefix}.idx")

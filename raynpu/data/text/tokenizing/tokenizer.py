@@ -167,7 +167,7 @@ class Tokenizer:
         named = {name: self.backend.id_to_token(id) for name, id in ids.items() if id is not None}
         return PreTrainedTokenizerFast(tokenizer_object=self.backend, **named)
 
-    def adding_nothing(self) -> Tokenizer:
+    def without_special_tokens(self) -> Tokenizer:
         """Returns a tokenizer that puts no special tokens around a text, whoever loads it."""
         if self._prefix_and_suffix == ([], []):
             return self

@@ -45,10 +45,10 @@ def save_tokenizer(tokenizer: Tokenizer, folder: Path) -> bool:
     if not _tokenizer_json_matches(files, tokenizer):
         files = files | {_BACKEND: tokenizer.backend.to_str(pretty=True).encode()}
     _write(_for_general_class(files, tokenizer), folder)
-    return is_read_rightly(folder, tokenizer)
+    return loads_same_tokenizer(folder, tokenizer)
 
 
-def is_read_rightly(folder: Path, tokenizer: Tokenizer) -> bool:
+def loads_same_tokenizer(folder: Path, tokenizer: Tokenizer) -> bool:
     """Returns whether AutoTokenizer loads the folder as a tokenizer that is equivalent to `tokenizer`."""
     return _hf_tokenizer_matches(_reader_of(folder), tokenizer)
 

@@ -24,7 +24,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import ModelOutput
 
-from raynpu.kernels.autocast import as_under_autocast
+from raynpu.kernels.autocast import cast_like_autocast
 from raynpu.kernels.interface import Kernels
 from raynpu.models.causal_lm import transformers_private
 from raynpu.models.causal_lm.fused import experts
@@ -253,7 +253,7 @@ def cast_to_autocast_dtype(layers: Iterable[nn.Module], hidden: Tensor) -> Tenso
         return hidden
     # The user's own layer or hook may count on getting fp32.
     is_stock = all(is_library_code(type(layer).forward) and not has_hooks(layer) for layer in layers)
-    return as_under_autocast(hidden) if is_stock else hidden
+    return cast_like_autocast(hidden) if is_stock else hidden
 
 
 def cast_shared_inputs_once(base_model: PreTrainedModel, family: str) -> None:
@@ -281,4 +281,4 @@ def _cast_hidden_states(
 def _cast_rotary_tables(
     embedding: nn.Module, arguments: object, tables: tuple[Tensor, ...]
 ) -> tuple[Tensor, ...] | None:
-    return None if torch.compiler.is_compiling() or has_hooks(embedding) else tuple(map(as_under_autocast, tables))
+    return None if torch.compiler.is_compiling() or has_hooks(embedding) else tuple(map(cast_like_autocast, tables))

@@ -13,7 +13,6 @@ import torch
 from huggingface_hub import split_state_dict_into_shards_factory
 from torch import Tensor
 from transformers import PreTrainedModel
-from transformers.core_model_loading import revert_weight_conversion
 
 from raynpu.config.text import read_json_object
 from raynpu.data.text.chat.template import ChatTemplate
@@ -22,6 +21,7 @@ from raynpu.data.text.tokenizing.tokenizer_files import save_tokenizer
 from raynpu.distributed.meta_init import RowWeights
 from raynpu.models.causal_lm.hf.config_files import add_older_names
 from raynpu.models.causal_lm.hf.stored_keys import stacks_to_store, stored_together
+from raynpu.models.causal_lm.transformers_private import names_kept_in_fp32, to_stored_form
 from raynpu.models.export_dtype import cast_for_export
 
 FILE_BYTES = 1 << 28
@@ -46,7 +46,7 @@ def save(
     # Where that is the head's, transformers 4 would not find the embeddings.
     tied_to = {} if is_changed else {n: to for n, to in meta_model.all_tied_weights_keys.items() if to in tied}
     # transformers loads these in fp32 whatever the model's type, such as a router's bias.
-    wide = getattr(meta_model, "_keep_in_fp32_modules_strict", None) or ()
+    wide = names_kept_in_fp32(meta_model)
     dtypes = {name: torch.float32 if any(part in name for part in wide) else dtype for name in tensors}
     stacks = {} if is_changed else stacks_to_store(meta_model)
     sizes: dict[Any, int] = {}
@@ -63,7 +63,7 @@ def save(
         whole = [name for piece in pieces if piece.expert is None for name in piece.names]
         stored = {tied_to.get(name, name): cast_for_export(name, weights[name], dtypes[name]) for name in whole}
         # The names and layouts on disk are not always those in memory.
-        stored = stored if is_changed else revert_weight_conversion(meta_model, stored)
+        stored = stored if is_changed else to_stored_form(meta_model, stored)
         for (name,), expert in (piece for piece in pieces if piece.expert is not None):
             keys = stacks[name].keys_of(expert)
             parts = cast_for_export(name, read_expert(name, expert), dtypes[name]).chunk(len(keys))
@@ -116,7 +116,7 @@ def add_stop_tokens(folder: Path, template: ChatTemplate) -> None:
 def add_tokenizer(folder: Path, tokenizer: Tokenizer, is_chat: bool) -> None:
     """Writes the tokenizer as the run used it."""
     # A template brings its own special tokens.
-    as_used = tokenizer if tokenizer.special_tokens or is_chat else tokenizer.adding_nothing()
+    as_used = tokenizer if tokenizer.special_tokens or is_chat else tokenizer.without_special_tokens()
     if not save_tokenizer(as_used, folder):
         logging.getLogger("raynpu").warning(
             "AutoTokenizer will not tokenize as this run did, since it puts the family's own rules in place of those "

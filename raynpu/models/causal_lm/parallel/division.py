@@ -22,13 +22,13 @@ from raynpu.models.causal_lm.parallel import plans
 from raynpu.models.causal_lm.parallel.anatomy import anatomy_of
 from raynpu.models.causal_lm.parallel.layer_loop import LayerLoop
 from raynpu.models.causal_lm.parallel.stage import ModelStage
-from raynpu.models.division import Division, HookAgreement, Stage
+from raynpu.models.division import HookAgreement, ParallelPlan, Stage
 from raynpu.plugins import is_import_path
 
 _WITH_KNOWN_LAYERS = "gpt_neox, llama, mistral, qwen2, qwen3, gemma3_text, qwen3_moe, mixtral and deepseek_v3"
 
 
-class CausalLmDivision(Division):
+class CausalLmParallelPlan(ParallelPlan):
     def __init__(
         self, config: Config, meta_model: Callable[[], nn.Module], changed_modules: Callable[[], list[str]]
     ) -> None:
@@ -71,23 +71,23 @@ class CausalLmDivision(Division):
     def expert_modules(self, model: nn.Module) -> list[nn.Module]:
         return [forward.experts for forward in experts.grouped_forwards(model)]
 
-    def divide_tensors(self, model: nn.Module, mesh: DeviceMesh) -> None:
-        plans.divide_tensors(model, mesh)
+    def apply_tensor_parallel(self, model: nn.Module, mesh: DeviceMesh) -> None:
+        plans.apply_tensor_parallel(model, mesh)
         if self._may_divide_vocabulary and self._model.config.vocab_size % mesh.size() == 0 and loss_head_of(model):
             from raynpu.models.causal_lm.parallel import vocabulary_parallel
 
             vocabulary_parallel.divide(model, mesh)
 
-    def divide_experts(self, model: nn.Module, group: ProcessGroup) -> None:
+    def apply_expert_parallel(self, model: nn.Module, group: ProcessGroup) -> None:
         experts.divide(model, group)
 
-    def divide_context(self, model: PreTrainedModel, group: ProcessGroup) -> None:
+    def apply_context_parallel(self, model: PreTrainedModel, group: ProcessGroup) -> None:
         # The all-to-all is part of raynpu's attention function, which `engine.fused_ops=false` has left out.
         if not attention.takes_documents(model.base_model):
             attention.skip_needless_masks(model, Kernels())
         LayerLoop.of(model).context = group
 
-    def divide_layers(self, model: nn.Module, links: StageLinks, dtype: torch.dtype) -> Stage:
+    def apply_pipeline_parallel(self, model: nn.Module, links: StageLinks, dtype: torch.dtype) -> Stage:
         anatomy = self.anatomy()
         assert anatomy is not None
         LayerLoop.of(model).stage = stage = ModelStage(model, anatomy.chunk_sizes(self._engine), links, dtype)

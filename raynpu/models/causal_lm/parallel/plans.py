@@ -59,7 +59,7 @@ def has_sequence_parallelism(config: PreTrainedConfig) -> bool:
     return config.model_type in _LIKE_LLAMA
 
 
-def divide_tensors(model: PreTrainedModel, mesh: DeviceMesh) -> None:
+def apply_tensor_parallel(model: PreTrainedModel, mesh: DeviceMesh) -> None:
     # torch's tensor parallelism takes a while to import.
     from torch.distributed.tensor.parallel import parallelize_module
 

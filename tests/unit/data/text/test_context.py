@@ -88,5 +88,5 @@ def test_tuning_on_text_gets_the_trained_context_as_far_as_the_data_allows(tmp_p
     (tmp_path / "a.txt").write_text("x" * size)
     layers = [{"data.train": str(tmp_path / "a.txt"), "train.batch_size": 4}]
     if source:
-        layers += [Source({"task": "lm"} | source).model_only([]), "train.init_from=base"]
+        layers += [Source({"task": "lm"} | source).model_config_layer([]), "train.init_from=base"]
     assert create_task(load_config(layers, section_types)).config.data.seq_len == context

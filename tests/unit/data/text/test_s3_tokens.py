@@ -29,7 +29,7 @@ from raynpu.driver.recovery.watchdog import Watchdog
 from raynpu.errors import Interrupted, RunFailed
 from raynpu.storage import Location
 from raynpu.training.job import Job
-from raynpu.training.messages import Beat
+from raynpu.training.messages import Heartbeat
 from tests.support import services
 from tests.support.runs import TINY_LM, wait_until
 
@@ -411,7 +411,7 @@ def test_the_watchdog_finds_a_hang_that_follows_an_outage(then):
     def hang_within(seconds, outage, beating=(0, 1)):
         for _ in range(seconds):
             for rank in beating:
-                watchdog.record_heartbeat(rank, Beat(mark=9, patience="step", outage=outage if rank else None))
+                watchdog.record_heartbeat(rank, Heartbeat(mark=9, patience="step", outage=outage if rank else None))
             if hang := watchdog.tick(1):
                 return hang
         return None

@@ -31,7 +31,7 @@ def test_no_other_file_imports_what_is_private():
                 modules = [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
                 if any(name.startswith("transformers.") and name != "transformers.utils" for name in modules):
                     found.add(file.name)
-    assert found - {"export.py"} == {"transformers_private.py"}
+    assert found == {"transformers_private.py"}
 
 
 def test_the_families_are_listed_and_their_modules_named():
