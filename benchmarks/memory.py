@@ -15,7 +15,8 @@ import psutil
 
 from benchmarks.contest import verdict
 from raynpu.driver.plan import make_plan
-from tests.support.runs import ENGINES, ROOT, SharedHost, Trainer
+from tests.support.fork_server import ForkServer
+from tests.support.runs import ENGINES, ROOT, Trainer
 
 RANKS = 4
 RECIPE = [
@@ -42,7 +43,7 @@ def peak_mb(train, host, layers, workers, name):
         for steps in (2, 3):
             job = thread.submit(train, *layers, {"train.steps": steps, "cluster.workers": workers}, name=name)
             while not job.done():
-                for rank in psutil.Process(host._process.pid).children():
+                for rank in psutil.Process(host.process.pid).children():
                     with suppress(OSError, IndexError):
                         peak = max(peak, high_water_mb(rank.pid))
                 time.sleep(0.05)
@@ -73,7 +74,7 @@ def measure(host, engine):
 
 
 def main():
-    host = SharedHost()
+    host = ForkServer()
     peaks = {}
     verdicts = []
     try:

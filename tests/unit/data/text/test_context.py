@@ -5,7 +5,7 @@ import pytest
 from raynpu import InputError
 from raynpu.config.loading import load_config
 from raynpu.driver.plan import make_plan
-from raynpu.sources.source import Source, as_trained
+from raynpu.sources.source import Source
 from raynpu.tasks import create_task, section_types
 from tests.support.lm.chats import CHAT, PLAIN, answering, asking, remedy_in, sequences_of, write_lines
 
@@ -67,7 +67,7 @@ def test_a_config_from_before_these_choices_keeps_its_rows(tmp_path):
         "train": write_lines(tmp_path / "a.jsonl", records),
         "seq_len": 256,
     }
-    task = create_task(load_config([as_trained({"task": "lm", "data": data})], section_types))
+    task = create_task(load_config([migrate_stored({"task": "lm", "data": data})], section_types))
     # As the release that stored such configs gives it.
     assert task.fingerprint() == "3 conversations, d6bd99b5e4180ad5, seq_len 256"
     assert sequences_of(task) == ["U:2+2?|A:[4#]", "U:2+2?|A:[4#]U:2+2?|A:[4#]U:2+2?"]
