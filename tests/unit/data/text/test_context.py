@@ -5,6 +5,7 @@ import pytest
 from raynpu import InputError
 from raynpu.config.loading import load_config
 from raynpu.driver.plan import make_plan
+from raynpu.formats.config import migrate_stored
 from raynpu.sources.source import Source
 from raynpu.tasks import create_task, section_types
 from tests.support.lm.chats import CHAT, PLAIN, answering, asking, remedy_in, sequences_of, write_lines
