@@ -280,7 +280,9 @@ class Config(Section, Generic[ModelSection, DataSection]):
     A task supplies the types of `model` and `data`. Without those parameters, `Config` is the config of any task.
     """
 
-    version: int = fixed(CONFIG_VERSION, "The config format. A file of version 1 is read too.", ge=2, le=CONFIG_VERSION)
+    version: int = fixed(
+        CONFIG_VERSION, "The config format. A file of version 1 is read too.", ge=CONFIG_VERSION, le=CONFIG_VERSION
+    )
     task: str = changeable("lm", "`lm`, `segmentation`, or `package.module:Class` for a subclass of `raynpu.Task`.")
     run: RunConfig = Field(default_factory=RunConfig)
     cluster: ClusterConfig = ClusterConfig()

@@ -1,7 +1,13 @@
 """The versions of what raynpu stores, and the migrations that bring an older thing to today's form as it is opened.
 
-No other package knows that there was an older form. To change a format, raise its version here, add a step to that
-format's module, and store a fixture of the last release in tests/stored.
+No other package knows that there was an older form. To change a format, raise its version here, migrate the last one
+in that format's module, and store a fixture of the last release in tests/stored. To rename a config key:
+
+1. Rename it in `config/schema.py` and wherever it is used.
+2. Rename it in `config.migrate_layer`, for users' files and overrides, and in `config.migrate_stored`, for runs,
+   checkpoints and exports. Both take version 1 alone, so add the next one to each.
+3. Raise `CONFIG_VERSION`. Raise `MANIFEST_VERSION` too, since a manifest of today's version keeps its config as it is.
+4. Add tests to tests/unit/formats and the upgrade step to CHANGELOG.md, and run `make docs`.
 """
 
 from raynpu.errors import InputError

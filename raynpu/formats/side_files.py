@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from raynpu.errors import InputError
-from raynpu.formats import CONFIG_VERSION, DESCRIPTION_VERSION
+from raynpu.formats import CONFIG_VERSION, DESCRIPTION_VERSION, refuse_newer
 from raynpu.formats.config import Purpose, Tree, migrate_stored
 
 
@@ -22,8 +22,9 @@ def migrate_run_config(config: Tree, config_of_checkpoint: Callable[[], Tree | N
 
 def migrate_description(description: dict[str, Any], path: str | os.PathLike[str], purpose: Purpose) -> dict[str, Any]:
     """Returns an export's `raynpu.json` in today's form. Raises `InputError` if it is newer, or has no config."""
-    if description.get("format_version") != DESCRIPTION_VERSION:
-        raise InputError(f"{path} is from a newer raynpu. Upgrade raynpu to open it.")
+    if not isinstance(version := description.get("format_version"), int):
+        raise InputError(f"{path} is damaged: it has no format_version.")
+    refuse_newer(path, version, DESCRIPTION_VERSION)
     config = description.get("config")
     if not isinstance(config, dict) or "task" not in config:
         raise InputError(f"{path} is damaged: it holds no config.")

@@ -8,6 +8,13 @@
 3. `actions` applies that decision to the launcher and records it.
 4. `rollback` chooses the checkpoint to restart from. If the job stops instead, `failure_report` describes why.
 
-To add a kind of failure, add its name to `Cause` in `training/messages.py`. Recognize it in `training/failures.py` if a
-rank raises it, or in `attempt` if only the driver can see it. Then handle it in `policy`.
+To add a kind of failure:
+
+1. Add its name to `Cause` in `training/messages.py`.
+2. Recognize it in `describe` in `training/failures.py` if a rank raises it, or in `attempt` if only the driver can see
+   it. A failed write is not raised: see `driver/committer.py` and `checkpoint/snapshots/writer.py`.
+3. Give it a branch in `policy.after_failure`. A failure that `repeats` stops the job before any exclusion. A rank's
+   `suspects` are devices, and a `Place` without a device is a whole node.
+4. `actions` adds a confirmed exclusion to the bad devices that later jobs avoid, so exempt a fault that passes.
+5. Add a row to docs/recovery.md, and tests to tests/unit/driver/test_policy.py.
 """

@@ -7,8 +7,9 @@ To add a layout whose labels are mask files, change these places:
 3. `Listings._folders`: return a split's image folder and mask folder, as for `ade20k`. If the files do not pair by
    stem, add a branch to `Listings._files` instead, as for `cityscapes`.
 4. Only if it has fixed classes: `BUILT_IN` in `classes.py` names them, and `DatasetLayout._masks` in `layout.py` maps
-   the stored values to them. The tables are in `../labels.py`.
-5. The tables in docs/images.md and docs/config.md, and a test in tests/unit/data/images/test_layouts.py.
+   the stored values to them. The tables are in `../labels.py`. If it has none, treat it like `folders` in
+   `defines_classes` in `classes.py`, so that fine-tuning inherits the source's classes.
+5. The table in docs/images.md, and a test in tests/unit/data/images/test_layouts.py. Then run `make docs`.
 
 For labels in a new file format, such as polygons, step 3 is a branch in `Listings._files`. Also add:
 

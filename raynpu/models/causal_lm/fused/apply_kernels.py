@@ -5,11 +5,16 @@ Any family can get the chunked loss. To give another family the other operators:
 1. Add the name of its folder under `transformers/models/` to `_KNOWN_FAMILIES`.
 2. Compare its modeling file with `_kernel_of`, which recognizes norms and gated feed-forward blocks, and with the
    `_with_*` functions, which replace them and `apply_rotary_pos_emb`. Another formula needs another such function.
+   Any module with `variance_epsilon` is taken for Llama's norm, and the rotary tables are cast to the autocast dtype,
+   so compare where the family casts too. A test in fp32 cannot show that.
 3. Add it to `FAMILIES` in tests/unit/models/causal_lm/test_model.py and to `TUNED` in tests/support/lm/packed.py,
-   which compare the loss and the gradients with transformers' own.
+   which compare the loss and the gradients with transformers' own. Some tests may use its name as an unknown family.
+4. A known family skips the trials of its logits and of document masks, and may use context and pipeline parallelism.
+   So add it to `_WITH_KNOWN_LAYERS` in `../parallel/division.py`, to docs/families.md and docs/parallelism.md, and to
+   `FAMILIES` in tests/support/lm/layouts.py, with a case in tests/unit/models/causal_lm/test_layouts.py.
+5. If its tensor-parallel plan has only "colwise" and "rowwise", add it to `_LIKE_LLAMA` in `../parallel/plans.py`.
 
-A known family also skips the trials of its logits and of document masks, and may use context and pipeline
-parallelism, so give it a case in test_layouts.py too. A mixture of experts goes into `experts.FAMILIES` instead.
+A mixture of experts goes into `experts.FAMILIES` instead.
 """
 
 import logging
