@@ -71,7 +71,7 @@ def test_a_source_whose_newest_checkpoint_is_damaged_says_so(train, caplog):
 def test_a_newer_format_is_refused_and_left_alone(train):
     run = train(TOY)
     edit_manifest(run.checkpoint(), lambda manifest: manifest.update(format_version=5))
-    with pytest.raises(InputError, match="format version 4, from a newer raynpu"):
+    with pytest.raises(InputError, match="format version 5, from a newer raynpu"):
         train(TOY, "train.steps=20")
     assert run.checkpoints() == [10]
 
