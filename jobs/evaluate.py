@@ -1,7 +1,6 @@
 """Score a model: `python jobs/evaluate.py SOURCE [CONFIG...] [key=value...]`."""
 
-from raynpu.cli import run_script
-from raynpu.cli.models import evaluate
+from raynpu.cli import evaluate, run_script
 
 if __name__ == "__main__":
-    run_script(evaluate)
+    run_script(evaluate.evaluate)

@@ -9,20 +9,20 @@ from typing import Any, NoReturn
 
 import typer
 
-from raynpu.cli import configs, data, machines, models, runs, training
+from raynpu.cli import configs, data, evaluate, machines, models, runs, selftest, train
 from raynpu.errors import RaynpuError
 from raynpu.redaction import redact
 
 # In the order of `raynpu --help`. Each command's docstring is its help text.
 COMMANDS: list[Callable[..., None]] = [
-    training.train,
+    train.train,
     configs.plan,
     data.preview,
-    training.sweep,
+    train.sweep,
     runs.runs,
     runs.status,
     configs.recipes,
-    models.evaluate,
+    evaluate.evaluate,
     models.export,
     models.generate,
     models.predict,
@@ -30,7 +30,7 @@ COMMANDS: list[Callable[..., None]] = [
     configs.convert,
     runs.sync,
     machines.doctor,
-    machines.selftest,
+    selftest.selftest,
     machines.inspect,
     machines.rank_table,
 ]

@@ -21,6 +21,7 @@ from raynpu.driver.plan import make_plan
 from raynpu.driver.signals import as_interrupts
 from raynpu.errors import InputError, Interrupted
 from raynpu.formats import SWEEP_VERSION, refuse_newer
+from raynpu.formats.side_files import check_sweep_defaults
 from raynpu.redaction import redact_all
 from raynpu.run.folder import RunFolder
 from raynpu.run.lease import Lease
@@ -95,6 +96,10 @@ def run_sweep(
     with Lease(home.location, console.say) as lease:
         record = _open_record(home, points)
         file = home.location.guarded(lease.check) / "sweep.json"
+        settings = [(bool(run.identity), _scored_settings(plan.config)) for run, plan in zip(runs, plans, strict=True)]
+        begun = [own for has_begun, own in settings if has_begun]
+        if file.exists():
+            check_sweep_defaults(record, begun, [own for has_begun, own in settings if not has_begun])
         _check_shared_settings(record, config, home.name)
         parent = record["mlflow_run_id"] = _update_parent_run(config, home, record, "RUNNING", console)
         file.write_json(record)
@@ -170,14 +175,19 @@ def _open_record(home: RunFolder, points: list[Tree]) -> dict[str, Any]:
     return record
 
 
-def _check_shared_settings(record: dict[str, Any], config: Config, name: str) -> None:
-    """Records the settings that all trials share, and refuses a change, which only later trials would get."""
+def _scored_settings(config: Config) -> Tree:
+    """Returns the flattened settings that a trial's score depends on."""
     of_run, _ = Kinds(type(config)).split(redact_all(config.plain()))
-    now = {
+    return {
         key: value
         for key, value in flatten(of_run)
         if key == "engine.precision" or not key.startswith(_SCORE_NEUTRAL_KEYS)
     }
+
+
+def _check_shared_settings(record: dict[str, Any], config: Config, name: str) -> None:
+    """Records the settings that all trials share, and refuses a change, which only later trials would get."""
+    now = _scored_settings(config)
     then = record.get("settings", now)
     # Compare only the keys that both have, since a later release may add keys. A `model.config` key is present only
     # if the user sets it, so adding or dropping one is a change.

@@ -4,6 +4,7 @@ Version 1 gained keys without a new number, so the keys that a stored config lac
 
     data.special_tokens   absent at 3e1f755, which put no BOS around a document
     data.bands            absent at 3e1f755, which read every image as 8-bit RGB
+    data.crowd            absent at 3e1f755, which ignored COCO's crowds
     data.leave_out        absent until after 8229ec9, when labels began to be checked
     data.transparency     likewise; until then it was not read, and `data.nodata` held the images' own tag
 """
@@ -78,20 +79,14 @@ def _text_settings(data: Tree) -> Tree:
 
 
 def _image_settings(data: Tree, purpose: Purpose) -> Tree:
-    earlier: Tree = {"legacy_labels": True}
+    earlier: Tree = {"legacy_labels": True, "crowd": "ignore"}
     earlier |= {"training_nodata": None} if "bands" in data else {"legacy_reading": True}
-    old = earlier | data
-    migrated = _without_switches(old)
+    migrated = _without_switches(earlier | data)
     if purpose == "resume" and "transparency" not in data:
         migrated |= {"transparency": "ignored", "training_nodata": "auto"}
-    if purpose == "fine_tune":
-        # These were a default of that release, or a fact about its images, and no choice of the user's.
-        is_unchosen = {
-            "crowd": old["legacy_labels"],
-            "palette": old.get("legacy_reading"),
-            "nodata": "transparency" not in data,
-        }
-        migrated = {name: value for name, value in migrated.items() if not is_unchosen.get(name)}
+    if purpose == "fine_tune" and "transparency" not in data:
+        # It was a fact about that run's images, and no choice of the user's.
+        migrated.pop("nodata", None)
     return migrated
 
 
@@ -100,6 +95,4 @@ def _without_switches(data: Tree) -> Tree:
         if isinstance(is_on := data.get(switch), bool):
             rest = {name: value for name, value in data.items() if name != switch}
             data = {name: on if is_on else off for name, (on, off) in settings.items()} | rest
-            if is_on and switch == "legacy_reading":
-                data["palette"] = "indices"
     return data

@@ -1,6 +1,8 @@
-"""Migrates the small files of a run folder and of an export."""
+"""Migrates the small files of a run folder, an export and a sweep."""
 
+import json
 import os
+import shlex
 from collections.abc import Callable
 from typing import Any
 
@@ -38,3 +40,26 @@ def migrate_result(result: dict[str, Any], read_config: Callable[[], Tree]) -> d
     train = read_config().get("train")
     steps = train.get("steps") if isinstance(train, dict) else None
     return result | {"steps": steps if isinstance(steps, int) else None}
+
+
+def check_sweep_defaults(record: dict[str, Any], begun: list[Tree], waiting: list[Tree]) -> None:
+    """Refuses to give a sweep's waiting trials other defaults than its earlier release gave those that have begun.
+
+    `record` is sweep.json, which had no `settings` at 8229ec9. The lists hold each trial's flattened settings.
+    """
+    if "settings" in record or not begun or not waiting:
+        return
+    # A run that has begun names its own copy of the tokenizer.
+    may_differ = ("data.tokenizer", *(key for trial in record["trials"] for key in trial))
+    overrides = [
+        shlex.quote(f"{key}={json.dumps(value)}")
+        for key, value in begun[0].items()
+        if not key.startswith(may_differ)
+        and all(trial.get(key) == value for trial in begun)
+        and all(trial.get(key, value) != value for trial in waiting)
+    ]
+    if overrides:
+        raise InputError(
+            "An earlier release began this sweep with other defaults, so its trials would not be comparable. "
+            f"Add {' '.join(overrides)} to go on with it."
+        )

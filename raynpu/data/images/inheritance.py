@@ -33,6 +33,9 @@ def inherited_data(source: Tree, source_classes: list[str] | None, data: DataCon
         kept |= _unset(source, data, _OF_THE_CLASSES)
     if layout.listings.kind("train") != "masks":
         kept.pop("label_map", None)
+    if not source.get("check_labels", True):
+        # Nobody was asked to confirm what that run left out.
+        kept.pop("crowd", None)
     if data.bands == "auto" and _has_source_bands(source, layout.data):
         kept["bands"] = source["bands"]
         layout = resolve_auto_settings(_over(kept, data))

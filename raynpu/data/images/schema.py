@@ -111,7 +111,7 @@ class DataConfig(Section):
     )
     check_values: bool = changeable(True, "Refuse to predict or score values far from those that were trained on.")
     to_rgb: bool = fixed(
-        False, "Convert every image to 8-bit RGB. 16-bit values keep their upper 8 bits, and masks lose their alpha."
+        False, "Convert images to 8-bit RGB, with the upper 8 of 16 bits. Masks lose their alpha and their palette."
     )
     base_size_in_eval: bool = fixed(True, "Scale images to `augment.base_size` in evaluation and prediction too.")
     follow_links: bool = fixed(True, "Look for images and masks in folders that are symbolic links.")

@@ -9,6 +9,7 @@ import raynpu
 from raynpu import InputError
 from raynpu.config.layers import collect
 from raynpu.formats.config import migrate_stored
+from raynpu.formats.side_files import check_sweep_defaults
 from tests.support.images import SMALL, config_for, export_untrained, folders, planned, save, squares
 
 ON_CPU = "cluster.device=cpu"
@@ -18,7 +19,7 @@ AFTER_8229EC9 = (
     *("check_labels", "split_by", "draw_lines", "ignore_objects", "find_tool_files"),
     *("to_rgb", "follow_links", "match_classes", "base_size_in_eval"),
 )
-AFTER_3E1F755 = (*AFTER_8229EC9, "bands", "pixel_type", "value_range", "palette")
+AFTER_3E1F755 = (*AFTER_8229EC9, "bands", "pixel_type", "value_range", "palette", "crowd")
 
 
 def as_version_1(config, without):
@@ -26,9 +27,9 @@ def as_version_1(config, without):
 
 
 def test_a_config_file_of_version_1_keeps_its_meaning(tmp_path):
-    (file := tmp_path / "old.yaml").write_text("version: 1\ndata: {legacy_reading: true, palette: auto}\n")
+    (file := tmp_path / "old.yaml").write_text("version: 1\ndata: {legacy_reading: true}\n")
     config = config_for(file)
-    assert (config.version, config.data.to_rgb, config.data.palette) == (2, True, "indices")
+    assert (config.version, config.data.to_rgb, config.data.follow_links) == (2, True, False)
     assert config.data.check_labels
     assert not config_for(file, "data.legacy_reading=false").data.to_rgb
 
@@ -54,9 +55,22 @@ def test_a_model_of_3e1f755_reads_the_upper_bits_of_16(tmp_path):
     assert np.array_equal(wide, narrow) and len(np.unique(wide)) > 1
 
 
-def test_only_a_resumed_run_of_8229ec9_reads_under_transparency_and_no_new_run_inherits_its_defaults():
+def test_only_a_resumed_run_of_8229ec9_reads_under_transparency_and_no_new_run_inherits_its_tag():
     stored = as_version_1(config_for("data.nodata=0", "data.crowd=ignore").plain(), AFTER_8229EC9)
     resumed, applied, tuned = (migrate_stored(stored, use)["data"] for use in ("resume", "apply", "fine_tune"))
     assert resumed["transparency"] == "ignored" and "transparency" not in applied
     assert (applied["nodata"], applied["crowd"], applied["split_by"]) == (0, "ignore", "name")
-    assert not tuned.keys() & {"nodata", "crowd"}
+    assert "nodata" not in tuned
+
+
+def test_a_run_of_3e1f755_goes_on_ignoring_crowds():
+    assert migrate_stored(as_version_1(config_for().plain(), AFTER_3E1F755))["data"]["crowd"] == "ignore"
+
+
+def test_a_sweep_without_settings_is_refused_until_its_later_trials_are_like_those_that_began():
+    begun = {"optimizer.lr": 1, "data.split_by": "name", "data.tokenizer": "its copy"}
+    record = {"trials": [{"optimizer.lr": 1}, {"optimizer.lr": 2}]}
+    later = {"optimizer.lr": 2, "data.split_by": "content", "data.tokenizer": "gpt2"}
+    with pytest.raises(InputError, match="""Add 'data.split_by="name"' to"""):
+        check_sweep_defaults(record, [begun], [later])
+    check_sweep_defaults(record, [begun], [later | {"data.split_by": "name"}])

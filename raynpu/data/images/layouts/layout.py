@@ -118,7 +118,7 @@ class DatasetLayout:
             data.ignore_index,
             label_map | data.label_map,
             self._colors_of_masks(legend, own),
-            heeds_palettes=data.palette == "auto",
+            heeds_palettes=data.palette == "auto" and not data.to_rgb,
             heeds_alpha=not data.to_rgb,
             source_of_colors=str(legend.path) if legend and legend.colors and own else "data.colors",
         )

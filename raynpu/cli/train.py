@@ -1,4 +1,7 @@
-"""The commands that train: `train`, its variant for the scripts in `jobs/`, and `sweep`."""
+"""The commands that train: `train`, its variant for the scripts in `jobs/`, and `sweep`.
+
+Users' copies of those scripts import this module by its path.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
