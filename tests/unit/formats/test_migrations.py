@@ -71,6 +71,6 @@ def test_a_sweep_without_settings_is_refused_until_its_later_trials_are_like_tho
     begun = {"optimizer.lr": 1, "data.split_by": "name", "data.tokenizer": "its copy"}
     record = {"trials": [{"optimizer.lr": 1}, {"optimizer.lr": 2}]}
     later = {"optimizer.lr": 2, "data.split_by": "content", "data.tokenizer": "gpt2"}
-    with pytest.raises(InputError, match="""Add 'data.split_by="name"' to"""):
+    with pytest.raises(InputError, match=r"""Add 'data\.split_by="name"' to"""):
         check_sweep_defaults(record, [begun], [later])
     check_sweep_defaults(record, [begun], [later | {"data.split_by": "name"}])
