@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import ctypes
 import faulthandler
 import mmap
@@ -111,3 +112,12 @@ def dump_stacks(processes: Collection[RankProcess]) -> None:
     time.sleep(0.005)
     for process in processes:
         process.expect_end()
+
+
+def limit_exit_time(seconds: int = 30) -> None:
+    """Has the kernel kill this process if its exit takes longer than that.
+
+    Now and then a worker of Ray 2.61 deadlocks in Ray's C++ destructors. Ray has forgotten the process by then, so it
+    would keep its memory and its device for good.
+    """
+    atexit.register(signal.alarm, seconds)

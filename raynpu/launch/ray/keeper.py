@@ -18,7 +18,7 @@ import ray
 from ray.actor import ActorHandle
 
 from raynpu.checkpoint.snapshots.segments import SegmentFolder, clear_abandoned
-from raynpu.launch.rank_process import RankProcess, dump_stacks
+from raynpu.launch.rank_process import RankProcess, dump_stacks, limit_exit_time
 from raynpu.launch.ray.connection import NODE_ID
 from raynpu.launch.ray.variables import rank_environment
 from raynpu.training.messages import Exit, Exited, Heartbeat, Orphaned, encode, encode_report, type_of_report
@@ -72,6 +72,7 @@ class Keeper:
     """
 
     def __init__(self, folder: str, variables: dict[str, str]) -> None:
+        limit_exit_time()
         os.environ.update(rank_environment(dict(os.environ), variables))
         self._variables = variables
         self._folder = SegmentFolder(folder)

@@ -10,6 +10,7 @@ from pyarrow import fs
 from ray import train
 
 from raynpu.errors import RunFailed
+from raynpu.launch.rank_process import limit_exit_time
 from raynpu.launch.ray import private
 from raynpu.launch.ray.errors import reason_of
 from raynpu.launch.ray.keeper import Request, keeper_named
@@ -31,6 +32,7 @@ def run_ray_train(request: Request) -> train.Result:
     class StartIfWanted(controller_callback):  # type: ignore[misc,valid-type]
         def on_controller_start_worker_group(self, **_: object) -> None:
             quiet_console_logs()
+            limit_exit_time()
             if not ray.get(keeper_named(coordinator).begin_round.remote(id)):
                 raise RunFailed("raynpu has ended this run. The job's log says why.")
 

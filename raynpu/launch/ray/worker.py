@@ -19,7 +19,7 @@ from ray.actor import ActorHandle
 
 from raynpu.checkpoint.store import checkpoint_folder
 from raynpu.errors import RunFailed
-from raynpu.launch.rank_process import enable_stack_dumps
+from raynpu.launch.rank_process import enable_stack_dumps, limit_exit_time
 from raynpu.launch.ray.errors import reason_of
 from raynpu.launch.ray.keeper import Arrival, keeper_named
 from raynpu.launch.ray.variables import rank_environment
@@ -38,6 +38,7 @@ warnings.filterwarnings("ignore", "`ExecutionOptions.exclude_resources` is depre
 def run_worker(config: dict[str, str]) -> None:
     """Registers this worker with the coordinator, waits to be admitted to an attempt, and runs it as a rank."""
     quiet_console_logs()
+    limit_exit_time()
     context = ray.get_runtime_context()
     rank = train.get_context().get_world_rank()
     with tempfile.TemporaryFile() as trace:
