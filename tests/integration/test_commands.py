@@ -76,6 +76,7 @@ def test_storage_inside_a_jobs_upload_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("launcher", ["torchrun", pytest.param("slurm", marks=pytest.mark.thorough)])
+@pytest.mark.thorough
 def test_ranks_started_by_a_launcher_join(train, tmp_path, launcher):
     look = f"""
 import json, resource
@@ -170,6 +171,7 @@ except raynpu.Interrupted as stop:
     assert len(Run(tmp_path / "run").events("resumed")) == 1
 
 
+@pytest.mark.thorough
 def test_inspect_reads_every_kind_of_file(shared_data, train):
     run = train(TOY)
     files = {
@@ -186,6 +188,7 @@ def test_inspect_reads_every_kind_of_file(shared_data, train):
     assert run_raynpu("inspect", shared_data / "README.md").returncode == 2
 
 
+@pytest.mark.thorough
 def test_an_interrupt_saves_though_it_ends_the_reader_of_the_log_too(tmp_path):
     command = raynpu_command("train", *local(tmp_path, TOY, {"train.steps": 10**6, "data.step_s": 0.01}))
     run = Run(tmp_path / "run")

@@ -21,6 +21,7 @@ def make_test_device(tmp_path, env, *arguments):
     return done, json.loads((tmp_path / "device-report.json").read_text())
 
 
+@pytest.mark.thorough
 def test_without_a_device_it_fails_and_says_so(tmp_path):
     done, report = make_test_device(tmp_path, {})
     assert done.returncode and not report["passed"] and "finds no GPU or NPU" in report["checks"]["device"]["error"]

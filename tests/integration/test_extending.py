@@ -42,6 +42,7 @@ def test_an_example_is_short_and_uses_public_names_only(name):
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
+@pytest.mark.thorough
 def test_an_example_gives_the_same_losses_on_one_and_three_workers_and_after_a_resume(train, monkeypatch, name):
     layers = [RECIPE, *run_cell(EXAMPLES[name], monkeypatch)]
     one = train(*layers, name="one")

@@ -208,6 +208,7 @@ def test_the_sweeps_get_as_far_as_their_trials(desk, monkeypatch):
     assert (started, statuses) == ([3, 16], [130, 130])
 
 
+@pytest.mark.thorough
 def test_the_python_examples_run(desk, capsys):
     """test_extending.py runs those of docs/extending.md."""
     pages = [page for page in PAGES if page.stem != "extending"]

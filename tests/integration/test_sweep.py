@@ -79,6 +79,7 @@ def test_an_interrupted_sweep_resumes_and_stops_the_worse_trial_early(tmp_path):
     assert (client.get_run(parent).info.run_name, client.get_run(parent).info.status) == ("run", "FINISHED")
 
 
+@pytest.mark.thorough
 def test_runs_are_listed_with_their_state_step_and_best_metric(train):
     run = train(TOY, "eval.every=2", name="done")
     for name, text in (("dead", '{"status": "running", "step": 3}'), ("odd", "{")):

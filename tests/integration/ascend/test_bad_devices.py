@@ -94,6 +94,7 @@ def test_a_chip_that_fails_its_check_never_trains(train, machine, undisturbed, f
     assert largest_difference(run.tensors(), undisturbed.tensors()) == 0
 
 
+@pytest.mark.thorough
 def test_a_pair_that_is_slow_to_connect_is_not_at_fault(train, machine):
     machine.variables["EMULATED_NPU_CONNECT_S"] = "5"
     assert not train(*BASE, {"recovery.device_timeout_s": 3, "train.steps": 1}, workers=2).events("failure")

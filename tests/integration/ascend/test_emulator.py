@@ -34,5 +34,6 @@ def test_the_device_its_limits_and_raynpus_operators():
     assert_pass(["device", "limits", "kernels"], {})
 
 
+@pytest.mark.thorough
 def test_hccl_and_the_counters_on_two_ranks(tmp_path):
     assert_pass(["two_ranks", "counting"], *({"RANK": rank, "STORE": str(tmp_path / "store")} for rank in "01"))

@@ -106,6 +106,7 @@ def thawed_by_plain_torch(task, steps):
 @pytest.mark.parametrize(
     "engine", ["ddp", "fsdp", "zero2", *(pytest.param(name, marks=pytest.mark.thorough) for name in ("zero1", "zero3"))]
 )
+@pytest.mark.thorough
 def test_freezing_and_unfreezing_give_a_plain_loops_weights(train, engine):
     options = [TOY, CONSTANT, ENGINES[engine], using("Thaw"), "checkpoint.every=2", "recovery.snapshot_every=1"]
     expected = thawed_by_plain_torch(make_plan(train.config(*options)).task, 10)

@@ -139,6 +139,7 @@ def test_a_finished_run_with_a_stale_or_missing_model_exports_it_again(train, tm
     assert exported_step(train(TOY, "train.steps=20")) == 20 and len(run.events("job_started")) == 2
 
 
+@pytest.mark.thorough
 def test_a_storage_that_is_away_for_a_while_gets_nothing_meanwhile_and_loses_nothing(train, tmp_path, monkeypatch):
     found = []
     away = tmp_path / "unmounted"

@@ -220,6 +220,7 @@ def test_a_length_in_tokens_ends_at_the_first_step_that_reaches_it(train, settin
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_plan_prints_the_phases_and_the_sources(settings):
     done = run_raynpu("plan", *overrides(settings, {"train.phases": PHASES}))
     expected = [

@@ -12,6 +12,7 @@ from tests.support.runs import ROOT, run_raynpu
 SHAPES = {"data": {"layout": "shapes", "classes": None, "train": None}}
 
 
+@pytest.mark.thorough
 def test_deeplab_converts_with_segmentrons_defaults(shared_data, tmp_path):
     file = shared_data / "configs/segmentron/cityscapes_deeplabv3_plus_resnet.yaml"
     done = run_raynpu("convert", "segmentron", file, "--devices", 4, "data.root=/nowhere")

@@ -246,6 +246,7 @@ def test_an_adapter_is_no_base(tuned, train, settings):
 
 
 @pytest.mark.parametrize(("part", "can_link"), [("", True), ("model", True), ("", False), ("model", False)])
+@pytest.mark.thorough
 def test_a_base_from_another_run_stays_when_that_run_goes(
     tuned, train, settings, tmp_path, monkeypatch, part, can_link
 ):

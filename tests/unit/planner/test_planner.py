@@ -155,6 +155,7 @@ def test_training_and_a_length_in_epochs_need_data():
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_the_command_states_its_assumptions():
     done = run_raynpu("plan", ROOT / "configs/pretrain/llama-70b.yaml", "cluster.node_gb_s=56")
     assert done.returncode == 0, done.stderr

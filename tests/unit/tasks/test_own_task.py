@@ -146,6 +146,7 @@ def test_each_loss_term_is_logged_by_name(train):
 
 
 @pytest.mark.parametrize("name", ["ChangedSegmenter", "OwnSegmenter"])
+@pytest.mark.thorough
 def test_a_changed_segmenter_trains_alike_on_any_layout_and_exports(train, name):
     options = {"task": "segmentation", "model.encoder": "test_resnet", "data": {"layout": "shapes", "crop_size": 64}}
     options |= {"train": {"steps": 2, "batch_size": 4}, "eval.max_samples": 2, "optimizer.name": "sgd"}

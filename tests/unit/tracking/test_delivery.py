@@ -38,6 +38,7 @@ def tracked(uri, request):
 
 
 @pytest.mark.parametrize("first", ["copy", "run"])
+@pytest.mark.thorough
 def test_a_copy_that_goes_its_own_way_gets_a_run_of_its_own(train, tracked, uri, first):
     began = train(TOY, tracked).result["mlflow_run_id"]
     shutil.copytree(train.run().folder, train.run("copy").folder)
@@ -142,6 +143,7 @@ def test_a_model_goes_to_the_registry_that_the_user_has_set(train, tracked, uri,
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_kill_while_the_database_is_built_leaves_none(tmp_path):
     script = """
 import os, sys, alembic.op

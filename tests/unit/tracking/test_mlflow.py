@@ -171,6 +171,7 @@ def test_a_journal_drops_a_torn_line_and_outlasts_a_full_disk(tmp_path):
     assert path.read_text() == '{"step": 1}\n{"step": 2}\n{"step": 3}\n'
 
 
+@pytest.mark.thorough
 def test_a_refused_upload_holds_up_neither_the_checkpoints_nor_the_status(train, tmp_path):
     uri = f"sqlite:///{tmp_path}/own.db"
     client = mlflow.MlflowClient(uri)

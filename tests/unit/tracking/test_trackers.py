@@ -233,6 +233,7 @@ class TestTensorBoard:
 
 
 class TestLibraries:
+    @pytest.mark.thorough
     def test_their_curves_go_on_through_a_replay_and_a_resume(self, train, tmp_path):
         hooks = (sys.excepthook, sys.exit, sys.stdout.write, signal.getsignal(signal.SIGINT), dict(os.environ))
         for steps in (10, 12):

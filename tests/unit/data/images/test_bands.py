@@ -198,6 +198,7 @@ def test_a_model_learns_from_the_last_bits_of_the_last_band_and_needs_its_data_n
         raynpu.predict(run.folder, tmp_path / "photo.png", ON_CPU)
 
 
+@pytest.mark.thorough
 def test_bands_and_rare_crops_train_alike_on_any_layout(train, twelve_bits):
     options = [*twelve_bits, {"optimizer": {"name": "sgd", "lr": 0.01}, "data.augment.rare_crops": 0.5}]
     one = train(*options, name="one")

@@ -408,6 +408,7 @@ class TestFolders:
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_preview_shows_the_shares_and_a_sheet(tmp_path):
     from raynpu.commands.preview import preview
 

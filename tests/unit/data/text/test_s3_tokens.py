@@ -183,6 +183,7 @@ def test_the_samples_of_a_step_are_fetched_together(store):
     assert [len(micro_batch.data) for micro_batch in micro_batches] == [1] * 8
 
 
+@pytest.mark.thorough
 def test_the_cache_is_shared_and_survives_damage_deletion_and_a_full_disk(store, tmp_path, monkeypatch, caplog):
     cache = tmp_path / "cache/s3-blocks"
     gateway = store.gateway
@@ -336,6 +337,7 @@ def meanwhile(function):
         pytest.param("in evaluation", 0, marks=pytest.mark.thorough),
     ],
 )
+@pytest.mark.thorough
 def test_an_outage_delays_the_step_and_is_no_hang(train, store, from_disk, case, loader_workers):
     run = train.run()
     began = threading.Event()

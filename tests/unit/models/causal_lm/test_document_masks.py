@@ -43,6 +43,7 @@ def test_loss_and_gradients_are_those_of_the_documents_alone(family, way):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_the_same_holds_with_the_fused_operators_on_the_emulated_npu():
     command = [sys.executable, "-m", "tests.support.lm.packed"]
     printed = subprocess.check_output(command, env=os.environ | emulator.environment(), cwd=ROOT)
@@ -89,6 +90,7 @@ def test_a_packed_pass_reads_no_value_from_the_device():
     assert not operators & {"aten::_local_scalar_dense", "aten::nonzero", "aten::equal"}
 
 
+@pytest.mark.thorough
 def test_a_compiled_model_takes_other_documents_without_compiling_again():
     graphs = []
     torch.compiler.reset()

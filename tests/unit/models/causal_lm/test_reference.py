@@ -318,6 +318,7 @@ def test_a_family_that_looks_ahead_without_saying_so_is_found_out(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_it_trains_in_a_process_that_has_loaded_a_model(tmp_path):
     save_model(tmp_path, "llama")
     script = """

@@ -264,6 +264,7 @@ def test_a_tokenizer_without_a_template_is_refused(train, settings):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_preview_marks_the_targets(settings):
     done = run_raynpu("preview", *overrides(settings))
     assert done.returncode == 0 and "<s>assistant\n\u27e6It's paid." in done.stdout, done
