@@ -32,7 +32,8 @@ def run_ray_train(request: Request) -> train.Result:
     class StartIfWanted(controller_callback):  # type: ignore[misc,valid-type]
         def on_controller_start_worker_group(self, **_: object) -> None:
             quiet_console_logs()
-            limit_exit_time()
+            # It has nothing to clean up.
+            limit_exit_time(3)
             if not ray.get(keeper_named(coordinator).begin_round.remote(id)):
                 raise RunFailed("raynpu has ended this run. The job's log says why.")
 
