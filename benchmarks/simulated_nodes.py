@@ -65,7 +65,7 @@ class SimulatedLauncher(RayLauncher):
         idle = dict.fromkeys(("poll", "shortage", "dismiss_group"), nothing)
         self._devices = SimpleNamespace(group=group, poll_interval_s=2, **idle)
         for name in NODES:
-            methods = ("begin", "deliver", "end_ranks", "collect", "ask_folder")
+            methods = ("begin", "deliver", "end_ranks", "collect", "ask_folder", "hold_will")
             calls = {each: SimpleNamespace(remote=partial(self._actor.call.remote, name, each)) for each in methods}
             self._nodes[name] = node = _Node(name, name, new_folder_name(), SimpleNamespace(**calls))
             self._listen(node, self._actor.work.remote(None))
@@ -92,6 +92,9 @@ def whole_index():
 
 class Node(Keeper):
     """It batches as a keeper does."""
+
+    async def hold_will(self, made_at, will):
+        """The coordinator only keeps it."""
 
     def __init__(self, name, nodes):
         self.name = name
