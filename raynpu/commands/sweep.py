@@ -96,10 +96,11 @@ def run_sweep(
     with Lease(home.location, console.say) as lease:
         record = _open_record(home, points)
         file = home.location.guarded(lease.check) / "sweep.json"
-        settings = [(bool(run.identity), _scored_settings(plan.config)) for run, plan in zip(runs, plans, strict=True)]
-        begun = [own for has_begun, own in settings if has_begun]
         if file.exists():
-            check_sweep_defaults(record, begun, [own for has_begun, own in settings if not has_begun])
+            pairs = list(zip(runs, plans, strict=True))
+            begun = [_scored_settings(plan.config) for run, plan in pairs if run.identity]
+            waiting = [_scored_settings(plan.config) for run, plan in pairs if not run.identity]
+            check_sweep_defaults(record, begun, waiting)
         _check_shared_settings(record, config, home.name)
         parent = record["mlflow_run_id"] = _update_parent_run(config, home, record, "RUNNING", console)
         file.write_json(record)

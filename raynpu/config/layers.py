@@ -14,11 +14,10 @@ from raynpu.config.optimization import CustomOptimizerConfig, OptimizerConfig, S
 from raynpu.config.schema import Config
 from raynpu.config.text import check_size, parse_yaml, read_mapping
 from raynpu.errors import InputError
-from raynpu.formats.config import migrate_layer
+from raynpu.formats.config import Tree, migrate_layer
 from raynpu.plugins import import_path, is_import_path
 from raynpu.redaction import redact
 
-Tree = dict[str, Any]
 Layer = str | os.PathLike[str] | Mapping[str, Any] | BaseModel
 
 # Ray's names for labels and resources may hold dots, slashes and colons, as ray.io/accelerator-type does.

@@ -1,7 +1,8 @@
 """The versions of what raynpu stores, and the migrations that bring an older thing to today's form as it is opened.
 
-No other package knows that there was an older form. To change a format, raise its version here, migrate the last one
-in that format's module, and store a fixture of the last release in tests/stored. To rename a config key:
+Other packages see only today's form, though an older checkpoint may lack digests, which a resume then cannot compare.
+To change a format, raise its version here, migrate the last one in that format's module, and store a fixture of the
+last release in tests/stored. To rename a config key:
 
 1. Rename it in `config/schema.py` and wherever it is used.
 2. Rename it in `config.migrate_layer`, for users' files and overrides, and in `config.migrate_stored`, for runs,

@@ -17,7 +17,7 @@ from raynpu.config.layers import Tree
 from raynpu.config.schema import HOME_STORAGE
 from raynpu.config.text import dump_yaml
 from raynpu.errors import InputError
-from raynpu.formats import RUN_FOLDER_VERSION
+from raynpu.formats import RUN_FOLDER_VERSION, refuse_newer
 from raynpu.redaction import redact_all
 from raynpu.run.journal import Journal, Record
 from raynpu.run.lease import Lease
@@ -53,8 +53,7 @@ class RunFolder:
         self._journal_uploaders = {journal.path.name: JournalUploader(journal.path) for journal in journals}
         self._uploading = threading.Lock()
         self.identity = read_side_file(location / "run.json")
-        if self.identity.get("format_version", 1) > RUN_FOLDER_VERSION:
-            raise InputError(f"{location} was written by a newer raynpu. Upgrade raynpu to open it.")
+        refuse_newer(location, self.identity.get("format_version", 1), RUN_FOLDER_VERSION)
         if location.is_local and self.identity.get("mirror_of"):
             raise InputError(f"{location} holds the live logs of {self.identity['mirror_of']}. Use that address.")
 
