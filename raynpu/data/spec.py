@@ -52,6 +52,10 @@ class DataSpec:
         """Returns each source's `name`, `tokens`, `epochs` and `repeated` share, given each phase's sample count."""
         return []
 
+    def origin_of(self, samples: Samples, index: int) -> str | None:
+        """Returns where a sample of a training data set comes from, such as a file and its lines, if that is known."""
+        return None
+
     def cache_keys(self) -> dict[str, str]:
         """Returns the keys with which a rank finds the data as it was when the job began."""
         return {}

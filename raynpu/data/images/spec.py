@@ -11,11 +11,12 @@ import xxhash
 from raynpu.config.schema import Config
 from raynpu.data.images.annotations.subsets import SPLITS
 from raynpu.data.images.augment import augment
-from raynpu.data.images.datasets import Part, Sample
+from raynpu.data.images.datasets import Pairs, Part, Sample
 from raynpu.data.images.files.readers import ImageReader
 from raynpu.data.images.layouts.layout import DatasetLayout
 from raynpu.data.images.notes import Notes
 from raynpu.data.images.value_check import check_pairs
+from raynpu.data.loader import Samples
 from raynpu.data.spec import IMAGES, DataSpec
 from raynpu.errors import InputError
 
@@ -133,6 +134,12 @@ class ImageSpec(DataSpec):
         if unseen := [self._layout.classes[label] for label in self.trained_classes if not pixels[label]]:
             text = "No image of %s has %s. Its scores cannot see that, so they pick no best checkpoint and stop no run."
             _log.warning(text, split, ", ".join(map(repr, unseen[:_MOST_NAMED])))
+
+    def origin_of(self, samples: Samples, index: int) -> str | None:
+        if not isinstance(samples, Pairs) or (found := samples.image(index)) is None:
+            return None
+        path, window = found
+        return str(path) if window is None else f"{path}, the tile {samples.name(index)}"
 
     def cache_keys(self) -> dict[str, str]:
         """Returns the trained classes and the splits' members, so that a rank need not read every image."""

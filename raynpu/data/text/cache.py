@@ -11,13 +11,14 @@ from raynpu.config.paths import cache_folder
 from raynpu.data.stamps import Stamps
 from raynpu.data.text.chat.encoding import ChatEncoder
 from raynpu.data.text.encoding import Encoder, write_corpus
+from raynpu.data.text.places import Places, recording_places
 from raynpu.data.text.reading.files import files_of, format_of
 from raynpu.data.text.reading.records import Skipped
 from raynpu.data.text.token_files import megatron
 from raynpu.errors import InputError
 from raynpu.storage import Location
 
-_FORMAT_VERSION = 2
+_FORMAT_VERSION = 3
 
 
 class CachedTokens(NamedTuple):
@@ -29,6 +30,7 @@ class CachedTokens(NamedTuple):
     key: str
     # `ChatEncoder.findings`, or nothing for plain documents.
     findings: dict[str, Any]
+    places: Places
 
 
 def cached_tokens(pattern: str, encoder: Encoder | ChatEncoder, wanted: str | None = None) -> CachedTokens:
@@ -58,7 +60,9 @@ def cached_tokens(pattern: str, encoder: Encoder | ChatEncoder, wanted: str | No
         with FileLock(f"{prefix}.lock"):
             if not (record.exists() and _is_intact(prefix)):
                 size = sum(map(os.path.getsize, files))
-                totals = write_corpus(prefix, encoder.dtype, encoder.encode_files(files), files, size)
+                with open(f"{prefix}.places", "wb") as table:
+                    batches = recording_places(encoder.encode_files(files), table)
+                    totals = write_corpus(prefix, encoder.dtype, batches, files, size)
                 # Tokens of a file that was being written must not be cached as those of its earlier content.
                 stamps.check()
                 findings = encoder.findings if isinstance(encoder, ChatEncoder) else {}
@@ -69,7 +73,7 @@ def cached_tokens(pattern: str, encoder: Encoder | ChatEncoder, wanted: str | No
         ) from None
     noted = record.read_json()
     skipped = Skipped(noted.pop("skipped"), tuple(noted.pop("notes", ())))
-    return CachedTokens(megatron.open_pair(prefix), skipped, key, noted)
+    return CachedTokens(megatron.open_pair(prefix), skipped, key, noted, Places(pattern, f"{prefix}.places"))
 
 
 def _is_intact(prefix: str) -> bool:

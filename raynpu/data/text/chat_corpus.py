@@ -16,7 +16,7 @@ class ChatCorpus:
         file = cached.file
         edges = np.append(np.asarray(file.offsets) // file.tokens.itemsize, len(file.tokens))
         self.path = path
-        self.conversations = Conversations(np.asarray(file.tokens), edges)
+        self.conversations = Conversations(np.asarray(file.tokens), edges, cached.places)
         self.unanswered: int = cached.findings["unanswered"]
         self._longest_place = cached.findings["longest"]
 

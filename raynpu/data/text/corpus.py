@@ -24,6 +24,7 @@ from raynpu.data.text.chat.rows import ChatRows
 from raynpu.data.text.chat_corpus import ChatCorpus
 from raynpu.data.text.encoding import Encoder
 from raynpu.data.text.mixture import Interleaved, Mixture, Source
+from raynpu.data.text.places import Places
 from raynpu.data.text.reading.documents import Passage
 from raynpu.data.text.reading.records import Skipped
 from raynpu.data.text.schema import Corpus, DataConfig, names_of
@@ -70,6 +71,7 @@ class Splits:
         self._sources: dict[tuple[str, int], Source] = {}
         self._files: dict[str, megatron.TokenFile] = {}
         self._skipped: dict[str, Skipped] = {}
+        self._places: dict[str, Places] = {}
         self._stamps: dict[str, Stamps] = {}
         self._s3 = S3TokenFiles(data)
         # By path: the cache key of each raw corpus, and the version of each corpus on S3.
@@ -263,6 +265,7 @@ class Splits:
     def _cached(self, path: str, encoder: Encoder | ChatEncoder) -> CachedTokens:
         cached = cached_tokens(path, encoder, self.keys.get(path))
         self._skipped[path] = cached.skipped
+        self._places[path] = cached.places
         self.keys[path] = cached.key
         return cached
 
@@ -285,6 +288,8 @@ class Splits:
             "seq_len": self._data.context,
             "vocabulary": self._vocabulary,
             "stamps": self._stamps.get(path),
+            "places": self._places.get(path),
+            "first": first,
             "document_starts": document_starts if self._data.document_mask else None,
         }
 

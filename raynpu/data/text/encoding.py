@@ -5,13 +5,13 @@ from __future__ import annotations
 import sys
 import time
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import islice
 
 import numpy as np
 
 from raynpu.data.text.reading.documents import Passage, ReadBatch, read_batches
-from raynpu.data.text.reading.records import Skipped
+from raynpu.data.text.reading.records import Skipped, text_of
 from raynpu.data.text.schema import DataConfig
 from raynpu.data.text.token_files import megatron
 from raynpu.data.text.tokenizing.chunks import chunks_of, encode_chunks
@@ -30,6 +30,10 @@ class Encoded:
     ends: list[int]
     stored: int
     skipped: Skipped
+    # For each end, its record's place in the file, such as `line 3`. A file that is one document has none.
+    places: list[str] = field(default_factory=list)
+    # The index of the batch's file among those of the corpus.
+    file: int = 0
 
 
 @dataclass(frozen=True)
@@ -79,7 +83,9 @@ class Encoder:
         return [reading, tokenizer]
 
     def encode_files(self, files: list[str]) -> Iterator[Encoded]:
-        return map(self, read_batches(files, self.data, self.tokenizer))
+        for index, path in enumerate(files):
+            for batch in read_batches([path], self.data, self.tokenizer):
+                yield replace(self(batch), file=index)
 
     def __call__(self, batch: ReadBatch) -> Encoded:
         prefix = np.array(self.tokenizer.prefix, int)
@@ -92,8 +98,8 @@ class Encoder:
                 parts.append(np.array(suffix, int))
             tokens = self._joined(parts)
             return Encoded(tokens, [len(tokens)] if batch.ends_document else [], batch.stored, Skipped())
-        texts, skipped = batch.texts(self.data)
-        documents = [chunks_of(text, self.tokenizer) for text in texts]
+        texts, skipped = batch.parsed_by_place(self.data, lambda record: text_of(record, self.data))
+        documents = [chunks_of(text, self.tokenizer) for text in texts.values()]
         encoded = iter(encode_chunks([chunk for chunks in documents for chunk in chunks], self.tokenizer))
         ending = np.array(suffix if suffix[-1:] == [self.separator] else [*suffix, self.separator])
         parts = []
@@ -102,7 +108,7 @@ class Encoder:
             own = [prefix, *islice(encoded, len(chunks)), ending]
             parts += own
             ends.append(ends[-1] + sum(map(len, own)))
-        return Encoded(self._joined(parts), ends[1:], batch.stored, skipped)
+        return Encoded(self._joined(parts), ends[1:], batch.stored, skipped, list(texts))
 
     def _joined(self, parts: list[np.ndarray]) -> np.ndarray:
         return np.concatenate(parts, dtype=self.dtype, casting="unsafe") if parts else np.empty(0, self.dtype)

@@ -37,10 +37,15 @@ class Mixture:
         return self.edges[-1]
 
     def __getitem__(self, index: int) -> np.ndarray | Packed:
+        part, within = self.locate(index)
+        return part[within]
+
+    def locate(self, index: int) -> tuple[Source, int]:
+        """Returns the corpus that a sample is from, and its index there."""
         corpus = bisect_right(self.edges, index) - 1
         part = self.parts[corpus]
         # The last, partial repeat of a corpus is spread over all of it.
-        return part[sample_at(index - self.edges[corpus], len(part), corpus)]
+        return part, sample_at(index - self.edges[corpus], len(part), corpus)
 
     def fingerprint(self) -> str:
         return " + ".join(

@@ -32,11 +32,11 @@ class _Cursor:
     unseen: UnseenSamples | tuple[()] = ()
     taken: int = 0
 
-    def sample(self, draw: int) -> np.ndarray | Packed:
+    def index_of(self, draw: int) -> int:
         draw += self.taken
         if draw < len(self.unseen):
-            return self.source[self.unseen[draw]]
-        return self.source[sample_at(draw - len(self.unseen), len(self.source), self.seed)]
+            return self.unseen[draw]
+        return sample_at(draw - len(self.unseen), len(self.source), self.seed)
 
 
 @dataclass(frozen=True)
@@ -55,12 +55,17 @@ class Blend:
         return 1 << 62
 
     def __getitem__(self, position: int) -> np.ndarray | Packed:
+        source, index = self.locate(position)
+        return source[index]
+
+    def locate(self, position: int) -> tuple[Source, int]:
+        """Returns the corpus that the sample at a position is from, and its index there."""
         left = position - self.first_position
         rest = Fraction(1)
         for name, share in self.shares.items():
             draw = math.floor(left * share / rest)
             if math.floor((left + 1) * share / rest) > draw:
-                return self.cursors[name].sample(draw)
+                return self.cursors[name].source, self.cursors[name].index_of(draw)
             left = left - draw
             rest = rest - share
         raise AssertionError("The last corpus takes every position that is left.")

@@ -11,7 +11,8 @@ from raynpu.data.loader import Samples
 from raynpu.data.spec import TEMPLATE, DataSpec
 from raynpu.data.text.chat.rows import ChatRows
 from raynpu.data.text.corpus import Splits
-from raynpu.data.text.phased import PhasedText
+from raynpu.data.text.mixture import Mixture, Source
+from raynpu.data.text.phased import Blend, PhasedText
 from raynpu.data.text.schema import DEFAULT_SEQ_LEN
 from raynpu.data.text.tokenizing.tokenizer import Tokenizer
 from raynpu.data.text.tokenizing.tokenizer_files import save_without_model
@@ -69,6 +70,10 @@ class TextSpec(DataSpec):
 
     def usage(self, samples: list[int]) -> list[dict[str, Any]]:
         return self._phased.usage(samples) if self._phased else []
+
+    def origin_of(self, samples: Samples, index: int) -> str | None:
+        source, index = samples.locate(index) if isinstance(samples, Mixture | Blend) else (samples, index)
+        return source.origin_of(index) if isinstance(source, Source) else None
 
     def cache_keys(self) -> dict[str, str]:
         return self._splits.keys

@@ -13,6 +13,7 @@ from raynpu.data.remote.array import Array, RemoteArray
 from raynpu.data.remote.concurrency import map_concurrently
 from raynpu.data.stamps import Stamps
 from raynpu.data.text.packing import Packed
+from raynpu.data.text.places import Places
 from raynpu.errors import InputError
 
 IGNORED = -100
@@ -46,6 +47,9 @@ class Stream:
     stamps: Stamps | None = field(default=None, kw_only=True)
     # With document masks, returns the indices within a range of `tokens` at which a document begins.
     document_starts: Callable[[int, int], np.ndarray] | None = field(default=None, kw_only=True)
+    places: Places | None = field(default=None, kw_only=True)
+    # The index of the split's first token in its corpus.
+    first: int = field(default=0, kw_only=True)
 
     @property
     def is_remote(self) -> bool:
@@ -115,6 +119,10 @@ class Windows(Stream):
         window = self._checked(index * self.seq_len, self.seq_len + 1)
         starts = self._starts_in(index * self.seq_len)
         return window if starts is None else Packed(window[:-1], window[1:], starts)
+
+    def origin_of(self, index: int) -> str:
+        start = self.first + index * self.seq_len
+        return (self.places or Places(self.path)).describe([(start, start + self.seq_len + 1)])
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,7 @@ class ChatEncoder:
     def __init__(self, data: DataConfig, tokenizer: Tokenizer) -> None:
         self._data = data
         self._tokenizer = tokenizer
-        # CachedTokens with the tokens: a count of conversations, and the file index and place of the longest sequence.
+        # Cached with the tokens: a count of conversations, and the file index and place of the longest sequence.
         self.findings: dict[str, Any] = {"unanswered": 0, "longest": None}
 
     @cached_property
@@ -66,7 +66,8 @@ class ChatEncoder:
                         self.findings["longest"] = [index, place]
                 values = [sequence for sequences in encoded.values() for sequence in sequences]
                 ends = np.cumsum([len(sequence) for sequence in values]).tolist()
-                yield Encoded(np.concatenate([np.empty(0, int), *values]), ends, records.stored, skipped)
+                places = [place for place, sequences in encoded.items() for _ in sequences]
+                yield Encoded(np.concatenate([np.empty(0, int), *values]), ends, records.stored, skipped, places, index)
 
     def _encode(self, record: dict[str, Any], from_parquet: bool) -> list[np.ndarray]:
         # Parquet gives each object, down to a tool call's arguments, every field that any of its kind has.

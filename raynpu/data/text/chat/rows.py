@@ -10,6 +10,7 @@ import xxhash
 
 from raynpu.data.text.chat.encoding import decode
 from raynpu.data.text.packing import Packed
+from raynpu.data.text.places import Places
 from raynpu.data.text.windows import IGNORED
 
 _DIGEST_BLOCK = 1 << 22
@@ -18,7 +19,8 @@ _DIGEST_BLOCK = 1 << 22
 class Conversations:
     """Tokenized conversations. Each is one or more consecutive sequences `values[edges[i] : edges[i + 1]]`."""
 
-    def __init__(self, values: np.ndarray, edges: np.ndarray) -> None:
+    def __init__(self, values: np.ndarray, edges: np.ndarray, places: Places | None = None) -> None:
+        self.places = places
         self.values = values
         self.edges = edges
         # A sequence's last token is no input.
@@ -33,7 +35,7 @@ class Conversations:
 
     def between(self, first: int, end: int) -> Conversations:
         """Returns the conversations from `first` up to `end`."""
-        return Conversations(self.values, self.edges[self._firsts[first] : self._firsts[end] + 1])
+        return Conversations(self.values, self.edges[self._firsts[first] : self._firsts[end] + 1], self.places)
 
     def sizes(self, seq_len: int, cuts: bool) -> np.ndarray:
         """Returns the number of inputs that each sequence needs in a row.
@@ -55,6 +57,7 @@ class ChatRows:
     def __init__(self, path: str, conversations: Conversations, seq_len: int, cuts: bool = False) -> None:
         self.path = path
         self.seq_len = seq_len
+        self._places = conversations.places or Places(path)
         self._values = conversations.values
         self._edges = conversations.edges
         self._sizes = conversations.sizes(seq_len, cuts)
@@ -81,6 +84,10 @@ class ChatRows:
             starts.append(span.stop)
         # The padding is a document of its own.
         return Packed(inputs, targets, np.array([start for start in starts if start < self.seq_len]))
+
+    def origin_of(self, index: int) -> str:
+        spans = [(int(self._edges[sequence]), int(self._edges[sequence + 1])) for sequence in self._rows[index]]
+        return self._places.describe(spans)
 
     def digest(self) -> str:
         digest = xxhash.xxh3_64(np.diff(self._edges).astype("<i8").tobytes())
