@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -15,6 +16,7 @@ from raynpu.config.epochs import in_steps
 from raynpu.config.optimization import CustomOptimizerConfig
 from raynpu.config.phases import Phase, phases_of
 from raynpu.config.schema import Config
+from raynpu.config.settings import with_settings
 from raynpu.data.batch_layout import BatchLayout
 from raynpu.data.stamps import Stamps
 from raynpu.driver.defaults import with_derived_defaults
@@ -48,7 +50,7 @@ DIGESTS = "the sources of the training data"
 PHASES = "the phases"
 
 
-@dataclass(frozen=True)
+@dataclass
 class Plan:
     """A checked config, with its task and all that the driver has derived from the two."""
 
@@ -101,6 +103,11 @@ class Plan:
             **self.contents,
             **self.task.model_spec.architecture(),
         }
+
+    def change_settings(self, changes: Mapping[str, object]) -> None:
+        """Gives keys new values for the job's later attempts and manifests. Nothing is derived anew from them."""
+        self.config = with_settings(self.config, changes)
+        self.task.config = with_settings(self.task.config, changes)
 
     def scores_differently_from(self, manifest: Manifest) -> bool:
         return bool(changed_scorings(manifest, self.config, self.scoring))
