@@ -4,6 +4,7 @@ The reference runs on the CPU because on the device it may reach the same kernel
 """
 
 from collections.abc import Callable, Mapping
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -52,6 +53,15 @@ def _cases(device: torch.device, dtype: torch.dtype) -> dict[str, list[tuple[obj
     def shares(*shape: int) -> Tensor:
         return torch.rand(shape, generator=generator).to(device).requires_grad_()
 
+    def delta_rule() -> tuple[Tensor, ...]:
+        # The state fades so slowly that one which outlives its document shows in half precision.
+        decay = (-shares(2, 96, 2) / 50).detach().requires_grad_()
+        rate = shares(2, 96, 2).detach().to(dtype).requires_grad_()
+        return random(2, 96, 1, 128), random(2, 96, 1, 128), random(2, 96, 2, 128), decay, rate
+
+    lengths = (19, 1, 76, 70, 26)
+    positions = torch.cat([torch.arange(length) for length in lengths]).view(2, 96).to(device)
+    documents = [(positions, tuple(accumulate(lengths))), (None, None)]
     angles = random(1, 1, 32, 128).detach().float()
     return {
         "rms_norm": [(random(2, 32, 256), random(256), 1e-5)],
@@ -66,6 +76,8 @@ def _cases(device: torch.device, dtype: torch.dtype) -> dict[str, list[tuple[obj
         "grouped_linear": [grouped(0, 37, 1, 0, 58, 0), grouped(1)],
         "permute": [(random(48, 128), choices(3)), (random(48, 128), choices(1))],
         "unpermute": [(random(144, 128), places(144), shares(48, 3)), (random(48, 128), places(48), None)],
+        "short_convolution": [(random(2, 96, 128), shares(128, 4), *each) for each in documents],
+        "gated_delta_rule": [(*delta_rule(), *each) for each in documents],
     }
 
 
@@ -74,8 +86,8 @@ def _fault(form: Operator, reference: Operator, arguments: tuple[object, ...], t
     expected, expected_places = _forward_and_backward(reference, tuple(map(_on_the_cpu, arguments)))
     try:
         actual, places = _forward_and_backward(form, arguments)
-    except (RuntimeError, AttributeError, TypeError) as error:
-        return f"it fails with {str(error).strip().splitlines()[0]}"
+    except Exception as error:  # Triton's compiler and an optional package raise errors of their own kinds.
+        return f"it fails with {(str(error).strip() or repr(error)).splitlines()[0]}"
     # Exactly, since a fused `permute` may be followed by a plain `unpermute`.
     if places != expected_places:
         return "it gives its rows other places than the plain one does"

@@ -30,6 +30,10 @@ class Kernels:
     grouped_linear: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
     permute: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] | None = None
     unpermute: Callable[[Tensor, Tensor, Tensor | None], Tensor] | None = None
+    short_convolution: Callable[[Tensor, Tensor, Tensor | None, Ends | None], Tensor] | None = None
+    gated_delta_rule: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor | None, Ends | None], Tensor] | None = (
+        None
+    )
 
     def names(self) -> list[str]:
         """Returns the names of the operators that have a kernel."""

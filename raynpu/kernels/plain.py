@@ -5,6 +5,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from raynpu.kernels.delta_rule import gated_delta_rule as gated_delta_rule
+from raynpu.kernels.delta_rule import short_convolution as short_convolution
 from raynpu.kernels.varlen import Ends, lengths_of
 
 IGNORED = -100

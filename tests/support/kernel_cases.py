@@ -10,6 +10,7 @@ from raynpu.config.engine import DeviceKernel
 from raynpu.kernels import chunked_loss, plain
 from raynpu.kernels.cpu import matmul
 from raynpu.kernels.selection import cpu_kernels
+from raynpu.models.causal_lm.fused import linear_attention
 
 NPU_OPERATORS = ("rms_norm", "rotary", "swiglu", "geglu", "cross_entropy", "linear", "causal_attention")
 NPU_OPERATORS += ("varlen_attention", "grouped_linear", "permute", "unpermute")
@@ -166,6 +167,6 @@ def value_and_gradients(function, operator, case, device="cpu", dtype=torch.floa
 if __name__ == "__main__":
     from raynpu.kernels.npu.fused import FUSED
 
-    assert tuple(FUSED) == NPU_OPERATORS == get_args(DeviceKernel)
+    assert tuple(FUSED) == NPU_OPERATORS and (*FUSED, *linear_attention.KERNELS) == get_args(DeviceKernel)
     results = {(n, case): value_and_gradients(FUSED[n], n, case, "npu") for n in FUSED for case in CASES[n]}
     torch.save(results, sys.argv[1])

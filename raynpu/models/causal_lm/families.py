@@ -160,8 +160,8 @@ def _declared(config_class: type[PreTrainedConfig]) -> set[str]:
     aliases = config_class.attribute_map
     # Older names that transformers still folds into `rope_parameters`.
     rope = {"rope_scaling", *old_rope_names(config_class).values()}
-    # transformers has no balancing loss for this family, and raynpu has.
-    if config_class.model_type == "deepseek_v3":
+    # raynpu has a balancing loss for every mixture, and transformers for some only.
+    if any("expert" in name for name in fields):
         fields.add("router_aux_loss_coef")
     return fields | {*aliases, *aliases.values()} | (rope if "rope_parameters" in fields else set())
 

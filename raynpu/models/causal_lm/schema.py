@@ -41,7 +41,7 @@ class ModelConfig(Section):
         True, "[Balance](experts.md#balancing) a mixture's experts. Without this, their loads are only counted."
     )
     router_bias_rate: NonNegativeFloat = changeable(
-        0.001, "`deepseek_v3` only: how far each expert's selection bias moves in a step. 0 holds it still."
+        0.001, "How far each expert's selection bias moves in a step, in a family that has one. 0 holds it still."
     )
     lora: LoraConfig | None = fixed(
         None, "Train [low-rank adapters](lora.md) on the frozen model of `train.init_from`."

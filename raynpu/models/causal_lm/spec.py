@@ -28,7 +28,7 @@ from raynpu.kernels.interface import Kernels
 from raynpu.models.causal_lm import families, initialization, recompute, routers, transformers_private
 from raynpu.models.causal_lm.checks import patches
 from raynpu.models.causal_lm.checks.causality import check_causal
-from raynpu.models.causal_lm.checks.isolation import check_isolation
+from raynpu.models.causal_lm.checks.isolation import check_isolation, packing_fault
 from raynpu.models.causal_lm.cost import layer_configs, sample_cost
 from raynpu.models.causal_lm.fused.apply_kernels import apply_kernels, skip_hub_kernel_routing, wanted_kernels
 from raynpu.models.causal_lm.fused.loss_head import loss_head_of
@@ -178,6 +178,11 @@ class CausalLmSpec(ModelSpec):
                 f"{self.config.engine.label} cannot follow. Set engine.name=ddp."
             )
 
+    @cached_property
+    def packing_fault(self) -> str | None:
+        """Why the documents of a row would meet in this model, or None if they stay apart."""
+        return packing_fault(self.meta_model, self.restore, self._tokenizer.size)
+
     def check_model(self) -> None:
         table = self.meta_model.get_input_embeddings() if self._is_overridden and self._is_from_transformers else None
         if isinstance(table, nn.Embedding) and table.num_embeddings < self._tokenizer.size:
@@ -189,7 +194,7 @@ class CausalLmSpec(ModelSpec):
             logging.getLogger("raynpu").warning(warning)
         check_causal(self.meta_model, self.restore, self.config.data.seq_len, self._tokenizer.size)
         if self.config.data.isolates_documents:
-            check_isolation(self.meta_model, self.restore, self._tokenizer.size, longest_context(self.config))
+            check_isolation(self.meta_model, self.packing_fault, longest_context(self.config))
         if longest_context(self.config) > self.config.data.seq_len:
             families.check_lengthening(self.config.model, self.model_config)
 

@@ -207,3 +207,29 @@ def to_stored_form(model: PreTrainedModel, tensors: Mapping[str, Tensor]) -> dic
 def names_kept_in_fp32(model: PreTrainedModel) -> Collection[str]:
     """Returns parts of the names of the tensors that transformers loads in fp32 whatever the model's dtype."""
     return getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+
+
+# The experts interface
+
+
+def has_experts_interface(cls: type) -> bool:
+    """Whether the class comes from a modeling file of transformers whose experts use its experts interface."""
+    is_of_a_family = cls.__module__.startswith("transformers.models.")
+    return is_of_a_family and hasattr(sys.modules[cls.__module__], "use_experts_implementation")
+
+
+def apply_gate(experts: nn.Module, gate_and_up: Tensor) -> Tensor:
+    """Applies the gated activation of an experts module to the result of its first product."""
+    return experts._apply_gate(gate_and_up)  # type: ignore[operator]
+
+
+def has_default_gate(experts: nn.Module) -> bool:
+    """Whether an experts module multiplies the activation of its first half of the values by their second half."""
+    from transformers.integrations import moe
+
+    return getattr(experts._apply_gate, "__func__", None) is moe._default_apply_gate
+
+
+def apply_post_expert_norm(experts: nn.Module, rows: Tensor, expert_of_row: Tensor) -> Tensor:
+    """Applies each expert's own norm to its results, in a family that has such norms."""
+    return experts._apply_post_expert_norm(rows, expert_of_row)  # type: ignore[operator]

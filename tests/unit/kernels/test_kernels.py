@@ -17,6 +17,7 @@ from raynpu.kernels.checking import find_faults
 from raynpu.kernels.cpu import matmul
 from raynpu.kernels.interface import Kernels
 from raynpu.kernels.varlen import attend_in_groups, lengths_of
+from raynpu.models.causal_lm.fused import linear_attention
 from raynpu.models.causal_lm.fused.attention import attend
 from raynpu.optim.base import Role
 from raynpu.optim.optimizers import BuiltInOptimizer
@@ -165,7 +166,9 @@ def test_the_check_at_start_up_sees_a_gradient_for_an_empty_group():
 
 
 def test_every_operator_has_a_form_that_is_tested():
-    assert {field.name for field in fields(Kernels)} == {operator for _, operator in FORMS} == CASES.keys()
+    # Those of linear attention have test_delta_rule.py.
+    operators = {field.name for field in fields(Kernels)} - set(linear_attention.KERNELS)
+    assert operators == {operator for _, operator in FORMS} == CASES.keys()
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """Keeps the documents of a packed batch from seeing each other, and refuses a model in which they would.
 
 Every model gets positions that restart in each document, from which transformers builds a mask. A model that uses
-raynpu's attention also gets the documents' ends, and needs no mask.
+raynpu's attention also gets the documents' ends, and needs no mask. Layers of linear attention get both.
 """
 
 import inspect
@@ -19,6 +19,7 @@ from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
 from raynpu.errors import InputError
 from raynpu.models.causal_lm.checks.causality import Restore, trial_weights
 from raynpu.models.causal_lm.checks.patches import has_own_attention, patched_code
+from raynpu.models.causal_lm.fused import linear_attention
 from raynpu.models.causal_lm.fused.apply_kernels import is_known_family
 from raynpu.models.causal_lm.fused.attention import DOCUMENTS, Documents, takes_documents
 from raynpu.models.causal_lm.fused.experts import expert_stacks
@@ -47,7 +48,7 @@ def isolating(model: nn.Module, positions: Tensor, document_ends: np.ndarray) ->
         # Each may be called directly: the model, its body, or a teacher that it holds.
         for module in model.modules():
             if isinstance(module, PreTrainedModel):
-                hook = partial(_isolate_call, positions, documents)
+                hook = partial(_isolate_call, positions, documents, linear_attention.take_restarts(module))
                 stack.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True, prepend=True))
         yield
 
@@ -56,6 +57,7 @@ def isolating(model: nn.Module, positions: Tensor, document_ends: np.ndarray) ->
 def _isolate_call(
     positions: Tensor,
     documents: Documents,
+    has_linear_attention: bool,
     module: PreTrainedModel,
     arguments: tuple[Tensor, ...],
     keywords: dict[str, Any],
@@ -69,6 +71,8 @@ def _isolate_call(
         raise InputError(f"{_SETTING}, so the model cannot be called with {conflict}.")
     # With a cache or a mask, even one of all ones, transformers would overlook that the positions start anew.
     keywords = keywords | {"position_ids": positions, "use_cache": False, "attention_mask": None}
+    if has_linear_attention:
+        keywords[linear_attention.RESTARTS] = linear_attention.Restarts(positions, documents.ends)
     return arguments, keywords | ({DOCUMENTS: documents} if takes_documents(module) else {})
 
 
@@ -91,22 +95,40 @@ def _conflict(positions: Tensor, arguments: tuple[Tensor, ...], keywords: dict[s
     return None
 
 
-def check_isolation(meta_model: nn.Module, restore: Restore, vocabulary: int, longest: int | None = None) -> None:
-    """Refuses a model in which a packed document, of at most `longest` tokens, would not give what it gives alone."""
+def check_isolation(meta_model: nn.Module, fault: str | None, longest: int | None = None) -> None:
+    """Refuses a model in which a packed document, of at most `longest` tokens, would not give what it gives alone.
+
+    `fault` is what `packing_fault` has found.
+    """
+    if fault:
+        raise InputError(f"{_SETTING}, and {fault}.")
+    for part in _language_models(meta_model).values():
+        if reason := _fault_in_rope(part.config, longest):
+            raise InputError(f"{_SETTING}, and {_cannot(part, reason)}.")
+
+
+def packing_fault(meta_model: nn.Module, restore: Restore, vocabulary: int) -> str | None:
+    """Returns why the documents of a row would meet in this model, or None if they stay apart."""
     if not isinstance(meta_model, PreTrainedModel):
-        raise InputError(f"{_SETTING} in a model of transformers only, and {type(meta_model).__name__} is none.")
-    held = {name: part for name, part in meta_model.named_modules() if _is_language_model(part)} | {"": meta_model}
+        return f"packing works in a model of transformers only, unlike {type(meta_model).__name__}"
+    held = _language_models(meta_model)
     for part in held.values():
-        if reason := _fault_in_settings(part.config, longest):
-            raise _refusal(part, reason)
+        if reason := _fault_in_layers(part):
+            return _cannot(part, reason)
     if all(is_known_family(part) and _is_unchanged(part) for part in held.values()):
-        return
+        return None
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         model = restore(_stand_ins(meta_model)).requires_grad_(False)
         for name, part in held.items():
             if reason := _fault_in_trial(model.get_submodule(name), vocabulary):
-                raise _refusal(part, reason)
+                return _cannot(part, reason)
+    return None
+
+
+def _language_models(model: nn.Module) -> dict[str, PreTrainedModel]:
+    """Returns the model and the language models that it holds, such as a teacher, by their names in it."""
+    return {name: part for name, part in model.named_modules() if not name or _is_language_model(part)}
 
 
 def _is_language_model(module: nn.Module) -> bool:
@@ -119,16 +141,27 @@ def _is_unchanged(model: PreTrainedModel) -> bool:
     packages = (family, "transformers.activations", "transformers.pytorch_utils", "torch.")
     is_stock = all(runs_code_of(module, packages) and not has_hooks(module) for module in model.modules())
     # A convolution of torch's own could stand where a linear layer did.
-    has_matrices_only = all(weight.ndim <= 2 for weight in set(model.parameters()).difference(expert_stacks(model)))
+    convolutions = [layer.get_parameter("conv1d.weight") for layer in linear_attention.delta_layers(model)]
+    others = set(model.parameters()).difference(expert_stacks(model), convolutions)
+    has_matrices_only = all(weight.ndim <= 2 for weight in others)
     return is_stock and has_matrices_only and not has_own_attention(model) and not patched_code(model)
 
 
-def _fault_in_settings(config: PreTrainedConfig, longest: int | None) -> str | None:
-    """Returns why the config's settings rule out isolating documents, or None."""
-    if others := sorted(set(getattr(config, "layer_types", None) or ()) - _KINDS_OF_LAYER):
-        return f"its {others[0]} layers do not start anew in each document"
+def _fault_in_layers(model: PreTrainedModel) -> str | None:
+    """Returns why the kinds of the model's layers rule out isolating documents, or None."""
+    config = model.config
+    others = set(getattr(config, "layer_types", None) or ()) - _KINDS_OF_LAYER
+    if (layers := linear_attention.delta_layers(model)) and all(map(linear_attention.restarts_at_documents, layers)):
+        others.discard("linear_attention")
+    if others:
+        return f"its {min(others)} layers do not start anew in each document"
     if getattr(config, "attn_temperature_tuning", False):
         return "model.config.attn_temperature_tuning goes by a token's place in its row"
+    return None
+
+
+def _fault_in_rope(config: PreTrainedConfig, longest: int | None) -> str | None:
+    """Returns why a document's rotary angles would depend on its row's length, as they would alone in a padded row."""
     rope = getattr(config, "rope_parameters", None) or {}
     for each in (rope, *rope.values()):
         if isinstance(each, dict) and each.get("rope_type") == "longrope":
@@ -196,5 +229,5 @@ def _stand_ins(meta_model: PreTrainedModel) -> dict[str, Tensor]:
     return {name: values_for("bias" if "bias" in name else "weight", parameter.shape) for name, parameter in named}
 
 
-def _refusal(model: PreTrainedModel, reason: str) -> InputError:
-    return InputError(f"{_SETTING}, which this {model.config.model_type} model cannot do: {reason}.")
+def _cannot(model: PreTrainedModel, reason: str) -> str:
+    return f"this {model.config.model_type} model cannot be packed: {reason}"

@@ -14,7 +14,7 @@ Any family can get the chunked loss. To give another family the other operators:
    `FAMILIES` in tests/support/lm/layouts.py, with a case in tests/unit/models/causal_lm/test_layouts.py.
 5. If its tensor-parallel plan has only "colwise" and "rowwise", add it to `_LIKE_LLAMA` in `../parallel/plans.py`.
 
-A mixture of experts goes into `experts.FAMILIES` instead.
+Experts need no entry: those of any family with transformers' experts interface get the grouped products.
 """
 
 import logging
@@ -32,13 +32,18 @@ from transformers.utils import ModelOutput
 from raynpu.kernels.autocast import cast_like_autocast
 from raynpu.kernels.interface import Kernels
 from raynpu.models.causal_lm import transformers_private
-from raynpu.models.causal_lm.fused import experts
+from raynpu.models.causal_lm.fused import experts, linear_attention
 from raynpu.models.causal_lm.fused.attention import WITHOUT_MASK, has_window, skip_needless_masks, takes_documents
 from raynpu.models.causal_lm.fused.loss_head import LossHead
 from raynpu.models.changes import has_hooks, is_library_code, runs_code_of
 
 # Families whose attention, norms, rotary embedding and feed-forward block are known to have the forms assumed here.
-_KNOWN_FAMILIES = ("gpt_neox", "gpt2", "llama", "mistral", "qwen2", "qwen3", "gemma3", *experts.FAMILIES)
+_KNOWN_FAMILIES = (
+    *("gpt_neox", "gpt2", "llama", "mistral", "qwen2", "qwen3", "gemma3", "qwen3_moe", "mixtral", "deepseek_v3"),
+    *linear_attention.FAMILIES,
+)
+# These multiply by 1 plus their weight.
+_ZERO_CENTERED_NORMS = ("Gemma3RMSNorm", "Qwen3_5RMSNorm", "Qwen3_5MoeRMSNorm", "Qwen3NextRMSNorm")
 # For each gated kernel, the activations that it replaces.
 _GATES = {"swiglu": experts.SILU_CLASSES, "geglu": (transformers_private.activation_class("gelu_pytorch_tanh"),)}
 _TRANSFORMERS = "transformers."
@@ -49,6 +54,8 @@ def wanted_kernels(model: PreTrainedModel) -> set[str]:
     wanted = {"cross_entropy"}
     if is_known_family(model):
         wanted |= {"causal_attention", "varlen_attention", *(name for name, _ in _replaceable_parts(model))}
+    if linear_attention.delta_layers(model):
+        wanted |= set(linear_attention.KERNELS)
     if experts.grouped_forwards(model):
         wanted |= {*experts.KERNELS, "swiglu"}
     return wanted
@@ -79,6 +86,7 @@ def apply_kernels(
         applied |= _apply_to_layers(model, kernels, undo)
         if "rotary" in applied and takes_documents(model.base_model):
             cast_shared_inputs_once(model.base_model, _family_module(model))
+    applied |= linear_attention.apply_kernels(model, kernels)
     for forward in experts.grouped_forwards(model):
         forward.kernels = kernels
         applied |= {*experts.KERNELS, "swiglu"} if forward.is_swiglu else set(experts.KERNELS)
@@ -132,8 +140,7 @@ def _apply_to_layers(model: PreTrainedModel, kernels: Kernels, undo: ExitStack) 
         elif name == "linear":
             part.forward = MethodType(_with_linear(kernel), part)
         elif name == "rms_norm":
-            with_norm = _with_rms_norm if hasattr(part, "variance_epsilon") else _with_gemma_norm
-            part.forward = MethodType(with_norm(kernel), part)
+            part.forward = MethodType(_with_norm(part, kernel), part)
         else:
             part.forward = MethodType(_with_gate(kernel), part)
     return applied
@@ -145,7 +152,7 @@ def _kernel_of(module: nn.Module, family: str) -> str | None:
         return "linear"
     if not runs_code_of(module, family):
         return None
-    is_rms_norm = hasattr(module, "variance_epsilon") or type(module).__name__ == "Gemma3RMSNorm"
+    is_rms_norm = hasattr(module, "variance_epsilon") or type(module).__name__ in _ZERO_CENTERED_NORMS
     return "rms_norm" if is_rms_norm else _gate_of(module)
 
 
@@ -209,6 +216,19 @@ def _call_with_stand_ins(module: nn.Module, inputs: dict[str, object]) -> ModelO
 
 def _with_linear(kernel: Callable[[Tensor, Tensor, Tensor | None], Tensor]) -> Callable[..., Tensor]:
     return lambda layer, hidden: kernel(hidden, layer.weight, layer.bias)
+
+
+def _with_norm(norm: nn.Module, kernel: Callable[[Tensor, Tensor, float], Tensor]) -> Callable[..., Tensor]:
+    if type(norm).__name__ in _ZERO_CENTERED_NORMS:
+        return _with_gemma_norm(kernel)
+    return _with_gated_norm(kernel) if type(norm).__name__.endswith("RMSNormGated") else _with_rms_norm(kernel)
+
+
+def _with_gated_norm(kernel: Callable[[Tensor, Tensor, float], Tensor]) -> Callable[..., Tensor]:
+    def forward(norm: Any, hidden: Tensor, gate: Tensor) -> Tensor:
+        return (kernel(hidden, norm.weight, norm.variance_epsilon) * nn.functional.silu(gate.float())).to(hidden.dtype)
+
+    return forward
 
 
 def _with_rms_norm(kernel: Callable[[Tensor, Tensor, float], Tensor]) -> Callable[..., Tensor]:

@@ -16,6 +16,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedC
 from raynpu.kernels import plain
 from raynpu.kernels.interface import Kernels
 from raynpu.kernels.varlen import Ends, lengths_of
+from raynpu.models.causal_lm.fused.linear_attention import RESTARTS, delta_layers
 from raynpu.models.causal_lm.token_split import SPLIT
 from raynpu.models.causal_lm.transformers_private import (
     attention_implementation,
@@ -31,7 +32,7 @@ WITHOUT_MASK = "raynpu_causal"
 _WITH_MASK = "raynpu_masked"
 # A call of the model that has any other argument, such as a mask, positions or a cache, gets transformers' own mask.
 _PLAIN_CALL = {"input_ids", "inputs_embeds", "use_cache", "output_hidden_states", "return_dict", "num_items_in_batch"}
-_PACKED_CALL = {*_PLAIN_CALL, "position_ids", DOCUMENTS}
+_PACKED_CALL = {*_PLAIN_CALL, "position_ids", DOCUMENTS, RESTARTS}
 # The options of an attention call that every form here honours, or that do not concern attention.
 _KNOWN_OPTIONS = {*_PACKED_CALL, "scaling", "dropout", "sliding_window", "is_causal", "output_router_logits"}
 
@@ -87,7 +88,7 @@ def is_stock_attention(base_model: PreTrainedModel) -> bool:
     layers = base_model.layers if hasattr(base_model, "layers") else base_model.h
     kinds = getattr(config, "layer_types", None) or [None] * len(layers)
     for layer, kind in zip(layers, kinds, strict=False):
-        attentions = [child for child in layer.children() if hasattr(child, "is_causal")]
+        attentions = [child for child in layer.children() if hasattr(child, "is_causal")] or delta_layers(layer)
         if not attentions or any(has_hooks(part) or not runs_code_of(part, family) for part in (layer, *attentions)):
             return False
         window = config.sliding_window if kind == "sliding_attention" else None

@@ -185,7 +185,7 @@ def check(family, longest=None, **changes):
             parameter.data = weights[name]
         return model
 
-    isolation.check_isolation(model, restore, 256, longest)
+    isolation.check_isolation(model, isolation.packing_fault(model, restore, 256), longest)
 
 
 LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 8, "long_factor": [2.0] * 8}
@@ -194,7 +194,7 @@ LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 
 @pytest.mark.parametrize("largest_stand_in", [1 << 28, 100], ids=["small", "large"])
 def test_a_family_whose_documents_would_meet_is_refused(monkeypatch, largest_stand_in):
     monkeypatch.setattr(isolation, "_LARGEST_STAND_IN", largest_stand_in)
-    for family in ("mamba2", "lfm2_moe", "qwen3_next", "rwkv", "bloom", "mpt", "roberta"):
+    for family in ("mamba2", "lfm2_moe", "olmo_hybrid", "rwkv", "bloom", "mpt", "roberta"):
         with pytest.raises(InputError, match=f"this {family} model cannot"):
             check(family)
     check("olmo2")
