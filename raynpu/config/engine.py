@@ -1,9 +1,9 @@
 """The `engine` section: how a model is spread over the workers, and in which precision it runs."""
 
 import math
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
 from raynpu.config.paths import AnchoredPath
 from raynpu.config.section import Section, changeable, of_the_job
@@ -31,6 +31,8 @@ DeviceKernel = Literal[
     "grouped_linear",
     "permute",
     "unpermute",
+    "short_convolution",
+    "gated_delta_rule",
 ]
 
 
@@ -49,6 +51,9 @@ class EngineConfig(Section):
     )
     context_parallel: PositiveInt = changeable(1, "`fsdp` only: the workers that divide each sequence.", le=1024)
     expert_parallel: PositiveInt = changeable(1, "`fsdp` only: the workers that divide each layer's experts.", le=1024)
+    overlap_experts: bool = changeable(
+        True, "Exchange divided experts' tokens in chunks, each while another's products run. False launches less."
+    )
     pipeline_parallel: PositiveInt = changeable(1, "`fsdp` only: the stages that divide the layers.", le=1024)
     pipeline_chunks: PositiveInt = changeable(
         1, "Runs of layers in each stage. Above 1, the schedule is interleaved.", le=64
@@ -58,8 +63,13 @@ class EngineConfig(Section):
     )
     precision: Literal["auto", "fp32", "bf16", "fp16"] = changeable("auto", "`auto` is bf16 on devices that have it.")
     deepspeed_config: AnchoredPath | None = of_the_job(None, "A DeepSpeed JSON file, which fills the keys left unset.")
-    activation_checkpointing: bool | Literal["selective"] = changeable(
-        False, "Recompute each block in the backward pass; with `selective`, only its feed-forward part."
+    activation_checkpointing: bool | Literal["selective"] | Annotated[float, Field(gt=0, lt=1)] = changeable(
+        False,
+        "Recompute in the backward pass: each block, a share of them such as 0.5, or with `selective` their "
+        "feed-forward parts. If unset, a run that is out of memory raises it.",
+    )
+    offload_activations: bool = changeable(
+        False, "Keep what the backward pass needs in host memory, and copy it behind the compute."
     )
     fused_ops: bool = changeable(True, "False runs plain torch and transformers operators, on any device.")
     disabled_kernels: list[DeviceKernel] = changeable(
@@ -72,6 +82,16 @@ class EngineConfig(Section):
     min_loss_scale: PositiveFloat = changeable(1, "The least that a dynamic scale falls to.")
     loss_scale_window: PositiveInt = changeable(1000, "Steps without overflow after which a dynamic scale doubles.")
     loss_scale_hysteresis: PositiveInt = changeable(1, "Overflows after which a dynamic scale starts to halve.")
+
+    @field_validator("activation_checkpointing", mode="before")
+    @classmethod
+    def _reads_none_and_all_as_booleans(cls, share: object) -> object:
+        return bool(share) if share in (0, 1) else share
+
+    def recomputed_layers(self, layers: int) -> int:
+        """Returns how many of a rank's layers are recomputed whole. A share is rounded up."""
+        share = self.activation_checkpointing
+        return 0 if share == "selective" else math.ceil(round(share * layers, 6))
 
     @property
     def stage(self) -> int:

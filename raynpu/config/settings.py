@@ -16,6 +16,8 @@ class GivenKeys:
 
     # Two configs with the same values are equal, wherever the values came from.
     keys: frozenset[str] = field(default=frozenset(), compare=False)
+    # Whether the other keys come from a stored config.
+    over_stored: bool = field(default=False, compare=False)
 
 
 def setting(config: BaseModel, key: str) -> object:

@@ -119,13 +119,18 @@ def _layout(task: Task, size: ModelSize, phase: Phase, workers: int) -> Layout:
 def _fit(task: Task, layout: Layout, first_step: int) -> dict[str, Any]:
     """Returns the memory estimate, and suggests the simplest layout that fits if this one does not."""
     fits = memory.fits(layout)
-    better = None if fits else search.simplest_layout(layout, _allowed_axes(task))
     return {
         "memory_mb": memory.estimate_mb(layout),
         "device_memory_gb": memory.device_memory_gb(layout.config),
         "fits": fits,
-        "suggestion": better and _overrides(layout, better, first_step),
+        "suggestion": None if fits else suggested_overrides(task, layout, first_step),
     }
+
+
+def suggested_overrides(task: Task, layout: Layout, first_step: int) -> list[str] | None:
+    """Returns the overrides for the simplest layout that fits, in the phase from `first_step`, or None if none does."""
+    better = search.simplest_layout(layout, _allowed_axes(task))
+    return better and _overrides(layout, better, first_step)
 
 
 def _other_layouts(

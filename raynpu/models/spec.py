@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import warnings
 from collections.abc import Callable, Container, Mapping
 from contextlib import ExitStack
@@ -16,6 +17,7 @@ from torch import Tensor, nn
 
 from raynpu.accelerators.base import Accelerator
 from raynpu.config.schema import Config
+from raynpu.config.settings import with_settings
 from raynpu.data.batch_layout import BatchLayout
 from raynpu.data.order import derive_seed
 from raynpu.data.seeding import seeded
@@ -26,6 +28,7 @@ from raynpu.models.division import ParallelPlan
 from raynpu.models.export_dtype import cast_model_for_export
 from raynpu.models.lora import layers as lora_layers
 from raynpu.models.lora.schema import LoraConfig
+from raynpu.models.micro_batch_effects import micro_batch_effects
 from raynpu.models.routing import Routing
 from raynpu.optim.base import Role
 
@@ -81,8 +84,9 @@ class ModelSpec:
     @cached_property
     def adapted_meta_model(self) -> Any:
         """The model on the meta device with its LoRA adapters, if it has any."""
-        if self.lora is None:
-            return self.meta_model
+        return self.meta_model if self.lora is None else self._new_adapted_meta_model()
+
+    def _new_adapted_meta_model(self) -> nn.Module:
         model = self._build_meta_model()
         self.add_adapters(model, {})
         return model
@@ -186,6 +190,26 @@ class ModelSpec:
 
     def check_batches(self, layout: BatchLayout) -> None:
         """Refuses micro-batches that the model cannot train on."""
+
+    def micro_batch_effect(self) -> str | None:
+        """Describes a part of the model whose results depend on the micro-batch's size, if there is one."""
+        model = self._new_adapted_meta_model()
+        self.set_training_mode(model)
+        return next(micro_batch_effects(model, self._keeps_statistics), None)
+
+    def _keeps_statistics(self, norm_name: str) -> bool:
+        """Returns whether that BatchNorm ignores its batch even in training mode."""
+        return False
+
+    def recomputes(self, share: bool | float) -> bool:
+        """Returns whether the model takes this value of `engine.activation_checkpointing`."""
+        spec = copy.copy(self)
+        spec.config = with_settings(self.config, {"engine.activation_checkpointing": share})
+        try:
+            spec.checkpoint_activations(self._new_adapted_meta_model())
+        except InputError:
+            return False
+        return True
 
     def architecture(self) -> dict[str, Any]:
         """Returns the settings that change what the weights mean without changing their shapes."""

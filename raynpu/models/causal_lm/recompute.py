@@ -6,17 +6,32 @@ from typing import Any
 
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
-from transformers import PreTrainedModel
+from transformers import GradientCheckpointingLayer, PreTrainedModel
 
+from raynpu.config.engine import EngineConfig
 from raynpu.errors import InputError
 
 
 def recompute_layers(model: PreTrainedModel) -> None:
+    """Checkpoints every layer."""
     if not getattr(model, "supports_gradient_checkpointing", False):
         raise InputError(f"engine.activation_checkpointing is not supported by {_family(model)}.")
     # Newer transformers has renamed it.
     enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
     enable({"use_reentrant": False})
+
+
+def recompute_share(model: PreTrainedModel, engine: EngineConfig) -> None:
+    """Checkpoints the config's share of this rank's layers.
+
+    These are the first ones: when the backward pass recomputes them, it has freed the others' activations.
+    """
+    recompute_layers(model)
+    layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+    if not layers:
+        raise InputError(f"{_family(model)} recomputes all layers or none. Set engine.activation_checkpointing=true.")
+    for layer in layers[engine.recomputed_layers(len(layers)) :]:
+        layer.gradient_checkpointing = False
 
 
 def recompute_feed_forward(model: PreTrainedModel) -> None:

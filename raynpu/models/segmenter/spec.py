@@ -143,6 +143,11 @@ class SegmenterSpec(ModelSpec):
                 "micro-batch here has one.\nRaise train.batch_size or train.micro_batch_size, or change model.norm."
             )
 
+    def _keeps_statistics(self, norm_name: str) -> bool:
+        model = self.config.model
+        is_frozen = (model.norm == "frozen" or model.freeze_encoder) and norm_name.startswith("encoder.")
+        return model.norm == "group" or is_frozen
+
     def architecture(self) -> dict[str, Any]:
         model = self.config.model
         data = self.config.data
@@ -197,8 +202,8 @@ class SegmenterSpec(ModelSpec):
         return []
 
     def checkpoint_activations(self, model: Any) -> None:
-        if self.config.engine.activation_checkpointing == "selective":
-            raise InputError("engine.activation_checkpointing=selective is for language models. Set it to true.")
+        if (value := self.config.engine.activation_checkpointing) is not True:
+            raise InputError(f"engine.activation_checkpointing={value} is for language models. Set it to true.")
         if self.config.model.norm in ("sync", "batch"):
             raise InputError(
                 "engine.activation_checkpointing would run BatchNorm twice. Set model.norm=frozen or group."
