@@ -76,6 +76,9 @@ class DataConfig(Section):
     )
     format: Literal["text", "chat"] = fixed("text", "`chat` reads conversations, and trains on the assistant's turns.")
     document_mask: bool = fixed(False, "Start attention and positions anew at each document. Chat always does.")
+    pack: bool | None = fixed(
+        None, "Put several conversations into a row. By default that is done if the model can keep them apart."
+    )
     tokenizer: str = fixed_content(
         "bytes", "`bytes`, a Hugging Face name or folder, `tokenizer.json`, or GPT-2's `vocab.json`."
     )
@@ -127,7 +130,7 @@ class DataConfig(Section):
 
     @property
     def isolates_documents(self) -> bool:
-        return self.document_mask or self.format == "chat"
+        return self.document_mask or (self.format == "chat" and self.pack is not False)
 
     @property
     def split_weights(self) -> list[float]:
@@ -180,6 +183,8 @@ class DataConfig(Section):
         for name in ("text_field", "separator") if self.format == "chat" else ():
             if getattr(self, name) != type(self).model_fields[name].default:
                 raise ValueError(f"data.{name} does not apply to data.format=chat")
+        if self.format == "text" and self.pack is not None:
+            raise ValueError("data.pack applies to data.format=chat only")
         if self.format == "text" and self.text_field in self.ignore_fields:
             raise ValueError(f"data.ignore_fields names {self.text_field!r}, which is data.text_field")
         return self

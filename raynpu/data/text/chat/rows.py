@@ -54,14 +54,18 @@ class Conversations:
 class ChatRows:
     """Conversations packed into rows. A sequence longer than the context is left out, or with `cuts` truncated."""
 
-    def __init__(self, path: str, conversations: Conversations, seq_len: int, cuts: bool = False) -> None:
+    def __init__(self, path: str, conversations: Conversations, seq_len: int, cuts: bool = False, packs: bool = True) -> None:
+        """Without `packs`, each sequence has a row of its own."""
         self.path = path
         self.seq_len = seq_len
         self._places = conversations.places or Places(path)
         self._values = conversations.values
         self._edges = conversations.edges
         self._sizes = conversations.sizes(seq_len, cuts)
-        self._rows = best_fit_decreasing(self._sizes, seq_len)
+        if packs:
+            self._rows = best_fit_decreasing(self._sizes, seq_len)
+        else:
+            self._rows = [[index] for index in np.flatnonzero(self._sizes <= seq_len).tolist()]
         self.conversations = len(conversations)
         # The numbers of conversations with a sequence that is left out, and with a sequence that is truncated.
         self.too_long = len(np.unique(conversations.owners[self._sizes > seq_len]))
