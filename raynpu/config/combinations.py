@@ -25,6 +25,11 @@ def check_combinations(config: Config) -> None:
     for name in ("tensor_parallel", "expert_parallel"):
         if isinstance(engine.shard_over, int) and engine.shard_over % getattr(engine, name):
             raise InputError(f"engine.shard_over must be a multiple of engine.{name}={getattr(engine, name)}.")
+    if engine.offload_activations and engine.compile:
+        raise InputError(
+            "engine.offload_activations copies each tensor as it is saved, and under engine.compile a graph saves them "
+            "all at its end. Set one of the two to false."
+        )
     _check_pipeline(config)
     for section in ("eval", "checkpoint"):
         if getattr(config, section).every_epochs and any(p.batch_size or p.seq_len for p in config.train.phases):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeVar
 
@@ -19,6 +19,7 @@ from raynpu.models.division import Stage
 from raynpu.models.routing import Routing
 from raynpu.models.spec import ModelSpec
 from raynpu.parallel.mesh import Meshes, build_meshes
+from raynpu.parallel.offload import ActivationOffload
 from raynpu.parallel.sharding import prefetch_next_layers, shard
 from raynpu.plugins import is_import_path
 
@@ -37,10 +38,12 @@ class ForwardWrapper(nn.Module):
         self.model = model
         self._accelerator = accelerator
         self._precision = precision
+        self.offload: ActivationOffload | None = None
 
     def forward(self, function: Forward[T]) -> T:
+        offloading = self.offload.forward_pass() if self.offload else nullcontext()
         # DeepSpeed switches off an autocast that encloses its engine.
-        with self._accelerator.autocast(self._precision):
+        with self._accelerator.autocast(self._precision), offloading:
             return function(self.model)
 
 
@@ -96,6 +99,9 @@ def parallelize(
         routing.keep_routers_in(model)
     if engine.activation_checkpointing:
         spec.checkpoint_activations(model)
+    # A CPU's activations are in host memory already.
+    if engine.offload_activations and accelerator.kind != "cpu":
+        wrapper.offload = ActivationOffload(accelerator, model)
     if engine.compile:
         spec.compile(model, accelerator.compile_backend)
     if meshes is None:
@@ -106,6 +112,8 @@ def parallelize(
     units = shard(wrapper, spec.blocks(model), experts, meshes, DTYPES[precision], engine.tensor_parallel // parts)
     if accelerator.kind != "cpu" and stage is None and not is_import_path(spec.config.task):
         prefetch_next_layers(model, units)
+    if wrapper.offload:
+        wrapper.offload.leave_gathered_weights(units)
     if any(parameter.is_meta for parameter in wrapper.parameters()):
         allocate_meta_tensors(wrapper, accelerator.device)
     stacks = {weight for module in experts for weight in module.parameters() if engine.expert_parallel > 1}

@@ -123,6 +123,11 @@ class Layout:
         """Returns the number of copies of each pipeline stage under FSDP."""
         return max(self.workers // self.engine.pipeline_parallel // self.span, 1)
 
+    def recomputed_share(self, stage: StageSize) -> float:
+        """Returns the fraction of a stage's layers that are recomputed whole."""
+        layers = stage.layers.total() or self.model.cost.layers or 1
+        return self.engine.recomputed_layers(layers) / layers
+
     @cached_property
     def stages(self) -> list[StageSize]:
         """Returns the distinct pipeline stages. Of equal stages, the first is kept: it holds most activations."""

@@ -185,3 +185,7 @@ def _activations_per_token(layout: Layout, anatomy: Anatomy, layer: LayerSize) -
     # Each expert that a token is routed to keeps the token's input row and its output row.
     routed = anatomy.choices * (2 * width + in_gate * layer.expert_width) + 3 * anatomy.experts
     return width * tokens_part, attention + width * tokens_part, (routed + in_gate * layer.shared_width) * tokens_part
+
+
+def offloaded_bytes(layout: Layout, stage: StageSize) -> float:
+    return 0.0

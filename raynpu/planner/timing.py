@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from raynpu.config.schema import Config
 from raynpu.planner.layout import Layout, StageSize
+from raynpu.planner.memory import offloaded_bytes
 from raynpu.planner.traffic import stage_flows
 
 # The fraction of a device's rate on large matrix products that a whole step reaches, with all its other operators.
@@ -12,8 +13,10 @@ EFFICIENCY = 0.6
 OVERLAP = 0.75
 # The default `Rates`, for an Atlas A2 and for an H100. All are assumed, not measured.
 _DEFAULT_RATES = {"npu": (280.0, 100.0, 20.0), "cuda": (700.0, 350.0, 45.0)}
-# The fraction of the forward pass that activation checkpointing repeats. `selective` repeats the feed-forward blocks.
-_RECOMPUTED = {False: 0.0, "selective": 0.6, True: 1.0}
+# The fraction of the forward pass that is in the feed-forward blocks, which `selective` recomputes.
+_FEED_FORWARD = 0.6
+# The assumed rate between a device and its host, in each direction: that of PCIe 4.0 with 16 lanes.
+_HOST_GB_S = 25.0
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,7 @@ def bubble(layout: Layout) -> float:
 
 
 def seconds_per_step(layout: Layout, rates: Rates) -> float | None:
-    """Returns the estimated time of a step, or None if the model's FLOPs are unknown or the layout offloads."""
+    """Returns the estimated time of a step, or None if the model's FLOPs are unknown or its state is offloaded."""
     if layout.model.cost.flops is None or layout.engine.offload_optimizer or layout.engine.offload_parameters:
         return None
     return max(_stage_seconds(layout, stage, rates) for stage in layout.stages) / (1 - bubble(layout))
@@ -72,8 +75,14 @@ def _stage_seconds(layout: Layout, stage: StageSize, rates: Rates) -> float:
         share = own / (anatomy.active_in_layers + anatomy.table)
     samples = max(layout.batch.largest_share, layout.batch.micro_batches)
     cost = layout.model.cost
-    flops = ((cost.flops or 0) + cost.forward_flops * _RECOMPUTED[engine.activation_checkpointing]) * samples * share
+    is_selective = engine.activation_checkpointing == "selective"
+    recomputed = _FEED_FORWARD if is_selective else layout.recomputed_share(stage)
+    flops = ((cost.flops or 0) + cost.forward_flops * recomputed) * samples * share
     computing = flops / (engine.tensor_parallel * engine.context_parallel) / (EFFICIENCY * rates.matmul_tflops * 1e12)
+    # Offloaded activations leave behind the forward pass, and come back behind the backward pass.
+    copying = offloaded_bytes(layout, stage) * layout.batch.micro_batches / _HOST_GB_S / 1e9
+    forward = computing * cost.forward_flops / ((cost.flops or 1) + cost.forward_flops * recomputed)
+    computing = max(forward, copying) + max(computing - forward, copying)
     waiting = {False: 0.0, True: 0.0}
     for flow in stage_flows(layout, stage):
         is_in_node = flow.reach <= layout.config.cluster.node_devices

@@ -23,8 +23,9 @@ def stage_flows(layout: Layout, stage: StageSize) -> list[Flow]:
     """Returns all the traffic of one rank of this pipeline stage."""
     flows = list(_fsdp_flows(layout, stage) if layout.engine.name == "fsdp" else _ddp_or_zero_flows(layout))
     if anatomy := layout.model.anatomy:
+        again = layout.recomputed_share(stage)
         for layer, count in stage.layers.items():
-            flows += [flow._replace(bytes=flow.bytes * count) for flow in _layer_flows(layout, anatomy, layer)]
+            flows += [flow._replace(bytes=flow.bytes * count) for flow in _layer_flows(layout, anatomy, layer, again)]
         flows += _embedding_and_pipeline_flows(layout, anatomy, stage)
     return [flow for flow in flows if flow.bytes]
 
@@ -84,27 +85,27 @@ def _token_bytes(layout: Layout) -> float:
     return samples * (layout.model.cost.tokens or 0) / layout.engine.context_parallel * layout.compute_dtype_bytes
 
 
-def _layer_flows(layout: Layout, anatomy: Anatomy, layer: LayerSize) -> Iterator[Flow]:
-    """Yields one layer's traffic for tensor, context and expert parallelism."""
+def _layer_flows(layout: Layout, anatomy: Anatomy, layer: LayerSize, again: float) -> Iterator[Flow]:
+    """Yields a layer's traffic for tensor, context and expert parallelism. A share `again` of them is recomputed."""
     engine = layout.engine
     width = anatomy.width
     token_bytes = _token_bytes(layout)
     tensor = engine.tensor_parallel
     context = engine.context_parallel
     expert = engine.expert_parallel
-    # The passes are forward, backward and, with full activation checkpointing, forward again.
-    passes = 3 if engine.activation_checkpointing is True else 2
+    passes = 2 + again
     blocks = 1 if layer.experts else 2
     # Recomputing stops before a dense layer's last reduction.
-    exchanges = 2 * blocks * passes - (passes == 3 and not layer.experts)
+    exchanges = 2 * blocks * passes - again * (not layer.experts)
     summed = 2 * 4 * layer.whole * layout.batch.micro_batches
     yield Flow("tensor", (exchanges * width * token_bytes + summed) * _sent_fraction(tensor), tensor, False)
     key_value_heads = math.lcm(max(anatomy.key_value_heads // tensor, 1), context)
     in_heads = (anatomy.heads / tensor + key_value_heads) * (anatomy.query_width + anatomy.value_width)
     yield Flow("context", passes * in_heads * token_bytes * _sent_fraction(context), tensor * context, False)
     if layer.experts:
-        rows = 2 * (3 if engine.activation_checkpointing else 2) * anatomy.choices * width * token_bytes / tensor
-        yield Flow("expert", rows * _sent_fraction(expert), expert, False)
+        expert_passes = 3 if engine.activation_checkpointing == "selective" else passes
+        rows = 2 * expert_passes * anatomy.choices * width * token_bytes / tensor
+        yield Flow("expert", rows * _sent_fraction(expert), expert, engine.overlap_experts)
 
 
 def _embedding_and_pipeline_flows(layout: Layout, anatomy: Anatomy, stage: StageSize) -> Iterator[Flow]:

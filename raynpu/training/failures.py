@@ -2,8 +2,10 @@
 
 import errno
 import re
+import sys
 import traceback
 from collections.abc import Sequence
+from contextlib import suppress
 
 from raynpu.accelerators.npu.error_codes import codes_in, explain
 from raynpu.data.remote.outage import Outage, StoppedInOutage
@@ -22,6 +24,13 @@ _LOST_PEER = re.compile(
 )
 _LOST_PEER_CODES = {"EI0002", "EI0006"}
 _COLLECTIVE = re.compile(r"gloo/transport|NCCL|HCCL|CUDA error|remote process exit")
+# How torch says that it is the host that is out of memory.
+_ON_THE_HOST = re.compile(r"can't allocate memory|MallocHost|HostAlloc")
+_SHORTAGES = {
+    **dict.fromkeys(("rendezvous", "connecting in pairs", "building the model", "restore"), "set-up"),
+    **dict.fromkeys(("forward and backward", "loading data", "update"), "step"),
+    "evaluation": "evaluation",
+}
 _MISTAKES = (
     AssertionError,
     AttributeError,
@@ -89,11 +98,25 @@ def describe(error: BaseException, step: int, has_stepped: bool) -> Failed:
     text = text_of(error)
     detail = "".join(traceback.format_tb(error.__traceback__, limit=-15))
     if is_out_of_memory(error):
-        advice = "Lower train.micro_batch_size, or set engine.activation_checkpointing=true or engine.name=fsdp."
-        return Failed(cause="memory", text=f"Out of memory. {advice}\n{text}", step=step, repeats=not has_stepped)
+        return Failed(cause="memory", text=f"Out of memory. {text}", step=step, repeats=not has_stepped)
     if is_busy(error) and not has_stepped:
         return Failed(cause="busy", text=text, step=step, detail=detail)
     if _runtime_reports(error, _LOST_PEER, _LOST_PEER_CODES):
         return Failed(cause="peer", text=text, step=step, detail=detail)
     repeats = isinstance(error, _MISTAKES) and not has_stepped
     return Failed(cause="error", text=text, step=step, detail=detail, repeats=repeats)
+
+
+def with_shortage(failed: Failed, error: BaseException, phase: str, device: str) -> Failed:
+    """Adds what the driver needs to recover, if the error says that this kind of device is out of memory."""
+    is_on_the_host = not isinstance(error, RuntimeError) or _ON_THE_HOST.search(str(error))
+    if failed.cause != "memory" or (device != "cpu" and is_on_the_host):
+        return failed
+    facts: dict[str, object] = {"short_of_memory_in": _SHORTAGES.get(phase, "other")}
+    if device != "cpu":
+        # A runtime that has failed may not answer.
+        with suppress(RuntimeError):
+            module = getattr(sys.modules["torch"], device)
+            free, total = module.mem_get_info()
+            facts |= {"device_mb": total / 2**20, "room_mb": (free + module.memory_reserved()) / 2**20}
+    return failed.model_copy(update=facts)

@@ -10,11 +10,13 @@ import time
 from contextlib import suppress
 
 from raynpu.config.layers import Tree
+from raynpu.config.schema import Config
 from raynpu.config.settings import setting, with_settings
 from raynpu.config.text import parse_yaml
 from raynpu.distributed.rank_info import RankInfo
 from raynpu.driver.plan import Plan
 from raynpu.driver.recorder import Recorder
+from raynpu.driver.recovery.attempt import Attempt
 from raynpu.driver.recovery.failure import Failure
 from raynpu.driver.recovery.memory_options import (
     EVAL_MICRO_BATCH,
@@ -143,6 +145,14 @@ class MemoryRecovery:
                 stored = parse_yaml((run.location / "config.yaml").read().decode(), "config.yaml")
                 if stored == redact_all(with_settings(config, changes).plain()):
                     self._plan.change_settings(changes)
+
+
+def evaluation_job_change(config: Config, attempt: Attempt) -> Tree:
+    """Returns the setting with which a job that only evaluates goes on after this attempt, if it ran out of memory."""
+    failure = attempt.failure
+    if failure is None or failure.short_of_memory_in != "evaluation" or EVAL_MICRO_BATCH in config.given.keys:
+        return {}
+    return smaller_evaluation(config, len(attempt.ranks))
 
 
 def _listed(settings: Tree) -> str:

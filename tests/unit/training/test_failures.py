@@ -34,4 +34,4 @@ from raynpu.training.failures import describe
 def test_a_code_or_a_phrase_counts_only_where_the_runtime_reports_it(error, cause):
     failed = describe(error, step=1, has_stepped=False)
     assert failed.cause == cause
-    assert ("train.micro_batch_size" in failed.text) == (cause == "memory")
+    assert failed.text.startswith("Out of memory.") == (cause == "memory")
