@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable
 from itertools import pairwise
 from typing import Annotated, Any, Generic, Literal, Self, TypeVar
 
@@ -24,6 +25,7 @@ from raynpu.config.optimization import AdamWConfig, DecaySchedule, ScheduleConfi
 from raynpu.config.paths import AnchoredPath
 from raynpu.config.phases import PhaseConfig
 from raynpu.config.section import Decay, Section, changeable, fixed, fixed_content, of_the_job
+from raynpu.config.settings import GivenKeys
 from raynpu.formats import CONFIG_VERSION
 from raynpu.plugins import is_import_path, pack
 
@@ -132,7 +134,9 @@ class TrainConfig(Section):
     batch_size: PositiveInt = fixed(
         32, "Samples in a step, over all workers. The default shrinks to fit `epochs` of little data.", le=2**24
     )
-    micro_batch_size: PositiveInt | None = changeable(None, "The most that one device takes at once.")
+    micro_batch_size: PositiveInt | None = changeable(
+        None, "The most that one device takes at once. If unset, a run that is out of memory lowers it."
+    )
     grad_clip: NonNegativeFloat | None = changeable(1.0, "The largest gradient norm; null or 0 for no clipping.")
     init_from: str | None = fixed_content(
         None, "A SOURCE whose model and weights start this run, with a new optimizer."
@@ -168,6 +172,7 @@ class EvalConfig(Section):
     every: NonNegativeInt | None = changeable(500, "Steps between evaluations; null or 0 for the closing one only.")
     every_epochs: PositiveFloat | None = changeable(None, "The same in epochs, instead.")
     split: Literal["val", "test"] = changeable("val", "The part of the data to score.")
+    micro_batch_size: PositiveInt | None = changeable(None, "As `train.micro_batch_size`, which is the default.")
     max_samples: PositiveInt | None = changeable(None, "Score only this many samples, from the start.")
     benchmark: BenchmarkKind | None = changeable(None, "`lm` only: score `data.val` as this benchmark.")
     benchmarks: Benchmarks = changeable(
@@ -302,6 +307,7 @@ class Config(Section, Generic[ModelSection, DataSection]):
     profile: ProfileConfig = ProfileConfig()
     model: ModelSection = Field(default={}, validate_default=True)
     data: DataSection = Field(default={}, validate_default=True)
+    _given: GivenKeys = GivenKeys()
 
     @field_validator("optimizer", "schedule", mode="before")
     @classmethod
@@ -309,6 +315,16 @@ class Config(Section, Generic[ModelSection, DataSection]):
         if isinstance(section, dict) and "name" not in section:
             return {"name": cls.model_fields[str(info.field_name)].default.name, **section}
         return section
+
+    @property
+    def given_keys(self) -> frozenset[str]:
+        """The keys that this job's own files and overrides set."""
+        return self._given.keys
+
+    def with_given_keys(self, keys: Iterable[str]) -> Self:
+        config = self.model_copy()
+        config._given = GivenKeys(frozenset(keys))
+        return config
 
     def useful_workers(self, available: int) -> int:
         """Returns how many workers `workers: auto` takes: whole replicas of the model, each with a sample."""

@@ -7,6 +7,7 @@ import shlex
 import subprocess
 import time
 import uuid
+from collections.abc import Mapping
 from contextlib import suppress
 from threading import Thread
 from typing import Any
@@ -72,6 +73,7 @@ class Recorder:
         keep_files(self._plan.task, self._plan.first_files, self.run.location)
         self.is_open = True
         facts = {"versions": self.versions, "git_commit": _git_commit(), "parameters": self._plan.parameters}
+        facts |= {"given_keys": sorted(self._plan.config.given_keys)}
         self.result["left_out"] = self._plan.left_out
         self.run.event(
             "job_started", job=uuid.uuid4().hex, folder=str(self.run.location), left_out=self._plan.left_out, **facts
@@ -84,6 +86,13 @@ class Recorder:
         # A job that MLflow knows and the storage does not would make this folder look like a copy.
         self._upload()
         self.start_delivery()
+
+    def change_settings(self, changes: Mapping[str, object]) -> None:
+        """Gives keys new values for the rest of the job, and stores them so that a resume keeps them."""
+        self._plan.change_settings(changes)
+        if self.is_open:
+            self.run.write_config(self._plan.config.plain())
+            self._upload()
 
     def prepare_delivery(self) -> None:
         """Starts to import MLflow and to create its database, in the background."""

@@ -27,9 +27,10 @@ _FREE_AFTER_THE_END = (
         "engine.name",
         "engine.zero_stage",
         "engine.activation_checkpointing",
+        "engine.offload_activations",
         *(f"engine.{key}" for key in NO_PARALLELISM),
     ),
-    *("train.micro_batch_size", "train.loader_workers"),
+    *("train.micro_batch_size", "eval.micro_batch_size", "train.loader_workers"),
 )
 
 

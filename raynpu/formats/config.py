@@ -56,6 +56,8 @@ def migrate_stored(config: Tree, purpose: Purpose = "resume") -> Tree:
         return config
     config = config | {"version": CONFIG_VERSION}
     task = built_in_base(config)
+    if task == "lm" and isinstance(lora := config.get("model", {}).get("lora"), dict):
+        config["model"] = config["model"] | {"lora": {"experts": False} | lora}
     if task is None or not isinstance(data := config.get("data", {}), dict):
         return config
     return config | {"data": _text_settings(data) if task == "lm" else _image_settings(data, purpose)}

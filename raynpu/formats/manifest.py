@@ -25,7 +25,7 @@ def migrate_manifest(content: dict[str, Any], name: object, purpose: Purpose = "
     # A stored config has what `auto` settled on, which is not known here, and so cannot be compared.
     if purpose == "resume" and config.get("data", {}).get("training_nodata") == "auto":
         config["data"] = {key: value for key, value in config["data"].items() if key != "training_nodata"}
-    if purpose == "resume" and _is_unbalanced_mixture(config, content["progress"]):
+    if purpose == "resume" and _is_unbalanced_mixture(config, content):
         config["model"] = config["model"] | {"balance_experts": False}
     tensors = {key: _with_counts(tensor) for key, tensor in content["tensors"].items()}
     return content | {"config": config, "tensors": tensors}
@@ -38,9 +38,13 @@ def why_conversations_differ(identity: Mapping[str, object], template_key: str) 
     return "the release that began the run left out their reasoning or another field, or wrote their tools otherwise"
 
 
-def _is_unbalanced_mixture(config: dict[str, Any], progress: dict[str, Any]) -> bool:
-    is_mixture = built_in_base(config) == "lm" and config.get("model", {}).get("family") in _BALANCED_FAMILIES
-    return is_mixture and not progress.get("balances_experts")
+def _is_unbalanced_mixture(config: dict[str, Any], content: dict[str, Any]) -> bool:
+    names = [*content["tensors"], *(content.get("base") or {}).get("tensors", ())]
+    is_mixture = built_in_base(config) == "lm" and any(".experts." in name for name in names)
+    progress = content["progress"]
+    # Version 3 balanced three families only, and counted no other's loads. Before the first update it has none.
+    is_counted = progress.get("expert_loads") or config.get("model", {}).get("family") in _BALANCED_FAMILIES
+    return is_mixture and not (progress.get("balances_experts") and is_counted)
 
 
 def _with_counts(tensor: dict[str, Any]) -> dict[str, Any]:

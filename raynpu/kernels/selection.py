@@ -10,7 +10,7 @@ from raynpu.accelerators.base import DTYPES, Accelerator
 from raynpu.config.schema import Config
 from raynpu.distributed.world import World
 from raynpu.errors import RunFailed
-from raynpu.kernels import plain
+from raynpu.kernels import flash_linear, plain
 from raynpu.kernels.checking import Operator, find_faults
 from raynpu.kernels.cpu import blocked_attention, convolutions, matmul, tiled_loss
 from raynpu.kernels.interface import Kernels
@@ -29,14 +29,7 @@ def select_kernels(
     """
     if accelerator.kind == "cpu":
         return cpu_kernels(precision)
-    if accelerator.kind == "npu" and not config.npu.fused_ops:
-        return Kernels()
-    forms = {
-        name: form
-        for name, form in _fused_kernels(accelerator, precision).items()
-        if name not in config.engine.disabled_kernels and (wanted is None or name in wanted)
-    }
-    faults = _faults_on(accelerator, forms, precision)
+    forms, faults = tried_kernels(config, accelerator, precision, wanted)
     faulty = {name: fault for name, fault in faults.items() if fault}
     for name, fault in _faults_on(accelerator, {name: getattr(plain, name) for name in faulty}, precision).items():
         if fault:
@@ -46,6 +39,20 @@ def select_kernels(
             )
         warn(f"The fused {name} is switched off: {faulty[name]}.")
     return Kernels(**{name: forms[name] for name, fault in faults.items() if not fault})
+
+
+def tried_kernels(
+    config: Config, accelerator: Accelerator, precision: str, wanted: Collection[str] | None
+) -> tuple[dict[str, Any], dict[str, str | None]]:
+    """Returns the accelerator's fused operators that the config allows, and each one's fault in its check, or None."""
+    if accelerator.kind == "npu" and not config.npu.fused_ops:
+        return {}, {}
+    forms = {
+        name: form
+        for name, form in _fused_kernels(accelerator, precision).items()
+        if name not in config.engine.disabled_kernels and (wanted is None or name in wanted)
+    }
+    return forms, _faults_on(accelerator, forms, precision)
 
 
 def intersect_across_ranks(own: Kernels, world: World, warn: Callable[[str], None]) -> Kernels:
@@ -74,11 +81,12 @@ def _fused_kernels(accelerator: Accelerator, precision: str) -> dict[str, Any]:
     if accelerator.kind == "cuda":
         from raynpu.kernels.cuda import fused as on_gpu
 
-        return on_gpu.FUSED if on_gpu.is_available(accelerator.device, DTYPES[precision]) else {}
+        own = on_gpu.FUSED if on_gpu.is_available(accelerator.device, DTYPES[precision]) else {}
+        return own | flash_linear.installed_kernels()
     if accelerator.has_fused_operators:
         from raynpu.kernels.npu import fused as on_npu
 
-        return on_npu.FUSED
+        return on_npu.FUSED | flash_linear.installed_kernels()
     return {}
 
 
