@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any, NamedTuple, Protocol
 
+from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from raynpu.config.phases import Phase, phase_index
@@ -19,6 +20,8 @@ from raynpu.data.remote.concurrency import is_remote, map_concurrently
 from raynpu.data.seeding import seed_globals, seeded
 
 _BATCHES_AHEAD = 2
+# The entry of a batch that holds what the reference model gave for its samples.
+REFERENCE = "reference"
 
 
 class Samples(Protocol):
@@ -58,6 +61,8 @@ class Batches(Dataset[list[MicroBatch]]):
     offset: int = 0
     # Whether `samples` is indexed by position, and so needs no shuffling.
     is_shuffled: bool = False
+    # A row for each sample, which a batch gets as its entry `reference`.
+    reference: Tensor | None = None
 
     def __getitem__(self, index: int) -> list[MicroBatch]:
         with seeded(0) if self.seeds_globals else nullcontext():
@@ -67,6 +72,12 @@ class Batches(Dataset[list[MicroBatch]]):
         """Returns the first `count` samples of a global batch, collated."""
         first = self.offset + index * self.layout.batch_size
         return self.collate([self._sample(first + slot) for slot in range(min(count, self.layout.batch_size))])
+
+    def sample_indices(self, index: int) -> list[int]:
+        """Returns the indices in `samples` of a whole global batch, in the order of its slots."""
+        first = self.offset + index * self.layout.batch_size
+        end = first + self.layout.batch_size
+        return [self._index_at(position) for position in range(first, min(end, self.limit or end))]
 
     def _micro_batches(self, index: int) -> list[MicroBatch]:
         first = self.offset + index * self.layout.batch_size
@@ -79,8 +90,13 @@ class Batches(Dataset[list[MicroBatch]]):
         micro_batches = []
         for slots, positions in zip(cuts, groups, strict=True):
             data = self.collate(list(islice(samples, len(positions) or 1)))
+            if self.reference is not None:
+                data = {**data, REFERENCE: self.reference[[self._index_at(each) for each in positions or [first]]]}
             micro_batches.append(MicroBatch(data, slots.start, len(positions), self.layout.has_fillers))
         return micro_batches
+
+    def _index_at(self, position: int) -> int:
+        return position if self.seed is None or self.is_shuffled else sample_at(position, len(self.samples), self.seed)
 
     def _sample(self, position: int) -> Any:
         if self.seeds_globals:

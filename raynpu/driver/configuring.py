@@ -77,5 +77,6 @@ def _fine_tuning_config(common: Config, layers: list[Layer], recipe: Tree) -> Co
     source = open_source(str(common.train.init_from), common, "fine_tune")
     kept = {name: value for name, value in recipe.items() if name != "model"}
     if is_language_model(source.config):
-        kept = tuning_recipe(kept, is_chat=common.data.get("format") == "chat")
+        is_dpo = "dpo" in getattr(section_types(common.task)[0], "model_fields", ())
+        kept = tuning_recipe(kept, common.data.get("format") == "chat", is_dpo)
     return load_config(layers, section_types, [kept, inherited_settings(source, layers, kept)])

@@ -13,6 +13,10 @@ _TUNING_RATE = 1e-5
 _LORA_RATE = 1e-4
 _WARMUP_SHARE = 0.05
 _CHAT_EPOCHS = 3
+# As TRL advises. A second pass over the pairs mostly overfits them.
+_DPO_RATE = 1e-6
+_DPO_LORA_RATE = 1e-5
+_DPO_EPOCHS = 1
 # These do not normalize an update by the gradient's size, so their learning rates are on another scale.
 _UNSCALED_OPTIMIZERS = ("sgd", "adadelta")
 # A length in epochs is rounded up to whole steps. These limit the excess, as a fraction of that length.
@@ -20,13 +24,14 @@ _UNNOTICED_EXCESS = 0.02
 _MOST_EXCESS = 0.1
 
 
-def tuning_recipe(recipe: Tree, is_chat: bool) -> Tree:
-    """Removes the from-scratch settings from a language model's recipe, and sets the default epochs for chats."""
+def tuning_recipe(recipe: Tree, is_chat: bool, is_dpo: bool = False) -> Tree:
+    """Removes the from-scratch settings from a language model's recipe, and sets the default number of epochs."""
     kept = {name: value for name, value in recipe.items() if name not in ("optimizer", "schedule")}
     kept["data"] = {
         name: value for name, value in recipe.get("data", {}).items() if name not in ("seq_len", "tokenizer")
     }
-    return merge(kept, {"train": {"epochs": _CHAT_EPOCHS}}) if is_chat else kept
+    epochs = _DPO_EPOCHS if is_dpo else _CHAT_EPOCHS
+    return merge(kept, {"train": {"epochs": epochs}}) if is_chat or is_dpo else kept
 
 
 def with_derived_defaults(config: Config, samples: int) -> Config:
@@ -36,7 +41,8 @@ def with_derived_defaults(config: Config, samples: int) -> Config:
     is_tuning = config.train.init_from and is_language_model(config.plain())
     if not is_tuning or "lr" in config.optimizer.model_fields_set or config.optimizer.name in _UNSCALED_OPTIMIZERS:
         return config
-    config = _with(config, "optimizer", lr=_LORA_RATE if config.model.lora else _TUNING_RATE)
+    full_rate, lora_rate = (_DPO_RATE, _DPO_LORA_RATE) if hasattr(config.model, "dpo") else (_TUNING_RATE, _LORA_RATE)
+    config = _with(config, "optimizer", lr=lora_rate if config.model.lora else full_rate)
     if config.schedule.model_fields_set & {"warmup_steps", "warmup_epochs"} or config.schedule.name == "constant":
         return config
     steps = in_steps(config, samples or 1).train.steps or 1

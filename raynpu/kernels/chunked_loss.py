@@ -100,6 +100,46 @@ class SummedLoss(torch.autograd.Function):
         return *gradients, *[None] * (5 - len(gradients))
 
 
+class RowLosses(torch.autograd.Function):
+    """Makes each row's loss differentiable, for a caller that weights the rows in a way that it does not know yet.
+
+    The backward pass computes the logits again, a chunk at a time.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        losses: Tensor,
+        row_loss: RowLoss,
+    ) -> Tensor:
+        ctx.save_for_backward(hidden, weight, bias, targets)
+        ctx.row_loss = row_loss
+        return losses.clone()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias, targets = ctx.saved_tensors
+        factors = (upstream * (targets != IGNORED))[:, None]
+        # `upstream` holds the loss scale, which would overflow in fp16, so its size is applied in fp32 afterwards.
+        size = factors.abs().max().clamp(min=torch.finfo(torch.float32).tiny)
+        with torch.autocast(hidden.device.type, enabled=False):
+            _, hidden_gradient, *others = losses_and_gradients(
+                hidden,
+                weight.to(hidden.dtype),
+                targets.clamp(min=0),
+                (factors / size).to(hidden.dtype),
+                ctx.needs_input_grad[1],
+                bias,
+                ctx.row_loss,
+            )
+        gradients = [hidden_gradient * factors, *(None if each is None else each.mul_(size) for each in others)]
+        return *gradients, *[None] * (6 - len(gradients))
+
+
 def losses_and_gradients(
     hidden: Tensor,
     weight: Tensor,

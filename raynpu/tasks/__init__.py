@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 BUILT_IN = {
     "lm": "raynpu.tasks.lm.task:LanguageModelTask",
+    "dpo": "raynpu.tasks.dpo.task:DpoTask",
     "segmentation": "raynpu.tasks.segmentation.task:SegmentationTask",
 }
 

@@ -30,6 +30,8 @@ DATA_SEED = 0
 PER_SAMPLE = "raynpu/each/"
 # The metric that counts the trained classes which no evaluated sample has. It is absent if there are none.
 UNSEEN = "unseen_classes"
+# The prefix of a term of `loss` that is averaged and logged, and is no part of the loss.
+METRICS = "metrics/"
 
 _Batch = TypeVar("_Batch")
 _Output = TypeVar("_Output")
@@ -49,6 +51,8 @@ class Scoring:
     collate: Callable[[list[Any]], Any]
     evaluate: Callable[[nn.Module, Any], dict[str, Tensor]]
     summarize: Callable[[dict[str, Tensor]], dict[str, float]]
+    # The samples' `Task.reference_values`, if the task has any.
+    reference: Tensor | None = None
 
 
 class Task(ABC):
@@ -131,6 +135,7 @@ class Task(ABC):
         """Computes each term of the loss as a sum, not a mean, over a micro-batch's targets.
 
         raynpu divides each sum by that term's `count_targets` over all ranks and micro-batches, and adds the terms.
+        A term named `metrics/NAME` is averaged likewise, but is only logged, as `train/NAME` and `val/NAME`.
 
         Args:
             model: The model to call.
@@ -150,6 +155,23 @@ class Task(ABC):
             The batch for `count_targets`, `loss` and `evaluate`.
         """
         return default_collate(samples)
+
+    def reference_values(self, model: nn.Module, batch: Any) -> Tensor:
+        """Computes what the loss needs to know of the model that the run starts from. The default is nothing.
+
+        If a subclass defines this, the workers call it once for each sample before they train, and the run keeps the
+        results. `loss` and `evaluate` find them in `batch["reference"]`, so no second model takes memory. A batch must
+        then be a dict, and a sample must be the same each time that it is read.
+
+        Args:
+            model: The model with the weights of `train.reference`, or else those of `train.init_from`. It is in
+                evaluation mode and without gradients.
+            batch: What `collate` returned, with its tensors on the device.
+
+        Returns:
+            A tensor with one row for each sample. Rows have the same shape in every batch, and are kept in fp32.
+        """
+        raise NotImplementedError
 
     def evaluate(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
         """Computes sums over one micro-batch of an evaluation, which are added up over all batches and ranks.
@@ -173,10 +195,12 @@ class Task(ABC):
 
         Returns:
             Plain numbers by name, which must include `best_metric`. They are logged under the split's name, as in
-            `val/loss`. The default has only `loss`.
+            `val/loss`. The default has `loss`, and the loss's `metrics/` terms.
         """
         terms = [name.removeprefix("sum/") for name in sums if name.startswith("sum/")]
-        return {"loss": sum(float(sums[f"sum/{term}"]) / max(int(sums[f"count/{term}"]), 1) for term in terms)}
+        means = {term: float(sums[f"sum/{term}"]) / max(int(sums[f"count/{term}"]), 1) for term in terms}
+        metrics = {term.removeprefix(METRICS): mean for term, mean in means.items() if term.startswith(METRICS)}
+        return {"loss": sum(mean for term, mean in means.items() if not term.startswith(METRICS))} | metrics
 
     def blocks(self, model: nn.Module) -> list[nn.Module]:
         """Names the modules whose weights FSDP gathers one at a time. All other weights are gathered together.
@@ -220,6 +244,15 @@ class Task(ABC):
         """The evaluations beside the task's own, by name."""
         return {}
 
+    @cached_property
+    def reference_tables(self) -> dict[str, Tensor]:
+        """Each split's `reference_values`, with a row for each sample. A rank fills this in before it trains."""
+        return {}
+
+    def token_share(self) -> float:
+        """Returns the mean share of `ModelSpec.sample_cost` that a sample takes, where samples differ in length."""
+        return 1.0
+
     def refuse_unsupported_settings(self) -> None:
         """Raises InputError for a setting that this task would silently ignore."""
         config = self.config
@@ -257,6 +290,11 @@ def tensor_bytes(batch: object) -> bytes:
 def overrides(task: Task, method: str) -> bool:
     """Returns whether the task's `method` is the user's own code, and not raynpu's."""
     return not getattr(getattr(task, method), "__module__", "").startswith("raynpu.")
+
+
+def has_reference(task: Task) -> bool:
+    """Returns whether the task's loss compares the model with a reference model."""
+    return type(task).reference_values is not Task.reference_values
 
 
 def has_own_data_code(task: Task) -> bool:

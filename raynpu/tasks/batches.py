@@ -27,6 +27,7 @@ def training_batches(task: Task, workers: int, rank: int) -> PhasedBatches:
                 seeds_globals=has_own_data_code(task),
                 offset=phase.first_position,
                 is_shuffled=phase_samples is not None,
+                reference=task.reference_tables.get("train"),
             )
         )
     return PhasedBatches(phases, batches)

@@ -9,7 +9,7 @@ import xxhash
 from raynpu.config.layers import Tree
 from raynpu.data.loader import Samples
 from raynpu.data.seeding import seeded
-from raynpu.tasks.base import DATA_SEED, Task, overrides, samples_of, tensor_bytes
+from raynpu.tasks.base import DATA_SEED, Task, has_own_data_code, overrides, samples_of, tensor_bytes
 
 # The key of the task's own evaluation among the digests. No benchmark can have this name.
 TASK_EVALUATION = ""
@@ -35,6 +35,15 @@ def scoring_digests(task: Task) -> dict[str, str]:
         described = json.dumps([content, method, task.best_metric, task.higher_is_better], sort_keys=True)
         digests[TASK_EVALUATION] = xxhash.xxh3_64_hexdigest(described.encode())
     return digests
+
+
+def samples_digest(task: Task, split: str) -> str:
+    """Returns a digest of a split's samples, under which their reference values are kept."""
+    samples = samples_of(task, split)
+    assert samples is not None
+    content = None if has_own_data_code(task) else task.data_spec.split_digest(split)
+    content = content or _digest_of(samples, task.collate, _MAX_QUESTIONS)
+    return xxhash.xxh3_64_hexdigest(json.dumps([split, len(samples), content]).encode())
 
 
 def scoring_method_of(config: Tree) -> Tree:

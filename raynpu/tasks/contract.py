@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from raynpu.data.loader import Samples
+from raynpu.data.loader import REFERENCE, Samples
 from raynpu.data.seeding import seeded
 from raynpu.distributed.torch_private import tree_leaves
 from raynpu.errors import InputError, RaynpuError
-from raynpu.tasks.base import DATA_SEED, Task, samples_of
+from raynpu.tasks.base import DATA_SEED, Task, has_reference, samples_of
 
 # A larger model is not built in the driver, and its loss is first seen by the workers.
 _MAX_PARAMETERS_TO_TRY = 20_000_000
@@ -52,6 +52,10 @@ def check(task: Task) -> None:
     _warn_if_unrepeatable(task, once, batch_of([again] * 2))
     whole_numbers = "a dict of whole numbers, one for each term"
     counts = call("count_targets", lambda: task.count_targets(once), whole_numbers, _are_counts)
+    if has_reference(task) and not isinstance(once, Mapping):
+        raise InputError(
+            f"{type(task).__name__}.collate must return a dict, to which its `reference_values` are added."
+        )
     module = "a torch.nn.Module with something to train"
     meta_model = call("build_model", lambda: task.model_spec.meta_model, module, _is_trainable)
     if sum(parameter.numel() for parameter in meta_model.parameters()) > _MAX_PARAMETERS_TO_TRY:
@@ -59,8 +63,8 @@ def check(task: Task) -> None:
     with torch.no_grad(), seeded(DATA_SEED):
         try:
             model = task.model_spec.trial_model()
-            sums = task.loss(model, once)
-            doubled = task.loss(model, twice)
+            sums = task.loss(model, _with_reference(task, model, once))
+            doubled = task.loss(model, _with_reference(task, model, twice))
         except Exception:  # The model may need its device or training mode. A real fault shows up on the workers.
             return
         check_loss(task, sums, list(counts))
@@ -72,7 +76,7 @@ def check(task: Task) -> None:
                     'same value. Use reduction="sum"; raynpu divides by `count_targets` over all workers.'
                 )
         if held_out is not None and len(held_out):
-            batch = batch_of([held_out[0]] * 2)
+            batch = _with_reference(task, model, batch_of([held_out[0]] * 2))
             tensors = "a dict of tensors"
             totals = call("evaluate", lambda: task.evaluate(model, batch), tensors, lambda v: _is_dict_of(v, Tensor))
             call(
@@ -81,6 +85,10 @@ def check(task: Task) -> None:
                 f"a dict of plain numbers that has {task.best_metric!r}, its best_metric",
                 lambda metrics: _is_dict_of(metrics, Real) and task.best_metric in metrics,
             )
+
+
+def _with_reference(task: Task, model: nn.Module, batch: Any) -> object:
+    return {**batch, REFERENCE: task.reference_values(model, batch).float()} if has_reference(task) else batch
 
 
 def _first_sample(task: Task, samples: Samples) -> object:

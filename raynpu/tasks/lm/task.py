@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -67,6 +67,7 @@ class LanguageModelTask(Task):
     ModelConfig = model_schema.ModelConfig
     DataConfig = data_schema.DataConfig
     model_spec: CausalLmSpec
+    model_spec_type: ClassVar[type[CausalLmSpec]] = CausalLmSpec
 
     def __init__(self, config: Config[model_schema.ModelConfig, data_schema.DataConfig]) -> None:
         self.tokenizer = load_tokenizer(config.data.tokenizer, config.data.special_tokens)
@@ -76,21 +77,25 @@ class LanguageModelTask(Task):
             config = config.model_copy(update={"data": pinned})
         if config.data.chat_template:
             self.tokenizer = self.tokenizer.with_chat_template(config.data.chat_template)
-        # The bound for token ids leaves out the vocabulary's padding: an id there comes from another tokenizer.
-        vocabulary = config.model.config.get("vocab_size", self.tokenizer.size)
-        limit = stated_length(config.model)
-        self._splits = Splits(config.data, config.eval, self.tokenizer, vocabulary, limit)
-        if config.data.seq_len is None:
-            data = config.data.model_copy(update={"seq_len": self._default_context(config, limit)})
-            config = config.model_copy(update={"data": data})
-            self._splits.settle(data)
+        config = self._open_data(config, stated_length(config.model))
         super().__init__(config)
-        self.model_spec = CausalLmSpec(
+        self.model_spec = self.model_spec_type(
             config, self.build_model, self.blocks, self.tokenizer, overrides(self, "build_model")
         )
         self.model_config = self.model_spec.model_config
+
+    def _open_data(self, config: Config, model_limit: int | None) -> Config:
+        """Sets `data_spec`, and returns the config with the defaults that depend on the data."""
+        # The bound for token ids leaves out the vocabulary's padding: an id there comes from another tokenizer.
+        vocabulary = config.model.config.get("vocab_size", self.tokenizer.size)
+        self._splits = Splits(config.data, config.eval, self.tokenizer, vocabulary, model_limit)
+        if config.data.seq_len is None:
+            data = config.data.model_copy(update={"seq_len": self._default_context(config, model_limit)})
+            config = config.model_copy(update={"data": data})
+            self._splits.settle(data)
         phases = None if overrides(self, "dataset") else phases_of(config)
         self.data_spec = TextSpec(self._splits, self.tokenizer, phases, config.run.seed)
+        return config
 
     def _default_context(
         self, config: Config[model_schema.ModelConfig, data_schema.DataConfig], model_limit: int | None
@@ -167,6 +172,22 @@ class LanguageModelTask(Task):
         z_loss = self.config.model.z_loss
         with self.forward_context(model, batch):
             return loss_head.loss_terms(model, batch["inputs"], batch["targets"], z_loss, is_stock, rows)
+
+    def log_probabilities(self, model: nn.Module, batch: dict[str, Tensor]) -> Tensor:
+        """Computes the log-probability of each target, for a loss of your own. It never holds all the logits.
+
+        Args:
+            model: The model to call.
+            batch: A batch with `inputs` and `targets`, on the device.
+
+        Returns:
+            A differentiable fp32 tensor in the shape of `targets`. It is 0 where the target is -100.
+        """
+        # A subclass may change the targets. A compiled loss needs fixed shapes.
+        is_stock = not any(overrides(self, method) for method in ("collate", "loss", "reference_values"))
+        rows = batch.get("target_rows") if is_stock and not self.config.engine.compile else None
+        with self.forward_context(model, batch):
+            return -loss_head.token_losses(model, batch["inputs"], batch["targets"], rows)
 
     def evaluate(self, model: nn.Module, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         corpora = len(self._splits.names(self.config.eval.split)) if "corpus" in batch else 0

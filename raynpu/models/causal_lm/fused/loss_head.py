@@ -80,6 +80,21 @@ def losses_and_hits(model: PreTrainedModel, tokens: Tensor, targets: Tensor) -> 
     return score_rows(logits_of(model, tokens).flatten(0, 1), targets.flatten())
 
 
+def token_losses(model: nn.Module, tokens: Tensor, targets: Tensor, rows: Tensor | None = None) -> Tensor:
+    """Returns each token's loss with its gradient, in the shape of `targets`. An ignored target has the loss 0.
+
+    `rows` are indices into the flattened batch that include every target. The output layer skips the other rows.
+    """
+    if (head := loss_head_of(model)) is None:
+        return _row_losses(logits_of(model, tokens).flatten(0, 1), targets.flatten()).view(targets.shape)
+    assert isinstance(model, PreTrainedModel) and head.group is None
+    hidden = model.base_model(input_ids=tokens, use_cache=False)[0].flatten(0, 1)
+    if rows is None:
+        return head(hidden, targets, per_token=True)[0].view(targets.shape)
+    losses, _ = head(hidden.index_select(0, rows), targets.flatten().index_select(0, rows), per_token=True)
+    return losses.new_zeros(targets.numel()).index_copy(0, rows, losses).view(targets.shape)
+
+
 def loss_head_of(model: nn.Module) -> "LossHead | None":
     """Returns the model's `LossHead`, or None if the loss must be computed from the logits."""
     head = model.get_output_embeddings() if isinstance(model, PreTrainedModel) else None
@@ -135,6 +150,12 @@ class LossHead(nn.Linear):
         hidden = hidden.flatten(0, -2).to(dtype)
         targets = targets.flatten()
         with torch.autocast(device, enabled=False):
+            if per_token and torch.is_grad_enabled() and self.group is None:
+                with torch.no_grad():
+                    losses, hits = self._per_token(hidden, targets)
+                return chunked_loss.RowLosses.apply(
+                    hidden, self.weight, self.bias, targets, losses, self.row_loss
+                ), hits
             if per_token:
                 return self._per_token(hidden, targets)
             if not z_loss:

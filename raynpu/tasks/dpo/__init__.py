@@ -1,0 +1,1 @@
+"""Direct preference optimization: pairs of answers, their loss and their metrics."""
