@@ -79,6 +79,10 @@ class Batches(Dataset[list[MicroBatch]]):
         end = first + self.layout.batch_size
         return [self._index_at(position) for position in range(first, min(end, self.limit or end))]
 
+    def index_at(self, index: int, slot: int) -> int:
+        """Returns the index in `samples` of the sample in that slot of a global batch."""
+        return self._index_at(self.offset + index * self.layout.batch_size + slot)
+
     def _micro_batches(self, index: int) -> list[MicroBatch]:
         first = self.offset + index * self.layout.batch_size
         cuts = self.layout.slots(self.rank)

@@ -32,9 +32,7 @@ def check_reference(task: Task) -> None:
     config = task.config
     if not has_reference(task):
         if config.train.reference:
-            raise InputError(
-                f"train.reference is for task=dpo and its like. task={config.task} has no reference model."
-            )
+            raise InputError(f"task={config.task} has no reference model, so it takes no train.reference.")
         return
     if not (config.train.init_from or config.train.branch_from or config.train.reference):
         raise InputError(f"task={config.task} compares a model with a trained one. Name that as train.init_from.")
@@ -147,10 +145,8 @@ def _named_reference(task: Task, name: str) -> Reference:
     meta_model = spec.meta_model if stock is None else stock
     spec.check_complete(meta_model, model.tensors)
     for weight, shape in shapes_of(meta_model).items():
-        if weight in model.tensors and model.tensors[weight].shape != shape:
-            raise InputError(
-                f"{setting} does not fit this model: {weight} is {list(model.tensors[weight].shape)} there."
-            )
+        if (stored := model.tensors.get(weight)) and stored.shape != shape:
+            raise InputError(f"{setting} does not fit this model: {weight} is {list(stored.shape)} there.")
     return Reference(model=model, identity=_identity(task, model), named=redact(name))
 
 

@@ -53,9 +53,7 @@ def check(task: Task) -> None:
     whole_numbers = "a dict of whole numbers, one for each term"
     counts = call("count_targets", lambda: task.count_targets(once), whole_numbers, _are_counts)
     if has_reference(task) and not isinstance(once, Mapping):
-        raise InputError(
-            f"{type(task).__name__}.collate must return a dict, to which its `reference_values` are added."
-        )
+        raise InputError(f"{type(task).__name__}.collate must return a dict, to take its `reference_values`.")
     module = "a torch.nn.Module with something to train"
     meta_model = call("build_model", lambda: task.model_spec.meta_model, module, _is_trainable)
     if sum(parameter.numel() for parameter in meta_model.parameters()) > _MAX_PARAMETERS_TO_TRY:

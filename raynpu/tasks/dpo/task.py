@@ -168,9 +168,7 @@ class DpoTask(LanguageModelTask):
         if "format" not in data.model_fields_set and paths and starts_with_plain_text(paths[0], data, self.tokenizer):
             data = data.model_copy(update={"format": "text"})
             if self.tokenizer.has_chat_template:
-                text = (
-                    "The pairs in %s are plain strings, so no chat template applies. To apply it, set data.format=chat."
-                )
+                text = "%s has plain strings, so no chat template applies. To apply it, set data.format=chat."
                 logging.getLogger("raynpu").warning(text, paths[0])
         self._pairs = PairSpec(data, self.tokenizer, model_limit)
         if data.seq_len is None:
