@@ -51,6 +51,10 @@ class DeviceFault(Exception):
         self.suspects = list(suspects)
 
 
+class WrongResult(DeviceFault):
+    """Raised on proof that a device has computed something wrongly, which puts its earlier results in doubt."""
+
+
 def is_busy(error: BaseException) -> bool:
     """Returns whether the error says that another process still holds the device or an HCCL port."""
     return _runtime_reports(error, _BUSY, _BUSY_CODES)
@@ -85,7 +89,8 @@ def describe(error: BaseException, step: int, has_stepped: bool) -> Failed:
     """Returns the message that reports the error. `has_stepped` says whether this attempt has finished a step."""
     if isinstance(error, DeviceFault):
         cause: Cause = "device" if len(error.suspects) <= 1 else "error"
-        return Failed(cause=cause, text=str(error), suspects=error.suspects)
+        is_wrong = isinstance(error, WrongResult)
+        return Failed(cause=cause, text=str(error), step=step, suspects=error.suspects, is_wrong_result=is_wrong)
     if isinstance(error, RaynpuError):
         # A DataLoader worker puts its traceback before the message.
         text = str(error).strip()
