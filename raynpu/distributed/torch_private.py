@@ -5,18 +5,21 @@ tests/unit/distributed/test_torch_private.py fails when torch changes one.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree
+from torch.utils import _python_dispatch, _pytree
 
 if TYPE_CHECKING:
     from torch.distributed import DeviceMesh, ProcessGroup
     from torch.distributed.tensor.parallel import ParallelStyle
 
 T = TypeVar("T")
+# Sees each operator on its way to the device, in the backward pass too. torch documents it under this private path.
+OperatorMode = _python_dispatch.TorchDispatchMode
 
 
 def sequence_number(group: ProcessGroup) -> int:
@@ -75,6 +78,11 @@ def tensor_version(tensor: Tensor) -> int:
     return tensor._version
 
 
+def view_base(tensor: Tensor) -> Tensor:
+    """Returns the tensor that a view was taken from, or else the tensor itself. No public attribute names it."""
+    return tensor if tensor._base is None else tensor._base
+
+
 def tree_leaves(tree: object) -> list[object]:
     """Returns the leaves of nested containers. Libraries register their containers with torch's private pytree."""
     return _pytree.tree_leaves(tree)
@@ -83,6 +91,23 @@ def tree_leaves(tree: object) -> list[object]:
 def map_tensors(function: Callable[[Tensor], Tensor], tree: T) -> T:
     """Returns nested containers with `function` applied to each tensor. It knows the containers of `tree_leaves`."""
     return _pytree.tree_map_only(Tensor, function, tree)
+
+
+@contextmanager
+def without_recomputing() -> Iterator[None]:
+    """Makes `torch.utils.checkpoint` keep its activations, so that no module runs again in the backward pass.
+
+    torch has no switch for that, and code imports the function itself by name.
+    """
+    from unittest import mock
+
+    from torch.utils import checkpoint
+
+    with (
+        mock.patch.object(checkpoint, "_checkpoint_hook", nullcontext),
+        mock.patch.object(checkpoint.CheckpointFunction, "apply", lambda run, _, *arguments: run(*arguments)),
+    ):
+        yield
 
 
 # The foreach operators handle a list of tensors in a few kernel launches, where a loop takes one for each tensor.

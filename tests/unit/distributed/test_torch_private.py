@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.utils.checkpoint import checkpoint
 
 from raynpu.distributed import torch_private
 from tests.support.runs import ROOT
@@ -160,3 +161,22 @@ def test_onednn_computes_a_linear_layer(bias):
     weight = torch.randn(4, 5)
     expected = nn.functional.linear(values, weight, bias)
     torch.testing.assert_close(torch_private.onednn_linear(values, weight, bias), expected)
+
+
+def test_a_view_of_a_view_has_the_first_tensor_as_its_base():
+    whole = torch.zeros(2, 3)
+    assert torch_private.view_base(whole.t()[1]) is whole and torch_private.view_base(whole) is whole
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_without_recomputing_a_checkpointed_function_runs_once(use_reentrant):
+    def calls():
+        made = []
+        values = torch.ones(2, requires_grad=True)
+        checkpoint(lambda x: made.append(x) or x.exp(), values, use_reentrant=use_reentrant).sum().backward()
+        assert torch.equal(values.grad, values.exp())
+        return len(made)
+
+    with torch_private.without_recomputing():
+        assert calls() == 1
+    assert calls() == 2
