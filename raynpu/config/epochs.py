@@ -1,4 +1,4 @@
-"""Converts the lengths and intervals that a config gives in epochs or tokens to steps."""
+"""Converts the lengths and intervals that a config gives in epochs, tokens or a share of the run to steps."""
 
 import math
 from typing import Any
@@ -31,6 +31,10 @@ def in_steps(config: Config, samples: int) -> Config:
         if epochs := getattr(section, in_epochs):
             changes[name] = section.model_copy(update={key: steps(epochs), in_epochs: None})
     schedule: Any = changes.get("schedule", config.schedule)
+    if schedule.warmup_ratio:
+        total = changes.get("train", config.train).steps or 0
+        warmup = math.ceil(round(schedule.warmup_ratio * total, 9))
+        changes["schedule"] = schedule = schedule.model_copy(update={"warmup_steps": warmup, "warmup_ratio": None})
     if epochs := getattr(schedule, "milestone_epochs", ()):
         milestones = (*getattr(schedule, "milestones", ()), *map(steps, epochs))
         changes["schedule"] = schedule.model_copy(update={"milestones": milestones, "milestone_epochs": ()})

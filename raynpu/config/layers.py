@@ -28,7 +28,7 @@ _CLASS_KEYS = ("task", "optimizer.name", "callbacks", "callbacks.name", "log.tra
 _ALTERNATIVES = [
     ("train", {"steps", "epochs", "tokens"}),
     ("data", {"val", "split", "val_fraction"}),
-    ("schedule", {"warmup_steps", "warmup_epochs"}),
+    ("schedule", {"warmup_steps", "warmup_epochs", "warmup_ratio"}),
     ("eval", {"every", "every_epochs"}),
     ("checkpoint", {"every", "every_epochs"}),
 ]

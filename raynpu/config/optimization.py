@@ -94,8 +94,16 @@ class CustomOptimizerConfig(Section):
 class _Schedule(Section):
     warmup_steps: NonNegativeInt = changeable(0, "Steps over which the rate rises to its peak.")
     warmup_epochs: PositiveFloat | None = changeable(None, "The same in epochs, instead.")
+    warmup_ratio: Fraction | None = changeable(None, "The same as a share of the run's steps, rounded up, instead.")
     warmup_shape: Literal["linear", "log", "constant"] = changeable("linear", "`constant` stays at `warmup_start`.")
     warmup_start: Fraction = changeable(0.0, "Where the rise starts, as a share of the peak.")
+
+    @model_validator(mode="after")
+    def _has_one_warmup(self) -> Self:
+        if self.warmup_ratio is not None and (self.warmup_steps or self.warmup_epochs):
+            other = "warmup_steps" if self.warmup_steps else "warmup_epochs"
+            raise ValueError(f"set schedule.warmup_ratio or schedule.{other}, not both")
+        return self
 
 
 class ConstantSchedule(_Schedule):
