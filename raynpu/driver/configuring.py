@@ -70,6 +70,7 @@ def _fine_tuning_config(common: Config, layers: list[Layer], recipe: Tree) -> Co
 
     `recipe` holds defaults for training another model from scratch. Only those that still apply are used.
     """
+    from raynpu.driver.added_tokens import settings_for_added_tokens
     from raynpu.driver.defaults import tuning_recipe
     from raynpu.sources.fine_tuning import inherited_settings
     from raynpu.sources.source import is_language_model, open_source
@@ -79,4 +80,8 @@ def _fine_tuning_config(common: Config, layers: list[Layer], recipe: Tree) -> Co
     if is_language_model(source.config):
         is_dpo = "dpo" in getattr(section_types(common.task)[0], "model_fields", ())
         kept = tuning_recipe(kept, common.data.get("format") == "chat", is_dpo)
-    return load_config(layers, section_types, [kept, inherited_settings(source, layers, kept)])
+    base = [kept, inherited_settings(source, layers, kept)]
+    config = load_config(layers, section_types, base)
+    if added := settings_for_added_tokens(source, config):
+        return load_config(layers, section_types, [*base, added])
+    return config

@@ -43,7 +43,8 @@ def with_derived_defaults(config: Config, samples: int) -> Config:
         return config
     full_rate, lora_rate = (_DPO_RATE, _DPO_LORA_RATE) if hasattr(config.model, "dpo") else (_TUNING_RATE, _LORA_RATE)
     config = _with(config, "optimizer", lr=lora_rate if config.model.lora else full_rate)
-    if config.schedule.model_fields_set & {"warmup_steps", "warmup_epochs"} or config.schedule.name == "constant":
+    has_warmup = config.schedule.model_fields_set & {"warmup_steps", "warmup_epochs", "warmup_ratio"}
+    if has_warmup or config.schedule.name == "constant":
         return config
     steps = in_steps(config, samples or 1).train.steps or 1
     # A warm-up of one step would start at the full rate.

@@ -14,8 +14,8 @@ import xxhash
 from raynpu.data.loader import Samples
 from raynpu.data.spec import TEMPLATE, DataSpec
 from raynpu.data.text.cache import CachedTokens, cached_tokens
-from raynpu.data.text.corpus import split_ranges
 from raynpu.data.text.schema import Corpus
+from raynpu.data.text.splitting import split_ranges
 from raynpu.data.text.tokenizing.tokenizer import Tokenizer
 from raynpu.data.text.tokenizing.tokenizer_files import save_without_model
 from raynpu.data.text.windows import IGNORED

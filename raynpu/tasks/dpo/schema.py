@@ -23,6 +23,7 @@ class DataConfig(text_schema.DataConfig):
     format: Literal["text", "chat"] = fixed(
         "chat", "`text` applies no chat template. That is the default if the first pair is TRL's plain strings."
     )
+    pack: bool | None = fixed(False, "Each answer has a row of its own, so this cannot be true.")
 
     @property
     def isolates_documents(self) -> bool:

@@ -79,6 +79,8 @@ class DpoTask(LanguageModelTask):
         for index, row in enumerate(rows):
             inputs[index, : len(row.inputs)] = row.inputs
             targets[index, : len(row.targets)] = row.targets
+            # The answer's last token predicts nothing, and is there for whoever reads the row as text.
+            inputs[index, len(row.inputs) : len(row.inputs) + 1] = row.targets[-1]
         target_rows = np.flatnonzero(targets != IGNORED)
         arrays = {"inputs": inputs, "targets": targets, "target_rows": target_rows}
         return {name: torch.from_numpy(array) for name, array in arrays.items()}
@@ -141,6 +143,7 @@ class DpoTask(LanguageModelTask):
             for section, values, keys in sections
             for key in keys
         }
+        given["data.pack=true"] = config.data.pack
         given["model.z_loss"] = config.model.z_loss
         given["train.tokens"] = config.train.tokens
         given["A phase's seq_len"] = any(phase.seq_len for phase in config.train.phases)
