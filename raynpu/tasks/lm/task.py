@@ -18,7 +18,7 @@ from raynpu.data.loader import Samples
 from raynpu.data.text import schema as data_schema
 from raynpu.data.text.benchmarks.kinds import read_benchmark
 from raynpu.data.text.benchmarks.multiple_choice import Question
-from raynpu.data.text.chat.calls import with_tools_described
+from raynpu.data.text.chat.calls import fitted_for_tools
 from raynpu.data.text.chat.rows import ChatRows
 from raynpu.data.text.corpus import Splits
 from raynpu.data.text.encoding import Encoder
@@ -79,7 +79,7 @@ class LanguageModelTask(Task):
         if config.data.chat_template:
             self.tokenizer = self.tokenizer.with_chat_template(config.data.chat_template)
         if config.data.format == "chat":
-            self.tokenizer = with_tools_described(self.tokenizer)
+            self.tokenizer = fitted_for_tools(self.tokenizer)
         config = self._open_data(config, stated_length(config.model))
         super().__init__(config)
         self.model_spec = self.model_spec_type(
