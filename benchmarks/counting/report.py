@@ -29,6 +29,8 @@ def counts(rounds):
         for name in ("operators", "operator_mb", "peak_mb"):
             yield verdict(f"{name} over the better peer's", own[name] / best[name], 0.8)
         yield from _for_any_work(own, work)
+        if work.engine == "experts":
+            yield verdict("share of the all-to-all's bytes that starts late", 1 - own["early_all_to_all_share"], 0.2)
 
     own, _ = _table("LoRA under DDP", works.LORA, [_SWIFT])
     yield from _for_any_work(own, works.LORA)

@@ -31,6 +31,8 @@ class Tally:
         # For each stream and event, the numbers of the collectives that it comes after.
         self._follows = defaultdict(set)
         self._early = set()
+        # The bytes that each uneven all-to-all sends, by its number among the collectives.
+        self._all_to_all = {}
         for stream, (name, *arguments) in recording:
             if name in OPERATORS:
                 self._add_operator(stream, name, arguments)
@@ -48,12 +50,17 @@ class Tally:
             "host_copies": self.host_copies,
             "collectives": self.collectives,
             "early_collectives": len(self._early),
+            "early_all_to_all_share": self._early_all_to_all_share(),
             "sent_mb": self.sent.total() / 2**20,
             "launches": dict(self.launches.most_common()),
             "bytes": dict(self.bytes.most_common()),
             "sent": dict(self.sent),
             "ai_cpu": dict(self.on_ai_cpu),
         }
+
+    def _early_all_to_all_share(self):
+        early = sum(size for number, size in self._all_to_all.items() if number in self._early)
+        return early / max(sum(self._all_to_all.values()), 1)
 
     def _add_operator(self, stream, name, arguments):
         self.launches[name] += 1
@@ -65,6 +72,8 @@ class Tally:
 
     def _add_collective(self, stream, name, arguments):
         self._follows[stream].add(self.collectives)
+        if name == "HcclAlltoAllV":
+            self._all_to_all[self.collectives] = _bytes_sent(name, *arguments)
         self.collectives += 1
         self.sent[name] += _bytes_sent(name, *arguments)
 

@@ -4,6 +4,7 @@ As a result, the ranks' gradients add up to the gradient of the sum of their los
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -45,13 +46,74 @@ def reduce_scatter_tokens(values: Tensor, group: ProcessGroup) -> Tensor:
 
 
 @torch.compiler.disable
-def all_to_all(
-    values: Tensor, group: ProcessGroup, sent: list[int] | None = None, received: list[int] | None = None
-) -> Tensor:
-    """Exchanges parts of the first axis. They are equal unless `sent` and `received` give their lengths."""
-    there = partial(_all_to_all, group, sent, received)
-    back = partial(_all_to_all, group, received, sent)
-    return _Collective.apply(values, there, back)
+def all_to_all(values: Tensor, group: ProcessGroup) -> Tensor:
+    """Exchanges equal parts of the first axis."""
+    exchange = partial(_all_to_all, group=group)
+    return _Collective.apply(values, exchange, exchange)
+
+
+class PendingAllToAll:
+    """An all-to-all of uneven parts of the first axis, which runs beside whatever is launched before `result`.
+
+    The backward pass mirrors that: it starts its exchange where `result` was called, and waits where this was created.
+    """
+
+    def __init__(self, values: Tensor, group: ProcessGroup, sent: list[int], received: list[int]) -> None:
+        self._transfer = _Transfer(group, sent, received)
+        self._link = _Start.apply(values, self._transfer)
+
+    def result(self) -> Tensor:
+        """Makes the device's stream wait for the exchange, and returns what has arrived. Call this once."""
+        return _Finish.apply(self._link, self._transfer)
+
+
+@dataclass
+class _Transfer:
+    """Holds the buffers of an all-to-all, in either direction, while it runs."""
+
+    group: ProcessGroup
+    sent: list[int]
+    received: list[int]
+    _running: tuple[dist.Work, Tensor, Tensor] | None = None
+
+    def start(self, values: Tensor, sent: list[int], received: list[int]) -> None:
+        values = values.detach().contiguous()
+        result = values.new_empty(sum(received), *values.shape[1:])
+        work = dist.all_to_all_single(result, values, received, sent, group=self.group, async_op=True)
+        self._running = work, values, result
+
+    def finish(self) -> Tensor:
+        assert self._running is not None
+        work, _, result = self._running
+        self._running = None
+        work.wait()
+        return result
+
+
+class _Start(torch.autograd.Function):
+    """Starts a transfer. Its empty result only links it to `_Finish` in autograd's graph."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, transfer: _Transfer) -> Tensor:
+        ctx.transfer = transfer
+        transfer.start(values, transfer.sent, transfer.received)
+        return values.new_empty(0)
+
+    @staticmethod
+    def backward(ctx: Any, link: Tensor) -> tuple[Tensor, None]:
+        return ctx.transfer.finish(), None
+
+
+class _Finish(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, link: Tensor, transfer: _Transfer) -> Tensor:
+        ctx.transfer = transfer
+        return transfer.finish()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        ctx.transfer.start(gradient, ctx.transfer.received, ctx.transfer.sent)
+        return gradient.new_empty(0), None
 
 
 def _all_reduce(values: Tensor, group: ProcessGroup) -> Tensor:
@@ -73,7 +135,7 @@ def _reduce_scatter(values: Tensor, group: ProcessGroup) -> Tensor:
     return own
 
 
-def _all_to_all(group: ProcessGroup, sent: list[int] | None, received: list[int] | None, values: Tensor) -> Tensor:
-    result = values.new_empty(len(values) if received is None else sum(received), *values.shape[1:])
-    dist.all_to_all_single(result, values.contiguous(), received, sent, group=group)
+def _all_to_all(values: Tensor, group: ProcessGroup) -> Tensor:
+    result = values.new_empty(values.shape)
+    dist.all_to_all_single(result, values.contiguous(), group=group)
     return result

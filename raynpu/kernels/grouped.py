@@ -17,13 +17,16 @@ def linear_with(product: GroupedProduct, rows: Tensor, weights: Tensor, counts: 
     if not len(rows):
         # Any group's weight gives the empty result, and gives them all their gradient of zero.
         return functional.linear(rows, weights[0])
-    return _GroupedLinear.apply(product, rows.contiguous(), weights.contiguous(), counts)
+    # Some families store their weights as [groups, in, out], which the product takes as well.
+    is_dense = weights.is_contiguous() or weights.mT.is_contiguous()
+    return _GroupedLinear.apply(product, rows.contiguous(), weights if is_dense else weights.contiguous(), counts)
 
 
 class _GroupedLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, product: GroupedProduct, rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
         ctx.product = product
+        ctx.is_transposed = not weights.is_contiguous()
         ends = counts.cumsum(0, dtype=torch.int32)
         # Only the weights' gradient needs the rows, so frozen weights keep none.
         ctx.save_for_backward(rows if weights.requires_grad else None, weights, counts, ends)
@@ -38,6 +41,8 @@ class _GroupedLinear(torch.autograd.Function):
         if ctx.needs_input_grad[1]:
             of_rows = ctx.product(gradient, weights, ends)
         if ctx.needs_input_grad[2]:
+            left, right = (rows, gradient) if ctx.is_transposed else (gradient, rows)
             # No kernel promises to write an empty group's product, and torch's has left garbage there on a B200.
-            of_weights = ctx.product(gradient.T, rows, ends).masked_fill_(counts[:, None, None] == 0, 0)
+            as_stored = ctx.product(left.T, right, ends).masked_fill_(counts[:, None, None] == 0, 0)
+            of_weights = as_stored.mT if ctx.is_transposed else as_stored
         return None, of_rows, of_weights, None

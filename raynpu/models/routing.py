@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +22,17 @@ Loads = list[list[int]]
 # Takes the micro-batch's mask of real tokens, or None, and the number of tokens that a router has seen on this rank.
 # Returns for each of these tokens whether this rank counts it.
 OwnTokens = Callable[[Tensor | None, int], Tensor]
+# How a router's first result becomes each expert's probability. A sigmoid's scores are divided by their sum.
+Scores = Literal["softmax", "sigmoid", "probabilities"]
+
+
+@dataclass(frozen=True)
+class Router:
+    """A layer's router, which returns its logits, the chosen experts' weights and their indices, and perhaps more."""
+
+    module: nn.Module
+    # The module and the name of the buffer that shifts the router's choices, if it has one.
+    bias: tuple[nn.Module, str] | None
 
 
 @dataclass(frozen=True)
@@ -31,10 +42,8 @@ class RoutingRules:
     experts: int
     choices: int
     loss_weight: float
-    # Whether each expert's score is a sigmoid, and not part of a softmax.
-    has_sigmoid_scores: bool
-    # The name of a router's buffer that shifts its choices, and how far that moves in a step.
-    bias_name: str | None
+    scores: Scores
+    # How far a router's bias moves in a step.
     bias_rate: float
 
 
@@ -51,15 +60,15 @@ class Routing:
     """Hooks into the routers, to count their choices and to add the gradient of the balancing loss."""
 
     def __init__(
-        self, routers: dict[int, nn.Module], rules: RoutingRules, accelerator: Accelerator, own_tokens: OwnTokens
+        self, routers: dict[int, Router], rules: RoutingRules, accelerator: Accelerator, own_tokens: OwnTokens
     ) -> None:
-        """`routers` maps layer numbers to modules that return (logits, weights, indices of the chosen experts)."""
+        """`routers` has the routers by their layers' numbers."""
         self.layers = list(routers)
         self._rules = rules
         self._accelerator = accelerator
         self._routers = dict(enumerate(routers.values()))
         for row, router in self._routers.items():
-            router.register_forward_hook(partial(self._on_routed, row))
+            router.module.register_forward_hook(partial(self._on_routed, row))
         self._own_tokens = own_tokens
         self._watched: _Watched | None = None
         self._shares = self._shares_of([[1] * rules.experts] * len(routers))
@@ -71,12 +80,12 @@ class Routing:
 
     @property
     def has_bias(self) -> bool:
-        return self._rules.bias_name is not None and self._rules.bias_rate > 0
+        return self._rules.bias_rate > 0
 
     def keep_routers_in(self, model: nn.Module) -> None:
         """Forgets the routers that are not in `model`, as after a pipeline stage has dropped layers."""
         held = set(model.modules())
-        self._routers = {row: router for row, router in self._routers.items() if router in held}
+        self._routers = {row: router for row, router in self._routers.items() if router.module in held}
 
     def begin_step(self) -> None:
         device = self._accelerator.device
@@ -116,8 +125,10 @@ class Routing:
         directions = torch.sign(counts.sum(1, keepdim=True) - counts * self._rules.experts)
         moves = self._accelerator.to_device(directions * self._rules.bias_rate)
         for row, router in self._routers.items():
-            if any(parameter.requires_grad for parameter in router.parameters()):
-                router.get_buffer(str(self._rules.bias_name)).add_(moves[row])
+            if router.bias and any(parameter.requires_grad for parameter in router.module.parameters()):
+                owner, name = router.bias
+                # ZAYA's bias has one more entry, for skipping the experts.
+                owner.get_buffer(name)[: self._rules.experts].add_(moves[row])
 
     def _shares_of(self, loads: Loads) -> Tensor:
         """Returns each expert's share of the tokens. As in transformers, a layer's shares add up to top-k."""
@@ -130,12 +141,12 @@ class Routing:
         watched = self._watched
         if watched is None or not torch.is_grad_enabled():
             return None
-        if not isinstance(output, tuple) or len(output) != 3:
+        if not isinstance(output, tuple) or len(output) < 3:
             warnings.warn(
                 f"{type(router).__name__} returns no logits, weights and choices, so it is not balanced.", stacklevel=1
             )
             return None
-        logits, weights, choices = output
+        logits, weights, choices, *rest = output
         is_real = self._own_tokens(watched.is_real, len(logits)) & (watched.token_weight > 0)
         self.counts[row].scatter_add_(0, choices.flatten(), is_real[:, None].expand_as(choices).flatten().int())
         if not self.has_loss:
@@ -144,11 +155,16 @@ class Routing:
         losses, gradient = self._loss_and_gradient(logits.detach().float(), self._shares[row])
         self.loss += weight * (losses * is_real).sum()
         gradient *= is_real[:, None] * (weight * watched.gradient_scale)
-        return logits, _WithGradient.apply(weights, logits, gradient), choices
+        return logits, _WithGradient.apply(weights, logits, gradient), choices, *rest
 
     def _loss_and_gradient(self, logits: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
         """Returns each token's expected expert share, and its gradient with respect to the logits."""
-        if self._rules.has_sigmoid_scores:
+        # ZAYA has one more logit, for skipping the experts.
+        if skipping := logits.shape[1] - len(shares):
+            shares = nn.functional.pad(shares, (0, skipping))
+        if self._rules.scores == "probabilities":
+            return (logits * shares).sum(-1), shares.repeat(len(logits), 1)
+        if self._rules.scores == "sigmoid":
             scores = logits.sigmoid()
             probabilities = scores / scores.sum(-1, keepdim=True).clamp(min=1e-20)
             slopes = 1 - scores

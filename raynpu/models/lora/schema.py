@@ -1,8 +1,11 @@
 """The `model.lora` section."""
 
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import PositiveFloat, PositiveInt, field_validator
 
 from raynpu.config.section import Decay, Section, changeable, fixed, fixed_content
+
+# peft's name for what is the default here.
+_ALL_LINEAR = "all-linear"
 
 
 class LoraConfig(Section):
@@ -11,10 +14,17 @@ class LoraConfig(Section):
     dropout: Decay = changeable(0.0, "On each adapter's input.")
     target_modules: list[str] | None = fixed_content(
         None,
-        "The linear layers that get an adapter, by the end of their names. The default is all those of the blocks.",
+        "The linear layers that get an adapter, by the end of their names. The default, or `all-linear`, is all those "
+        "of the blocks.",
         min_length=1,
     )
+    experts: bool = fixed(True, "Whether a mixture's stacked experts count among those layers, and its routers do not.")
     train_modules: list[str] = fixed_content([], "Modules that train whole, named likewise: peft's `modules_to_save`.")
+
+    @field_validator("target_modules", mode="before")
+    @classmethod
+    def _read_all_linear(cls, value: object) -> object:
+        return None if value in (_ALL_LINEAR, [_ALL_LINEAR]) else value
 
     @property
     def scale(self) -> float:

@@ -21,6 +21,12 @@ FAMILIES = {
     | LATENT
     | {"n_routed_experts": 8, "moe_intermediate_size": 12, "n_group": 2, "topk_group": 1, "first_k_dense_replace": 1}
     | {"num_key_value_heads": 8},
+    "gpt_oss": SIZES | EXPERTS | {"num_local_experts": 4, "intermediate_size": 12, "sliding_window": 5},
+    "qwen3_5_moe_text": {name: SIZES[name] for name in SIZES if name != "intermediate_size"}
+    | EXPERTS
+    | {"num_experts": 8, "moe_intermediate_size": 12, "shared_expert_intermediate_size": 12, "head_dim": 8}
+    | {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    | {"linear_num_key_heads": 2, "linear_num_value_heads": 2, "linear_key_head_dim": 8, "linear_value_head_dim": 8},
     "qwen2": SIZES | {"tie_word_embeddings": True},
     "llama": SIZES | {"attention_bias": True, "mlp_bias": True, "vocab_size": 259},
     "gemma3_text": SIZES | {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"] * 2},

@@ -92,7 +92,6 @@ def test_the_merged_model_and_the_adapter_give_the_runs_loss(tuned, home, settin
         pytest.param(
             "gpt_neox", False, {"model.lora.target_modules": ["0.attention.dense", "lm_head"]}, marks=thorough
         ),
-        pytest.param("qwen3_moe", False, {}, marks=thorough),
     ],
 )
 def test_other_families_and_settings_export_alike(train, tmp_path, family, tied, more):
@@ -278,7 +277,7 @@ def test_a_base_from_another_run_stays_when_that_run_goes(
         ("model.lora.target_modules=[lm_head]", "lm_head, whose weight is tied"),
         ("model.lora.train_modules=[head]", "no module with parameters is called that"),
         ("train.init_from=null", "Name one as train.init_from"),
-        ({"engine": {"name": "fsdp", "tensor_parallel": 2}}, "cannot divide the layers of model.lora"),
+        ("model.lora.experts=false", "model.lora.experts was true and is now false"),
     ],
 )
 def test_what_is_refused(tuned, module_train, settings, change, message):

@@ -15,11 +15,12 @@ from raynpu.kernels.interface import Kernels
 from raynpu.models.anatomy import Anatomy
 from raynpu.models.causal_lm import families, transformers_private
 from raynpu.models.causal_lm.checks import patches
-from raynpu.models.causal_lm.fused import attention, experts
+from raynpu.models.causal_lm.fused import attention, experts, linear_attention
 from raynpu.models.causal_lm.fused.apply_kernels import is_known_family
 from raynpu.models.causal_lm.fused.loss_head import loss_head_of
 from raynpu.models.causal_lm.parallel import plans
 from raynpu.models.causal_lm.parallel.anatomy import anatomy_of
+from raynpu.models.causal_lm.parallel.expert_exchange import ExpertExchange
 from raynpu.models.causal_lm.parallel.layer_loop import LayerLoop
 from raynpu.models.causal_lm.parallel.stage import ModelStage
 from raynpu.models.division import HookAgreement, ParallelPlan, Stage
@@ -56,11 +57,12 @@ class CausalLmParallelPlan(ParallelPlan):
         return isinstance(self._model, PreTrainedModel) and plans.has_sequence_parallelism(self._model.config)
 
     def tensor_parallel_degrees(self) -> list[int]:
-        return [1] if self._config.model.lora or self._changed_layer() else plans.degrees(self._model.config)
+        return [1] if self._changed_layer() else plans.degrees(self._model.config)
 
     def anatomy(self) -> Anatomy | None:
-        is_known = isinstance(self._model, PreTrainedModel) and is_known_family(self._model)
-        if not is_known or not hasattr(self._model.base_model, "layers") or self._changed_layer():
+        if self._changed_layer() or not hasattr(self._model.base_model, "layers"):
+            return None
+        if not is_known_family(self._model) and not experts.stock_modules(self._model):
             return None
         return anatomy_of(self._model, self.has_partial_gradients, self._may_divide_vocabulary)
 
@@ -79,7 +81,7 @@ class CausalLmParallelPlan(ParallelPlan):
             vocabulary_parallel.divide(model, mesh)
 
     def apply_expert_parallel(self, model: nn.Module, group: ProcessGroup) -> None:
-        experts.divide(model, group)
+        experts.divide(model, ExpertExchange(group, self._engine.overlap_experts))
 
     def apply_context_parallel(self, model: PreTrainedModel, group: ProcessGroup) -> None:
         # The all-to-all is part of raynpu's attention function, which `engine.fused_ops=false` has left out.
@@ -99,17 +101,17 @@ class CausalLmParallelPlan(ParallelPlan):
         return self.has_partial_gradients and self._engine.fused_ops and not is_import_path(self._config.task)
 
     def _check_tensors(self, setting: str) -> None:
-        if self._config.model.lora:
-            raise InputError(
-                f"{setting} cannot divide the layers of model.lora: torch has no parallel style for peft's. "
-                "Set engine.tensor_parallel=1; FSDP and ZeRO-3 shard the frozen weights too."
-            )
         self._refuse_change(setting, self._changed_layer())
         plans.check_degree(self._model.config, self._engine.tensor_parallel)
 
     def _check_context(self, setting: str) -> None:
         self._refuse_change(setting, self._changed_layer())
         self._check_layers_are_known(setting)
+        if linear_attention.delta_layers(self._model):
+            raise InputError(
+                f"{setting} cannot divide linear attention, whose state runs through the whole sequence. "
+                "Set engine.context_parallel=1."
+            )
         config = self._model.config
         tensor_parallel = self._engine.tensor_parallel
         is_sdpa = transformers_private.attention_implementation(config) == "sdpa"
@@ -124,11 +126,12 @@ class CausalLmParallelPlan(ParallelPlan):
 
     def _check_experts(self, setting: str) -> None:
         stacks = experts.expert_stacks(self._model)
-        stock = {weight for module in filter(experts.is_stock, self._model.modules()) for weight in module.parameters()}
+        modules = experts.stock_modules(self._model).values()
         if not stacks:
             raise InputError(f"{setting}: this model has no stacks of experts to divide.")
-        if set(stacks) != stock:
-            raise InputError(f"{setting} divides only the unchanged experts of {', '.join(experts.FAMILIES)}.")
+        divisible = {weight for module in modules for weight in module.parameters()}
+        if not divisible.issuperset(stacks) or not all(map(experts.has_only_stacks, modules)):
+            raise InputError(f"{setting} divides only the unchanged experts of transformers' experts interface.")
         if uneven := next((len(stack) for stack in stacks if len(stack) % self._engine.expert_parallel), None):
             raise InputError(f"{setting} does not divide the {uneven} experts of a layer.")
 

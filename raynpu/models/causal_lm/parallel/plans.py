@@ -16,6 +16,7 @@ from raynpu.errors import InputError
 from raynpu.models.causal_lm import families, transformers_private
 from raynpu.models.causal_lm.cost import layer_configs
 from raynpu.models.causal_lm.parallel.layer_loop import LayerLoop
+from raynpu.models.lora.weights import MATRIX_A, MATRIX_B
 
 # For each style of transformers that divides a linear layer, the axis of the weight that it divides.
 _AXES = {"colwise": 0, "colwise_gather_output": 0, "rowwise": 1, "rowwise_split_input": 1}
@@ -66,7 +67,7 @@ def apply_tensor_parallel(model: PreTrainedModel, mesh: DeviceMesh) -> None:
     from raynpu.models.causal_lm.parallel import sequence_parallel
     from raynpu.models.causal_lm.parallel.styles import torch_style
 
-    styles = _styles(model.base_model)
+    styles = _through_adapters(model.base_model, _styles(model.base_model))
     if has_sequence_parallelism(model.config):
         sequence_parallel.divide(model.base_model, styles, mesh)
         LayerLoop.of(model).tensor = mesh.get_group()
@@ -83,7 +84,7 @@ def divided_parameters(base_model: PreTrainedModel) -> set[nn.Parameter]:
 
 def _styles(base_model: PreTrainedModel) -> dict[str, str]:
     """Maps each module in the family's plan to its style. Embeddings are left to FSDP, which shards them anyway."""
-    plan = base_model.config.base_model_tp_plan
+    plan = base_model.config.base_model_tp_plan or {}
     styles = {}
     for name, module in base_model.named_modules():
         style = plan.get(re.sub(r"\.\d+(?=\.|$)", ".*", name))
@@ -91,6 +92,22 @@ def _styles(base_model: PreTrainedModel) -> dict[str, str]:
         if style and not isinstance(module, nn.Embedding) and "shared_experts" not in name:
             styles[name] = style
     return styles
+
+
+def _through_adapters(base_model: PreTrainedModel, styles: dict[str, str]) -> dict[str, str]:
+    """Gives the style of each layer that LoRA has wrapped to its base layer, and to one of its adapter's matrices.
+
+    That is the matrix with the divided axis. The other stays whole, so only values of the adapter's rank are exchanged.
+    """
+    moved = {}
+    for name, style in styles.items():
+        if style in _AXES and hasattr(base_model.get_submodule(name), "base_layer"):
+            matrix = MATRIX_A if _AXES[style] else MATRIX_B
+            moved[f"{name}.base_layer"] = style
+            moved[name + matrix.removesuffix(".weight")] = style
+        else:
+            moved[name] = style
+    return moved
 
 
 def _sizes_and_fault(config: PreTrainedConfig) -> tuple[list[tuple[str, int]], str | None]:

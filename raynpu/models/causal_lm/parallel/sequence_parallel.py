@@ -16,9 +16,10 @@ from torch.nn import functional
 from transformers import PreTrainedModel
 
 from raynpu.distributed.differentiable import all_reduce, gather_tokens, reduce_scatter_tokens
-from raynpu.models.causal_lm.fused.experts import GroupedForward
+from raynpu.models.causal_lm.fused.experts import grouped_forwards
 from raynpu.models.causal_lm.parallel.styles import sum_gradients, with_summed_gradient
 from raynpu.models.causal_lm.token_split import SPLIT
+from raynpu.models.lora.weights import MATRIX_A, plain_name
 
 
 @dataclass(eq=False)
@@ -55,6 +56,7 @@ def divide(base_model: PreTrainedModel, styles: dict[str, str], mesh: DeviceMesh
     for number, layer in enumerate(base_model.layers):
         collectives = _Layer(mesh.get_group())
         blocks = set()
+        in_experts = {module for forward in grouped_forwards(layer) for module in forward.experts.modules()}
         layer.register_forward_pre_hook(collectives.begin, with_kwargs=True)
         for name, module in layer.named_modules(prefix=f"layers.{number}"):
             style = styles.get(name)
@@ -64,9 +66,10 @@ def divide(base_model: PreTrainedModel, styles: dict[str, str], mesh: DeviceMesh
             elif style == "rowwise":
                 _shard(module, ["weight"], 1, mesh)
                 module.forward = partial(collectives.row_forward, module)
-                blocks.add(base_model.get_submodule(name.rpartition(".")[0]))
+                if not f"{name}.weight".endswith(MATRIX_A):
+                    blocks.add(base_model.get_submodule(plain_name(f"{name}.weight").rsplit(".", 2)[0]))
             # FSDP sums the experts' gradients, since it shards them over this group too.
-            elif list(module.parameters(recurse=False)) and not isinstance(module.forward, GroupedForward):
+            elif list(module.parameters(recurse=False)) and module not in in_experts:
                 sum_gradients(module, mesh.get_group())
         for block in blocks:
             block.register_forward_pre_hook(collectives.enter_block, with_kwargs=True)

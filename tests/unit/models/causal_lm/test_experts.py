@@ -73,11 +73,20 @@ def test_only_the_chosen_experts_count_as_work():
 
 def test_a_mixture_that_cannot_be_balanced_says_so(caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("raynpu"), "propagate", True)
-    olmoe = ["model.family=olmoe", "model.config.num_experts=8", "data.train=builtin://python-docs"]
-    make_plan(training_config(olmoe))
-    assert "olmoe model trains without a balancing loss" in caplog.text
+    llama4 = ["model.family=llama4_text", "model.config.intermediate_size_mlp=32", "data.train=builtin://python-docs"]
+    make_plan(training_config(llama4))
+    assert "llama4_text model trains without a balancing loss" in caplog.text
     with pytest.raises(InputError, match="asks for a balancing loss"):
-        make_plan(training_config([*olmoe, "model.config.output_router_logits=true"]))
+        make_plan(training_config([*llama4, "model.config.output_router_logits=true"]))
+
+
+def test_a_family_without_a_weight_for_the_balancing_loss_asks_for_one(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("raynpu"), "propagate", True)
+    cohere = ["model.family=cohere2_moe", "data.train=builtin://python-docs"]
+    make_plan(training_config([*cohere, "model.config.router_aux_loss_coef=0.01"]))
+    assert "balancing loss" not in caplog.text
+    make_plan(training_config(cohere))
+    assert "Set model.config.router_aux_loss_coef" in caplog.text
 
 
 @pytest.mark.parametrize(
