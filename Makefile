@@ -102,7 +102,7 @@ lint: install
 	$(BIN)/pip install --quiet --no-deps --target .venv/ray-oldest ray==2.53.0
 
 # Wheels and models that tests compare with. The tests that need them skip until this has run.
-references: npu-wheel .venv/transformers-4/transformers .venv/ray-oldest/ray
+references: .venv/peers/trl npu-wheel .venv/transformers-4/transformers .venv/ray-oldest/ray
 	$(BIN)/pip download --quiet --no-deps --dest .venv/wheels cityscapesscripts==2.3.0
 	$(BIN)/python -m tests.support.download_models
 

@@ -10,19 +10,22 @@ from typing import TYPE_CHECKING
 from raynpu.errors import InputError, Interrupted, RunFailed
 
 if TYPE_CHECKING:
-    from raynpu.api import attach, evaluate, generate, predict, prepare, submit, sweep, train
+    from raynpu.api import attach, evaluate, prepare, submit, sweep, train
     from raynpu.callbacks.base import Callback
     from raynpu.callbacks.early_stopping import EarlyStopping
     from raynpu.callbacks.generate_samples import GenerateSamples
     from raynpu.driver.result import Result
     from raynpu.launch.ray.hccl import HcclConfig
+    from raynpu.local_api import export, generate, plan, predict, preview
     from raynpu.tasks.base import Task
+    from raynpu.tasks.dpo.task import DpoTask
     from raynpu.tasks.lm.task import LanguageModelTask
     from raynpu.tasks.segmentation.task import SegmentationTask
     from raynpu.tracking.trackers.base import Tracker
 
 __all__ = [
     "Callback",
+    "DpoTask",
     "EarlyStopping",
     "GenerateSamples",
     "HcclConfig",
@@ -36,19 +39,24 @@ __all__ = [
     "Tracker",
     "attach",
     "evaluate",
+    "export",
     "generate",
+    "plan",
     "predict",
     "prepare",
+    "preview",
     "submit",
     "sweep",
     "train",
 ]
 _MODULES = {
-    **dict.fromkeys(["train", "evaluate", "generate", "predict", "prepare", "submit", "attach", "sweep"], "raynpu.api"),
+    **dict.fromkeys(["train", "evaluate", "prepare", "submit", "attach", "sweep"], "raynpu.api"),
+    **dict.fromkeys(["generate", "predict", "export", "plan", "preview"], "raynpu.local_api"),
     "HcclConfig": "raynpu.launch.ray.hccl",
     "Result": "raynpu.driver.result",
     "Task": "raynpu.tasks.base",
     "LanguageModelTask": "raynpu.tasks.lm.task",
+    "DpoTask": "raynpu.tasks.dpo.task",
     "SegmentationTask": "raynpu.tasks.segmentation.task",
     "Tracker": "raynpu.tracking.trackers.base",
     "Callback": "raynpu.callbacks.base",

@@ -17,6 +17,8 @@ class SavedCheckpoint:
     skipped_steps: Collection[int] = ()
     # The step since which the run has been scored in the same way. Scores are comparable only if this is equal.
     scores_since: int = 0
+    # The step up to which the devices' results had been checked. None if the run had no checks.
+    trusted_step: int | None = None
 
 
 @dataclass
@@ -53,10 +55,23 @@ def steps_to_delete(held: CheckpointInventory, keep: int | None, rollback_steps:
         return []
     bests = map(held.best_of, {saved.scores_since for saved in held.good.values()})
     kept = {*sorted(held.good)[-(keep or 0) :], *bests, *held.pinned}
+    kept.add(last_trusted(held, held.latest))
     if rollback_steps:
         # Keep the checkpoint that a loss spike in the next step would roll back to.
-        kept.add(max((step for step in held.good if step <= held.latest + 1 - rollback_steps), default=min(held.good)))
+        target = max((step for step in held.good if step <= held.latest + 1 - rollback_steps), default=min(held.good))
+        kept |= {target, last_trusted(held, target)}
     return sorted(step for step in (held.good.keys() - kept) | held.unfinished if step < held.latest)
+
+
+def last_trusted(held: CheckpointInventory, step: int) -> int | None:
+    """Returns where the checkpoint of `step` must go back to if a device proves wrong.
+
+    That is the newest checkpoint that had been checked, or 0 for the run's start. None means that it has been lost.
+    """
+    trusted = held.good[step].trusted_step
+    if trusted is None:
+        return step
+    return max((earlier for earlier in held.good if earlier <= trusted), default=None) if trusted else 0
 
 
 def check_start(held: CheckpointInventory, usable: Collection[int], run: str) -> None:

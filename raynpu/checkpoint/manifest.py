@@ -106,6 +106,9 @@ class Progress(Record):
     optimizer_state: str | None = None
     # For each layer of a mixture, each expert's load in the last update.
     expert_loads: list[list[NonNegativeInt]] | None = None
+    # The step to go back to if a device proves wrong: that of the last check, or that at which the checks began.
+    # None in a run without checks.
+    trusted_step: NonNegativeInt | None = None
 
 
 class Manifest(Record):

@@ -155,8 +155,9 @@ class CheckpointStore:
     def _add_good(self, manifest: Manifest, step: int) -> None:
         if manifest.step != step:
             raise DamagedCheckpoint(f"{self.folder(step)} is damaged: it holds step {manifest.step}")
+        progress = manifest.progress
         self.held.good[step] = SavedCheckpoint(
-            manifest.score, manifest.progress.skipped_steps, manifest.progress.scores_since
+            manifest.score, progress.skipped_steps, progress.scores_since, progress.trusted_step
         )
         self.held.pinned |= {pin for pin in manifest.config.get("checkpoint", {}).get("at", ()) if pin <= step}
         self._note_committed(step)

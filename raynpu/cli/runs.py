@@ -80,6 +80,7 @@ def _status_rows(status: dict[str, Any]) -> dict[str, str | None]:
         "Goodput": None if status["goodput"] is None else f"{status['goodput']:.1%}",
         "Left out": format_left_out(status["left_out"]),
         "Checkpoint": f"step {checkpoint['step']:,}, {_ago(checkpoint['time'])}" if checkpoint else "none",
+        "Verified": f"up to step {status['verified_step']:,}" if status["verified_step"] else None,
         "Snapshot": _describe_snapshot(snapshot) if snapshot else None,
         "Restarts": _describe_restarts(status["restarts"]),
         "Excluded": "\n".join(map(_describe_exclusion, status["excluded"])) or "nothing",

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
 from itertools import pairwise
 from typing import Annotated, Any, Generic, Literal, Self, TypeVar
 
@@ -144,6 +143,13 @@ class TrainConfig(Section):
     branch_from: str | None = fixed_content(
         None, "A checkpoint, such as `RUN@500`, that this run goes on from, with its optimizer and place in the data."
     )
+    reference: str | None = fixed_content(
+        None, "The SOURCE that `task: dpo` compares the model with. The default is the one that the run starts from."
+    )
+    freeze: list[str] = fixed(
+        [],
+        "Parameters that [do not train](language-models.md#freezing), by parts of their names, such as `layers.0-7`.",
+    )
     ema_decay: Decay | None = changeable(None, "Keep a moving average of the weights, which is evaluated and exported.")
     loader_workers: NonNegativeInt = changeable(
         0, "Loading processes for each worker. With 0, the worker itself loads.", le=256
@@ -158,6 +164,11 @@ class TrainConfig(Section):
         if len(given) > 1:
             raise ValueError(f"set {given[0]} or {given[1]}, not both")
         return values if given else {**values, "steps": 1000}
+
+    @field_validator("freeze", mode="before")
+    @classmethod
+    def _may_be_one_name(cls, names: object) -> object:
+        return [names] if isinstance(names, str) else names
 
     @model_validator(mode="after")
     def _phases_are_in_order(self) -> Self:
@@ -236,6 +247,11 @@ class RecoveryConfig(Section):
     snapshot_every: Literal["auto"] | NonNegativeInt | None = changeable(
         "auto", "Steps between snapshots in memory; null or 0 for none. `auto` spends at most 1% of the time on them."
     )
+    verify_every: Literal["auto"] | NonNegativeInt | None = changeable(
+        "auto",
+        "Steps between checks of the devices' results, each with a checkpoint; null or 0 for none. "
+        "`auto` spends at most 1% of the work on them, and checks no CPUs.",
+    )
     exclude_stragglers: bool = changeable(False, "Stop using a straggler's device, where the run can do without it.")
     hang_timeout_s: Literal["auto"] | PositiveFloat = changeable(
         "auto", "A step without progress for this long is a hang. `auto` is 10 recent steps, and at least 60 s."
@@ -251,6 +267,10 @@ class RecoveryConfig(Section):
     max_failed_saves: PositiveInt = changeable(3, "This many failed saves in a row stop the run.")
     storage_timeout_s: PositiveFloat = changeable(60, "How long a job waits for a run folder that has vanished.")
     spike_guard: SpikeGuardConfig = SpikeGuardConfig()
+
+    def checks_devices(self, kind: str) -> bool:
+        """Returns whether a run on this kind of device checks its results."""
+        return kind != "cpu" if self.verify_every == "auto" else bool(self.verify_every)
 
 
 class ProfileConfig(Section):
@@ -288,7 +308,7 @@ class Config(Section, Generic[ModelSection, DataSection]):
     version: int = fixed(
         CONFIG_VERSION, "The config format. A file of version 1 is read too.", ge=CONFIG_VERSION, le=CONFIG_VERSION
     )
-    task: str = changeable("lm", "`lm`, `segmentation`, or `package.module:Class` for a subclass of `raynpu.Task`.")
+    task: str = changeable("lm", "`lm`, `dpo`, `segmentation`, or a `raynpu.Task` as `package.module:Class`.")
     run: RunConfig = Field(default_factory=RunConfig)
     cluster: ClusterConfig = ClusterConfig()
     npu: NpuConfig = Field(default={}, validate_default=True)
@@ -317,13 +337,13 @@ class Config(Section, Generic[ModelSection, DataSection]):
         return section
 
     @property
-    def given_keys(self) -> frozenset[str]:
+    def given(self) -> GivenKeys:
         """The keys that this job's own files and overrides set."""
-        return self._given.keys
+        return self._given
 
-    def with_given_keys(self, keys: Iterable[str]) -> Self:
+    def with_given(self, given: GivenKeys) -> Self:
         config = self.model_copy()
-        config._given = GivenKeys(frozenset(keys))
+        config._given = given
         return config
 
     def useful_workers(self, available: int) -> int:

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import cloudpickle
 import torch
 import torch.distributed as dist
 from torch.distributed import DeviceMesh, ProcessGroup
@@ -125,6 +126,16 @@ class World:
         total = values.to("cpu", torch.float64 if values.is_floating_point() else torch.int64, copy=True)
         dist.all_reduce(total, group=self._control)
         return total
+
+    def any_rank(self, condition: bool) -> bool:
+        """Returns whether the condition holds on any rank."""
+        return bool(self.sum_on_host(torch.tensor(int(condition))))
+
+    def share(self, value: T, source: int) -> T:
+        """Returns the value of the rank `source`. It may be of a class from the user's notebook."""
+        pickled = [cloudpickle.dumps(value) if self.rank == source else b""]
+        dist.broadcast_object_list(pickled, source, group=self._control)
+        return value if self.rank == source else cloudpickle.loads(pickled[0])
 
     def broadcast(self, values: torch.Tensor, source: int) -> None:
         """Overwrites a tensor, on the device or on the host, with that of the rank `source`."""

@@ -93,6 +93,8 @@ def begin_branch(plan: Plan, run: RunFolder, store: CheckpointStore, parent: Loc
     progress = manifest.progress.model_copy(
         update={"best_score": None, "step_seconds": 0.0, "stopped_by_callback": False, "callback_states": states}
     )
+    # The branch has no earlier checkpoint to go back to, so its checks begin here.
+    progress.trusted_step = None
     config = merge(redact_all(manifest.config), {"train": {"branch_from": redact(str(plan.config.train.branch_from))}})
     changed = {"format_version": MANIFEST_VERSION, "progress": progress, "config": config}
     store.commit(manifest.model_copy(update=changed | {"score": None, "metrics": None}))

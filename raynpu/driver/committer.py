@@ -125,6 +125,12 @@ class Committer:
         if self._awaiting_finite_step is not None and step > self._awaiting_finite_step:
             self.prune()
 
+    def delete_after(self, step: int) -> None:
+        """Deletes the checkpoints of later steps, and waits for that. Raises OSError if one cannot be deleted."""
+        self.settle()
+        later = sorted((each for each in self._store.held.good if each > step), reverse=True)
+        self._lease.retry_during_outage(lambda: self._delete(later, self._store.delete))
+
     def prune(self) -> None:
         self._awaiting_finite_step = None
         self._submit(self._prune)

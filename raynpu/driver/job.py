@@ -19,11 +19,13 @@ from raynpu.driver.defaults import check_epochs
 from raynpu.driver.kept_files import first_files
 from raynpu.driver.plan import Plan, make_plan
 from raynpu.driver.recorder import Recorder
+from raynpu.driver.reference import check_reference, keep_reference
 from raynpu.driver.remote import job_console
 from raynpu.driver.result import Result
 from raynpu.driver.resume_checks import check_effect, check_resume
 from raynpu.driver.signals import stop_requests
 from raynpu.driver.supervisor import Supervisor
+from raynpu.driver.untrained import with_untrained_parts
 from raynpu.errors import InputError, Interrupted, RunFailed
 from raynpu.launch.launcher import Launcher
 from raynpu.redaction import redact
@@ -47,6 +49,7 @@ def run_job(config: Config, launcher: Launcher, started: float) -> Result:
     """Starts or resumes the run that `config` names. `started` is the command's `time.monotonic()`."""
     console = job_console()
     plan = make_plan(config)
+    check_reference(plan.task)
     run = open_run(config)
     recorder = None
     with (
@@ -55,9 +58,11 @@ def run_job(config: Config, launcher: Launcher, started: float) -> Result:
     ):
         run.hold(lease)
         store = _open_store(plan, run)
-        if config.train.branch_from and store.latest is None:
+        is_new = store.latest is None
+        if config.train.branch_from and is_new:
             parent = check_parent(plan)
             plan = replace(plan, first_files=first_files(plan.task, Source({}, checkpoint=parent[0])))
+            plan = with_untrained_parts(plan, Source({}, checkpoint=parent[0]), run.location)
             run.open()
             begin_branch(plan, run, store, *parent)
         initial_weights = plan.initial_weights() if store.latest is None else None
@@ -65,11 +70,14 @@ def run_job(config: Config, launcher: Launcher, started: float) -> Result:
             check_tokenizer_is_named(plan.task, initial_weights.config, initial_weights)
         if store.latest is None:
             plan = replace(plan, first_files=first_files(plan.task, initial_weights))
+            plan = with_untrained_parts(plan, initial_weights, run.location)
         if store.latest is None and initial_weights is None:
             plan = replace(plan, config=plan.task.model_spec.pinned(plan.config))
         if plan.task.model_spec.lora:
             plan = replace(plan, base=_lora_base(plan, run, store, initial_weights))
         run.open()
+        if reference := keep_reference(plan.task, run.location, is_new, initial_weights, plan.base):
+            plan = replace(plan, reference=reference)
         recorder = Recorder(plan, run, console, started)
         return _run_and_record(plan, launcher, store, recorder, lease, initial_weights)
 
@@ -77,6 +85,8 @@ def run_job(config: Config, launcher: Launcher, started: float) -> Result:
 def check_job(plan: Plan) -> None:
     """Makes the job's checks for `raynpu plan`, without training. A run whose storage is unreachable counts as new."""
     config = plan.config
+    if plan.samples:
+        check_reference(plan.task)
     if config.run.name and plan.samples:
         with suppress(OSError):
             folder = Location.parse(config.run.storage) / config.run.name

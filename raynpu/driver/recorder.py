@@ -73,7 +73,8 @@ class Recorder:
         keep_files(self._plan.task, self._plan.first_files, self.run.location)
         self.is_open = True
         facts = {"versions": self.versions, "git_commit": _git_commit(), "parameters": self._plan.parameters}
-        facts |= {"given_keys": sorted(self._plan.config.given_keys)}
+        given = self._plan.config.given
+        facts |= {"given_keys": sorted(given.keys), "from_stored_config": given.over_stored}
         self.result["left_out"] = self._plan.left_out
         self.run.event(
             "job_started", job=uuid.uuid4().hex, folder=str(self.run.location), left_out=self._plan.left_out, **facts

@@ -45,6 +45,7 @@ class Reports:
         self.tag = uuid.uuid4().hex[:8]
         self.resumed: messages.Resumed | None = None
         self.training: messages.Training | None = None
+        self.verdict: messages.Verdict | None = None
         self.reached: int | None = None
         self.gradient_is_finite = True
         self.is_past_first_score = False
@@ -75,6 +76,11 @@ class Reports:
                 self._on_state_copied(message)
             case messages.ShardWritten():
                 self._committer.add(info.rank, message)
+            case messages.Verified():
+                self._recovery.on_verified(message.step)
+            case messages.Verdict():
+                self.verdict = message
+                recorder.warn("verdict", **message.model_dump())
             case messages.Slowest():
                 if straggler := recorder.slowest(info, message):
                     self._recovery.on_straggler(info, straggler)

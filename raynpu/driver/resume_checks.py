@@ -164,7 +164,8 @@ def _in_the_past(plan: Plan, manifest: Manifest, changes: dict[str, list[Any]], 
         keys += ["schedule.warmup_shape", "schedule.warmup_start"]
         # A decay starts where the warm-up ends, so there its length still counts.
         if config.schedule.name in ("constant", "step") and manifest.config["schedule"]["warmup_steps"] <= step:
-            keys += ["schedule.warmup_steps", "schedule.warmup_epochs"] if "schedule.name" not in changes else []
+            lengths = ["schedule.warmup_steps", "schedule.warmup_epochs", "schedule.warmup_ratio"]
+            keys += lengths if "schedule.name" not in changes else []
     if manifest.progress.loss_scale is not None:
         keys.append("engine.initial_loss_scale")
     if config.profile.steps and config.profile.steps[1] <= step:

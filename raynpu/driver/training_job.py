@@ -14,6 +14,7 @@ from raynpu.training.job import Job, TrainArguments
 def training_job(plan: Plan, recorder: Recorder, initial_weights: Source | None, **of_attempt: Any) -> Job:
     """Returns the job for one attempt. `of_attempt` are the `TrainArguments` that differ between attempts."""
     spec = plan.task.model_spec
+    share = plan.task.token_share()
     arguments = TrainArguments(
         steps=plan.steps,
         fingerprint=plan.fingerprint,
@@ -23,9 +24,12 @@ def training_job(plan: Plan, recorder: Recorder, initial_weights: Source | None,
         init_from_is_of_stock=bool(initial_weights and initial_weights.is_of_stock),
         init_from_classes=initial_weights.classes if initial_weights else None,
         base=plan.base,
+        reference=getattr(plan, "reference", None),
         patched_code=spec.patched_code(spec.meta_model),
         deepspeed_tuning=plan.deepspeed.tuning() if plan.deepspeed else {},
-        sample_costs=[(cost.tokens, cost.flops) for cost in plan.costs],
+        sample_costs=[
+            (cost.tokens and round(share * cost.tokens), cost.flops and share * cost.flops) for cost in plan.costs
+        ],
         phases=phase_identities(plan.task, thorough=False),
         **of_attempt,
     )

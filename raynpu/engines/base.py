@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -116,16 +117,13 @@ class EvalEngine:
         """
         calls: list[Any] = []
 
-        def any_rank_calls(calling: bool) -> bool:
-            return bool(self.world.sum_on_host(torch.tensor(int(calling))))
-
         def announce(_: nn.Module, arguments: tuple[object, ...], keywords: dict[str, object]) -> None:
             calls[:] = arguments, keywords
-            any_rank_calls(True)
+            self.world.any_rank(True)
 
         with model.register_forward_pre_hook(announce, prepend=True, with_kwargs=True):
             result = function(model)
-        while any_rank_calls(False):
+        while self.world.any_rank(False):
             model(*calls[0], **calls[1])
         return result
 
@@ -163,6 +161,16 @@ class Engine(EvalEngine, ABC):
 
         Returns the unscaled gradient norm. If that is not finite, nothing has changed.
         """
+
+    def discard_gradients(self) -> bool:
+        """Ends a step without an update. Returns whether the gradients were finite on this rank."""
+        gradients = [master.grad for master in self._masters.values() if master.grad is not None]
+        norm = torch.nn.utils.get_total_norm(gradients, foreach=True)
+        self.optimizer.drop_gradients()
+        return math.isfinite(norm.item())
+
+    def close(self) -> None:
+        """Removes whatever would keep the engine's memory taken after the last reference to it is gone."""
 
     def prepare_optimizer(self) -> None:
         """Creates the optimizer state and tells the optimizer its shards. Every rank calls this on a new engine."""

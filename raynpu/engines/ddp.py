@@ -94,8 +94,11 @@ class DdpEngine(Engine):
         # Vectors come last. A block lists its first norm after its matrices, whose bucket would have to wait for it.
         ordered = sorted(self._trainable, key=lambda parameter: parameter.ndim > 1)
         # The second pass finds the buckets that are kept.
+        self._bucket_views = []
         for _ in range(2):
-            self._bucket_views = []
+            # HCCL would hold the first pass's buckets until its watchdog wakes, beside the first steps' activations.
+            for view in self._bucket_views:
+                view.untyped_storage().resize_(0)
             ddp(lambda model: sum(parameter.sum() for parameter in ordered)).backward()
             self._bucket_views = [parameter.grad for parameter in self._trainable if parameter.grad is not None]
             self.optimizer.drop_gradients()

@@ -107,6 +107,10 @@ class FsdpEngine(FsdpEvalEngine, Engine):
         scale = loss_scale * self.world.dp_size
         return self.optimizer.clipped_step(squares.sqrt(), scale, self.options.config.train.grad_clip)
 
+    def discard_gradients(self) -> bool:
+        self._take_gradients()
+        return super().discard_gradients()
+
     def set_trainable(self, trainable_since: dict[str, int]) -> None:
         for name, master in self._masters.items():
             master.requires_grad_(name in trainable_since)

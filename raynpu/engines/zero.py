@@ -197,11 +197,29 @@ class ZeroEngine(Engine):
         self._engine.step()
         return math.inf if self._zero.overflow else float(self._engine.get_global_grad_norm())
 
+    def discard_gradients(self) -> bool:
+        overflows = []
+
+        def overflow_anyway(has_overflowed: bool) -> None:
+            overflows.append(has_overflowed)
+            self._zero.overflow = True
+
+        # Every stage calls this between checking the gradients and deciding whether to drop them.
+        self._zero._update_scale = overflow_anyway
+        try:
+            self._engine.step()
+        finally:
+            del self._zero._update_scale
+        return not overflows[0]
+
     def infer(self, function: Forward[T]) -> T:
         with torch.no_grad():
             run = partial(self._in_lockstep, function) if self._stage == 3 else function
             # In a list, since ZeRO-3's hooks search any other kind of result for tensors.
             return self._engine(lambda model: [run(model)])[0]
+
+    def close(self) -> None:
+        self._engine.destroy()
 
     def whole_weight(self, name: str) -> Tensor:
         with self._gathered([self._masters[name]]):

@@ -55,6 +55,8 @@ def migrate_stored(config: Tree, purpose: Purpose = "resume") -> Tree:
     if config.get("version", 1) != 1:
         return config
     config = config | {"version": CONFIG_VERSION}
+    if isinstance(config.get("train"), dict):
+        config["train"] = {"freeze": []} | config["train"]
     task = built_in_base(config)
     if task == "lm" and isinstance(lora := config.get("model", {}).get("lora"), dict):
         config["model"] = config["model"] | {"lora": {"experts": False} | lora}

@@ -14,6 +14,7 @@ from raynpu.kernels import flash_linear, plain
 from raynpu.kernels.checking import Operator, find_faults
 from raynpu.kernels.cpu import blocked_attention, convolutions, matmul, tiled_loss
 from raynpu.kernels.interface import Kernels
+from raynpu.kernels.switch import switchable
 
 
 def select_kernels(
@@ -38,7 +39,7 @@ def select_kernels(
                 "and so is the plain one. `raynpu selftest --acceptance` shows whether that holds for all devices."
             )
         warn(f"The fused {name} is switched off: {faulty[name]}.")
-    return Kernels(**{name: forms[name] for name, fault in faults.items() if not fault})
+    return Kernels(**{name: switchable(name, forms[name]) for name, fault in faults.items() if not fault})
 
 
 def tried_kernels(

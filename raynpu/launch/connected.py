@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 from contextlib import suppress
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
@@ -12,7 +13,8 @@ from raynpu.distributed.rank_info import RankInfo
 from raynpu.launch.launcher import Launcher, read_pipes
 from raynpu.training.channel import DriverChannel
 from raynpu.training.job import Job
-from raynpu.training.messages import Exit, Exited, Message, Report, Start, encode
+from raynpu.training.messages import Exit, Exited, Message, Release, Released, Report, Start, encode
+from raynpu.training.release import release
 from raynpu.training.worker import run_attempt
 
 
@@ -52,6 +54,15 @@ class ConnectedLauncher(Launcher):
         """Reports the ranks as exited. They cannot be killed, and end with the job."""
         self._pending += [Report(self._attempt, info.rank, Exited(on_order=True)) for info in self._ranks]
 
+    def release_ranks(self) -> bool:
+        """Waits for all ranks to answer a `Release`, which one that is stuck in a device's collective never does."""
+        self.send(Release())
+        waiting = {info.rank for info in self._ranks}
+        deadline = time.monotonic() + self.config.recovery.device_timeout_s
+        while waiting and time.monotonic() < deadline and len(self._connections) == len(self._ranks):
+            waiting -= {rank for _, rank, message in self.poll(0.2) if isinstance(message, Released)}
+        return not waiting
+
     def close(self, status: int) -> None:
         self.send(Exit(status=status))
         while self._connections:
@@ -75,9 +86,16 @@ def serve_attempts(channel: DriverChannel) -> threading.Thread:
     """Starts and returns a thread that runs each attempt that the driver orders, until it orders an exit."""
 
     def serve() -> None:
+        rank = 0
         while not channel.closed and not isinstance(order := channel.next_order(), Exit):
             if isinstance(order, Start):
+                rank = order.ranks[0].rank
                 run_attempt(channel, order, order.ranks[0])
+            elif isinstance(order, Release):
+                release(channel.leftovers)
+                channel.begin("release", rank)
+                channel.send(Released())
+                channel.end()
 
     thread = threading.Thread(target=serve, name="raynpu-rank", daemon=True)
     thread.start()

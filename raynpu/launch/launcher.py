@@ -99,6 +99,10 @@ class Launcher(ABC):
     def close(self, status: int) -> None:
         """Releases everything that the launcher holds. `status` is the job's exit status."""
 
+    def release_ranks(self) -> bool:
+        """Has ranks that outlive a failed attempt free its memory. Returns whether another attempt can start."""
+        return True
+
     def can_do_without(self, places: Collection[Place]) -> bool:
         """Returns whether the job has enough devices without `places`, or may get them from an autoscaler."""
         return False

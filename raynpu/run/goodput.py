@@ -2,7 +2,7 @@
 
 import time
 
-ACTIVITIES = ("steps", "lost_steps", "evaluation", "checkpoints", "startup", "recovery", "other")
+ACTIVITIES = ("steps", "lost_steps", "evaluation", "checkpoints", "verifying", "startup", "recovery", "other")
 
 
 class Goodput:

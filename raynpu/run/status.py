@@ -75,6 +75,7 @@ def status_of(run: Location) -> dict[str, Any]:
         "goodput": seconds.get("steps", 0) / sum(seconds.values()) if any(seconds.values()) else None,
         "left_out": result.get("left_out", {}),
         "last_checkpoint": _last_checkpoint(events),
+        "verified_step": _verified_step(events),
         "snapshot": result.get("snapshot") if state == "running" else None,
         "restarts": _restarts(events),
         "excluded": _exclusions(events[last_job:]),
@@ -133,6 +134,17 @@ def _last_checkpoint(events: list[Record]) -> Record | None:
         elif event["event"] in ("checkpoint_deleted", "checkpoint_skipped"):
             saved.pop(event.get("step", 0), None)
     return {name: saved[max(saved)].get(name) for name in ("step", "time", "path")} if saved else None
+
+
+def _verified_step(events: list[Record]) -> int | None:
+    """Returns the step up to which the devices' results have been checked, or None if none has."""
+    verified = 0
+    for event in events:
+        if event["event"] == "verified":
+            verified = event["step"]
+        elif event["event"] == "resumed":
+            verified = min(verified, event["step"])
+    return verified or None
 
 
 def _restarts(events: list[Record]) -> list[Restart]:

@@ -25,7 +25,8 @@ def read_base(base: Base, spec: ModelSpec) -> Mapping[str, Tensor]:
         return checked(spec.pretrained_weights(str(base.pretrained), base.is_of_stock), base)
     folder = Location.parse(base.checkpoint)
     try:
-        return checked(read_weights(folder, read_manifest(folder), verify=False), base)
+        weights = read_weights(folder, read_manifest(folder), verify=False)
+        return checked(spec.transferred(weights, None) if base.is_of_stock else weights, base)
     except DamagedCheckpoint as damage:
         reason = damage if folder.exists() else "it is gone"
         raise InputError(f"The base model {base} does not open: {reason}.") from None

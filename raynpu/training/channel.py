@@ -9,7 +9,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Protocol
 
 from raynpu.data.remote.outage import OutageMonitor
@@ -68,6 +68,8 @@ class DriverChannel:
         self._place: tuple[int, str, Patience] = (0, "start-up", "slow")
         self.stop_requested = False
         self.closed = False
+        # What a `Release` order must undo, since dropping the references would not free it.
+        self.leftovers = ExitStack()
         self.pace: Pace | None = None
         self.outages = OutageMonitor()
         # Returns the fields of a `Heartbeat` that say how far the rank is in its collectives.
@@ -77,6 +79,10 @@ class DriverChannel:
     @property
     def step(self) -> int:
         return int(self._step_cell.value)
+
+    @property
+    def phase(self) -> str:
+        return self._place[1]
 
     def begin(self, attempt: str, rank: int) -> None:
         """Resets the channel for a new attempt, which runs in the calling thread."""

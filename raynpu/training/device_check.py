@@ -8,21 +8,20 @@ import torch.distributed as dist
 from raynpu.accelerators.base import DTYPES, Accelerator
 from raynpu.distributed.world import World
 from raynpu.training.channel import DriverChannel
-from raynpu.training.failures import DeviceFault
+from raynpu.training.failures import WrongResult
 
 _WIDTH = 128
 
 
 def check_matmul(accelerator: Accelerator) -> None:
-    """Raises DeviceFault if the device gets a known matrix product wrong."""
+    """Raises WrongResult if the device gets a known matrix product wrong."""
     # With elements of -1, 0 and 1, every partial sum is exact in any dtype and any order.
     left, right = torch.randint(-1, 2, (2, _WIDTH, _WIDTH), generator=torch.Generator().manual_seed(0))
     for precision in dict.fromkeys(["fp32", accelerator.default_precision()]):
         on_device = [matrix.to(DTYPES[precision]).to(accelerator.device) for matrix in (left, right)]
         if wrong := int((torch.mm(*on_device).cpu().float() != left @ right).sum()):
-            raise DeviceFault(
-                f"its device got {wrong} of the {_WIDTH**2} elements of a known product wrong in {precision}. "
-                "Steps that it has taken since its last check may be wrong too."
+            raise WrongResult(
+                f"its device got {wrong} of the {_WIDTH**2} elements of a known product wrong in {precision}."
             )
 
 
@@ -47,7 +46,7 @@ def check_pairs(world: World, channel: DriverChannel, first_round: int) -> None:
     channel.mark("waiting for the other pairs", slow=True)
     if suspects := culprits(world.gather(wrong_here)):
         others = f" The fault may be in any of the ranks {suspects[:16]}." if len(suspects) > 1 else ""
-        raise DeviceFault(f"a sum of known values with another rank came out wrong.{others}", suspects)
+        raise WrongResult(f"a sum of known values with another rank came out wrong.{others}", suspects)
 
 
 def pairings(size: int) -> list[list[list[int]]]:

@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -30,7 +31,8 @@ def evaluate(
     metrics = {}
     with in_eval_mode(engine.model):
         if (samples := samples_of(task, split)) is not None:
-            scoring = Scoring(samples, task.collate, partial(_evaluate_batch, task), task.summarize)
+            reference = task.reference_tables.get(split)
+            scoring = Scoring(samples, task.collate, partial(_evaluate_batch, task), task.summarize, reference)
             if (sums := _sums(task, scoring, task.config.eval.max_samples, engine, channel)) is None:
                 return None
             with tempfile.TemporaryDirectory(prefix="raynpu-") as folder, seeded(DATA_SEED):
@@ -76,11 +78,18 @@ def _sums(
     """Sums `scoring.evaluate` over at most `most` samples and all ranks. Returns None if the job was stopped."""
     config = task.config
     world = engine.world
-    layout = engine.options.layout
+    limit = config.eval.micro_batch_size or config.train.micro_batch_size
+    layout = replace(engine.options.layout, micro_batch_limit=limit)
     samples = scoring.samples
     count = min(len(samples), most or len(samples))
     batches = Batches(
-        samples, scoring.collate, layout, world.dp_rank, limit=count, seeds_globals=has_own_data_code(task)
+        samples,
+        scoring.collate,
+        layout,
+        world.dp_rank,
+        limit=count,
+        seeds_globals=has_own_data_code(task),
+        reference=scoring.reference,
     )
     totals: dict[str, Tensor] = {}
     with closing(prefetch(batches, range(-(-count // layout.batch_size)), config.train.loader_workers)) as loader:

@@ -37,6 +37,8 @@ class Guards:
         self._config = config
         self._progress = progress
         self._last_step = last_step
+        # Why the last bad step was bad.
+        self.last_verdict = ""
         scale = config.engine.loss_scale if precision == "fp16" else 1.0
         self._static_scale = None if scale == "dynamic" else scale
         if self._static_scale is None and progress.loss_scale is None:
@@ -60,32 +62,37 @@ class Guards:
         progress = self._progress
         engine = self._config.engine
         applied = math.isfinite(grad_norm)
-        scale_can_fall = self._static_scale is None and self.loss_scale > engine.min_loss_scale
+        is_bad = self.is_bad_step(loss, grad_norm)
+        spike_guard = self._config.recovery.spike_guard
+        if spike_guard.enabled and math.isfinite(loss):
+            progress.recent_losses[:] = [*progress.recent_losses, loss][-spike_guard.window :]
         if self._static_scale is None:
             progress.loss_scale = astuple(self._dynamic_scale.after(not applied, engine))
         if applied:
             progress.updates += 1
             progress.nonfinite_streak = 0
-        elif not (scale_can_fall and math.isfinite(loss)):
+        elif is_bad:
             progress.nonfinite_streak += 1
         streak = progress.nonfinite_streak
         if streak >= self._config.recovery.max_nonfinite_steps or (streak > 1 and progress.step == self._last_step):
             raise RunFailed(
                 f"The gradient was not finite for {streak} steps in a row, from step {progress.step - streak + 1} to "
                 f"step {progress.step}.\nThose updates were skipped and no checkpoint was replaced. "
-                "Check the data, lower optimizer.lr, or use a wider engine.precision."
+                f"Check the data, lower optimizer.lr, or use a wider engine.precision.\n{self.last_verdict}".strip()
             )
         return applied
 
     def is_spike(self, loss: float) -> bool:
-        """Returns whether the loss is far above the recent median. If not, it joins the recent losses."""
+        """Returns whether the loss is far above the recent median."""
         guard = self._config.recovery.spike_guard
         recent = self._progress.recent_losses
-        if not guard.enabled or not math.isfinite(loss):
+        if not guard.enabled or not math.isfinite(loss) or len(recent) < guard.window:
             return False
-        if len(recent) >= guard.window:
-            median = statistics.median(recent)
-            if loss - median > (guard.factor - 1) * abs(median):
-                return True
-        recent[:] = [*recent, loss][-guard.window :]
-        return False
+        median = statistics.median(recent)
+        return loss - median > (guard.factor - 1) * abs(median)
+
+    def is_bad_step(self, loss: float, grad_norm: float) -> bool:
+        """Returns whether the loss has spiked, or the gradient is not finite and no lower loss scale may cure that."""
+        scale_can_fall = self._static_scale is None and self.loss_scale > self._config.engine.min_loss_scale
+        is_overflow = scale_can_fall and math.isfinite(loss)
+        return self.is_spike(loss) or not (math.isfinite(grad_norm) or is_overflow)

@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from raynpu.checkpoint.manifest import Base
+from raynpu.checkpoint.reference import Reference
 from raynpu.checkpoint.snapshots.segments import SnapshotPlan
 
 
@@ -53,6 +54,8 @@ class TrainArguments(BaseModel):
     scores_first_weights: bool = False
     # The base model of a LoRA run, which is read at every start instead of `init_from`.
     base: Base | None = None
+    # The model that computes the task's `reference_values`, if it has any.
+    reference: Reference | None = None
     # What `ModelSpec.patched_code` gave in the driver.
     patched_code: list[str] = []
     deepspeed_tuning: dict[str, Any]
@@ -61,5 +64,7 @@ class TrainArguments(BaseModel):
     # Whether to test the collectives in pairs before training, and which pairing comes first.
     pair_check: int | None
     snapshots: SnapshotPlan | None
+    # A step after which to save and wait for the checkpoint, since the next one may run out of memory.
+    save_at: int | None = None
     # If the last attempt ended with "rebuild": its step, and the parameters that the callbacks chose to train.
     trainable_from: tuple[int, dict[str, int]] | None = None

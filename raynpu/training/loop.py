@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import gc
 import math
+from collections.abc import Iterator
 from contextlib import closing
 from functools import partial
 from typing import Literal, NotRequired, TypedDict
@@ -15,7 +16,7 @@ import torch
 
 from raynpu.checkpoint.manifest import Progress, ShardFile
 from raynpu.config.phases import phase_index, phases_of
-from raynpu.data.loader import PhasedBatches, prefetch
+from raynpu.data.loader import MicroBatch, PhasedBatches, prefetch
 from raynpu.engines.base import Engine
 from raynpu.models.routing import Loads
 from raynpu.optim.schedules import rate_factor
@@ -23,6 +24,8 @@ from raynpu.parallel.apply import ParallelModel
 from raynpu.storage import Location
 from raynpu.tasks.base import Task, has_evaluation, score_of
 from raynpu.tasks.batches import training_batches
+from raynpu.training.audit.guard import DeviceGuard
+from raynpu.training.audit.verdict import Judge
 from raynpu.training.callback_runner import CallbackRunner, RunView
 from raynpu.training.ema import Ema
 from raynpu.training.evaluation import evaluate
@@ -32,12 +35,13 @@ from raynpu.training.messages import Training
 from raynpu.training.meter import Meter
 from raynpu.training.profiling import Profiler
 from raynpu.training.saving import Saver
-from raynpu.training.step import StepFlags, Stepper
+from raynpu.training.step import StepFlags, Stepper, StepResult
 from raynpu.training.worker import Worker
 
 # Why the loop ended. "stopped" is a stop before the run's end, and "spike" asks the driver for a rollback.
 # "rebuild" asks for new workers, because a callback has changed the trainable parameters and the engine cannot follow.
-Outcome = Literal["finished", "stopped", "spike", "rebuild"]
+# "kernel" asks for new workers without the fused operators that the last verdict has blamed.
+Outcome = Literal["finished", "stopped", "spike", "rebuild", "kernel"]
 # By then the lazy imports are done. The delay also keeps a garbage collection out of the first steps after a restart.
 _FREEZE_GC_AFTER_STEPS = 10
 
@@ -84,6 +88,8 @@ class Trainer:
         self.parallel = parallel
         self._cleanup = worker.cleanup
         self.guards = Guards(self.config, engine.options.precision, progress, arguments.steps)
+        self.device_guard = DeviceGuard(engine, parallel, self.channel, progress)
+        self.judge = Judge(engine, self.device_guard, self.channel, parallel.fused_ops, task.data_spec)
         self.meter = Meter(self.channel, engine, arguments, progress)
         self.profiler = Profiler(worker, run)
         view = RunView(task, engine, self.channel, run, self.meter.report)
@@ -93,6 +99,8 @@ class Trainer:
         self._metrics: dict[str, float] = {}
         score = partial(score_of, task)
         self.saver = Saver(worker, engine, ema, self.callbacks, run, arguments, score, lambda: self._metrics)
+        self._batches = training_batches(task, self.world.dp_size, self.world.dp_rank)
+        self._stepper: Stepper | None = None
         self._save_requested = False
         self._stop_requested = False
         self._needs_rebuild = False
@@ -111,13 +119,18 @@ class Trainer:
             return self._result("rebuild")
         if self.world.rank == 0:
             trainable = sum(math.prod(self.parallel.shapes[name]) for name in self.engine.trainable_since)
-            self.channel.send(Training(step=self.progress.step, layout=self._layout(), trainable=trainable))
+            facts = {"layout": self._layout(), "trainable": trainable, "checks": self.device_guard.describe()}
+            self.channel.send(Training(step=self.progress.step, **facts))
         if not self._evaluate_initial_weights():
             return {"outcome": "not started"}
         outcome = self._finish_resumed_step(evaluated) or self._train()
         self.channel.mark("saving", slow=True)
         with self.meter.timing("checkpoints"):
             last_shards = self.saver.finish()
+        # The run may go on with other devices, so this is the last chance to check these.
+        if outcome == "stopped" and self.device_guard.has_unchecked_steps:
+            with self.meter.timing("verifying"):
+                self.device_guard.check(self._current_stepper())
         if outcome == "finished":
             self._run_callbacks("after_training", keeps_trainable=True)
         self.meter.report()
@@ -129,9 +142,9 @@ class Trainer:
         progress = self.progress
         first_step = progress.step + 1
         last_step = self.arguments.steps
-        batches = training_batches(self.task, self.world.dp_size, self.world.dp_rank)
+        batches = self._batches
         with closing(prefetch(batches, range(progress.step, last_step), config.train.loader_workers)) as loader:
-            stepper = Stepper(self.task, self.parallel, self.engine, self.channel, loader)
+            self._stepper = stepper = self._new_stepper(loader)
             for step in range(first_step, last_step + 1):
                 lr = config.optimizer.lr * rate_factor(config.schedule, step, last_step)
                 self.engine.optimizer.set_rate(lr)
@@ -144,10 +157,17 @@ class Trainer:
                 self.profiler.before(step)
                 with self.meter.timing("steps"):
                     is_slow = step == first_step or begins_phase or self.profiler.covers(step)
-                    result = stepper.run(step, loss_scale, partial(self._local_flags, step), skip, is_slow)
-                progress.step = step
+                    stepper.begin(step, loss_scale)
+                    result = stepper.run(partial(self._local_flags, step), skip, is_slow)
 
-                # Check the loss and the gradient norm. A gradient that is not finite has left the weights unchanged.
+                # Check the loss and the gradient norm. A bad step has left the weights unchanged.
+                cause = self._judge_if_bad(stepper, result)
+                if cause == "kernel":
+                    return "kernel"
+                if cause == "device":
+                    with self.meter.timing("steps"):
+                        result = stepper.run(partial(self._local_flags, step), skip, slow=True)
+                progress.step = step
                 if result.loss is None or result.grad_norm is None:
                     progress.skipped_steps.append(step)
                 elif self.guards.is_spike(result.loss):
@@ -164,12 +184,35 @@ class Trainer:
                 # Evaluate, save and stop where that is due.
                 flags = result.flags
                 self._save_requested |= flags.save_is_due or _is_multiple(step, config.checkpoint.every)
-                self._save_requested |= step in config.checkpoint.at
+                self._save_requested |= step in config.checkpoint.at or step == self.arguments.save_at
                 self.profiler.after(step, last=flags.interrupted or self._is_last_step)
                 if outcome := self._evaluate_and_save(flags.interrupted, snapshot=not flags.skip_snapshot):
                     self.profiler.after(step, last=True)
                     return outcome
         raise AssertionError("The last step ends the run.")
+
+    def _new_stepper(self, batches: Iterator[list[MicroBatch]]) -> Stepper:
+        return Stepper(self.task, self.parallel, self.engine, self.channel, batches, self.guards.is_spike)
+
+    def _current_stepper(self) -> Stepper:
+        """Returns a stepper that can replay the last step, even where an earlier attempt has taken that."""
+        if self._stepper is None:
+            self._stepper = self._new_stepper(iter([self._batches[self.progress.step - 1]]))
+            self._stepper.begin(self.progress.step, self.guards.loss_scale)
+        return self._stepper
+
+    def _judge_if_bad(self, stepper: Stepper, result: StepResult) -> str | None:
+        """Returns what is to blame if the gradient is not finite or the loss has spiked, and otherwise None."""
+        loss = result.loss
+        if loss is None or result.grad_norm is None or not self.guards.is_bad_step(loss, result.grad_norm):
+            return None
+        step_s = self.meter.last_span_s
+        stepper.restore_buffers()
+        with self.meter.timing("verifying"):
+            verdict = self.judge.judge(stepper, self._batches, result, self.guards.is_spike)
+        self.meter.last_span_s = step_s
+        self.guards.last_verdict = verdict.text
+        return verdict.cause
 
     def _evaluate_initial_weights(self) -> bool:
         """Evaluates the model that a fine-tuning run starts from. Returns False if the job was stopped meanwhile."""
@@ -227,6 +270,7 @@ class Trainer:
         if self.progress.step == 0:
             return None
         is_requested = self._save_requested or (self._stop_requested and not self.progress.stopped_by_callback)
+        is_requested |= self._is_last_step and self.device_guard.has_unchecked_steps
         if is_requested or (evaluated is None and self._evaluation_is_due()):
             self._save_requested = True
             return self._evaluate_and_save(interrupted=False, snapshot=False, metrics=evaluated)
@@ -255,7 +299,13 @@ class Trainer:
         outcome = self._outcome(interrupted)
         # A requested save waits while the gradients are not finite, since the current weights may be the cause.
         gradient_is_finite = not progress.nonfinite_streak
-        if outcome or (self._save_requested and gradient_is_finite) or (is_best and self.task.checkpoints_best):
+        saves = outcome or (self._save_requested and gradient_is_finite) or (is_best and self.task.checkpoints_best)
+        may_check = outcome == "finished" or (gradient_is_finite and not outcome)
+        if may_check and self.device_guard.is_due(bool(saves), outcome == "finished", self._batches):
+            with self.meter.timing("verifying"):
+                self.device_guard.verify(self._current_stepper())
+            saves = True
+        if saves:
             self._save_requested = False
             self.channel.mark("saving", slow=True)
             with self.meter.timing("checkpoints"):
@@ -263,6 +313,8 @@ class Trainer:
                 if interrupted and gradient_is_finite:
                     self.saver.snapshot(progress, metrics)
                 self.saver.save(progress, metrics, is_best)
+                if progress.step == self.arguments.save_at:
+                    self.saver.await_all_ranks()
         elif snapshot and gradient_is_finite:
             self.channel.mark("snapshot")
             with self.meter.timing("checkpoints"):

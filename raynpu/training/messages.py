@@ -15,6 +15,8 @@ Metrics = dict[str, int | float]
 # "peer" is the effect of another rank's failure. "device" is a device that has proved faulty, and "busy" a device that
 # a process which has just ended still holds. "outage" means that the storage with the data is unreachable.
 Cause = Literal["input", "memory", "error", "killed", "hang", "lost", "peer", "device", "busy", "outage"]
+# What a rank was doing when its device ran out of memory. "other" is such work as saving, or a callback's.
+Shortage = Literal["set-up", "step", "evaluation", "other"]
 # Which time limit a phase has: a step's, that of slow work, or that of opening and checking a device.
 Patience = Literal["step", "slow", "device"]
 # The one phase in which a rank waits for nothing but its own device.
@@ -94,6 +96,10 @@ class Meet(Message):
 
 class Stop(Message):
     """Tells the ranks to save at the end of this step, and then stop."""
+
+
+class Release(Message):
+    """Tells a rank that outlives a failed attempt to free that attempt's memory and process groups."""
 
 
 class Exit(Message):
@@ -244,6 +250,8 @@ class Training(Message):
     layout: dict[str, Any]
     # The number of trainable parameters, after the callbacks' `before_training`.
     trainable: int
+    # Which checks of the devices' results the layout allows, if they are on.
+    checks: str | None = None
 
 
 class Stepped(Message):
@@ -291,6 +299,25 @@ class ShardWritten(Message):
     error: str | None = None
 
 
+class Verified(Message):
+    """Says that the devices have passed their check after this step."""
+
+    step: int
+
+
+class Verdict(Message):
+    """Says what is to blame for a gradient that is not finite, or for a loss spike."""
+
+    step: int
+    # "data" stands for the data and the model together.
+    cause: Literal["device", "kernel", "data"]
+    text: str
+    kernels: list[str] = []
+    # The first module whose values were not finite, and where the samples came from.
+    module: str | None = None
+    samples: list[str] = []
+
+
 class Telemetry(Message):
     is_routine = True
     readings: dict[str, float]
@@ -308,6 +335,10 @@ class Done(Message):
     outcome: dict[str, Any]
 
 
+class Released(Message):
+    """Says that a rank has carried out a `Release`."""
+
+
 class Failed(Message):
     cause: Cause
     text: str
@@ -317,6 +348,12 @@ class Failed(Message):
     repeats: bool = False
     # The ranks whose devices may be at fault, where that is not simply the sender's.
     suspects: list[int] = []
+    # These are set if the device is out of memory: its size, and how much of that tensors can take. A CPU has neither.
+    short_of_memory_in: Shortage | None = None
+    device_mb: float | None = None
+    room_mb: float | None = None
+    # Whether one of those devices has computed something wrongly, which puts its earlier results in doubt.
+    is_wrong_result: bool = False
 
 
 # From the watchdog

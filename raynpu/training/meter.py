@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from raynpu.checkpoint.manifest import Progress
 from raynpu.data.batch_layout import BatchLayout
 from raynpu.engines.base import Engine
+from raynpu.tasks.base import METRICS
 from raynpu.training.channel import DriverChannel
 from raynpu.training.job import TrainArguments
 from raynpu.training.messages import Pace, Stepped
@@ -29,7 +30,7 @@ class Meter:
         self._precision = engine.options.precision
         self.set_phase(0, engine.options.layout)
         # Seconds by activity in this attempt, and the same since the last record.
-        self._spent: dict[str, float] = dict.fromkeys(("steps", "evaluation", "checkpoints"), 0.0)
+        self._spent: dict[str, float] = dict.fromkeys(("steps", "evaluation", "checkpoints", "verifying"), 0.0)
         self._window: defaultdict[str, float] = defaultdict(float)
         self._busy_s = 0.0
         self._reported_at = 0.0
@@ -75,7 +76,7 @@ class Meter:
         metrics = _known(
             {
                 "train/loss": result.loss,
-                **{f"train/loss/{term}": value for term, value in result.loss_terms.items()},
+                **{_name_of(term): value for term, value in result.loss_terms.items()},
                 **result.expert_metrics,
                 "train/lr": rate,
                 "train/grad_norm": result.grad_norm,
@@ -134,6 +135,10 @@ class Meter:
             "perf/peak_memory_mb": accelerator.peak_memory_mb(),
             "perf/mfu": flops / (peak * 1e12 * self._world.size) if flops and peak else None,
         }
+
+
+def _name_of(term: str) -> str:
+    return f"train/{term.removeprefix(METRICS)}" if term.startswith(METRICS) else f"train/loss/{term}"
 
 
 def _known(metrics: dict[str, float | None]) -> dict[str, float]:

@@ -110,6 +110,11 @@ class Saver:
         self._snapshots.take(progress.step, self._indexed_share)
         self._report_state("memory", progress, metrics, time.monotonic() - started)
 
+    def await_all_ranks(self) -> None:
+        """Waits until every rank has written the last save."""
+        self._writer.wait()
+        self._world.sum_on_host(torch.zeros(1))
+
     def finish(self) -> list[tuple[int, ShardFile]] | None:
         """Waits for the last save. Rank 0 gets the step and file of all ranks' latest shards, in rank order."""
         self._writer.wait()

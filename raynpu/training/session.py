@@ -15,6 +15,7 @@ from raynpu import plugins
 from raynpu.accelerators.base import DTYPES
 from raynpu.callbacks.loading import has_same_callbacks
 from raynpu.checkpoint.manifest import Base, Manifest, Progress
+from raynpu.checkpoint.reference import Reference
 from raynpu.config.epochs import in_steps
 from raynpu.config.layers import Draft, Tree
 from raynpu.config.schema import Config
@@ -38,6 +39,7 @@ from raynpu.training.evaluation import evaluate
 from raynpu.training.job import TrainArguments
 from raynpu.training.loop import AttemptResult, Trainer
 from raynpu.training.messages import Telemetry
+from raynpu.training.reference import ReferencePass
 from raynpu.training.rescoring import update_scoring
 from raynpu.training.resuming import find_saved_state, load_weights, restore, stock_weights
 from raynpu.training.worker import Worker
@@ -77,9 +79,18 @@ def train(worker: Worker) -> AttemptResult:
         options = replace(options, base_weight_names=base_weight_names(model, base, initial, manifest))
     parallel = _parallelize(worker, task, model, use_fsdp=config.engine.name == "fsdp")
     engine = create_engine(parallel, options)
+    worker.channel.leftovers.callback(engine.close)
     if parallel.routing and progress.expert_loads:
         parallel.routing.remember(progress.expert_loads)
     ema = Ema(engine)
+
+    # A task's reference model runs in this engine too, so its weights come first unless they are the initial ones.
+    reference = None
+    if arguments.reference:
+        steps_left = range(progress.step, arguments.steps)
+        reference = ReferencePass(task, engine, worker.channel, arguments.reference, run, steps_left)
+        if (saved or arguments.reference.named) and not reference.complete(loads_weights=True):
+            return {"outcome": "not started"}
 
     # Load the weights, and on a resume the optimizer state.
     worker.channel.mark("restore", slow=True)
@@ -91,6 +102,8 @@ def train(worker: Worker) -> AttemptResult:
         load_weights(engine, task.model_spec, initial, source.get("checkpoint"), source.get("pretrained"))
         ema.restart()
     del initial, weights
+    if reference and not reference.complete(loads_weights=False):
+        return {"outcome": "not started"}
 
     if worker.info.device == "npu" and worker.info.local_rank == 0:
         _report_telemetry(worker)
@@ -107,6 +120,13 @@ def score(worker: Worker) -> dict[str, dict[str, float] | None]:
     options = _options(worker, task, model, {}, {})
     use_fsdp = evaluates_with_fsdp(task.config, model, worker.info.size)
     engine = create_eval_engine(_parallelize(worker, task, model, use_fsdp), options)
+    if arguments.get("reference"):
+        record = Reference.model_validate(arguments["reference"])
+        reference = ReferencePass(
+            task, engine, worker.channel, record, Location.parse(arguments["reference_run"]), None
+        )
+        if not reference.complete(loads_weights=True):
+            return {"metrics": None}
     base = Base.model_validate(arguments["base"]) if arguments.get("base") else None
     load_weights(engine, task.model_spec, initial, **arguments["weights"], base=base)
     del initial

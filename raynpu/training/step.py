@@ -6,6 +6,7 @@ ranks first, and each micro-batch's summed loss is divided by that count.
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -24,12 +25,14 @@ from raynpu.data.seeding import seed_globals
 from raynpu.distributed import batch_norm
 from raynpu.distributed.torch_private import map_tensors
 from raynpu.distributed.world import PendingSum
-from raynpu.engines.base import Engine
+from raynpu.engines.base import Engine, stored_buffers
 from raynpu.models.routing import Loads, Routing
 from raynpu.parallel.apply import ParallelModel
-from raynpu.tasks.base import Task
+from raynpu.tasks.base import METRICS, Task
 from raynpu.tasks.contract import check_loss
+from raynpu.training.audit.probes import Probes
 from raynpu.training.branches import BranchWatch, check_signatures
+from raynpu.training.buffers import SavedBuffers
 from raynpu.training.channel import DriverChannel
 
 _BALANCING = "balancing"
@@ -48,9 +51,9 @@ class StepFlags(NamedTuple):
 
 @dataclass(frozen=True)
 class StepResult:
-    """The result of a step. Everything but the two timings is the same on all ranks."""
+    """The result of a step. Everything but `own_loss` and the two timings is the same on all ranks."""
 
-    # Both are None for a step that the spike guard skips.
+    # Both are None for a step that the spike guard skips. After a spike the norm is NaN, and there was no update.
     loss: float | None
     grad_norm: float | None
     # Each term's share of the loss.
@@ -63,6 +66,17 @@ class StepResult:
     data_wait_s: float
     # The time spent on loading and on forward passes. This is the rank's own work, without waits for other ranks.
     busy_s: float
+    # This rank's part of the loss, still on the device.
+    own_loss: Tensor
+
+
+class Replay(NamedTuple):
+    """The result of passes that have changed nothing."""
+
+    loss: float
+    own_loss: float
+    # Whether the gradient was finite on all ranks.
+    is_finite: bool
 
 
 @dataclass(frozen=True)
@@ -113,7 +127,9 @@ class Stepper:
         engine: Engine,
         channel: DriverChannel,
         batches: Iterator[list[MicroBatch]],
+        is_spike: Callable[[float], bool],
     ) -> None:
+        self._is_spike = is_spike if task.config.recovery.spike_guard.enabled else None
         self._task = task
         self._engine = engine
         self._channel = channel
@@ -129,46 +145,50 @@ class Stepper:
         may_branch = not options.is_ddp and self._world.size > 1 and not self._stage
         self._branches = BranchWatch(engine.model, options.stage >= 2) if may_branch else None
         self._pinning = ThreadPoolExecutor(1, "raynpu-pinning", self._accelerator.bind_thread)
+        self._stored_buffers = stored_buffers(engine.model)
         self._next_batch = self._load_batch()
 
-    def run(
-        self, step: int, loss_scale: float, local_flags: Callable[[], StepFlags], skip: bool, slow: bool
-    ) -> StepResult:
-        """Takes one step. Every rank calls this.
+    def begin(self, step: int, loss_scale: float) -> None:
+        """Moves on to the next batch, for the step with this number. `loss_scale` is that of fp16, or 1."""
+        assert self._next_batch is not None
+        self._batch = self._next_batch
+        self.step = step
+        self._loss_scale = loss_scale
+        self._buffers_before = SavedBuffers(self._engine.model, self._stored_buffers)
+
+    @property
+    def micro_batches(self) -> list[MicroBatch]:
+        """This rank's part of the current step's batch."""
+        return self._batch.micro_batches.result()
+
+    def restore_buffers(self) -> None:
+        """Undoes what the current step's passes did to the model's buffers, such as BatchNorm's statistics."""
+        self._buffers_before.restore()
+
+    def run(self, local_flags: Callable[[], StepFlags], skip: bool, slow: bool) -> StepResult:
+        """Takes the current step. Every rank calls this, and may call it again if there was no update.
 
         Args:
-            step: The step's number, counted from 1.
-            loss_scale: The fp16 loss scale, or 1.
             local_flags: Returns this rank's flags. It is called after the backward pass, so that they are current.
             skip: Whether to consume the batch without a forward pass or an update.
             slow: Whether the watchdog should allow this step the time limit of slow work.
         """
-        batch = self._next_batch
         routing = self._routing
-        assert batch is not None
-
-        self._channel.mark("forward and backward", slow, step=step)
-        *targets, routed_tokens = batch.counts.result()
-        counts = dict(zip(batch.terms, targets, strict=True))
-        losses = torch.zeros(1 + len(counts), device=self._accelerator.device)
-        state = _StepState(step, counts, routed_tokens, loss_scale, slow, losses)
-        if routing:
-            routing.begin_step()
+        self._channel.mark("forward and backward", slow, step=self.step)
+        state = self._new_state(slow)
         if not skip:
-            self._engine.forward_backward(batch.micro_batches.result(), partial(self._loss, state), loss_scale)
+            self._engine.forward_backward(self.micro_batches, partial(self._loss, state), state.loss_scale)
 
         # The device is still computing, so the host loads and counts the next batch meanwhile.
         self._channel.mark("loading data", slow)
         started = time.perf_counter()
-        self._next_batch = self._load_batch()
+        if self._next_batch is self._batch:
+            self._next_batch = self._load_batch()
         data_wait_s = time.perf_counter() - started
 
         self._channel.mark("update", slow)
-        totals = self._start_all_reduce(losses, local_flags(), skip)
-        if self._has_custom_optimizer:
-            # If the optimizer adds noise, ranks that hold the same weights must add the same noise.
-            self._seed(derive_seed("update", self._task.config.run.seed, step))
-        grad_norm = None if skip else self._engine.step(loss_scale)
+        totals = self._start_all_reduce(state.losses, local_flags(), skip)
+        grad_norm = None if skip else self._update(totals, state)
 
         loss, terms, flags = self._finish_all_reduce(totals, state)
         expert_loads = routing.by_layer(totals.expert_loads.result()) if routing and totals.expert_loads else None
@@ -181,7 +201,55 @@ class Stepper:
             expert_metrics=routing.metrics_of(expert_loads) if routing and expert_loads else {},
             data_wait_s=data_wait_s,
             busy_s=data_wait_s + self._forward_s(state),
+            own_loss=state.losses[0],
         )
+
+    def replay(self, micro_batches: list[MicroBatch], probes: Probes | None = None) -> Replay:
+        """Runs forward and backward passes as the current step does, and changes nothing. Every rank calls this."""
+        model = self._engine.model
+        state = self._new_state(is_slow=True)
+        buffers = SavedBuffers(model, [name for name, _ in model.named_buffers()])
+        indices = {id(micro_batch): index for index, micro_batch in enumerate(micro_batches)}
+
+        def loss_of(model: nn.Module, micro_batch: MicroBatch) -> Tensor:
+            if probes is None:
+                return self._loss(state, model, micro_batch)
+            probes.begin_micro_batch(indices[id(micro_batch)], micro_batch.samples)
+            loss = self._loss(state, model, micro_batch)
+            probes.measure_loss(loss)
+            return loss
+
+        with ExitStack() as stack:
+            if self._task.config.engine.compile:
+                # Hooks and plain operators would each have the model compiled anew.
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            if probes:
+                stack.enter_context(probes.attached())
+            self._engine.forward_backward(micro_batches, loss_of, state.loss_scale)
+        is_finite = self._engine.discard_gradients()
+        buffers.restore()
+        loss, *_ = self._finish_all_reduce(self._start_all_reduce(state.losses, StepFlags(), skip=True), state)
+        self._forward_s(state)
+        return Replay(loss, float(state.losses[0]), not self._world.any_rank(not is_finite))
+
+    def _new_state(self, is_slow: bool) -> _StepState:
+        *targets, routed_tokens = self._batch.counts.result()
+        counts = dict(zip(self._batch.terms, targets, strict=True))
+        losses = torch.zeros(1 + len(counts), device=self._accelerator.device)
+        if self._routing:
+            self._routing.begin_step()
+        return _StepState(self.step, counts, routed_tokens, self._loss_scale, is_slow, losses)
+
+    def _update(self, totals: _PendingTotals, state: _StepState) -> float:
+        """Updates the weights, unless the gradient is not finite or the loss has spiked. Returns the gradient norm."""
+        # This costs a wait, but only the weights from before the update can explain a spike.
+        if self._is_spike and self._is_spike(self._finish_all_reduce(totals, state)[0]):
+            self._engine.discard_gradients()
+            return math.nan
+        if self._has_custom_optimizer:
+            # If the optimizer adds noise, ranks that hold the same weights must add the same noise.
+            self._seed(derive_seed("update", self._task.config.run.seed, state.step))
+        return self._engine.step(state.loss_scale)
 
     def _loss(self, state: _StepState, model: nn.Module, micro_batch: MicroBatch) -> Tensor:
         """Runs a micro-batch's forward pass, and returns the loss to call `backward` on."""
@@ -205,7 +273,8 @@ class Stepper:
         check_loss(self._task, sums, list(state.counts))
         weights = {term: 0.0 if is_filler else 1 / max(count, 1) for term, count in state.counts.items()}
         terms = torch.stack([sums[term].float() * weight for term, weight in weights.items()])
-        loss = terms.sum()
+        trained = [value for term, value in zip(weights, terms, strict=True) if not term.startswith(METRICS)]
+        loss = (terms if len(trained) == len(terms) else torch.stack(trained)).sum()
         state.losses += torch.cat([loss[None], terms]).detach()
         # The engine averages gradients over the data-parallel ranks, and this factor turns that into a sum.
         return loss * world.dp_size

@@ -62,6 +62,7 @@ def run_attempt(channel: DriverChannel, order: Start, info: RankInfo, ask: AskNo
             ending = Done(outcome=getattr(importlib.import_module(module), function)(worker))
     except BaseException as error:
         failed = failures.describe(error, channel.step, has_stepped=channel.pace is not None)
+        failed = failures.with_shortage(failed, error, channel.phase, info.device)
         config: Config = Config.model_validate(order.job.config)
         ending = failed.model_copy(update={"text": without_secrets(failed.text, config)})
     channel.send(ending)
@@ -212,7 +213,7 @@ class Worker:
         try:
             accelerator = self._open_when_free(kind)
         except DeviceFault as fault:
-            raise DeviceFault("\n".join([str(fault), *problems]), fault.suspects) from None
+            raise type(fault)("\n".join([str(fault), *problems]), fault.suspects) from None
         self.channel.mark("preparing data", slow=True)
         for problem in problems:
             self.channel.warn(f"{self.info.node}: {problem}")

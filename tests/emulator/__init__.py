@@ -19,6 +19,8 @@ Faults are switched on by environment variables, which are read at each use. A r
     Each matrix product and collective of rank ``r`` takes 50 ms longer.
 ``EMULATED_NPU_WRONG_OP=npu_rms_norm`` or ``npu_rms_norm:backward``
     That fused operator is 5% off in that direction. Separate several with commas.
+``EMULATED_NPU_NAN_OP=npu_rms_norm``
+    That fused operator gives NaN.
 ``EMULATED_NPU_REFUSED_OP=npu_rms_norm`` or ``profiler``
     CANN refuses that fused operator's arguments, or its profiler does not start.
 ``EMULATED_NPU_NOISE=1``
@@ -41,6 +43,7 @@ a file in it of the variable's name counts too, so that a device can go bad whil
     Its matrix products are wrong, from the next time that it is opened.
 ``EMULATED_NPU_DRIFTING_DEVICE``
     At once, one of every ``EMULATED_NPU_DRIFT_EVERY`` (1) products is off by ``EMULATED_NPU_DRIFT`` (0.05) of itself.
+    That may be ``nan``, or ``bit`` for one flipped bit in one element's exponent.
 ``EMULATED_NPU_CORRUPT_DEVICE``
     One element of what it receives from each collective is wrong.
 ``EMULATED_NPU_BROKEN_DEVICE``

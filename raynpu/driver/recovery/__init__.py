@@ -8,6 +8,8 @@
 3. `actions` applies that decision to the launcher and records it.
 4. `rollback` chooses the checkpoint to restart from. If the job stops instead, `failure_report` describes why.
 
+A device that is out of memory leaves this path after step 1, for `memory`.
+
 To add a kind of failure:
 
 1. Add its name to `Cause` in `training/messages.py`.

@@ -10,6 +10,7 @@ from raynpu.distributed.rank_info import Place, RankInfo
 from raynpu.driver.recorder import Recorder
 from raynpu.driver.recovery import policy
 from raynpu.driver.recovery.policy import Decision, Exclusion, FailedAttempt, History
+from raynpu.errors import RunFailed
 from raynpu.launch.launcher import GroupChange, Launcher, NoWorkers
 
 # A place that is only suspected is not worth a longer wait for its replacement.
@@ -46,7 +47,7 @@ class Recovery:
 
         if (proven := policy.without_suspicions(self.history)) != self.history:
             try:
-                return self._launcher.await_ranks(on_wait, interrupted, _WAIT_ON_SUSPICION_S)
+                return self._check_trial(self._launcher.await_ranks(on_wait, interrupted, _WAIT_ON_SUSPICION_S))
             except NoWorkers:
                 self._has_no_spare = True
                 self._apply(proven, "no other device has come")
@@ -80,6 +81,15 @@ class Recovery:
         if any(exclusion.confirm_after_step for exclusion in self.history.exclusions):
             self._apply(policy.after_step(self.history, step), "")
 
+    def on_verified(self, step: int) -> None:
+        """Records a passed check, which proves a device wrong that was set aside to see whether that helps."""
+        for exclusion in filter(policy.is_on_trial, self.history.exclusions):
+            place = exclusion.place
+            text = f"The results agree without {place}, so that is the device which computed wrongly."
+            self._recorder.note("wrong_result", text, step=step, node=place.node, device=place.device_id)
+        self._apply(policy.after_check(self.history), "")
+        self._recorder.run.event("verified", step=step)
+
     def on_straggler(self, info: RankInfo, text: str) -> None:
         """Moves a slow rank to another device, if `recovery.exclude_stragglers` is set and there is a spare."""
         if not self._options.exclude_stragglers:
@@ -92,6 +102,13 @@ class Recovery:
             self._launcher.change = GroupChange(True, f"{place} is too slow")
         elif history.places == before and policy.straggler_signature(info.rank) not in history.not_hardware:
             self._recorder.warn("warning", f"The run keeps {place}, since it has no other to take.")
+
+    def _check_trial(self, ranks: list[RankInfo]) -> list[RankInfo]:
+        """Returns the ranks, unless they are too few to show whether the device on trial was the wrong one."""
+        has_second_copy = len(ranks) > self._launcher.config.engine.replica_workers
+        if not has_second_copy and (trial := next(filter(policy.is_on_trial, self.history.exclusions), None)):
+            raise RunFailed(f"{trial.reason}\nThere is no spare device to settle which one is wrong.")
+        return ranks
 
     def _can_spare(self, places: Collection[Place]) -> bool:
         return not self._has_no_spare and self._launcher.can_do_without(places)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from raynpu.accelerators.npu.error_codes import codes_in
 from raynpu.distributed.rank_info import Place, RankInfo
 from raynpu.errors import InputError, RaynpuError, RunFailed
-from raynpu.training.messages import Cause, Exited
+from raynpu.training.messages import Cause, Exited, Shortage
 
 _NUMBER = re.compile(r"0x[0-9a-f]+|\d+")
 
@@ -30,6 +30,12 @@ class Failure:
     cann_log: str | None = None
     # True for the watchdog's failures, including a device that hung while it was opened, whose cause is "device".
     is_hang: bool = False
+    # As in `Failed`.
+    short_of_memory_in: Shortage | None = None
+    device_mb: float | None = None
+    room_mb: float | None = None
+    # Whether one of the suspects has computed something wrongly, which puts its earlier results in doubt.
+    is_wrong_result: bool = False
 
     @property
     def signature(self) -> str:

@@ -13,6 +13,9 @@ from raynpu.driver.recovery.failure import Failure
 # With `recovery.max_failures=auto`: the restarts that may follow each other while the run gets no further.
 RESTARTS_WITHOUT_PROGRESS = 5
 _BRIEF_STEPS = 3
+# The signature of a device that is set aside to see whether the wrong results end. Only a passed check confirms that.
+WRONG_RESULTS = "wrong results"
+_AFTER_A_CHECK = 2**62
 
 CanDoWithout = Callable[[Collection[Place]], bool]
 
@@ -27,6 +30,8 @@ class FailedAttempt:
     reached: int | None = None
     # Whether it began so soon after other ranks had ended that those may still have held the devices.
     devices_may_be_busy: bool = False
+    # The step that the run has gone back to, if a wrong result has put the later ones in doubt.
+    went_back_to: int | None = None
 
 
 @dataclass(frozen=True)
@@ -84,6 +89,10 @@ def after_failure(
         history = _exclude_proven(history, failure, can_do_without)
         if not can_do_without(history.places):
             return Decision(history, "stop", "There is no spare device, and cluster.workers allows no fewer.")
+    elif failed.went_back_to is not None:
+        history, reason_to_stop = _narrow_down(history, can_do_without)
+        if reason_to_stop:
+            return Decision(history, "stop", reason_to_stop)
     else:
         before = history
         updated = _on_recurrence(history, failure, can_do_without)
@@ -105,6 +114,19 @@ def after_step(history: History, step: int) -> History:
         for e in history.exclusions
     ]
     return replace(history, exclusions=tuple(exclusions))
+
+
+def after_check(history: History) -> History:
+    """Confirms a device that was set aside for wrong results, since the others have passed their check without it."""
+    exclusions = [
+        replace(e, confirm_after_step=None) if e.signature == WRONG_RESULTS else e for e in history.exclusions
+    ]
+    return replace(history, exclusions=tuple(exclusions))
+
+
+def is_on_trial(exclusion: Exclusion) -> bool:
+    """Returns whether the place is set aside to see whether the wrong results end without it."""
+    return exclusion.signature == WRONG_RESULTS and exclusion.confirm_after_step is not None
 
 
 def after_straggler(history: History, rank: int, place: Place, text: str, can_do_without: CanDoWithout) -> History:
@@ -152,6 +174,31 @@ def _exclude_proven(history: History, failure: Failure, can_do_without: CanDoWit
     reason = failure.headline
     proven = [Exclusion(place, reason, failure.signature, is_certain=True) for place in sorted(places, key=str)]
     return replace(history, exclusions=(*history.exclusions, *proven))
+
+
+def _narrow_down(history: History, can_do_without: CanDoWithout) -> tuple[History, str]:
+    """Handles a wrong result that any of several devices may have caused, by setting one aside at a time.
+
+    Returns the new history, and why the job must stop if it must.
+    """
+    went_back_to = history.failed_attempts[-1].went_back_to
+    failures = [failed.failure for failed in history.failed_attempts if failed.went_back_to == went_back_to]
+    history = replace(history, exclusions=tuple(e for e in history.exclusions if not is_on_trial(e)))
+    if len(failures) == 1:
+        # It may have been a single flipped bit, which going back has undone.
+        return history, ""
+    always_there = frozenset.intersection(*(failure.suspects for failure in failures))
+    if not always_there:
+        return history, (
+            "The results differ between any devices, so none is to blame. If the task's code computes something else "
+            "on each rank on purpose, set recovery.verify_every=null."
+        )
+    place = min(always_there, key=str)
+    if not can_do_without(history.places | {place}):
+        suspects = " or ".join(sorted(map(str, always_there)))
+        return history, f"The wrong device is {suspects}, and there is no spare to settle which."
+    trial = Exclusion(place, failures[-1].headline, WRONG_RESULTS, _AFTER_A_CHECK)
+    return replace(history, exclusions=(*history.exclusions, trial)), ""
 
 
 def _on_recurrence(history: History, failure: Failure, can_do_without: CanDoWithout) -> History | None:
@@ -223,7 +270,7 @@ def _is_back_to_back(earlier: FailedAttempt, latest: FailedAttempt) -> bool:
 
 
 def _suspects_of(failure: Failure) -> frozenset[Place]:
-    return frozenset() if failure.cause in ("peer", "lost", "outage") else failure.suspects
+    return frozenset() if failure.cause in ("peer", "lost", "outage", "memory") else failure.suspects
 
 
 def _readmit(history: History, signature: str) -> History:

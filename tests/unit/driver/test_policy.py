@@ -53,7 +53,7 @@ def test_one_failure_blames_nothing():
     assert (decision.action, decision.history.places) == ("restart", set())
 
 
-@pytest.mark.parametrize("cause", ["error", "hang", "killed", "memory"])
+@pytest.mark.parametrize("cause", ["error", "hang", "killed"])
 def test_a_device_that_fails_twice_is_excluded_once_the_run_passes_that_step_elsewhere(cause):
     history = decide(failed(A0, 12, cause), failed(A0, 11, cause)).history
     assert history.places == {A0} and not proven(after_step(history, 12))

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import random
 import time
 
 import torch
@@ -11,6 +12,7 @@ from emulated_chip.runtime import library
 _SLOW_S = 0.05
 _WRONG_OP_ERROR = 0.05
 _products_since_drifting = itertools.count(1)
+_chance = random.Random(0)
 _noise = torch.Generator()
 _noise.seed()
 
@@ -19,16 +21,30 @@ def spoil_product(result):
     delay_if_slow()
     if library().emulator_opened_wrong():
         result = result + 1
-    if _strikes("EMULATED_NPU_DRIFTING_DEVICE"):
-        is_due = next(_products_since_drifting) % int(os.environ.get("EMULATED_NPU_DRIFT_EVERY", 1)) == 0
-        result = result * (1 + is_due * float(os.environ.get("EMULATED_NPU_DRIFT", 0.05)))
+    if _strikes("EMULATED_NPU_DRIFTING_DEVICE") and _is_due_to_drift():
+        drift = os.environ.get("EMULATED_NPU_DRIFT", "0.05")
+        result = _with_a_flipped_bit(result) if drift == "bit" else result * (1 + float(drift))
     if os.environ.get("EMULATED_NPU_NOISE") == "1" and not library().emulator_is_deterministic():
         # A product is summed in fp32, and another order of the sum changes about its last bit.
         result = result * (1 + 2**-23 * torch.randn(result.shape, generator=_noise))
     return result
 
 
+def _is_due_to_drift():
+    return next(_products_since_drifting) % int(os.environ.get("EMULATED_NPU_DRIFT_EVERY", 1)) == 0
+
+
+def _with_a_flipped_bit(result):
+    """Flips one of the eight exponent bits of one element."""
+    bits = result.float().flatten().clone().view(torch.int32)
+    if len(bits):
+        bits[_chance.randrange(len(bits))] ^= 1 << _chance.randrange(23, 31)
+    return bits.view(torch.float32).view(result.shape)
+
+
 def spoil_fused(name, result):
+    if name == os.environ.get("EMULATED_NPU_NAN_OP"):
+        return result * float("nan")
     is_wrong = name in os.environ.get("EMULATED_NPU_WRONG_OP", "").split(",")
     return result * (1 + _WRONG_OP_ERROR) if is_wrong else result
 
