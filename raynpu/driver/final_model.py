@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import Tensor
@@ -13,6 +14,8 @@ from raynpu import rules
 from raynpu.data.text.tokenizing.tokenizer import BY_FAMILY, read_files
 from raynpu.data.text.tokenizing.tokenizer_files import loads_same_tokenizer
 from raynpu.driver.kept_files import model_files
+from raynpu.driver.reference import recorded_reference
+from raynpu.driver.untrained import untrained_for_export
 from raynpu.formats import DESCRIPTION_VERSION
 from raynpu.redaction import redact_all
 from raynpu.run.folder import RunFolder
@@ -21,7 +24,10 @@ from raynpu.run.whole_folder import entry_files_last
 from raynpu.sources.source import DESCRIPTION, Source, reusable_config
 from raynpu.sources.tokenizer_checks import is_tokenizer_unknown, tokenizer_of
 from raynpu.storage import Location
-from raynpu.tasks.base import Task
+from raynpu.tasks.base import Task, has_reference
+
+if TYPE_CHECKING:
+    from raynpu.models.causal_lm.spec import CausalLmSpec
 
 _SET_ASIDE = "model-step-"
 
@@ -29,12 +35,24 @@ _SET_ASIDE = "model-step-"
 def write_model(task: Task, source: Source, folder: Path, dtype: torch.dtype = torch.float32) -> Mapping[str, Tensor]:
     """Writes a folder that the model's own library loads and that is also a SOURCE. Returns the weights."""
     weights = source.weights(task)
-    task.model_spec.export(weights, folder, dtype)
+    untrained = untrained_for_export(task, source)
+    if untrained is None:
+        task.model_spec.export(weights, folder, dtype)
+    else:
+        cast("CausalLmSpec", task.model_spec).export(weights, folder, dtype, untrained)
     config = reusable_config(task.config.plain())
     if task.model_spec.lora:
         # The weights are merged, so whatever opens them must add no adapter.
         config["model"]["lora"] = None
+    if tokenizer_of(task):
+        # The folder itself has the untrained parts, or is meant to lack them.
+        config["model"] = {
+            key: value for key, value in config["model"].items() if key not in ("untrained", "text_only")
+        }
     description = {"format_version": DESCRIPTION_VERSION, "step": source.step, "config": redact_all(config)}
+    if has_reference(task) and (reference := recorded_reference(source)):
+        # Only its place and checksums, with which `raynpu evaluate` finds it.
+        description["reference"] = reference.without_credentials().model_dump(mode="json")
     if tokenizer := tokenizer_of(task):
         from raynpu.models.causal_lm.hf.config_files import keep_source_keys
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from raynpu.accelerators.npu import rank_table
 from raynpu.callbacks.loading import check_callbacks, has_same_callbacks
 from raynpu.checkpoint.manifest import Base, Manifest, read_manifest
+from raynpu.checkpoint.reference import Reference
 from raynpu.config.arguments import check_secrets
 from raynpu.config.deepspeed_json import DeepSpeedFile
 from raynpu.config.epochs import in_steps
@@ -21,6 +22,7 @@ from raynpu.data.batch_layout import BatchLayout
 from raynpu.data.stamps import Stamps
 from raynpu.driver.defaults import with_derived_defaults
 from raynpu.driver.kept_files import with_kept_tokenizer
+from raynpu.driver.packing import unpacked_config
 from raynpu.driver.plan_summary import summarize
 from raynpu.errors import InputError
 from raynpu.formats.config import built_in_base
@@ -78,6 +80,8 @@ class Plan:
     left_out: dict[str, int]
     # The base model of a LoRA run, once the job has found it.
     base: Base | None = None
+    # The reference model of a task that has one, likewise.
+    reference: Reference | None = None
     # The files for `RUN/source`. Only the job that starts the run has them.
     first_files: dict[str, bytes] | None = None
 
@@ -139,6 +143,13 @@ class Plan:
                     f"train.init_from={source} holds a LoRA adapter, and no whole model. Start from its merged "
                     "weights: the run's model/ folder, or what `raynpu export` writes."
                 )
+            stored = {name: tensor.shape for name, tensor in manifest.weights().items()}
+            is_stock = stock is not None or (
+                self.config.task in BUILT_IN and built_in_base(self.config.plain()) == "lm"
+            )
+            if is_stock and spec.describe_transfer(stored, None, is_of_stock=True):
+                # The tokenizer has added tokens, for which the source lacks rows.
+                return replace(source, is_of_stock=True)
             if change := shape_change(manifest, shapes_of(spec.meta_model if stock is None else stock)):
                 raise InputError(f"train.init_from={source} does not fit this model: {change}.")
         elif self.config.task not in BUILT_IN:
@@ -226,6 +237,8 @@ def make_plan(config: Config, needs_data: bool = True) -> Plan:
     if config.task not in BUILT_IN:
         contract.check(task)
         task.model_spec.division.check()
+    if unpacked := unpacked_config(task):
+        return make_plan(unpacked, needs_data)
     stamps = Stamps(task.data_spec.files(splits))
     count = count_samples(task, "train")
     fitted = with_derived_defaults(config, count)
@@ -233,7 +246,7 @@ def make_plan(config: Config, needs_data: bool = True) -> Plan:
         # The task has laid out its phases by the batch size, so it must be created again.
         return make_plan(fitted, needs_data)
     task.config = config = fitted
-    is_without_data = not needs_data and config.task == "lm" and not config.data.train
+    is_without_data = not needs_data and config.task in ("lm", "dpo") and not config.data.train
     if is_without_data and config.train.epochs:
         raise InputError("train.epochs needs the data's length. Set data.train, or train.steps or train.tokens.")
     if not is_without_data and not count:

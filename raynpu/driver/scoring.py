@@ -5,12 +5,17 @@ from __future__ import annotations
 import time
 
 from raynpu.accelerators.npu.node_checks import versions
-from raynpu.checkpoint.manifest import Base, read_manifest
+from raynpu.checkpoint.manifest import read_manifest
 from raynpu.config.arguments import check_secrets
+from raynpu.config.layers import Tree
 from raynpu.config.schema import Config
+from raynpu.config.settings import with_settings
 from raynpu.distributed.rank_info import RankInfo
 from raynpu.driver.job import open_run
+from raynpu.driver.packing import unpacked_config
 from raynpu.driver.recovery.attempt import Attempt
+from raynpu.driver.recovery.memory import evaluation_job_change
+from raynpu.driver.reference import reference_for_scoring
 from raynpu.driver.result import Result
 from raynpu.driver.signals import stop_requests
 from raynpu.errors import InputError, Interrupted
@@ -34,11 +39,11 @@ from raynpu.training.job import Job
 def run_evaluation(source: Source, config: Config, launcher: Launcher) -> Result:
     console = Console()
     run = open_run(config)
-    config, base, left_out = _check(source, config, run)
+    config, models, left_out = _check(source, config, run)
     with run.removed_unless_used(lambda: bool(run.read("result.json"))), Lease(run.location, console.say) as lease:
         run.hold(lease)
         run.open()
-        metrics = finite(_score(source, base, config, launcher, run, lease, console))
+        metrics = finite(_score(source, models, config, launcher, run, lease, console))
         run.write_config(config.plain())
         run.event("job_started", versions=versions(), git_commit=None, parameters=None, left_out=left_out)
         run.metrics.append({"step": source.step, "time": time.time(), **metrics})
@@ -74,13 +79,15 @@ def run_evaluation(source: Source, config: Config, launcher: Launcher) -> Result
     )
 
 
-def _check(source: Source, config: Config, run: RunFolder) -> tuple[Config, Base | None, dict[str, int]]:
-    """Checks the evaluation. Returns the task's final config, a LoRA run's base model, and the data left out."""
+def _check(source: Source, config: Config, run: RunFolder) -> tuple[Config, Tree, dict[str, int]]:
+    """Checks the evaluation. Returns the task's final config, the base and reference models, and the data left out."""
     if run.identity:
         raise InputError(f"{run.location} exists. An evaluation takes a run.name of its own.")
     check_secrets(config)
     check_trackers(config)
     task = create_task(config)
+    if unpacked := unpacked_config(task):
+        task = create_task(unpacked)
     split = config.eval.split
     task.model_spec.division.check()
     source.check_classes(task)
@@ -94,12 +101,15 @@ def _check(source: Source, config: Config, run: RunFolder) -> tuple[Config, Base
     base = source.lora_base(task)
     if source.checkpoint and (change := shape_change(read_manifest(source.checkpoint), shapes_of(meta_model))):
         raise InputError(f"{source} does not fit this config: {change}.")
-    return task.config, base, {name: count for name, count in task.data_spec.left_out([split]).items() if count}
+    models: Tree = {"base": base and base.model_dump()}
+    if found := reference_for_scoring(task, source):
+        models |= {"reference": found[0].model_dump(), "reference_run": found[1].address}
+    return task.config, models, {name: count for name, count in task.data_spec.left_out([split]).items() if count}
 
 
 def _score(
     source: Source,
-    base: Base | None,
+    models: Tree,
     config: Config,
     launcher: Launcher,
     run: RunFolder,
@@ -129,12 +139,16 @@ def _score(
                 "lease": lease.token,
                 "weights": source.for_workers,
                 "step": source.step,
-                "base": base and base.model_dump(),
+                **models,
             }
             job = Job("raynpu.training.session:score", config.plain(), arguments, config.packed_classes())
             attempt = Attempt(launcher, ranks, job)
             attempt.run(on_message, interrupted)
-            if attempt.outcomes or attempt.failure or not launcher.change:
+            if (changed := evaluation_job_change(config, attempt)) and launcher.release_ranks():
+                console.warn(f"A device is out of memory, so the evaluation takes smaller micro-batches: {changed}")
+                run.event("out_of_memory", step=source.step, changed=changed)
+                config = with_settings(config, changed)
+            elif attempt.outcomes or attempt.failure or not launcher.change:
                 break
     launcher.dismiss()
     if attempt.failure:

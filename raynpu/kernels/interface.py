@@ -8,6 +8,7 @@ from torch import Tensor
 from raynpu.kernels.varlen import Ends
 
 Affine = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+DeltaRule = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor | None, Ends | None], Tensor]
 
 
 @dataclass(frozen=True)
@@ -31,9 +32,7 @@ class Kernels:
     permute: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] | None = None
     unpermute: Callable[[Tensor, Tensor, Tensor | None], Tensor] | None = None
     short_convolution: Callable[[Tensor, Tensor, Tensor | None, Ends | None], Tensor] | None = None
-    gated_delta_rule: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor | None, Ends | None], Tensor] | None = (
-        None
-    )
+    gated_delta_rule: DeltaRule | None = None
 
     def names(self) -> list[str]:
         """Returns the names of the operators that have a kernel."""

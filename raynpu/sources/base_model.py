@@ -31,6 +31,7 @@ def pin_base(spec: ModelSpec, is_of_stock: bool, checkpoint: str | None, pretrai
     else:
         folder = Location.parse(checkpoint)
         weights = read_weights(folder, read_manifest(folder))
+        weights = spec.transferred(weights, None) if is_of_stock else weights
     stock = spec.stock_model() if is_of_stock else None
     names = [name for name in shapes_of(spec.meta_model if stock is None else stock) if name in weights]
     tensors = {name: describe_tensor(weights[name]) for name in names}

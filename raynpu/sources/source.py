@@ -132,6 +132,8 @@ class Source:
         config: Tree = self.config
         if stored not in BUILT_IN and named != stored:
             config = config | {"task": built_in_base(config)}
+        if named == "lm" and is_language_model(config):
+            config = _without_preferences(config)
         if not is_language_model(config) or named == "segmentation" or "model" not in config:
             return config
         from raynpu.models.causal_lm.hf.overrides import restated
@@ -141,6 +143,8 @@ class Source:
     def model_config_layer(self, layers: Iterable[Layer]) -> Tree:
         """Returns what `train.init_from` takes over: the model, and the settings that define its inputs and outputs."""
         config = self.base_config(layers)
+        if is_language_model(config):
+            config = _without_preferences(config)
         data = {name: value for name, value in config.get("data", {}).items() if name in _DATA_OF_THE_MODEL}
         if is_language_model(config) and config.get("data", {}).get("seq_len"):
             data["trained_seq_len"] = _longest_context(config)
@@ -158,6 +162,14 @@ _DATA_OF_THE_MODEL = (
 
 def is_language_model(config: Tree) -> bool:
     return built_in_base(config) == "lm"
+
+
+def _without_preferences(config: Tree) -> Tree:
+    """Returns a language model's config without what only `task: dpo` has, which is no property of the model."""
+    if "dpo" not in config.get("model", {}):
+        return config
+    model = {name: value for name, value in config["model"].items() if name != "dpo"}
+    return config | {"task": "lm" if config["task"] == "dpo" else config["task"], "model": model}
 
 
 def _pretrained_config(source: str) -> Tree:
@@ -233,7 +245,7 @@ def reusable_config(config: Tree) -> Tree:
     # The longest context sets the model's length. A phase's weights name corpora that the user may replace.
     phases = config.get("train", {}).get("phases", [])
     contexts = [{name: phase[name] for name in ("from_step", "seq_len")} for phase in phases if phase.get("seq_len")]
-    train = {"init_from": None, "branch_from": None, "phases": contexts}
+    train = {"init_from": None, "branch_from": None, "reference": None, "phases": contexts}
     return merge(
         kept, {"engine": {"deepspeed_config": None, **NO_PARALLELISM}, "train": train, "eval": {"enabled": True}}
     )
@@ -254,7 +266,7 @@ def _from_export(folder: str, purpose: Purpose) -> Source:
     description = migrate_description(read_json_object(path), path, purpose)
     # An edited description must not choose the cluster or the MLflow server.
     config = reusable_config(description["config"])
-    if config["task"] == "lm":
+    if config["task"] in ("lm", "dpo"):
         config["model"] = _as_in_folder(config, folder)
     if config.get("data", {}).get("tokenizer", "bytes") != "bytes":
         config = merge(config, {"data": {"tokenizer": folder}})

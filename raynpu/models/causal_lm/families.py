@@ -86,8 +86,23 @@ def _is_family(name: str | None) -> bool:
     return name in transformers.CONFIG_MAPPING and is_causal_lm(transformers.CONFIG_MAPPING[name])
 
 
+def is_wrapper(name: object) -> bool:
+    """Whether the model type generates text with a text model that it holds beside others, such as a vision tower."""
+    if not isinstance(name, str) or name not in transformers.CONFIG_MAPPING:
+        return False
+    config_class = transformers.CONFIG_MAPPING[name]
+    if "text_config" not in config_class.sub_configs or (_is_family(name) and "vocab_size" in defaulted(config_class)):
+        return False
+    return _is_family(name) or config_class in transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING
+
+
 def class_of(family: str) -> type[PreTrainedConfig]:
     """Returns a family's config class, and refuses a family that is not a plain causal language model."""
+    if is_wrapper(family):
+        raise InputError(
+            f"model.family={family} is not a plain text model. With such a model as train.init_from, leave "
+            "model.family unset: its text model trains. From scratch, name its text-only type."
+        )
     if not _is_family(family):
         hint = nearest(family.lower(), transformers_private.causal_lm_families())
         raise InputError(f"model.family={family} is not a causal language model that transformers has.{hint}")

@@ -28,6 +28,12 @@ class ModelConfig(Section):
         {}, "Fields of config.json that the family does not declare. A SOURCE's are kept here, and exported."
     )
     generation: dict[str, Any] = changeable({}, "What generation_config.json is to hold, such as the stop tokens.")
+    text_only: bool = changeable(
+        False, "Export the trained text model alone, without its SOURCE's vision tower or `mtp.*` tensors."
+    )
+    untrained: str | None = fixed(
+        None, "Set by raynpu: the checksum of the run's copy of [those parts](exports.md#what-did-not-train)."
+    )
     init: InitScheme | None = fixed(
         None, "One of GPT-NeoX's schemes for the matrices. The default is the family's own."
     )

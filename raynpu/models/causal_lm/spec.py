@@ -25,7 +25,7 @@ from raynpu.distributed.meta_init import materialize, meta_init
 from raynpu.errors import InputError
 from raynpu.kernels import chunked_loss
 from raynpu.kernels.interface import Kernels
-from raynpu.models.causal_lm import families, initialization, recompute, routers, transformers_private
+from raynpu.models.causal_lm import added_rows, families, initialization, recompute, routers, transformers_private
 from raynpu.models.causal_lm.checks import patches
 from raynpu.models.causal_lm.checks.causality import check_causal
 from raynpu.models.causal_lm.checks.isolation import check_isolation, packing_fault
@@ -33,11 +33,13 @@ from raynpu.models.causal_lm.cost import layer_configs, sample_cost
 from raynpu.models.causal_lm.fused.apply_kernels import apply_kernels, skip_hub_kernel_routing, wanted_kernels
 from raynpu.models.causal_lm.fused.loss_head import loss_head_of
 from raynpu.models.causal_lm.hf import export, pretrained
+from raynpu.models.causal_lm.hf.untrained import Untrained, untrained_parts
 from raynpu.models.causal_lm.parallel.division import CausalLmParallelPlan
 from raynpu.models.changes import changed_modules
 from raynpu.models.deferred_init import DeferredInit
 from raynpu.models.division import ParallelPlan
 from raynpu.models.lora import layers as lora_layers
+from raynpu.models.lora.mixture import MixtureParts
 from raynpu.models.routing import Routing
 from raynpu.models.spec import ModelSpec, SampleCost
 
@@ -89,7 +91,11 @@ class CausalLmSpec(ModelSpec):
         self, needs_pretrained: bool = True, stock_weights: Mapping[str, Tensor] | None = None
     ) -> tuple[nn.Module, Mapping[str, Tensor]]:
         if not self._is_overridden:
-            return self._start_stock()
+            model, initial = self._start_stock()
+            if stock_weights is None:
+                return model, initial
+            _copy_buffers(model, stock_weights)
+            return model, stock_weights
         self._deferred = deferred = DeferredInit()
         self._stock_weights = stock_weights
         try:
@@ -116,6 +122,19 @@ class CausalLmSpec(ModelSpec):
     def stock_model(self) -> nn.Module | None:
         _ = self.meta_model
         return self._stock_meta_model() if self._is_overridden and self._has_built_stock else None
+
+    def describe_transfer(
+        self, stored: Mapping[str, tuple[int, ...]], classes: list[str] | None, is_of_stock: bool
+    ) -> str | None:
+        model = self._stock_meta_model()
+        wanted = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items() if name in stored}
+        grows = added_rows.lacks_only_rows(stored, wanted, self.model_config.vocab_size, self._tokenizer.size)
+        return (
+            "each added token starts as the mean of the others" if grows and not self.lacking(model, stored) else None
+        )
+
+    def transferred(self, weights: Mapping[str, Tensor], classes: list[str] | None) -> Mapping[str, Tensor]:
+        return added_rows.with_added_rows(weights, self._stock_meta_model())
 
     def patched_code(self, model: nn.Module) -> list[str]:
         return patches.patched_code(model)
@@ -205,6 +224,9 @@ class CausalLmSpec(ModelSpec):
     def routing(self, model: nn.Module, accelerator: Accelerator) -> Routing | None:
         return routers.routing_of(model, self.config.model, accelerator)
 
+    def _mixture_parts(self, model: nn.Module) -> MixtureParts:
+        return routers.parts_for_lora(model)
+
     def architecture(self) -> dict[str, Any]:
         adapters = self.lora.identity() if self.lora else {}
         if not self._is_from_transformers:
@@ -235,8 +257,10 @@ class CausalLmSpec(ModelSpec):
     def checkpoint_activations(self, model: nn.Module) -> None:
         if self.config.engine.activation_checkpointing == "selective":
             recompute.recompute_feed_forward(model)
-        else:
+        elif self.config.engine.activation_checkpointing is True:
             recompute.recompute_layers(model)
+        else:
+            recompute.recompute_share(model, self.config.engine)
 
     def compile(self, model: PreTrainedModel, backend: str) -> None:
         if not self._is_overridden:
@@ -252,9 +276,23 @@ class CausalLmSpec(ModelSpec):
     def mlflow_loader(self) -> str | None:
         return None if self._changed_modules else "raynpu.tasks.lm.generation"
 
-    def export(self, weights: Mapping[str, Tensor], folder: Path, dtype: torch.dtype = torch.float32) -> None:
+    def export(
+        self,
+        weights: Mapping[str, Tensor],
+        folder: Path,
+        dtype: torch.dtype = torch.float32,
+        untrained: Untrained | None = None,
+    ) -> None:
+        """Writes the model as transformers loads it. With `untrained`, it has the architecture of its source."""
+        if untrained and self._changed_modules:
+            logging.getLogger("raynpu").warning(
+                "The export of a changed model lacks the %d tensors of its source that did not train, such as %s.",
+                len(untrained.tensors),
+                next(iter(untrained.tensors), "none"),
+            )
+            untrained = None
         if self._is_from_transformers:
-            export.save(self.meta_model, weights, folder, dtype, is_changed=bool(self._changed_modules))
+            export.save(self.meta_model, weights, folder, dtype, bool(self._changed_modules), untrained)
             if self.config.data.format == "chat":
                 export.add_stop_tokens(folder, ChatTemplate(self._tokenizer))
         else:
@@ -268,12 +306,24 @@ class CausalLmSpec(ModelSpec):
                 self._changed_modules[0] or "the model's class",
             )
 
+    def untrained_parts(self, source: str) -> Untrained | None:
+        """Returns what a Hugging Face folder or name has beside this model's weights, or None if that is nothing."""
+        stock = self.stock_model()
+        model = self.meta_model if stock is None else stock
+        if not isinstance(model, PreTrainedModel) or export.is_of_changed_model(source):
+            return None
+        return untrained_parts(source, model)
+
     def pretrained_weights(self, source: str, of_stock: bool = False) -> Mapping[str, Tensor]:
         if not of_stock and not self._is_from_transformers:
             return super().pretrained_weights(source)
         model = self._stock_meta_model() if of_stock else self.meta_model
-        read = pretrained.weights_as_named if export.is_of_changed_model(source) else pretrained.weights
-        return read(source, model)
+        if export.is_of_changed_model(source):
+            return pretrained.weights_as_named(source, model)
+        is_stock = of_stock or not self._is_overridden
+        if is_stock and (smaller := added_rows.config_before_adding(source, self.model_config, self._tokenizer.size)):
+            return added_rows.with_added_rows(pretrained.weights(source, self._without_weights(smaller)), model)
+        return pretrained.weights(source, model)
 
 
 def _copy_buffers(model: nn.Module, weights: Mapping[str, Tensor]) -> None:

@@ -204,6 +204,22 @@ def to_stored_form(model: PreTrainedModel, tensors: Mapping[str, Tensor]) -> dic
     return revert_weight_conversion(model, tensors)
 
 
+def dequantize_fp8(values: Tensor, scales: Tensor) -> Tensor:
+    """Multiplies fp8 or packed fp4 values by the scales of their equally large blocks, and returns fp32."""
+    import torch
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+
+    return Fp8Dequantize(None)._dequantize_one(values, scales, torch.float32)
+
+
+def dequantize_mxfp4(blocks: Tensor, scales: Tensor) -> Tensor:
+    """Returns a stack of gpt-oss's experts in fp32, in the layout that the model has in memory."""
+    import torch
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    return convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+
+
 def names_kept_in_fp32(model: PreTrainedModel) -> Collection[str]:
     """Returns parts of the names of the tensors that transformers loads in fp32 whatever the model's dtype."""
     return getattr(model, "_keep_in_fp32_modules_strict", None) or ()

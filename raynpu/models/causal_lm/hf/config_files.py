@@ -15,6 +15,7 @@ from raynpu.config.layers import Tree
 from raynpu.errors import InputError
 from raynpu.models.causal_lm import families
 from raynpu.models.causal_lm.hf.overrides import old_rope_keys, old_rope_spelling
+from raynpu.models.causal_lm.hf.wrapper import TEXT_CONFIG, TIED, Wrapper, without_foreign_keys
 from raynpu.models.whole_numbers import with_floats
 
 if TYPE_CHECKING:
@@ -45,6 +46,31 @@ def keep_source_keys(folder: Path, source_files: dict[str, bytes]) -> None:
                 (folder / name).write_bytes(source_files[name])
             else:
                 _write(folder / name, merged)
+
+
+def wrap_config(folder: Path, wrapper: Wrapper) -> None:
+    """Replaces the text model's config.json by the wrapper's, with the values that the run has changed."""
+    written = json.loads((folder / CONFIG).read_bytes())
+    before = wrapper.text_settings()
+    after = _merged_config(before, written)
+    changed = {name: value for name, value in after.items() if name not in before or before[name] != value}
+    changed.pop("architectures", None)
+    outer = without_foreign_keys(wrapper.stated)
+    # Some wrappers repeat a setting of their text model, such as the size of the vocabulary.
+    outer |= {name: value for name, value in changed.items() if name in outer and outer[name] == before.get(name)}
+    text = outer.get(TEXT_CONFIG) or before
+    outer[TEXT_CONFIG] = {name: value for name, value in text.items() if name in after} | changed
+    outer |= dict.fromkeys([key for key in _DTYPE_KEYS if key in outer] or ["dtype"], written["dtype"])
+    meant = _resolved_settings(written, type(wrapper.text_config)) or {}
+    if TIED in meant and (TIED in outer or wrapper.ties_embeddings != meant[TIED]):
+        outer[TIED] = meant[TIED]
+    read_back = _resolved_settings(Wrapper(outer).text_settings(), type(wrapper.text_config)) or {}
+    if overruled := [name for name, value in meant.items() if read_back.get(name) != value]:
+        raise InputError(
+            f"A {wrapper.family} would not have the run's model.config.{overruled[0]}, so the export would be another "
+            "model. Set model.text_only=true to export the text model alone."
+        )
+    _write(folder / CONFIG, outer)
 
 
 def _write(file: Path, values: Tree) -> None:
@@ -97,7 +123,8 @@ def _without_infinite_defaults(values: Tree, config_class: type[PreTrainedConfig
 def _merged_config(stated: Tree, written: Tree) -> Tree:
     """Returns the source's config with the run's changes, or the written one if that merge would mean another model."""
     family = written.get("model_type")
-    if stated.get("model_type") != family or family not in transformers.CONFIG_MAPPING:
+    # A wrapper's config has been merged already.
+    if stated.get("model_type") != family or family not in transformers.CONFIG_MAPPING or families.is_wrapper(family):
         return written
     config_class = transformers.CONFIG_MAPPING[family]
     merged = with_floats(config_class, {name: value for name, value in stated.items() if name not in families.FOREIGN})

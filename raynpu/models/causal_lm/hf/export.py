@@ -3,7 +3,7 @@
 import copy
 import json
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,8 +19,9 @@ from raynpu.data.text.chat.template import ChatTemplate
 from raynpu.data.text.tokenizing.tokenizer import Tokenizer, family_in
 from raynpu.data.text.tokenizing.tokenizer_files import save_tokenizer
 from raynpu.distributed.meta_init import RowWeights
-from raynpu.models.causal_lm.hf.config_files import add_older_names
-from raynpu.models.causal_lm.hf.stored_keys import stacks_to_store, stored_together
+from raynpu.models.causal_lm.hf.config_files import CONFIG, add_older_names, wrap_config
+from raynpu.models.causal_lm.hf.stored_keys import StoredKeys, stacks_to_store, stored_keys, stored_together
+from raynpu.models.causal_lm.hf.untrained import Untrained
 from raynpu.models.causal_lm.transformers_private import names_kept_in_fp32, to_stored_form
 from raynpu.models.export_dtype import cast_for_export
 
@@ -36,44 +37,105 @@ class _Piece(NamedTuple):
     expert: int | None
 
 
+class _StoredForm:
+    """The keys and layouts on disk, which are not always those in memory."""
+
+    def __init__(self, meta_model: PreTrainedModel, is_changed: bool, untrained: Untrained | None) -> None:
+        self._model = meta_model
+        self._is_changed = is_changed
+        self._wrapper = untrained.wrapper if untrained else None
+        if untrained and self._wrapper:
+            # A wrapper keeps its source's own keys, which servers read, wherever transformers would write others.
+            self._keys = stored_keys(self._wrapper.text_keys(untrained.text_keys), meta_model) or StoredKeys()
+        else:
+            self._keys = StoredKeys(stacks={} if is_changed else stacks_to_store(meta_model))
+        self.stacks = self._keys.stacks
+
+    def groups(self, names: Collection[str]) -> list[tuple[str, ...]]:
+        """Groups the names of the tensors that are stored as one."""
+        return [(name,) for name in names] if self._is_changed else stored_together(names, self._model)
+
+    def convert(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        if self._is_changed:
+            return tensors
+        if self._wrapper is None:
+            # Where a tied weight's first name is the head's, transformers 4 would not find the embeddings.
+            first_names = dict(self._model.named_parameters())
+            tied_to = {name: to for name, to in self._model.all_tied_weights_keys.items() if to not in first_names}
+            return to_stored_form(self._model, {tied_to.get(name, name): tensor for name, tensor in tensors.items()})
+        known = self._keys.whole
+        stored = self._wrapper.to_stored_form({name: tensor for name, tensor in tensors.items() if name not in known})
+        for name in tensors.keys() & known.keys():
+            first, *others = known[name]
+            stored |= {first: tensors[name]} | {key: tensors[name].clone() for key in others}
+        return stored
+
+
 def save(
-    meta_model: PreTrainedModel, weights: Mapping[str, Tensor], folder: Path, dtype: torch.dtype, is_changed: bool
+    meta_model: PreTrainedModel,
+    weights: Mapping[str, Tensor],
+    folder: Path,
+    dtype: torch.dtype,
+    is_changed: bool,
+    untrained: Untrained | None = None,
 ) -> None:
-    """Writes the safetensors files and the configs. A model that the user has changed keeps its in-memory names."""
-    # A tied weight is stored once, under its first name.
+    """Writes the safetensors files and the configs. A model that the user has changed keeps its in-memory names.
+
+    With `untrained`, the folder gets those tensors as they are, and a wrapper's config and processor.
+    """
+    _save_weights(meta_model, weights, folder, dtype, _StoredForm(meta_model, is_changed, untrained), untrained)
+    _save_configs(meta_model, folder, dtype, is_changed)
+    if untrained and untrained.wrapper:
+        wrap_config(folder, untrained.wrapper)
+        for name in untrained.files.keys() - {CONFIG}:
+            (folder / name).write_bytes(untrained.files[name])
+
+
+def _save_weights(
+    meta_model: PreTrainedModel,
+    weights: Mapping[str, Tensor],
+    folder: Path,
+    dtype: torch.dtype,
+    form: _StoredForm,
+    untrained: Untrained | None,
+) -> None:
+    # A tied weight is stored once.
     tied = dict(meta_model.named_parameters(remove_duplicate=False)).keys() - dict(meta_model.named_parameters()).keys()
     tensors = {name: tensor for name, tensor in meta_model.state_dict().items() if name not in tied}
-    # Where that is the head's, transformers 4 would not find the embeddings.
-    tied_to = {} if is_changed else {n: to for n, to in meta_model.all_tied_weights_keys.items() if to in tied}
     # transformers loads these in fp32 whatever the model's type, such as a router's bias.
     wide = names_kept_in_fp32(meta_model)
     dtypes = {name: torch.float32 if any(part in name for part in wide) else dtype for name in tensors}
-    stacks = {} if is_changed else stacks_to_store(meta_model)
+    # The size of each `_Piece`, and of each untrained tensor by its key.
     sizes: dict[Any, int] = {}
-    for names in [(name,) for name in tensors] if is_changed else stored_together(tensors, meta_model):
+    for names in form.groups(tensors):
         size = sum(tensors[name].numel() * dtypes[name].itemsize for name in names)
-        experts = range(len(tensors[names[0]])) if names[0] in stacks else [None]
+        experts = range(len(tensors[names[0]])) if names[0] in form.stacks else [None]
         sizes |= {_Piece(names, expert): size // len(experts) for expert in experts}
+    sizes |= untrained.sizes if untrained else {}
     split: Any = split_state_dict_into_shards_factory(
         sizes, get_storage_size=int, filename_pattern="model{suffix}.safetensors", max_shard_size=FILE_BYTES
     )
     read_expert = _expert_reader(weights)
     files: dict[str, str] = {}
-    for file, pieces in split.filename_to_tensors.items():
+    for file, entries in split.filename_to_tensors.items():
+        pieces = [entry for entry in entries if isinstance(entry, _Piece)]
         whole = [name for piece in pieces if piece.expert is None for name in piece.names]
-        stored = {tied_to.get(name, name): cast_for_export(name, weights[name], dtypes[name]) for name in whole}
-        # The names and layouts on disk are not always those in memory.
-        stored = stored if is_changed else to_stored_form(meta_model, stored)
+        stored = form.convert({name: cast_for_export(name, weights[name], dtypes[name]) for name in whole})
         for (name,), expert in (piece for piece in pieces if piece.expert is not None):
-            keys = stacks[name].keys_of(expert)
+            keys = form.stacks[name].keys_of(expert)
             parts = cast_for_export(name, read_expert(name, expert), dtypes[name]).chunk(len(keys))
             stored.update(zip(keys, parts, strict=True))
+        if untrained:
+            stored |= {key: untrained.tensors[key] for key in entries if isinstance(key, str)}
         safetensors.torch.save_file({n: t.contiguous() for n, t in stored.items()}, folder / file, {"format": "pt"})
         files |= dict.fromkeys(stored, file)
         del stored
     if split.is_sharded:
         index = {"metadata": split.metadata, "weight_map": files}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+
+
+def _save_configs(meta_model: PreTrainedModel, folder: Path, dtype: torch.dtype, is_changed: bool) -> None:
     config = copy.deepcopy(meta_model.config)
     config.architectures = [type(meta_model).__name__]
     for part in [config, *filter(None, (getattr(config, name, None) for name in config.sub_configs))]:

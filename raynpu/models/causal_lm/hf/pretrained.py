@@ -8,13 +8,12 @@ import logging
 import os
 from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import torch
 import transformers
 from huggingface_hub.errors import StrictDataclassError
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 
 from raynpu.config.layers import Tree
 from raynpu.data import hub
@@ -22,7 +21,11 @@ from raynpu.distributed.meta_init import RowWeights
 from raynpu.errors import InputError
 from raynpu.models.causal_lm import families, transformers_private
 from raynpu.models.causal_lm.hf.config_files import CONFIG, GENERATION
+from raynpu.models.causal_lm.hf.quantized import quantization_of
 from raynpu.models.causal_lm.hf.stored_keys import Stack, stored_keys
+from raynpu.models.causal_lm.hf.untrained import text_model_keys
+from raynpu.models.causal_lm.hf.weight_files import FLOATS, NoWeights, WeightFiles, no_weights, stated_config
+from raynpu.models.causal_lm.hf.wrapper import TEXT_CONFIG, TIED, Wrapper, wrapper_of
 from raynpu.models.whole_numbers import with_floats
 
 if TYPE_CHECKING:
@@ -31,43 +34,62 @@ if TYPE_CHECKING:
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
 # These describe the files and not the model, and an export has its own.
 _FILE_METADATA = ("model_type", "architectures", "transformers_version", "dtype", "torch_dtype", *families.FOREIGN)
-_FLOATS = ("F16", "BF16", "F32", "F64")
-_SINGLE_FILE = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
-_DEQUANTIZE = "Start from the model's unquantized release, or dequantize it with transformers and `save_pretrained`."
 
 
 def config_layer(source: str) -> Tree:
-    """Returns the config layer, with the `model` section and the tokenizer, that describes the model at `source`."""
+    """Returns the config layer, with the `model` section and the tokenizer, that describes the model at `source`.
+
+    Of a wrapper, it describes the text model.
+    """
     folder = hub.fetch(source, [CONFIG, GENERATION])
     try:
-        stated, _ = transformers.PreTrainedConfig.get_config_dict(folder)
+        stated = stated_config(source)
         if stated.get("auto_map") and stated.get("model_type") not in transformers.CONFIG_MAPPING:
             raise InputError(
                 f"{source} brings its own code, which raynpu runs only as a `task:` that you write and name."
             )
-        if stated.get("model_type") in transformers.CONFIG_MAPPING:
-            families.class_of(stated["model_type"])
-        try:
-            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        except StrictDataclassError:
-            config_class = families.class_of(stated["model_type"])
-            config = config_class.from_dict(with_floats(config_class, copy.deepcopy(stated)))
+        wrapper = wrapper_of(stated)
+        model = _text_model_section(source, wrapper) if wrapper else _model_section(stated, _config_of(folder, stated))
         generation = _generation_settings(folder, stated)
     except InputError:
         raise
     except Exception as error:  # Its validators raise errors of their own kinds.
         reason = " ".join(str(error).split())[:300]
         raise InputError(f"{source} is no run, checkpoint, or Hugging Face model that opens: {reason}") from None
-    if stated.get("quantization_config") or stated.get("compression_config"):
-        raise InputError(f"{source} is quantized: its config has a quantization_config. {_DEQUANTIZE}")
+    quantization_of(stated, source)
     if os.path.isdir(source):
-        with suppress(OSError, SafetensorError, ValueError, KeyError):
-            _headers(source)
-    layer = {"task": "lm", "model": _model_section(stated, config) | {"generation": generation}}
+        # Reading a header refuses a quantized tensor without scales. Whoever needs the weights reports other faults.
+        with suppress(NoWeights):
+            stored = WeightFiles(source)
+            for key in stored.keys:
+                stored.header(key)
+    layer = {"task": "lm", "model": model | {"generation": generation}}
     if hub.is_name(source) or any(os.path.exists(os.path.join(source, name)) for name in _TOKENIZER_FILES):
         layer["data"] = {"tokenizer": source}
     return layer
+
+
+def _config_of(folder: str, stated: Tree) -> PreTrainedConfig:
+    if stated.get("model_type") in transformers.CONFIG_MAPPING:
+        families.class_of(stated["model_type"])
+    try:
+        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except StrictDataclassError:
+        config_class = families.class_of(stated["model_type"])
+        return config_class.from_dict(with_floats(config_class, copy.deepcopy(stated)))
+
+
+def _text_model_section(source: str, wrapper: Wrapper) -> Tree:
+    """Returns the `model` section for a wrapper's text model."""
+    wrapper.check()
+    settings = wrapper.text_settings()
+    # The two configs may disagree, as in Mistral Small 3.1. An output layer that is stored is then the one that counts.
+    if wrapper.ties_embeddings != bool(getattr(wrapper.text_config, TIED, False)):
+        head = wrapper.model.get_output_embeddings().weight
+        names = {name for name, weight in wrapper.model.named_parameters(remove_duplicate=False) if weight is head}
+        stored = {wrapper.outer_name(each.name) for each in wrapper.text_keys(WeightFiles(source).keys)}
+        settings[TIED] = not names <= stored
+    return _model_section(settings, wrapper.text_config)
 
 
 def _model_section(stated: Tree, config: PreTrainedConfig) -> Tree:
@@ -98,19 +120,19 @@ def _generation_settings(folder: str, stated: Tree) -> Tree:
 
 def weights(source: str, meta_model: PreTrainedModel) -> Mapping[str, torch.Tensor]:
     """Returns the weights at `source` under their names in `meta_model`, and refuses weights that do not fit it."""
+    stored = WeightFiles(source)
+    wrapper = wrapper_of(stated_config(source))
+    renamed = text_model_keys(stored, wrapper, meta_model)
+    headers = {each.key: stored.header(each.key) for each in renamed}
     try:
-        headers = _headers(source)
-        keys = stored_keys(headers, meta_model)
+        keys = stored_keys(renamed, meta_model)
         if keys is None:
-            return _converted(source, meta_model)
+            return _converted(stored, list(headers), wrapper, meta_model)
     except (OSError, SafetensorError, ValueError, KeyError) as error:
-        reason = str(error).strip().splitlines()[0]
-        raise InputError(
-            f"{source} has no safetensors weights that open, and raynpu loads no pickle: {reason}"
-        ) from None
+        raise no_weights(source, error) from None
     needed = meta_model.state_dict()
     stored_shapes = {key: header.shape for key, header in headers.items()}
-    shapes = {name: stored_shapes[stored[0]] for name, stored in keys.whole.items()}
+    shapes = {name: stored_shapes[first] for name, (first, *_) in keys.whole.items()}
     for name, stack in keys.stacks.items():
         if name in shapes:
             raise _misfit(source, f"{name} is stored both whole and expert by expert", meta_model)
@@ -119,16 +141,16 @@ def weights(source: str, meta_model: PreTrainedModel) -> Mapping[str, torch.Tens
         shapes[name] = list(needed[name].shape)
     _check_fit(source, shapes, meta_model)
     for name, (key, *_) in keys.whole.items():
-        if needed[name].is_floating_point() and headers[key].dtype not in _FLOATS:
-            raise _quantized(source, key, headers[key].dtype)
+        if needed[name].is_floating_point() and headers[key].dtype not in FLOATS:
+            raise stored.not_floats(key, headers[key].dtype)
 
     def read(name: str, rows: range | None) -> torch.Tensor:
         if name in keys.stacks:
-            return _load_experts(headers, keys.stacks[name], shapes[name], rows)
+            return _load_experts(stored, keys.stacks[name], shapes[name], rows)
         first, *others = keys.whole[name]
-        tensor = _load(headers, first, rows)
+        tensor = stored.load(first, rows)
         for other in others:
-            if headers[other].shape != shapes[name] or not torch.equal(_load(headers, other, rows), tensor):
+            if headers[other].shape != shapes[name] or not torch.equal(stored.load(other, rows), tensor):
                 raise _not_tied(source, first, other)
         return tensor.float() if needed[name].is_floating_point() else tensor.to(needed[name].dtype)
 
@@ -137,56 +159,24 @@ def weights(source: str, meta_model: PreTrainedModel) -> Mapping[str, torch.Tens
 
 def weights_as_named(source: str, meta_model: PreTrainedModel) -> Mapping[str, torch.Tensor]:
     """Does what `weights` does for the export of a changed model, whose keys are already the names in memory."""
-    try:
-        headers = _headers(source)
-    except (OSError, SafetensorError, ValueError, KeyError) as error:
-        raise InputError(f"{source} has no safetensors weights that open: {error}") from None
-    shapes = {name: header.shape for name, header in headers.items()}
+    stored = WeightFiles(source)
+    shapes = {name: stored.header(name).shape for name in stored.keys}
     _check_fit(source, shapes, meta_model)
 
     def read(name: str, rows: range | None) -> torch.Tensor:
-        tensor = _load(headers, name, rows)
+        tensor = stored.load(name, rows)
         return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
 
     return RowWeights(shapes, read)
 
 
-def _load(headers: dict[str, _Header], key: str, rows: range | None = None) -> torch.Tensor:
-    # Opened for each tensor, since the pages of a mapped file count as memory until it is closed.
-    with safe_open(headers[key].file, "pt") as opened:
-        return (opened.get_tensor(key) if rows is None else opened.get_slice(key)[rows.start : rows.stop]).clone()
-
-
-def _load_experts(headers: dict[str, _Header], stack: Stack, shape: list[int], experts: range | None) -> torch.Tensor:
+def _load_experts(stored: WeightFiles, stack: Stack, shape: list[int], experts: range | None) -> torch.Tensor:
     """Reads the given experts, or all for None, into one fp32 tensor."""
     experts = range(shape[0]) if experts is None else experts
     stacked = torch.empty(len(experts), *shape[1:], dtype=torch.float32)
     for place, expert in enumerate(experts):
-        stacked[place] = torch.cat([_load(headers, key).float() for key in stack.keys_of(expert)])
+        stacked[place] = torch.cat([stored.load(key).float() for key in stack.keys_of(expert)])
     return stacked
-
-
-class _Header(NamedTuple):
-    file: str
-    shape: list[int]
-    dtype: str
-
-
-def _headers(source: str) -> dict[str, _Header]:
-    """Returns the file, shape and dtype of each stored tensor, and refuses a quantized model."""
-    headers = {}
-    for file in _weight_files(source):
-        with safe_open(file, "pt") as opened:
-            for key in opened.keys():  # noqa: SIM118
-                headers[key] = _Header(file, opened.get_slice(key).get_shape(), opened.get_slice(key).get_dtype())
-    for key, header in headers.items():
-        if header.dtype not in _FLOATS and (header.dtype[0] == "F" or key.endswith(("weight", "_proj", "_blocks"))):
-            raise _quantized(source, key, header.dtype)
-    return headers
-
-
-def _quantized(source: str, key: str, dtype: str) -> InputError:
-    return InputError(f"{source} is quantized: {key} is stored as {dtype}. {_DEQUANTIZE}")
 
 
 def _not_tied(source: str, one: str, other: str) -> InputError:
@@ -195,39 +185,32 @@ def _not_tied(source: str, one: str, other: str) -> InputError:
     )
 
 
-def _weight_files(source: str) -> list[str]:
-    folder = hub.fetch(source, [_SINGLE_FILE, _INDEX])
-    if os.path.isfile(single := os.path.join(folder, _SINGLE_FILE)):
-        return [single]
-    if os.path.isfile(index := os.path.join(folder, _INDEX)):
-        names = sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values()))
-        hub.fetch(source, names, needs_all=True)
-        return [os.path.join(folder, name) for name in names]
-    raise OSError("none was found. Where you trust the model, load it with transformers and `save_pretrained`.")
-
-
-def _converted(source: str, meta_model: PreTrainedModel) -> dict[str, torch.Tensor]:
-    """Loads the whole model with transformers, for a family whose tensors it rearranges."""
+def _converted(
+    stored: WeightFiles, keys: list[str], wrapper: Wrapper | None, meta_model: PreTrainedModel
+) -> dict[str, torch.Tensor]:
+    """Loads the whole model with transformers, for a family whose tensors it rearranges. `keys` are those needed."""
+    source = stored.source
     logging.getLogger("raynpu").warning("transformers rearranges the weights of %s, so they are loaded whole.", source)
     transformers.utils.logging.disable_progress_bar()
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        hub.fetch(source, [CONFIG]),
-        config=copy.deepcopy(meta_model.config),
+    model, report = type(wrapper.model if wrapper else meta_model).from_pretrained(
+        None,
+        config=copy.deepcopy(wrapper.config if wrapper else meta_model.config),
+        state_dict={key: stored.load(key) for key in (stored.keys if wrapper else keys)},
         dtype=torch.float32,
-        use_safetensors=True,
-        trust_remote_code=False,
         output_loading_info=True,
         ignore_mismatched_sizes=True,
     )
     given = {name: tensor for name, tensor in model.state_dict().items() if name not in report["missing_keys"]}
     shapes = {name: list(tensor.shape) for name, tensor in given.items()}
     shapes |= {name: list(there) for name, there, _ in report["mismatched_keys"]}
-    _check_fit(
-        source, shapes | {name: [] for name in report["unexpected_keys"] if name.endswith(".weight")}, meta_model
-    )
-    if untied := dict(model.named_parameters()).keys() - dict(meta_model.named_parameters()).keys():
+    shapes |= {name: [] for name in report["unexpected_keys"] if name.endswith(".weight")}
+    # The name in `meta_model` of each tensor that is meant for it.
+    names = {name: inner for name in shapes if (inner := wrapper.text_name(name) if wrapper else name)}
+    _check_fit(source, {inner: shapes[name] for name, inner in names.items()}, meta_model)
+    separate = {names[name] for name, _ in model.named_parameters() if name in names}
+    if untied := separate - dict(meta_model.named_parameters()).keys():
         raise _not_tied(source, min(untied), "the embeddings")
-    return given
+    return {inner: given[name] for name, inner in names.items()}
 
 
 def _check_fit(source: str, given: dict[str, list[int]], meta_model: PreTrainedModel) -> None:
@@ -243,7 +226,8 @@ def _misfit(source: str, reason: str, meta_model: PreTrainedModel) -> InputError
 
 def _overridden(source: str, config: PreTrainedConfig) -> str:
     """Returns a sentence that names the settings that differ from the source's config, or an empty string."""
-    stated, _ = transformers.PreTrainedConfig.get_config_dict(hub.fetch(source, [CONFIG]))
+    whole = stated_config(source)
+    stated = whole.get(TEXT_CONFIG) or whole
     used = config.to_dict()
     changed = [
         n for n in stated.keys() & used.keys() if n not in _FILE_METADATA and stated[n] != used[n] and n[0] != "_"

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from transformers import Concatenate, MergeModulelist, PreTrainedModel, WeightConverter
 
 from raynpu.models.causal_lm import transformers_private
+from raynpu.models.causal_lm.transformers_private import RenamedKey
 
 
 @dataclass
@@ -48,15 +49,12 @@ class StoredKeys:
     stacks: dict[str, Stack] = field(default_factory=dict)
 
 
-def stored_keys(stored: Iterable[str], meta_model: PreTrainedModel) -> StoredKeys | None:
+def stored_keys(renamed: Iterable[RenamedKey], meta_model: PreTrainedModel) -> StoredKeys | None:
     """Matches the stored keys to the model. Returns None if loading does more than rename and stack experts."""
     needed = meta_model.state_dict(keep_vars=True)
     first_names = {id(tensor): name for name, tensor in reversed(needed.items())}
     keys = StoredKeys()
-    for key, name, converter, pattern in transformers_private.rename_stored_keys(stored, meta_model):
-        # DeepSeek-V3's layer for multi-token prediction is dropped in this way.
-        if name not in needed and transformers_private.is_ignored_on_load(name, meta_model):
-            continue
+    for key, name, converter, pattern in renamed:
         if converter is not None and not _only_stacks(converter):
             return None
         if name not in needed:
@@ -77,7 +75,8 @@ def stacks_to_store(meta_model: PreTrainedModel) -> dict[str, Stack]:
     converters = list(filter(_only_stacks, transformers_private.weight_converters(meta_model)))
     tensors = meta_model.state_dict()
     stacked = {name: tensors[name].to("meta") for name in transformers_private.converted_names(tensors, converters)}
-    keys = stored_keys(transformers_private.to_stored_form(meta_model, stacked), meta_model) if stacked else None
+    stored = transformers_private.to_stored_form(meta_model, stacked) if stacked else {}
+    keys = stored_keys(transformers_private.rename_stored_keys(stored, meta_model), meta_model)
     return keys.stacks if keys else {}
 
 

@@ -15,7 +15,7 @@ from raynpu.commands.export import export
 from raynpu.distributed.meta_init import LazyWeights
 from raynpu.distributed.tensor_shard import TensorShard
 from raynpu.models.causal_lm.hf import export as lm_export
-from raynpu.models.causal_lm.hf import pretrained
+from raynpu.models.causal_lm.hf.weight_files import WeightFiles
 from raynpu.sources.source import open_task
 from raynpu.training.resuming import load_weights
 from tests.support.lm.tiny import save_model
@@ -67,14 +67,14 @@ def edit_weights(folder, change):
 def reads(monkeypatch):
     """Records the key and the size of everything that is read from a Hugging Face file."""
     found = []
-    load = pretrained._load
+    load = WeightFiles.load
 
-    def counted(headers, key, rows=None):
-        tensor = load(headers, key, rows)
+    def counted(files, key, rows=None):
+        tensor = load(files, key, rows)
         found.append((key, tensor.numel()))
         return tensor
 
-    monkeypatch.setattr(pretrained, "_load", counted)
+    monkeypatch.setattr(WeightFiles, "load", counted)
     return found
 
 

@@ -15,7 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Genera
 from raynpu import InputError
 from raynpu.api import training_config
 from raynpu.commands.export import export
-from raynpu.commands.generate import generate_text
+from raynpu.commands.generate import ChatOptions, generate_texts
 from raynpu.commands.prepare import prepare
 from raynpu.data.text.token_files import megatron
 from raynpu.driver.plan import make_plan
@@ -107,7 +107,9 @@ def test_lambada_and_generate_see_the_bos(train, tmp_path):
     greedy = model.generate(**tokenizer("Order", return_tensors="pt"), max_new_tokens=9, do_sample=False)[0]
     edit_json(tmp_path / "generation_config.json", eos_token_id=[2, int(greedy[-3])])
     stopped = AutoModelForCausalLM.from_pretrained(tmp_path).generate(greedy[None, :-9], max_new_tokens=9)[0]
-    text, added = generate_text(str(tmp_path), ["cluster.device=cpu", "data.seq_len=8"], "Order", Sampling(9, 0))
+    ((text, added),) = generate_texts(
+        str(tmp_path), ["cluster.device=cpu", "data.seq_len=8"], ["Order"], Sampling(9, 0), ChatOptions()
+    )
     assert text == tokenizer.decode(stopped, skip_special_tokens=True) and added <= 7
 
 
@@ -263,7 +265,7 @@ def test_a_quantized_model_is_refused(tmp_path, family, dtype):
         name = "model.layers.1.self_attn.o_proj.weight"
         save_file(weights | {name: weights[name].to(dtype)}, tmp_path / "model.safetensors")
     else:
-        edit_json(tmp_path / "config.json", quantization_config={"quant_method": "fp8"})
+        edit_json(tmp_path / "config.json", quantization_config={"quant_method": "gptq"})
     with pytest.raises(InputError, match="is quantized"):
         training_config([BRIEF, f"train.init_from={tmp_path}"])
 
