@@ -27,6 +27,7 @@ from raynpu.kernels.interface import Kernels
 from raynpu.models.division import ParallelPlan
 from raynpu.models.export_dtype import cast_model_for_export
 from raynpu.models.lora import layers as lora_layers
+from raynpu.models.lora.mixture import MixtureParts
 from raynpu.models.lora.schema import LoraConfig
 from raynpu.models.micro_batch_effects import micro_batch_effects
 from raynpu.models.routing import Routing
@@ -119,8 +120,12 @@ class ModelSpec:
         """Adds LoRA adapters to the model from `start`. Returns the initial weights under their new names."""
         if self.lora is None:
             return initial
-        lora_layers.add_adapters(model, self.blocks(model), self.lora)
+        lora_layers.add_adapters(model, self.blocks(model), self.lora, self._mixture_parts(model))
         return lora_layers.first_weights(model, initial, self.config.run.seed)
+
+    def _mixture_parts(self, model: nn.Module) -> MixtureParts:
+        """Readies a mixture's experts for adapters, and returns their stacks and the routers."""
+        return MixtureParts()
 
     def restore(self, weights: Mapping[str, Tensor]) -> nn.Module:
         """Returns the model with these weights, on the CPU and in evaluation mode."""

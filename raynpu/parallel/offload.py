@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from raynpu.accelerators.base import Accelerator
-from raynpu.distributed.torch_private import tensor_version
+from raynpu.distributed.torch_private import tensor_version, view_base
 
 # The share of a pass's activations that is on the device: the newest, and in the backward pass those needed next.
 RESIDENT_SHARE = 1 / 8
@@ -171,7 +171,7 @@ class _Pass:
         # The newest blocks, which are still on the device, by their address, size, dtype and version.
         self._resident: dict[tuple[object, ...], _Block] = {}
         self._resident_bytes = 0
-        # The blocks that the backward pass will need next, and the lowest index that it has asked for so far.
+        # The index and size of each block that the backward pass will need next, and the lowest index fetched so far.
         self._ahead: deque[tuple[int, int]] = deque()
         self._ahead_bytes = 0
         self._fetched_from = 0
@@ -203,12 +203,14 @@ class _Pass:
         while self._ahead and self._ahead[0][0] >= block.index:
             self._ahead_bytes -= self._ahead.popleft()[1]
         self._fetched_from = min(self._fetched_from, block.index)
-        while self._fetched_from > 0 and self._ahead_bytes < RESIDENT_SHARE * self._total_bytes:
-            self._fetched_from -= 1
-            if earlier := self._blocks[self._fetched_from]():
+        while self._fetched_from > 0:
+            if earlier := self._blocks[self._fetched_from - 1]():
+                if self._ahead and self._ahead_bytes + earlier.nbytes > RESIDENT_SHARE * self._total_bytes:
+                    break
                 earlier.prefetch()
                 self._ahead.append((earlier.index, earlier.nbytes))
                 self._ahead_bytes += earlier.nbytes
+            self._fetched_from -= 1
         return values
 
 
@@ -224,7 +226,7 @@ def _flat_run(tensor: Tensor) -> tuple[Tensor, int]:
 
 def _is_weight(tensor: Tensor) -> bool:
     """Returns whether a tensor views a parameter, or autocast's copy of one, which autocast keeps in any case."""
-    base = tensor if tensor._base is None else tensor._base
+    base = view_base(tensor)
     if base.grad_fn is not None and base.grad_fn.name() == "ToCopyBackward0":
         return isinstance(getattr(base.grad_fn.next_functions[0][0], "variable", None), nn.Parameter)
     return isinstance(base, nn.Parameter)
