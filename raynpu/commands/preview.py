@@ -14,6 +14,7 @@ from raynpu.formats.config import built_in_base
 from raynpu.tasks import create_task
 from raynpu.tasks.base import count_samples
 from raynpu.tasks.batches import training_batches
+from raynpu.tasks.dpo.task import DpoTask
 from raynpu.tasks.lm.task import LanguageModelTask
 
 
@@ -62,8 +63,22 @@ def preview_samples(config: Config, step: int, count: int) -> list[TextSample]:
     inputs = batch["inputs"].numpy()
     targets = batch["targets"].numpy()
     positions = batch["positions"].numpy() if "positions" in batch else np.indices(inputs.shape)[1]
-    is_chat = config.data.format == "chat"
-    return [_sample(*row, task.tokenizer, is_chat) for row in zip(inputs, targets, positions, strict=True)]
+    is_chat = config.data.format == "chat" or isinstance(task, DpoTask)
+    rows = [_sample(*row, task.tokenizer, is_chat) for row in zip(inputs, targets, positions, strict=True)]
+    return list(map(_pair, rows[0::2], rows[1::2])) if isinstance(task, DpoTask) else rows
+
+
+def _pair(chosen: TextSample, rejected: TextSample) -> TextSample:
+    """Joins the two rows of a preference pair into one sample, whose documents end where their answers do."""
+    documents = []
+    for row in (chosen, rejected):
+        (spans,) = row["documents"]
+        documents.append(spans if spans[-1]["target"] else spans[:-1])
+    tokens = chosen["tokens"] + rejected["tokens"]
+    # A row's last token is no input.
+    padding = tokens - sum(span["tokens"] for spans in documents for span in spans) + 2
+    targets = chosen["targets"] + rejected["targets"]
+    return {"tokens": tokens, "targets": targets, "padding": padding, "documents": documents}
 
 
 def _sample(
@@ -72,6 +87,8 @@ def _sample(
     documents = []
     padding = 0
     is_target = targets != IGNORED
+    # A row of a mixture's plain text has no token that is not trained on.
+    is_chat = is_chat and not is_target.all()
     for start, stop in pairwise([*np.flatnonzero(positions == 0), len(inputs)]):
         if is_chat and not is_target[start:stop].any():
             padding += int(stop - start)

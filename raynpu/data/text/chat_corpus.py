@@ -27,7 +27,9 @@ class ChatCorpus:
 
     def rows(self, span: tuple[int, int], seq_len: int, data: DataConfig, model_limit: int | None) -> ChatRows:
         """Packs that range of the conversations, and refuses one that is too long unless the user chose otherwise."""
-        rows = ChatRows(self.path, self.conversations.between(*span), seq_len, data.too_long == "cut", data.pack is not False)
+        rows = ChatRows(
+            self.path, self.conversations.between(*span), seq_len, data.too_long == "cut", data.pack is not False
+        )
         if rows.too_long and (data.too_long == "refuse" or not len(rows)):
             raise InputError(self._too_long_message(rows, data, model_limit))
         return rows

@@ -8,8 +8,6 @@ import os
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import replace
-from fractions import Fraction
-from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -22,30 +20,31 @@ from raynpu.data.text.cache import CachedTokens, cached_tokens
 from raynpu.data.text.chat.encoding import ChatEncoder
 from raynpu.data.text.chat.rows import ChatRows
 from raynpu.data.text.chat_corpus import ChatCorpus
+from raynpu.data.text.corpus_format import holds_plain_text
 from raynpu.data.text.encoding import Encoder
-from raynpu.data.text.mixture import Interleaved, Mixture, Source
+from raynpu.data.text.mixture import Interleaved, Mixture, ScoredPart, Source
 from raynpu.data.text.places import Places
 from raynpu.data.text.reading.documents import Passage
 from raynpu.data.text.reading.records import Skipped
 from raynpu.data.text.schema import Corpus, DataConfig, names_of
+from raynpu.data.text.splitting import check_evaluation, split_ranges
 from raynpu.data.text.token_files import megatron, token_record
 from raynpu.data.text.token_files.s3 import S3TokenFiles
 from raynpu.data.text.tokenizing.chunks import chunks_of
 from raynpu.data.text.tokenizing.tokenizer import Tokenizer
-from raynpu.data.text.windows import Scored, ScoredWindows, Stream, Windows
+from raynpu.data.text.windows import PackedWindows, Scored, ScoredWindows, Stream, Windows
 from raynpu.errors import InputError
 from raynpu.redaction import redact
 from raynpu.storage import is_s3
 
 # Python's own documentation: real text that every node has.
 PYTHON_DOCS = "builtin://python-docs"
-MOST_HELD_OUT = 1_000_000
 _TOO_LONG_WARNINGS = {
     "too_long": "%s conversations of the %s part are longer than the context, and are left out.",
     "cut": "%s conversations of the %s part are longer than the context, and are cut.",
 }
 
-Part = Source | Mixture | ScoredWindows | Interleaved | list[Scored] | list[Question]
+Part = Source | Mixture | ScoredPart | Interleaved | list[Scored] | list[Question]
 
 
 class Splits:
@@ -60,7 +59,7 @@ class Splits:
         model_limit: int | None = None,
     ) -> None:
         """`model_limit` is the longest context that the model takes, if it states one."""
-        _check_evaluation(evaluation, data)
+        check_evaluation(evaluation, data)
         self._data = data
         self._evaluation = evaluation
         self._tokenizer = tokenizer
@@ -74,7 +73,7 @@ class Splits:
         self._places: dict[str, Places] = {}
         self._stamps: dict[str, Stamps] = {}
         self._s3 = S3TokenFiles(data)
-        # By path: the cache key of each raw corpus, and the version of each corpus on S3.
+        # By path: the cache key of each raw corpus, the version of each corpus on S3, and the format that was found.
         self.keys: dict[str, str] = {}
 
     def conversation_lengths(self, weighted_later: Collection[str]) -> list[int]:
@@ -82,20 +81,19 @@ class Splits:
         paths = self._training_paths(weighted_later)
         if self._evaluation.enabled and self._data.val and not self._evaluation.benchmark:
             paths += [corpus.path for corpus in self._corpora("val").values()]
-        return [int(length) for path in paths for length in np.unique(self._chat(path).conversations.inputs)]
+        chats = map(self._chat, filter(self._is_chat, paths))
+        return [int(length) for chat in chats for length in np.unique(chat.conversations.inputs)]
 
     def training_tokens(self, weighted_later: Collection[str]) -> list[int]:
         """Returns the number of tokens to train on in each corpus."""
         sizes = (len(self._file(path).tokens) for path in self._training_paths(weighted_later))
         return [
-            end - first
-            for first, end in (_split_ranges(self._data, size).get("train", (0, 0)) for size in sizes)
-            if end
+            end - first for first, end in (split_ranges(self._data, size).get("train", (0, 0)) for size in sizes) if end
         ]
 
     def settle(self, data: DataConfig) -> None:
         """Replaces the config with one whose `seq_len` is chosen. Call it before any split is opened."""
-        _check_evaluation(self._evaluation, data)
+        check_evaluation(self._evaluation, data)
         self._data = data
 
     def get(self, split: str) -> Part | None:
@@ -122,7 +120,7 @@ class Splits:
         """Returns the samples of one training corpus at that context length."""
         if (name, seq_len) not in self._sources:
             path = self._corpora("train")[name].path
-            if self._data.format == "chat":
+            if self._is_chat(path):
                 self._sources[name, seq_len] = self._chat_rows(path, "train", seq_len)
             else:
                 self._sources[name, seq_len] = replace(Windows(**self._stream(path, "train")), seq_len=seq_len)
@@ -222,7 +220,7 @@ class Splits:
         data = self._data
         setting = self._setting(split)
         is_whole = split == "val" and bool(data.val)
-        if setting is None or not (is_whole or split in _split_ranges(data, 0)):
+        if setting is None or not (is_whole or split in split_ranges(data, 0)):
             return None
         if is_whole and self._evaluation.benchmark:
             read = READERS[self._evaluation.benchmark]
@@ -239,15 +237,28 @@ class Splits:
         ]
         return Interleaved(scored) if len(scored) > 1 else scored[0]
 
-    def _scored(self, path: str, split: str | None) -> ScoredWindows | ChatRows:
-        if self._data.format == "chat":
+    def _scored(self, path: str, split: str | None) -> ScoredPart:
+        if self._is_chat(path):
             return self._chat_rows(path, split, self._data.context)
+        if self._data.format == "chat":
+            return PackedWindows(**self._stream(path, split))
         return ScoredWindows(**self._stream(path, split), stride=self._evaluation.stride or self._data.context)
+
+    def _is_chat(self, path: str) -> bool:
+        """Returns whether a corpus holds conversations. In a mixture, some may hold plain text instead."""
+        stated = next((corpus.format for corpus in self._data.listed_corpora if corpus.path == path), None)
+        if stated == "chat" and self._data.format != "chat":
+            raise InputError(redact(f"{path} has the format chat. Set data.format=chat, which takes text beside it."))
+        if stated or self._data.format != "chat" or not self._data.has_mixture:
+            return (stated or self._data.format) == "chat"
+        if (key := f"format of {path}") not in self.keys:
+            self.keys[key] = "text" if holds_plain_text(path, self._data, self._tokenizer) else "chat"
+        return self.keys[key] == "chat"
 
     def _chat_rows(self, path: str, split: str | None, seq_len: int) -> ChatRows:
         corpus = self._chat(path)
         count = len(corpus.conversations)
-        cuts = _split_ranges(self._data, count)
+        cuts = split_ranges(self._data, count)
         if not self._data.val and self._data.split is None and (last := corpus.last_scorable(self._data)) is not None:
             # What is held out by default includes a conversation that can be scored.
             edge = min(cuts["val"][0], last)
@@ -277,9 +288,12 @@ class Splits:
     def _stream(self, path: str, split: str | None) -> dict[str, Any]:
         """Returns the arguments of a `Stream` over one split of a corpus, or over all of it if `split` is None."""
         file = self._file(path)
-        first, end = _split_ranges(self._data, len(file.tokens))[split] if split else (0, len(file.tokens))
+        as_text = self._data.model_copy(update={"format": "text"})
+        first, end = split_ranges(as_text, len(file.tokens))[split] if split else (0, len(file.tokens))
 
         def document_starts(start: int, stop: int) -> np.ndarray:
+            if not self._data.isolates_documents:
+                return np.array([start])
             return file.document_starts(first + start, first + stop) - first
 
         return {
@@ -290,7 +304,8 @@ class Splits:
             "stamps": self._stamps.get(path),
             "places": self._places.get(path),
             "first": first,
-            "document_starts": document_starts if self._data.document_mask else None,
+            # Text that shares its batches with conversations must have their form.
+            "document_starts": document_starts if self._data.document_mask or self._data.format == "chat" else None,
         }
 
     def _load(self, path: str) -> megatron.TokenFile:
@@ -312,36 +327,6 @@ class Splits:
         return self._cached(path, encoder).file
 
 
-def _check_evaluation(evaluation: EvalConfig, data: DataConfig) -> None:
-    for name in ("scales", "flip", "window"):
-        if getattr(evaluation, name) != EvalConfig.model_fields[name].default:
-            raise InputError(f"eval.{name} applies to task=segmentation only.")
-    if data.seq_len and (evaluation.stride or 0) > data.seq_len:
-        raise InputError(
-            f"eval.stride={evaluation.stride} is above data.seq_len={data.context}, and would skip tokens."
-        )
-    if evaluation.benchmark and (not isinstance(data.val, str) or evaluation.split != "val" or evaluation.stride):
-        raise InputError(
-            f"eval.benchmark={evaluation.benchmark} scores one file or glob in data.val, with no eval.stride or "
-            "eval.split."
-        )
-    if evaluation.stride and data.format == "chat":
-        raise InputError("eval.stride does not apply to data.format=chat, whose conversations are scored whole.")
-
-
 def _check_conversations(rows: ChatRows, split: str) -> None:
     if not rows.conversations:
         raise InputError(f"{rows.path} has too few conversations for a {split} part. Set data.val or data.split.")
-
-
-def _split_ranges(data: DataConfig, tokens: int) -> dict[str, tuple[int, int]]:
-    """Returns the range that each split takes of a corpus of this many tokens, or of conversations for chat data."""
-    if data.val:
-        return {"train": (0, tokens)}
-    if data.split is None:
-        held_out = min(max(tokens // 100, 1 if data.format == "chat" else 2), MOST_HELD_OUT, tokens)
-        return {"train": (0, tokens - held_out), "val": (tokens - held_out, tokens)}
-    weights = [Fraction(str(weight)) for weight in data.split_weights]
-    edges = [int(tokens * reached / sum(weights)) for reached in accumulate([Fraction(0), *weights])]
-    cuts = zip(("train", "val", "test"), pairwise(edges), weights, strict=True)
-    return {name: cut for name, cut, weight in cuts if weight}

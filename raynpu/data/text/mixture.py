@@ -10,13 +10,15 @@ import numpy as np
 from raynpu.data.order import sample_at
 from raynpu.data.text.chat.rows import ChatRows
 from raynpu.data.text.packing import Packed
-from raynpu.data.text.windows import Scored, ScoredWindows, Windows
+from raynpu.data.text.windows import PackedWindows, Scored, ScoredWindows, Windows
 from raynpu.errors import InputError
 
 _MOST_SAMPLES = 1 << 62
 
 # One corpus's training samples.
 Source = Windows | ChatRows
+# One corpus's samples for evaluation.
+ScoredPart = ScoredWindows | PackedWindows | ChatRows
 
 
 class Mixture:
@@ -57,7 +59,7 @@ class Mixture:
 class Interleaved:
     """Every evaluation sample of every corpus, once. The corpora alternate, so that `eval.max_samples` reaches each."""
 
-    def __init__(self, parts: Sequence[ScoredWindows | ChatRows]) -> None:
+    def __init__(self, parts: Sequence[ScoredPart]) -> None:
         self.parts = parts
 
     def __len__(self) -> int:

@@ -13,9 +13,11 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    SerializerFunctionWrapHandler,
     TypeAdapter,
     ValidatorFunctionWrapHandler,
     field_validator,
+    model_serializer,
     model_validator,
 )
 
@@ -35,6 +37,16 @@ class Corpus(Section):
     name: str | None = fixed_content(
         None, "Its loss is `val/loss/<name>`. The default is from its path.", pattern=r"^\w[\w.-]{0,99}$"
     )
+
+    format: Literal["text", "chat"] | None = fixed_content(
+        None,
+        "For a mixture of chat and text. With `data.format=chat`, the default is what the corpus begins with.",
+    )
+
+    @model_serializer(mode="wrap")
+    def _without_default_format(self, serialize: SerializerFunctionWrapHandler) -> object:
+        # A list of corpora is compared whole with the one that a run has stored.
+        return {name: value for name, value in serialize(self).items() if name != "format" or value}
 
     @model_validator(mode="before")
     @classmethod
@@ -133,9 +145,26 @@ class DataConfig(Section):
         return self.document_mask or (self.format == "chat" and self.pack is not False)
 
     @property
+    def listed_corpora(self) -> list[Corpus]:
+        return [corpus for setting in (self.train, self.val) if isinstance(setting, list) for corpus in setting]
+
+    @property
+    def has_mixture(self) -> bool:
+        return any(isinstance(setting, list) and len(setting) > 1 for setting in (self.train, self.val))
+
+    @property
     def split_weights(self) -> list[float]:
         weights = [float(part) for part in re.split(r"\s*[,/]\s*|\s+", (self.split or "").strip())]
         return weights + [0.0] * (3 - len(weights))
+
+    @model_validator(mode="before")
+    @classmethod
+    def _format_follows_the_corpora(cls, values: object) -> object:
+        if not isinstance(values, dict) or "format" in values:
+            return values
+        listed = [each for name in ("train", "val") if isinstance(values.get(name), list) for each in values[name]]
+        has_chat = any(isinstance(corpus, dict) and corpus.get("format") == "chat" for corpus in listed)
+        return values | {"format": "chat"} if has_chat else values
 
     @field_validator("split", mode="before")
     @classmethod
@@ -180,11 +209,9 @@ class DataConfig(Section):
 
     @model_validator(mode="after")
     def _fields_suit_the_format(self) -> Self:
-        for name in ("text_field", "separator") if self.format == "chat" else ():
+        for name in ("text_field", "separator") if self.format == "chat" and not self.has_mixture else ():
             if getattr(self, name) != type(self).model_fields[name].default:
                 raise ValueError(f"data.{name} does not apply to data.format=chat")
-        if self.format == "text" and self.pack is not None:
-            raise ValueError("data.pack applies to data.format=chat only")
         if self.format == "text" and self.text_field in self.ignore_fields:
             raise ValueError(f"data.ignore_fields names {self.text_field!r}, which is data.text_field")
         return self

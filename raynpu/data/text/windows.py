@@ -142,3 +142,16 @@ class ScoredWindows(Stream):
         window = self._checked(index * self.stride, self.seq_len + 1)
         padded = np.pad(window, (0, self.seq_len + 1 - len(window)), constant_values=IGNORED)
         return Scored(padded, self.seq_len - self.stride if index else 0, starts=self._starts_in(index * self.stride))
+
+
+class PackedWindows(Stream):
+    """Evaluation windows in the form of rows of conversations, with which they share batches. The last is padded."""
+
+    def __len__(self) -> int:
+        return -(-max(len(self.tokens) - 1, 0) // self.seq_len)
+
+    def __getitem__(self, index: int) -> Packed:
+        window = self._checked(index * self.seq_len, self.seq_len + 1)
+        padded = np.pad(window, (0, self.seq_len + 1 - len(window)), constant_values=IGNORED)
+        starts = self._starts_in(index * self.seq_len)
+        return Packed(padded[:-1].clip(min=0), padded[1:], np.array([0]) if starts is None else starts)

@@ -15,6 +15,7 @@ _MESSAGES = ("messages", "conversations", "conversation")
 # As Alpaca, ms-swift and TRL name them.
 _QUESTIONS = ("instruction", "query", "prompt")
 _ANSWERS = ("output", "response", "completion", "chosen")
+CONVERSATION_FIELDS = (*_MESSAGES, *_QUESTIONS, "chosen")
 _FOR_A_PROMPT = FieldRules(ignores_unknown=True)
 
 
@@ -69,7 +70,8 @@ def _take_verdicts(left: dict[str, Any], rules: FieldRules) -> None:
         raise ValueError(f"has {media[0]!r}, and only text is trained on. {rules.remedy(media)}")
     rejected = [name for name in REJECTED if not is_empty(left.get(name))]
     rules.refuse(
-        rejected, problem="which is for preference training, and raynpu would train on the chosen answer alone"
+        rejected,
+        problem="which is for preference training with task=dpo. This task trains on the chosen answer alone",
     )
     for name in (name for name in VERDICTS if name in left):
         if as_flag(left[name]) == 0:

@@ -7,6 +7,8 @@ from typing import Any
 from raynpu.data.text.chat.formats import Conversation
 from raynpu.data.text.chat.messages import REASONING, Message
 
+# A private-use character, which shows where a template puts a text.
+MARK = "\ue000"
 # Plain letters, which no filter of a template escapes or strips.
 _MARK = re.compile(r"zqxj(\d+)jxqz", re.IGNORECASE)
 

@@ -54,7 +54,9 @@ class Conversations:
 class ChatRows:
     """Conversations packed into rows. A sequence longer than the context is left out, or with `cuts` truncated."""
 
-    def __init__(self, path: str, conversations: Conversations, seq_len: int, cuts: bool = False, packs: bool = True) -> None:
+    def __init__(
+        self, path: str, conversations: Conversations, seq_len: int, cuts: bool = False, packs: bool = True
+    ) -> None:
         """Without `packs`, each sequence has a row of its own."""
         self.path = path
         self.seq_len = seq_len

@@ -8,10 +8,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from raynpu.data.text.chat.calls import QUESTION
 from raynpu.data.text.chat.formats import Conversation
-from raynpu.data.text.chat.marks import MarkedConversation
+from raynpu.data.text.chat.marks import MARK, MarkedConversation
 from raynpu.data.text.chat.messages import REASONING, is_target
-from raynpu.data.text.chat.template import MARK, ChatTemplate, with_message
+from raynpu.data.text.chat.template import ChatTemplate, with_message
 from raynpu.data.text.tokenizing.chunks import chunks_of, shared_length
 
 # For all the sequences of one conversation, each of which repeats its history.
@@ -37,7 +38,8 @@ def encode_conversation(template: ChatTemplate, conversation: Conversation) -> l
     turns = [index for index, message in enumerate(conversation.messages) if is_target(message)]
     text = template.render(conversation)
     marked = MarkedConversation(conversation)
-    if marked.missing_from(template.render(marked.conversation)):
+    has_calls = any(message.get("tool_calls") for message in conversation.messages)
+    if marked.missing_from(template.render(marked.conversation)) or (has_calls and template.writes_calls_by_history):
         sequences = _turn_by_turn(template, conversation, marked, turns)
     else:
         spans = [(0, 0)]
@@ -63,7 +65,12 @@ def _turn_by_turn(
         is_cut = bool(own) and all(part.field == "content" and part.is_reasoning for part in own)
         template.refuse_lost([part for part in lost if earlier_turn < part.index < turn and not part.is_reasoning])
         template.refuse_lost([] if is_cut else own)
-        sequence = _with_whole_answer(template, so_far) if is_cut else _with_last_turn(template, so_far)
+        if is_cut:
+            sequence = _with_whole_answer(template, so_far)
+        elif so_far.messages[-1].get("tool_calls") and template.writes_calls_by_history:
+            sequence = _with_calls_as_first(template, so_far)
+        else:
+            sequence = _with_last_turn(template, so_far)
         if sequences and sequence.text.startswith(sequences[-1].text[: sequences[-1].spans[-1][1]]):
             characters -= len(sequences[-1].text)
             sequence = _Rendered(sequence.text, sequences.pop().spans + sequence.spans)
@@ -89,6 +96,25 @@ def _with_last_turn(template: ChatTemplate, conversation: Conversation) -> _Rend
         # gpt-oss's template drops the reasoning of a tool call once an answer follows, which the prompt still has.
         return _Rendered(prompt + text[start:], [(len(prompt), len(prompt) + end - start)])
     return _Rendered(text, [(start, end)])
+
+
+def _with_calls_as_first(template: ChatTemplate, conversation: Conversation) -> _Rendered:
+    """Puts the last turn's calls after their prompt, written as the template writes a conversation's first calls."""
+    turn = len(conversation.messages) - 1
+    alone = _with_last_turn(template, Conversation([QUESTION, conversation.messages[turn]], None, conversation.options))
+    ((start, end),) = alone.spans
+    calls = alone.text[start:end]
+    if sum(map(calls.count, template.answer_endings)) > 1:
+        raise ValueError(
+            f"has tool calls in message {turn + 1}, between which the chat template ends the turn. Set "
+            "data.chat_template to a template that takes as many calls."
+        )
+    prompt = template.render(conversation, turn, prompts=True)
+    if prompt.endswith(template.generation_prompt):
+        # The prompt may open a block of reasoning, which the calls lack.
+        asked = template.render(Conversation([QUESTION], None, conversation.options))
+        prompt = prompt.removesuffix(template.generation_prompt) + alone.text[len(asked) : start]
+    return _Rendered(prompt + calls, [(len(prompt), len(prompt + calls))])
 
 
 def _with_whole_answer(template: ChatTemplate, conversation: Conversation) -> _Rendered:

@@ -12,22 +12,20 @@ from functools import cache, cached_property
 
 import tokenizers
 
+from raynpu.data.text.chat.calls import CALLING, PROBE_CALL, QUESTION, fitted_for_tools, takes_arguments_as_text
 from raynpu.data.text.chat.formats import Conversation
-from raynpu.data.text.chat.marks import MarkedConversation, Part
+from raynpu.data.text.chat.marks import MARK, MarkedConversation, Part
 from raynpu.data.text.chat.messages import KNOWN_FIELDS, REASONING, Message
 from raynpu.data.text.fields import FieldRules
 from raynpu.data.text.tokenizing.chunks import shared_length
 from raynpu.data.text.tokenizing.tokenizer import Tokenizer
 from raynpu.errors import InputError
 
-# A private-use character, which shows where a template puts a text.
-MARK = "\ue000"
 OTHER_TEMPLATE = "Set data.chat_template to a template that writes it."
 # Some templates write today's date, which would give a resumed run other data. This one is Llama 3's default.
 _TODAY = datetime(2024, 7, 26)
 _DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")
 _INLINE_REASONING = re.compile(r"\s*<think>(.*?)</think>(.*)", re.DOTALL)
-_QUESTION = {"role": "user", "content": "?"}
 _NO_RULES = FieldRules()
 
 
@@ -44,15 +42,21 @@ class ChatTemplate:
                 f"data.tokenizer={tokenizer.name} has no chat template. Name a tokenizer that has one, or set "
                 f"data.chat_template to a Jinja file{simple}."
             )
-        self.tokenizer = tokenizer
+        self.tokenizer = fitted_for_tools(tokenizer)
+        # What `render` puts after a last answer and a last tool call, where the template itself does not end them.
+        self._closings = ("", "")
         self._rules = rules
         self._roles_told_apart = {"user", "assistant"}
         try:
             self.generation_prompt = self._find_generation_prompt()
+            self._closings = self._find_closings()
             # In gpt-oss, earlier turns end with a token that also occurs inside the last turn, so there are two lists.
             self.answer_endings, self.turn_endings = self._find_turn_endings()
         except ValueError as error:
             raise InputError(f"A question with its answer {error}") from None
+
+        if self._closings[0]:
+            self.answer_endings = self.turn_endings = sorted({closing.strip() for closing in self._closings})
 
     @property
     def identity(self) -> list[object]:
@@ -69,6 +73,8 @@ class ChatTemplate:
         marked = MarkedConversation(conversation)
         lost = marked.missing_from(self.render(marked.conversation, prompts=True))
         self.refuse_lost([part for part in lost if not part.is_reasoning])
+        for name in (name for name in conversation.options if not self._reads_option(name, conversation)):
+            raise ValueError(f"has {name!r} in chat_template_kwargs, which the chat template does not read.")
         return self.tokenizer.encode([self.render(conversation, prompts=True)])[0]
 
     def decode_reply(self, tokens: list[int]) -> str:
@@ -79,11 +85,45 @@ class ChatTemplate:
         return text
 
     def render(self, conversation: Conversation, end: int | None = None, prompts: bool = False) -> str:
-        """Renders the messages before `end`, and with `prompts` also the opening of the assistant's next turn."""
+        """Renders the messages before `end`, and with `prompts` also the opening of the assistant's next turn.
+
+        A last turn of the assistant's ends as the model must end it, even where the template leaves it open.
+        """
+        messages = conversation.messages[:end]
+        text = self._apply(replace(conversation, messages=messages), prompts)
+        if prompts or not messages or messages[-1]["role"] != "assistant":
+            return text
+        if not messages[-1].get("tool_calls"):
+            return text + self._closings[0]
+        closing = self._closings[1] or self._closing_of_one_call
+        return text if text.endswith(closing) else text + closing
+
+    @cached_property
+    def writes_calls_by_history(self) -> bool:
+        """Whether a tool call is only written as the model generates it where it is a conversation's first and last.
+
+        DeepSeek-V3's first templates open the calls once in a conversation, and close them from the second on.
+        """
+        if not takes_arguments_as_text(self.tokenizer):
+            return False
+        once = self._apply(Conversation([QUESTION, CALLING]))
+        turn = once[shared_length(once, self._apply(Conversation([QUESTION]))) :]
+        return bool(self._closing_of_one_call) or self._apply(Conversation([QUESTION, CALLING] * 2)).count(turn) < 2
+
+    @cached_property
+    def _closing_of_one_call(self) -> str:
+        """What such a template writes after two calls in a turn, and not after one."""
+        if not takes_arguments_as_text(self.tokenizer):
+            return ""
+        probes = (Conversation([QUESTION, CALLING | {"tool_calls": [PROBE_CALL] * count}]) for count in (1, 2))
+        one, two = (self._apply(probe).rpartition(MARK)[2] for probe in probes)
+        return two.removeprefix(one) if two.startswith(one) else ""
+
+    def _apply(self, conversation: Conversation, prompts: bool = False) -> str:
         hf_tokenizer = self.tokenizer.as_hf_tokenizer
         try:
             text = hf_tokenizer.apply_chat_template(
-                conversation.messages[:end],
+                conversation.messages,
                 conversation.tools,
                 chat_template=_with_fixed_date(hf_tokenizer.get_chat_template(tools=conversation.tools)),
                 tokenize=False,
@@ -182,26 +222,51 @@ class ChatTemplate:
     def _try_answer(self, fields: Message) -> str:
         """Renders one question with an answer that has those fields, or returns nothing if the template refuses."""
         with suppress(ValueError):
-            return self.render(Conversation([_QUESTION, {"role": "assistant", "content": "!"} | fields]))
+            return self.render(Conversation([QUESTION, {"role": "assistant", "content": "!"} | fields]))
         return ""
 
     def _find_generation_prompt(self) -> str:
         """Returns the text that the template appends to open the assistant's turn."""
-        plain = self.render(Conversation([_QUESTION]))
-        prompting = self.render(Conversation([_QUESTION]), prompts=True)
+        plain = self.render(Conversation([QUESTION]))
+        prompting = self.render(Conversation([QUESTION]), prompts=True)
         shared = shared_length(plain, prompting)
         # A template may close a conversation with a token that begins as the prompt's first does.
         encoding = self.exact_backend.encode(prompting, add_special_tokens=False)
         is_cut = [start for start, end in encoding.offsets if start < shared < end and shared < len(plain)]
         return prompting[min([shared, *is_cut]) :]
 
+    def _find_closings(self) -> tuple[str, str]:
+        """Returns how an answer and a tool call end under a template that puts nothing after them, as GLM-4.5's.
+
+        There the model ends its turn by opening the next one, which is the user's or a tool's.
+        """
+        answered = [QUESTION, {"role": "assistant", "content": MARK}]
+        if self.render(Conversation(answered)).partition(MARK)[2].strip():
+            return "", ""
+        after_answer = self._opening_after(answered, "user")
+        return after_answer, after_answer and (self._opening_after([QUESTION, CALLING], "tool") or after_answer)
+
+    def _opening_after(self, messages: list[Message], role: str) -> str:
+        """Returns the token, or else the line, with which the template opens that role's message after a marked one."""
+        with suppress(ValueError):
+            rest_of_turn = self._apply(Conversation(messages)).partition(MARK)[2]
+            after = self._apply(Conversation([*messages, {"role": role, "content": MARK}]))
+            _, between, _ = after.split(MARK)
+            opening = between.removeprefix(rest_of_turn) if between.startswith(rest_of_turn) else ""
+            added = self.tokenizer.backend.get_added_tokens_decoder().values()
+            tokens = sorted((re.escape(token.content) for token in added if token.content.strip()), key=len)
+            if found := re.match(rf"\s*(?:{'|'.join([*reversed(tokens), '.+'])})", opening.rstrip()):
+                return found[0].rstrip()
+        return ""
+
     def _find_turn_endings(self) -> tuple[list[str], list[str]]:
         """Returns the markers that end the last answer of a conversation, and the markers that end any answer."""
-        probe = Conversation([_QUESTION, {"role": "assistant", "content": MARK}, _QUESTION])
+        probe = Conversation([QUESTION, {"role": "assistant", "content": MARK}, QUESTION])
         last, earlier = (self.render(probe, end).partition(MARK)[2] for end in (2, 3))
         if not last.strip():
             raise ValueError(
-                "gets no end-of-turn token from the chat template, so the model would never learn to stop."
+                "gets no end-of-turn token from the chat template, so the model would never learn to stop. Set "
+                "data.chat_template to a template that writes one, or to `simple`."
             )
         added = [token.content for token in self.tokenizer.backend.get_added_tokens_decoder().values()]
         endings = [token for token in added if token.strip() and last.lstrip().startswith(token)]

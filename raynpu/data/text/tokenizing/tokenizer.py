@@ -154,7 +154,18 @@ class Tokenizer:
         return WordCache(self.backend) if can_encode_by_word(self.backend) else None
 
     def decode(self, ids: list[int]) -> str:
-        return str(self.backend.decode(ids))
+        """Returns the tokens' text, with any special token but those that only begin, end or pad a text."""
+        return str(self.backend.decode([id for id in ids if id not in self._hidden_ids], skip_special_tokens=False))
+
+    @cached_property
+    def special_ids(self) -> set[int]:
+        return {id for id, token in self.backend.get_added_tokens_decoder().items() if token.special}
+
+    @cached_property
+    def _hidden_ids(self) -> set[int]:
+        prefix, suffix = self._prefix_and_suffix
+        named = [getattr(self.whole, f"{kind}_token_id", None) for kind in ("bos", "pad", "unk")]
+        return self.special_ids.intersection([*prefix, *suffix, *named, self.end_of_text])
 
     @property
     def as_hf_tokenizer(self) -> PreTrainedTokenizerFast:

@@ -250,7 +250,7 @@ def test_a_bad_conversation_is_refused_with_its_line(train, settings, tmp_path, 
             "number 2",
         ),
         (("in messages", "in messages if message.role != 'system'"), calling(CALL) | {"system": "?"}, "number 1"),
-        (("</s>", ""), exchange(0), "no end-of-turn token"),
+        ((TEMPLATE, "{{ messages | join(' ', 'content') }}"), exchange(0), "no end-of-turn token"),
     ],
 )
 def test_a_template_that_would_drop_a_part_is_refused(shown, change, record, message):
