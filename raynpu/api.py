@@ -15,6 +15,7 @@ from raynpu.config.loading import load_config
 from raynpu.config.schema import Config
 from raynpu.driver import remote
 from raynpu.driver.configuring import common_config, job_config, training_config
+from raynpu.driver.given_records import refuse_records, with_records_in_files
 from raynpu.driver.result import Result
 from raynpu.launch.choice import run_as_driver
 from raynpu.launch.launcher import Launcher
@@ -32,7 +33,8 @@ def train(config: Layer, *overrides: Layer) -> Result:
 
     Args:
         config: A YAML file, a dict, a config object or a "key=value" string. In a dict, a class may stand for its
-            import path. A run without a `run.name` gets a generated one.
+            import path, and a language model's `data.train` or `data.val` may be a list of records or a Hugging Face
+            `Dataset`. A run without a `run.name` gets a generated one.
         *overrides: More of the same, merged with `config` as on the command line.
 
     Returns:
@@ -47,7 +49,7 @@ def train(config: Layer, *overrides: Layer) -> Result:
         >>> result = raynpu.train("recipe.yaml", {"data": {"train": "corpus.txt"}}, "train.steps=200")
         >>> result.metrics["train/loss"]
     """
-    return run_training([config, *overrides])
+    return run_training(with_records_in_files([config, *overrides], is_for_ranks=True))
 
 
 def evaluate(source: str | os.PathLike[str] | Result, *overrides: Layer) -> Result:
@@ -70,7 +72,7 @@ def evaluate(source: str | os.PathLike[str] | Result, *overrides: Layer) -> Resu
     Example:
         >>> raynpu.evaluate("my-run@best", "data.val=other.txt").metrics["val/loss"]
     """
-    layers, _ = _with_run_name(list(overrides), [], "eval")
+    layers, _ = _with_run_name(with_records_in_files(list(overrides), is_for_ranks=True), [], "eval")
     common = load_config(layers, partial=True)
 
     def score(launcher: Launcher) -> Result:
@@ -85,84 +87,6 @@ def evaluate(source: str | os.PathLike[str] | Result, *overrides: Layer) -> Resu
         opened = open_source(str(source.checkpoint if isinstance(source, Result) else source), common)
         config = load_config(layers, section_types, [opened.base_config(layers)])
     return run_as_driver(config, score)
-
-
-def generate(
-    source: str | os.PathLike[str] | Result,
-    prompt: str | list[dict[str, Any]],
-    *overrides: Layer,
-    max_tokens: int = 200,
-    temperature: float = 0.8,
-    top_k: int = 40,
-    seed: int = 0,
-    chat: bool | None = None,
-    tools: list[dict[str, Any]] | None = None,
-) -> str:
-    """Continues a text with a language model, or answers in a chat. It runs on this machine.
-
-    Args:
-        source: The model, as for `evaluate`.
-        prompt: A text, or a chat's messages, each with a `role` and a `content`.
-        *overrides: Settings as for `train`, merged over the source's own config.
-        max_tokens: The most tokens to add.
-        temperature: The sampling temperature. 0 always takes the likeliest token.
-        top_k: How many of the likeliest tokens to sample from.
-        seed: The seed of the sampling.
-        chat: Whether to apply the chat template. By default it is applied to messages, with `tools`, and for a model
-            with `data.format=chat`.
-        tools: Descriptions of the tools that the assistant may call, for the chat template.
-
-    Returns:
-        The prompt with its continuation, or in a chat only the assistant's answer.
-
-    Raises:
-        InputError: The source is not a language model or has no known tokenizer, an argument is out of range, or
-            messages or tools come with `chat=False`.
-
-    Example:
-        >>> raynpu.generate("my-run", "Once upon a time", max_tokens=50)
-        >>> raynpu.generate("my-chat-run", [{"role": "user", "content": "Hello!"}], temperature=0)
-    """
-    from raynpu.commands.generate import generate_text
-    from raynpu.models.causal_lm.generation import Sampling
-
-    name = str(source.checkpoint if isinstance(source, Result) else source)
-    return generate_text(name, list(overrides), prompt, Sampling(max_tokens, temperature, top_k, seed), chat, tools)[0]
-
-
-def predict(
-    source: str | os.PathLike[str] | Result,
-    images: Any,
-    *overrides: Layer,
-    output: str | os.PathLike[str] | None = None,
-) -> Any:
-    """Predicts the class of each pixel with a segmentation model. It runs on this machine.
-
-    Args:
-        source: The model, as for `evaluate`.
-        images: A file, a folder, a glob, a Pillow image, an array, or a list of those. An array holds the values as
-            stored, not normalized: [height, width, bands], or a batch of such images.
-        *overrides: Settings as for `train`, merged over the source's own config.
-        output: A folder to write masks and overlays to, as `raynpu predict` does. `images` must then name files.
-
-    Returns:
-        For one image, an array of class indices, [height, width], with -1 where there is no data. A batch gives a stack
-        of such arrays, and a list, a folder or a glob gives a list. With `output`, the list of the masks' paths.
-
-    Raises:
-        InputError: The source is not a segmentation model, an image cannot be read or does not suit the model, or a
-            mask or overlay already exists in `output`.
-
-    Example:
-        >>> labels = raynpu.predict("my-run@best", "photo.jpg")
-        >>> masks = raynpu.predict("my-run@best", "photos/", output="predictions")
-    """
-    from raynpu.commands.predict import predict_arrays, write_predictions
-
-    name = str(source.checkpoint if isinstance(source, Result) else source)
-    if output is None:
-        return predict_arrays(name, images, list(overrides))
-    return write_predictions(name, images if isinstance(images, list) else [images], str(output), list(overrides))
 
 
 def prepare(
@@ -211,6 +135,7 @@ def submit(config: Layer, *overrides: Layer, working_dir: str | None = None) -> 
     Example:
         >>> name = raynpu.submit("recipe.yaml", "cluster.address=http://head:8265", "run.name=big")
     """
+    refuse_records([config, *overrides])
     layers, job = _with_run_name([config, *overrides], [])
     remote.submit(layers, [], working_dir)
     return str(job.run.name)
@@ -273,7 +198,8 @@ def sweep(
     """
     from pandas import DataFrame
 
-    return DataFrame(sweep_rows([config, *overrides], over, samples, parallel, stop_early)).set_index("name")
+    layers = with_records_in_files([config, *overrides], is_for_ranks=True)
+    return DataFrame(sweep_rows(layers, over, samples, parallel, stop_early)).set_index("name")
 
 
 def sweep_rows(

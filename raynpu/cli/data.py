@@ -48,14 +48,10 @@ def preview(
     as_json: AsJson = False,
 ) -> None:
     """Show samples as they will be trained on, with their targets marked. Starts no Ray."""
-    from raynpu.accelerators.kinds import without_torch_npu
-    from raynpu.api import training_config
+    from raynpu import local_api
 
-    with libraries_to_stderr(), without_torch_npu():
-        config = training_config(list(layers or []), needs_storage=False)
-        from raynpu.commands import preview
-
-        shown = preview.preview(config, step, samples, output)
+    with libraries_to_stderr():
+        shown = local_api.preview(*layers or [], step=step, samples=samples, output=output)
     if as_json:
         print_json(shown)
     elif "sheet" in shown:

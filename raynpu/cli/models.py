@@ -1,10 +1,13 @@
 """The commands that use a trained model: `export`, `generate` and `predict`."""
 
+import json
+from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 import typer
 
 from raynpu.cli.common import AsJson, Layers, SourceName, libraries_to_stderr, print_json, print_rows
+from raynpu.errors import InputError
 
 
 def export(
@@ -45,21 +48,36 @@ def generate(
     max_tokens: Annotated[int, typer.Option(min=1, help="The most tokens to add.")] = 200,
     temperature: Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")] = 0.8,
     top_k: Annotated[int, typer.Option(min=1, help="Sample from this many likeliest tokens.")] = 40,
+    top_p: Annotated[
+        float | None, typer.Option(help="Of those, from the fewest whose probabilities add up to this.")
+    ] = None,
+    chat_template_kwargs: Annotated[
+        str, typer.Option(metavar="JSON", help="The chat template's variables, such as enable_thinking.")
+    ] = "{}",
     seed: int = 0,
     as_json: AsJson = False,
 ) -> None:
     """Continue a text with a language model, or have it answer in a chat, on this machine."""
     with libraries_to_stderr():
-        from raynpu.commands.generate import generate_text
+        from raynpu.commands.generate import ChatOptions, generate_texts
         from raynpu.models.causal_lm.generation import Sampling
 
         messages: list[dict[str, Any]] = [{"role": "system", "content": system}, {"role": "user", "content": prompt}]
-        sampling = Sampling(max_tokens, temperature, top_k, seed)
-        text, added = generate_text(source, list(layers or []), prompt if system is None else messages, sampling, chat)
+        sampling = Sampling(max_tokens, temperature, top_k, seed, top_p)
+        options = ChatOptions(chat, variables=_json_object(chat_template_kwargs))
+        prompts = [prompt if system is None else messages]
+        ((text, added),) = generate_texts(source, list(layers or []), prompts, sampling, options)
     if as_json:
         print_json({"text": text, "tokens": added})
     else:
         print(text)
+
+
+def _json_object(text: str) -> dict[str, object]:
+    with suppress(ValueError, RecursionError):
+        if isinstance(value := json.loads(text), dict):
+            return value
+    raise InputError("""--chat-template-kwargs must be a JSON object, such as '{"enable_thinking": false}'.""")
 
 
 def predict(

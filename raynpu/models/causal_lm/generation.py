@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,6 +17,8 @@ from raynpu.data.text.chat.template import ChatTemplate
 from raynpu.data.text.tokenizing.tokenizer import Tokenizer, load_tokenizer
 from raynpu.errors import InputError
 from raynpu.formats.side_files import migrate_description
+from raynpu.models.causal_lm.hf.weight_files import stated_config
+from raynpu.models.causal_lm.hf.wrapper import wrapper_of
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -31,6 +33,15 @@ class Sampling:
     temperature: float = 0.8
     top_k: int = 40
     seed: int = 0
+    # None leaves it to the model's generation settings.
+    top_p: float | None = None
+
+
+class Generated(NamedTuple):
+    """A text, and the number of tokens that were generated for it."""
+
+    text: str
+    tokens: int
 
 
 class Prompter:
@@ -40,12 +51,18 @@ class Prompter:
         self._tokenizer = tokenizer
         self._template = ChatTemplate(tokenizer) if is_chat else None
 
-    def encode(self, prompt: str | list[dict[str, Any]], tools: list[Any] | None = None) -> list[int]:
+    def encode(
+        self,
+        prompt: str | list[dict[str, Any]],
+        tools: list[Any] | None = None,
+        variables: dict[str, object] | None = None,
+    ) -> list[int]:
         if self._template is None:
             return self._tokenizer.encode_prompt(str(prompt))
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         try:
-            return self._template.encode_prompt(conversation_of({"messages": messages, "tools": tools}))
+            record = {"messages": messages, "tools": tools, "chat_template_kwargs": variables}
+            return self._template.encode_prompt(conversation_of(record))
         except ValueError as error:
             raise InputError(f"The prompt {error}") from None
 
@@ -53,23 +70,36 @@ class Prompter:
         stops = self._template.stop_tokens if self._template else []
         return continue_tokens(model, self._tokenizer, prompt, sampling, stops)
 
-    def decode_new(self, tokens: list[int]) -> str:
-        return self._template.decode_reply(tokens) if self._template else self._tokenizer.decode(tokens)
+    def generate(
+        self, model: PreTrainedModel, prompt: list[int], sampling: Sampling, with_prompt: bool = False
+    ) -> Generated:
+        """Continues the prompt, and decodes the result without the special token that ended it."""
+        new = self.continue_tokens(model, prompt, sampling)
+        is_stopped = new[-1] in _stop_tokens(model, self._tokenizer) and new[-1] in self._tokenizer.special_ids
+        shown = (prompt if with_prompt else []) + (new[:-1] if is_stopped else new)
+        text = self._template.decode_reply(shown) if self._template else self._tokenizer.decode(shown)
+        return Generated(text, len(new))
+
+
+def _stop_tokens(model: PreTrainedModel, tokenizer: Tokenizer) -> list[int]:
+    stated = model.generation_config.eos_token_id
+    stop = tokenizer.end_of_text if stated is None else stated
+    return [] if stop is None else stop if isinstance(stop, list) else [stop]
 
 
 def continue_tokens(
     model: PreTrainedModel, tokenizer: Tokenizer, prompt: list[int], sampling: Sampling, other_stops: Sequence[int] = ()
 ) -> list[int]:
     """Returns up to `sampling.count` new tokens. When the context is full, only its last half is kept."""
-    context = max(getattr(model.config, "max_position_embeddings", None) or 2048, 2)
+    context = max(getattr(model.config.get_text_config(), "max_position_embeddings", None) or 2048, 2)
     options: dict[str, object] = {"do_sample": sampling.temperature > 0, "pad_token_id": 0, "max_length": None}
-    options |= {"top_k": sampling.top_k, "temperature": sampling.temperature} if sampling.temperature else {}
+    options |= {"top_k": sampling.top_k, "temperature": float(sampling.temperature)} if sampling.temperature else {}
+    if sampling.temperature and sampling.top_p is not None:
+        options["top_p"] = float(sampling.top_p)
     # The rows that pad the vocabulary spell nothing.
-    padding = range(tokenizer.size, model.config.vocab_size)
+    padding = range(tokenizer.size, model.config.get_text_config().vocab_size)
     options["suppress_tokens"] = [*(model.generation_config.suppress_tokens or ()), *padding] or None
-    stated = model.generation_config.eos_token_id
-    stop = tokenizer.end_of_text if stated is None else stated
-    stops = [*([] if stop is None else stop if isinstance(stop, list) else [stop]), *other_stops]
+    stops = [*_stop_tokens(model, tokenizer), *other_stops]
     options["eos_token_id"] = stops or None
     new: list[int] = []
     with torch.random.fork_rng(devices=[]):
@@ -90,7 +120,9 @@ class TextContinuations:
     """Serves an exported language model through `mlflow.pyfunc`."""
 
     def __init__(self, folder: str) -> None:
-        self._model = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=False, use_safetensors=True)
+        wrapper = wrapper_of(stated_config(folder))
+        auto_class = wrapper.auto_class if wrapper else AutoModelForCausalLM
+        self._model = auto_class.from_pretrained(folder, trust_remote_code=False, use_safetensors=True)
         path = Path(folder, "raynpu.json")
         data = migrate_description(read_json_object(str(path)), path, "apply")["config"]["data"]
         tokenizer = load_tokenizer(folder, data["special_tokens"])
@@ -110,4 +142,4 @@ class TextContinuations:
             encoded = [prompter.encode(listed)]
         else:
             encoded = [prompter.encode(str(prompt)) for prompt in np.ravel(prompts)]
-        return [prompter.decode_new(prompter.continue_tokens(self._model, ids, Sampling(64))) for ids in encoded]
+        return [prompter.generate(self._model, ids, Sampling(64)).text for ids in encoded]

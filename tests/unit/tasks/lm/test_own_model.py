@@ -15,7 +15,7 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 
 import raynpu
 from raynpu import InputError
-from raynpu.commands.generate import generate_text
+from raynpu.commands.generate import ChatOptions, generate_texts
 from raynpu.config.layers import as_overrides
 from raynpu.config.loading import load_config
 from raynpu.driver.plan import make_plan
@@ -72,7 +72,7 @@ def test_the_changed_model_trains_and_its_export_is_not_taken_for_the_stock_one(
         train.evaluate(exported)
     scored = train.evaluate(exported, own("ChangedLlama")).metrics["val/loss"]
     assert scored == pytest.approx(run.result["metrics"]["val/loss"], abs=1e-5)
-    assert generate_text(str(run.folder), [own("ChangedLlama")], "The", Sampling(3))[1] == 3
+    assert generate_texts(str(run.folder), [own("ChangedLlama")], ["The"], Sampling(3), ChatOptions())[0].tokens == 3
 
 
 def set_attribute(path, value):
