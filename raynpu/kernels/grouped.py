@@ -7,33 +7,38 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-# Takes two factors and each group's cumulative end, in int32. [rows, k] times [groups, k, n] gives [rows, n], and a
+# Takes two factors and each group's cumulative end. [rows, k] times [groups, k, n] gives [rows, n], and a
 # transposed [m, rows] times [rows, n] gives [groups, m, n].
 GroupedProduct = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
-def linear_with(product: GroupedProduct, rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
-    """Computes `plain.grouped_linear` with `product`, differentiably."""
+def linear_with(
+    product: GroupedProduct, rows: Tensor, weights: Tensor, counts: Tensor, ends_dtype: torch.dtype = torch.int32
+) -> Tensor:
+    """Computes `plain.grouped_linear` differentiably with `product`, which takes the ends in `ends_dtype`."""
     if not len(rows):
         # Any group's weight gives the empty result, and gives them all their gradient of zero.
         return functional.linear(rows, weights[0])
     # Some families store their weights as [groups, in, out], which the product takes as well.
     is_dense = weights.is_contiguous() or weights.mT.is_contiguous()
-    return _GroupedLinear.apply(product, rows.contiguous(), weights if is_dense else weights.contiguous(), counts)
+    # Ascend would add int64 up on its slow AI CPU.
+    ends = counts.cumsum(0, dtype=torch.int32).to(ends_dtype)
+    return _GroupedLinear.apply(product, rows.contiguous(), weights if is_dense else weights.contiguous(), counts, ends)
 
 
 class _GroupedLinear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, product: GroupedProduct, rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, product: GroupedProduct, rows: Tensor, weights: Tensor, counts: Tensor, ends: Tensor
+    ) -> Tensor:
         ctx.product = product
         ctx.is_transposed = not weights.is_contiguous()
-        ends = counts.cumsum(0, dtype=torch.int32)
         # Only the weights' gradient needs the rows, so frozen weights keep none.
         ctx.save_for_backward(rows if weights.requires_grad else None, weights, counts, ends)
         return product(rows, weights.mT, ends)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor | None, Tensor | None, None]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor | None, Tensor | None, None, None]:
         rows, weights, counts, ends = ctx.saved_tensors
         gradient = gradient.contiguous()
         of_rows = None
@@ -45,4 +50,4 @@ class _GroupedLinear(torch.autograd.Function):
             # No kernel promises to write an empty group's product, and torch's has left garbage there on a B200.
             as_stored = ctx.product(left.T, right, ends).masked_fill_(counts[:, None, None] == 0, 0)
             of_weights = as_stored.mT if ctx.is_transposed else as_stored
-        return None, of_rows, of_weights, None
+        return None, of_rows, of_weights, None, None

@@ -1,5 +1,6 @@
 """Ascend's fused operators for a mixture of experts. Within their limits, none waits for the device."""
 
+import torch
 import torch_npu
 from torch import Tensor
 
@@ -23,14 +24,14 @@ def grouped_linear(rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
     # The operator tells a transposed factor by its strides, which say nothing at a width of one.
     if groups > _MAX_GROUPS or max(widths) > _MAX_WIDTH or min(widths) == 1:
         return plain.grouped_linear(rows, weights, counts)
-    return grouped.linear_with(_product, cast_like_autocast(rows), cast_like_autocast(weights), counts)
+    return grouped.linear_with(_product, cast_like_autocast(rows), cast_like_autocast(weights), counts, torch.int64)
 
 
 def _product(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
     return torch_npu.npu_grouped_matmul(
         [left],
         [right],
-        group_list=ends.long(),
+        group_list=ends,
         split_item=_ONE_RESULT,
         group_type=_BY_ROWS if right.ndim == 3 else _BY_INNER_AXIS,
         group_list_type=_CUMULATIVE,

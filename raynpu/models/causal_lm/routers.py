@@ -14,6 +14,7 @@ from raynpu.models.causal_lm import transformers_private
 from raynpu.models.causal_lm.fused import experts
 from raynpu.models.causal_lm.schema import ModelConfig
 from raynpu.models.changes import runs_code_of
+from raynpu.models.lora.mixture import MixtureParts
 from raynpu.models.routing import Router, Routing, RoutingRules, Scores
 
 # The names of the tensor that shifts a router's choices. The router holds it, or the block around the router does.
@@ -52,6 +53,17 @@ def _stock_router_class(module: nn.Module) -> type | None:
         if cls.__name__.endswith(("Router", "MoEV1Gate")) and not cls.__name__.endswith("HashRouter"):
             return cls
     return None
+
+
+def parts_for_lora(model: nn.Module) -> MixtureParts:
+    """Returns a mixture's stacks and routers. It switches the experts to the grouped matmuls, which apply adapters."""
+    experts.grouped_forwards(model)
+    stacks = {
+        f"{owner}.{name}": projection
+        for owner, module in experts.stock_modules(model).items()
+        for name, projection in experts.projections_of(module).items()
+    }
+    return MixtureParts(stacks, [router.module for router in routers_of(model).values()])
 
 
 def routing_of(model: PreTrainedModel, options: ModelConfig, accelerator: Accelerator) -> Routing | None:

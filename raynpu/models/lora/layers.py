@@ -16,6 +16,7 @@ from raynpu.distributed.meta_init import LazyWeights
 from raynpu.errors import InputError
 from raynpu.models.changes import runs_code_of
 from raynpu.models.lora import targets
+from raynpu.models.lora.mixture import MixtureParts
 from raynpu.models.lora.schema import LoraConfig
 from raynpu.models.lora.targets import Targets
 from raynpu.models.lora.weights import (
@@ -68,18 +69,19 @@ def _shortened(targets: list[str], names: list[str], ambiguous: tuple[str, ...])
     return sorted(endings if matched == set(targets) else targets)
 
 
-def add_adapters(model: nn.Module, blocks: list[nn.Module], options: LoraConfig) -> None:
+def add_adapters(model: nn.Module, blocks: list[nn.Module], options: LoraConfig, mixture: MixtureParts) -> None:
     """Adds the adapters in place, and freezes all other parameters but those of `train_modules`."""
-    found = targets.find_targets(model, blocks, options)
+    found = targets.find_targets(model, blocks, options, mixture)
     whole = targets.fully_trained_parameters(model, options)
     config = peft_config(model, Targets(found.layers, []), options)
+    # It imports peft, which `peft_config` has just found.
     from raynpu.models.lora.stacks import add_stack_adapter
 
     before = set(model.parameters())
     if found.layers:
         _inject(model, config, found.layers)
     for stack in found.stacks:
-        add_stack_adapter(model, stack, options)
+        add_stack_adapter(model, stack, mixture.stacks[stack], options)
     for parameter in model.parameters():
         parameter.requires_grad_(parameter not in before or parameter in whole)
 

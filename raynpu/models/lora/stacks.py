@@ -9,7 +9,7 @@ import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 
-from raynpu.models.causal_lm.fused.experts import Projection, grouped_forwards, projections_of
+from raynpu.models.lora.mixture import Projection
 from raynpu.models.lora.schema import LoraConfig
 from raynpu.models.lora.weights import STACK_ADAPTERS
 
@@ -34,12 +34,11 @@ def _matrices(shape: tuple[int, int, int], device: torch.device) -> nn.ModuleDic
     return nn.ModuleDict({"default": holder})
 
 
-def add_stack_adapter(model: nn.Module, stack: str, options: LoraConfig) -> None:
-    """Adds an adapter to the stacked weight of that name, and makes its experts module apply it."""
+def add_stack_adapter(model: nn.Module, stack: str, projection: Projection, options: LoraConfig) -> None:
+    """Adds an adapter to the stacked weight of that name."""
     owner, _, name = stack.rpartition(".")
     experts = model.get_submodule(owner)
     if not hasattr(experts, STACK_ADAPTERS):
         experts.add_module(STACK_ADAPTERS, nn.ModuleDict())
-    adapter = StackAdapter(projections_of(experts)[name], options, model.get_parameter(stack).device)
+    adapter = StackAdapter(projection, options, model.get_parameter(stack).device)
     experts.get_submodule(STACK_ADAPTERS).add_module(name, adapter)
-    grouped_forwards(experts)

@@ -7,6 +7,7 @@ from torch import nn
 
 from raynpu.errors import InputError
 from raynpu.models.changes import has_hooks
+from raynpu.models.lora.mixture import MixtureParts
 from raynpu.models.lora.schema import LoraConfig
 from raynpu.models.lora.weights import is_conv1d
 
@@ -36,12 +37,8 @@ def fully_trained_parameters(model: nn.Module, options: LoraConfig) -> set[nn.Pa
     return parameters
 
 
-def find_targets(model: nn.Module, blocks: list[nn.Module], options: LoraConfig) -> Targets:
+def find_targets(model: nn.Module, blocks: list[nn.Module], options: LoraConfig, mixture: MixtureParts) -> Targets:
     """Returns what to adapt. A layer that `build_model` has frozen gets no adapter."""
-    # These import transformers, which a model of another kind does not need.
-    from raynpu.models.causal_lm import routers
-    from raynpu.models.causal_lm.fused import experts
-
     whole = fully_trained_parameters(model, options)
     uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
     linear = {name: module for name, module in model.named_modules() if _is_linear(module)}
@@ -51,12 +48,11 @@ def find_targets(model: nn.Module, blocks: list[nn.Module], options: LoraConfig)
         for name, layer in linear.items()
         if layer.weight.requires_grad and layer.weight not in whole and uses[layer.weight] == 1
     }
-    mixtures = experts.stock_modules(model) if options.experts else {}
-    all_stacks = [f"{name}.{part}" for name, module in mixtures.items() for part in experts.projections_of(module)]
+    mixture = mixture if options.experts else MixtureParts()
+    all_stacks = list(mixture.stacks)
     stacks = [name for name in all_stacks if (stack := model.get_parameter(name)).requires_grad and stack not in whole]
     if options.target_modules is None:
-        found = routers.routers_of(model).values() if options.experts else []
-        in_routers = {module for router in found for module in router.module.modules()}
+        in_routers = {module for router in mixture.routers for module in router.modules()}
         targets = [name for name in _inside(blocks, model, free) if free[name] not in in_routers]
         if getattr(getattr(model, "config", None), "model_type", None) in _WITH_MAMBA:
             targets = [name for name in targets if not ends_with(name, "out_proj")]

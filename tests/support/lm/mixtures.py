@@ -117,7 +117,7 @@ def check_adapters(plain, folder, **settings):
     """peft loads the adapter and computes the same, and so does the merged model. Returns the adapted model."""
     options = LoraConfig(rank=3, alpha=5, **settings)
     model = copy.deepcopy(plain)
-    add_adapters(model, blocks_of(model), options)
+    add_adapters(model, blocks_of(model), options, routers.parts_for_lora(model))
     # An adapter that the family's code bypasses gets no gradient, and so keeps its zeros.
     for name in gradients_of(model):
         model.get_parameter(name).data.normal_(std=0.1)

@@ -7,6 +7,7 @@ import torch
 from raynpu import InputError
 from raynpu.formats.config import migrate_stored
 from raynpu.models.causal_lm.parallel.plans import blocks_of
+from raynpu.models.causal_lm.routers import parts_for_lora
 from raynpu.models.lora.schema import LoraConfig
 from raynpu.models.lora.targets import find_targets
 from raynpu.models.lora.weights import adapted_layers, adapted_stacks
@@ -62,16 +63,16 @@ def test_the_gradients_are_pefts_and_the_adapters_can_be_switched_off(tmp_path):
 def test_half_of_a_joined_stack_is_refused():
     model = mixtures.tiny_mixture("deepseek_v3")
     with pytest.raises(InputError, match="only one of gate_proj and up_proj"):
-        find_targets(model, blocks_of(model), LoraConfig(target_modules=["up_proj"]))
+        find_targets(model, blocks_of(model), LoraConfig(target_modules=["up_proj"]), parts_for_lora(model))
 
 
 def test_a_stored_run_keeps_its_targets(tmp_path):
     stored = migrate_stored({"version": 1, "task": "lm", "model": {"lora": {"target_modules": None}}})
     model = mixtures.tiny_mixture("gemma4_text")
     options = LoraConfig(**stored["model"]["lora"])
-    found = find_targets(model, blocks_of(model), options)
+    found = find_targets(model, blocks_of(model), options, parts_for_lora(model))
     assert not found.stacks and "model.layers.0.router.proj" in found.layers
-    adapted = mixtures.check_adapters(model, tmp_path).state_dict()
+    adapted = mixtures.check_adapters(mixtures.tiny_mixture("gemma4_text"), tmp_path).state_dict()
     assert adapted_stacks(adapted) and "model.layers.0.router.proj" not in adapted_layers(adapted)
 
 

@@ -6,7 +6,7 @@ It serves every family that has transformers' experts interface. No token is dro
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,20 +18,13 @@ from raynpu.kernels.interface import Kernels
 from raynpu.models.causal_lm import transformers_private
 from raynpu.models.causal_lm.parallel.expert_exchange import ApplyExperts, ExpertExchange
 from raynpu.models.changes import has_hooks, runs_code_of
+from raynpu.models.lora.mixture import Projection
 from raynpu.models.lora.weights import STACK_ADAPTERS
 
 KERNELS = ("grouped_linear", "permute", "unpermute")
 SILU_CLASSES = (nn.SiLU, transformers_private.activation_class("silu"))
 # The names that families give the number of experts that a token chooses.
 _CHOICES = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
-
-
-class Projection(NamedTuple):
-    """The sizes of one of the experts' two stacked linear layers."""
-
-    experts: int
-    inputs: int
-    outputs: int
 
 
 @dataclass(eq=False)
