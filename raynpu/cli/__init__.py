@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 import typer
 
-from raynpu.cli import configs, data, evaluate, machines, models, runs, selftest, train
+from raynpu.cli import configs, data, evaluate, machines, models, runs, selftest, train, verify
 from raynpu.errors import RaynpuError
 from raynpu.redaction import redact
 
@@ -23,6 +23,7 @@ COMMANDS: list[Callable[..., None]] = [
     runs.status,
     configs.recipes,
     evaluate.evaluate,
+    verify.verify,
     models.export,
     models.generate,
     models.predict,

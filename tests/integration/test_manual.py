@@ -23,6 +23,7 @@ from raynpu.launch.local import LocalLauncher, local_pool
 from raynpu.launch.ray import sweep as ray_sweep
 from tests.integration.test_docs import PAGES
 from tests.support.download_models import cached_model
+from tests.support.lm.pairs import write_pairs
 from tests.support.lm.tiny import save_model
 from tests.support.runs import ROOT, TINY_LM, overrides
 
@@ -63,7 +64,7 @@ def commands_of(page):
 def added_to(words, page):
     segments = page.stem in ("segmentation", "images-to-onnx") or "jobs/segment.py" in words
     model = SMALL_SEGMENTER if segments else SMALL_LM
-    if page.stem in ("chat", "text-to-chat"):
+    if page.stem in ("chat", "text-to-chat", "preferences"):
         model = {"data.seq_len": 128}
     if "train.branch_from=trunk" in words:
         model |= {"train.steps": 4, "schedule.decay_steps": 2}
@@ -114,6 +115,11 @@ def provide_chat(request):
     save_model(name, "llama", vocab_size=len(tokenizer), max_position_embeddings=2048)
     tokenizer.save_pretrained(name)
     write_chats()
+
+
+def provide_preferences(request):
+    provide_chat(request)
+    write_pairs(Path("pairs.jsonl"), range(12))
 
 
 def provide_text_to_chat(request):
@@ -168,6 +174,7 @@ PROVIDERS = {
     "text-to-chat": provide_text_to_chat,
     "images-to-onnx": provide_images_to_onnx,
     "phases": provide_phases,
+    "preferences": provide_preferences,
     "recovery": provide_recovery,
     "language-models": provide_language_models,
     "segmentation": provide_segmentation,

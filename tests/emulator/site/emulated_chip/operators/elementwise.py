@@ -153,6 +153,16 @@ def is_close(left, right, relative: float, absolute: float, equal_nan: bool, out
     return left.isclose(right, relative, absolute, equal_nan)
 
 
+@operator("Softplus")
+def softplus(values, beta, threshold, out: Out):
+    return functional.softplus(values, beta, threshold)
+
+
+@operator("SoftplusBackward")
+def softplus_backward(upstream, values, beta, threshold, out: Out):
+    return aten.softplus_backward(upstream, values, beta, threshold)
+
+
 @operator("GeluV2")
 def gelu(values, form: int, out: Out):
     return functional.gelu(values, approximate=_GELU_FORMS[form])
