@@ -66,6 +66,8 @@ def keep_reference(
             )
         reference = reference.model_copy(update={"identity": (earlier or reference).identity})
     elif earlier:
+        if earlier.named and not (train.reference or train.branch_from):
+            raise InputError(f"train.reference was {earlier.named} and is now null. A run keeps its reference model.")
         reference = _located(earlier, run)
     elif first:
         model = lora_base or pin_base(task.model_spec, first.is_of_stock, **first.for_workers)
@@ -170,6 +172,8 @@ def _identity(task: Task, model: Base) -> str:
 
 def _kept(model: Base, folder: Location, task: Task) -> Base:
     """Links a local model's files into `folder`, which takes no space. Another run's model is copied if need be."""
+    if folder.is_local:
+        os.makedirs(folder.path, exist_ok=True)
     kept = keep_base(model, folder, task.model_spec)
     origin = Location.parse(str(model.pretrained))
     copy = folder / "base" / origin.name

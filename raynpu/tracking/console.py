@@ -98,7 +98,7 @@ def format_metrics(metrics: dict[str, float]) -> str:
     for name, value in metrics.items():
         group = "/".join(name.split("/")[:2]) if name.count("/") > 1 else ""
         # A group with an accuracy is a benchmark. Groups with a value for each class or loss term are not shown.
-        if group in ("", "val/loss", "test/loss") or f"{group}/accuracy" in metrics:
+        if group in ("", "val/loss", "test/loss", "val/rewards", "test/rewards") or f"{group}/accuracy" in metrics:
             lines.setdefault(group, []).append(f"{name} {value:,}" if isinstance(value, int) else f"{name} {value:.4f}")
     return "\n".join("  ".join(line) for line in lines.values() if line)
 

@@ -122,7 +122,7 @@ class DpoTask(LanguageModelTask):
         if options.loss == "ipo":
             return (chosen - rejected - 1 / (2 * options.beta)).square()
         margins = options.beta * (chosen - rejected)
-        return functional.relu(1 - margins) if options.loss == "hinge" else -functional.logsigmoid(margins)
+        return functional.relu(1 - margins) if options.loss == "hinge" else functional.softplus(-margins)
 
     def evaluate(self, model: nn.Module, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         return Task.evaluate(self, model, batch)
