@@ -17,18 +17,11 @@ _RECIPES = (Path(__file__).parents[1] / "recipes").resolve()
 
 def plan(layers: Layers = None, as_json: AsJson = False) -> None:
     """Check the config and any data that it names, and print what the run would take. Starts no Ray."""
-    from raynpu.accelerators.kinds import without_torch_npu
-    from raynpu.api import training_config
+    from raynpu import local_api
     from raynpu.config.text import dump_yaml
 
-    with libraries_to_stderr(), without_torch_npu():
-        config = training_config(list(layers or []), needs_storage=False)
-        from raynpu.driver.job import check_job
-        from raynpu.driver.plan import make_plan
-
-        planned = make_plan(config, needs_data=bool(config.train.branch_from))
-        check_job(planned)
-    summary = planned.summary()
+    with libraries_to_stderr():
+        summary = local_api.plan(*layers or [])
     if as_json:
         print_json(summary)
         return

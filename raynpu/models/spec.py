@@ -26,6 +26,7 @@ from raynpu.errors import InputError, RaynpuError
 from raynpu.kernels.interface import Kernels
 from raynpu.models.division import ParallelPlan
 from raynpu.models.export_dtype import cast_model_for_export
+from raynpu.models.freezing import check_still_frozen, freeze
 from raynpu.models.lora import layers as lora_layers
 from raynpu.models.lora.mixture import MixtureParts
 from raynpu.models.lora.schema import LoraConfig
@@ -50,11 +51,6 @@ class SampleCost:
     logits: int = 0
     # The part of `flops` that is the forward pass, which recomputing repeats.
     forward_flops: float = 0
-
-    def activations(self, recomputed: bool, tensor_parallel: int) -> float:
-        """Returns the number of activation values that one rank keeps for the backward pass."""
-        layer = self.layer_kept - self.layer_divided * (1 - 1 / tensor_parallel)
-        return self.layers * self.layer_input + layer if recomputed else self.layers * layer
 
 
 class ModelSpec:
@@ -84,8 +80,8 @@ class ModelSpec:
 
     @cached_property
     def adapted_meta_model(self) -> Any:
-        """The model on the meta device with its LoRA adapters, if it has any."""
-        return self.meta_model if self.lora is None else self._new_adapted_meta_model()
+        """The model on the meta device as it trains: with `train.freeze` applied, and with any LoRA adapters."""
+        return self._new_adapted_meta_model() if self.lora or self.config.train.freeze else self.meta_model
 
     def _new_adapted_meta_model(self) -> nn.Module:
         model = self._build_meta_model()
@@ -117,10 +113,12 @@ class ModelSpec:
         return model, {name: parameter.detach() for name, parameter in model.named_parameters()}
 
     def add_adapters(self, model: nn.Module, initial: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-        """Adds LoRA adapters to the model from `start`. Returns the initial weights under their new names."""
+        """Applies `train.freeze` and LoRA to the model from `start`. Returns the initial weights by their new names."""
+        frozen = freeze(model, self.config.train.freeze)
         if self.lora is None:
             return initial
         lora_layers.add_adapters(model, self.blocks(model), self.lora, self._mixture_parts(model))
+        check_still_frozen(frozen)
         return lora_layers.first_weights(model, initial, self.config.run.seed)
 
     def _mixture_parts(self, model: nn.Module) -> MixtureParts:

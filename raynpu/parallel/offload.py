@@ -68,7 +68,8 @@ class ActivationOffload:
     def _is_worth_moving(self, tensor: Tensor) -> bool:
         if self._is_past_the_layers or type(tensor) is not Tensor or tensor.layout != torch.strided:
             return False
-        if tensor.device != self.accelerator.device or tensor.nbytes < _LEAST_BYTES:
+        # Every layer saves the one mask of attention, which its owner keeps in any case.
+        if tensor.device != self.accelerator.device or tensor.nbytes < _LEAST_BYTES or tensor.dtype == torch.bool:
             return False
         return not _is_weight(tensor) and tensor.untyped_storage() not in self._weights
 

@@ -109,6 +109,15 @@ class Layout:
         return self.config.cluster.device == "cpu"
 
     @property
+    def on_npu(self) -> bool:
+        """Whether the devices are NPUs, which `cluster.device=auto` is taken to mean."""
+        return self.config.cluster.device in ("npu", "auto")
+
+    @property
+    def offloads_activations(self) -> bool:
+        return self.engine.offload_activations and not self.on_cpu
+
+    @property
     def compute_dtype_bytes(self) -> int:
         """Returns the bytes per element of the compute dtype. `auto` counts as half precision, except on the CPU."""
         return 4 if self.engine.precision == "fp32" or (self.engine.precision == "auto" and self.on_cpu) else 2

@@ -1,16 +1,37 @@
-"""Estimates the memory that one device needs under a layout."""
+"""Estimates the memory that one device needs under a layout.
+
+Gradients grow while activations shrink, so the estimate is the largest of four moments in a step, and not a sum of peaks.
+"""
+
+import os
+from typing import NamedTuple
 
 from raynpu.config.schema import Config
-from raynpu.kernels.chunked_loss import max_chunk_logits
-from raynpu.models.anatomy import Anatomy, LayerSize
-from raynpu.parallel.schedule import passes_in_flight
+from raynpu.planner.activations import activations
 from raynpu.planner.layout import Layout, StageSize
 
 # The share of a device's memory that a layout may use. The rest is left to the runtime and to fragmentation.
 USABLE_SHARE = 0.85
-# HCCL keeps two buffers of HCCL_BUFFSIZE, by default 200 MB, on the device for each communicator.
-_COMMUNICATOR_BYTES = 400 * 2**20
 _DEFAULT_MEMORY_GB = {"npu": 64, "auto": 64, "cuda": 80}
+_DEFAULT_HCCL_BUFFER_MB = 200
+# The one mask that Ascend's fused attention takes for any length.
+_MASK_BYTES = 2048 * 2048
+# As in `engines.zero`.
+_ZERO_BUCKET_ELEMENTS = 50_000_000
+
+
+class _EngineBytes(NamedTuple):
+    """What an engine holds on one rank, apart from activations."""
+
+    weights: float
+    gradients: float
+    optimizer: float
+    # All that it holds beside the weights and the optimizer's state: during the loss, as the backward pass enters the
+    # layers, as that pass ends, and during the update.
+    in_loss: float
+    in_backward: float
+    after_backward: float
+    in_update: float
 
 
 def estimate_mb(layout: Layout) -> dict[str, float]:
@@ -38,23 +59,41 @@ def fits(layout: Layout) -> bool:
 def _stage_mb(layout: Layout, stage: StageSize) -> dict[str, float]:
     engine = layout.engine
     model = layout.model
+    held = _zero_bytes(layout) if engine.stage else _ddp_bytes(layout) if engine.is_ddp else _fsdp_bytes(layout, stage)
+    values = activations(layout, stage)
+    sizes = {"weights": held.weights, "gradients": held.gradients, "optimizer": held.optimizer}
+    sizes["activations"] = values.kept + max(values.in_loss, values.in_backward)
+    moments = [
+        held.in_loss + values.kept + values.in_loss,
+        held.in_backward + values.kept + values.in_backward,
+        held.after_backward,
+        held.in_update,
+    ]
+    mask = _MASK_BYTES if layout.on_npu and engine.fused_ops and model.cost.tokens else 0
+    beyond = mask + max(moments) - held.gradients - sizes["activations"]
+    # Below zero, that is memory which the gradients take over from the activations.
+    sizes["buffers" if beyond >= 0 else "reused"] = beyond
     # The fraction of the model that is in one rank's shards.
     share = stage.local_parameters / model.parameters
-    sizes = _zero_bytes(layout) if engine.stage else _ddp_bytes(layout) if engine.is_ddp else _fsdp_bytes(layout, stage)
-    sizes["activations"] = activation_bytes(layout, stage)
     saved = model.parameters - model.in_base
     if layout.on_cpu:
         # A checkpoint is copied to host memory, which on a CPU worker is also the device's memory.
         sizes["checkpoint"] = 4 * (saved + model.optimizer_state) * share
-    if layout.config.cluster.device in ("npu", "auto") and layout.workers > 1:
-        sizes["hccl"] = _COMMUNICATOR_BYTES * communicator_count(layout, stage)
+    if layout.on_npu and (layout.workers > 1 or not engine.is_ddp):
+        sizes["hccl"] = _communicator_bytes() * communicator_count(layout, stage)
     if layout.config.train.ema_decay and (layout.on_cpu or not engine.offload_optimizer):
         sizes["average"] = 4 * saved * (1 if engine.is_ddp else share)
     return {name: size / 2**20 for name, size in (sizes | {"total": sum(sizes.values())}).items()}
 
 
+def _communicator_bytes() -> int:
+    """Returns the size of the two buffers that HCCL keeps on the device for each communicator."""
+    megabytes = os.environ.get("HCCL_BUFFSIZE", "")
+    return 2 * (int(megabytes) if megabytes.isdigit() else _DEFAULT_HCCL_BUFFER_MB) * 2**20
+
+
 def communicator_count(layout: Layout, stage: StageSize) -> int:
-    """Returns the number of HCCL communicator_count that a rank of this stage uses.
+    """Returns the number of HCCL communicators that a rank of this stage uses.
 
     A group of all ranks shares the world's communicator, and a group of one rank needs none.
     """
@@ -76,116 +115,121 @@ def communicator_count(layout: Layout, stage: StageSize) -> int:
     return count + (2 if is_end and engine.pipeline_chunks == 1 else 4) + (is_end and is_tied)
 
 
-def _ddp_bytes(layout: Layout) -> dict[str, float]:
-    """Returns the bytes by category under DDP, which keeps fp32 weights and casts them in the forward pass."""
+def _output_table(layout: Layout) -> float:
+    """Returns the elements of one rank's output layer, or 0 where the model's anatomy is unknown."""
+    anatomy = layout.model.anatomy
+    return anatomy.table / anatomy.vocabulary_parts(layout.engine) if anatomy else 0
+
+
+def _trained_table(layout: Layout) -> float:
+    """Returns the elements of that layer's gradient, which the loss computes in fp32."""
+    return 0 if layout.model.in_base else _output_table(layout)
+
+
+def _table_gradient_in_loss(layout: Layout) -> float:
+    """Returns the bytes of the output layer's gradient, and in half precision those of one chunk's part of it."""
+    return _trained_table(layout) * (6 if layout.compute_dtype_bytes == 2 else 4)
+
+
+def _is_tied(layout: Layout) -> bool:
+    return layout.model.anatomy is not None and layout.model.anatomy.is_tied
+
+
+def _ddp_bytes(layout: Layout) -> _EngineBytes:
+    """Returns the bytes under DDP, which keeps fp32 weights and casts them in the forward pass."""
     model = layout.model
     is_half = layout.compute_dtype_bytes == 2
     narrow = model.frozen_in_autocast_dtype if is_half else 0
-    return {
-        "weights": 4 * model.parameters - 2 * narrow,
-        "gradients": 4 * model.trainable,
-        "optimizer": 4 * model.optimizer_state,
-        "buffers": 4 * model.largest_tensor + (2 * (model.parameters - narrow) if is_half else 0),
-    }
+    gradients = 4 * model.trainable
+    accumulates = layout.batch.micro_batches > 1
+    # Several workers keep their gradients in DDP's buckets.
+    earlier = gradients if layout.workers > 1 or accumulates else 0
+    # An embedding is looked up in fp32.
+    embedding = 0 if _is_tied(layout) else _trained_table(layout)
+    casts = 2 * (model.parameters - narrow - embedding) if is_half else 0
+    layer_casts = max(casts - 2 * _trained_table(layout), 0) * (1 - layout.recomputed_share(layout.stages[0]))
+    # A gradient exists on its own before it is added to its bucket. A tied one waits for the embedding's part.
+    copies = (earlier > 0) + (accumulates or _is_tied(layout))
+    largest = min(model.largest_tensor, model.trainable)
+    return _EngineBytes(
+        weights=4 * model.parameters - 2 * narrow,
+        gradients=gradients,
+        optimizer=4 * model.optimizer_state,
+        in_loss=earlier + casts + _table_gradient_in_loss(layout),
+        in_backward=earlier + layer_casts + 4 * _trained_table(layout) * (not earlier or _is_tied(layout)),
+        after_backward=gradients + 4 * largest * copies,
+        in_update=gradients,
+    )
 
 
-def _fsdp_bytes(layout: Layout, stage: StageSize) -> dict[str, float]:
+def _fsdp_bytes(layout: Layout, stage: StageSize) -> _EngineBytes:
     model = layout.model
-    share = stage.local_parameters / layout.model.parameters
-    largest = max(unit.size for unit in stage.units) if model.anatomy else model.largest_block
-    return {
-        "weights": 4 * stage.local_parameters,
-        "gradients": 4 * model.trainable * share,
-        "optimizer": 4 * model.optimizer_state * share,
-        # The current block and the next are all-gathered, and one block's fp32 gradient awaits its reduce-scatter.
-        "buffers": largest * (2 * layout.compute_dtype_bytes + 4),
-    }
+    working = layout.compute_dtype_bytes
+    share = stage.local_parameters / model.parameters
+    gradients = 4 * model.trainable * share
+    earlier = gradients if layout.batch.micro_batches > 1 else 0
+    layers = [unit.size for unit in stage.units if unit.gathers > 1]
+    block = max(layers) if model.anatomy else model.largest_block
+    # The current block and the next are all-gathered, and one block's fp32 gradient awaits its reduce-scatter.
+    in_layers = block * (2 * working + 4 * model.trainable / model.parameters)
+    table = _output_table(layout) if stage.is_last or stage.number == 0 else 0
+    trained = min(table, _trained_table(layout))
+    if _is_tied(layout):
+        # It stays gathered, and the output layer's part of its gradient waits for the embedding's.
+        in_loss = table * working
+        in_backward = (table + trained) * working
+        after_backward = table * working + trained * (working + 4)
+    else:
+        in_loss = 2 * table * working
+        in_backward = trained * 4
+        after_backward = trained * (working + 4)
+    return _EngineBytes(
+        weights=4 * stage.local_parameters,
+        gradients=gradients,
+        optimizer=4 * model.optimizer_state * share,
+        in_loss=earlier + block * working + (in_loss + _table_gradient_in_loss(layout)) * stage.is_last,
+        in_backward=earlier + max(in_layers + in_backward * _is_tied(layout), in_backward),
+        after_backward=gradients + max(in_layers, after_backward + 4 * block),
+        in_update=gradients,
+    )
 
 
-def _zero_bytes(layout: Layout) -> dict[str, float]:
-    """Returns the bytes by category under ZeRO. The fp32 master weights count as optimizer state."""
+def _zero_bytes(layout: Layout) -> _EngineBytes:
+    """Returns the bytes under ZeRO. The fp32 master weights count as optimizer state."""
     engine = layout.engine
     model = layout.model
     workers = layout.workers
     working = layout.compute_dtype_bytes
-    has_optimizer, has_weights = (
-        layout.on_cpu or not away for away in (engine.offload_optimizer, engine.offload_parameters)
-    )
+    has_optimizer = layout.on_cpu or not engine.offload_optimizer
+    has_weights = layout.on_cpu or not engine.offload_parameters
     has_master = engine.stage < 3 or working < 4
-    # Before stage 3, a rank's whole share of the gradient is copied to fp32 for the update.
-    widened = 4 / workers if engine.stage < 3 else 0
-    return {
-        "weights": working * model.parameters / (workers if engine.stage == 3 else 1) * has_weights,
-        "gradients": model.trainable * (working * (engine.stage == 1) + (working / workers + widened) * has_optimizer),
-        "optimizer": 4 * (model.trainable * has_master + model.optimizer_state) / workers * has_optimizer,
-        "buffers": model.largest_tensor * (2 * working + 4),
-    }
-
-
-def activation_bytes(layout: Layout, stage: StageSize) -> float:
-    """Returns the peak bytes of activations and logits on one rank of this stage."""
-    engine = layout.engine
-    cost = layout.model.cost
-    anatomy = layout.model.anatomy
-    working = layout.compute_dtype_bytes
-    samples = layout.batch.micro_batch_size
-    # The logits, their fp32 log-probabilities and the gradient of those.
-    logits: float = cost.logits * samples * (working + 8) if stage.is_last else 0
-    if engine.fused_ops:
-        parts = engine.tensor_parallel * engine.context_parallel
-        # The loss is computed in chunks. On a CPU a chunk stays in the cache, and counts as nothing.
-        chunk = max_chunk_logits(samples * (cost.tokens or 0) * anatomy.width if anatomy else cost.logits * samples)
-        logits = 0 if layout.on_cpu else min(logits / parts, chunk * (working + 8))
-    if anatomy is None:
-        return (
-            cost.activations(engine.activation_checkpointing is True, engine.tensor_parallel) * samples * working
-            + logits
-        )
-    kept = 0.0
-    recomputed = 0.0
-    for layer, count in stage.layers.items():
-        stream, attention, feed_forward = _activations_per_token(layout, anatomy, layer)
-        if engine.activation_checkpointing is True:
-            kept = kept + count * stream
-            recomputed = max(recomputed, attention + feed_forward)
-        elif engine.activation_checkpointing == "selective":
-            kept = kept + count * attention
-            recomputed = max(recomputed, feed_forward)
-        else:
-            kept += count * (attention + feed_forward)
-    chunks = engine.pipeline_chunks
-    in_flight = passes_in_flight(stage.number, engine.pipeline_parallel, chunks, layout.batch.micro_batches) / chunks
-    tokens = samples * (cost.tokens or 0) / engine.context_parallel
-    return (kept * in_flight + recomputed) * tokens * working + logits
-
-
-def _activations_per_token(layout: Layout, anatomy: Anatomy, layer: LayerSize) -> tuple[float, float, float]:
-    """Returns the number of activation values that a layer keeps for one token, on one tensor-parallel rank.
-
-    The three counts are the layer's input, all that it keeps outside its feed-forward block, and all inside that block.
-    """
-    engine = layout.engine
-    width = anatomy.width
-    heads_part = 1 / engine.tensor_parallel
-    tokens_part = heads_part if anatomy.has_sequence_parallelism else 1
-    # Ascend's fused norm saves only its input, and its fused gate only the two halves. torch's forms each also save
-    # an intermediate value, which for the norm is in fp32.
-    is_fused = engine.fused_ops and layout.config.cluster.device in ("npu", "auto")
-    in_norm = 1 if is_fused else 1 + 4 / layout.compute_dtype_bytes
-    in_gate = (3 if is_fused else 4) if anatomy.is_gated else 2
-    norms = in_norm * (anatomy.normalised * tokens_part + anatomy.normalised_by_heads * heads_part)
-    key_value_heads = max(anatomy.key_value_heads, engine.tensor_parallel * engine.context_parallel)
-    in_heads = (anatomy.heads + key_value_heads) * (anatomy.query_width + anatomy.value_width)
-    if engine.context_parallel > 1:
-        # Attention's output is kept twice: split by heads, and split by tokens.
-        in_heads += anatomy.heads * anatomy.value_width
-    attention = norms + width + in_heads * heads_part
-    if not layer.experts:
-        return width * tokens_part, attention + width, in_gate * layer.dense_width * heads_part
-    # Each expert that a token is routed to keeps the token's input row and its output row.
-    routed = anatomy.choices * (2 * width + in_gate * layer.expert_width) + 3 * anatomy.experts
-    return width * tokens_part, attention + width * tokens_part, (routed + in_gate * layer.shared_width) * tokens_part
-
-
-def offloaded_bytes(layout: Layout, stage: StageSize) -> float:
-    return 0.0
+    accumulates = layout.batch.micro_batches > 1
+    whole = working * model.trainable * (engine.stage == 1)
+    part = working * model.trainable / workers * has_optimizer
+    largest = working * min(model.largest_tensor, model.trainable)
+    if engine.stage == 3:
+        # Its gradients and a bucket are allocated once. The weights that it gathers ahead fill up to four more.
+        bucket = working * min(max(model.parameters // 64, 1 << 16), _ZERO_BUCKET_ELEMENTS)
+        earlier = part + 5 * bucket + working * model.largest_tensor
+        reducing = largest
+        after_backward = earlier + 2 * largest
+        in_update = part
+    else:
+        # On a device, stage 2 fills one bucket while it reduces another.
+        buckets = 2 if engine.stage == 2 and not layout.on_cpu else 1
+        reducing = buckets * working * min(model.trainable, _ZERO_BUCKET_ELEMENTS)
+        earlier = accumulates * (whole + reducing if engine.stage == 1 else part)
+        reducing *= not (engine.stage == 1 and accumulates)
+        added = max(part * (1 + (accumulates and engine.stage == 2)), largest)
+        after_backward = max(whole, earlier * (engine.stage == 1)) + reducing + added
+        # A rank's share of the gradient is flattened, and then copied to fp32.
+        in_update = 8 * model.trainable / workers * has_optimizer
+    return _EngineBytes(
+        weights=working * model.parameters / (workers if engine.stage == 3 else 1) * has_weights,
+        gradients=whole + part,
+        optimizer=4 * (model.trainable * has_master + model.optimizer_state) / workers * has_optimizer,
+        in_loss=earlier + _table_gradient_in_loss(layout),
+        in_backward=earlier + reducing + working * _trained_table(layout) * _is_tied(layout),
+        after_backward=after_backward,
+        in_update=in_update,
+    )

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from raynpu.config.schema import Config
+from raynpu.planner.activations import activations
 from raynpu.planner.layout import Layout, StageSize
-from raynpu.planner.memory import offloaded_bytes
 from raynpu.planner.traffic import stage_flows
 
 # The fraction of a device's rate on large matrix products that a whole step reaches, with all its other operators.
@@ -80,7 +80,7 @@ def _stage_seconds(layout: Layout, stage: StageSize, rates: Rates) -> float:
     flops = ((cost.flops or 0) + cost.forward_flops * recomputed) * samples * share
     computing = flops / (engine.tensor_parallel * engine.context_parallel) / (EFFICIENCY * rates.matmul_tflops * 1e12)
     # Offloaded activations leave behind the forward pass, and come back behind the backward pass.
-    copying = offloaded_bytes(layout, stage) * layout.batch.micro_batches / _HOST_GB_S / 1e9
+    copying = activations(layout, stage).offloaded * layout.batch.micro_batches / _HOST_GB_S / 1e9
     forward = computing * cost.forward_flops / ((cost.flops or 1) + cost.forward_flops * recomputed)
     computing = max(forward, copying) + max(computing - forward, copying)
     waiting = {False: 0.0, True: 0.0}

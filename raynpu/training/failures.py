@@ -29,6 +29,8 @@ _ON_THE_HOST = re.compile(r"can't allocate memory|MallocHost|HostAlloc")
 _SHORTAGES = {
     **dict.fromkeys(("rendezvous", "connecting in pairs", "building the model", "restore"), "set-up"),
     **dict.fromkeys(("forward and backward", "loading data", "update"), "step"),
+    # These run the step's micro-batches too.
+    **dict.fromkeys(("reference model", "checking the devices", "replaying a bad step"), "step"),
     "evaluation": "evaluation",
 }
 _MISTAKES = (
