@@ -228,7 +228,8 @@ def make_plan(config: Config, needs_data: bool = True) -> Plan:
     config = task.config
     check_run_tokenizer(task)
     check_callbacks(config)
-    if task.model_spec.lora and not (config.train.init_from or config.train.branch_from):
+    is_without_data = not needs_data and config.task in ("lm", "dpo") and not config.data.train
+    if task.model_spec.lora and not (config.train.init_from or config.train.branch_from or is_without_data):
         raise InputError("model.lora adapts a trained model, and keeps it frozen. Name one as train.init_from.")
     splits = ["train", config.eval.split] if config.eval.enabled else ["train"]
     if config.task in BUILT_IN:
@@ -246,7 +247,6 @@ def make_plan(config: Config, needs_data: bool = True) -> Plan:
         # The task has laid out its phases by the batch size, so it must be created again.
         return make_plan(fitted, needs_data)
     task.config = config = fitted
-    is_without_data = not needs_data and config.task in ("lm", "dpo") and not config.data.train
     if is_without_data and config.train.epochs:
         raise InputError("train.epochs needs the data's length. Set data.train, or train.steps or train.tokens.")
     if not is_without_data and not count:

@@ -20,6 +20,9 @@ class LayerSize:
     dense_width: int
     expert_width: int
     shared_width: int
+    # The values that linear attention keeps of a token, and those in fp32 that its backward pass adds.
+    linear_kept: int = 0
+    linear_recomputed: int = 0
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from raynpu.models.causal_lm.fused.experts import expert_stacks
+from raynpu.models.causal_lm.fused.linear_attention import delta_layers
 from raynpu.models.spec import SampleCost
 
 
@@ -19,6 +20,8 @@ def sample_cost(meta_model: PreTrainedModel, tokens: int) -> SampleCost:
         _keys_seen(layer, kind, tokens) * _attention_width(layer, kind)
         for layer, kind in zip(layers, kinds, strict=False)
     )
+    # The delta rule reads a head's state for the key, adds to it, and reads it for the query.
+    attended += sum(3 * layer.num_v_heads * layer.head_k_dim * layer.head_v_dim for layer in delta_layers(meta_model))
     # Queries, keys, values, attention's result, and the feed-forward block's inner values.
     is_gated = any(hasattr(module, "gate_proj") for module in meta_model.modules())
     divided = 6 * width + (4 if is_gated else 2) * (max(inner) if isinstance(inner, list) else inner or 4 * width)
@@ -54,7 +57,9 @@ def _has_only_known_products(model: nn.Module, config: PreTrainedConfig) -> bool
     """Whether every weight is a matrix that each token passes, or a stack of experts with a known top-k."""
     stacks = expert_stacks(model) if getattr(config, "num_experts_per_tok", None) else []
     has_experts = any("experts" in name.split(".") for name, _ in model.named_parameters())
-    return has_experts == bool(stacks) and sum(weight.ndim > 2 for weight in model.parameters()) == len(stacks)
+    # A gated DeltaNet layer has one convolution, whose every weight each token passes.
+    known = len(stacks) + len(delta_layers(model))
+    return has_experts == bool(stacks) and sum(weight.ndim > 2 for weight in model.parameters()) == known
 
 
 def layer_configs(config: PreTrainedConfig) -> list[PreTrainedConfig]:

@@ -27,6 +27,8 @@ TUNED = {
     "gpt_neox": SIZES,
     "gpt2": SIZES | {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0},
 }
+HYBRID_SIZES = {"layer_types": ["linear_attention", "full_attention"], "head_dim": 16, "linear_num_key_heads": 2}
+HYBRID_SIZES |= {"linear_num_value_heads": 4, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
 # Where documents begin in each row of 16 tokens. Some are longer than the window, and some are one token.
 STARTS = [[0, 9, 10], [0], [0, 2, 15]]
 
@@ -87,9 +89,9 @@ def on_the_npu():
     config = load_config([])
     found = {}
     kernels = select_kernels(config, Npu(0, config.npu), "fp32", sys.exit)
-    for family in TUNED:
+    for family, fields in (dict.fromkeys(TUNED) | {"qwen3_5_text": HYBRID_SIZES}).items():
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-            difference, _ = difference_from_documents_alone(task_of(*masked(family)), kernels, "npu")
+            difference, _ = difference_from_documents_alone(task_of(*masked(family, fields)), kernels, "npu")
         found[family] = difference, sorted({event.name for event in profile.events() if "npu::npu_" in event.name})
     return found
 

@@ -58,7 +58,7 @@ def test_the_delta_rule_is_its_recurrence_within_each_document(case):
     rate = torch.rand(2, 150, 4)
     if case == "one key throughout":
         key = key[:, :1].repeat(1, 150, 1, 1)
-        rate = 1 - rate / 100
+        rate = 1 - rate / 2
     inputs = [each.requires_grad_() for each in (query, key, value, decay, rate)]
     documents = (None, None) if case == "whole rows" else (POSITIONS, ENDS)
     expected = each_document(token_by_token, documents[1] or (150, 300), *(each.double() for each in inputs))

@@ -29,6 +29,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import ModelOutput
 
+from raynpu.kernels import plain
 from raynpu.kernels.autocast import cast_like_autocast
 from raynpu.kernels.interface import Kernels
 from raynpu.models.causal_lm import transformers_private
@@ -140,7 +141,7 @@ def _apply_to_layers(model: PreTrainedModel, kernels: Kernels, undo: ExitStack) 
         elif name == "linear":
             part.forward = MethodType(_with_linear(kernel), part)
         elif name == "rms_norm":
-            part.forward = MethodType(_with_norm(part, kernel), part)
+            part.forward = MethodType(_with_norm(part, kernel, kernels), part)
         else:
             part.forward = MethodType(_with_gate(kernel), part)
     return applied
@@ -218,15 +219,22 @@ def _with_linear(kernel: Callable[[Tensor, Tensor, Tensor | None], Tensor]) -> C
     return lambda layer, hidden: kernel(hidden, layer.weight, layer.bias)
 
 
-def _with_norm(norm: nn.Module, kernel: Callable[[Tensor, Tensor, float], Tensor]) -> Callable[..., Tensor]:
+def _with_norm(
+    norm: nn.Module, kernel: Callable[[Tensor, Tensor, float], Tensor], kernels: Kernels
+) -> Callable[..., Tensor]:
     if type(norm).__name__ in _ZERO_CENTERED_NORMS:
         return _with_gemma_norm(kernel)
-    return _with_gated_norm(kernel) if type(norm).__name__.endswith("RMSNormGated") else _with_rms_norm(kernel)
+    if type(norm).__name__.endswith("RMSNormGated"):
+        return _with_gated_norm(kernel, kernels.swiglu or plain.swiglu)
+    return _with_rms_norm(kernel)
 
 
-def _with_gated_norm(kernel: Callable[[Tensor, Tensor, float], Tensor]) -> Callable[..., Tensor]:
+def _with_gated_norm(
+    kernel: Callable[[Tensor, Tensor, float], Tensor], swiglu: Callable[[Tensor], Tensor]
+) -> Callable[..., Tensor]:
     def forward(norm: Any, hidden: Tensor, gate: Tensor) -> Tensor:
-        return (kernel(hidden, norm.weight, norm.variance_epsilon) * nn.functional.silu(gate.float())).to(hidden.dtype)
+        normed = kernel(hidden, norm.weight, norm.variance_epsilon)
+        return swiglu(torch.cat([gate.to(hidden.dtype), normed.to(hidden.dtype)], dim=-1))
 
     return forward
 

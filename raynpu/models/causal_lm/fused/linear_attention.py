@@ -25,6 +25,8 @@ KERNELS = ("short_convolution", "gated_delta_rule")
 # The keyword of a model's call that brings `Restarts` to each layer, and that of a layer's call with the `Kernels`.
 RESTARTS = "raynpu_restarts"
 _KERNELS = "raynpu_kernels"
+# What the plain delta rule saves as it is recomputed, for each value of a token, at a head width of 128.
+_RECOMPUTED_PER_VALUE = 20
 _MODULES = tuple(map(transformers_private.modeling_module_name, FAMILIES))
 
 
@@ -39,10 +41,18 @@ class Restarts:
 _ONE_DOCUMENT_A_ROW = Restarts(None, None)
 
 
-def delta_layers(model: nn.Module) -> list[nn.Module]:
+def delta_layers(model: nn.Module) -> list[Any]:
     """Returns the gated DeltaNet layers of the known families."""
     kinds = ((module, type(module)) for module in model.modules())
     return [module for module, kind in kinds if kind.__module__ in _MODULES and kind.__name__.endswith("GatedDeltaNet")]
+
+
+def activation_widths(block: nn.Module) -> tuple[int, int]:
+    """Returns how many values a block's linear attention keeps of a token, and how many its backward pass adds."""
+    layers = delta_layers(block)
+    # The convolution's input and result; then the delta rule's result, the gate's two halves, and its result.
+    kept = sum(2 * layer.conv_dim + 4 * layer.value_dim for layer in layers)
+    return kept, sum(_RECOMPUTED_PER_VALUE * layer.value_dim for layer in layers)
 
 
 def take_restarts(model: nn.Module) -> bool:

@@ -18,7 +18,7 @@ def rename_for_wrapper(folder: Path, wrapper: Wrapper, text_model: nn.Module) ->
     tensors = safetensors.torch.load(file.read_bytes())
     renamed = {_PREFIX + wrapper.outer_name(key.removeprefix(_PREFIX)): tensor for key, tensor in tensors.items()}
     safetensors.torch.save_file(renamed, file, {"format": "pt"})
-    names = [*dict(text_model.named_modules()), *dict(text_model.named_parameters())]
+    names = [*dict(text_model.named_modules()), *dict(text_model.named_parameters(remove_duplicate=False))]
 
     def whole_names(ending: str) -> list[str]:
         # peft matches the ends of names, and a vision tower has a `q_proj` too.

@@ -17,7 +17,6 @@ import transformers
 from torch import Tensor, nn
 
 from raynpu.config.layers import Tree
-from raynpu.distributed.meta_init import materialize, meta_init
 from raynpu.errors import InputError
 from raynpu.models.causal_lm import families, transformers_private
 from raynpu.models.causal_lm.transformers_private import RenamedKey
@@ -47,8 +46,8 @@ class Wrapper:
     def __init__(self, stated: Tree) -> None:
         self.stated = stated
         self.family: str = stated["model_type"]
-        values = without_foreign_keys(stated)
         config_class = transformers.CONFIG_MAPPING[self.family]
+        values = transformers_private.decode_special_floats(config_class, without_foreign_keys(stated))
         self.config: PreTrainedConfig = config_class.from_dict(with_floats(config_class, copy.deepcopy(values)))
         self.text_config: PreTrainedConfig = self.config.get_text_config(decoder=True)
         if not families.is_causal_lm(type(self.text_config)) or self.config.is_encoder_decoder:
@@ -65,7 +64,7 @@ class Wrapper:
 
     @cached_property
     def model(self) -> PreTrainedModel:
-        """The whole wrapper, with its parameters on the meta device."""
+        """The whole wrapper, on the meta device."""
         return self._build(self.auto_class, self.config)
 
     @property
@@ -84,6 +83,8 @@ class Wrapper:
         head = self.model.get_output_embeddings()
         paths = {}
         for name, part in text_model.named_children():
+            if not _shapes(part):
+                continue
             is_head = part is text_model.get_output_embeddings()
             found = [
                 path
@@ -140,8 +141,7 @@ class Wrapper:
 
     def _build(self, auto_class: type[transformers.AutoModelForCausalLM], config: PreTrainedConfig) -> PreTrainedModel:
         try:
-            # This may be called while another model is being built on the meta device, and the trial needs buffers.
-            with torch.device("cpu"), torch.random.fork_rng([]), meta_init(), transformers_private.no_init_weights():
+            with torch.device("meta"), torch.random.fork_rng([]), transformers_private.no_init_weights():
                 model = auto_class.from_config(copy.deepcopy(config), dtype=torch.float32, trust_remote_code=False)
         except Exception as error:  # Its parts may need packages, and raise errors of their own kinds.
             raise self._refusal(f"transformers does not build it: {' '.join(str(error).split())[:300]}") from None
@@ -165,10 +165,11 @@ def _shapes(module: nn.Module) -> dict[str, torch.Size]:
 @torch.no_grad()
 def _logits_without_layers(model: PreTrainedModel, layer_classes: Collection[str]) -> Tensor:
     """Runs a few tokens through a model that has no weights, at a cost that does not grow with its size."""
-    for parameter in model.parameters():
+    stand_ins = {
         # Each row is the last one, shifted by one place.
-        values = torch.arange(sum(parameter.shape) + 1).sin().to(parameter.dtype)
-        materialize(parameter, values.as_strided(parameter.shape, [1] * parameter.ndim))
+        name: torch.arange(sum(tensor.shape) + 1).cos().to(tensor.dtype).as_strided(tensor.shape, [1] * tensor.ndim)
+        for name, tensor in [*model.named_parameters(), *model.named_buffers()]
+    }
     for module in model.modules():
         if type(module).__name__ in layer_classes:
             module.forward = lambda hidden_states, *_, **__: hidden_states
@@ -176,4 +177,5 @@ def _logits_without_layers(model: PreTrainedModel, layer_classes: Collection[str
     # Large enough for a soft cap to show.
     head.forward = lambda hidden: 20 * hidden[..., torch.arange(head.out_features) % head.in_features]
     # The first ids are often those that stand for an image.
-    return model(input_ids=torch.arange(_TRIAL_TOKENS)[None] + 40, use_cache=False).logits
+    inputs = {"input_ids": torch.arange(_TRIAL_TOKENS)[None] + 40, "use_cache": False}
+    return torch.func.functional_call(model, stand_ins, (), inputs).logits

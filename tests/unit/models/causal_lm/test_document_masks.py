@@ -50,7 +50,7 @@ def test_the_same_holds_with_the_fused_operators_on_the_emulated_npu():
     found = json.loads(printed.splitlines()[-1])
     like_llama = ["rms_norm", "rotary_mul", "swiglu"]
     others = {"gemma3_text": ["rms_norm", "rotary_mul", "geglu"], "gpt_neox": ["rotary_mul", "gelu"], "gpt2": []}
-    for family in TUNED:
+    for family in [*TUNED, "qwen3_5_text"]:
         difference, operators = found[family]
         expected = ["cross_entropy_loss", "fusion_attention", *others.get(family, like_llama)]
         expected += [name + ("_grad" if name in ("fusion_attention", "geglu") else "_backward") for name in expected]

@@ -8,7 +8,7 @@ from transformers import CONFIG_MAPPING, AutoModelForCausalLM
 
 from raynpu import InputError
 from tests.support.lm.tiny import FAMILIES, save_model
-from tests.support.runs import ROOT
+from tests.support.runs import ROOT, TINY_LM
 
 QUICK = ("llama", "qwen3_moe", "gemma3_text", "mamba2", "gemma3", "xlnet")
 TEXT = b"Thirty-three bytes make 2 samples"
@@ -56,12 +56,12 @@ def check(family, train, folder):
     source = folder / "source"
     text = folder / "text.txt"
     text.write_bytes(TEXT)
-    if hasattr(CONFIG_MAPPING[family], "vocab_size"):
-        built = save_model(source, family)
-    else:
-        # A model of several parts is refused by its config alone.
-        source.mkdir()
-        (source / "config.json").write_text(f'{{"model_type": "{family}"}}')
+    if not hasattr(CONFIG_MAPPING[family], "vocab_size"):
+        # A model of several parts is no family. test_published.py has those that are a SOURCE.
+        with pytest.raises(InputError, match=REASONS[family]):
+            train(TINY_LM, {"model.family": family})
+        return
+    built = save_model(source, family)
     options = {
         "train": {"init_from": str(source), "steps": 1, "batch_size": 2, "grad_clip": None},
         "data": {"train": str(text), "val": str(text), "seq_len": 16},

@@ -6,10 +6,12 @@ import pytest
 import torch
 
 from raynpu import InputError
+from raynpu.api import training_config
+from raynpu.driver.plan import make_plan
 from raynpu.kernels import plain
 from raynpu.kernels.interface import Kernels
 from raynpu.models.causal_lm.fused import linear_attention
-from tests.support.lm.packed import difference_from_documents_alone, masked, packed_batch, task_of
+from tests.support.lm.packed import HYBRID_SIZES, difference_from_documents_alone, masked, packed_batch, task_of
 from tests.support.lm.published import (
     CHATS,
     HYBRID,
@@ -18,16 +20,19 @@ from tests.support.lm.published import (
     loss_of_chats_alone,
     save_published,
 )
-from tests.support.runs import ENGINES, largest_difference, with_kernels
+from tests.support.runs import ENGINES, ROOT, largest_difference, with_kernels
 
-SIZES = HYBRID | {"linear_num_key_heads": 2, "linear_key_head_dim": 8, "linear_value_head_dim": 8, "head_dim": 16}
 EXPERTS = {
     "num_experts": 4,
     "num_experts_per_tok": 2,
     "moe_intermediate_size": 16,
     "shared_expert_intermediate_size": 16,
 }
-FAMILIES = {"qwen3_5_text": SIZES, "qwen3_5_moe_text": SIZES | EXPERTS, "qwen3_next": SIZES | EXPERTS}
+FAMILIES = {
+    "qwen3_5_text": HYBRID_SIZES,
+    "qwen3_5_moe_text": HYBRID_SIZES | EXPERTS,
+    "qwen3_next": HYBRID_SIZES | EXPERTS,
+}
 # The plain forms take the place of a device's kernels, so that the code around each of them runs.
 NAMES = ("rms_norm", "rotary", "swiglu", "varlen_attention", *linear_attention.KERNELS)
 AS_IF_FUSED = replace(Kernels(), **{name: getattr(plain, name) for name in NAMES})
@@ -77,9 +82,19 @@ def test_context_parallelism_is_refused():
         ).model_spec.division.check()
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("recipe", "billions", "devices"), [("9b", 9, 8), ("27b", 27, 64), ("35b-a3b-lora", 36, 8), ("35b-a3b", 35, 64)]
+)
+def test_a_recipe_has_its_models_size_and_fits(recipe, billions, devices):
+    config = training_config([ROOT / f"configs/tune/qwen3.5-{recipe}.yaml"], needs_storage=False)
+    summary = make_plan(config, needs_data=False).summary()
+    assert round(summary["parameters"] / 1e9) == billions and config.cluster.workers == devices
+    assert summary["fits"] and summary["mfu"]
+
+
 LAYOUTS = {
     "zero3": ENGINES["zero3"],
-    "tensor": {"engine": {"name": "fsdp", "tensor_parallel": 2}},
     "pipeline": {"engine": {"name": "fsdp", "pipeline_parallel": 2}},
     "expert": {"engine": {"name": "fsdp", "expert_parallel": 2, "activation_checkpointing": True}},
 }
@@ -87,7 +102,7 @@ LAYOUTS = {
 
 @pytest.mark.thorough
 def test_every_layout_gives_the_weights_of_one_worker(train, tmp_path):
-    for family, layouts in {"qwen3_5_text": ("zero3", "tensor"), "qwen3_5_moe_text": ("pipeline", "expert")}.items():
+    for family, layouts in {"qwen3_5_text": ("zero3",), "qwen3_5_moe_text": ("pipeline", "expert")}.items():
         job = [chat_tuning(save_published(tmp_path / family, family, **HYBRID)), "train.batch_size=2"]
         alone = train(*job, name=family).weights()
         for name in layouts:

@@ -77,7 +77,7 @@ FORMS = [*WRAPPERS, "qwen3_5_text", "qwen3_next", "deepseek_v3"]
 @pytest.mark.parametrize("form", [pytest.param(f, marks=[] if f == "qwen3_5" else pytest.mark.thorough) for f in FORMS])
 def test_chat_trains_as_in_transformers_and_the_export_is_the_original_architecture(form, train, tmp_path):
     source = save_form(tmp_path / "source", form)
-    rows = 6 if form == "llama4" else 3
+    rows = 6 if form == "llama4" else 2
     run = train(chat_tuning(source, RATE), {"train.batch_size": rows, "model.balance_experts": False})
     reference = load_as_published(source)
     loss = loss_of_chats_alone(reference, source)
@@ -103,7 +103,7 @@ def test_the_untrained_parts_outlive_the_source_and_are_never_lost_silently(trai
     monkeypatch.setattr(hf_export, "FILE_BYTES", 20_000)
     source = save_form(tmp_path / "source", "qwen3_5")
     expected = untrained_in(source)
-    job = [chat_tuning(source), "train.batch_size=3"]
+    job = [chat_tuning(source), "train.batch_size=2"]
     first = train(*job, "model.family=qwen3_5_text", name="first")
     shutil.rmtree(source)
     train("train.epochs=2", name="first")
@@ -135,7 +135,7 @@ def test_a_lora_run_exports_a_merged_wrapper_and_an_adapter_for_the_wrapper(trai
     import peft
 
     source = save_form(tmp_path / "source", "gemma3")
-    run = train(chat_tuning(source, rate=1.0), {"train.batch_size": 3, "model.lora.rank": 2})
+    run = train(chat_tuning(source, rate=1.0), {"train.batch_size": 2, "model.lora.rank": 2})
     trained = logits_here(run.folder)
     assert (trained - logits_here(source)).abs().max() > 1e-2
     assert_same_logits(trained, load_as_published(run.folder / "model", like=source))

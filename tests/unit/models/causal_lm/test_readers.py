@@ -17,6 +17,7 @@ from raynpu.commands.export import export
 from raynpu.sources.source import open_task
 from tests.support.download_models import cached_model
 from tests.support.lm import older_reader
+from tests.support.lm.published import save_published
 from tests.support.lm.tiny import TEXT, bpe, edit_json, save_model
 from tests.support.runs import ROOT, TINY_LM
 
@@ -94,6 +95,7 @@ def test_transformers_4_gives_the_tokens_and_logits_of_the_run(train, tmp_path):
         pytest.skip("transformers 4 is not installed beside this one; run `make references`")
     smol = cached_model("HuggingFaceTB/SmolLM2-135M-Instruct", "model.safetensors")
     sources = {family: publish(tmp_path / f"{family}-base", family) for family in ("qwen2", "qwen3", "llama")}
+    sources["gemma3"] = save_published(tmp_path / "gemma3-base", "gemma3")
     runs = {name: train(BRIEF, f"train.init_from={base}", name=name) for name, base in sources.items()}
     runs["smol"] = train(BRIEF, f"train.init_from={smol}", name="smol")
     bpe("<s> $A").save(str(tmp_path / "own.json"))
@@ -124,5 +126,5 @@ def test_transformers_4_gives_the_tokens_and_logits_of_the_run(train, tmp_path):
     kept = small_files(runs["smol"].folder / "model")
     for name, content in small_files(Path(smol)).items():
         assert kept[name] == (content.replace(b"bfloat16", b"float32") if name == "config.json" else content), name
-    rules = [open_task(str(source), [])[1].tokenizer.identity for source in (smol, runs["smol"].folder, folders[3])]
+    rules = [open_task(str(source), [])[1].tokenizer.identity for source in (smol, runs["smol"].folder, folders[4])]
     assert len(set(rules)) == 1
