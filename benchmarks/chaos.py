@@ -37,7 +37,7 @@ from tests.support.runs import (
 
 SHORT = ["kill", "kill_in_save", "freeze", "truncate_shard", "lose_snapshots", "mlflow_outage", "lose_node"]
 FULL = {
-    "kill": 36,
+    "kill": 33,
     "kill_in_save": 14,
     "lose_snapshots": 12,
     "damage_snapshots": 10,
@@ -46,12 +46,14 @@ FULL = {
     "mlflow_outage": 3,
     "lose_node": 3,
     "bad_node": 3,
+    "wrong_chip": 3,
     "kill_keeper": 2,
     "kill_coordinator": 1,
     "kill_controller": 1,
     "kill_driver": 2,
 }
 SNAPSHOT_EVERY = 4
+CHECKPOINT_EVERY = 25
 TASKS = {
     "lm": {
         "model.config": {"hidden_size": 128, "num_hidden_layers": 2, "hidden_dropout": 0.1},
@@ -67,7 +69,7 @@ RECIPE = {
     "log.every": 1,
     "cluster": {"workers": 2, "device": "npu"},
     "engine.precision": "fp32",
-    "recovery": {"hang_timeout_s": 5, "snapshot_every": SNAPSHOT_EVERY},
+    "recovery": {"hang_timeout_s": 5, "snapshot_every": SNAPSHOT_EVERY, "verify_every": 2 * CHECKPOINT_EVERY},
 }
 
 
@@ -93,14 +95,19 @@ class Chaos(ExitStack):
 
     def add_node(self):
         """Each has one core, so a rank has one thread wherever it lands."""
-        state = {"EMULATED_NPU_STATE": tempfile.mkdtemp(dir=self.folder)}
+        state = {"EMULATED_NPU_STATE": tempfile.mkdtemp(dir=self.folder), "EMULATED_NPU_DRIFT": "0.01"}
         self.cluster.add_node(*services.npus(1), env=emulator.environment(1) | state)
 
     def segment_folders(self):
         return [folder for node in self.cluster.nodes for folder in segment_folders(node.pid)]
 
     def submit(self, steps):
-        options = ["run.name=chaos", f"mlflow.uri={self.uri}", "checkpoint.every=25", f"train.steps={steps}"]
+        options = [
+            "run.name=chaos",
+            f"mlflow.uri={self.uri}",
+            f"checkpoint.every={CHECKPOINT_EVERY}",
+            f"train.steps={steps}",
+        ]
         command = raynpu_command("train", *self.recipe, *options)
         self.job = self.enter_context(background(command, self.folder / "job.log", self.cluster.env))
 
@@ -190,6 +197,20 @@ class Chaos(ExitStack):
         kill_tree(raylet.pid)
         return "no restart"
 
+    def wrong_chip(self, pid):
+        """Its products are 1% off from now on. The node stays up until the run has excluded it and gone on."""
+        self.add_node()
+        node = next(event["node"] for event in self.run.events("worker_started")[::-1] if event["pid"] == pid)
+        raylet = services.raylet_of(pid)
+        excluded = len(self.run.events("excluded"))
+        resumed = len(self.run.events("resumed"))
+        Path(psutil.Process(pid).environ()["EMULATED_NPU_STATE"], "EMULATED_NPU_DRIFTING_DEVICE").write_text("0")
+        self.wait(lambda: self.run.events("resumed")[resumed:], "the recovery from a wrong chip")
+        assert [event["node"] for event in self.run.events("excluded")[excluded:]] == [node]
+        self.excluded_rightly += 1
+        kill_tree(raylet.pid)
+        return "no restart"
+
     def kill_keeper(self, pid):
         services.keeper_beside(pid).kill()
 
@@ -226,7 +247,14 @@ class Chaos(ExitStack):
 
         client = MlflowClient(self.uri)
         runs = client.search_runs([client.get_experiment_by_name("raynpu").experiment_id])
-        points = sorted((p.step, p.value) for p in client.get_metric_history(runs[0].info.run_id, "train/loss"))
+        history = client.get_metric_history(runs[0].info.run_id, "train/loss")
+        # MLflow cannot forget what a wrong chip has computed, and gets a second point for those steps.
+        undone = [row for row in self.run.lines("metrics.jsonl") if "train/undone_steps" in row]
+        points = sorted(
+            (point.step, point.value)
+            for point in history
+            if not any(point.step > row["step"] and point.timestamp < 1000 * row["time"] for row in undone)
+        )
         return {
             "steps": steps,
             "restarts": len(self.run.events("resumed")) - 1,
@@ -246,11 +274,13 @@ class Chaos(ExitStack):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--short", action="store_true", help="seven faults instead of a hundred")
+    parser.add_argument("--faults", nargs="+", choices=FULL, help="these instead")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--engine", choices=["ddp", "deepspeed"], default="ddp")
+    parser.add_argument("--engine", choices=["ddp", "deepspeed", "fsdp"], default="ddp")
     parser.add_argument("--task", choices=TASKS, default="lm")
     options = parser.parse_args()
     faults = list(SHORT) if options.short else [fault for fault, count in FULL.items() for _ in range(count)]
+    faults = options.faults or faults
     random.Random(options.seed).shuffle(faults)
     settings = options.seed, options.engine, options.task
     with tempfile.TemporaryDirectory() as folder, Chaos(Path(folder), *settings) as chaos:
@@ -266,7 +296,7 @@ def main():
             raise
     print(json.dumps(report))
     is_same = report["largest_weight_difference"] == 0 and report["mlflow_runs"] == 1 and report["same_curve"]
-    is_cheap = max(report["steps_lost_with_a_node"]) <= 2 * SNAPSHOT_EVERY
+    is_cheap = max(report["steps_lost_with_a_node"], default=0) <= 2 * SNAPSHOT_EVERY
     sys.exit(not (is_same and is_cheap and report["excluded"] == chaos.excluded_rightly and not chaos.left))
 
 

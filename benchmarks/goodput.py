@@ -30,6 +30,7 @@ RECIPE = {
     "engine.precision": "fp32",
     "eval.enabled": False,
     "log.every": 1,
+    "callbacks": [{"name": "benchmarks.pacing:WaitInEachStep"}],
     "cluster": {"workers": 2, "device": "npu"},
     "checkpoint": {"every": 0, "every_minutes": 5},
 }
@@ -37,7 +38,7 @@ RECIPE = {
 
 def start(cleanup, folder, faults):
     (state := folder.with_suffix(".state")).mkdir()
-    machine = emulator.environment(2) | {"EMULATED_NPU_EVENT_S": "0.25", "EMULATED_NPU_STATE": str(state)} | faults
+    machine = emulator.environment(2) | {"EMULATED_NPU_STATE": str(state)} | faults
     cluster = cleanup.enter_context(RayCluster("--num-cpus=2", '--resources={"NPU": 2}', env=machine))
     job = cleanup.enter_context(background(ours(RECIPE)(folder), folder.with_suffix(".log"), ENVIRONMENT | cluster.env))
     wait_until(lambda: Run(folder).last_step > 5, "the first steps", job)

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from raynpu.tasks.lm.task import LanguageModelTask
     from raynpu.tasks.segmentation.task import SegmentationTask
     from raynpu.tracking.trackers.base import Tracker
+    from raynpu.verification.api import verify
 
 __all__ = [
     "Callback",
@@ -48,10 +49,12 @@ __all__ = [
     "submit",
     "sweep",
     "train",
+    "verify",
 ]
 _MODULES = {
     **dict.fromkeys(["train", "evaluate", "prepare", "submit", "attach", "sweep"], "raynpu.api"),
     **dict.fromkeys(["generate", "predict", "export", "plan", "preview"], "raynpu.local_api"),
+    "verify": "raynpu.verification.api",
     "HcclConfig": "raynpu.launch.ray.hccl",
     "Result": "raynpu.driver.result",
     "Task": "raynpu.tasks.base",

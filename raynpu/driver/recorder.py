@@ -19,7 +19,7 @@ from raynpu.driver import final_model
 from raynpu.driver.changes import changed_settings, describe_changes
 from raynpu.driver.kept_files import keep_files
 from raynpu.driver.plan import Plan
-from raynpu.run.folder import RunFolder, finite
+from raynpu.run.folder import UNDONE_STEPS, RunFolder, finite
 from raynpu.run.goodput import Goodput
 from raynpu.storage import Location
 from raynpu.tasks.base import score_of
@@ -155,6 +155,11 @@ class Recorder:
         self._went_back |= step != self.result["step"]
         self._note_step(step, None)
         self._snapshot_step = None
+
+    def note_undone(self, step: int) -> None:
+        """Notes that a wrong device may have spoilt all steps after this one, with their metrics."""
+        self.run.metrics.append({"step": step, "time": time.time(), UNDONE_STEPS: self.result["step"] - step})
+        self.note_start(step)
 
     def note_reached(self, step: int) -> None:
         """Notes a step that the ranks are known to have finished, whether or not they have reported it."""

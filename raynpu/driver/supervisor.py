@@ -281,7 +281,7 @@ class Supervisor:
         self._committer.delete_after(step)
         self._trainable_from = None
         self._is_back_at_the_start = step == 0
-        recorder.note_start(step)
+        recorder.note_undone(step)
         last_good = f"The last good checkpoint is {self._store.folder(step)}" if step else "No step has been checked"
         recorder.warn("warning", f"A device has computed wrongly. {last_good}, so the run goes back to step {step}.")
         return step

@@ -30,6 +30,9 @@ _RECORD_FILES = (
     *("result.json", "mlflow.json", "trackers.json", "run.json"),
 )
 
+# A record with this metric says that a wrong device has spoilt so many steps after the record's own.
+UNDONE_STEPS = "train/undone_steps"
+
 
 class RunFolder:
     """A run's journals and small JSON files. Call `hold` and then `open` before writing.

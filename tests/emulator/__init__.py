@@ -25,8 +25,6 @@ Faults are switched on by environment variables, which are read at each use. A r
     CANN refuses that fused operator's arguments, or its profiler does not start.
 ``EMULATED_NPU_NOISE=1``
     A product's last bit differs from run to run, unless torch asks for deterministic algorithms.
-``EMULATED_NPU_EVENT_S=0.1``
-    Each timed event, of which a step has four, takes so long. Steps then mostly wait, as a host does for its device.
 ``EMULATED_NPU_CONNECT_S=5``
     HCCL takes so long to connect each communicator.
 ``EMULATED_NPU_BUSY_S=10``

@@ -1,5 +1,6 @@
 """Turns a journal's lines into MLflow metric points, at a cost that depends only on the new lines."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -9,14 +10,15 @@ from itertools import takewhile
 from mlflow.entities import Metric
 from mlflow.utils.validation import MAX_METRICS_PER_BATCH
 
+from raynpu.run.folder import UNDONE_STEPS
 from raynpu.run.journal import Journal, Record
 
 
 class Points:
     """The points of one journal that MLflow does not have yet.
 
-    MLflow cannot overwrite a point, so only the first value of a replayed step is sent. The other trackers get every
-    record instead, through `trackers.feed.Feed`. Both follow the file with `Journal.read`.
+    MLflow cannot overwrite a point, so a replayed step is sent again only if a wrong device had computed it. The other
+    trackers get every record, through `trackers.feed.Feed`. Both follow the file with `Journal.read`.
     """
 
     def __init__(self, journal: Journal, offset: int, highest_step: int | None) -> None:
@@ -49,6 +51,7 @@ class Points:
             elif step < seen_from:
                 seen = self._points_since(step, start)
                 seen_from = step
+            seen = _without_undone(seen, record)
             new = [point for point in points_of(record) if (point.key, step) not in seen]
             if batch and len(batch) + len(new) > MAX_METRICS_PER_BATCH:
                 yield batch
@@ -67,10 +70,16 @@ class Points:
         """Returns the main evaluation metrics that were sent for this step, such as `val/loss`."""
         if self._scores is None:
             self._scores = defaultdict(dict)
-            for split in (b'"val/', b'"test/'):
+            has_undone = any(self._journal.backwards(UNDONE_STEPS.encode(), self.offset))
+            # Most runs need only the lines with a score, which are few.
+            for mark in [b"step"] if has_undone else [b'"val/', b'"test/']:
+                last_step = math.inf
                 # Reading backwards lets a step's first value overwrite the replayed ones.
-                for record in self._journal.backwards(split, self.offset):
-                    self._scores[record["step"]] |= {p.key: p for p in points_of(record) if _is_score(p)}
+                for record in self._journal.backwards(mark, self.offset):
+                    if UNDONE_STEPS in record:
+                        last_step = min(last_step, record["step"])
+                    if record["step"] <= last_step:
+                        self._scores[record["step"]] |= {p.key: p for p in points_of(record) if _is_score(p)}
         return list(self._scores.get(step, {}).values())
 
     def _note_sent(self, batch: list[Metric], offset: int, highest_step: int) -> None:
@@ -89,7 +98,16 @@ class Points:
     def _points_since(self, step: int, end: int) -> set[tuple[str, int]]:
         """Returns the (key, step) of each point from `step` on, in the lines before `end`."""
         lines = takewhile(lambda line: line[1] <= end, self._journal.read(self._journal.first_offset(step, end)))
-        return {(point.key, point.step) for record, _ in lines for point in points_of(record) if point.step >= step}
+        seen: set[tuple[str, int]] = set()
+        for record, _ in lines:
+            seen = _without_undone(seen, record)
+            seen.update((point.key, point.step) for point in points_of(record) if point.step >= step)
+        return seen
+
+
+def _without_undone(seen: set[tuple[str, int]], record: Record) -> set[tuple[str, int]]:
+    """Returns the points that still count after this record."""
+    return {(key, step) for key, step in seen if step <= record["step"]} if UNDONE_STEPS in record else seen
 
 
 def points_of(record: Record) -> list[Metric]:

@@ -13,7 +13,7 @@ from tests.support.runs import ENGINES, TOY, largest_difference
 
 pytestmark = [pytest.mark.slow, pytest.mark.thorough]
 BASE = [TOY, {"engine.precision": "fp32", "model.dropout": 0.2, "eval.enabled": False, "train.steps": 10}]
-BASE.append({"checkpoint": {"every": 1, "keep": 1}, "recovery.verify_every": 4})
+BASE.append({"checkpoint": {"every": 1, "keep": 1}, "recovery": {"verify_every": 4, "slow_phase_timeout_s": 100}})
 UNGUARDED = {"recovery.verify_every": None}
 OUTSIDE_PRODUCTS = {"task": f"{WrongOutsideProducts.__module__}:WrongOutsideProducts"}
 LM = {
@@ -42,7 +42,9 @@ def story(run):
 @pytest.mark.parametrize(("fault", "said"), [("DRIFTING", "differs from the CPU's by"), ("CORRUPT", "a collective")])
 def test_a_chip_that_goes_wrong_is_excluded_and_its_steps_are_taken_again(train, fault, said):
     calm = train(*BASE, UNGUARDED, name="calm", workers=2)
-    run = train(*BASE, callback(Spoil, step=5, chip="1", fault=fault), workers=2)
+    # A save would hang on a corrupt collective, and so be found by the checks after a restart instead.
+    saves = {"checkpoint.every": 0, "recovery.snapshot_every": None} if fault == "CORRUPT" else {}
+    run = train(*BASE, saves, callback(Spoil, step=5, chip="1", fault=fault), workers=2)
     gone_back = [("wrong_result", "1"), ("excluded", "1"), ("resumed", 4)]
     assert story(run) == [("verified", 4), *gone_back, ("verified", 8), ("verified", 10)]
     assert said in run.events("excluded")[0]["reason"]

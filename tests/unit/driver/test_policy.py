@@ -1,5 +1,7 @@
 """The recovery policy, driven with no process."""
 
+from dataclasses import replace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -9,6 +11,7 @@ from raynpu.driver.recovery.failure import Failure
 from raynpu.driver.recovery.policy import (
     FailedAttempt,
     History,
+    after_check,
     after_failure,
     after_step,
     after_straggler,
@@ -175,3 +178,21 @@ def test_a_run_that_goes_on_keeps_enough_devices_and_one_without_progress_ends(f
         restarts = restarts + 1
         assert can_do_without(history.places)
     assert restarts <= 5 * 4
+
+
+def disagreed(*places):
+    return replace(failed(set(places), 8, text="they differ", is_wrong_result=True), went_back_to=4)
+
+
+def test_devices_that_disagree_are_set_aside_one_at_a_time_until_a_check_passes():
+    assert not decide(disagreed(A0, A1)).history.places
+    history = decide(disagreed(A0, A1), disagreed(A0, A1)).history
+    assert history.places == {A0} and not proven(after_step(history, 10**6))
+    assert proven(after_check(history)) == {A0}
+    assert proven(after_check(decide(disagreed(A1, A2), history=history).history)) == {A1}
+
+
+def test_devices_that_disagree_stop_the_job_where_none_can_be_blamed():
+    decision = decide(disagreed(A0, A1), disagreed(A0, A1), disagreed(A1, A2), disagreed(A0, A2))
+    assert decision.action == "stop" and not decision.history.places and "verify_every=null" in decision.explanation
+    assert "no spare" in decide(disagreed(A0, A1), disagreed(A0, A1), spare=False).explanation

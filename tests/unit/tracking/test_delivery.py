@@ -211,3 +211,22 @@ def test_of_a_replayed_step_the_first_point_is_sent_however_delivery_is_cut_up(t
             )
     assert sorted(sent) == sorted(expected.items())
     assert all([p.value for p in points.scores_at(s)] == [v] for (name, s), v in expected.items() if name != "loss")
+
+
+@pytest.mark.parametrize("is_one_reader", [True, False])
+def test_steps_that_a_wrong_device_has_spoilt_are_sent_again(tmp_path, is_one_reader):
+    log = Journal(tmp_path / "metrics.jsonl")
+    points = Points(log, 0, None)
+    sent = []
+    rows = [
+        (1, "val/loss", 1),
+        (2, "val/loss", 9),
+        (1, "train/undone_steps", 1),
+        (2, "val/loss", 2),
+        (2, "val/loss", 3),
+    ]
+    for step, name, value in rows:
+        log.append({"step": step, "time": 1.0, name: value})
+        sent += [(point.step, point.key, point.value) for batch in points.batches() for point in batch]
+        points = points if is_one_reader else Points(log, points.offset, None)
+    assert sent == rows[:-1] and [point.value for point in points.scores_at(2)] == [2]

@@ -26,7 +26,9 @@ def spoil_product(result):
         result = _with_a_flipped_bit(result) if drift == "bit" else result * (1 + float(drift))
     if os.environ.get("EMULATED_NPU_NOISE") == "1" and not library().emulator_is_deterministic():
         # A product is summed in fp32, and another order of the sum changes about its last bit.
-        result = result * (1 + 2**-23 * torch.randn(result.shape, generator=_noise))
+        # A sum of small whole numbers is exact in any order.
+        noise = 2**-23 * torch.randn(result.shape, generator=_noise) * (result != result.round())
+        result = result * (1 + noise)
     return result
 
 
