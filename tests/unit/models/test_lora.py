@@ -277,7 +277,7 @@ def test_a_base_from_another_run_stays_when_that_run_goes(
         ("model.lora.target_modules=[lm_head]", "lm_head, whose weight is tied"),
         ("model.lora.train_modules=[head]", "no module with parameters is called that"),
         ("train.init_from=null", "Name one as train.init_from"),
-        ("model.lora.experts=false", "model.lora.experts was true and is now false"),
+        ("model.lora.experts=false", "model.lora.experts was True and is now False"),
     ],
 )
 def test_what_is_refused(tuned, module_train, settings, change, message):

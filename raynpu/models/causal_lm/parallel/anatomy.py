@@ -8,6 +8,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from raynpu.models.anatomy import Anatomy, LayerSize
 from raynpu.models.causal_lm.cost import active_weights, layer_configs
 from raynpu.models.causal_lm.fused.experts import choices_per_token, expert_stacks, projections_of, stock_modules
+from raynpu.models.causal_lm.fused.linear_attention import activation_widths
 from raynpu.models.causal_lm.parallel import plans
 
 # The names that families give the linear layer at the end of a dense feed-forward block or of a shared expert.
@@ -49,6 +50,7 @@ def _layer_size(layer: nn.Module, config: PreTrainedConfig, divided: set[nn.Para
     in_stacks = sum(weight.numel() for experts in mixtures for weight in experts.parameters())
     in_divided = sum(weight.numel() for weight in layer.parameters() if weight in divided)
     dense = sum(part.in_features for name, part in layer.named_modules() if _ends_feed_forward(name, part))
+    linear_kept, linear_recomputed = activation_widths(layer)
     return LayerSize(
         divided=in_divided,
         whole=sum(weight.numel() for weight in layer.parameters()) - in_divided - in_stacks,
@@ -57,6 +59,8 @@ def _layer_size(layer: nn.Module, config: PreTrainedConfig, divided: set[nn.Para
         dense_width=0 if mixtures else dense,
         expert_width=sum(projections_of(experts)["down_proj"].inputs for experts in mixtures),
         shared_width=dense if mixtures else 0,
+        linear_kept=linear_kept,
+        linear_recomputed=linear_recomputed,
     )
 
 
