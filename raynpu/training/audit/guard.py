@@ -93,8 +93,10 @@ class DeviceGuard:
         readings = self._replay(stepper, micro_batch, products)
         fault = products.fault()
         if world.any_rank(fault is not None):
-            faulty, text = next((faulty, text) for faulty, text in enumerate(world.gather(fault)) if text)
-            raise WrongResult(f"{text}.", [faulty])
+            faults = {faulty: text for faulty, text in enumerate(world.gather(fault)) if text}
+            # A fault on most devices at once may be the software's, and proves none of them wrong.
+            suspects = list(faults) if 2 * len(faults) > world.size else [min(faults)]
+            raise WrongResult(f"{faults[suspects[0]]}.", suspects)
         if world.size > 1:
             # A weight that differs would make its replica's results differ too, and would hide the cause.
             check_copies(self._engine)

@@ -137,7 +137,6 @@ bool is_reached(const Mark& mark) {
 
 // Only a training step has timed events, so their faults spare the checks before it.
 std::string faults_of_a_step() {
-  std::this_thread::sleep_for(std::stod(setting("EMULATED_NPU_EVENT_S", "0")) * 1s);
   return emulator_strikes("EMULATED_NPU_BROKEN_DEVICE") ? "EZ9999: Inner Error! The AI Core task has failed." : "";
 }
 
@@ -145,7 +144,13 @@ std::string faults_of_a_step() {
 
 int launch(const std::string& call, aclrtStream stream) {
   record(call, stream);
-  queue_timed(stream_of(stream), [call] { return run_on_chip(call); });
+  // The call meets the faults of the device that launched it.
+  aclrtContext context = nullptr;
+  aclrtGetCurrentContext(&context);
+  queue_timed(stream_of(stream), [call, context] {
+    if (context) aclrtSetCurrentContext(context);
+    return run_on_chip(call);
+  });
   return 0;
 }
 
