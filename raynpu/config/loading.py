@@ -7,6 +7,7 @@ from raynpu.config.combinations import check_combinations
 from raynpu.config.deepspeed_json import DeepSpeedFile
 from raynpu.config.layers import Layer, collect, flatten, merge
 from raynpu.config.schema import Config
+from raynpu.config.settings import GivenKeys
 from raynpu.config.validation import validate
 from raynpu.errors import InputError
 
@@ -48,10 +49,14 @@ def load_config(
         return config
     types = section_types(config.task)
     for replaced in reversed(draft.replaced_tasks):
+        if replaced["task"] == "dpo" and not _inherits_sections(types, "dpo", section_types):
+            # Its sections extend those of `lm`, so the layers before it may still apply.
+            continue
         if not _inherits_sections(types, replaced["task"], section_types):
             break
         draft.tree = merge(replaced | {"task": config.task}, draft.tree)
-    return validate(draft, *types)
+    given = frozenset(key for tree in (user.tree, filled) for key, _ in flatten(tree))
+    return validate(draft, *types).with_given(GivenKeys(given, over_stored=is_stored))
 
 
 def _inherits_sections(types: tuple[type, type], earlier_task: object, section_types: SectionTypes) -> bool:
