@@ -10,7 +10,7 @@ import time
 from collections import ChainMap
 from collections.abc import Mapping
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -68,13 +68,14 @@ class ReferencePass:
         self._run = run
         self._keeps_tables = steps is not None
         self._works: list[_Work] = []
-        channel.mark("reference model", slow=True)
+        channel.mark("restore", slow=True)
         if steps:
             self._plan("train", training_batches(task, self._world.dp_size, self._world.dp_rank), steps)
         options = task.config.eval
         samples = samples_of(task, options.split) if options.enabled or steps is None else None
         if samples is not None and (count := min(len(samples), options.max_samples or len(samples))):
-            layout = engine.options.layout
+            limit = options.micro_batch_size or task.config.train.micro_batch_size
+            layout = replace(engine.options.layout, micro_batch_limit=limit)
             seeds = has_own_data_code(task)
             batches = Batches(samples, task.collate, layout, self._world.dp_rank, limit=count, seeds_globals=seeds)
             self._plan(options.split, batches, range(-(-count // layout.batch_size)))
@@ -136,7 +137,8 @@ class ReferencePass:
         last = max(work.pending)
         with closing(prefetch(work.batches, list(work.pending), self._task.config.train.loader_workers)) as loader:
             for (index, samples), micro_batches in zip(work.pending.items(), loader, strict=True):
-                self._channel.mark("reference model", slow=True)
+                # The phase tells the driver which micro-batch to shrink if memory runs out.
+                self._channel.mark("reference model" if work.split == "train" else "evaluation", slow=True)
                 for micro_batch in micro_batches:
                     values = self._values_of(micro_batch)
                     rows = enumerate(values[: micro_batch.samples], micro_batch.first_slot)

@@ -9,9 +9,8 @@ import raynpu
 from tests.integration.test_manual import blocks_of
 from tests.support.runs import ROOT, TINY_LM, largest_difference
 
-EXAMPLES = dict(
-    zip(["attention", "loss", "callback", "optimizer"], blocks_of(ROOT / "docs/extending.md", "python"), strict=True)
-)
+NAMES = ["attention", "loss", "reference", "callback", "optimizer"]
+EXAMPLES = dict(zip(NAMES, blocks_of(ROOT / "docs/extending.md", "python"), strict=True))
 RECIPE = {
     "task": "lm",
     **TINY_LM,
@@ -44,12 +43,13 @@ def test_an_example_is_short_and_uses_public_names_only(name):
 @pytest.mark.parametrize("name", EXAMPLES)
 @pytest.mark.thorough
 def test_an_example_gives_the_same_losses_on_one_and_three_workers_and_after_a_resume(train, monkeypatch, name):
-    layers = [RECIPE, *run_cell(EXAMPLES[name], monkeypatch)]
+    start = {"train.init_from": str(train(RECIPE, name="start").folder)} if name == "reference" else {}
+    layers = [RECIPE, *run_cell(EXAMPLES[name], monkeypatch), start]
     one = train(*layers, name="one")
     # The callback unfreezes after step 4, so one resume is before that and one after.
     for steps in (2, 6, 8):
         three = train(*layers, f"train.steps={steps}", name="three", workers=3)
     assert [event["step"] for event in three.events("resumed")] == [2, 6]
     assert largest_difference(one.curve(), three.curve()) < 1e-5
-    stock = train(RECIPE, {"model.family": "llama" if name == "attention" else "gpt_neox"}, name="stock")
+    stock = train(RECIPE, {"model.family": "llama" if name == "attention" else "gpt_neox"}, start, name="stock")
     assert largest_difference(one.curve(), stock.curve()) > 1e-3

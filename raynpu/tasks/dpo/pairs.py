@@ -68,7 +68,7 @@ class PairFile:
         """Returns whether each pair fits the context or, with `cuts`, keeps a part of both answers in it."""
         fits = self.lengths.max(1) <= context
         for index in np.flatnonzero(~fits) if cuts else ():
-            fits[index] = all((row.targets != IGNORED).any() for row in self.pair(index, context))
+            fits[index] = all((row.targets != IGNORED).any() for row in self.pair(int(index), context))
         return fits
 
     def place_of(self, index: int) -> str:
@@ -243,9 +243,10 @@ class PairSpec(DataSpec):
 
     def _too_long_message(self, file: PairFile, count: int) -> str:
         longest = int(file.lengths.max())
+        place = file.place_of(int(file.lengths.argmax()) // 2)
         problem = (
             f"{count:,} of the {len(file):,} pairs in {file.path} are longer than the context of "
-            f"{self.data.context:,} tokens. The longest takes {longest:,}: {file.place_of(file.lengths.argmax() // 2)}."
+            f"{self.data.context:,} tokens. The longest takes {longest:,}: {place}."
         )
         if self._model_limit and longest > self._model_limit:
             remedy = f"The model takes at most {self._model_limit:,}, so shorten them."

@@ -54,12 +54,6 @@ def test_loss_metrics_and_gradients_equal_trls(train, tmp_path):
         after = run.weights(2)
         own = {weight: (before[weight] - after[weight]) / 0.1 for weight in gradients}
         logged = {metric: run.curve(f"train/{metric}")[2] for metric in METRICS}
-        print(
-            name,
-            largest_difference(own, gradients),
-            abs(logged["loss"] - metrics["loss"]),
-            file=open("/tmp/dpo/out.txt", "a"),
-        )
         assert abs(logged["rewards/margins"]) > 0.01, name
         assert logged == pytest.approx({metric: metrics[metric] for metric in METRICS}, abs=1e-4), name
         assert largest_difference(own, gradients) < 1e-4, name
