@@ -132,6 +132,8 @@ def _per_token(layout: Layout, anatomy: Anatomy, layer: LayerSize) -> _PerToken:
     # The fused attention keeps each row's maximum and sum, eight times over in fp32.
     statistics = 64 * anatomy.heads * heads_part if is_fused else 0
     attention = norms + statistics + working * (width + in_heads * heads_part)
+    if layer.linear_kept:
+        attention = norms + working * (width + layer.linear_kept)
     if layer.experts:
         # Each expert that a token is routed to keeps the token's input row and its output row.
         routed = anatomy.choices * (2 * width + in_gate * layer.expert_width) + 3 * anatomy.experts
@@ -144,4 +146,5 @@ def _per_token(layout: Layout, anatomy: Anatomy, layer: LayerSize) -> _PerToken:
         inner = layer.dense_width * heads_part
     layer_input = stream * width * tokens_part
     gradients = layer_input + working * inner * (2 if anatomy.is_gated else 1)
+    gradients = max(gradients, layer_input + 4 * layer.linear_recomputed)
     return _PerToken(layer_input, attention + working * block_input, working * feed_forward, gradients)

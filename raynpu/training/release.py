@@ -5,10 +5,7 @@ from contextlib import ExitStack
 
 
 def release(leftovers: ExitStack) -> None:
-    """Frees the attempt's tensors and closes its process groups. `leftovers` undoes what outlives its references.
-
-    Closing the groups also frees any rank that waits for this one over gloo.
-    """
+    """Frees the attempt's tensors and process groups. `leftovers` undoes what would outlive its references."""
     import torch
     import torch.distributed as dist
 

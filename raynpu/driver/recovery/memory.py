@@ -106,7 +106,9 @@ class MemoryRecovery:
         failed = self._plan.config
         lines = []
         if self._earlier_values:
-            lines.append(f"It does not fit with {_listed({key: setting(failed, key) for key in self._earlier_values})}.")
+            lines.append(
+                f"It does not fit with {_listed({key: setting(failed, key) for key in self._earlier_values})}."
+            )
             self._recorder.change_settings(self._earlier_values)
         keys = {"step": [MICRO_BATCH, RECOMPUTING], "evaluation": [EVAL_MICRO_BATCH]}
         if kept := [key for key in keys.get(str(failure.short_of_memory_in), []) if not self._is_free(key)]:
@@ -117,13 +119,12 @@ class MemoryRecovery:
 
     def _is_free(self, key: str) -> bool:
         """Returns whether the key's value is its default or one that a job has chosen, and so is not the user's."""
-        config = self._plan.config
-        value = setting(config, key)
+        value = setting(self._plan.config, key)
         if key == MICRO_BATCH and self._plan.deepspeed and self._plan.deepspeed.accumulation():
             return False
-        if value is None or key in config.given.keys:
-            return value is None
-        # A stored config holds every key, so only the events tell who has set one.
+        if value is None:
+            return True
+        # A stored config holds every key, so only the events tell who has set one. They include this job's.
         is_given = False
         chosen: list[object] = [False]
         for event in self._recorder.run.events_named("job_started", "out_of_memory"):

@@ -58,7 +58,7 @@ def test_goodput_counts_the_lost_steps_apart(train, once):
 
 
 @pytest.mark.parametrize(
-    ("kind", "said"), [("memory", r"Out of memory\. Lower train\.micro_batch_size"), ("mistake", "wrongly written")]
+    ("kind", "said"), [("memory", r"(?s)Out of memory.*raynpu plan"), ("mistake", "wrongly written")]
 )
 def test_a_mistake_that_would_repeat_is_not_retried(train, kind, said):
     with pytest.raises(RunFailed, match=said) as caught:

@@ -15,6 +15,7 @@ from raynpu.config.loading import load_config
 from raynpu.driver.plan import make_plan
 from raynpu.models.causal_lm.cost import sample_cost
 from raynpu.models.lora.layers import add_adapters
+from raynpu.models.lora.mixture import MixtureParts
 from raynpu.models.lora.schema import LoraConfig
 from raynpu.planner.layout import Layout
 from raynpu.tasks import section_types
@@ -55,7 +56,8 @@ def random_model(chance, family, lora_rank):
     config = tiny_config(family, **sizes)
     model = AutoModelForCausalLM.from_config(config, attn_implementation="eager", experts_implementation="eager")
     if lora_rank:
-        add_adapters(model, list(model.model.layers), LoraConfig(rank=lora_rank, target_modules=["o_proj"]))
+        options = LoraConfig(rank=lora_rank, target_modules=["o_proj"])
+        add_adapters(model, list(model.model.layers), options, MixtureParts())
     return model
 
 
