@@ -4,7 +4,7 @@ import json
 import os
 import re
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import date, time
 from functools import partial
 from pathlib import Path
@@ -152,7 +152,7 @@ def _rows(records: Any, key: str) -> Iterable[object]:
         return records
     if isinstance(records, Mapping):
         raise InputError(f"{key} is a dict of data sets. Give one of them: {', '.join(map(str, records))}.")
-    if not isinstance(records, Sized):
+    if not hasattr(records, "__len__"):
         raise InputError(f"{key} is a streamed data set, which may never end. Load it whole, or give a list of rows.")
     if "pandas" in _libraries_of(records):
         return records.to_dict("records") if records.ndim == 2 else records.tolist()
