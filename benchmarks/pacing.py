@@ -6,7 +6,7 @@ import raynpu
 
 
 class WaitInEachStep(raynpu.Callback):
-    """Waits for a second, as a host does for its device."""
+    """Waits for three seconds, as a host does for its device."""
 
     def after_step(self, run):
-        time.sleep(1)
+        time.sleep(3)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -22,6 +22,7 @@ from raynpu.distributed.torch_private import sequence_number
 T = TypeVar("T")
 # An int64 as four digits of 16 bits, of which int32 holds the sum over 32,768 ranks.
 _DIGIT_SHIFTS = torch.tensor([0, 16, 32, 48])
+_UNUSED_TAG = 0xFFFF
 
 
 class World:
@@ -111,6 +112,15 @@ class World:
             dist.all_reduce(torch.zeros(1), group=self._control)
         if wait or self.size == 1:
             dist.destroy_process_group()
+
+    def disconnect(self) -> None:
+        """Closes the connections of this rank's gloo groups, so that any rank that waits for it gets an error."""
+        for group in {self._group, self._control, *self._subgroups}:
+            # gloo cannot be aborted, but it closes all of a group's connections when a wait times out.
+            with suppress(RuntimeError, ValueError):
+                if dist.get_backend(group) == "gloo" and group.size() > 1:
+                    peer = (group.rank() + 1) % group.size()
+                    group.recv([torch.zeros(1)], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
 
     def collectives_started(self) -> int:
         """Returns how many collectives this rank has started. In a hang, the others wait for the rank with fewest."""

@@ -23,7 +23,8 @@ from raynpu.driver.recovery.attempt import Attempt
 from raynpu.driver.recovery.failure import Failure
 from raynpu.driver.recovery.memory import MemoryRecovery
 from raynpu.driver.recovery.policy import FailedAttempt
-from raynpu.driver.recovery.rollback import Start, choose_start, puts_steps_in_doubt, record_rollback, trusted_step
+from raynpu.driver.recovery.rollback import Start, choose_start, record_rollback
+from raynpu.driver.recovery.wrong_results import WrongResults
 from raynpu.driver.reports import Reports
 from raynpu.driver.snapshots import Snapshots
 from raynpu.driver.training_job import training_job
@@ -61,13 +62,13 @@ class Supervisor:
         self._snapshots = Snapshots(launcher, store, self._committer, recorder.run.location.address, lease.token)
         self._recovery = Recovery(launcher, recorder)
         self._memory = MemoryRecovery(plan, launcher, recorder)
+        self._wrong_results = WrongResults(plan, store, self._committer, self._snapshots, recorder)
         self._start = Start([], [], [])
         self._reports = self._new_reports([])
         # The step of a loss spike whose rollback is still to come.
         self._spike: int | None = None
         self._rollbacks = 0
         self._has_trained = False
-        self._is_back_at_the_start = False
         self._failed: Attempt | None = None
         # The ranks whose collectives have passed their check, and have given no cause for doubt since.
         self._checked: list[RankInfo] = []
@@ -111,7 +112,7 @@ class Supervisor:
         failure = attempt.failure
         self._committer.settle()
         self._raise_fatal_error()
-        if failure and was_unreachable and self._launcher.restarts and not interrupted():
+        if failure and was_unreachable and self._launcher.restarts and not (interrupted() or failure.is_wrong_result):
             # The ranks could not read either, which is no fault of theirs.
             return False
         if failure:
@@ -126,7 +127,8 @@ class Supervisor:
             self._trainable_from = ending["step"], ending["trainable_since"]
             recorder.console.say("A callback has changed which parameters train, so ZeRO partitions them anew.")
         if ending["outcome"] == "kernel":
-            self._switch_kernels_off()
+            assert self._reports.verdict is not None
+            self._wrong_results.switch_kernels_off(self._reports.verdict)
         if ending["outcome"] in ("spike", "damaged", "rebuild", "kernel"):
             return False
         return self._on_orderly_end(ending, interrupted())
@@ -219,7 +221,9 @@ class Supervisor:
             # A rank that was killed may not have reported its last steps.
             recorder.note_reached(failure.step - 1)
         began_at = reported.training.step if reported.training else None
-        went_back_to = self._go_back_after_wrong_result(failure)
+        went_back_to = self._wrong_results.go_back(failure, self._open_initial_weights)
+        if went_back_to is not None:
+            self._trainable_from = None
         failed = FailedAttempt(failure, began_at, reported.reached, devices_may_be_busy, went_back_to)
         decision = self._recovery.on_failure(failed, len(reported.ranks))
         if decision.action == "wait" and self._launcher.restarts and not interrupted:
@@ -258,43 +262,9 @@ class Supervisor:
         # The wait for workers may be long, and storage is written meanwhile.
         self._snapshots.find_and_store_newest(drop_others=False)
 
-    def _go_back_after_wrong_result(self, failure: Failure) -> int | None:
-        """Drops all state that a wrong device may have spoilt. Returns the step that is left, or None if none was."""
-        recorder = self._recorder
-        if not puts_steps_in_doubt(failure, recorder):
-            return None
-        if failure.cause == "device" and failure.rank:
-            place = failure.rank.place
-            step = failure.step or recorder.result["step"]
-            recorder.run.event(
-                "wrong_result", text=failure.headline, step=step, node=place.node, device=place.device_id
-            )
-        if not self._options.checks_devices(self._reports.ranks[0].device):
-            recorder.warn("warning", "Without recovery.verify_every, nothing shows which earlier steps are wrong too.")
-            return None
-        self._snapshots.forget()
-        self._snapshots.await_stored()
-        step = trusted_step(self._store.held, failure)
-        if step == 0 and self._initial_weights is None:
-            # This job began from a checkpoint, and so has not opened `train.init_from`.
-            self._initial_weights = self._plan.initial_weights()
-        self._committer.delete_after(step)
-        self._trainable_from = None
-        self._is_back_at_the_start = step == 0
-        recorder.note_undone(step)
-        last_good = f"The last good checkpoint is {self._store.folder(step)}" if step else "No step has been checked"
-        recorder.warn("warning", f"A device has computed wrongly. {last_good}, so the run goes back to step {step}.")
-        return step
-
-    def _switch_kernels_off(self) -> None:
-        """Switches off the fused operators that the last verdict has blamed, for later jobs too."""
-        verdict = self._reports.verdict
-        assert verdict is not None
-        disabled = [*self._plan.config.engine.disabled_kernels, *verdict.kernels]
-        self._recorder.change_settings({"engine.disabled_kernels": disabled})
-        self._snapshots.find_and_store_newest(drop_others=False)
-        text = f"Restarting the workers with engine.disabled_kernels=[{','.join(disabled)}], to take the step again."
-        self._recorder.note("restarting", text, step=verdict.step, cause="kernel")
+    def _open_initial_weights(self) -> None:
+        """Opens `train.init_from`, which a job that began from a checkpoint has had no need of."""
+        self._initial_weights = self._initial_weights or self._plan.initial_weights()
 
     def _on_spike(self, step: int) -> None:
         limit = self._options.spike_guard.max_rollbacks
@@ -365,9 +335,7 @@ class Supervisor:
         self._lease.retry_during_outage(lambda: recorder.note_start(training.step))
         if self._reports.resumed:
             recorder.resumed(self._reports.resumed, training.layout)
-        elif self._is_back_at_the_start:
-            recorder.note("resumed", "Resumed from step 0.", step=0, source="start", same_layout=True, changed={})
-        self._is_back_at_the_start = False
+        self._wrong_results.on_training()
         self._launcher.send_will(self._committer.will(self._reports.tag))
 
     def _write_report(self, error: RaynpuError) -> str:

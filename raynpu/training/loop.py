@@ -35,7 +35,7 @@ from raynpu.training.messages import Training
 from raynpu.training.meter import Meter
 from raynpu.training.profiling import Profiler
 from raynpu.training.saving import Saver
-from raynpu.training.step import StepFlags, Stepper, StepResult
+from raynpu.training.step import StepFlags, Stepper
 from raynpu.training.worker import Worker
 
 # Why the loop ended. "stopped" is a stop before the run's end, and "spike" asks the driver for a rollback.
@@ -89,8 +89,8 @@ class Trainer:
         self._cleanup = worker.cleanup
         self.guards = Guards(self.config, engine.options.precision, progress, arguments.steps)
         self.device_guard = DeviceGuard(engine, parallel, self.channel, progress)
-        self.judge = Judge(engine, self.device_guard, self.channel, parallel.fused_ops, task.data_spec)
         self.meter = Meter(self.channel, engine, arguments, progress)
+        self.judge = Judge(task, parallel, self.channel, self.device_guard, self.guards, self.meter)
         self.profiler = Profiler(worker, run)
         view = RunView(task, engine, self.channel, run, self.meter.report)
         view.scoring = progress.scoring
@@ -161,7 +161,7 @@ class Trainer:
                     result = stepper.run(partial(self._local_flags, step), skip, is_slow)
 
                 # Check the loss and the gradient norm. A bad step has left the weights unchanged.
-                cause = self._judge_if_bad(stepper, result)
+                cause = self.judge.cause_of(result, stepper, batches)
                 if cause == "kernel":
                     return "kernel"
                 if cause == "device":
@@ -200,19 +200,6 @@ class Trainer:
             self._stepper = self._new_stepper(iter([self._batches[self.progress.step - 1]]))
             self._stepper.begin(self.progress.step, self.guards.loss_scale)
         return self._stepper
-
-    def _judge_if_bad(self, stepper: Stepper, result: StepResult) -> str | None:
-        """Returns what is to blame if the gradient is not finite or the loss has spiked, and otherwise None."""
-        loss = result.loss
-        if loss is None or result.grad_norm is None or not self.guards.is_bad_step(loss, result.grad_norm):
-            return None
-        step_s = self.meter.last_span_s
-        stepper.restore_buffers()
-        with self.meter.timing("verifying"):
-            verdict = self.judge.judge(stepper, self._batches, result, self.guards.is_spike)
-        self.meter.last_span_s = step_s
-        self.guards.last_verdict = verdict.text
-        return verdict.cause
 
     def _evaluate_initial_weights(self) -> bool:
         """Evaluates the model that a fine-tuning run starts from. Returns False if the job was stopped meanwhile."""

@@ -34,7 +34,7 @@ class Meter:
         self._window: defaultdict[str, float] = defaultdict(float)
         self._busy_s = 0.0
         self._reported_at = 0.0
-        self.last_span_s = 0.0
+        self._last_spans: dict[str, float] = {}
         self._loss: float | None = None
 
     def set_phase(self, index: int, layout: BatchLayout) -> None:
@@ -53,13 +53,13 @@ class Meter:
     def timing(self, activity: str) -> Iterator[None]:
         started = time.perf_counter()
         yield
-        self.last_span_s = time.perf_counter() - started
-        self._spent[activity] += self.last_span_s
+        self._last_spans[activity] = time.perf_counter() - started
+        self._spent[activity] += self._last_spans[activity]
 
     def record(self, result: StepResult, rate: float, loss_scale: float) -> dict[str, float]:
         """Records the step that was just timed. Returns those of its metrics that are the same on every rank."""
         progress = self._progress
-        step_s = self.last_span_s
+        step_s = self._last_spans["steps"]
         progress.step_seconds += step_s
         self._loss = result.loss
         self._busy_s += result.busy_s

@@ -123,6 +123,7 @@ class Worker:
             timeout_s = max(timeout_s, environment.group_timeout_s(os.environ))
         world = World(self.info, self.accelerator, store, timeout_s, self.config.engine)
         self.cleanup.push(lambda failed, *_: world.close(wait=not failed))
+        self.channel.leftovers.callback(world.disconnect)
         self.channel.position = lambda: {
             "collectives": world.collectives_started(),
             "awaits_stage": world.awaits_stage(),

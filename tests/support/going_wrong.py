@@ -68,3 +68,12 @@ class WrongOutsideProducts(ToyTask):
             return False
         file = Path(os.environ["EMULATED_NPU_STATE"], "EMULATED_NPU_VECTOR_DEVICE")
         return file.exists() and file.read_text() == chip_of_this_rank()
+
+
+class CorruptsCollectives(ToyTask):
+    """From its sixth pass on, the chip 1 receives wrong values."""
+
+    def loss(self, model, batch):
+        if self.passes == 6 and chip_of_this_rank() == "1":
+            Path(os.environ["EMULATED_NPU_STATE"], "EMULATED_NPU_CORRUPT_DEVICE").write_text("1")
+        return super().loss(model, batch)

@@ -8,7 +8,8 @@
 3. `actions` applies that decision to the launcher and records it.
 4. `rollback` chooses the checkpoint to restart from. If the job stops instead, `failure_report` describes why.
 
-A device that is out of memory leaves this path after step 1, for `memory`.
+A device that is out of memory leaves this path after step 1, for `memory`. If one has computed wrongly,
+`wrong_results` first drops the state that it may have spoilt.
 
 To add a kind of failure:
 

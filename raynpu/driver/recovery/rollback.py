@@ -1,4 +1,4 @@
-"""Chooses the checkpoint that an attempt starts from, after a loss spike or a wrong result too."""
+"""Chooses the checkpoint that an attempt starts from, and the steps that it skips after a loss spike."""
 
 from dataclasses import dataclass
 
@@ -6,10 +6,7 @@ from pydantic import ValidationError
 
 from raynpu import rules
 from raynpu.checkpoint.store import STEP_LIST
-from raynpu.distributed.rank_info import Place
 from raynpu.driver.recorder import Recorder
-from raynpu.driver.recovery.failure import Failure
-from raynpu.errors import RunFailed
 
 SKIPPED_STEPS = "skipped_steps.json"
 
@@ -49,28 +46,6 @@ def record_rollback(start: Start, recorder: Recorder) -> None:
     (recorder.run.location / SKIPPED_STEPS).write_json(start.skipped_steps, indent=None)
     text = f"The loss spiked at step {spike}. Rolling back, and skipping steps {first} to {spike}."
     recorder.warn("rolled_back", text, step=spike, skipped=[first, spike])
-
-
-def puts_steps_in_doubt(failure: Failure, recorder: Recorder) -> bool:
-    """Returns whether the failure shows that a device has computed wrongly which has taken steps of this run."""
-    if not failure.is_wrong_result:
-        return False
-    if failure.step:
-        return True
-    # This check came before training, and one that most devices fail says more about the software than about them.
-    trained = {Place(event["node"], event.get("device_id")) for event in recorder.run.events_named("worker_started")}
-    return failure.cause == "device" and bool(failure.suspects & trained)
-
-
-def trusted_step(held: rules.CheckpointInventory, failure: Failure) -> int:
-    """Returns the step that the run goes back to after a wrong result. Raises if its checkpoint has been lost."""
-    step = 0 if held.latest is None else rules.last_trusted(held, held.latest)
-    if step is None:
-        raise RunFailed(
-            f"{failure}\nThe last checkpoint that had been checked is damaged or gone, and later ones may be wrong. "
-            "Restore it and delete those, or choose a new run.name."
-        )
-    return step
 
 
 def _skipped_steps(recorder: Recorder) -> list[int]:

@@ -29,7 +29,7 @@ class DeviceGuard:
     def __init__(self, engine: Engine, parallel: ParallelModel, channel: DriverChannel, progress: Progress) -> None:
         config = engine.options.config
         self._engine = engine
-        self._world = engine.world
+        self.world = engine.world
         self._channel = channel
         self._progress = progress
         self._every = config.recovery.verify_every
@@ -67,7 +67,7 @@ class DeviceGuard:
         if isinstance(self._every, int):
             return step // self._every > trusted // self._every
         # A check needs a checkpoint to go back to, so it waits for one that is due anyway.
-        replays_in_a_step = 1 if self._world.stages > 1 else batches.locate(step)[0].layout.micro_batches
+        replays_in_a_step = 1 if self.world.stages > 1 else batches.locate(step)[0].layout.micro_batches
         affordable = math.ceil(CHECK_COST / _SHARE_OF_WORK / replays_in_a_step)
         return step - trusted >= (affordable if is_saving else _MOST_UNCHECKED_STEPS)
 
@@ -75,7 +75,7 @@ class DeviceGuard:
         """Checks the devices, and records that the steps so far can be trusted. The caller saves a checkpoint next."""
         self.check(stepper)
         self._progress.trusted_step = self._progress.step
-        if self._world.rank == 0:
+        if self.world.rank == 0:
             self._channel.send(Verified(step=self._progress.step))
 
     def check(self, stepper: Stepper, rank: int | None = None, index: int = 0) -> None:
@@ -84,7 +84,7 @@ class DeviceGuard:
         Every replica replays the micro-batch `index` that `rank` had in the last step. The default is the last rank,
         which has samples even where there are more ranks than samples.
         """
-        world = self._world
+        world = self.world
         self._channel.mark("checking the devices", slow=True, step=stepper.step)
         if world.size > 1:
             check_collectives(world)
@@ -105,7 +105,7 @@ class DeviceGuard:
 
     def _replay(self, stepper: Stepper, micro_batch: MicroBatch, products: ProductCheck | None = None) -> Readings:
         # A pipeline's schedule may need its usual number of micro-batches.
-        count = len(stepper.micro_batches) if self._world.stages > 1 else 1
+        count = len(stepper.micro_batches) if self.world.stages > 1 else 1
         probes = Probes(self._engine.model, self._divided_experts)
         with products or nullcontext():
             stepper.replay([micro_batch._replace(has_fillers=False) for _ in range(count)], probes)

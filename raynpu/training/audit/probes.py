@@ -17,6 +17,8 @@ from torch.distributed.tensor import DTensor
 from raynpu.distributed.torch_private import tree_leaves
 
 Kind = Literal["output", "gradient", "weight's gradient"]
+# Stands in place of a module's name for the task's loss.
+LOSS = "the loss"
 
 
 class Probe(NamedTuple):
@@ -29,6 +31,8 @@ class Probe(NamedTuple):
     repeat: int
 
     def __str__(self) -> str:
+        if self.name == LOSS:
+            return LOSS
         name = self.name or "the model"
         return f"the gradient of {name}" if self.kind != "output" else f"the output of {name}"
 
@@ -75,7 +79,7 @@ class Probes:
         self._samples = samples
 
     def measure_loss(self, loss: Tensor) -> None:
-        self._measure("the loss", "output", self._micro_batch, loss)
+        self._measure(LOSS, "output", self._micro_batch, loss)
 
     def readings(self) -> dict[Probe, Reading]:
         """Returns the readings in the order in which they were taken."""

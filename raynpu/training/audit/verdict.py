@@ -5,16 +5,17 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from raynpu.data.loader import PhasedBatches
-from raynpu.data.spec import DataSpec
-from raynpu.distributed.world import World
-from raynpu.engines.base import Engine
 from raynpu.kernels.switch import plain_forms
+from raynpu.parallel.apply import ParallelModel
+from raynpu.tasks.base import Task
 from raynpu.training.audit.guard import DeviceGuard
-from raynpu.training.audit.probes import Probe, Probes
+from raynpu.training.audit.probes import LOSS, Probe, Probes
 from raynpu.training.audit.replicas import Readings
 from raynpu.training.channel import DriverChannel
 from raynpu.training.failures import WrongResult
+from raynpu.training.guards import Guards
 from raynpu.training.messages import Verdict
+from raynpu.training.meter import Meter
 from raynpu.training.step import Replay, Stepper, StepResult
 
 # A spike is cured if the loss has also fallen by this share, which rounding alone does not bring about.
@@ -38,23 +39,41 @@ class Judge:
     """Gives the verdict on a bad step, whose update has not been applied. All ranks call it, and get the same one."""
 
     def __init__(
-        self, engine: Engine, guard: DeviceGuard, channel: DriverChannel, kernels: list[str], data_spec: DataSpec
+        self,
+        task: Task,
+        parallel: ParallelModel,
+        channel: DriverChannel,
+        device_guard: DeviceGuard,
+        guards: Guards,
+        meter: Meter,
     ) -> None:
-        """`kernels` are the names of the fused operators in use."""
-        self._model = engine.model
-        self._world: World = engine.world
-        self._guard = guard
+        self._data_spec = task.data_spec
+        self._model = parallel.model
+        self._kernels = parallel.fused_ops
         self._channel = channel
-        self._kernels = kernels
-        self._data_spec = data_spec
-        self._blames_devices = guard.is_on or engine.world.accelerator.kind != "cpu"
+        self._device_guard = device_guard
+        self._guards = guards
+        self._meter = meter
+        self._world = device_guard.world
+        self._blames_devices = device_guard.is_on or self._world.accelerator.kind != "cpu"
 
-    def judge(
-        self, stepper: Stepper, batches: PhasedBatches, result: StepResult, is_spike: Callable[[float], bool]
-    ) -> Verdict:
-        """Sends the verdict to the driver and returns it. Raises WrongResult if a known device is to blame."""
-        assert result.loss is not None
+    def cause_of(self, result: StepResult, stepper: Stepper, batches: PhasedBatches) -> str | None:
+        """Returns what is to blame if the gradient is not finite or the loss has spiked, and otherwise None.
+
+        Raises WrongResult if it is a known device. The driver gets the whole verdict.
+        """
         loss = result.loss
+        if loss is None or result.grad_norm is None or not self._guards.is_bad_step(loss, result.grad_norm):
+            return None
+        stepper.restore_buffers()
+        with self._meter.timing("verifying"):
+            verdict = self._judge(loss, float(result.own_loss), stepper, batches)
+        self._guards.last_verdict = verdict.text
+        self._send(verdict)
+        return verdict.cause
+
+    def _judge(self, loss: float, own_loss: float, stepper: Stepper, batches: PhasedBatches) -> Verdict:
+        is_spike = self._guards.is_spike
         step = stepper.step
         has_spiked = is_spike(loss)
         symptom = f"The loss spiked at step {step}" if has_spiked else f"The gradient of step {step} is not finite"
@@ -69,33 +88,32 @@ class Judge:
         culprit = self._find_culprit(stepper, probes.readings())
         try:
             if self._blames_devices:
-                self._guard.check(stepper, culprit.rank, culprit.index)
+                self._device_guard.check(stepper, culprit.rank, culprit.index)
                 if is_cured(replay):
-                    self._blame_for_a_single_error(float(result.own_loss), replay.own_loss)
+                    self._blame_for_a_single_error(own_loss, replay.own_loss)
         except WrongResult:
             self._send(Verdict(step=step, cause="device", text=f"{symptom}, and a device computes wrongly."))
-            # The driver ends all ranks at the first error.
+            # The driver ends all ranks at the first error, so rank 0 must have sent the verdict by then.
             self._world.any_rank(False)
             raise
         if is_cured(replay):
             text = f"{symptom}, but not when it is computed again. A device has erred once, so the step is taken again."
-            return self._send(Verdict(step=step, cause="device", text=text))
+            return Verdict(step=step, cause="device", text=text)
         if kernels := self._guilty_kernels(lambda: is_cured(stepper.replay(stepper.micro_batches))):
             text = f"{symptom}, but not with the plain form of the fused {' and '.join(kernels)}."
-            return self._send(Verdict(step=step, cause="kernel", text=text, kernels=kernels))
-        return self._send(self._blame_data(step, symptom, culprit, batches))
+            return Verdict(step=step, cause="kernel", text=text, kernels=kernels)
+        return self._blame_data(step, symptom, culprit, batches)
 
-    def _send(self, verdict: Verdict) -> Verdict:
+    def _send(self, verdict: Verdict) -> None:
         if self._world.rank == 0:
             self._channel.send(verdict)
-        return verdict
 
     def _find_culprit(self, stepper: Stepper, readings: Readings) -> _Culprit:
         """Returns the micro-batch with the first values that are not finite, or else the one with the highest loss."""
         micro_batches = stepper.micro_batches
         readings = {probe: each for probe, each in readings.items() if micro_batches[each.micro_batch].samples}
         first = next((probe for probe, reading in readings.items() if not math.isfinite(reading.norm)), None)
-        losses = [reading for probe, reading in readings.items() if probe.name == "the loss"]
+        losses = [reading for probe, reading in readings.items() if probe.name == LOSS]
         highest = max(losses, key=lambda each: each.norm / micro_batches[each.micro_batch].samples, default=None)
         reading = readings[first] if first else highest
         index = reading.micro_batch if reading else 0
@@ -141,8 +159,7 @@ class Judge:
         more = f"; and {len(culprit.slots) - _SAMPLES_IN_TEXT} more" if len(samples) > _SAMPLES_IN_TEXT else ""
         named = "; ".join(samples[:_SAMPLES_IN_TEXT]) + more
         if probe:
-            place = "the loss" if probe.name == "the loss" else probe
-            finding = f"The first values that are not finite are {place}, for these samples: {named}."
+            finding = f"The first values that are not finite are {probe}, for these samples: {named}."
         else:
             finding = f"Every module's values are finite. The loss is highest for these samples: {named}."
         text = f"{symptom}, and it comes out so again, so the data or the model is the cause.\n{finding}"

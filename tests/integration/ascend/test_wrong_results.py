@@ -8,7 +8,7 @@ import yaml
 from raynpu import RunFailed
 from raynpu.run.status import status_of
 from raynpu.storage import Location
-from tests.support.going_wrong import SetVariable, Spoil, WrongOutsideProducts, callback
+from tests.support.going_wrong import CorruptsCollectives, SetVariable, Spoil, WrongOutsideProducts, callback
 from tests.support.runs import ENGINES, TOY, largest_difference
 
 pytestmark = [pytest.mark.slow, pytest.mark.thorough]
@@ -39,12 +39,20 @@ def story(run):
     return [(event["event"], event["device"] if "device" in event else event["step"]) for event in events]
 
 
-@pytest.mark.parametrize(("fault", "said"), [("DRIFTING", "differs from the CPU's by"), ("CORRUPT", "a collective")])
+@pytest.mark.parametrize(
+    ("fault", "said"),
+    [
+        (callback(Spoil, step=5, chip="1"), "differs from the CPU's by"),
+        # No save must meet the fault, since the ranks might then hang.
+        ({"task": f"{CorruptsCollectives.__module__}:CorruptsCollectives", "checkpoint.every": 0}, "a collective"),
+        # The sum of the callbacks' requests is corrupt too, so the ranks fail, and are checked as they restart.
+        (callback(Spoil, step=5, chip="1", fault="CORRUPT") | {"checkpoint.every": 0}, "a sum of known values"),
+    ],
+    ids=["products", "collectives", "found at a restart"],
+)
 def test_a_chip_that_goes_wrong_is_excluded_and_its_steps_are_taken_again(train, fault, said):
     calm = train(*BASE, UNGUARDED, name="calm", workers=2)
-    # A save would hang on a corrupt collective, and so be found by the checks after a restart instead.
-    saves = {"checkpoint.every": 0, "recovery.snapshot_every": None} if fault == "CORRUPT" else {}
-    run = train(*BASE, saves, callback(Spoil, step=5, chip="1", fault=fault), workers=2)
+    run = train(*BASE, fault, {"recovery.snapshot_every": None}, workers=2)
     gone_back = [("wrong_result", "1"), ("excluded", "1"), ("resumed", 4)]
     assert story(run) == [("verified", 4), *gone_back, ("verified", 8), ("verified", 10)]
     assert said in run.events("excluded")[0]["reason"]
