@@ -72,9 +72,14 @@ def reference():
             variant = IMPORT_PATH if choice is CustomOptimizerConfig else variant
             lines = [row for row in rows(choice, f"{name}.") if not (variant and f"`{name}.name`" in row.split("|")[1])]
             text += table(f"{name}: {variant}" if variant else name, lines)
+    shown = {}
     for task in BUILT_IN:
         model, data = section_types(task)
-        text += table(f"task: {task}", [*rows(model, "model."), *rows(data, "data.")])
+        shown[task] = [*rows(model, "model."), *rows(data, "data.")]
+        if task == "dpo":
+            text += table("task: dpo, beside the keys of lm", [row for row in shown[task] if row not in shown["lm"]])
+        else:
+            text += table(f"task: {task}", shown[task])
     return text
 
 
