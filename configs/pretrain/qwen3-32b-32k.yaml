@@ -20,7 +20,7 @@ model:
   z_loss: 1e-4
 data: {seq_len: 32768, document_mask: true}
 cluster: {device: npu, workers: 64}
-engine: {name: fsdp, tensor_parallel: 4, context_parallel: 4, precision: bf16}
+engine: {name: fsdp, tensor_parallel: 4, context_parallel: 4, precision: bf16, activation_checkpointing: 0.0625}
 train: {steps: 24000, batch_size: 128, micro_batch_size: 1}
 optimizer: {name: adamw, lr: 1.5e-4, betas: [0.9, 0.95], weight_decay: 0.1}
 schedule: {name: cosine, warmup_steps: 2000, min_lr_ratio: 0.1}
