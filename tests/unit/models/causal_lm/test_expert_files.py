@@ -135,8 +135,11 @@ def test_the_layer_for_multi_token_prediction_is_left_out_and_no_other(tmp_path)
     edit_weights(tmp_path, copy_as(61))
     edit_weights(tmp_path, lambda _: {"model.layers.61.eh_proj.weight": torch.ones(32, 64)})
     assert_equal(spec_of(tmp_path).pretrained_weights(str(tmp_path)), model.state_dict())
+    # The config counts one such layer after its two others.
     edit_weights(tmp_path, copy_as(2))
-    with pytest.raises(InputError, match=r"model\.layers\.2\..* there and absent here"):
+    assert_equal(spec_of(tmp_path).pretrained_weights(str(tmp_path)), model.state_dict())
+    edit_weights(tmp_path, copy_as(3))
+    with pytest.raises(InputError, match=r"model\.layers\.3\..* there and absent here"):
         spec_of(tmp_path).pretrained_weights(str(tmp_path))
 
 
