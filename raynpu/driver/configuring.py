@@ -7,6 +7,7 @@ from raynpu.config.layers import Layer, Tree, as_overrides, collect, section_of
 from raynpu.config.loading import load_config
 from raynpu.config.schema import Config
 from raynpu.data import hub
+from raynpu.data.text.schema import is_for_chat
 from raynpu.sources.stored_config import load_stored_config, resumed_config
 from raynpu.tasks import section_types
 
@@ -79,7 +80,7 @@ def _fine_tuning_config(common: Config, layers: list[Layer], recipe: Tree) -> Co
     kept = {name: value for name, value in recipe.items() if name != "model"}
     if is_language_model(source.config):
         is_dpo = "dpo" in getattr(section_types(common.task)[0], "model_fields", ())
-        kept = tuning_recipe(kept, common.data.get("format") == "chat", is_dpo)
+        kept = tuning_recipe(kept, is_for_chat(common.data), is_dpo)
     base = [kept, inherited_settings(source, layers, kept)]
     config = load_config(layers, section_types, base)
     if added := settings_for_added_tokens(source, config):
