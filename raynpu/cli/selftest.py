@@ -9,7 +9,7 @@ from raynpu.cli.common import AsJson, Layers, libraries_to_stderr, print_json, p
 
 def selftest(
     layers: Layers = None,
-    acceptance: Annotated[bool, typer.Option("--acceptance", help="Also check training and fused operators.")] = False,
+    acceptance: Annotated[bool, typer.Option("--acceptance", help="Also check operators, models, training.")] = False,
     report: Annotated[
         str | None, typer.Option(help="Write a report without host names here. --acceptance writes one anyway.")
     ] = None,
@@ -43,6 +43,7 @@ def _print_selftest(result: dict[str, Any], suffix: str) -> None:
             for stage in result.get("training", [])
         ]
     )
+    print_table([{name: row[name] for name in ("family", "precision", "agrees")} for row in result["verify"]])
     if speed := result["speed"]:
         _print_speed(speed)
     for problem in result["problems"]:

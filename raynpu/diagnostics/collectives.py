@@ -67,9 +67,15 @@ def run(worker: Worker) -> RankResult:
         "tflops": {name: test.time_matmul(DTYPES[name]) for name in dict.fromkeys(["fp32", precision])},
         "fused": fused,
         "speed": None,
+        "verify": [],
     }
     worker.channel.mark("timing fused operators and a step", slow=True)
     speed = _speed(worker, precision, result["tflops"][precision]) if worker.info.rank == 0 else None
+    if worker.info.rank == 0 and worker.job.arguments["acceptance"]:
+        from raynpu.diagnostics.families import verify_families
+
+        is_fast = result["tflops"][precision] >= _FAST_TFLOPS
+        result["verify"] = verify_families(worker.config, accelerator, is_fast, partial(worker.channel.mark, slow=True))
     worker.world.gather(None)
     return result | {"speed": speed}
 

@@ -23,6 +23,18 @@ class OperatorTiming(TypedDict):
     plain_ms: float
 
 
+class FamilyVerdict(TypedDict):
+    """What `raynpu verify` finds in a small model of one tuned family."""
+
+    family: str
+    precision: str
+    agrees: bool
+    first_difference: dict[str, object] | None
+    # Of the modules that agree, the one whose error is the largest share of what is allowed.
+    closest: dict[str, object] | None
+    fault: str | None
+
+
 class RankResult(TypedDict):
     checks: list[CollectiveCheck]
     timings: list[CollectiveTiming]
@@ -34,6 +46,8 @@ class RankResult(TypedDict):
     fused: dict[str, str | None]
     # The result of `compare_speeds`, from rank 0 only.
     speed: dict[str, object] | None
+    # From rank 0 of an acceptance test only.
+    verify: list[FamilyVerdict]
 
 
 class TrainingStage(TypedDict):

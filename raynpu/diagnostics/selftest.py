@@ -38,7 +38,7 @@ _NOTICEABLE_S = 0.01
 
 
 def selftest(layers: list[Layer], acceptance: bool) -> dict[str, Any]:
-    """Runs the self-test and returns its JSON report. `acceptance` also checks fused operators and training."""
+    """Runs the self-test and returns its JSON report. `acceptance` adds fused operators, families and training."""
     # HCCL's own error names the cause of a failed connection, so the test waits for that.
     timeout = {"recovery.slow_phase_timeout_s": environment.connect_timeout_s(os.environ) + 60}
     report = run_as_driver(load_config(layers, defaults=[_DEFAULTS, timeout]), partial(_test, layers, acceptance))
@@ -69,7 +69,7 @@ def _test(layers: list[Layer], acceptance: bool, launcher: Launcher) -> dict[str
     if attempt.failure and attempt.failure.cause == "input":
         raise attempt.failure.as_error()
     report = _report(attempt, started)
-    if acceptance and all(problem["kind"] in ("slow", "fused") for problem in report["problems"]):
+    if acceptance and all(problem["kind"] in ("slow", "fused", "verify") for problem in report["problems"]):
         with driver_imports(config):
             from raynpu.diagnostics.acceptance import compare_training_with_cpu
 
@@ -117,6 +117,7 @@ def _report(attempt: Attempt, started: dict[int, dict[str, object]]) -> dict[str
             "timings": [],
             "fused": {},
             "speed": None,
+            "verify": [],
             "problems": [_problem(failure.rank, kind, str(failure))],
         }
     checks = [
@@ -133,12 +134,14 @@ def _report(attempt: Attempt, started: dict[int, dict[str, object]]) -> dict[str
         for name, fault in result["fused"].items()
         if fault
     ]
-    problems = _wrong_ranks(ranks, results) + _slow_ranks(ranks, results) + fused
+    families = [_problem(ranks[0], "verify", family["fault"]) for family in results[0]["verify"] if family["fault"]]
+    problems = _wrong_ranks(ranks, results) + _slow_ranks(ranks, results) + fused + families
     return report | {
         "checks": checks,
         "timings": results[0]["timings"],
         "fused": results[0]["fused"],
         "speed": results[0]["speed"],
+        "verify": results[0]["verify"],
         "problems": problems,
     }
 

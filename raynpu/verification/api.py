@@ -54,7 +54,7 @@ def verify(
     for name, number in (("step", step), ("samples", samples)):
         if number is not None and (type(number) is not int or number < 1):
             raise InputError(f"{name} must be a whole number from 1, not {number!r}.")
-    first: Layer = source.checkpoint if isinstance(source, Result) else source
+    first: Layer = str(source.checkpoint) if isinstance(source, Result) else source
     layers = [first, *overrides] if _is_config(first) else list(overrides)
     common = job_config(layers, [])
     if torchrun.is_external_rank(common):

@@ -120,8 +120,8 @@ def replacing_blocks(side: Side, blocks: list[str], forward: Callable[..., Any])
     finally:
         for name, module in modules.items():
             del module.forward
-            if own[name]:
-                module.forward = own[name]
+            if earlier := own[name]:
+                module.forward = earlier
 
 
 def _is_inert(value: object) -> bool:

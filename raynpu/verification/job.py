@@ -15,7 +15,7 @@ from raynpu.launch.launcher import Launcher
 from raynpu.tracking.console import Console
 from raynpu.training.job import Job
 from raynpu.training.messages import Message, Warned
-from raynpu.verification.replay import reached
+from raynpu.verification.replay import reached, scratch_name
 from raynpu.verification.result import Verification
 from raynpu.verification.step import Against
 from raynpu.verification.target import Target
@@ -32,8 +32,8 @@ def run_verification(
     if target.start_step < target.step - 1:
         console.say(f"Training from step {target.start_step} to step {target.step - 1}, in a scratch run.")
     # The launcher places workers by the layout and the batch, and one device does the work of all here.
-    alone = with_settings(config, {"cluster.workers": 2 if against == "device" else 1, "cluster.rank_table": None})
-    alone = alone.model_copy(update={"engine": EngineConfig()})
+    cluster = {"cluster.workers": 2 if against == "device" else 1, "cluster.rank_table": None}
+    alone = with_settings(config, cluster | {"run.name": scratch_name()}).model_copy(update={"engine": EngineConfig()})
     with reached(target, open_launcher) as ready:
         request = ready.request().model_copy(update={"against": against, "samples": samples})
         entry = "raynpu.verification.rank:run"

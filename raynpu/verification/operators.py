@@ -78,6 +78,7 @@ class OperatorCall:
 
     def repeat(self, forms: Forms, accelerator: Accelerator, arithmetic: Arithmetic) -> Results:
         """Computes both passes of this call with the operator that `forms` has."""
+        accelerator.bind_thread()
         device = accelerator.device
 
         def with_noise(tensor: Tensor) -> Tensor:

@@ -35,6 +35,11 @@ class StopAt(Callback):
             run.stop()
 
 
+def scratch_name() -> str:
+    """Returns a new run name, so that nothing is mistaken for the run itself, which may be training."""
+    return f"verify-{secrets.token_hex(4)}"
+
+
 @contextmanager
 def reached(target: Target, open_launcher: Callable[[Config], Launcher]) -> Iterator[Target]:
     """Yields the target with the checkpoint of the step before its own, which exists within the block."""
@@ -50,7 +55,7 @@ def reached(target: Target, open_launcher: Callable[[Config], Launcher]) -> Iter
             result = run_job(config, launcher, time.monotonic())
         if result.step != last:
             raise InputError(f"A callback ends the run at step {result.step}, so step {target.step} is never reached.")
-        yield replace(target, checkpoint=Location.parse(result.checkpoint), start_step=last)
+        yield replace(target, checkpoint=Location.parse(str(result.checkpoint)), start_step=last)
     finally:
         scratch.location.delete()
         Location.parse(scratch.live).delete()
@@ -62,7 +67,7 @@ def _scratch_config(target: Target, last: int) -> Config:
     own = [entry for entry in config.callbacks if entry.name not in BUILT_IN_CALLBACKS]
     stop = CallbackConfig(name=f"{__name__}:{StopAt.__name__}", arguments={"step": last})
     changes = {
-        "run.name": f"verify-{secrets.token_hex(4)}",
+        "run.name": scratch_name(),
         "cluster.workers": target.workers() if target.trained_on else config.cluster.workers,
         "eval.enabled": config.eval.enabled and bool(own),
         "checkpoint.at": (),

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 Pass = Literal["forward", "backward"]
-# A module whose allowed error is larger is reported as unchecked, since a real fault could hide in it.
+# A tensor whose allowed error is larger is reported, since a real fault could hide in it.
 TOO_NOISY = 0.05
 _CLOSEST = 5
 _MOST_ROWS = 20
@@ -62,7 +62,7 @@ class Findings:
             key = comparison.module, comparison.direction
             self._kept[key] = min(self._kept.get(key, comparison), comparison, key=_rank)
             if comparison.allowed > TOO_NOISY and not comparison.differs:
-                self._too_noisy.add(comparison.module)
+                self._too_noisy.add(f"{comparison.module}: {comparison.tensor}")
 
     def summary(self) -> dict[str, Any]:
         """Returns the entries of the JSON result that the comparisons decide."""
@@ -119,8 +119,8 @@ class Verification(dict[str, Any]):
         """Returns the notes, and then the verdict in words."""
         notes = list(self["notes"])
         if noisy := self["too_noisy"]:
-            more = f" and {len(noisy) - 3} more" if len(noisy) > 3 else ""
-            notes.append(f"Rounding could hide an error of {TOO_NOISY:.0%} in {', '.join(noisy[:3])}{more}.")
+            more = f", and in {len(noisy) - 1} more tensors" if len(noisy) > 1 else ""
+            notes.append(f"Rounding or ties could hide an error of {TOO_NOISY:.0%} in {noisy[0]}{more}.")
         sides = f"{self['device']} in {self['precision']}"
         if (first := self.first_difference) is None:
             scope = f"{self['modules']} modules on {self['samples']} of {self['batch_size']} samples"

@@ -67,6 +67,9 @@ def verify_step(
     with ExitStack() as undo:
         undo.enter_context(without_recomputing())
         undo.callback(device.bind_thread)
+        # torch_npu aborts in any backward pass while a device is open that has not used its stream yet.
+        reference.bind_thread()
+        reference.mark()
         comparer = _build_comparer(config, request, manifest, (device, reference), on_progress, undo)
         task = comparer.device.task
         loss_scale = Guards(task.config, precision, progress, request.step).loss_scale

@@ -31,7 +31,7 @@ class Key(NamedTuple):
     direction: Pass
     place: str
     # How many tensors were recorded at that place before it.
-    count: int
+    number: int
 
 
 @dataclass(frozen=True)
@@ -152,7 +152,7 @@ class Trace:
             return _Boundary.apply(tensor, partial(self._passed_on, key), partial(on_gradient, key))
 
         def on_gradient(key: Key, gradient: Tensor) -> Tensor:
-            return self._passed_on(self.record(f"{key.place}{key.count}", gradient, *backward, key), gradient)
+            return self._passed_on(self.record(f"{key.place}{key.number}", gradient, *backward, key), gradient)
 
         # Mapping builds new containers, and a module may count on filling one that it is given.
         return map_tensors(cross, tree) if tensors_in(tree) else tree

@@ -72,6 +72,7 @@ def added_to(words, page):
         "train": overrides(ON_CPUS, BRIEF, model, "cluster.workers=2"),
         "jobs/segment.py": overrides(ON_CPUS, BRIEF, model, "cluster.workers=2"),
         "evaluate": ["cluster.launcher=local", "mlflow.enabled=false"],
+        "verify": ["cluster.launcher=local", "--samples=1"],
         "prepare": ["cluster.launcher=local"],
         "doctor": ["cluster.launcher=local"],
         "sync": ["mlflow.uri=sqlite:///server.db"],
@@ -179,6 +180,7 @@ PROVIDERS = {
     "language-models": provide_language_models,
     "segmentation": provide_segmentation,
     "tracking": provide_tracking,
+    "verify": provide_recovery,
 }
 
 

@@ -5,6 +5,7 @@ import socket
 
 import pytest
 
+from raynpu.diagnostics.families import family_fields
 from raynpu.diagnostics.speed import slower_than_plain
 from tests import emulator
 from tests.integration.ascend.test_training import selftest
@@ -36,7 +37,11 @@ def test_acceptance_writes_a_report_without_names(tmp_path):
     status, report = selftest(
         2, "--acceptance", f"run.storage={tmp_path}", env={"EMULATED_NPU_WRONG_OP": "npu_rms_norm"}
     )
-    assert status == 1 and {problem["kind"] for problem in report["problems"]} == {"fused"}
+    assert status == 1 and {problem["kind"] for problem in report["problems"]} == {"fused", "verify"}
+    blamed = {
+        row["family"]: row["first_difference"] and row["first_difference"]["operator"] for row in report["verify"]
+    }
+    assert blamed == dict.fromkeys(family_fields(16), "rms_norm") | {"gpt2": None, "gpt_neox": None}
     assert report["fused"]["rotary bf16"] is None and "forward pass differs" in report["fused"]["rms_norm fp32"]
     assert [(stage["resumed_from"], stage["fault"]) for stage in report["training"]] == [
         (s, None) for s in (None, 3, 6, 9, 12, 15)

@@ -23,9 +23,14 @@ thread_local std::string recent_error;
 thread_local int current_device = -1;
 // A context is the address of its device's entry.
 std::atomic<bool> is_open[kMostDevices];
-// The node's id of the device that was opened last.
-std::atomic<int> opened_id = -1;
-std::atomic<bool> opened_wrong = false, is_deterministic = false;
+// Of each open device: its id on the node, and whether it was wrong when it was opened.
+std::atomic<int> node_ids[kMostDevices];
+std::atomic<bool> opened_wrong[kMostDevices];
+std::atomic<int> opened_last = -1;
+std::atomic<bool> is_deterministic = false;
+
+// The device whose faults this thread meets, or -1 before any is open.
+int device_at_work() { return current_device < 0 ? opened_last.load() : current_device; }
 
 std::vector<int> numbers_in(const std::string& text) {
   std::vector<int> numbers;
@@ -94,8 +99,8 @@ aclError use_a_device() { return current_device < 0 ? aclrtSetDevice(0) : 0; }
 
 extern "C" {
 
-bool emulator_strikes(const char* fault) { return strikes(fault, opened_id); }
-bool emulator_opened_wrong() { return opened_wrong; }
+bool emulator_strikes(const char* fault) { return device_at_work() >= 0 && strikes(fault, node_ids[device_at_work()]); }
+bool emulator_opened_wrong() { return device_at_work() >= 0 && opened_wrong[device_at_work()]; }
 bool emulator_is_deterministic() { return is_deterministic; }
 
 const char* aclGetRecentErrMsg() { return recent_error.c_str(); }
@@ -125,8 +130,9 @@ aclError aclrtSetDevice(int32_t device) {
     if (busy_s > 0 && !occupy(ids[device], busy_s * 1s)) {
       return fail(kDeviceDidNotStart, "EJ0001: Failed to initialize the HCCP process.");
     }
-    opened_id = ids[device];
-    opened_wrong = emulator_strikes("EMULATED_NPU_WRONG_DEVICE");
+    node_ids[device] = ids[device];
+    opened_wrong[device] = strikes("EMULATED_NPU_WRONG_DEVICE", ids[device]);
+    opened_last = device;
     is_open[device] = true;
   }
   current_device = device;
