@@ -11,6 +11,7 @@ from benchmarks.cpu_kernels import cpu_forms
 from benchmarks.document_masks import document_masks
 from benchmarks.layouts import layouts
 from benchmarks.learning import final_loss, time_to_loss
+from benchmarks.npu_memory import npu_memory
 from benchmarks.overhead import overhead
 from benchmarks.own_images import defects, scene
 from benchmarks.segmentation import segmentation
@@ -30,6 +31,7 @@ PARTS = [
     chat,
     document_masks,
     layouts,
+    npu_memory,
     balancing,
     cpu_forms,
     overhead,

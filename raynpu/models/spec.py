@@ -196,8 +196,10 @@ class ModelSpec:
 
     def micro_batch_effect(self) -> str | None:
         """Describes a part of the model whose results depend on the micro-batch's size, if there is one."""
-        model = self._new_adapted_meta_model()
+        model = self._build_meta_model()
+        # In the order of training, where the mode does not reach the adapters' dropout.
         self.set_training_mode(model)
+        self.add_adapters(model, {})
         return next(micro_batch_effects(model, self._keeps_statistics), None)
 
     def _keeps_statistics(self, norm_name: str) -> bool:

@@ -1,6 +1,6 @@
 """Estimates the memory that one device needs under a layout.
 
-Gradients grow while activations shrink, so the estimate is the largest of four moments in a step, and not a sum of peaks.
+Gradients grow while activations shrink, so the estimate is the largest of four moments in a step.
 """
 
 import os

@@ -4,8 +4,9 @@ import math
 
 import torch
 
+from raynpu.data.loader import REFERENCE
 from raynpu.data.seeding import seeded
-from raynpu.tasks.base import DATA_SEED, Task, samples_of
+from raynpu.tasks.base import DATA_SEED, Task, has_reference, samples_of
 
 # A larger model is not built in the driver.
 _MAX_PARAMETERS = 20_000_000
@@ -26,10 +27,19 @@ def term_that_depends_on_the_split(task: Task) -> str | None:
             pair = [samples[0], samples[len(samples) // 2]]
             pair = [augment(sample, DATA_SEED) for sample in pair] if augment else pair
             model = spec.trial_model()
+            reference = None
+            if has_reference(task):
+                batch = task.collate(pair)
+                with task.forward_context(model, batch):
+                    reference = task.reference_values(model, batch).float()
+                # As after some training. A loss may vanish while the model equals its reference.
+                reference += torch.randn_like(reference)
             spec.set_training_mode(model)
             sums = []
-            for part in (pair, pair[:1], pair[1:]):
-                batch = task.collate(part)
+            for part in (slice(0, 2), slice(0, 1), slice(1, 2)):
+                batch = task.collate(pair[part])
+                if reference is not None:
+                    batch = {**batch, REFERENCE: reference[part]}
                 with task.forward_context(model, batch):
                     sums.append({term: float(total) for term, total in task.loss(model, batch).items()})
     except Exception:  # The model may need its device. The task's contract then has to be taken on trust.

@@ -50,6 +50,17 @@ class Contrastive(ToyTask):
         return {"symbols": nn.functional.cross_entropy(scores @ scores.T, torch.arange(len(scores)), reduction="sum")}
 
 
+class Referenced(ToyTask):
+    """Each sample's loss is its distance from the reference. With `data.salt`, it is less the micro-batch's mean."""
+
+    def reference_values(self, model, batch):
+        return model(batch["symbols"]).mean((1, 2))
+
+    def loss(self, model, batch):
+        distances = self.reference_values(model, batch) - batch["reference"]
+        return {"symbols": (distances - self.config.data.salt * distances.mean()).square().sum()}
+
+
 class WithBatchNorm(ToyTask):
     def build_model(self):
         model = super().build_model()

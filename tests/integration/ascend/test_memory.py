@@ -31,7 +31,7 @@ def roomy(module_train):
 
 @pytest.mark.parametrize("engine", ["ddp", "zero2", "fsdp"])
 def test_a_small_npu_gives_the_losses_of_a_roomy_device_and_the_planned_peak(on_npus, roomy, engine):
-    on_npus.forks.variables |= {"EMULATED_NPU_MEMORY_MB": "60", "HCCL_BUFFSIZE": "1"}
+    on_npus.forks.variables |= {"EMULATED_NPU_MEMORY_MB": "78", "HCCL_BUFFSIZE": "1"}
     layers = [RUN, WIDE_VOCABULARY, ENGINES[engine]]
     run = on_npus(*layers, MEASURING, workers=2)
     changed = run.events("out_of_memory")[-1]["changed"]

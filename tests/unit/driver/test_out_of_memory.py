@@ -10,6 +10,8 @@ import yaml
 import raynpu
 from raynpu import RunFailed
 from raynpu.driver.plan import make_plan
+from raynpu.tasks import create_task
+from raynpu.tasks.additivity import term_that_depends_on_the_split
 from tests.support.memory import cramp
 from tests.support.runs import ENGINES, QUIET, TOY, Run, largest_difference, stored_in
 
@@ -118,6 +120,12 @@ def test_a_stock_model_says_whether_its_micro_batch_matters(train, layer, effect
     data = {"layout": "shapes", "crop_size": 64} if "task" in layer else LM["data"]
     found = make_plan(train.config(layer, {"data": data})).task.model_spec.micro_batch_effect()
     assert found is None if effect is None else found.startswith(effect)
+
+
+@pytest.mark.parametrize(("salt", "term"), [(0, None), (1, "symbols")])
+def test_a_loss_is_tried_with_values_of_its_reference(train, salt, term):
+    task = create_task(train.config(TOY | {"task": "tests.support.memory:Referenced", "data.salt": salt}))
+    assert term_that_depends_on_the_split(task) == term
 
 
 def test_a_single_worker_goes_on_in_its_process_and_takes_earlier_steps_again_only_once(tmp_path, roomy, one_thread):

@@ -58,11 +58,11 @@ def test_goodput_counts_the_lost_steps_apart(train, once):
 
 
 @pytest.mark.parametrize(
-    ("kind", "said"), [("memory", r"(?s)Out of memory.*raynpu plan"), ("mistake", "wrongly written")]
+    ("kind", "said"), [("memory", "(?s)Out of memory.*raynpu plan"), ("mistake", "wrongly written")]
 )
 def test_a_mistake_that_would_repeat_is_not_retried(train, kind, said):
     with pytest.raises(RunFailed, match=said) as caught:
-        train(*BASE, faults({"kind": kind, "rank": 1}), workers=2)
+        train(*BASE, faults({"kind": kind, "rank": 1}), "train.micro_batch_size=4", workers=2)
     assert "Connection" not in str(caught.value)
     assert len(train.run().events("worker_started")) == 2 and train.run().result["status"] == "failed"
 
