@@ -35,6 +35,9 @@ def save_adapter(
     matrices = {layer + matrix: weights[layer + matrix] for layer in layers for matrix in (MATRIX_A, MATRIX_B)}
     matrices |= _of_stacks(plain_model, weights, stacks)
     tensors = {name.replace(".default.weight", ".weight"): matrix for name, matrix in matrices.items()}
+    if getattr(getattr(plain_model, "config", None), "model_type", None) == "laguna":
+        # peft renames this family's published name to the one in memory, and garbles a key that has that one already.
+        tensors = {name.replace(".shared_experts.", ".shared_expert."): matrix for name, matrix in tensors.items()}
     state = plain_model.state_dict(keep_vars=True)
     # A tied weight is stored under one name, and peft keeps a copy in each module that has it.
     stored_as = {id(state[plain_name(name)]): name for name in weights if plain_name(name) in state}
