@@ -10,7 +10,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.thorough]
 SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
 RUN = {
     "data": {"train": "builtin://python-docs", "seq_len": 64},
-    "train": {"steps": 2, "batch_size": 16},
+    "train": {"steps": 2, "batch_size": 32},
     "engine.precision": "fp32",
     "eval.enabled": False,
     "recovery": {"snapshot_every": 0, "max_failures": 0},
@@ -35,7 +35,7 @@ def test_a_small_npu_gives_the_losses_of_a_roomy_device_and_the_planned_peak(on_
     layers = [RUN, WIDE_VOCABULARY, ENGINES[engine]]
     run = on_npus(*layers, MEASURING, workers=2)
     changed = run.events("out_of_memory")[-1]["changed"]
-    assert changed["train.micro_batch_size"] < 8 and not run.events("failure")
+    assert changed["train.micro_batch_size"] < 16 and not run.events("failure")
     assert largest_difference(run.curve(), roomy.curve()) < 1e-5
     assert planned_mb(on_npus, *layers, changed, workers=2) == pytest.approx(run.curve("peak_mb")[2], rel=0.1)
 
