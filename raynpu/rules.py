@@ -55,7 +55,9 @@ def steps_to_delete(held: CheckpointInventory, keep: int | None, rollback_steps:
         return []
     bests = map(held.best_of, {saved.scores_since for saved in held.good.values()})
     kept = {*sorted(held.good)[-(keep or 0) :], *bests, *held.pinned}
-    kept.add(last_trusted(held, held.latest))
+    # A wrong device would take the run back to its last check, and the best up to there would then count again.
+    trusted = last_trusted(held, held.latest) or 0
+    kept |= {trusted, CheckpointInventory({step: saved for step, saved in held.good.items() if step <= trusted}).best}
     if rollback_steps:
         # Keep the checkpoint that a loss spike in the next step would roll back to.
         target = max((step for step in held.good if step <= held.latest + 1 - rollback_steps), default=min(held.good))

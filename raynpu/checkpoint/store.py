@@ -15,6 +15,8 @@ from raynpu.storage import Location
 _FOLDER = re.compile(r"step-(\d{8,})")
 _SHARD = re.compile(r"\.?rank\d+-\w+\.safetensors(\.\w+\.tmp)?")
 _PINS = "pinned_steps.json"
+# The event which says that a wrong device may have spoilt all checkpoints so far that come after its step.
+STEPS_IN_DOUBT = "steps_in_doubt"
 STEP_LIST = TypeAdapter(list[PositiveInt])
 
 
@@ -55,12 +57,18 @@ class CheckpointStore:
         return None
 
     def replay_events(self, events: Iterable[dict[str, Any]]) -> None:
-        """Learns from their events what the run's earlier jobs saved and deleted."""
+        """Learns from their events what the run's earlier jobs saved, deleted and came to doubt."""
         for event in events:
             if event["event"] == "checkpoint_saved":
                 self._note_committed(event["step"])
+                self.held.damaged.pop(event["step"], None)
             elif event["event"] == "checkpoint_deleted":
                 self._note_deleted(event["step"])
+                if event["step"] in self.held.damaged and not (self.folder(event["step"]) / MANIFEST).exists():
+                    del self.held.damaged[event["step"]]
+            elif event["event"] == STEPS_IN_DOUBT:
+                for step in [step for step in self._committed if step > event["step"]]:
+                    self.held.damaged[step] = f"{self.folder(step)} has steps of a device that proved wrong"
 
     def scan(self) -> dict[int, SavedCheckpoint]:
         """Refreshes `held`, and returns the complete checkpoints, oldest first. Nothing may be writing meanwhile."""

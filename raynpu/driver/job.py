@@ -9,7 +9,7 @@ from dataclasses import replace
 from raynpu import rules
 from raynpu.checkpoint.manifest import Base, DamagedCheckpoint
 from raynpu.checkpoint.shards import verify_shards
-from raynpu.checkpoint.store import CheckpointStore
+from raynpu.checkpoint.store import STEPS_IN_DOUBT, CheckpointStore
 from raynpu.config.paths import in_job_upload
 from raynpu.config.schema import Config
 from raynpu.driver import final_model
@@ -114,7 +114,7 @@ def _check_changes(plan: Plan, store: CheckpointStore, result: Mapping[str, obje
 def _open_store(plan: Plan, run: RunFolder) -> CheckpointStore:
     """Scans the run's checkpoints. A run that cannot continue is refused before anything is written."""
     store = CheckpointStore(run.location)
-    store.replay_events(run.events_named("checkpoint_saved", "checkpoint_deleted"))
+    store.replay_events(run.events_named("checkpoint_saved", "checkpoint_deleted", STEPS_IN_DOUBT))
     if store.scan():
         _check_resumable(plan, store)
     else:

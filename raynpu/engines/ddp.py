@@ -72,6 +72,9 @@ class DdpEngine(Engine):
     def step(self, loss_scale: float) -> float:
         gradients = [parameter.grad for parameter in self._trainable if parameter.grad is not None]
         norm = torch.nn.utils.get_total_norm(gradients, foreach=True)
+        if self.world.accelerator.kind != "cpu":
+            # A device may round a sum differently each time, and ranks that clip differently would drift apart.
+            self.world.broadcast(norm, source=0)
         return self.optimizer.clipped_step(norm, loss_scale, self.options.config.train.grad_clip)
 
     def set_trainable(self, trainable_since: dict[str, int]) -> None:

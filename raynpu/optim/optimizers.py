@@ -26,7 +26,7 @@ from raynpu.optim.sharded_muon import ShardedMuon
 
 # With a count this large, Adam's bias corrections are exactly 1.
 _BEYOND_CORRECTION = 10**9
-_MAX_MUON_RANKS = 8
+MAX_MUON_RANKS = 8
 
 
 def create_optimizer(
@@ -181,7 +181,7 @@ def _build_muon(
     if not is_whole:
         return ShardedMuon(groups, config, dtype, world)
     # A model has few matrices of one shape, so more ranks than a node's would only exchange padding.
-    ranks = max(count for count in range(1, _MAX_MUON_RANKS + 1) if world.size % count == 0)
+    ranks = max(count for count in range(1, MAX_MUON_RANKS + 1) if world.size % count == 0)
     group = world.mesh(replicate=world.size // ranks, share=ranks).get_group("share") if ranks > 1 else None
     return Muon(groups, config, dtype, group)
 

@@ -88,7 +88,7 @@ class Trainer:
         self.parallel = parallel
         self._cleanup = worker.cleanup
         self.guards = Guards(self.config, engine.options.precision, progress, arguments.steps)
-        self.device_guard = DeviceGuard(engine, parallel, self.channel, progress)
+        self.device_guard = DeviceGuard(engine, ema, parallel, self.channel, progress)
         self.meter = Meter(self.channel, engine, arguments, progress)
         self.judge = Judge(task, parallel, self.channel, self.device_guard, self.guards, self.meter)
         self.profiler = Profiler(worker, run)
@@ -163,6 +163,9 @@ class Trainer:
                 # Check the loss and the gradient norm. A bad step has left the weights unchanged.
                 cause = self.judge.cause_of(result, stepper, batches)
                 if cause == "kernel":
+                    if first_step < step and self.saver.last_saved_step != progress.step:
+                        self.channel.mark("saving", slow=True)
+                        self.saver.save(progress, None, is_best=False)
                     return "kernel"
                 if cause == "device":
                     with self.meter.timing("steps"):

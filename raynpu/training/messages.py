@@ -312,6 +312,7 @@ class Verdict(Message):
     # "data" stands for the data and the model together.
     cause: Literal["device", "kernel", "data"]
     text: str
+    # The guilty fused operators. With the cause "kernel" and none, it is the compiler.
     kernels: list[str] = []
     # The first module whose values were not finite, and where the samples came from.
     module: str | None = None

@@ -63,6 +63,7 @@ class Saver:
         runs_users_code = self._config.callbacks or is_import_path(self._config.task)
         self._base_guard = BaseGuard(engine) if arguments.base and runs_users_code else None
         self._saved_at = time.monotonic()
+        self.last_saved_step: int | None = None
         self._writer = ShardWriter()
         self._last_save_is_kept = False
         worker.cleanup.callback(self._writer.close)
@@ -93,7 +94,7 @@ class Saver:
     def save(self, progress: Progress, metrics: dict[str, float] | None, is_best: bool) -> None:
         """Copies the state to host memory and writes it as a checkpoint's shard, by default in the background."""
         started = time.monotonic()
-        step = progress.step
+        self.last_saved_step = step = progress.step
         self._last_save_is_kept = is_best or step in self._config.checkpoint.at
         target = checkpoint_folder(self._run, step) / shard_name(self._world.rank, self._tag)
         self._writer.save(self._indexed_share(), target, partial(self._report_shard, step))

@@ -87,7 +87,8 @@ def train(worker: Worker) -> AttemptResult:
     # A task's reference model runs in this engine too, so its weights come first unless they are the initial ones.
     reference = None
     if arguments.reference:
-        steps_left = range(progress.step, arguments.steps)
+        # The check of the devices may replay the last step.
+        steps_left = range(min(progress.step, arguments.steps - 1), arguments.steps)
         reference = ReferencePass(task, engine, worker.channel, arguments.reference, run, steps_left)
         if (saved or arguments.reference.named) and not reference.complete(loads_weights=True):
             return {"outcome": "not started"}

@@ -204,8 +204,11 @@ class Stepper:
             own_loss=state.losses[0],
         )
 
-    def replay(self, micro_batches: list[MicroBatch], probes: Probes | None = None) -> Replay:
-        """Runs forward and backward passes as the current step does, and changes nothing. Every rank calls this."""
+    def replay(self, micro_batches: list[MicroBatch], probes: Probes | None = None, eager: bool = True) -> Replay:
+        """Runs forward and backward passes as the current step does, and changes nothing. Every rank calls this.
+
+        With `eager`, a compiled model runs uncompiled, since hooks and plain operators would have it compiled anew.
+        """
         model = self._engine.model
         state = self._new_state(is_slow=True)
         buffers = SavedBuffers(model, [name for name, _ in model.named_buffers()])
@@ -220,8 +223,7 @@ class Stepper:
             return loss
 
         with ExitStack() as stack:
-            if self._task.config.engine.compile:
-                # Hooks and plain operators would each have the model compiled anew.
+            if self._task.config.engine.compile and eager:
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             if probes:
                 stack.enter_context(probes.attached())

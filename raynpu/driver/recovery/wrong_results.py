@@ -1,9 +1,12 @@
 """Undoes what a wrong device has computed, and switches off a fused operator that a verdict has blamed."""
 
+import json
 from collections.abc import Callable
+from contextlib import suppress
 
 from raynpu import rules
-from raynpu.checkpoint.store import CheckpointStore
+from raynpu.checkpoint import reference
+from raynpu.checkpoint.store import STEPS_IN_DOUBT, CheckpointStore
 from raynpu.distributed.rank_info import Place
 from raynpu.driver.committer import Committer
 from raynpu.driver.plan import Plan
@@ -47,10 +50,15 @@ class WrongResults:
         self._snapshots.await_stored()
         held = self._store.held
         step = 0 if held.latest is None else rules.last_trusted(held, held.latest)
+        # Should this job not get to delete the later checkpoints, the event keeps the next one from resuming them.
+        recorder.run.event(STEPS_IN_DOUBT, step=step or 0)
+        with suppress(OSError):
+            recorder.run.flush(ongoing=True)
+        self._forget_reference_values()
         if step is None:
             raise RunFailed(
                 f"{failure}\nThe last checkpoint that was checked is damaged or gone, and later ones may be wrong. "
-                "Restore it and delete those, or choose a new run.name."
+                "Restore it, or choose a new run.name."
             )
         self._is_back_at_the_start = step == 0
         if step == 0:
@@ -68,12 +76,23 @@ class WrongResults:
         self._is_back_at_the_start = False
 
     def switch_kernels_off(self, verdict: Verdict) -> None:
-        """Switches off the fused operators that the verdict blames, for later jobs too."""
+        """Switches off the fused operators that the verdict blames, or else the compiler, for later jobs too."""
         disabled = [*self._plan.config.engine.disabled_kernels, *verdict.kernels]
-        self._recorder.change_settings({"engine.disabled_kernels": disabled})
+        key, value = ("engine.disabled_kernels", disabled) if verdict.kernels else ("engine.compile", False)
+        self._recorder.change_settings({key: value})
         self._snapshots.find_and_store_newest(drop_others=False)
-        text = f"Restarting the workers with engine.disabled_kernels=[{','.join(disabled)}], to take the step again."
+        text = f"Restarting the workers with {key}={json.dumps(value)}, to take the step again."
         self._recorder.note("restarting", text, step=verdict.step, cause="kernel")
+
+    def _forget_reference_values(self) -> None:
+        """Deletes what a task's reference model has computed, unless the devices have passed a check since."""
+        run = self._recorder.run
+        # The ranks compute those values as they start.
+        if self._plan.reference and list(run.events_named("worker_started", "verified"))[-1]["event"] != "verified":
+            folder = run.location / reference.FOLDER
+            for name in folder.sizes():
+                if name.endswith(reference.TABLE_SUFFIX):
+                    (folder / name).delete()
 
     def _puts_steps_in_doubt(self, failure: Failure) -> bool:
         """Returns whether the failure shows that a device has computed wrongly which has taken steps of this run."""

@@ -5,13 +5,15 @@ from contextlib import nullcontext
 
 from raynpu.checkpoint.manifest import Progress
 from raynpu.data.loader import MicroBatch, PhasedBatches
-from raynpu.engines.base import Engine
+from raynpu.engines.base import Engine, stored_buffers
 from raynpu.parallel.apply import ParallelModel
 from raynpu.training.audit.copies import check_collectives, check_copies
 from raynpu.training.audit.probes import Probes
 from raynpu.training.audit.products import ProductCheck
 from raynpu.training.audit.replicas import Readings, Replicas
+from raynpu.training.buffers import SavedBuffers
 from raynpu.training.channel import DriverChannel
+from raynpu.training.ema import Ema
 from raynpu.training.failures import WrongResult
 from raynpu.training.messages import Verified
 from raynpu.training.step import Stepper
@@ -26,17 +28,21 @@ _MOST_UNCHECKED_STEPS = 1000
 class DeviceGuard:
     """Decides when the devices are checked, and checks them. All ranks call each method together."""
 
-    def __init__(self, engine: Engine, parallel: ParallelModel, channel: DriverChannel, progress: Progress) -> None:
+    def __init__(
+        self, engine: Engine, ema: Ema, parallel: ParallelModel, channel: DriverChannel, progress: Progress
+    ) -> None:
         config = engine.options.config
         self._engine = engine
+        self._ema = ema
         self.world = engine.world
         self._channel = channel
         self._progress = progress
         self._every = config.recovery.verify_every
         self._pinned_steps = config.checkpoint.at
         self._divided_experts = parallel.divided_experts
-        self._replicas = Replicas(engine.world, config.engine.replica_workers)
         self.is_on = config.recovery.checks_devices(engine.world.accelerator.kind)
+        # A verdict checks the devices even with the guard off, which may be because the ranks differ on purpose.
+        self._replicas = Replicas(engine.world, config.engine.replica_workers, only_gross_errors=not self.is_on)
         if not self.is_on:
             progress.trusted_step = None
         elif progress.trusted_step is None:
@@ -89,17 +95,19 @@ class DeviceGuard:
         if world.size > 1:
             check_collectives(world)
         micro_batch = world.share(stepper.micro_batches[index], world.size - 1 if rank is None else rank)
-        products = ProductCheck()
+        products = ProductCheck(world.accelerator.device)
         readings = self._replay(stepper, micro_batch, products)
         fault = products.fault()
         if world.any_rank(fault is not None):
             faults = {faulty: text for faulty, text in enumerate(world.gather(fault)) if text}
-            # A fault on most devices at once may be the software's, and proves none of them wrong.
-            suspects = list(faults) if 2 * len(faults) > world.size else [min(faults)]
+            # A fault on most of the devices that do the same work may be the software's, and proves none wrong.
+            alike = self._replicas.counterparts(min(faults)) if self._replicas.count > 1 else range(world.size)
+            is_common = 2 * len(faults.keys() & alike) > len(alike)
+            suspects = list(faults) if is_common else [min(faults)]
             raise WrongResult(f"{faults[suspects[0]]}.", suspects)
         if world.size > 1:
             # A weight that differs would make its replica's results differ too, and would hide the cause.
-            check_copies(self._engine)
+            check_copies(self._engine, self._ema)
         if self._replicas.count > 1:
             self._replicas.compare(readings, lambda: self._replay(stepper, micro_batch), products.bias)
 
@@ -107,6 +115,10 @@ class DeviceGuard:
         # A pipeline's schedule may need its usual number of micro-batches.
         count = len(stepper.micro_batches) if self.world.stages > 1 else 1
         probes = Probes(self._engine.model, self._divided_experts)
+        # Each rank may have running statistics of its own.
+        own_buffers = SavedBuffers(self._engine.model, stored_buffers(self._engine.model))
+        self._engine.broadcast_buffers()
         with products or nullcontext():
             stepper.replay([micro_batch._replace(has_fillers=False) for _ in range(count)], probes)
+        own_buffers.restore()
         return probes.readings()

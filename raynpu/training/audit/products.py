@@ -16,7 +16,8 @@ from raynpu.distributed.torch_private import OperatorMode
 
 # torch_npu implements `linear` and `matmul` itself. Elsewhere they arrive here as `mm`, `addmm` or `bmm`.
 _ON_CPU = {"aten::mm", "aten::addmm", "aten::bmm", "aten::matmul", "aten::linear", "aten::convolution"}
-_PRODUCTS = _ON_CPU | {"aten::baddbmm", "aten::_grouped_mm", "npu::npu_grouped_matmul"}
+_BACKWARD = {"aten::matmul_backward", "aten::linear_backward", "aten::convolution_backward"}
+_PRODUCTS = _ON_CPU | _BACKWARD | {"aten::baddbmm", "aten::_grouped_mm", "npu::npu_grouped_matmul"}
 # How many products the CPU computes, and how many rows and columns of each.
 _MOST_ON_CPU = 64
 _SIDE = 128
@@ -29,8 +30,9 @@ _CPU_TOLERANCE = 4e-3
 class ProductCheck(OperatorMode):
     """Checks the products that run while it is entered. `fault` and `bias` then give the findings."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device) -> None:
         super().__init__()
+        self._device = device
         # For each product: its name and dtype, its largest element, and the largest difference between its two runs.
         self._repeats: list[tuple[str, torch.dtype, Tensor, Tensor]] = []
         self._seen: set[str] = set()
@@ -45,7 +47,7 @@ class ProductCheck(OperatorMode):
             return NotImplemented
         keywords = kwargs or {}
         returned = func(*args, **keywords)
-        if func.name() in _PRODUCTS and (result := _first(returned)).is_floating_point() and result.numel():
+        if func.name() in _PRODUCTS and (result := _first(returned)) is not None and self._can_check(result, args):
             shapes = " and ".join(str(list(each.shape)) for each in args if isinstance(each, Tensor))
             name = f"{func.name().partition('::')[2]} of {shapes}"
             difference = result - _first(func(*args, **keywords))
@@ -72,6 +74,12 @@ class ProductCheck(OperatorMode):
             if not difference <= max(2 * torch.finfo(dtype).eps, _REPEAT_TOLERANCE) * largest:
                 return f"it computed the same {name} twice, with results that differ by {_share(difference, largest)}"
         return None
+
+    def _can_check(self, result: Tensor, args: Sequence[Any]) -> bool:
+        is_dense = all(each.layout == torch.strided for each in (result, *args) if isinstance(each, Tensor))
+        return (
+            is_dense and result.device.type == self._device.type and result.is_floating_point() and result.numel() > 0
+        )
 
     def _compare_with_cpu(self, name: str, func: Callable[..., Tensor], args: Sequence[Any], result: Tensor) -> None:
         if (part := _part_of(name.partition(" ")[0], args, result)) is None:
@@ -110,7 +118,8 @@ def _part_of(operator: str, args: Sequence[Any], result: Tensor) -> tuple[list[A
     return [*(each.expand_as(result)[rows, columns] for each in bias), left[..., rows, :], right[..., columns]], part
 
 
-def _first(returned: Tensor | list[Tensor]) -> Tensor:
+def _first(returned: Tensor | Sequence[Tensor]) -> Tensor:
+    """Returns an operator's first result. Of a backward pass that is the input's gradient, or None without one."""
     return returned if isinstance(returned, Tensor) else returned[0]
 
 

@@ -16,6 +16,7 @@ _LEAST_ALLOWED = 3e-4
 # Rounding noise grows from module to module, by far less than this factor, and stays below that share.
 _GROWTH = 20
 _MOST_ALLOWED = 0.02
+_GROSS = 0.5
 # A difference must show with the same sign in so many replays, which noise does less than once in a million.
 _REPLAYS = 12
 # A device is to blame if its products are this many times further from the CPU's than the others' are.
@@ -26,13 +27,18 @@ _LEAST_BIAS = 2e-4
 class Replicas:
     """The sets of ranks that each hold a whole model. A rank's counterparts do the same work in the other replicas."""
 
-    def __init__(self, world: World, replica_workers: int) -> None:
+    def __init__(self, world: World, replica_workers: int, only_gross_errors: bool) -> None:
+        self._extra_allowed = _GROSS if only_gross_errors else 0.0
         self._world = world
         self.count = world.size // replica_workers
         self._width = replica_workers // world.stages
 
     def replica_of(self, rank: int) -> int:
         return rank % self._world.stage_size // self._width
+
+    def counterparts(self, rank: int) -> list[int]:
+        """Returns the ranks that do the same work as this one, itself included."""
+        return [other for other in range(self._world.size) if self._part_of(other) == self._part_of(rank)]
 
     def compare(self, readings: Readings, replay: Callable[[], Readings], bias: float) -> None:
         """Raises WrongResult on every rank if a replica's results differ from the others' in every replay.
@@ -69,7 +75,8 @@ class Replicas:
         for probe, reading in readings.items():
             if probe in reference:
                 error = _relative_error(reading.norm, reference[probe])
-                if abs(error) > min(max(_LEAST_ALLOWED, _GROWTH * noise), _MOST_ALLOWED) + 4 * reading.rounding:
+                allowed = min(max(_LEAST_ALLOWED, _GROWTH * noise), _MOST_ALLOWED) + 4 * reading.rounding
+                if abs(error) > allowed + self._extra_allowed:
                     differences[probe] = 1 if error > 0 else -1
                 noise = max(noise, abs(error))
         return differences

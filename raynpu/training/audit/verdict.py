@@ -50,6 +50,7 @@ class Judge:
         self._data_spec = task.data_spec
         self._model = parallel.model
         self._kernels = parallel.fused_ops
+        self._is_compiled = task.config.engine.compile
         self._channel = channel
         self._device_guard = device_guard
         self._guards = guards
@@ -86,6 +87,9 @@ class Judge:
         probes = Probes(self._model)
         replay = stepper.replay(stepper.micro_batches, probes)
         culprit = self._find_culprit(stepper, probes.readings())
+        is_cured_eagerly = is_cured(replay)
+        if is_cured_eagerly and self._is_compiled:
+            replay = stepper.replay(stepper.micro_batches, eager=False)
         try:
             if self._blames_devices:
                 self._device_guard.check(stepper, culprit.rank, culprit.index)
@@ -99,6 +103,8 @@ class Judge:
         if is_cured(replay):
             text = f"{symptom}, but not when it is computed again. A device has erred once, so the step is taken again."
             return Verdict(step=step, cause="device", text=text)
+        if is_cured_eagerly:
+            return Verdict(step=step, cause="kernel", text=f"{symptom}, but not without engine.compile.")
         if kernels := self._guilty_kernels(lambda: is_cured(stepper.replay(stepper.micro_batches))):
             text = f"{symptom}, but not with the plain form of the fused {' and '.join(kernels)}."
             return Verdict(step=step, cause="kernel", text=text, kernels=kernels)

@@ -100,11 +100,12 @@ def test_a_nan_from_a_chip_excludes_it_and_skips_no_step(train):
 
 
 def test_a_nan_from_a_kernel_switches_it_off_and_skips_no_step(train):
-    fp32 = {"engine.precision": "fp32", "checkpoint.every": 2}
+    fp32 = {"engine.precision": "fp32", "recovery.snapshot_every": None}
     calm = train(LM, fp32, UNGUARDED, name="calm", workers=2)
     run = train(LM, fp32, callback(SetVariable, step=3, name="EMULATED_NPU_NAN_OP", value="npu_swiglu"), workers=2)
     (verdict,) = run.events("verdict")
     assert (verdict["step"], verdict["cause"], verdict["kernels"]) == (4, "kernel", ["swiglu"])
+    assert [event["step"] for event in run.events("resumed")] == [3]
     assert "swiglu" in run.events("worker_started")[0]["fused_ops"]
     assert all("swiglu" not in event["fused_ops"] for event in run.events("worker_started")[-2:])
     assert yaml.safe_load((run.folder / "config.yaml").read_text())["engine"]["disabled_kernels"] == ["swiglu"]

@@ -29,6 +29,7 @@ def test_it_is_excluded_and_the_weights_are_those_of_an_undisturbed_run(cluster,
     done = run_raynpu("train", *stored_in(tmp_path, *layers), env=cluster.env)
     assert done.returncode == 0, done.stderr
     run = Run(tmp_path / "run")
-    named = [event["device"] for name in ("wrong_result", "excluded") for event in run.events(name)]
+    found = [event for event in run.events("excluded") if "An earlier job" not in event["reason"]]
+    named = [event["device"] for event in [*run.events("wrong_result"), *found]]
     assert named == [cluster.fault.read_text()] * 2 and [event["step"] for event in run.events("resumed")] == [4]
     assert largest_difference(run.tensors(), calm.tensors()) == 0 and run.curve() == calm.curve()

@@ -2,7 +2,9 @@
 
 import json
 import os
+from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from torch import nn
 import raynpu
 from raynpu import RunFailed
 from raynpu.data.order import sample_at
+from raynpu.driver.committer import Committer
 from raynpu.rules import CheckpointInventory, SavedCheckpoint, last_trusted, steps_to_delete
 from tests.support.going_wrong import FlipABit, callback
 from tests.support.runs import ENGINES, TINY_LM, TOY, largest_difference
@@ -110,11 +113,25 @@ def test_a_run_that_goes_back_to_its_start_in_a_later_job_starts_from_its_source
     assert run.events("resumed")[-1]["step"] == 0 and largest_difference(run.tensors(), plain.tensors()) == 0
 
 
+def test_a_later_job_resumes_no_checkpoint_in_doubt_that_could_not_be_deleted(train, tmp_path, monkeypatch):
+    layers = [TOY, SHORT, GUARDED, {"checkpoint": {"every": 1, "background": False}}]
+    layers.append(callback(FlipABit, step=3, rank=1, once=str(tmp_path / "f")))
+    plain = train(TOY, SHORT, name="plain", workers=2)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Committer, "delete_after", Mock(side_effect=KeyboardInterrupt))
+        train(*layers, workers=2)
+    assert train.run().checkpoints()[-1] == 3
+    run = train(*layers, workers=2)
+    assert run.events("resumed")[-1]["step"] == 2 and largest_difference(run.tensors(), plain.tensors()) == 0
+
+
 def test_the_last_checked_checkpoint_is_always_kept():
     trusted = {2: 0, 4: 4, 6: 4, 8: 4}
     held = CheckpointInventory({step: SavedCheckpoint(trusted_step=then) for step, then in trusted.items()})
     assert steps_to_delete(held, 1, None) == [2, 6]
     assert (last_trusted(held, 8), last_trusted(held, 2)) == (4, 0)
+    scored = {step: replace(saved, score={2: 1.0, 8: 0.5}.get(step)) for step, saved in held.good.items()}
+    assert steps_to_delete(CheckpointInventory(scored), 1, None) == [6]
     del held.good[4], held.good[2]
     assert last_trusted(held, 8) is None
 
@@ -133,9 +150,7 @@ def test_a_run_that_stops_on_nans_names_the_file_and_line(train, tmp_path):
     texts[17] = "calm words " * 4 + "!" + "calm words " * 4
     Path(corpus := str(tmp_path / "corpus.jsonl")).write_text("".join(json.dumps({"text": t}) + "\n" for t in texts))
     options = {"data.train": corpus, "train": {"steps": 10, "batch_size": 32}, "recovery.max_nonfinite_steps": 1}
-    with pytest.raises(
-        RunFailed, match=r"(?s)not finite for 1 .*output of \w+\.embed_in.*corpus.jsonl, line 18\."
-    ):
+    with pytest.raises(RunFailed, match=r"(?s)not finite for 1 .*output of \w+\.embed_in.*corpus.jsonl, line 18\."):
         train(TINY_LM, task(NanAtAByte), options)
 
 
