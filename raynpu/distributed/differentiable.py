@@ -80,6 +80,7 @@ class _Transfer:
         values = values.detach().contiguous()
         result = values.new_empty(sum(received), *values.shape[1:])
         work = dist.all_to_all_single(result, values, received, sent, group=self.group, async_op=True)
+        assert work is not None
         self._running = work, values, result
 
     def finish(self) -> Tensor:

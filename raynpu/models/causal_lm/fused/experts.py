@@ -16,7 +16,7 @@ from transformers import PreTrainedConfig
 from raynpu.kernels import plain
 from raynpu.kernels.interface import Kernels
 from raynpu.models.causal_lm import transformers_private
-from raynpu.models.causal_lm.parallel.expert_exchange import ApplyExperts, ExpertExchange
+from raynpu.models.causal_lm.expert_exchange import ApplyExperts, ExpertExchange
 from raynpu.models.changes import has_hooks, runs_code_of
 from raynpu.models.lora.mixture import Projection
 from raynpu.models.lora.weights import STACK_ADAPTERS

@@ -15,12 +15,12 @@ from raynpu.kernels.interface import Kernels
 from raynpu.models.anatomy import Anatomy
 from raynpu.models.causal_lm import families, transformers_private
 from raynpu.models.causal_lm.checks import patches
+from raynpu.models.causal_lm.expert_exchange import ExpertExchange
 from raynpu.models.causal_lm.fused import attention, experts, linear_attention
 from raynpu.models.causal_lm.fused.apply_kernels import is_known_family
 from raynpu.models.causal_lm.fused.loss_head import loss_head_of
 from raynpu.models.causal_lm.parallel import plans
 from raynpu.models.causal_lm.parallel.anatomy import anatomy_of
-from raynpu.models.causal_lm.parallel.expert_exchange import ExpertExchange
 from raynpu.models.causal_lm.parallel.layer_loop import LayerLoop
 from raynpu.models.causal_lm.parallel.stage import ModelStage
 from raynpu.models.division import HookAgreement, ParallelPlan, Stage

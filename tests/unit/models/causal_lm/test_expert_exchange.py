@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from raynpu.models.causal_lm.parallel.expert_exchange import plan_chunks
+from raynpu.models.causal_lm.expert_exchange import plan_chunks
 
 SHAPES = st.sampled_from([(2, 2, 1), (2, 2, 5), (3, 3, 2)])
 

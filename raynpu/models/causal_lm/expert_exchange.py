@@ -56,7 +56,9 @@ def plan_chunks(loads: Integers, rank: int, overlaps: bool) -> tuple[list[Chunk]
     totals = ends[:, :, -1:]
     inner = [totals // _END_DIVISOR, totals // 2, totals - totals // _END_DIVISOR] if overlaps else []
     cuts = np.stack([np.zeros_like(totals), *inner, totals])
-    cuts = cuts[[True, *np.diff(cuts, axis=0).any((1, 2, 3))]] if totals.any() else cuts[:2]
+    # A chunk in which no rank has rows is left out.
+    is_kept = np.append(True, np.diff(cuts, axis=0).any((1, 2, 3)))
+    cuts = cuts[is_kept] if totals.any() else cuts[:2]
 
     def rows_in_chunks(pairs: tuple[int | slice, int | slice]) -> Integers:
         first_rows = ends[pairs] - loads[pairs]
