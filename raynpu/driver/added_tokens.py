@@ -2,6 +2,7 @@
 
 import logging
 import math
+from itertools import product
 
 from raynpu.config.layers import Tree
 from raynpu.config.schema import Config
@@ -10,6 +11,8 @@ from raynpu.data.text.tokenizing.tokenizer import Tokenizer, load_tokenizer
 from raynpu.errors import InputError
 from raynpu.models.causal_lm.added_rows import token_modules, vocabulary_fields
 from raynpu.models.causal_lm.families import VOCABULARY_MULTIPLE, transformers_config
+from raynpu.models.freezing import matches
+from raynpu.models.lora.schema import LoraConfig
 from raynpu.sources.source import Source, is_language_model
 from raynpu.sources.tokenizer_checks import is_tokenizer_unknown
 
@@ -39,8 +42,12 @@ def settings_for_added_tokens(source: Source, config: Config) -> Tree:
         size = math.ceil(tokenizer.size / multiple) * multiple
         model["config"] = dict.fromkeys(["vocab_size", *vocabulary_fields(stated, rows)], size)
     added = _text_tokens(tokenizer, min(known, rows))
-    if added and config.model.lora:
-        model["lora"] = _training_the_tables(config, tokenizer, model.get("config", {}), added[0])
+    if added and (config.model.lora or config.train.freeze):
+        grown = config.model.model_copy(update={"config": config.model.config | model.get("config", {})})
+        tables = token_modules(transformers_config(grown, tokenizer, 1))
+        _check_not_frozen(tables, config.train.freeze, added[0])
+        if config.model.lora:
+            model["lora"] = _training_the_tables(tables, config.model.lora, added[0])
     return {"model": model} if model else {}
 
 
@@ -51,13 +58,21 @@ def _text_tokens(tokenizer: Tokenizer, first: int) -> list[str]:
     return [token for token in tokens if token is not None and token not in media]
 
 
-def _training_the_tables(config: Config, tokenizer: Tokenizer, sizes: Tree, token: str) -> Tree:
+def _check_not_frozen(tables: list[str], patterns: list[str], token: str) -> None:
+    for table, pattern in product(tables, patterns):
+        if matches(f"{table}.weight", pattern):
+            raise InputError(
+                f"{token!r} is new to this model, and could not be learned: {pattern} in train.freeze matches {table}. "
+                "Leave that out, or use the model's own tokenizer."
+            )
+
+
+def _training_the_tables(tables: list[str], lora: LoraConfig, token: str) -> Tree:
     """Returns the `lora` settings that train the embeddings and the output layer whole."""
-    model = config.model.model_copy(update={"config": config.model.config | sizes})
-    tables = token_modules(transformers_config(model, tokenizer, 1))
-    if "train_modules" not in model.lora.model_fields_set:
-        return {"train_modules": tables}
-    if not set(tables) <= {name.rpartition(".")[2] for name in model.lora.train_modules}:
+    endings = [name.rpartition(".")[2] for name in tables]
+    if "train_modules" not in lora.model_fields_set:
+        return {"train_modules": endings}
+    if not set(endings) <= {name.rpartition(".")[2] for name in lora.train_modules}:
         text = "%r is new to this model, and is learned only if model.lora.train_modules has %s."
-        _log.warning(text, token, " and ".join(tables))
+        _log.warning(text, token, " and ".join(endings))
     return {}

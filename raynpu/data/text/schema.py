@@ -4,6 +4,7 @@ import codecs
 import math
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -72,6 +73,14 @@ def names_of(corpora: list[Corpus]) -> list[str]:
             name = f"{stem}-{repeats}"
         names.append(name)
     return names
+
+
+def is_for_chat(data: Mapping[str, object]) -> bool:
+    """Returns whether an unchecked `data` section has the format chat, by its own key or else by a corpus's."""
+    if "format" in data:
+        return data["format"] == "chat"
+    listed = [each for corpora in (data.get("train"), data.get("val")) if isinstance(corpora, list) for each in corpora]
+    return any(isinstance(corpus, dict) and corpus.get("format") == "chat" for corpus in listed)
 
 
 def _is_jinja(text: str) -> bool:
@@ -160,11 +169,7 @@ class DataConfig(Section):
     @model_validator(mode="before")
     @classmethod
     def _format_follows_the_corpora(cls, values: object) -> object:
-        if not isinstance(values, dict) or "format" in values:
-            return values
-        listed = [each for name in ("train", "val") if isinstance(values.get(name), list) for each in values[name]]
-        has_chat = any(isinstance(corpus, dict) and corpus.get("format") == "chat" for corpus in listed)
-        return values | {"format": "chat"} if has_chat else values
+        return values | {"format": "chat"} if isinstance(values, dict) and is_for_chat(values) else values
 
     @field_validator("split", mode="before")
     @classmethod

@@ -21,11 +21,11 @@ def vocabulary_fields(values: Mapping[str, object], size: int) -> list[str]:
 
 
 def token_modules(config: PreTrainedConfig) -> list[str]:
-    """Returns the last part of the names of the input embeddings and the output layer."""
+    """Returns the names of the input embeddings and the output layer."""
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
     ends = (model.get_input_embeddings(), model.get_output_embeddings())
-    return [name.rpartition(".")[2] for name, module in model.named_modules() if module in ends]
+    return [name for name, module in model.named_modules() if module in ends]
 
 
 def config_before_adding(source: str, config: PreTrainedConfig, tokens: int) -> PreTrainedConfig | None:

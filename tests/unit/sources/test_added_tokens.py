@@ -58,6 +58,12 @@ def test_lora_trains_the_tables_only_where_tokens_were_added(train, settings, ho
     assert "'<tool>' is new to this model" in caplog.text
 
 
+def test_added_tokens_with_frozen_embeddings_are_refused(train, settings):
+    assert train.config(settings, "train.freeze=layers.0").model.config["vocab_size"] == 304
+    with pytest.raises(InputError, match=r"'<tool>' is new .* matches model\.embed_tokens"):
+        train.config(settings, "train.freeze=embed_tokens")
+
+
 def test_a_larger_vocabulary_without_added_tokens_is_refused(train, settings, home):
     config = train.config(settings, f"data.tokenizer={home}/base", "model.config.vocab_size=304")
     with pytest.raises(InputError, match="does not fit"):
