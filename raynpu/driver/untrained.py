@@ -10,8 +10,10 @@ from raynpu.sources.tokenizer_checks import tokenizer_of
 from raynpu.storage import Location
 
 if TYPE_CHECKING:
+    from raynpu.checkpoint.manifest import Base
     from raynpu.driver.plan import Plan
     from raynpu.models.causal_lm.hf.untrained import Untrained
+    from raynpu.models.causal_lm.hf.wrapper import Wrapper
     from raynpu.tasks.base import Task
 
 
@@ -40,3 +42,15 @@ def untrained_for_export(task: Task, source: Source) -> Untrained | None:
     from raynpu.sources.untrained_copy import untrained_of
 
     return untrained_of(source, task)
+
+
+def wrapper_of_base(task: Task, source: Source, base: Base) -> Wrapper | None:
+    """Returns the wrapper over which peft will load the source's adapter, or None if that base is a plain model."""
+    from raynpu.models.causal_lm.hf.weight_files import stated_config
+    from raynpu.models.causal_lm.hf.wrapper import wrapper_of
+
+    if base.pretrained:
+        return wrapper_of(stated_config(base.pretrained))
+    # The user will export such a base first.
+    untrained = untrained_for_export(task, source)
+    return untrained.wrapper if untrained else None

@@ -148,8 +148,9 @@ class Source:
         data = {name: value for name, value in config.get("data", {}).items() if name in _DATA_OF_THE_MODEL}
         if is_language_model(config) and config.get("data", {}).get("seq_len"):
             data["trained_seq_len"] = _longest_context(config)
-        # Whether a mixture's experts are balanced is a choice of the run, and no property of the model.
-        model = {name: value for name, value in config.get("model", {}).items() if name != "balance_experts"}
+        # These are choices of the run, and no properties of the model.
+        choices = ("balance_experts", "text_only")
+        model = {name: value for name, value in config.get("model", {}).items() if name not in choices}
         return {"task": config["task"], "model": model, "data": data}
 
 

@@ -85,6 +85,12 @@ def save(
     """
     _save_weights(meta_model, weights, folder, dtype, _StoredForm(meta_model, is_changed, untrained), untrained)
     _save_configs(meta_model, folder, dtype, is_changed)
+    if untrained and (part := untrained.part_for_other_tokens(getattr(meta_model.config, "vocab_size", 0))):
+        logging.getLogger("raynpu").warning(
+            "The vocabulary has grown, and %s, which did not train, is made for the old one. A server may refuse the "
+            "export, or the added tokens. model.text_only=true exports the text model alone.",
+            part,
+        )
     if untrained and untrained.wrapper:
         wrap_config(folder, untrained.wrapper)
         for name in untrained.files.keys() - {CONFIG}:
@@ -121,7 +127,7 @@ def _save_weights(
         pieces = [entry for entry in entries if isinstance(entry, _Piece)]
         whole = [name for piece in pieces if piece.expert is None for name in piece.names]
         stored = form.convert({name: cast_for_export(name, weights[name], dtypes[name]) for name in whole})
-        for (name,), expert in (piece for piece in pieces if piece.expert is not None):
+        for name, expert in ((piece.names[0], piece.expert) for piece in pieces if piece.expert is not None):
             keys = form.stacks[name].keys_of(expert)
             parts = cast_for_export(name, read_expert(name, expert), dtypes[name]).chunk(len(keys))
             stored.update(zip(keys, parts, strict=True))

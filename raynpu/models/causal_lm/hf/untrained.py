@@ -19,6 +19,8 @@ from raynpu.models.causal_lm.hf.wrapper import TEXT_CONFIG, Wrapper, wrapper_of
 from raynpu.models.causal_lm.transformers_private import RenamedKey
 
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+# A layer for multi-token prediction may have these of its own.
+_TOKEN_TABLES = ("embed_tokens.weight", "shared_head.head.weight")
 _LAYER = re.compile(r"(?:^|\.)layers\.(\d+)\.")
 
 
@@ -38,6 +40,15 @@ class Untrained:
     @property
     def wrapper(self) -> Wrapper | None:
         return wrapper_of(json.loads(self.files[CONFIG])) if CONFIG in self.files else None
+
+    def part_for_other_tokens(self, vocabulary: int) -> str | None:
+        """Names a part that goes by a vocabulary of another size, or returns None."""
+        wrapper = self.wrapper
+        # Gemma 3n takes the ids from there on for images and sound.
+        if wrapper and wrapper.text_config.vocab_size != vocabulary and b"vocab_offset" in self.files[CONFIG]:
+            return f"the vocab_offset of {wrapper.family}"
+        tables = (key for key in self.tensors if key.endswith(_TOKEN_TABLES))
+        return next((key for key in tables if len(self.tensors[key]) != vocabulary), None)
 
 
 def untrained_parts(source: str, meta_model: PreTrainedModel) -> Untrained | None:

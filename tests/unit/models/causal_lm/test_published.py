@@ -14,6 +14,7 @@ from raynpu.models.causal_lm.hf import export as hf_export
 from raynpu.sources.source import open_task
 from tests.support.lm.published import (
     HYBRID,
+    VOCABULARY,
     WRAPPERS,
     chat_tuning,
     edit_tensors,
@@ -140,10 +141,18 @@ def test_a_lora_run_exports_a_merged_wrapper_and_an_adapter_for_the_wrapper(trai
     assert (trained - logits_here(source)).abs().max() > 1e-2
     assert_same_logits(trained, load_as_published(run.folder / "model", like=source))
     assert_has_untrained(run.folder / "model", untrained_in(source))
-    export(str(run.folder), str(tmp_path / "adapter"), [], None, adapter=True)
+    export(str(run.folder), str(tmp_path / "adapter"), ["model.text_only=true"], None, adapter=True)
     adapted = peft.PeftModel.from_pretrained(load_as_published(source), tmp_path / "adapter")
     assert_same_logits(trained, adapted)
     assert not [name for name, _ in adapted.named_parameters() if "lora" in name and "vision" in name]
+
+
+def test_a_prediction_layer_for_another_vocabulary_is_pointed_out(tmp_path, caplog):
+    source = save_form(tmp_path / "source", "deepseek_v3")
+    for rows in (VOCABULARY, VOCABULARY - 8):
+        edit_tensors(source, {"model.layers.2.embed_tokens.weight": torch.zeros(rows, 32)})
+        export(str(source), str(tmp_path / str(rows)), [], None)
+        assert ("layers.2.embed_tokens.weight, which did not train" in caplog.text) == (rows != VOCABULARY)
 
 
 def test_a_stored_output_layer_counts_where_the_two_configs_disagree_about_tying(tmp_path):

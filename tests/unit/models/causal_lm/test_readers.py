@@ -17,7 +17,7 @@ from raynpu.commands.export import export
 from raynpu.sources.source import open_task
 from tests.support.download_models import cached_model
 from tests.support.lm import older_reader
-from tests.support.lm.published import save_published
+from tests.support.lm.published import edit_tensors, save_published, stored_tensors
 from tests.support.lm.tiny import TEXT, bpe, edit_json, save_model
 from tests.support.runs import ROOT, TINY_LM
 
@@ -96,6 +96,10 @@ def test_transformers_4_gives_the_tokens_and_logits_of_the_run(train, tmp_path):
     smol = cached_model("HuggingFaceTB/SmolLM2-135M-Instruct", "model.safetensors")
     sources = {family: publish(tmp_path / f"{family}-base", family) for family in ("qwen2", "qwen3", "llama")}
     sources["gemma3"] = save_published(tmp_path / "gemma3-base", "gemma3")
+    # transformers 5 saves the tower under other keys than it was published with.
+    for key, tensor in stored_tensors(sources["gemma3"]).items():
+        if key.startswith("vision_tower."):
+            edit_tensors(sources["gemma3"], {key: None, key.replace(".", ".vision_model.", 1): tensor})
     runs = {name: train(BRIEF, f"train.init_from={base}", name=name) for name, base in sources.items()}
     runs["smol"] = train(BRIEF, f"train.init_from={smol}", name="smol")
     bpe("<s> $A").save(str(tmp_path / "own.json"))
