@@ -130,7 +130,7 @@ def _fit(task: Task, layout: Layout, first_step: int) -> dict[str, Any]:
 def suggested_overrides(task: Task, layout: Layout, first_step: int) -> list[str] | None:
     """Returns the overrides for the simplest layout that fits, in the phase from `first_step`, or None if none does."""
     better = search.simplest_layout(layout, _allowed_axes(task))
-    return better and _overrides(layout, better, first_step)
+    return _overrides(layout, better, first_step) if better else None
 
 
 def _other_layouts(

@@ -118,7 +118,7 @@ def _model_parallel_settings(layout: Layout, axes: set[str]) -> Iterator[Tree]:
                 yield settings | {"shard_over": span, "pipeline_chunks": chunks}
 
 
-def _recompute_options(layout: Layout) -> list[bool | Literal["selective"]]:
+def _recompute_options(layout: Layout) -> list[bool | float | Literal["selective"]]:
     """Returns the values of `engine.activation_checkpointing` to try, from the least recomputation to the most."""
     if not layout.model.cost.layer_input:
         return [layout.engine.activation_checkpointing]

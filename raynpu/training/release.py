@@ -23,3 +23,4 @@ def release(leftovers: ExitStack) -> None:
         module = getattr(torch, kind, None)
         if module is not None and module.is_initialized():
             module.empty_cache()
+            module.reset_peak_memory_stats()
