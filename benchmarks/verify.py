@@ -19,7 +19,7 @@ PRECISIONS = ("fp32", "bf16")
 def healthy(seeds, models):
     from tests.support.verifying import MODELS, verified
 
-    print(f"{'model':14}{'precision':11}{'agree':>6}{'largest error / allowed':>25}{'too noisy':>11}{'s':>6}")
+    print(f"{'model':18}{'precision':11}{'agree':>6}{'largest error / allowed':>25}{'too noisy':>11}{'s':>6}")
     holds = True
     for model in models or MODELS:
         for precision in PRECISIONS:
@@ -32,7 +32,7 @@ def healthy(seeds, models):
             holds &= agreeing == seeds
             figures = f"{agreeing:6}{worst['error'] / worst['allowed']:25.2f}{len(noisy):11}"
             seconds = time.monotonic() - started
-            print(f"{model:14}{precision:11}{figures}{seconds:6.0f}  {worst['module']} {worst['pass']}", flush=True)
+            print(f"{model:18}{precision:11}{figures}{seconds:6.0f}  {worst['module']} {worst['pass']}", flush=True)
     return holds
 
 
