@@ -72,7 +72,11 @@ class Recorder:
         self.run.write_config(self._plan.config.plain())
         keep_files(self._plan.task, self._plan.first_files, self.run.location)
         self.is_open = True
-        facts = {"versions": self.versions, "git_commit": _git_commit(), "parameters": self._plan.parameters}
+        facts: dict[str, object] = {
+            "versions": self.versions,
+            "git_commit": _git_commit(),
+            "parameters": self._plan.parameters,
+        }
         given = self._plan.config.given
         facts |= {"given_keys": sorted(given.keys), "from_stored_config": given.over_stored}
         self.result["left_out"] = self._plan.left_out

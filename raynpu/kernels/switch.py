@@ -1,6 +1,6 @@
 """Lets a running model use the plain form of a fused operator for a while, to tell whether that is at fault."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import wraps
 from typing import Any
@@ -12,7 +12,7 @@ from raynpu.kernels.checking import Operator
 _switched_off: set[str] = set()
 
 
-def switchable(name: str, fused: Operator) -> Operator:
+def switchable(name: str, fused: Operator) -> Callable[..., Any]:
     """Returns an operator that calls `fused`, or within `plain_forms` its reference."""
     reference = getattr(plain, name)
 

@@ -119,8 +119,10 @@ class Trainer:
             return self._result("rebuild")
         if self.world.rank == 0:
             trainable = sum(math.prod(self.parallel.shapes[name]) for name in self.engine.trainable_since)
-            facts = {"layout": self._layout(), "trainable": trainable, "checks": self.device_guard.describe()}
-            self.channel.send(Training(step=self.progress.step, **facts))
+            checks = self.device_guard.describe()
+            self.channel.send(
+                Training(step=self.progress.step, layout=self._layout(), trainable=trainable, checks=checks)
+            )
         if not self._evaluate_initial_weights():
             return {"outcome": "not started"}
         outcome = self._finish_resumed_step(evaluated) or self._train()

@@ -30,10 +30,10 @@ from raynpu.models.routing import Loads, Routing
 from raynpu.parallel.apply import ParallelModel
 from raynpu.tasks.base import METRICS, Task
 from raynpu.tasks.contract import check_loss
-from raynpu.training.audit.probes import Probes
 from raynpu.training.branches import BranchWatch, check_signatures
 from raynpu.training.buffers import SavedBuffers
 from raynpu.training.channel import DriverChannel
+from raynpu.training.probes import Probes
 
 _BALANCING = "balancing"
 

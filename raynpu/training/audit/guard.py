@@ -8,7 +8,6 @@ from raynpu.data.loader import MicroBatch, PhasedBatches
 from raynpu.engines.base import Engine, stored_buffers
 from raynpu.parallel.apply import ParallelModel
 from raynpu.training.audit.copies import check_collectives, check_copies
-from raynpu.training.audit.probes import Probes
 from raynpu.training.audit.products import ProductCheck
 from raynpu.training.audit.replicas import Readings, Replicas
 from raynpu.training.buffers import SavedBuffers
@@ -16,6 +15,7 @@ from raynpu.training.channel import DriverChannel
 from raynpu.training.ema import Ema
 from raynpu.training.failures import WrongResult
 from raynpu.training.messages import Verified
+from raynpu.training.probes import Probes
 from raynpu.training.step import Stepper
 
 # What a check costs, counted in the passes of one micro-batch. `python -m benchmarks.wrong_results` measures it.

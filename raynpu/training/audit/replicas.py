@@ -6,8 +6,8 @@ import statistics
 from collections.abc import Callable
 
 from raynpu.distributed.world import World
-from raynpu.training.audit.probes import Probe, Reading
 from raynpu.training.failures import WrongResult
+from raynpu.training.probes import Probe, Reading
 
 Readings = dict[Probe, Reading]
 
@@ -69,7 +69,7 @@ class Replicas:
         world = self._world
         part = self._part_of(world.rank)
         own = {} if self.replica_of(world.rank) else {part: {probe: each.norm for probe, each in readings.items()}}
-        reference = world.share(world.reduce(own, operator.or_), source=0)[part]
+        reference = world.share(world.reduce(own, operator.or_) or {}, source=0)[part]
         differences = {}
         noise = 0.0
         for probe, reading in readings.items():

@@ -9,13 +9,13 @@ from raynpu.kernels.switch import plain_forms
 from raynpu.parallel.apply import ParallelModel
 from raynpu.tasks.base import Task
 from raynpu.training.audit.guard import DeviceGuard
-from raynpu.training.audit.probes import LOSS, Probe, Probes
 from raynpu.training.audit.replicas import Readings
 from raynpu.training.channel import DriverChannel
 from raynpu.training.failures import WrongResult
 from raynpu.training.guards import Guards
 from raynpu.training.messages import Verdict
 from raynpu.training.meter import Meter
+from raynpu.training.probes import LOSS, Probe, Probes
 from raynpu.training.step import Replay, Stepper, StepResult
 
 # A spike is cured if the loss has also fallen by this share, which rounding alone does not bring about.
@@ -28,7 +28,7 @@ class _Culprit(NamedTuple):
     """The micro-batch in which a bad step went wrong."""
 
     rank: int
-    index: int
+    micro_batch: int
     # The first place at which the values were not finite, if they became so.
     probe: Probe | None
     # The slots in the global batch of the samples that were affected.
@@ -92,7 +92,7 @@ class Judge:
             replay = stepper.replay(stepper.micro_batches, eager=False)
         try:
             if self._blames_devices:
-                self._device_guard.check(stepper, culprit.rank, culprit.index)
+                self._device_guard.check(stepper, culprit.rank, culprit.micro_batch)
                 if is_cured(replay):
                     self._blame_for_a_single_error(own_loss, replay.own_loss)
         except WrongResult:
@@ -130,9 +130,9 @@ class Judge:
         if first:
             # A NaN passes to later stages, and from the forward pass to the backward pass of all of them.
             stage = self._world.stage if first.kind == "output" else 2 * self._world.stages - self._world.stage
-            order = 0.0, stage, list(readings).index(first)
+            order = 0, float(stage), list(readings).index(first)
         else:
-            order = 1.0, -reading.norm / micro_batch.samples if reading else math.inf, 0
+            order = 1, -reading.norm / micro_batch.samples if reading else math.inf, 0
         return min(self._world.gather((order, _Culprit(self._world.rank, index, first, slots))))[1]
 
     def _blame_for_a_single_error(self, then: float, now: float) -> None:

@@ -85,7 +85,10 @@ class Probes:
         """Returns the readings in the order in which they were taken."""
         taken = self._taken
         values = iter(torch.cat([norms for norms, *_ in taken.values()]).tolist() if taken else ())
-        return {probe: Reading(list(islice(values, len(norms))), *rest) for probe, (norms, *rest) in taken.items()}
+        return {
+            probe: Reading(list(islice(values, len(norms))), rounding, micro_batch)
+            for probe, (norms, rounding, micro_batch) in taken.items()
+        }
 
     def _before(self, name: str, module: nn.Module, inputs: object) -> None:
         # Only now has FSDP put the gathered weights in place, whose gradients are this rank's own.
