@@ -9,7 +9,7 @@ import torch
 from raynpu.checkpoint.base_model import differing
 from raynpu.checkpoint.manifest import Base, read_manifest
 from raynpu.config.layers import flatten
-from raynpu.driver.untrained import untrained_for_export
+from raynpu.driver.untrained import wrapper_of_base
 from raynpu.errors import InputError
 from raynpu.models.causal_lm.hf.adapter_names import rename_for_wrapper
 from raynpu.models.causal_lm.hf.export import add_tokenizer
@@ -35,8 +35,8 @@ def write_adapter(task: Task, source: Source, folder: Path, dtype: torch.dtype) 
     weights = adapted_weights(source.checkpoint, manifest, base, spec)
     changed = differing(weights, {name: plain_name(name) for name in manifest.weights()}, base)
     save_adapter(spec.meta_model, spec.lora, weights, changed, str(base), folder, dtype)
-    if (untrained := untrained_for_export(task, source)) and untrained.wrapper:
-        rename_for_wrapper(folder, untrained.wrapper, spec.meta_model)
+    if wrapper := wrapper_of_base(task, source, base):
+        rename_for_wrapper(folder, wrapper, spec.meta_model)
     if tokenizer := tokenizer_of(task):
         add_tokenizer(folder, tokenizer, is_chat=task.config.data.format == "chat")
     for caveat in _caveats(task, base):
