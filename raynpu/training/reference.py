@@ -17,7 +17,8 @@ import torch
 from torch import Tensor, nn
 
 from raynpu.checkpoint.manifest import Base
-from raynpu.checkpoint.reference import Reference, Table
+from raynpu.checkpoint.reference import Reference
+from raynpu.checkpoint.reference_table import Table
 from raynpu.data.loader import Batches, MicroBatch, PhasedBatches, prefetch
 from raynpu.data.seeding import seeded
 from raynpu.distributed.torch_private import map_tensors

@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from raynpu.checkpoint.reference import Table, read_reference
+from raynpu.checkpoint.reference import read_reference
+from raynpu.checkpoint.reference_table import Table
 from raynpu.data.loader import REFERENCE
 from raynpu.data.order import derive_seed
 from raynpu.storage import Location

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from torch import nn
+from transformers import PreTrainedConfig
 
 from raynpu.errors import InputError
 from raynpu.models.causal_lm.parallel.division import CausalLmParallelPlan
@@ -12,6 +13,8 @@ from raynpu.models.spec import SampleCost
 
 # The names under which transformers' modules keep the rate of a random change to their values.
 _NOISE = ("dropout", "layerdrop", "jitter_noise")
+# PhiMoE's router uses this in evaluation too. Only in training mode does it draw its experts at random.
+_ROUTER_THRESHOLD = "router_jitter_noise"
 
 
 class PairModelSpec(CausalLmSpec):
@@ -33,16 +36,28 @@ class PairModelSpec(CausalLmSpec):
     def set_training_mode(self, model: nn.Module) -> None:
         """Also switches the model's dropout off, whose noise would count as a difference from the reference."""
         super().set_training_mode(model)
-        for module in model.modules():
+        for name, module in model.named_modules():
+            # `model.lora.dropout` is the user's own choice.
+            if "lora_" in name:
+                continue
             if isinstance(module, nn.Dropout):
                 module.p = 0.0
-            for name, value in list(vars(module).items()):
-                if isinstance(value, float) and any(word in name for word in _NOISE):
-                    setattr(module, name, 0.0)
+            if hasattr(module, _ROUTER_THRESHOLD):
+                module.eval()
+            _zero_rates(module)
+            # Some families read a rate from their config in each call. An export has a config of its own.
+            if isinstance(config := getattr(module, "config", None), PreTrainedConfig):
+                _zero_rates(config)
 
     @property
     def division(self) -> ParallelPlan:
         return _PairParallelPlan(self.config, lambda: self.meta_model, lambda: self._changed_modules)
+
+
+def _zero_rates(owner: object) -> None:
+    for name, value in list(vars(owner).items()):
+        if isinstance(value, float) and name != _ROUTER_THRESHOLD and any(word in name for word in _NOISE):
+            setattr(owner, name, 0.0)
 
 
 class _PairParallelPlan(CausalLmParallelPlan):

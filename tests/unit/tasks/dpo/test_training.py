@@ -16,6 +16,7 @@ from raynpu.driver.plan import make_plan
 from raynpu.kernels import chunked_loss
 from raynpu.kernels.interface import Kernels
 from raynpu.models.causal_lm.fused.loss_head import LossHead
+from raynpu.tasks import create_task
 from raynpu.tasks.lm.generation import _load_pyfunc
 from tests.support.lm.chats import write_lines
 from tests.support.lm.pairs import BY_SGD, save_source, write_pairs
@@ -111,6 +112,20 @@ def test_the_defaults_are_one_epoch_at_a_low_rate_and_a_sample_costs_two_rows(de
     assert (full.config.optimizer.lr, adapted.config.optimizer.lr) == (1e-6, 1e-5)
     assert full.steps * full.config.train.batch_size == 14
     assert full.summary()["tokens"] == 14 * 2 * full.config.data.seq_len
+
+
+@pytest.mark.parametrize(
+    ("family", "noise"),
+    [("falcon", {"hidden_dropout": 0.5}), ("phimoe", {"router_jitter_noise": 0.5, "input_jitter_noise": 0.5})],
+)
+def test_the_model_trains_as_the_reference_computes(desk, train, tmp_path, family, noise):
+    source = save_source(tmp_path / family, family, **noise)
+    spec = create_task(train.config("task=dpo", {"train.init_from": source, "data": desk.data})).model_spec
+    model = AutoModelForCausalLM.from_pretrained(source)
+    tokens = torch.arange(32)[None]
+    expected = model(tokens).logits
+    spec.set_training_mode(model)
+    assert model.training and model(tokens).logits.equal(expected)
 
 
 def test_the_export_is_a_plain_chat_model(desk, tmp_path):
