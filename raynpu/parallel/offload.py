@@ -113,7 +113,7 @@ class _Block:
         self.nbytes = values.nbytes
         # None while the values are only on the host.
         self.on_device: Tensor | None = values
-        self._version: int | None = tensor_version(values)
+        self._saved_version: int | None = tensor_version(values)
         self._is_unchanged = True
         self._offload = offload
         self._main = offload.accelerator.module.current_stream()
@@ -125,7 +125,7 @@ class _Block:
         self._note_changes()
         self._main.wait_event(self._departure)
         self.on_device = None
-        self._version = None
+        self._saved_version = None
 
     def prefetch(self) -> None:
         """Starts the copy back, unless the values are on the device."""
@@ -151,8 +151,8 @@ class _Block:
             self._arrival = None
 
     def _note_changes(self) -> None:
-        if self.on_device is not None and self._version is not None:
-            self._is_unchanged = tensor_version(self.on_device) == self._version
+        if self.on_device is not None and self._saved_version is not None:
+            self._is_unchanged = tensor_version(self.on_device) == self._saved_version
 
     def _copy(self, stream: Any, target: Tensor, source: Tensor) -> Any:
         """Queues a copy on that stream, after the main stream's work so far. Returns the event of its end."""

@@ -44,6 +44,7 @@ def test_a_write_to_s3_that_breaks_leaves_no_part_and_replaces_nothing(bucket, s
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_tensorboard_and_the_model_reach_s3_and_a_later_model_replaces_it(train, bucket, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     for steps in (2, 4):
@@ -79,6 +80,7 @@ def test_an_address_keeps_its_host(monkeypatch, address, path):
 @pytest.mark.parametrize(
     "content", [b"", b"\0" * 99, b"[1]", b'{"step": "x", "best": 1, "id": 2, "token": 3', b'{"best": 1, "id": 2}']
 )
+@pytest.mark.thorough
 def test_damaged_side_files_are_named_and_the_run_goes_on(train, caplog, content):
     run = train(TOY)
     names = ("result.json", "run.json", "mlflow.json", "model/raynpu.json")

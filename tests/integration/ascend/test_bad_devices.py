@@ -86,6 +86,7 @@ def test_a_chip_that_breaks_in_mid_run_is_replaced_by_a_spare(train, machine, un
         ("CORRUPT", 1, "sum of known values"),
     ],
 )
+@pytest.mark.thorough
 def test_a_chip_that_fails_its_check_never_trains(train, machine, undisturbed, fault, device, said):
     spoil(machine, fault, device)
     run = train(*BASE, {"recovery.device_timeout_s": 3 if fault == "DEAD" else 60}, workers=2)
@@ -176,6 +177,7 @@ class HasAnotherChipOnOneRank(ToyTask):
         return super().build_model()
 
 
+@pytest.mark.thorough
 def test_a_job_on_two_kinds_of_chip_is_refused(train):
     with pytest.raises(InputError, match=r"one kind, and these are Ascend910B3 on node .* and Ascend910B4"):
         train(*BASE[1:], TOY | {"task": f"{__name__}:HasAnotherChipOnOneRank"}, workers=2)

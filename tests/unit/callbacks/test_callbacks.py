@@ -46,6 +46,7 @@ def test_one_rank_saves_for_all(train):
 
 
 @pytest.mark.parametrize(("hook", "engine"), [("after_step", "ddp"), ("after_evaluation", "zero3")])
+@pytest.mark.thorough
 def test_one_rank_stops_all_and_the_run_is_finished(train, capsys, hook, engine):
     options = [TOY, ENGINES[engine], using("Script", code="run.stop()", step=4, rank=1, hook=hook), "log.every=3"]
     options.append("eval.every=4" if hook == "after_evaluation" else "eval.every=100")
@@ -70,6 +71,7 @@ def test_an_exception_ends_the_run_with_its_traceback_and_no_restart(train, code
 
 
 @pytest.mark.parametrize("engine", ["ddp", "fsdp", "zero3"])
+@pytest.mark.thorough
 def test_a_whole_weight_can_be_read_under_any_engine(train, engine):
     logs = using("Script", code="run.log({'norm': run.weight('lm_head.weight').norm().item()})", step=4)
     run = train(TINY_LM, "model.family=llama", "model.config.vocab_size=4000", ENGINES[engine], logs, workers=2)

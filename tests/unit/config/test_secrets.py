@@ -54,6 +54,7 @@ def files_with_a_secret(folder):
     return [path.name for path in files if any(secret in path.read_bytes() for secret in secrets)]
 
 
+@pytest.mark.thorough
 def test_a_secret_reaches_its_class_and_no_file(train, monkeypatch):
     run = train(TOY, settings(KEY, HOOK), "mlflow.enabled=true")
     assert "callbacks" in mlflow.MlflowClient(run.returned.mlflow_uri).get_run(run.returned.mlflow_run_id).data.params
@@ -80,6 +81,7 @@ def test_an_error_that_quotes_a_secret_is_stored_without_it(train):
     assert "401 for" in train.run().result["error"] and files_with_a_secret(train.storage) == []
 
 
+@pytest.mark.thorough
 def test_a_secret_in_an_earlier_releases_checkpoint_goes_no_further(train):
     run = train(TOY, settings(KEY, HOOK), "checkpoint.keep=1", "eval.enabled=false")
     file = run.checkpoint() / "manifest.json"

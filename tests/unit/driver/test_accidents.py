@@ -26,6 +26,7 @@ PACED = {"train.steps": 60, "data.step_s": 0.02, "checkpoint.every": 5}
 @pytest.mark.parametrize(
     "damage", [accidents.add_a_byte, accidents.flip_a_bit, accidents.lose_the_manifest, shutil.rmtree]
 )
+@pytest.mark.thorough
 def test_a_run_with_no_good_checkpoint_is_refused_and_can_be_repaired(train, tmp_path, damage):
     source = train(TOY, "train.steps=1", name="source")
     options = [TOY, EVERY_TWO, {"train.init_from": str(source.folder)}]

@@ -117,6 +117,7 @@ def test_a_changed_template_is_named_as_the_cause(train, tuning, chats):
         train({"data.chat_template": template}, "train.steps=2")
 
 
+@pytest.mark.thorough
 def test_what_is_left_out_is_counted_in_the_result_the_status_and_mlflow(train, tmp_path):
     path = tmp_path / "corpus.jsonl"
     path.write_text("".join(json.dumps({"text": line}) + "\n" for line in TEXT.splitlines()) + "{cut\n" * 3)

@@ -140,6 +140,7 @@ def test_a_branchs_settings_are_checked_on_top_of_its_parents(train):
 
 
 @pytest.mark.parametrize("key", ["branch_from", "init_from"])
+@pytest.mark.thorough
 def test_a_run_keeps_its_tokenizer_when_its_parent_is_replaced(train, tmp_path, key):
     save_tokenizer(tmp_path / "first", chat_template="{{ 1 }}")
     parent = train(TINY_LM, {"data.tokenizer": str(tmp_path / "first"), "train.steps": 1}, name="parent")

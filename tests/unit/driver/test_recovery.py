@@ -80,6 +80,7 @@ def test_restarts_end_at_max_failures(train):
 
 @pytest.mark.parametrize(("kind", "function"), [("hang", "sleep_for_good"), ("freeze", "strike")])
 @pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.thorough
 def test_a_stuck_rank_is_named_with_its_step_and_stack(train, undisturbed, capsys, once, kind, function, rank):
     stuck = faults({"kind": kind, "at": 5, "rank": rank, "once": once})
     run = train(*BASE, stuck, "recovery.hang_timeout_s=3", workers=2)

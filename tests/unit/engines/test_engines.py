@@ -166,6 +166,7 @@ def test_each_optimizer_keeps_its_state_across_engines(train, ours, theirs):
 
 
 @pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.thorough
 def test_a_model_with_unused_parameters_trains(train, engine):
     options = [TOY, "model.unused=true", "train.micro_batch_size=2"]
     assert (
@@ -175,6 +176,7 @@ def test_a_model_with_unused_parameters_trains(train, engine):
 
 
 @pytest.mark.parametrize("engine", ["ddp", "zero2", "zero3", "fsdp"])
+@pytest.mark.thorough
 def test_the_moving_average_is_checkpointed_and_is_what_gets_evaluated(train, engine):
     options = [TOY, SGD, {"train.ema_decay": 0.3, "checkpoint": {"every": 1, "keep": None}, "eval.every": 2}]
     train(*options, ENGINES[engine], "train.steps=5", workers=2)

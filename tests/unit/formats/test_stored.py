@@ -80,6 +80,7 @@ def test_a_lora_run_on_chats_resumes_with_its_settings_and_its_rows(train):
 
 
 @pytest.mark.parametrize("name", ["balanced-experts", "unbalanced-experts"])
+@pytest.mark.thorough
 def test_a_mixture_of_experts_goes_on_with_the_balancing_that_it_had(train, name):
     """Commit 8229ec9 wrote the first. 3e1f755 wrote the second, and ignored its `router_aux_loss_coef`."""
     expected = put_back(name, train)
@@ -103,6 +104,7 @@ def test_logged_models_load_and_predict_what_they_did():
     assert np.array_equal(labels, Image.open(folder / "labels.png"))
 
 
+@pytest.mark.thorough
 def test_a_run_that_held_images_out_resumes_with_its_split(train):
     """Made likewise, in version 2."""
     expected = put_back("held-out-images", train)
@@ -112,6 +114,7 @@ def test_a_run_that_held_images_out_resumes_with_its_split(train):
 
 
 @pytest.mark.parametrize("kind", ["images", "masks"])
+@pytest.mark.thorough
 def test_an_edit_that_keeps_every_size_and_count_is_noticed_once_the_run_has_gone_on(train, tmp_path, kind):
     put_back("held-out-images", train)
     parts = shutil.copytree(STORED / "held-out-images/parts", tmp_path / "parts")

@@ -85,6 +85,7 @@ def test_training_follows_the_formulas(train, engine, workers):
     assert largest_difference(run.weights(), plain_loop(PlainMuon)[0]) < 1e-5
 
 
+@pytest.mark.thorough
 def test_a_checkpoint_resumes_on_any_worker_count(train):
     options = [TINY_LM, {"model.family": "llama", "optimizer.name": "muon", "train.steps": 10, "checkpoint.every": 5}]
     whole = train(*options, name="whole", workers=2)

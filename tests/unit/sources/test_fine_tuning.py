@@ -52,6 +52,7 @@ def body_of(weights):
 
 @pytest.mark.parametrize(("engine", "workers"), [("ddp", 1), ("zero3", 2)])
 @pytest.mark.parametrize("more", [[], ["hole"]], ids=["fewer", "as-many"])
+@pytest.mark.thorough
 def test_a_new_head_keeps_the_rows_of_classes_with_the_same_name(train, source, photos, caplog, engine, workers, more):
     layer = folders(photos, ["_background_", "triangle", "crack", *more])
     run = train(from_(source), STILL, layer, ENGINES[engine], workers=workers)
@@ -251,6 +252,7 @@ class TestARareClass:
         assert sum(holding(0, range(100))) < 5 and 35 < sum(half) < 65
         assert holding(0.5, range(99, -1, -1)) == half[::-1]
 
+    @pytest.mark.thorough
     def test_the_summary_and_the_first_overlay_show_that_it_is_missed(self, train, parts):
         run = train(SMALL, parts, {"train.steps": 25, "optimizer.lr": 0.05, "eval.enabled": True}, workers=2)
         assert summary_rows(run.returned)["Worst class"] == "defect, with an IoU of 0.0000. Never predicted: defect"

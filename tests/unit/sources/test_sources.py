@@ -33,6 +33,7 @@ def trained(module_train):
 
 @pytest.mark.parametrize("engine", ["ddp", "zero3"])
 @pytest.mark.parametrize(("family", "is_tied"), [("gpt_neox", False), ("llama", True), ("gpt2", True)])
+@pytest.mark.thorough
 def test_an_export_gives_the_trained_logits(train, web_vocabulary, tmp_path, engine, family, is_tied):
     model = {"family": family, "config": SIZES | {"tie_word_embeddings": is_tied}}
     (tmp_path / "val.txt").write_text(text := "The model is to be exported, and then scored.")
@@ -53,6 +54,7 @@ def test_an_export_gives_the_trained_logits(train, web_vocabulary, tmp_path, eng
     assert output.loss.item() == pytest.approx(run.result["metrics"]["val/loss"], abs=1e-5)
 
 
+@pytest.mark.thorough
 def test_every_kind_of_source_gives_the_same_weights(trained, module_train, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     here = [{"run.storage": str(module_train.storage)}]

@@ -97,6 +97,7 @@ def test_a_generator_that_cannot_be_seeded_is_pointed_out(train, caplog):
 
 
 @pytest.mark.parametrize("micro_batch", [None, 1])
+@pytest.mark.thorough
 def test_under_ddp_any_rank_may_skip_a_branch_in_any_step(train, micro_batch):
     options = {
         "task": "tests.support.own:Branching",

@@ -76,6 +76,7 @@ def test_a_deleted_experiment_is_named_with_the_remedy(train, tracked, uri, caps
 
 
 @pytest.mark.parametrize(("status", "said"), [(401, "MLFLOW_TRACKING_USERNAME"), (503, "is not taking records")])
+@pytest.mark.thorough
 def test_a_refusal_is_not_repeated_and_an_outage_is_tried_again(train, monkeypatch, capsys, status, said):
     asked = []
 

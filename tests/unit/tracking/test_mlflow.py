@@ -76,6 +76,7 @@ class TestSqlite:
         assert history(client, logged.info.run_id) == sorted((run.curve() | first).items())
         assert logged.info.status == "FINISHED" and logged.data.tags["changed.train.steps"] == "30"
 
+    @pytest.mark.thorough
     def test_a_straggler_is_named_there(self, train):
         slow = {"data.faults": [{"kind": "slow", "rank": 1, "until": 99, "seconds": 0.1}], "train.steps": 50}
         result = train(TOY, TRACKED, slow, name="slow", workers=2).returned
@@ -124,6 +125,7 @@ class TestServer:
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_run_on_s3_resumes_from_another_machine(train, tmp_path, monkeypatch, capsys):
     with services.s3_server(tmp_path, "bucket") as endpoint:
         storage = f"s3://key:hunter2@bucket/runs?endpoint_override={endpoint}&scheme=http&region=us-east-1"

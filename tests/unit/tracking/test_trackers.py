@@ -263,6 +263,7 @@ class TestLibraries:
         ("error", "endings"),
         [(RunFailed, (1, "RUN_STATE_CRASHED")), (Interrupted, (255, "RUN_STATE_ABORTED"))],
     )
+    @pytest.mark.thorough
     def test_they_get_their_arguments_and_how_the_job_ended(self, train, monkeypatch, error, endings):
         def end():
             raise error("The job ends here.")

@@ -207,6 +207,7 @@ def test_bands_and_rare_crops_train_alike_on_any_layout(train, twelve_bits):
 
 
 @pytest.mark.parametrize("name", ["RGBA.uint16", "float_raster_with_nodata", "rgb-byte-tenth"])
+@pytest.mark.thorough
 def test_real_geotiffs_train_and_their_masks_keep_their_place(train, shared_data, tmp_path, name):
     file = shared_data / f"geotiff/{name}.tif"
     with rasterio.open(file) as raster:

@@ -54,6 +54,7 @@ def test_the_selection_bias_stays_in_fp32(train, engine):
     assert steps.abs().max() > 0 and torch.allclose(steps, steps.round(), atol=1e-5)
 
 
+@pytest.mark.thorough
 def test_experts_that_are_not_balanced_train_as_with_no_loss_and_no_bias(train):
     zeros = {"model.router_bias_rate": 0, "model.config.router_aux_loss_coef": 0}
     unbalanced = train(*model("deepseek_v3"), zeros, name="zeros")

@@ -159,6 +159,7 @@ def test_a_bad_model_is_refused(overrides, said):
 
 
 @pytest.mark.parametrize("family", ["gpt_neox", "llama", "gpt2", "qwen2"])
+@pytest.mark.thorough
 def test_the_final_model_loads_in_transformers_and_scores_the_same(train, tmp_path, family):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 

@@ -57,6 +57,7 @@ def small_files(folder):
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2"])
+@pytest.mark.thorough
 def test_an_export_has_its_sources_files_even_when_that_is_gone(train, tmp_path, family):
     expected = small_files(base := publish(tmp_path / "base", family))
     run = train(BRIEF, f"train.init_from={base}")

@@ -74,6 +74,7 @@ def test_the_config_tokenizer_and_generation_settings_travel_whole(train, tmp_pa
 
 
 @pytest.mark.parametrize("template", [None, "<s> $A", "<s> $A </s>"])
+@pytest.mark.thorough
 def test_training_and_prepare_add_the_special_tokens_that_transformers_adds(tmp_path, template):
     tokenizer = save_tokenizer(tmp_path / "tokenizer", template)
     (tmp_path / "long.txt").write_text(TEXT * 120)

@@ -137,6 +137,7 @@ def test_attention_of_ones_own_that_is_not_causal_is_refused():
         changed_by(open_up).model_spec.check_model()
 
 
+@pytest.mark.thorough
 def test_build_model_changes_the_weights_that_the_run_starts_from(train):
     stock = train(LLAMA, name="stock")
     theirs = stock.weights()

@@ -61,6 +61,7 @@ def test_two_ranks_with_one_image_each_train_a_pooled_branch_in_bf16_under_zero(
 
 
 @pytest.mark.parametrize("engine", ["ddp", "zero1"])
+@pytest.mark.thorough
 def test_a_frozen_encoder_norm_and_a_head_rate(train, engine):
     options = [SMALL, SGD, {"model": {"norm": "frozen"}, "train.steps": 1, "optimizer.weight_decay": 0}]
     start = train(*options, "optimizer.lr=0", name="start").weights()
