@@ -24,7 +24,7 @@ def training_job(plan: Plan, recorder: Recorder, initial_weights: Source | None,
         init_from_is_of_stock=bool(initial_weights and initial_weights.is_of_stock),
         init_from_classes=initial_weights.classes if initial_weights else None,
         base=plan.base,
-        reference=getattr(plan, "reference", None),
+        reference=plan.reference,
         patched_code=spec.patched_code(spec.meta_model),
         deepspeed_tuning=plan.deepspeed.tuning() if plan.deepspeed else {},
         sample_costs=[

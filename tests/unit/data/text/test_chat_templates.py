@@ -107,7 +107,8 @@ def test_deepseek_v3(name, record):
         return "<\uff5c" + words.replace(" ", "\u2581") + "\uff5c>"
 
     def calls(count):
-        one = f"{token('tool call begin')}function{token('tool sep')}rain\n```json\n{AS_TEXT}\n```{token('tool call end')}"
+        one = f"{token('tool call begin')}function{token('tool sep')}rain\n```json\n{AS_TEXT}\n```"
+        one += token("tool call end")
         return token("tool calls begin") + "\n".join([one] * count) + token("tool calls end")
 
     template = published(name)
