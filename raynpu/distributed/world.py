@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, redirect_stdout, suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -145,7 +145,11 @@ class World:
         """Returns the value of the rank `source`. It may be of a class from the user's notebook."""
         pickled = [cloudpickle.dumps(value) if self.rank == source else b""]
         dist.broadcast_object_list(pickled, source, group=self._control)
-        return value if self.rank == source else cloudpickle.loads(pickled[0])
+        if self.rank == source:
+            return value
+        # torch_npu prints a warning about old files for any tensor that is unpickled.
+        with redirect_stdout(None):
+            return cloudpickle.loads(pickled[0])
 
     def broadcast(self, values: torch.Tensor, source: int) -> None:
         """Overwrites a tensor, on the device or on the host, with that of the rank `source`."""
