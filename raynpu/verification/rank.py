@@ -1,7 +1,10 @@
 """The work of `raynpu verify` in a rank."""
 
+import os
 from functools import partial
 from typing import Any
+
+import torch.distributed as dist
 
 from raynpu import plugins
 from raynpu.accelerators.base import Accelerator
@@ -20,6 +23,7 @@ def run(worker: Worker) -> dict[str, Any]:
     request = Request.model_validate(worker.job.arguments)
     plugins.unpack(worker.job.packed_classes)
     config = validate(Draft(worker.job.config), *section_types(worker.config.task))
+    _form_a_group_of_one(worker)
     reference: Accelerator = worker.accelerator
     if request.against == "cpu":
         reference = Cpu(0, config.npu)
@@ -27,3 +31,12 @@ def run(worker: Worker) -> dict[str, Any]:
         reference = type(reference)(worker.info.local_rank + 1, config.npu)
         worker.accelerator.bind_thread()
     return verify_step(config, request, worker.accelerator, reference, partial(worker.channel.mark, slow=True))
+
+
+def _form_a_group_of_one(worker: Worker) -> None:
+    """Gives the user's code what it has in a run on one worker: a rank, and collectives on either side's tensors."""
+    accelerator = worker.accelerator
+    backend = "gloo" if accelerator.kind == "cpu" else f"cpu:gloo,{accelerator.kind}:{accelerator.backend}"
+    os.environ.update(RANK="0", WORLD_SIZE="1", LOCAL_RANK=str(worker.info.local_rank))
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    worker.cleanup.callback(dist.destroy_process_group)

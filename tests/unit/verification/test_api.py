@@ -1,14 +1,18 @@
 """Which step and which weights `raynpu.verify` takes. Its loss must be the one that training logged for that step."""
 
 import json
+import os
 
 import pytest
+import torch
+import torch.distributed as dist
 
 from raynpu import InputError, cli
 from raynpu.verification.api import verify
 from tests.support.lm.chats import write_lines
 from tests.support.lm.pairs import text_pair
 from tests.support.runs import TINY_LM, TOY, overrides
+from tests.toy import ToyTask
 
 LLAMA = [TINY_LM, {"model.family": "llama", "optimizer.lr": 0.01, "eval.enabled": False}]
 
@@ -25,11 +29,17 @@ def assert_is_step(result, step, run):
     assert result["loss"] == pytest.approx(run.curve()[step], rel=1e-6)
 
 
+class UsesItsGroup(ToyTask):
+    def loss(self, model, batch):
+        dist.all_reduce(torch.ones(1 + int(os.environ["RANK"])))
+        return super().loss(model, batch)
+
+
 def test_the_command_prints_json_for_a_configs_first_step(train, here, capsys):
     run = train(TOY, {"train.steps": 1})
     capsys.readouterr()
     with pytest.raises(SystemExit) as ending:
-        cli.main(["verify", *overrides(TOY, here), "--json"])
+        cli.main(["verify", *overrides(TOY, here), f"task={__name__}:UsesItsGroup", "--json"])
     printed = json.loads(capsys.readouterr().out)
     assert (ending.value.code, printed["agrees"], printed["step"], printed["first_difference"]) == (0, True, 1, None)
     assert printed["loss"] == pytest.approx(run.curve()[1], rel=1e-6)
