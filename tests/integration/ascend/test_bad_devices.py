@@ -130,7 +130,9 @@ def test_without_a_spare_the_job_stores_its_snapshot_and_leaves_a_report(
     train.devices = 2
     at_step(monkeypatch, 5, lambda: spoil(machine, fault, 1))
     with pytest.raises(RunFailed, match=rf"(?s)npu 1\) failed.*plog-\d+.*{said}.*resume from step \d+.*failure-report"):
-        train(*BASE, faults({"kind": "kill", "at": 12, "once": str(tmp_path / "struck")}), workers=2)
+        # With the guard, a wrong chip would take the run back to its last check instead.
+        kill = faults({"kind": "kill", "at": 12, "once": str(tmp_path / "struck")})
+        train(*BASE, kill, {"recovery.verify_every": None}, workers=2)
     run = train.run()
     assert run.checkpoints()[-1] >= 4 and run.result["status"] == "failed"
     report = (run.folder / "failure-report.txt").read_text()
