@@ -208,6 +208,7 @@ class Chaos(ExitStack):
         self.wait(lambda: self.run.events("resumed")[resumed:], "the recovery from a wrong chip")
         assert [event["node"] for event in self.run.events("excluded")[excluded:]] == [node]
         self.excluded_rightly += 1
+        self.let_train(12)
         kill_tree(raylet.pid)
         return "no restart"
 
