@@ -33,6 +33,7 @@ ELSEWHERE = {
     ("ray job submit ", "name = raynpu.submit("): "test_ray.py has a cluster for them",
     ("from ray.train import ",): "ascend/test_cluster.py runs the examples that it is taken from",
     ("import ray\n",): "lm/test_prepare.py has a cluster for Datasets",
+    ("chats = [",): "it leaves its records out, and test_local_api.py trains on such lists",
     ("pip install git+",): "test_shipping.py installs",
     ("source ", "ray get-auth-token ", "ray start "): "they set up an Ascend node",
     ("raynpu prepare INPUT...",): "it is a synopsis",
