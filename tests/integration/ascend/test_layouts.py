@@ -46,6 +46,8 @@ def test_a_stuck_stage_is_named_although_the_others_hosts_have_gone_on(on_npus, 
     # The plain form of the experts' product waits for the device, so the first stage's host stops in mid-step.
     options = {"engine.disabled_kernels": ["grouped_linear"], "callbacks": callbacks, "eval.enabled": False}
     options |= {"recovery": {"hang_timeout_s": 8, "max_failures": 0}, "train": {"steps": 2, "micro_batch_size": 1}}
+    # The hook would strike in the check of step 1's pinned checkpoint, which has the time limit of slow work.
+    options["recovery.verify_every"] = None
     with pytest.raises(RunFailed, match=r"rank 1 .* is stuck"):
         on_npus(FP32, *layouts.model("qwen3_moe"), layouts.divided(pp=2), options, workers=2)
 
