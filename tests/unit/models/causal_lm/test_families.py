@@ -44,6 +44,11 @@ REFUSALS = {
     ],
     "it sees later tokens": ["cpmant", "xlnet"],
 }
+# Families in which one step of the routers' selection bias changes a choice of experts here.
+MOVED_BY_THEIR_BIAS = {
+    *("deepseek_v3", "deepseek_v32", "glm4_moe", "glm_moe_dsa", "hy_v4"),
+    *("inkling2_text", "longcat_flash", "mimo_v2_flash", "param2moe"),
+}
 REASONS = {family: reason for reason, families in REFUSALS.items() for family in families}
 
 
@@ -72,7 +77,7 @@ def check(family, train, folder):
             train(options)
         return
     # transformers never moves the selection bias.
-    run = train(options, {"model.router_bias_rate": 0} if family == "deepseek_v3" else {})
+    run = train(options, {"model.router_bias_rate": 0} if family in MOVED_BY_THEIR_BIAS else {})
     windows = torch.tensor([list(TEXT[:17]), list(TEXT[16:])])
     reference = AutoModelForCausalLM.from_pretrained(source).train()
     # `from_pretrained` thaws the position tables that a family's own code freezes.
