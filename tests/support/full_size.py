@@ -24,21 +24,32 @@ from raynpu.engines.base import EngineOptions
 from raynpu.engines.choice import create_engine
 from raynpu.kernels import chunked_loss, plain
 from raynpu.kernels.interface import Kernels
+from raynpu.models.causal_lm.expert_exchange import ExpertExchange
 from raynpu.parallel.apply import parallelize
 from raynpu.tasks import create_task
 from raynpu.training.step import StepFlags, Stepper
 
 
 def grouped_linear(rows, weights, counts):
-    """With even loads, since a fake tensor has no counts to read."""
-    return (rows.view(len(weights), -1, rows.shape[1]) @ weights.mT).flatten(0, 1)
+    """Has the right shape and reaches every weight. A fake tensor has no counts to read."""
+    return rows @ weights.sum(0).T
 
 
-def values_on_the_host(rows_to_each_rank):
-    """What the host reads from the device: an all-to-all's lengths, and otherwise ones."""
+def even_loads(rows):
+    """The lengths of the experts' all-to-all, where each rank has so many rows to send."""
+
+    def gather_loads(exchange, counts):
+        ranks = exchange.group.size()
+        return np.full((ranks, ranks, len(counts) // ranks), rows // len(counts))
+
+    return mock.patch.object(ExpertExchange, "_gather_loads", gather_loads)
+
+
+def values_on_the_host():
+    """Whatever else the host reads from the device is ones."""
 
     def tolist(tensor):
-        return np.full(tensor.shape, rows_to_each_rank if tensor.ndim == 2 else 1).tolist()
+        return np.full(tensor.shape, 1).tolist()
 
     return mock.patch.multiple(FakeTensor, tolist=tolist, item=lambda _: 1.0, __int__=lambda _: 1, create=True)
 
@@ -70,7 +81,8 @@ def main(recipe, rank):
         # More would only repeat the same shapes.
         micro_batches = [MicroBatch(batch, 0, layout.micro_batch_size) for _ in range(min(world.stages, 2))]
         choices = getattr(task.model_config, "num_experts_per_tok", 0) * batch["inputs"].numel()
-        stack.enter_context(values_on_the_host(choices // engine.tensor_parallel // engine.expert_parallel))
+        stack.enter_context(even_loads(choices // engine.tensor_parallel))
+        stack.enter_context(values_on_the_host())
         stack.enter_context(mock.patch("raynpu.training.step.check_signatures"))
         counts = task.count_targets(batch)
         stack.enter_context(mock.patch.object(task, "count_targets", lambda batch: counts))
@@ -81,7 +93,9 @@ def main(recipe, rank):
         step = trained.optimizer._step
         trained.optimizer._step = lambda: (updated.extend(m.grad.numel() for m in trained._masters.values()), step())
         channel = SimpleNamespace(mark=lambda *_, **__: None)
-        Stepper(task, parallel, trained, channel, iter([micro_batches])).run(1, 1.0, StepFlags, False, False)
+        stepper = Stepper(task, parallel, trained, channel, iter([micro_batches]), is_spike=lambda loss: False)
+        stepper.begin(1, 1.0)
+        stepper.run(StepFlags, False, False)
     print(sum(updated))
 
 
